@@ -1,0 +1,1 @@
+"""What the compiler, the checks and the runtime share. Standard library only."""

@@ -1,0 +1,63 @@
+"""Element types, by name: NumPy's, `key<impl>` for PRNG keys, and Python's `int` and `float`."""
+
+import math
+
+Shape = tuple[int, ...]
+
+BITS = {
+    "bool": 8,
+    **{f"{kind}{bits}": bits for kind in ("int", "uint") for bits in (2, 4, 8, 16, 32, 64)},
+    "float4_e2m1fn": 4,
+    **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
+    **dict.fromkeys(("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn"), 8),
+    **dict.fromkeys(("float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 8),
+    **dict.fromkeys(("bfloat16", "float16"), 16),
+    "float32": 32,
+    "float64": 64,
+    "complex64": 64,
+    "complex128": 128,
+}
+PYTHON_SCALARS = {"int": "int64", "float": "float64"}
+
+_KEY_WORDS = {"key<fry>": 2, "key<rbg>": 4, "key<urbg>": 4}
+# TensorStore has no type for these, so their bits travel as bytes.
+STORED_AS_BYTES = frozenset({"uint2", "uint4", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3"})
+
+
+def is_key(dtype: str) -> bool:
+    return dtype.startswith("key<")
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint"))
+
+
+def is_floating(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat"))
+
+
+def interchangeable(first: str, second: str) -> bool:
+    """Whether they are one type. A Python number has no width: `jit` gives it one."""
+    if first == second:
+        return True
+    if first not in PYTHON_SCALARS and second not in PYTHON_SCALARS:
+        return False
+    return (is_integer(first) and is_integer(second)) or (
+        is_floating(first) and is_floating(second)
+    )
+
+
+def raw_form(shape: Shape, dtype: str) -> tuple[Shape, str]:
+    """The plain array that holds the same bits."""
+    if dtype in _KEY_WORDS:
+        return (*shape, _KEY_WORDS[dtype]), "uint32"
+    return shape, "uint8" if dtype in STORED_AS_BYTES else dtype
+
+
+def byte_size(shape: Shape, dtype: str) -> int:
+    shape, dtype = raw_form(shape, dtype)
+    return math.prod(shape) * max(BITS.get(dtype, 64) // 8, 1)
+
+
+def describe(shape: Shape, dtype: str) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"

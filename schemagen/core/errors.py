@@ -1,0 +1,103 @@
+"""Every error that schemagen raises, and the helpers that word them."""
+
+import difflib
+import inspect
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+class SchemagenError(Exception):
+    """The base of every error.
+
+    Attributes:
+        problems: one line per offending leaf. The message shows a screenful of them.
+    """
+
+    def __init__(self, message: str, problems: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.problems = tuple(problems)
+
+
+class SchemaError(SchemagenError):
+    """A schema or an edit is invalid."""
+
+
+class UsageError(SchemagenError):
+    """An argument or a setting is invalid."""
+
+
+class RoutingError(SchemagenError):
+    """A leaf belongs to no collection, or to two."""
+
+    has_ties = False
+
+
+class StateError(SchemagenError):
+    """A state or target holds something that cannot be saved or restored."""
+
+
+class MismatchError(SchemagenError):
+    """A checkpoint is whole, but does not fit the target."""
+
+
+class VersionError(SchemagenError):
+    """A checkpoint, lock or generated module comes from a version that this one cannot read."""
+
+
+class CheckpointNotFoundError(SchemagenError):
+    """There is no checkpoint at the given place."""
+
+
+class DamageError(SchemagenError):
+    """A stored file is missing, unreadable or does not match its checksum."""
+
+
+class StepError(SchemagenError):
+    """A step cannot be saved, because it exists already or lies below the latest."""
+
+
+class StorageError(SchemagenError):
+    """Writing, reaching the storage or reaching another host failed."""
+
+
+class SchemagenWarning(UserWarning):
+    """State was initialised, ignored or set aside; the message names it."""
+
+
+def warn(message: str) -> None:
+    """Warns, and blames the nearest caller outside schemagen."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, SchemagenWarning, stacklevel=level)
+
+
+def listing(lines: Sequence[str], limit: int = 20) -> str:
+    """Indents `lines` under a heading, cut to `limit`."""
+    shown = list(lines[:limit])
+    if len(lines) > limit:
+        shown.append(f"... and {len(lines) - limit} more")
+    return "".join(f"\n  {line}" for line in shown)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Returns `; did you mean 'x'?`, or nothing if no choice is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def count(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {'leaves' if noun == 'leaf' else noun + 's'}"
+
+
+def summarize(error: BaseException) -> str:
+    """One line for another library's exception."""
+    first_line = str(error).strip().partition("\n")[0]
+    # TensorStore appends its whole spec and stack in brackets.
+    text = first_line.partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

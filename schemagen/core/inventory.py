@@ -1,0 +1,61 @@
+"""The inventory: the leaves of a state, a lock or a checkpoint, without their values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from schemagen.core import dtypes
+from schemagen.core.dtypes import Shape
+from schemagen.core.paths import Path, spell
+from schemagen.core.spec import Role
+from schemagen.core.vartypes import ARRAY
+
+# The `layout` of a Linen TrainState, which is stored as it is.
+AS_IS = "as-is"
+
+
+class Leaf(NamedTuple):
+    path: Path
+    shape: Shape
+    dtype: str
+    type: str = ARRAY
+    collection: str = ""
+    role: Role | None = None
+    disk: Path | None = None  # None if no array is written: not saved, or of size zero.
+    checksum: int | None = None
+    weak: bool = False  # JAX's weak type, which decides how the value promotes.
+    spare: bool = False  # Another writer's leaf that a restore may leave unread.
+
+    @property
+    def form(self) -> str:
+        return dtypes.describe(self.shape, self.dtype)
+
+    @property
+    def byte_size(self) -> int:
+        return dtypes.byte_size(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """`schema` is None for a tree that something else wrote."""
+
+    leaves: tuple[Leaf, ...]
+    schema: str | None = None
+    version: int = 1
+    layout: str = "native"
+
+    def persistent(self) -> "Inventory":
+        """What a checkpoint of this state lists."""
+        kept = tuple(leaf for leaf in self.leaves if leaf.role is not Role.EPHEMERAL)
+        return Inventory(kept, self.schema, self.version, self.layout)
+
+
+def step_faults(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:
+    """The leaves of the Step collection that keep it from being one integer scalar."""
+    steps = [leaf for leaf in leaves if leaf.role is Role.STEP]
+    among = f", among {len(steps)} leaves" if len(steps) > 1 else ""
+    return [
+        (leaf, f"a Step is one integer scalar, but it holds {spell(leaf.path)}, {leaf.form}{among}")
+        for leaf in steps
+        if among or leaf.shape or not dtypes.is_integer(leaf.dtype)
+    ]

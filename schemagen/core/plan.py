@@ -1,0 +1,201 @@
+"""The planner: compares what is stored with what is wanted, before any array is read."""
+
+import enum
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from schemagen.core import dtypes
+from schemagen.core.edits import Add, Edit
+from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.migrate import explain_idle, migrate
+from schemagen.core.paths import Path, covers, spell
+from schemagen.core.sources import Source
+from schemagen.core.spec import Role, Spec
+
+_MAX_EXPLAINED_EDITS = 20
+
+
+class Fault(enum.Enum):
+    """What can be wrong; the value heads the group in an error message."""
+
+    EDIT = "Edits that cannot be applied"
+    AMBIGUOUS = "Can be read in two ways"
+    RESHAPED = "Different shape"
+    RETYPED = "Different dtype"
+    ADDED = "In the target, but not in the checkpoint"
+    REMOVED = "In the checkpoint, but not in the target"
+    UNSAVED = "In the checkpoint, but no longer saved"
+
+
+class Problem(NamedTuple):
+    fault: Fault
+    path: Path | None
+    detail: str
+
+    def __str__(self) -> str:
+        return self.detail if self.path is None else f"{spell(self.path)}: {self.detail}"
+
+
+class Load(NamedTuple):
+    wanted: Leaf
+    source: Source
+    cast: bool = False  # Whether a Cast allows the conversion to lose precision.
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    stored: Inventory
+    wanted: Inventory
+    edits: tuple[Edit, ...] = ()
+    only: Set[str] | None = None  # The collections to read.
+    partial: bool = False  # Whether the checkpoint may hold more than is wanted, as a base does.
+
+
+@dataclass
+class Plan:
+    request: Request
+    sources: dict[Path, Source]  # The stored leaves, at their paths after the edits.
+    loads: list[Load] = field(default_factory=list)
+    frozen: dict[Path, int | None] = field(default_factory=dict)  # With the checksum to match.
+    initialized: list[Path] = field(default_factory=list)
+    ignored: list[Path] = field(default_factory=list)
+    # The part of those two that nobody asked for, which a foreign checkpoint is forgiven.
+    forgiven_absent: list[Path] = field(default_factory=list)
+    forgiven_spare: list[Path] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def migrated(self) -> list[Path]:
+        return [w.path for w, source, _ in self.loads if source.parts or source.leaf.path != w.path]
+
+    @property
+    def cast(self) -> list[Path]:
+        return [load.wanted.path for load in self.loads if load.cast]
+
+    def paths_with(self, *faults: Fault) -> list[Path]:
+        return [p.path for p in self.problems if p.fault in faults and p.path is not None]
+
+
+def plan(request: Request) -> Plan:
+    stored, wanted = request.stored.leaves, request.wanted.persistent().leaves
+    migrated = migrate(stored, wanted, request.edits, request.spec)
+    result = Plan(request, migrated.sources)
+
+    # A target for `only` may lack the very collection that an Add is about.
+    idle = [e for e in migrated.idle if request.only is None or not _adds_elsewhere(e, request)]
+    explained = [
+        explain_idle(edit, (x.path for x in stored), (x.path for x in wanted))
+        for edit in idle[:_MAX_EXPLAINED_EDITS]
+    ]
+    explained += [f"{edit} matches nothing" for edit in idle[_MAX_EXPLAINED_EDITS:]]
+    result.problems += [Problem(Fault.EDIT, None, text) for text in explained + migrated.errors]
+
+    for leaf in wanted:
+        if request.only is not None and leaf.collection not in request.only:
+            result.initialized.append(leaf.path)
+        else:
+            _plan_wanted(result, leaf, leaf.path in migrated.added)
+
+    targets = {leaf.path: leaf for leaf in request.wanted.leaves}
+    for path, source in migrated.sources.items():
+        target = targets.get(path)
+        if target is None or target.role is Role.EPHEMERAL:
+            _plan_unwanted(result, path, source, target)
+
+    read = {leaf.path for load in result.loads for leaf in load.source.stored()}
+    read |= {migrated.sources[path].leaf.path for path in result.frozen if path in migrated.sources}
+    result.ignored = [leaf.path for leaf in stored if leaf.path not in read]
+    return result
+
+
+def _adds_elsewhere(edit: Edit, request: Request) -> bool:
+    return isinstance(edit, Add) and any(
+        edit in edits for edits in request.spec.migrations.values()
+    )
+
+
+def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
+    foreign = result.request.stored.schema is None
+    source = result.sources.get(leaf.path)
+    if source is None:
+        if added:
+            result.initialized.append(leaf.path)
+        elif foreign and 0 in leaf.shape:  # Orbax cannot have stored it.
+            result.loads.append(Load(leaf, Source(leaf._replace(disk=None), leaf.shape)))
+        elif foreign and leaf.role is Role.FROZEN and not result.request.partial:
+            result.frozen[leaf.path] = None
+        elif foreign and leaf.role is Role.AUX:
+            result.initialized.append(leaf.path)
+            result.forgiven_absent.append(leaf.path)
+        else:
+            result.problems.append(Problem(Fault.ADDED, leaf.path, leaf.form))
+        return
+
+    dtype = source.leaf.dtype
+    has_values = source.leaf.role is not Role.FROZEN or foreign
+    if not has_values and (leaf.role is not Role.FROZEN or result.request.partial):
+        if added:
+            result.initialized.append(leaf.path)
+        else:
+            detail = "it was Frozen, so only its checksum is stored"
+            result.problems.append(Problem(Fault.ADDED, leaf.path, detail))
+        return
+
+    same_bits = foreign and (source.shape, dtype) == dtypes.raw_form(leaf.shape, leaf.dtype)
+    any_step = foreign and leaf.role is Role.STEP and dtypes.is_integer(dtype)
+    same_type = same_bits or any_step or dtypes.interchangeable(dtype, leaf.dtype)
+    cast = not same_type and has_values and leaf.dtype in source.casts and not dtypes.is_key(dtype)
+    fault = None
+    if source.shape != leaf.shape and not same_bits:
+        fault = (
+            Fault.RETYPED if dtypes.is_key(dtype) != dtypes.is_key(leaf.dtype) else Fault.RESHAPED
+        )
+    elif not (same_type or cast):
+        fault = Fault.RETYPED
+
+    if fault is not None:
+        detail = f"stored {dtypes.describe(source.shape, dtype)}, wanted {leaf.form}"
+        result.problems.append(Problem(fault, leaf.path, detail))
+    elif has_values:
+        result.loads.append(Load(leaf, source, cast))
+    elif source.parts:
+        detail = "the checksum of a Frozen leaf cannot be restacked; Drop and Add it"
+        result.problems.append(Problem(Fault.EDIT, leaf.path, detail))
+    else:
+        result.frozen[leaf.path] = source.leaf.checksum
+
+
+def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | None) -> None:
+    request = result.request
+    if request.partial or not _is_requested(request, path, source.leaf, ephemeral):
+        return
+    if request.stored.schema is None and (ephemeral or source.leaf.spare):
+        result.forgiven_spare.append(path)
+    elif ephemeral:
+        detail = f"it now belongs to the Ephemeral collection {ephemeral.collection!r}"
+        result.problems.append(Problem(Fault.UNSAVED, path, detail))
+    else:
+        detail = dtypes.describe(source.shape, source.leaf.dtype)
+        result.problems.append(Problem(Fault.REMOVED, path, detail))
+
+
+def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | None) -> bool:
+    """Whether `only` asks for the collection that a stored leaf would belong to."""
+    if request.only is None:
+        return True
+    if ephemeral and request.stored.schema is None:
+        return False
+    collections = request.spec.collections
+    if path == leaf.path and any(c.name == leaf.collection for c in collections):
+        return leaf.collection in request.only
+    # A model that was trained whole is wanted whole, though it may be Frozen now.
+    weights = (Role.PARAMS, Role.FROZEN)
+    roles = weights if leaf.role in weights else (leaf.role,)
+    return any(
+        c.name in request.only
+        and (leaf.role is None or c.role in roles)
+        and any(covers(prefix, path) for prefix in c.prefixes)
+        for c in collections
+    )

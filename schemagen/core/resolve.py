@@ -1,0 +1,117 @@
+"""Chooses the reading and the migrations that apply to a checkpoint, and plans with them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from schemagen.core.edits import Edit, Rename
+from schemagen.core.errors import SchemaError, VersionError
+from schemagen.core.inventory import AS_IS
+from schemagen.core.paths import Path, spell
+from schemagen.core.plan import Fault, Plan, Problem, Request, plan
+from schemagen.core.recognise import Reading, readings
+
+
+def resolve(request: Request) -> Plan:
+    """Plans a restore. The schema's migrations run before the request's own edits."""
+    stored = request.stored
+    histories = list(_histories(request))
+    if stored.schema is not None and (stored.layout != AS_IS or request.wanted.layout == AS_IS):
+        return _best_plan(request, histories)
+
+    tree = [leaf._replace(path=leaf.disk, role=None) for leaf in stored.leaves if leaf.disk]
+    fitting: list[tuple[Reading, Plan]] = []
+    failing = []
+    for reading in readings(tree, request.wanted, request.spec):
+        attempt = _best_plan(replace(request, stored=reading.inventory), histories)
+        _flag_contested(attempt, reading)
+        if attempt.problems:
+            failing.append(attempt)
+        else:
+            fitting.append((reading, attempt))
+    if not fitting:
+        return min(failing, key=_cost)
+
+    fitting.sort(key=lambda pair: _cost(pair[1]))
+    (reading, best), *others = fitting
+    for rival_reading, rival in others:
+        if _cost(rival) == _cost(best) and (difference := _first_difference(best, rival)):
+            path, mine, theirs = difference
+            best.problems.append(
+                Problem(
+                    Fault.AMBIGUOUS,
+                    path,
+                    f"it is {spell(mine)} as {reading.form}, and {spell(theirs)} as "
+                    f"{rival_reading.form}. {_settle(mine, theirs, path)}",
+                )
+            )
+            break
+    return best
+
+
+def _histories(request: Request) -> Iterator[tuple[Edit, ...]]:
+    """The chains of migrations that may lead from the checkpoint to today, likeliest first."""
+    spec, stored = request.spec, request.stored
+    if stored.schema == spec.name:
+        if stored.version > spec.version:
+            raise VersionError(
+                f"The checkpoint was written by version {stored.version} of schema {spec.name!r}, "
+                f"which is later than this code's version {spec.version}. Run the newer code."
+            )
+        if gaps := spec.migration_gaps(stored.version):
+            raise SchemaError(
+                f"The checkpoint has version {stored.version} of schema {spec.name!r}, which has "
+                f"no migration to version {gaps[0]}. Add `{gaps[0]}: [...]` to its migrations."
+            )
+        yield spec.edits_since(stored.version)
+    elif stored.schema is not None:  # It shares our history only if one schema extends the other.
+        yield from dict.fromkeys([spec.edits_since(stored.version), ()])
+    else:  # Another writer records no version.
+        versions = sorted({spec.version, *(v - 1 for v in spec.migrations)}, reverse=True)
+        yield from dict.fromkeys(map(spec.edits_since, versions))
+
+
+def _best_plan(request: Request, histories: list[tuple[Edit, ...]]) -> Plan:
+    attempts = []
+    for history in histories:
+        attempts.append(plan(replace(request, edits=history + request.edits)))
+        if not any(_cost(attempts[-1])):
+            break
+    return min(attempts, key=_cost)
+
+
+def _cost(attempt: Plan) -> tuple[int, int, int]:
+    astray = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
+    forgiven = len(attempt.forgiven_absent) + len(attempt.forgiven_spare)
+    # A leaf that was found but differs says more about the reading than one that was not.
+    return bool(attempt.problems), len(attempt.problems) + 2 * len(astray), forgiven
+
+
+def _flag_contested(attempt: Plan, reading: Reading) -> None:
+    for disk, path in reading.contested.items():
+        if disk in attempt.sources:
+            rivals = [other for other, claim in reading.contested.items() if claim == path]
+            other = next(rival for rival in rivals if rival != disk)
+            if other not in attempt.sources or disk == rivals[0]:
+                detail = f"both {spell(disk)} and {spell(other)} could be it. "
+                attempt.problems.append(
+                    Problem(Fault.AMBIGUOUS, path, detail + _settle(disk, other, path))
+                )
+
+
+def _settle(chosen: Path, other: Path, path: Path) -> str:
+    while chosen[1:] and other[1:] and path[1:] and chosen[-1] == other[-1] == path[-1]:
+        if chosen[:-1] == other[: len(chosen) - 1] or other[:-1] == chosen[: len(other) - 1]:
+            break
+        chosen, other, path = chosen[:-1], other[:-1], path[:-1]
+    rename = Rename(spell(chosen), spell(path))
+    return f'For the first, pass edits=[Drop("{spell(other)}"), {rename}]'
+
+
+def _first_difference(first: Plan, second: Plan) -> tuple[Path, Path, Path] | None:
+    """A wanted path, and the two places on disk that the plans would load it from."""
+    theirs = {load.wanted.path: load.source.leaf.disk for load in second.loads}
+    for wanted, source, _ in first.loads:
+        mine, other = source.leaf.disk, theirs.get(wanted.path)
+        if mine and other and mine != other:
+            return wanted.path, mine, other
+    return None

@@ -1,0 +1,77 @@
+"""A schema as plain data: what the compiler lowers to, and what generated code declares."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from schemagen.core.edits import Edit
+from schemagen.core.paths import Path, parse_pattern, quote, spell
+
+Layout = Literal["native", "maxtext", "linen"]
+
+# The version of the interface between generated code and the runtime.
+ABI = 1
+
+# The root that Flax's guides and MaxText give to the model.
+MODEL: Path = ("model",)
+
+
+class Role(enum.Enum):
+    PARAMS = "Params"
+    OPT_STATE = "OptState"
+    STEP = "Step"
+    AUX = "Aux"
+    FROZEN = "Frozen"
+    EPHEMERAL = "Ephemeral"
+
+    @property
+    def saved(self) -> bool:
+        return self is not Role.EPHEMERAL and self is not Role.FROZEN
+
+
+@dataclass(frozen=True)
+class Collection:
+    """One field of a schema. No `types` means any leaf, and no `under` the root."""
+
+    name: str
+    role: Role
+    types: tuple[str, ...] = ()
+    under: tuple[str, ...] = ()
+    of: str | None = None
+
+    @property
+    def prefixes(self) -> tuple[Path, ...]:
+        return tuple(map(parse_pattern, self.under)) or ((),)
+
+    def __str__(self) -> str:
+        """The line that declares this collection."""
+        arguments = [quote(name) for name in self.types]
+        if paths := ", ".join(map(quote, self.under)):
+            arguments.append(f"under={paths}" if len(self.under) == 1 else f"under=[{paths}]")
+        return f"{self.name}: {self.role.value} = {self.role.value}({', '.join(arguments)})"
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    collections: tuple[Collection, ...]
+    layout: Layout = "native"
+    version: int = 1
+    migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)
+
+    def with_role(self, role: Role) -> list[Collection]:
+        return [collection for collection in self.collections if collection.role is role]
+
+    def migration_gaps(self, since: int = 1) -> list[int]:
+        """The first few versions after `since` that no migration leads to."""
+        last = min(self.version, since + len(self.migrations) + 5)
+        return [v for v in range(since + 1, last + 1) if v not in self.migrations]
+
+    def edits_since(self, version: int) -> tuple[Edit, ...]:
+        later = sorted(v for v in self.migrations if version < v <= self.version)
+        return tuple(edit for v in later for edit in self.migrations[v])
+
+
+def describe_selector(type_name: str | None, prefix: Path) -> str:
+    return f"{type_name or 'any leaf'} under {spell(prefix) or 'the root'}"
