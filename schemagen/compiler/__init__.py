@@ -1,0 +1,1 @@
+"""From schema files to generated modules: load, lower, emit. Never imports JAX."""

@@ -1,0 +1,223 @@
+"""The Pydantic declaration of a training state."""
+
+import keyword
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, StrictInt, ValidationError
+
+from schemagen.core.edits import Edit
+from schemagen.core.errors import SchemaError, did_you_mean
+from schemagen.core.paths import parse_pattern, spell
+from schemagen.core.spec import Layout, Role
+from schemagen.core.vartypes import canonical_name, class_name
+
+_FACTORY = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+
+# The names that a generated module defines, and those that its classes need.
+_RESERVED = frozenset(
+    "CollectionName Parts abstract_partition filters from_checkpoint merge nnx open_manager "  # noqa: SIM905
+    "partition restore runtime save self to_checkpoint".split()
+)
+
+
+class Options(BaseModel):
+    """Settings of a schema. A subclass of a schema overrides those that it sets.
+
+    Attributes:
+        layout: the tree that is written: "native", "maxtext" or "linen".
+        factory: "module:function"; takes no arguments and returns the state. `lock` traces it.
+        version: the schema's version, which each checkpoint records.
+        migrations: for each version, the edits that lead to it from the one before.
+        ignore: names of the `lint` and `breaking` rules that do not apply to this schema.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    layout: Layout = "native"
+    factory: str | None = None
+    version: StrictInt = Field(default=1, ge=1)
+    migrations: Mapping[StrictInt, Sequence[InstanceOf[Edit]]] = Field(default_factory=dict)
+    ignore: Sequence[str] = ()
+
+    def __init__(self, **settings: Any) -> None:
+        for name in settings.keys() - Options.model_fields.keys():
+            raise SchemaError(f"Options has no {name!r}{did_you_mean(name, Options.model_fields)}")
+        layout, layouts = settings.get("layout", "native"), get_args(Layout)
+        if layout not in layouts:
+            hint = did_you_mean(str(layout), layouts) or f"; choose from {', '.join(layouts)}"
+            raise SchemaError(f"unknown layout {layout!r}{hint}")
+        with _as_schema_error("Options"):
+            super().__init__(**settings)
+        if self.factory is not None and not _FACTORY.fullmatch(self.factory):
+            raise SchemaError(f'factory must read "module:function", not {self.factory!r}')
+
+
+@dataclass(frozen=True, init=False)
+class Selection:
+    """The base of the roles: the leaves of one collection.
+
+    Args:
+        *types: Variable types, as `"nnx.Param"`, `"my.module.Counter"` or the class itself.
+            Subclasses match; none means any leaf.
+        under: a path prefix or a list of them, in which `*` stands for one segment;
+            none means the root.
+    """
+
+    role: ClassVar[Role]
+    types: tuple[str, ...]
+    under: tuple[str, ...]
+    of: str | None
+
+    def __init__(self, *types: str | type, under: str | Sequence[str] | None = None) -> None:
+        self._select(types, under)
+
+    def _select(self, types: Sequence[object], under: object, of: str | None = None) -> None:
+        prefixes = [] if under is None else under if isinstance(under, list | tuple) else [under]
+        if under is not None and not prefixes:
+            raise SchemaError("`under` is an empty list; leave it out to select from the root")
+        vars(self).update(
+            types=tuple(map(_type_name, types)),
+            under=tuple(spell(parse_pattern(prefix)) for prefix in prefixes),
+            of=None if of is None else spell(parse_pattern(of)),
+        )
+
+
+class Params(Selection):
+    """Weights: saved, and required on restore."""
+
+    role = Role.PARAMS
+
+
+class OptState(Selection):
+    """An optimizer's state: saved, and required on restore.
+
+    `of` is the path of the module that it trains. Edits need it only to tell apart modules
+    whose leaves have the same names and shapes.
+    """
+
+    role = Role.OPT_STATE
+
+    def __init__(
+        self, *types: str | type, under: str | Sequence[str] | None = None, of: str | None = None
+    ) -> None:
+        self._select(types, under, of)
+
+
+class Step(Selection):
+    """The one integer scalar that counts steps: saved, and names the step directory."""
+
+    role = Role.STEP
+
+
+class Aux(Selection):
+    """RNG streams, batch statistics and custom variables: saved.
+
+    A checkpoint from another writer may lack them; they then keep their initial value.
+    """
+
+    role = Role.AUX
+
+
+class Ephemeral(Selection):
+    """Caches and sown values: never saved, and restored to the target's initial value."""
+
+    role = Role.EPHEMERAL
+
+
+class Frozen(Selection):
+    """Weights that never change, such as a LoRA base: only their checksums are saved."""
+
+    role = Role.FROZEN
+
+
+class Schema(BaseModel):
+    """A training state, with one field per collection.
+
+    >>> class Pretrain(Schema):
+    ...     params: Params = Params("nnx.Param", under="model")
+    ...     opt_state: OptState = OptState(under="optimizer/opt_state")
+    ...     step: Step = Step(under="optimizer/step")
+    ...     nnx_aux: Aux = Aux(under="model")
+    """
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+
+    options: ClassVar[Options] = Options.model_construct()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # Runs before Pydantic collects the fields, which it would do with a less helpful warning.
+        super().__init_subclass__(**kwargs)
+        for name, value in vars(cls).items():
+            if isinstance(value, Selection):
+                _check_field_name(name)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        settings: dict[str, Any] = {}
+        for base in reversed(cls.__mro__):
+            own = vars(base).get("options", Schema.options)
+            if not isinstance(own, Options):
+                raise SchemaError(f"`options` must be an Options(...), not {own!r}")
+            settings |= {name: getattr(own, name) for name in own.model_fields_set}
+        cls.options = Options(**settings)
+
+        for name, declared in cls.model_fields.items():
+            value, annotation = declared.default, declared.annotation
+            if name == "options":
+                raise SchemaError("`options` takes no annotation: write `options = Options(...)`")
+            if not isinstance(value, Selection):
+                example = f'{name}: Aux = Aux(under="model")'
+                raise SchemaError(
+                    f"the field {name!r} needs a role as its value, as in `{example}`"
+                )
+            if not (isinstance(annotation, type) and isinstance(value, annotation)):
+                written = getattr(
+                    annotation, "__forward_arg__", getattr(annotation, "__name__", "")
+                )
+                raise SchemaError(
+                    f"the field {name!r} is annotated {written or annotation}, but its value is "
+                    f"{type(value).__name__}(...); did you mean {type(value).__name__!r}?"
+                )
+        steps = [name for name, f in cls.model_fields.items() if isinstance(f.default, Step)]
+        if len(steps) > 1:
+            raise SchemaError(
+                f"{' and '.join(steps)} are each a Step, but only one can name the checkpoint. "
+                "Make the others OptState or Aux"
+            )
+
+
+def _check_field_name(name: str) -> None:
+    if keyword.iskeyword(name) or not name.isidentifier():
+        reason = "is a Python keyword" if keyword.iskeyword(name) else "is no Python identifier"
+    elif name in _RESERVED:
+        reason = "clashes with a name in the generated module"
+    elif name.startswith("_"):
+        reason = "starts with `_`, so Pydantic would not make a field of it"
+    elif name in dir(Schema):
+        reason = "clashes with an attribute of Schema"
+    else:
+        return
+    raise SchemaError(f"the collection name {name!r} {reason}; choose another")
+
+
+def _type_name(given: object) -> str:
+    if isinstance(given, str):
+        return canonical_name(given)
+    if not isinstance(given, type) or "nnx.Variable" not in map(class_name, given.__mro__):
+        raise SchemaError(f'{given!r} is no Variable type; write a name such as "nnx.Param"')
+    if "<locals>" in given.__qualname__ or given.__module__ == "__main__":
+        raise SchemaError(f"generated code cannot import {given!r}; define it in a module")
+    return class_name(given)
+
+
+@contextmanager
+def _as_schema_error(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+        raise SchemaError(f"{subject}: {'; '.join(problems)}", problems) from None
