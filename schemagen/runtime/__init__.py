@@ -1,0 +1,28 @@
+"""What generated modules call. Users meet `Manager`, `Restored`, `Report` and `Base`."""
+
+from schemagen.core.errors import VersionError
+from schemagen.core.spec import ABI, Collection, Role, Spec
+from schemagen.runtime.compiled import Compiled
+from schemagen.runtime.manager import Manager
+from schemagen.runtime.restore import Base, Report, Restored
+
+__all__ = [
+    "Base",
+    "Collection",
+    "Compiled",
+    "Manager",
+    "Report",
+    "Restored",
+    "Role",
+    "Spec",
+    "require_abi",
+]
+
+
+def require_abi(abi: int) -> None:
+    """Refuses a module that was generated for a later runtime."""
+    if not 1 <= abi <= ABI:
+        raise VersionError(
+            f"This module was generated for ABI {abi}, and the installed schemagen has ABI {ABI}. "
+            "Upgrade schemagen, or run `schemagen build` again."
+        )

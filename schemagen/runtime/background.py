@@ -1,0 +1,76 @@
+"""Runs one save at a time on a thread, and sees to it that no failure goes unheard."""
+
+import atexit
+import os
+import sys
+import threading
+
+from schemagen.runtime import hosts
+from schemagen.runtime.tiers import Job
+
+_unsettled: set["Background"] = set()
+
+
+class Background:
+    def __init__(self) -> None:
+        self._channel = hosts.main.fork()
+        self._thread: threading.Thread | None = None
+        self._alarm: hosts.Alarm | None = None
+        self._error: Exception | None = None
+
+    def start(self, job: Job) -> None:
+        alarm = self._alarm = hosts.Alarm(self._channel.fork().name)
+
+        def run() -> None:
+            try:
+                job(self._channel)
+            except Exception as error:
+                self._error = error
+                alarm.set()
+            else:
+                _unsettled.discard(self)
+
+        _unsettled.add(self)
+        self._thread = threading.Thread(target=run, name="schemagen-save")
+        self._thread.start()
+
+    def has_failed(self) -> bool:
+        """Does not wait. It turns true at the same call on every host."""
+        return self._alarm is not None and self._alarm.tick()
+
+    def join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+    def wait(self) -> None:
+        """Waits for the save in flight, and raises its error, once."""
+        self.join()
+        error, self._error, self._thread, self._alarm = self._error, None, None, None
+        _unsettled.discard(self)
+        if error is not None:
+            raise error
+
+
+def _finish_saves() -> None:
+    for background in list(_unsettled):
+        background.join()
+
+
+@atexit.register
+def _exit_if_a_save_failed() -> None:
+    failed = False
+    for background in list(_unsettled):
+        try:
+            background.wait()
+        except Exception as error:
+            print(f"schemagen: the last save failed. {error}", file=sys.stderr)
+            failed = True
+    if failed:  # An exit handler has no other way to change the exit code.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+# Python closes its thread pools before it runs `atexit` handlers, and Orbax writes through them.
+# This hook runs earlier. Were it to go, a save in flight would fail, and the handler above say so.
+getattr(threading, "_register_atexit", atexit.register)(_finish_saves)

@@ -1,0 +1,109 @@
+"""Replicas of a mesh, and a bit-exact broadcast from one of them to all."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from schemagen.core.dtypes import Shape
+from schemagen.runtime import values
+from schemagen.runtime.loading import Task
+from schemagen.runtime.values import Array, Pieces
+
+_BATCH_BYTES = 1 << 30
+
+
+class Replica(NamedTuple):
+    """One index of the mesh's first axis."""
+
+    mesh: Mesh
+    number: int
+
+    @property
+    def hosts(self) -> frozenset[int]:
+        return frozenset(device.process_index for device in self.mesh.devices[self.number].flat)
+
+
+def replicas(mesh: Mesh) -> list[Replica]:
+    """As Orbax counts them: a mesh with one axis is one replica."""
+    if mesh.devices.ndim == 1:
+        mesh = Mesh(mesh.devices[None], ("replica of " + str(mesh.axis_names[0]), *mesh.axis_names))
+    return [Replica(mesh, number) for number in range(len(mesh.devices))]
+
+
+def broadcast(
+    source: Replica, tasks: Sequence[Task], held: dict[int, Pieces]
+) -> Iterator[tuple[Task, Pieces]]:
+    """Gives every host its pieces, from those that the source's hosts hold; empties `held`.
+
+    Orbax adds floats to zeros, which loses -0.0, subnormals and NaN payloads. This adds bytes.
+    """
+    mesh = Mesh(source.mesh.devices, source.mesh.axis_names)  # With Auto axes.
+    batch: list[Task] = []
+    size = 0
+    for task in tasks:
+        batch.append(task)
+        size += task.load.wanted.byte_size
+        if size < _BATCH_BYTES and task is not tasks[-1]:
+            continue
+        stacked = [_stack(mesh, source.number, t, held.pop(t.number, {})) for t in batch]
+        shardings = [NamedSharding(mesh, PartitionSpec(*_spec(t))) for t in batch]
+        with jax.set_mesh(mesh):
+            summed = jax.jit(_add_replicas, out_shardings=shardings)(stacked)
+        yield from ((t, _unpack(t, array)) for t, array in zip(batch, summed, strict=True))
+        batch, size = [], 0
+
+
+def _add_replicas(arrays: list[jax.Array]) -> list[jax.Array]:
+    return [array.sum(axis=0, dtype=np.uint8) for array in arrays]
+
+
+def _spec(task: Task) -> tuple[Any, ...]:
+    return () if task.sharding is None else tuple(task.sharding.spec)
+
+
+def _key_words(task: Task) -> Shape:
+    if not values.is_key(task.slot.value):
+        return ()
+    key = jax.ShapeDtypeStruct((), task.slot.value.dtype)
+    return tuple(jax.eval_shape(jax.random.key_data, key).shape)
+
+
+def _width(task: Task) -> int:
+    """The bytes of one element. They widen the last axis, which keeps the sharding valid."""
+    return task.dtype.itemsize * math.prod(_key_words(task))
+
+
+def _narrow(index: tuple[slice, ...], task: Task) -> values.Region:
+    shape = task.load.wanted.shape
+    if not shape:
+        return ()
+    *outer, (start, stop) = values.to_region(index, (*shape[:-1], shape[-1] * _width(task)))
+    return (*outer, (start // _width(task), stop // _width(task)))
+
+
+def _stack(mesh: Mesh, source: int, task: Task, pieces: Mapping[values.Region, Array]) -> jax.Array:
+    *outer, last = task.load.wanted.shape or (1,)
+    shape = (len(mesh.devices), *outer, last * _width(task))
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names[0], *_spec(task)))
+    local = sharding.shard_shape(shape)
+
+    def shard(index: Any) -> Array:
+        if index[0].start != source:
+            return np.zeros(local, np.uint8)
+        piece = np.ascontiguousarray(pieces[_narrow(index[1:], task)])
+        return piece.reshape(-1).view(np.uint8).reshape(local)
+
+    return jax.make_array_from_callback(shape, sharding, shard)
+
+
+def _unpack(task: Task, array: jax.Array) -> Pieces:
+    pieces = {}
+    for shard in array.addressable_shards:
+        region = _narrow(shard.index, task)
+        shape = (*(stop - start for start, stop in region), *_key_words(task))
+        pieces[region] = np.array(shard.data).reshape(-1).view(task.dtype).reshape(shape)
+    return pieces

@@ -1,0 +1,291 @@
+"""Restores one copy of one step: describe, plan, read, check, and only then touch the target."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+from etils import epath
+
+from schemagen.core.edits import Edit
+from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, listing, warn
+from schemagen.core.explain import mismatch_error
+from schemagen.core.inventory import Inventory
+from schemagen.core.paths import Path, spell
+from schemagen.core.plan import Plan, Request
+from schemagen.core.resolve import resolve
+from schemagen.core.spec import Role
+from schemagen.runtime import checksums, hosts, snapshot
+from schemagen.runtime.arrays import DiskReader, damage_error, find_damage
+from schemagen.runtime.checkpoint import Checkpoint, describe, step_of
+from schemagen.runtime.directory import Directory, Run, step_number
+from schemagen.runtime.extras import Extras, Resumption, validate
+from schemagen.runtime.loading import make_tasks, read_pieces
+from schemagen.runtime.replicas import Replica, broadcast
+from schemagen.runtime.rules import Rules
+from schemagen.runtime.target import Target
+
+
+@dataclass(frozen=True)
+class Report:
+    """Every leaf that was not simply loaded, by its path.
+
+    Attributes:
+        initialized: wanted, but given its initial value. Ephemeral leaves are not listed.
+        ignored: stored, but not read.
+        migrated: loaded from another path, or restacked.
+        cast: converted to another dtype.
+    """
+
+    initialized: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    migrated: tuple[str, ...] = ()
+    cast: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Restored:
+    """The result of a restore.
+
+    Attributes:
+        state: the state, of the target's kind.
+        step: the loaded Step leaf's value, else the directory's number, else 0.
+        path: the checkpoint that was read; None if the state was initialised.
+        extras: the stored JSON values, and the iterators that were passed in.
+        report: what was initialised, ignored, migrated or cast.
+    """
+
+    state: Any = field(repr=False)
+    step: int
+    path: epath.Path | None
+    extras: dict[str, Any]
+    report: Report
+
+
+@dataclass(frozen=True)
+class Base:
+    """A checkpoint of Frozen leaves, for `base=`, that needs a `step` or `edits` of its own."""
+
+    directory: Directory
+    step: int | None = None
+    edits: Sequence[Edit] = ()
+
+
+class Copy(NamedTuple):
+    """A stored step. With `replica`, it lies on the local disks of that replica's hosts."""
+
+    path: epath.Path
+    replica: Replica | None = None
+
+    @property
+    def hosts(self) -> frozenset[int]:
+        return self.replica.hosts if self.replica else frozenset(range(jax.process_count()))
+
+
+def find(directory: Directory, step: int | None) -> Copy:
+    return Copy(epath.Path(hosts.main.first(lambda: str(step_of(Run(directory).find(step))))))
+
+
+class Restore:
+    """One target and one set of options, which may be tried on several copies."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        target: Target,
+        *,
+        only: Iterable[str] | None = None,
+        edits: Iterable[Edit] = (),
+        base: Directory | Base | None = None,
+        extras: Extras | None = None,
+    ) -> None:
+        self.rules, self.target = rules, target
+        self.wanted = target.survey(rules).inventory
+        self.only = _validate_only(only, rules)
+        self.edits = _validate_edits(edits)
+        self.extras = validate(extras)
+        self.base = base if base is None or isinstance(base, Base) else Base(base)
+        if base is not None and not rules.spec.with_role(Role.FROZEN):
+            raise UsageError(
+                f"`base=` fills Frozen leaves, and schema {rules.spec.name!r} has none."
+            )
+
+    def plan(self, stored: Inventory, where: str) -> Plan:
+        """Raises unless the plan can be carried out."""
+        plan = resolve(Request(self.rules.spec, stored, self.wanted, self.edits, self.only))
+        if plan.problems:
+            raise mismatch_error(plan, where)
+        filled = {load.wanted.path for load in plan.loads}
+        self.target.require_values(self._others(filled | set(plan.frozen if self.base else ())))
+        return plan
+
+    def run(self, copy: Copy) -> Restored:
+        checkpoint = _describe(copy)
+        plan = hosts.main.each(lambda: self.plan(checkpoint.inventory, str(copy.path)))
+        stored_extras = checkpoint.manifest.extras
+        resumption = hosts.main.each(lambda: Resumption(stored_extras, self.extras, copy.path))
+        found = self._load(copy, checkpoint, plan)
+        step = self._step(found)
+        if plan.frozen:
+            found |= self._frozen(plan.frozen, copy)
+        found = self.complete(found)
+        unclaimed = resumption.unclaimed if self.only is None else []
+        warn_of_gaps(plan, str(copy.path), unclaimed)
+        hosts.main.each(resumption.apply)
+        changes = (plan.initialized, plan.ignored, plan.migrated, plan.cast)
+        return Restored(
+            self.target.finish(found),
+            (step_number(copy.path) or 0) if step is None else step,
+            copy.path,
+            resumption.values,
+            Report(*(tuple(map(spell, paths)) for paths in changes)),
+        )
+
+    def initialize(self) -> Restored:
+        """The state of a run that has no checkpoint yet."""
+        leaves = self.wanted.persistent().leaves
+        frozen = {x.path for x in leaves if x.role is Role.FROZEN and self.base is not None}
+        self.target.require_values(self._others(frozen))
+        found = self.complete(self._load_base(frozen) if frozen else {})
+        report = Report(initialized=tuple(spell(x.path) for x in leaves if x.path not in frozen))
+        step = self._step(found) or 0
+        return Restored(self.target.finish(found), step, None, dict(self.extras), report)
+
+    def complete(self, found: dict[int, Any]) -> dict[int, Any]:
+        """Adds the initial value of every other slot."""
+        missing = [number for number in range(len(self.wanted.leaves)) if number not in found]
+        return found | hosts.main.each(lambda: self.target.initial(missing))
+
+    def _others(self, paths: set[Path]) -> list[int]:
+        return [number for number, x in enumerate(self.wanted.leaves) if x.path not in paths]
+
+    def _step(self, found: Mapping[int, Any]) -> int | None:
+        return next(
+            (int(v) for n, v in found.items() if self.wanted.leaves[n].role is Role.STEP), None
+        )
+
+    def _load(self, copy: Copy, checkpoint: Checkpoint, plan: Plan) -> dict[int, Any]:
+        tasks = hosts.main.each(lambda: make_tasks(self.target, self.wanted.leaves, plan.loads))
+        found: dict[int, Any] = {}
+
+        def read() -> tuple[dict[Path, checksums.Sums], list[str]]:
+            reader, overflows = DiskReader(copy.path, checkpoint), list[str]()
+            if jax.process_index() in copy.hosts:
+                for task, pieces in read_pieces(reader, tasks, reader.threads, overflows):
+                    found[task.number] = pieces if copy.replica else task.assemble(pieces)
+            return reader.sums, overflows
+
+        def check(results: list[tuple[dict[Path, checksums.Sums], list[str]]]) -> None:
+            stored = {x.path: x for load in plan.loads for x in load.source.stored()}
+            if damage := find_damage(stored.values(), [sums for sums, _ in results]):
+                raise damage_error(copy.path, damage)
+            refuse_overflows([line for _, lines in results for line in lines], str(copy.path))
+
+        hosts.main.agree(read, check)
+        if copy.replica is None:
+            return found
+        return {t.number: t.assemble(pieces) for t, pieces in broadcast(copy.replica, tasks, found)}
+
+    def _load_base(self, paths: Iterable[Path]) -> dict[int, Any]:
+        assert self.base is not None
+        copy = find(self.base.directory, self.base.step)
+        checkpoint = _describe(copy)
+        chosen = set(paths)
+        names = {leaf.collection for leaf in self.wanted.leaves if leaf.path in chosen}
+        edits = _validate_edits(self.base.edits)
+        request = Request(self.rules.spec, checkpoint.inventory, self.wanted, edits, names, True)
+
+        def plan_base() -> Plan:
+            plan = resolve(request)
+            if plan.problems:
+                raise mismatch_error(plan, f"The base {copy.path}")
+            plan.loads = [load for load in plan.loads if load.wanted.path in chosen]
+            return plan
+
+        return self._load(copy, checkpoint, hosts.main.each(plan_base))
+
+    def _frozen(self, expected: Mapping[Path, int | None], copy: Copy) -> dict[int, Any]:
+        """The Frozen leaves, from the base or else the target, held against their checksums."""
+        leaves = {n: x for n, x in enumerate(self.wanted.leaves) if x.path in expected}
+        if self.base is None and (absent := [spell(p) for p in expected if expected[p] is None]):
+            message = f"{copy.path} lacks these Frozen leaves; pass `base=` to load them:"
+            raise MismatchError(message + listing(absent), absent)
+
+        def differing(found: Mapping[int, Any]) -> list[str]:
+            shares = hosts.main.gather(lambda: snapshot.checksum_in_place(found))
+            return [
+                spell(leaf.path)
+                for n, leaf in leaves.items()
+                if expected[leaf.path] not in (None, checksums.total(sums[n] for sums in shares))
+            ]
+
+        found = self._load_base(expected) if self.base else {}
+        found |= hosts.main.each(lambda: self.target.initial([n for n in leaves if n not in found]))
+        wrong = differing(found)
+        if wrong and self.base is None and self.target.traced:
+            # A traced initialiser can differ from the function itself in the last bit.
+            found = hosts.main.each(lambda: self.target.called().initial(list(leaves)))
+            wrong = differing(found)
+        if wrong:
+            source = f"the base {self.base.directory}" if self.base else "the target"
+            raise MismatchError(
+                f"{copy.path} was trained on other Frozen weights than {source} has. Pass the "
+                f"checkpoint that it was trained on as `base=`. These differ:{listing(wrong)}",
+                wrong,
+            )
+        return found
+
+
+def _describe(copy: Copy) -> Checkpoint:
+    """One host looks, so that all plan on the same description."""
+    looks = jax.process_index() == min(copy.hosts)
+    return hosts.main.agree(
+        lambda: [describe(copy.path)] if looks else [], lambda seen: max(seen, key=len)[0]
+    )
+
+
+def refuse_overflows(overflows: Sequence[str], where: str) -> None:
+    if overflows:
+        raise MismatchError(f"{where} cannot be converted:{listing(overflows)}", overflows)
+
+
+def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
+    """One warning for all that a restore passed over without being told to."""
+    notes = []
+    if absent := [*map(spell, plan.forgiven_absent)]:
+        names = sorted({x.collection for x in plan.request.wanted.leaves if x.role is Role.AUX})
+        lacks = f"{count(len(absent), 'leaf')} of {', '.join(names)}"
+        notes.append(f"{where} lacks {lacks}, left at the initial value:{listing(absent, 8)}")
+    if spare := [*map(spell, plan.forgiven_spare)]:
+        holds = count(len(spare), "leaf")
+        notes.append(f"{where} holds {holds} that the target does not load:{listing(spare, 8)}")
+    if unclaimed:
+        notes.append(
+            f"{where} holds extras that were not restored: {', '.join(unclaimed)}. "
+            "Pass each iterator in `extras=`, on as many hosts as saved it."
+        )
+    if notes:
+        warn("\n".join(notes))
+
+
+def _validate_only(only: Iterable[str] | None, rules: Rules) -> frozenset[str] | None:
+    if only is None:
+        return None
+    names = frozenset([only] if isinstance(only, str) else only)
+    known = [c.name for c in rules.spec.collections if c.role is not Role.EPHEMERAL]
+    for name in sorted(map(str, names.difference(known))):
+        hint = did_you_mean(name, known) or f"; choose from {', '.join(known)}"
+        raise UsageError(f"`only` names {name!r}, which is no stored collection{hint}")
+    if not names:
+        raise UsageError("`only` is empty, so nothing would be restored.")
+    return names
+
+
+def _validate_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
+    listed = tuple(edits) if isinstance(edits, Iterable) else (edits,)
+    for edit in listed:
+        if not isinstance(edit, Edit):
+            raise UsageError(
+                f"`edits` is a list of Rename, Add, Drop and the like, not of {edit!r}."
+            )
+    return listed

@@ -1,0 +1,148 @@
+"""Checks a state and takes its snapshot, and seals the manifest once the hosts have their sums."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from schemagen.core.documents import Json, Manifest, encode_manifest
+from schemagen.core.errors import MismatchError, StateError, UsageError, listing
+from schemagen.core.explain import group_problems
+from schemagen.core.inventory import Inventory
+from schemagen.core.paths import Path, spell
+from schemagen.core.plan import Request
+from schemagen.core.resolve import resolve
+from schemagen.core.spec import Role
+from schemagen.runtime import checksums, extras, hosts, trees, values
+from schemagen.runtime.rules import Rules, Survey
+from schemagen.runtime.snapshot import Snapshot, checksum_in_place
+from schemagen.runtime.state import flatten
+
+_MAX_STEP = 10**18
+
+
+def as_step(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        number = -1
+    if isinstance(step, bool) or not 0 <= number < _MAX_STEP:
+        raise UsageError(f"A step is an integer from 0 up, not {step!r}.")
+    return number
+
+
+class Share(NamedTuple):
+    """One host's part of the manifest."""
+
+    sums: Mapping[int, checksums.Sums]
+    extras: extras.Captured
+
+
+@dataclass
+class Pending:
+    """A save that no longer depends on the live state."""
+
+    step: int
+    snapshot: Snapshot
+    frozen: Mapping[int, checksums.Sums]
+    extras: extras.Captured
+
+    def share(self) -> Share:
+        return Share({**self.frozen, **self.snapshot.checksums()}, self.extras)
+
+    def seal(self, shares: Sequence[Share]) -> Json:
+        inventory = self.snapshot.survey.inventory
+        totals = [
+            checksums.total(share.sums.get(number, {}) for share in shares)
+            for number in range(len(inventory.leaves))
+        ]
+        leaves = tuple(
+            x._replace(checksum=c) for x, c in zip(inventory.leaves, totals, strict=True)
+        )
+        if diverged := [spell(leaf.path) for leaf in leaves if leaf.checksum is None]:
+            raise StateError(
+                f"Step {self.step} was not saved: these leaves are replicated, yet differ between "
+                "hosts, and only one host's value would be kept. Shard them, or pass them in "
+                f"`extras`.{listing(diverged)}",
+                diverged,
+            )
+        sealed = replace(inventory, leaves=leaves).persistent()
+        return encode_manifest(Manifest(sealed, extras.combine([share.extras for share in shares])))
+
+
+class Saver:
+    """Prepares saves. Given `target`, it refuses a state that the target could not restore."""
+
+    def __init__(self, rules: Rules, target: Inventory | None = None) -> None:
+        self._rules, self._target = rules, target
+        self._accepted = None if target is None else _outline(target)
+        self._frozen: dict[Path, checksums.Sums] = {}
+
+    def read_step(self, state: object) -> int:
+        flat = flatten(state)
+        for slot, leaf in zip(flat.slots, self._rules.survey(flat).inventory.leaves, strict=True):
+            if leaf.role is Role.STEP:
+                trees.require_concrete([slot], [leaf])
+                return as_step(int(slot.value))
+        raise UsageError(
+            f"This state has no Step in schema {self._rules.spec.name!r}; pass `step=`."
+        )
+
+    def forget_frozen(self) -> None:
+        self._frozen = {}
+
+    def prepare(
+        self,
+        state: object,
+        step: int,
+        given_extras: extras.Extras | None,
+        shardings: Mapping[Path, Any] | None = None,
+    ) -> Pending:
+        """With `shardings`, arrays move there first."""
+        survey, arrays = hosts.main.each(lambda: self._check(state))
+        leaves = survey.inventory.leaves
+        hosts.main.agree(
+            lambda: (step, hosts.fingerprint(_outline(survey.inventory))), _require_same
+        )
+
+        def take() -> Pending:
+            placed = [
+                values.place(value, shardings.get(leaf.path)) if shardings and leaf.disk else value
+                for leaf, value in zip(leaves, arrays, strict=True)
+            ]
+            frozen = {n: leaf.path for n, leaf in enumerate(leaves) if leaf.role is Role.FROZEN}
+            if new := {n: arrays[n] for n, path in frozen.items() if path not in self._frozen}:
+                self._frozen |= {frozen[n]: sums for n, sums in checksum_in_place(new).items()}
+            sums = {n: self._frozen[path] for n, path in frozen.items()}
+            return Pending(step, Snapshot(survey, placed), sums, extras.capture(given_extras))
+
+        return hosts.main.each(take)
+
+    def _check(self, state: object) -> tuple[Survey, list[Any]]:
+        flat = flatten(state)
+        survey = self._rules.survey(flat)
+        trees.require_writable(survey)
+        trees.require_concrete(flat.slots, survey.inventory.leaves)
+        if not any(leaf.disk for leaf in survey.inventory.leaves):
+            raise StateError("This state has no array to save.")
+        if self._target is not None and (outline := _outline(survey.inventory)) != self._accepted:
+            plan = resolve(Request(self._rules.spec, survey.inventory.persistent(), self._target))
+            if plan.problems:
+                raise MismatchError(
+                    "The manager's target could not restore a checkpoint of this state, so it was "
+                    f"not saved. Build both in the same way.{group_problems(plan)}",
+                    map(str, plan.problems),
+                )
+            self._accepted = outline
+        return survey, [slot.value for slot in flat.slots]
+
+
+def _outline(inventory: Inventory) -> list[tuple[Any, ...]]:
+    return [(x.path, x.shape, x.dtype, x.collection) for x in inventory.persistent().leaves]
+
+
+def _require_same(saves: list[tuple[int, str]]) -> None:
+    if len({step for step, _ in saves}) > 1:
+        raise UsageError(f"The hosts are saving different steps: {[step for step, _ in saves]}.")
+    if len(set(saves)) > 1:
+        raise StateError("The hosts are saving states of different structure.")

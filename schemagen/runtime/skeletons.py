@@ -1,0 +1,104 @@
+"""Builds the containers of the on-disk tree, with the number of a slot in place of each array."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from schemagen.core import layouts
+from schemagen.core.errors import StateError, listing
+from schemagen.core.inventory import Leaf
+from schemagen.core.paths import Path, is_index, spell, starts_with
+from schemagen.core.spec import Role, Spec
+from schemagen.core.vartypes import Lineage
+from schemagen.runtime.state import NnxState, child, to_path
+
+_OPTIMIZER = (Role.OPT_STATE, Role.STEP)
+
+
+def arrange(
+    spec: Spec, flat: NnxState, leaves: Sequence[Leaf], lineage: Lineage
+) -> tuple[list[Leaf], Any]:
+    """The leaves with their disk paths, and the skeleton.
+
+    Layout "linen" has no skeleton for a bare `nnx.State`, which it can read but not write.
+    """
+    places = layouts.disk_paths(spec, leaves, lineage)
+    tree: Any = _nest(places)
+    if spec.layout == "native":
+        tree = {c.name: tree.get(c.name, {}) for c in spec.collections if c.role.saved}
+    elif spec.layout == "maxtext":
+        tree = _maxtext(tree)
+    elif isinstance(flat.root, nnx.State) and any(x.role in _OPTIMIZER for x in leaves):
+        tree = None
+    else:
+        if (optimizer := _linen_opt_state(spec, flat, leaves)) is not None:
+            tree["opt_state"] = optimizer
+        for key_path, number in jax.tree.leaves_with_path(tree):
+            places[number] = to_path(key_path)
+    return [leaf._replace(disk=disk) for leaf, disk in zip(leaves, places, strict=True)], tree
+
+
+def fill(skeleton: Any, values: Mapping[int, Any]) -> Any:
+    return jax.tree.map(values.__getitem__, skeleton)
+
+
+def _nest(places: Sequence[Path | None]) -> dict[Any, Any]:
+    tree: dict[Any, Any] = {}
+    for number, place in enumerate(places):
+        if place is not None:
+            node = tree
+            for key in place[:-1]:
+                node = node.setdefault(key, {})
+            node[place[-1]] = number
+    return tree
+
+
+def _maxtext(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """MaxText keeps NNX's integer keys, and makes a list of the top of the optimizer's chain."""
+
+    def numbered(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        integers = all(is_index(key) and str(int(key)) == key for key in node)
+        return {int(key) if integers else key: numbered(value) for key, value in node.items()}
+
+    tree = {key: numbered(value) for key, value in tree.items()}
+    chain = tree.get("opt_state")
+    if isinstance(chain, dict) and all(isinstance(key, int) for key in chain):
+        tree["opt_state"] = [chain.get(index) for index in range(max(chain) + 1)]
+    return tree
+
+
+def _linen_opt_state(spec: Spec, flat: NnxState, leaves: Sequence[Leaf]) -> Any:
+    """Optax's own structure, empty states included, with each parameter tree under "params"."""
+    root = layouts.find_roots(spec, leaves).opt_state
+    numbers = {x.path: i for i, x in enumerate(leaves) if x.role is Role.OPT_STATE}
+    keys = next((flat.slots[i].keys[: len(root)] for i in numbers.values()), root)
+    try:
+        live = functools.reduce(child, keys, flat.root)
+    except (AttributeError, KeyError):
+        return None  # A model alone.
+
+    def is_nnx(node: Any) -> bool:
+        return isinstance(node, nnx.State | nnx.Variable)
+
+    def convert(path: Path, node: Any, in_params: bool) -> Any:
+        if isinstance(node, nnx.Variable):
+            node = node.get_raw_value()
+        if isinstance(node, nnx.State):
+            items = {str(k): convert((*path, str(k)), v, True) for k, v in node.items()}
+            return items if in_params else {"params": items}
+        if jax.tree_util.all_leaves([node]):
+            number = numbers.pop(path, None)
+            return None if number is None or 0 in leaves[number].shape else number
+        return jax.tree.map_with_path(
+            lambda more, item: convert(path + to_path(more), item, in_params), node, is_leaf=is_nnx
+        )
+
+    skeleton = convert(root, live, False)
+    if stray := [spell(path) for path in numbers if starts_with(path, root)]:
+        raise StateError(f'Layout "linen" needs an optax state, unlike:{listing(stray)}', stray)
+    return skeleton

@@ -1,0 +1,104 @@
+"""A state's values at one instant, which training is free to change or donate afterwards."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, Sharding
+
+from schemagen.core import dtypes
+from schemagen.core.inventory import Leaf
+from schemagen.runtime import checksums, trees, values
+from schemagen.runtime.arrays import map_ahead
+from schemagen.runtime.rules import Survey
+from schemagen.runtime.values import Array, Pieces
+
+_THREADS = min(os.cpu_count() or 1, 16)
+_WORTH_A_THREAD = 1 << 20
+
+
+class _Held(NamedTuple):
+    pieces: Pieces
+    sharding: Sharding | None  # None for a host value.
+    key_dtype: Any
+    on_accelerator: jax.Array | None
+
+
+def is_on_accelerator(value: Any) -> bool:
+    return isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
+
+
+class Snapshot:
+    def __init__(self, survey: Survey, state: Sequence[Any]) -> None:
+        self.survey = survey
+        self._held: dict[int, _Held] = {}
+        copies: list[tuple[Array, Array]] = []
+        leaves = survey.inventory.leaves
+        shards = {n: values.local_shards(state[n]) for n, leaf in enumerate(leaves) if leaf.disk}
+        remote = {n for n in shards if is_on_accelerator(state[n])}
+        for number in remote:
+            for shard in shards[number].values():
+                shard.copy_to_host_async()
+        for number, parts in shards.items():
+            value = state[number]
+            pieces = {region: np.asarray(shard) for region, shard in parts.items()}
+            if number not in remote:
+                # A CPU array may be a view of a NumPy buffer that its owner goes on writing to.
+                pieces = {region: _copy_later(piece, copies) for region, piece in pieces.items()}
+            sharding = None
+            if isinstance(value, jax.Array):
+                sharding = trees.replicated(None) if values.is_host_local(value) else value.sharding
+            key_dtype = value.dtype if dtypes.is_key(leaves[number].dtype) else None
+            kept = value if number in remote and not values.is_host_local(value) else None
+            self._held[number] = _Held(pieces, sharding, key_dtype, kept)
+        for _ in map_ahead(lambda pair: np.copyto(*pair), copies, _THREADS) if copies else ():
+            pass
+        # Orbax takes arrays on an accelerator itself, and must do so before they are donated.
+        self.needs_device = any(held.on_accelerator is not None for held in self._held.values())
+
+    def tree(self, mesh: Mesh | None = None) -> Any:
+        """The on-disk tree. With `mesh`, as the emergency manager needs it: plain arrays on it."""
+        layout = self.survey.inventory.layout
+
+        def encode(number: int, leaf: Leaf) -> Any:
+            pieces, sharding, key_dtype, original = self._held[number]
+            self._held[number] = self._held[number]._replace(on_accelerator=None)
+            name = trees.disk_dtype(leaf, layout) or (None if mesh is None else "uint32")
+            if original is not None and name == leaf.dtype:
+                return original
+            if name is not None:
+                pieces = {region: x.view(values.numpy_dtype(name)) for region, x in pieces.items()}
+            if sharding is None:
+                ((region, piece),) = pieces.items()
+                if mesh is None:
+                    return piece
+                if piece.itemsize > 4:  # JAX would narrow it.
+                    piece = piece.reshape(-1).view(np.uint32).reshape(*piece.shape, -1)
+                pieces, sharding = {region: piece}, trees.replicated(mesh)
+            return values.to_device(pieces, leaf.shape, sharding, None if name else key_dtype)
+
+        return trees.build(self.survey, encode)
+
+    def checksums(self) -> dict[int, checksums.Sums]:
+        leaves = self.survey.inventory.leaves
+        return {n: checksums.partial_sums(x.pieces, leaves[n].shape) for n, x in self._held.items()}
+
+
+def _copy_later(piece: Array, copies: list[tuple[Array, Array]]) -> Array:
+    copy = values.empty(piece.shape, piece.dtype)
+    if piece.nbytes < _WORTH_A_THREAD:
+        np.copyto(copy, piece)
+    else:
+        copies.append((copy, piece))
+    return copy
+
+
+def checksum_in_place(arrays: Mapping[int, Any]) -> dict[int, checksums.Sums]:
+    """This host's shares of the checksums of arrays that are not written."""
+
+    def share(value: Any) -> checksums.Sums:
+        return checksums.partial_sums(values.local_shards(value), np.shape(value))
+
+    return dict(zip(arrays, map_ahead(share, arrays.values(), _THREADS), strict=True))

@@ -1,0 +1,146 @@
+"""A target: the shape of the state to restore, where its leaves go, and their initial values."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from schemagen.core.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
+from schemagen.core.paths import spell
+from schemagen.runtime import values
+from schemagen.runtime.rules import Rules, Survey
+from schemagen.runtime.state import Flat, Slot, flatten, is_state
+from schemagen.runtime.tracing import Traced
+
+
+class Target:
+    """A function that builds a state, or a state itself."""
+
+    flat: Flat
+
+    def __init__(self, given: Any, mesh: Mesh | None = None, *, traceable: bool = True) -> None:
+        if mesh is not None and not isinstance(mesh, Mesh):
+            raise UsageError(f"`mesh` must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
+        ambient = jax.sharding.get_mesh()
+        self.mesh = mesh if mesh is not None or ambient.empty else ambient
+        self.factory: Callable[[], Any] | None = None
+        self.traced: Traced | None = None
+        self._survey: Survey | None = None
+        if is_state(given) or not callable(given):
+            self.flat = flatten(given)
+            return
+        self.factory = given
+        obstacle = None
+        if traceable:
+            try:
+                with self.scope():
+                    self.traced = Traced(given)
+                self.flat = self.traced.flat
+                return
+            except SchemagenError:
+                raise
+            except Exception as error:
+                obstacle = error
+        self.flat = flatten(self._call())
+        if obstacle is not None:
+            warn(
+                "The target function cannot be traced, so it was called, which initialises every "
+                f"leaf and takes more memory. {summarize(obstacle)}"
+            )
+
+    def called(self) -> "Target":
+        """This target with real values, as its function builds them."""
+        return Target(self.factory, self.mesh, traceable=False) if self.traced else self
+
+    def survey(self, rules: Rules) -> Survey:
+        if self._survey is None:
+            self._survey = rules.survey(self.flat)
+        return self._survey
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
+
+    def _call(self) -> Any:
+        assert self.factory is not None
+        try:
+            with self.scope():
+                return self.factory()
+        except Exception as error:
+            hint = "" if self.mesh else " If it declares shardings, pass `mesh=`."
+            raise StateError(f"The target function raised {summarize(error)}.{hint}") from error
+
+    def sharding(self, slot: Slot) -> Sharding | None:
+        """Where a leaf goes. None means the host, or the default device without a commitment."""
+        value = slot.value
+        if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+            return None
+        own: Sharding | None = value.sharding
+        concrete = isinstance(own, NamedSharding) and isinstance(own.mesh, Mesh)
+        if self.mesh is None:
+            if isinstance(own, NamedSharding) and not concrete:
+                if any(own.spec):
+                    raise UsageError(
+                        f"{spell(slot.path)} is sharded on an abstract mesh; pass `mesh=`."
+                    )
+                return None
+            return own if concrete or getattr(value, "committed", True) else None
+        if isinstance(own, NamedSharding) and concrete and own.mesh == self.mesh:
+            return own
+        spec = own.spec if isinstance(own, NamedSharding) else PartitionSpec()
+        if not any(spec) or (not concrete and self.mesh.auto_axes):
+            spec = _declared_spec(slot) or spec
+        try:
+            sharding = NamedSharding(self.mesh, spec)
+            sharding.shard_shape(value.shape)
+        except ValueError as error:
+            message = f"{spell(slot.path)} does not fit the mesh. {summarize(error)}"
+            raise UsageError(message) from None
+        return sharding
+
+    def initial(self, numbers: Sequence[int]) -> dict[int, Any]:
+        """The initial values of those slots, each in its place."""
+        slots = self.flat.slots
+        if self.traced is not None:
+            with self.scope():
+                found = self.traced.compute(numbers)
+        else:
+            found = {number: slots[number].value for number in numbers}
+        return {n: values.place(value, self.sharding(slots[n])) for n, value in found.items()}
+
+    def require_values(self, numbers: Sequence[int]) -> None:
+        slots = [] if self.traced else [self.flat.slots[number] for number in numbers]
+        absent = [spell(s.path) for s in slots if isinstance(s.value, jax.ShapeDtypeStruct)]
+        if absent:
+            raise StateError(
+                "These leaves need their initial value, which an abstract target does not have. "
+                f"Pass a function that builds the state as the target.{listing(absent)}",
+                absent,
+            )
+
+    def finish(self, found: Mapping[int, Any]) -> Any:
+        """The restored state, from a value for every slot."""
+        ordered = [found[number] for number in range(len(self.flat.slots))]
+        return self.flat.rebuild(ordered) if self.traced else self.flat.update(ordered)
+
+
+def on_host(value: Any) -> bool:
+    """Whether it is a host value, or the shape of one that JAX would narrow."""
+    if isinstance(value, jax.ShapeDtypeStruct) and not values.is_key(value):
+        return bool(jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype)
+    return not isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _declared_spec(slot: Slot) -> PartitionSpec | None:
+    declared = (
+        slot.variable.get_metadata("out_sharding", None) if slot.variable is not None else None
+    )
+    if isinstance(declared, NamedSharding):
+        return declared.spec
+    if not declared or slot.variable is None:
+        return None
+    spec = nnx.spmd.get_var_pspec(slot.variable)
+    # A factored moment inherits the metadata of a parameter of higher rank.
+    return spec if spec is not None and len(spec) <= len(slot.value.shape) else None

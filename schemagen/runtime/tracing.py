@@ -1,0 +1,103 @@
+"""Traces a factory once, so that any of its leaves can be computed without the others."""
+
+import gc
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.interpreters import partial_eval
+
+from schemagen.runtime.state import Flat, flatten, is_linen, is_state, to_path
+
+_INERT: tuple[type, ...] = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
+_INERT += (np.ndarray, np.dtype, types.FrameType, types.BuiltinFunctionType)
+_INERT += (nnx.Variable, nnx.Pytree)  # The walk over the graph sees those.
+_MAX_SEARCH_DEPTH = 24
+
+
+class Traced:
+    """A state whose arrays are `ShapeDtypeStruct`s. Host values are the real ones."""
+
+    flat: Flat
+
+    def __init__(self, factory: Callable[[], object]) -> None:
+        self._outputs: dict[int, int] = {}  # From the number of a slot to that of an output.
+
+        def build() -> list[Any]:
+            # Flattening here keeps ties and 64-bit host values, which returning the state loses.
+            state = factory()
+            bare = set(_rescue_bare_arrays(state))
+            self.flat = flatten(state)
+            for number, slot in enumerate(self.flat.slots):
+                slot.bare = slot.keys in bare
+                if isinstance(slot.value, jax.core.Tracer):
+                    self._outputs[number] = len(self._outputs)
+            return [self.flat.slots[number].value for number in self._outputs]
+
+        self._program, shapes = jax.make_jaxpr(build, return_shape=True)()
+        for number, shape in zip(self._outputs, shapes, strict=True):
+            self.flat.slots[number].value = shape
+
+    def compute(self, numbers: Sequence[int]) -> dict[int, Any]:
+        """The initial values of those slots."""
+        values = {number: self.flat.slots[number].value for number in numbers}
+        if traced := sorted(number for number in numbers if number in self._outputs):
+            used = [number in values for number in self._outputs]
+            jaxpr, _ = partial_eval.dce_jaxpr(self._program.jaxpr, used, instantiate=True)
+            # Op by op, like the factory itself: under `jit`, fusion may change the last bit.
+            results = jax.core.eval_jaxpr(jaxpr, self._program.consts)
+            seen = set()
+            for number, result in zip(traced, results, strict=True):
+                # Two leaves with one buffer could not both be donated.
+                fresh = isinstance(result, jax.Array) and id(result) not in seen
+                values[number] = result if fresh else jax.numpy.array(result)
+                seen.add(id(result))
+        return {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
+
+
+def _rescue_bare_arrays(state: object) -> Iterator[tuple[Any, ...]]:
+    """Marks as data the arrays that Flax takes for static under a trace, and yields their paths.
+
+    Raises if a traced value hides where it cannot be replaced, as in a schedule's closure.
+    """
+    if not is_state(state) or isinstance(state, nnx.State):
+        return
+    searched: set[int] = set()
+    if is_linen(state):
+        _refuse_tracers([getattr(state, name, None) for name in ("tx", "apply_fn")], searched)
+        return
+    for path, node in list(nnx.iter_graph(state, graph=True)):
+        if isinstance(node, nnx.Pytree):
+            for name, value in _static_attributes(node):
+                if isinstance(value, jax.core.Tracer):
+                    setattr(node, name, nnx.data(value))
+                    yield (*path, name)
+                else:
+                    _refuse_tracers(value, searched)
+
+
+def _static_attributes(node: nnx.Pytree) -> list[tuple[str, Any]]:
+    if jax.tree_util.all_leaves([node]):  # With `pytree=False`, nothing is static.
+        return []
+    data = jax.tree.leaves_with_path(node, is_leaf=lambda item: item is not node)
+    names = {to_path(key_path)[0] for key_path, _ in data}
+    return [(k, v) for k, v in vars(node).items() if k not in names and not isinstance(v, _INERT)]
+
+
+def _refuse_tracers(value: object, searched: set[int]) -> None:
+    level = [value]
+    for _ in range(_MAX_SEARCH_DEPTH):
+        found, level = level, []
+        for item in found:
+            if isinstance(item, jax.core.Tracer):
+                raise TypeError("it keeps an array in a closure or a static attribute")
+            if isinstance(item, _INERT) or id(item) in searched or isinstance(item, jax.Array):
+                continue
+            searched.add(id(item))
+            if isinstance(item, types.FunctionType):  # Its globals are not the factory's work.
+                level += [item.__closure__, item.__defaults__]
+            else:
+                level += gc.get_referents(item)

@@ -1,0 +1,44 @@
+"""Checks every stored array of a step against its checksum, a few chunks at a time."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from etils import epath
+
+from schemagen.core.errors import DamageError
+from schemagen.core.inventory import Leaf
+from schemagen.runtime.arrays import DiskReader, find_damage, map_ahead
+from schemagen.runtime.checkpoint import Checkpoint
+from schemagen.runtime.values import Region
+
+
+def verify(path: epath.Path, checkpoint: Checkpoint, progress: Callable[[int], None]) -> list[str]:
+    """Returns what is damaged, and reports each chunk's bytes to `progress`."""
+    reader = DiskReader(path, checkpoint)
+    leaves = [leaf for leaf in checkpoint.inventory.leaves if leaf.disk and leaf.dtype != "object"]
+    unreadable: dict[Leaf, str] = {}
+
+    def chunks() -> Iterator[tuple[Leaf, Region]]:
+        for leaf in leaves:
+            try:
+                steps = reader.chunk_shape(leaf)
+            except DamageError as error:
+                unreadable[leaf] = str(error)
+                continue
+            axes = (
+                [(start, min(start + step, size)) for start in range(0, size, step)]
+                for size, step in zip(leaf.shape, steps, strict=False)
+            )
+            yield from ((leaf, region) for region in itertools.product(*axes))
+
+    def read(chunk: tuple[Leaf, Region]) -> int:
+        try:
+            return reader.read(*chunk).nbytes
+        except DamageError as error:
+            unreadable[chunk[0]] = str(error)
+            return 0
+
+    for size in map_ahead(read, chunks(), min(reader.threads, 4)):
+        progress(size)
+    readable = (leaf for leaf in leaves if leaf not in unreadable)
+    return [*unreadable.values(), *find_damage(readable, [reader.sums])]
