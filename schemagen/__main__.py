@@ -1,0 +1,3 @@
+from schemagen.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The rules of `lint` and `breaking`, and their reports. Never imports JAX."""

@@ -1,0 +1,63 @@
+"""Every rule: its name, its severity and its purpose."""
+
+from typing import Literal, NamedTuple
+
+Severity = Literal["error", "warning"]
+
+
+class Rule(NamedTuple):
+    verb: Literal["lint", "breaking", "verify"]
+    severity: Severity
+    purpose: str
+
+
+def _lint(purpose: str, severity: Severity = "error") -> Rule:
+    return Rule("lint", severity, purpose)
+
+
+def _breaking(purpose: str, severity: Severity = "error") -> Rule:
+    return Rule("breaking", severity, purpose)
+
+
+RULES = {
+    "invalid-schema": _lint("The file runs and defines one valid Schema."),
+    "unknown-type": _lint("Each Variable type that a selector names exists."),
+    "unknown-rule": _lint("Each name in `ignore` is a rule."),
+    "duplicate-selector": _lint("No selector is declared twice."),
+    "crossing-selectors": _lint("Of two selectors that can match one leaf, one is narrower."),
+    "unused-selector": _lint("Each selector matches a leaf of the lock.", "warning"),
+    "ephemeral-catch-all": _lint("No Ephemeral selector swallows whatever is added later."),
+    "optimizer-without-step": _lint("A schema with an OptState has a Step."),
+    "layout-cannot-hold": _lint("The layout has a place for every collection."),
+    "migration-gap": _lint("One migration leads to each version from 2 up, and none beyond."),
+    "unrouted-leaf": _lint("Each leaf belongs to a collection."),
+    "ambiguous-leaf": _lint("No leaf belongs to two collections."),
+    "rng-not-saved": _lint("RNG streams are saved, so that dropout resumes where it was."),
+    "batch-stats-not-saved": _lint("Batch statistics are saved."),
+    "trained-but-not-saved": _lint("A leaf that has optimizer moments is saved."),
+    "bare-array": _lint("No module holds an array that Flax loses under a transform."),
+    "colliding-disk-paths": _lint("No two leaves are stored under one name."),
+    "step-not-integer-scalar": _lint("The Step is one integer scalar."),
+    "stale-lock": _lint("The lock is there, and agrees with the schema."),
+    "unreadable-lock": _lint("The lock can be parsed."),
+    "stale-generated": _lint("Generated code is what `schemagen build` would write."),
+    "leaf-added": _breaking("Old checkpoints hold every leaf that is now wanted."),
+    "leaf-removed": _breaking("Every leaf of old checkpoints is still wanted."),
+    "leaf-no-longer-saved": _breaking("No saved leaf became Ephemeral."),
+    "leaf-frozen": _breaking("No saved leaf became Frozen, and so needs a base.", "warning"),
+    "leaf-reshaped": _breaking("No leaf changed its shape."),
+    "leaf-retyped": _breaking("No leaf changed its dtype or PRNG implementation."),
+    "invalid-edit": _breaking("The new migrations apply to old checkpoints."),
+    "migration-history-edited": _breaking("Released versions and migrations stay as they were."),
+    "schema-removed": _breaking("Each schema that could write checkpoints is still there."),
+    "unchecked": _breaking("Both sides have a lock to compare."),
+    "disk-path-moved": _breaking(
+        "Readers without schemagen find each leaf where it was.", "warning"
+    ),
+    "damaged": Rule("verify", "error", "Each stored leaf can be read and matches its checksum."),
+    "does-not-restore": Rule("verify", "error", "The checkpoint fits the schema's lock."),
+    "unfinished-step": Rule("verify", "warning", "Each step of the run was committed."),
+}
+
+# With either of these nothing else was checked, so ignoring it would pass anything.
+UNIGNORABLE = frozenset({"invalid-schema", "unreadable-lock"})

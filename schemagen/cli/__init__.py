@@ -1,0 +1,88 @@
+"""The `schemagen` command. Each verb is a module with a `run`, imported only when it is used."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from schemagen.core import errors
+
+CLEAN, FINDINGS, USAGE, COULD_NOT_RUN = range(4)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="schemagen",
+        description="Compile and check the schemas of JAX training states.",
+        epilog="Exit codes: 0 clean, 1 findings, 2 usage, 3 could not run.",
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB")
+
+    def verb(name: str, purpose: str, reports: bool = True) -> argparse.ArgumentParser:
+        sub = verbs.add_parser(name, help=purpose, description=purpose)
+        if reports:
+            formats = ("text", "json", "github")
+            sub.add_argument("--format", choices=formats, default="text", help="of the findings")
+        return sub
+
+    init = verb("init", "write a starter schema", reports=False)
+    init.add_argument("factory", nargs="?", metavar="module:function", help="fit this state")
+    init.add_argument("--name", default="training", help="of the schema (default: %(default)s)")
+    build = verb("build", "generate a module from each schema")
+    lock = verb("lock", "trace each schema's factory, and record its leaves")
+    for writer in (build, lock):
+        writer.add_argument("--check", action="store_true", help="print the diff, write nothing")
+    lint = verb("lint", "check the schemas, their locks and the generated code")
+    lint.add_argument("--list-rules", action="store_true", help="print the rules")
+    breaking = verb("breaking", "check that checkpoints from a git ref still restore")
+    breaking.add_argument("--against", required=True, metavar="REF", help="such as origin/main")
+    breaking.add_argument(
+        "--retire", action="append", default=[], metavar="NAME", help="a schema removed on purpose"
+    )
+    show = verb("show", "print the collections of a schema or a checkpoint", reports=False)
+    show.add_argument("subject", metavar="SCHEMA|CHECKPOINT")
+    show.add_argument("--leaves", action="store_true", help="list every leaf")
+    verify = verb("verify", "check a step or a whole run against its checksums")
+    verify.add_argument("checkpoint", metavar="CHECKPOINT")
+    verify.add_argument("--schema", metavar="NAME", help="also print the plan against its lock")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if "--against" in words[:-1]:  # So that a ref that begins with `-` is refused by name.
+        at = words.index("--against")
+        words[at : at + 2] = [f"--against={words[at + 1]}"]
+    parser = _parser()
+    arguments = parser.parse_args(words)
+    if arguments.version:
+        print("schemagen", importlib.import_module("importlib.metadata").version("schemagen-jax"))
+        return CLEAN
+    if arguments.verb is None:
+        parser.print_help(sys.stderr)
+        return USAGE
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            code: int = importlib.import_module(f"schemagen.cli.{arguments.verb}").run(arguments)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return COULD_NOT_RUN
+    except (errors.SchemagenError, OSError) as error:
+        print(f"schemagen: {error}", file=sys.stderr)
+        if isinstance(error, errors.UsageError):
+            return USAGE
+        is_finding = isinstance(error, errors.SchemaError | errors.DamageError)
+        return FINDINGS if is_finding else COULD_NOT_RUN
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"schemagen: warning: {message}", file=sys.stderr)

@@ -1,0 +1,40 @@
+"""`schemagen init [module:function]`."""
+
+import contextlib
+import keyword
+from argparse import Namespace
+from pathlib import Path
+
+from schemagen.cli import CLEAN
+from schemagen.compiler import starter
+from schemagen.compiler.output import Change
+from schemagen.compiler.project import find_project
+from schemagen.core.errors import SchemaError, StateError, UsageError
+from schemagen.schema import Options
+
+
+def run(arguments: Namespace) -> int:
+    name, factory = arguments.name, arguments.factory
+    if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
+        raise UsageError(f"{name!r} cannot name a module; choose a name such as 'pretrain'.")
+    try:
+        Options(factory=factory)
+    except SchemaError as error:
+        raise UsageError(str(error)) from None
+    project = find_project(Path.cwd())
+    file = project.schemas / f"{name}.py"
+    if file.exists():
+        raise UsageError(f"{project.relative(file)} exists already. Choose another with --name.")
+
+    collections = list(starter.USUAL)
+    if factory:
+        from schemagen.runtime.locking import trace_leaves
+
+        with project.importable(), contextlib.chdir(project.root):
+            collections = starter.fit(*trace_leaves(factory))
+        if not collections:
+            raise StateError(f"The state that {factory} returns has no leaves.")
+    Change(file, None, starter.starter(name, collections, factory)).apply()
+    then = "`schemagen build` and `schemagen lock`" if factory else "`schemagen build`"
+    print(f"Wrote {project.relative(file)}. Read it, then run {then}.")
+    return CLEAN

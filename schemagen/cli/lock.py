@@ -1,0 +1,72 @@
+"""`schemagen lock [--check]`."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from schemagen.checks.findings import Finding
+from schemagen.checks.schema_checks import unknown_types
+from schemagen.checks.subject import Subject, load_all
+from schemagen.cli._shared import report
+from schemagen.compiler.load import LoadedSchema
+from schemagen.compiler.output import Change, read_text
+from schemagen.compiler.project import ProjectError, find_project
+from schemagen.core.documents import encode_lock
+from schemagen.core.errors import RoutingError, StateError, count
+
+
+def run(arguments: Namespace) -> int:
+    project = find_project(Path.cwd())
+    project.require_schemas()
+    changes = []
+    # What a factory prints must not end up among the findings.
+    with (
+        project.importable(),
+        contextlib.chdir(project.root),
+        contextlib.redirect_stdout(sys.stderr),
+    ):
+        schemas, findings = load_all(project)
+        traceable = [schema for schema in schemas if schema.options.factory]
+        if not traceable and not findings:
+            raise ProjectError(
+                'No schema has a factory to trace. Set Options(factory="module:function").'
+            )
+        for schema in traceable:
+            outcome = _trace(schema)
+            if isinstance(outcome, list):
+                findings += outcome
+            elif (old := read_text(schema.lock_file)) != outcome:
+                changes.append(Change(schema.lock_file, old, outcome))
+
+    done = []
+    for change in changes:
+        name = project.relative(change.file)
+        if arguments.check:
+            message = "the lock differs from the state; run `schemagen lock`"
+            findings.append(Finding(change.file, 1, "stale-lock", message, change.diff(name)))
+        elif not findings:
+            change.apply()
+            done.append(f"Wrote {name}")
+    done = done or [f"{count(len(traceable), 'lock')} up to date."]
+    done += [
+        f"Skipped {s.spec.name}, which names no factory." for s in schemas if s not in traceable
+    ]
+    return report(findings, project, arguments, "\n".join(done))
+
+
+def _trace(schema: LoadedSchema) -> str | list[Finding]:
+    """The text of the lock, or why there can be none."""
+    subject = Subject(schema)
+    if unknown := subject.without_ignored(unknown_types(subject)):
+        return unknown
+    from schemagen.runtime.locking import trace_lock  # JAX, now that the cheap checks have passed.
+
+    try:
+        return encode_lock(trace_lock(schema.spec, schema.options.factory or ""))
+    except RoutingError as error:
+        message, _, details = str(error).partition("\n")
+        rule = "ambiguous-leaf" if error.has_ties else "unrouted-leaf"
+        return [subject.at("", rule, message)._replace(details=details)]
+    except StateError as error:
+        raise ProjectError(f"{schema.file.name}: {error}") from None

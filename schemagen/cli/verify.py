@@ -1,0 +1,125 @@
+"""`schemagen verify CHECKPOINT [--schema NAME]`."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from etils import epath
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import DownloadColumn, Progress
+
+from schemagen.checks.findings import FORMATS, Finding
+from schemagen.checks.subject import Subject
+from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
+from schemagen.cli._shared import find_schema
+from schemagen.compiler.project import Project, ProjectError, find_project
+from schemagen.core.errors import (
+    DamageError,
+    MismatchError,
+    SchemaError,
+    UsageError,
+    VersionError,
+    count,
+    did_you_mean,
+    listing,
+)
+from schemagen.core.explain import mismatch_error
+from schemagen.core.inventory import Inventory
+from schemagen.core.paths import spell
+from schemagen.core.plan import Request
+from schemagen.core.resolve import resolve
+from schemagen.runtime.checkpoint import describe, step_of
+from schemagen.runtime.directory import Run, is_checkpoint
+from schemagen.runtime.verify import verify
+
+
+def run(arguments: Namespace) -> int:
+    project = find_project(Path.cwd())
+    subject = None if arguments.schema is None else _locked_schema(project, arguments.schema)
+    directory = Run(arguments.checkpoint)
+    steps, findings = [step_of(directory.find(None))], []
+    if not is_checkpoint(directory.path):
+        committed, unfinished = directory.list_steps()
+        steps = [committed[number] for number in sorted(committed)]
+        findings = [
+            _finding(p, "unfinished-step", "it was never committed") for p in unfinished.values()
+        ]
+
+    # In text, the account of each step is the result. Other formats keep to the findings.
+    account = sys.stdout if arguments.format == "text" else sys.stderr
+    unchecked = False
+    for step in steps:
+        try:
+            checkpoint = describe(step)
+        except DamageError as error:
+            findings.append(_finding(step, "damaged", str(error)))
+            continue
+        stored = checkpoint.inventory
+        written = [leaf for leaf in stored.leaves if leaf.disk]
+        with _progress(step.name, sum(leaf.byte_size for leaf in written)) as advance:
+            damage = verify(step, checkpoint, advance)
+        findings += [_finding(step, "damaged", problem) for problem in damage]
+        unchecked |= stored.schema is None
+        if not damage:
+            verdict = (
+                "match their checksums" if stored.schema else "can be read, but have no checksums"
+            )
+            print(f"{step}: {count(len(written), 'leaf')} {verdict}.", file=account)
+        if subject is not None:
+            try:
+                print(_plan(subject, stored), file=account)
+            except (SchemaError, VersionError, MismatchError) as error:
+                message, _, details = str(error).partition("\n")
+                findings.append(
+                    _finding(step, "does-not-restore", message)._replace(details=details)
+                )
+    if text := FORMATS[arguments.format](findings, project):
+        print(text)
+    if any(finding.severity == "error" for finding in findings):
+        return FINDINGS
+    return COULD_NOT_RUN if unchecked else CLEAN
+
+
+def _finding(step: epath.Path, rule: str, message: str) -> Finding:
+    return Finding(Path(str(step)), 1, rule, message)
+
+
+def _locked_schema(project: Project, name: str) -> Subject:
+    subject = find_schema(project, name)
+    if subject is None:
+        hint = did_you_mean(name, (file.stem for file in project.schema_files()))
+        raise UsageError(f"There is no schema {name!r} in {project.schemas}{hint}")
+    if reason := subject.outdated_leaves() or (subject.lock is None and "it names no factory"):
+        raise ProjectError(f"Cannot plan against {name!r}: {reason}. Run `schemagen lock`.")
+    return subject
+
+
+def _plan(subject: Subject, stored: Inventory) -> str:
+    assert subject.lock is not None
+    plan = resolve(Request(subject.spec, stored, subject.lock.inventory))
+    if plan.problems:
+        raise mismatch_error(plan, f"Under schema {subject.spec.name!r} it")
+    text = f"Plan for schema {subject.spec.name!r}: load {count(len(plan.loads), 'leaf')}"
+    changes = {
+        "migrate": plan.migrated,
+        "cast": plan.cast,
+        "initialise": plan.initialized,
+        "ignore": plan.ignored,
+        "take from the base": list(plan.frozen),
+    }
+    for action, paths in changes.items():
+        if paths:
+            text += f"\n{action} {count(len(paths), 'leaf')}:{listing([*map(spell, paths)], 10)}"
+    return text
+
+
+@contextlib.contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
+    hidden = not sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=hidden) as bar:
+        task = bar.add_task(escape(label), total=total)
+        yield lambda size: bar.advance(task, size)
