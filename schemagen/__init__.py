@@ -23,13 +23,16 @@ from schemagen.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from schemagen.runtime import Base, Manager, Report, Restored
+    from schemagen.runtime import Base as Base
+    from schemagen.runtime import Manager as Manager
+    from schemagen.runtime import Report as Report
+    from schemagen.runtime import Restored as Restored
     from schemagen.schema import Aux, Ephemeral, Frozen, Options, OptState, Params, Schema, Step
 
+# Without the runtime's four names, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
     "Add",
     "Aux",
-    "Base",
     "Cast",
     "CheckpointNotFoundError",
     "DamageError",
@@ -37,14 +40,11 @@ __all__ = [
     "Edit",
     "Ephemeral",
     "Frozen",
-    "Manager",
     "MismatchError",
     "OptState",
     "Options",
     "Params",
     "Rename",
-    "Report",
-    "Restored",
     "RoutingError",
     "Schema",
     "SchemaError",

@@ -9,7 +9,7 @@ from schemagen.checks.subject import Subject
 from schemagen.compiler.typenames import why_unknown
 from schemagen.core.errors import did_you_mean
 from schemagen.core.layouts import layout_obstacle
-from schemagen.core.paths import overlap
+from schemagen.core.paths import covers, overlap
 from schemagen.core.routing import Selector
 from schemagen.core.spec import MODEL, Role, describe_selector
 
@@ -67,7 +67,13 @@ def _crossing(subject: Subject, first: Selector, second: Selector) -> Selector |
         router.within(both, s) and router.within(s, first) and router.within(s, second)
         for s in router.selectors
     )
-    return None if decided else both
+    if decided:
+        return None
+    # A lock shows whether the tie is real today, and `lock` refuses it once it becomes so.
+    tied = (x for x in subject.leaves if x.role is None and covers(both.prefix, x.path))
+    return (
+        both if not subject.is_routed or any(router.has_type(x.type, both) for x in tied) else None
+    )
 
 
 def ephemeral_catch_all(subject: Subject) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from schemagen.core.errors import SchemagenError, did_you_mean
 
@@ -38,20 +39,38 @@ class Project:
     @contextmanager
     def importable(self) -> Iterator[None]:
         """Lets schemas and factories import from the root, and forgets those imports afterwards."""
+        package = self.relative(self.schemas).partition("/")[0]
+        hidden = {
+            n: sys.modules.pop(n) for n in list(sys.modules) if _top(n) == package != "schemagen"
+        }
         before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
         # Bytecode goes stale in silence when a file changes twice within a second.
         sys.dont_write_bytecode = True
         sys.path.insert(0, str(self.root))
         importlib.invalidate_caches()
+        if package.isidentifier() and not (self.root / package / "__init__.py").exists():
+            # Else any installed package of the same name would win over this folder.
+            sys.modules.setdefault(package, ModuleType(package)).__path__ = [
+                str(self.root / package)
+            ]
         try:
             yield
         finally:
             sys.path.remove(str(self.root))
             sys.dont_write_bytecode = wrote_bytecode
-            for name in sys.modules.keys() - before:
-                top = name.partition(".")[0]
-                if (self.root / top).is_dir() or (self.root / f"{top}.py").is_file():
+            added = sys.modules.keys() - before
+            tops = set(map(_top, added)) - {"schemagen"}
+            local = {
+                t for t in tops if (self.root / t).is_dir() or (self.root / f"{t}.py").is_file()
+            }
+            for name in added:
+                if _top(name) in local:
                     del sys.modules[name]
+            sys.modules.update(hidden)
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def find_project(start: Path) -> Project:

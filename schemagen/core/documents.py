@@ -3,6 +3,7 @@
 Both are JSON from outside, so everything is validated, and nothing they name is ever imported.
 """
 
+import base64
 import hashlib
 import json
 import re
@@ -197,6 +198,7 @@ def _decode_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
             and type(shape) is list
             and len(shape) <= MAX_DEPTH
             and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+            and disk != ""
             and (checksum is None or _CHECKSUM.fullmatch(checksum))
         ):
             return Leaf(
@@ -227,6 +229,11 @@ def _decode_path(text: str) -> Path:
 def _decode_extra(row: object) -> Extra:
     if not isinstance(row, dict) or not _get(row, "states", list):
         raise ValueError("an extra is malformed")
+    if row.get("kind") == "bytes":
+        for state in _strings(row["states"]):
+            base64.b64decode(state, validate=True)
+    elif row.get("kind") not in ("value", "iterator"):
+        raise ValueError("an extra is of an unknown kind")
     return Extra(_get(row, "kind", str), row["states"], _get(row, "per_host", bool))
 
 

@@ -2,11 +2,11 @@
 
 import difflib
 import inspect
+import os
 import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parent.parent)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class SchemagenError(Exception):
@@ -68,9 +68,9 @@ class SchemagenWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warns, and blames the nearest caller outside schemagen."""
+    """Warns, and blames the nearest caller outside schemagen and generated code."""
     level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and (frame.f_code.co_filename.startswith(_PACKAGE) or "_SCHEMA" in frame.f_globals):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, SchemagenWarning, stacklevel=level)
 

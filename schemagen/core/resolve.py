@@ -1,5 +1,6 @@
 """Chooses the reading and the migrations that apply to a checkpoint, and plans with them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -87,15 +88,20 @@ def _cost(attempt: Plan) -> tuple[int, int, int]:
 
 
 def _flag_contested(attempt: Plan, reading: Reading) -> None:
+    """Where two stored leaves claim one path, says so instead of listing three strays."""
+    rivals = defaultdict(list)
     for disk, path in reading.contested.items():
-        if disk in attempt.sources:
-            rivals = [other for other, claim in reading.contested.items() if claim == path]
-            other = next(rival for rival in rivals if rival != disk)
-            if other not in attempt.sources or disk == rivals[0]:
-                detail = f"both {spell(disk)} and {spell(other)} could be it. "
-                attempt.problems.append(
-                    Problem(Fault.AMBIGUOUS, path, detail + _settle(disk, other, path))
-                )
+        rivals[path].append(disk)
+    unsettled = {
+        p: disks for p, disks in rivals.items() if any(d in attempt.sources for d in disks)
+    }
+    strays = {*unsettled, *(disk for disks in unsettled.values() for disk in disks)}
+    attempt.problems = [problem for problem in attempt.problems if problem.path not in strays]
+    for path, (first, second, *_) in unsettled.items():
+        detail = (
+            f"both {spell(first)} and {spell(second)} could be it. {_settle(first, second, path)}"
+        )
+        attempt.problems.append(Problem(Fault.AMBIGUOUS, path, detail))
 
 
 def _settle(chosen: Path, other: Path, path: Path) -> str:

@@ -1,6 +1,6 @@
 """Suggests the edits that would mend a failed plan. They are printed, never applied."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -94,7 +94,9 @@ def _renames(difference: _Difference) -> Iterator[Edit]:
     removed, added = difference.removed, difference.added
     stored = PathTree((path, None) for path in difference.plan.sources)
     partners: dict[object, list[Path]] = defaultdict(list)
+    kinds, by_kind = Counter(map(_kind, removed.values())), defaultdict(list)
     for path, leaf in reversed(added.items()):
+        by_kind[_kind(leaf)].append(path)
         for likeness in _likenesses(path, leaf):
             partners[likeness].append(path)
 
@@ -105,6 +107,10 @@ def _renames(difference: _Difference) -> Iterator[Edit]:
                 alike.pop()
             for partner in reversed(alike[-_MAX_PARTNERS:]):
                 yield from _prefix_pairs(path, partner)
+        # Nothing in the names agrees, but it is the only matrix of its shape on either side.
+        kind = _kind(removed[path])
+        if len(removed[path].shape) > 1 and kinds[kind] == 1 == len(by_kind[kind]):
+            yield from _prefix_pairs(path, by_kind[kind][0])
 
     def pairs_up(old: Path, new: Path) -> bool:
         return all(
@@ -127,9 +133,13 @@ def _renames(difference: _Difference) -> Iterator[Edit]:
             refused.add((old, new))
 
 
+def _kind(leaf: Leaf) -> tuple[Shape, str]:
+    return leaf.shape, "float" if dtypes.is_floating(leaf.dtype) else leaf.dtype
+
+
 def _likenesses(path: Path, leaf: Leaf) -> Iterator[object]:
     """Keys that a renamed leaf shares with its old self, the most telling first."""
-    kind = (leaf.shape, "float" if dtypes.is_floating(leaf.dtype) else leaf.dtype)
+    kind = _kind(leaf)
     for i in range(len(path) - 1):
         yield kind, path[:i], path[i + 1 :]  # One segment differs.
     for i in range(len(path)):

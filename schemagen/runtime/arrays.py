@@ -87,7 +87,7 @@ class DiskReader:
 
     def chunk_shape(self, leaf: Leaf) -> tuple[int, ...]:
         with storage.reading(spell(leaf.path)):
-            return tuple(self._open(leaf).chunk_layout.read_chunk.shape)[: len(leaf.shape)]
+            return tuple(self._open(leaf).chunk_layout.read_chunk.shape or ())[: len(leaf.shape)]
 
     def read(self, leaf: Leaf, region: Region) -> Array:
         with storage.reading(spell(leaf.path)):

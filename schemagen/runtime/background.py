@@ -39,7 +39,7 @@ class Background:
         return self._alarm is not None and self._alarm.tick()
 
     def join(self) -> None:
-        if self._thread is not None:
+        if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
 
     def wait(self) -> None:
@@ -72,5 +72,6 @@ def _exit_if_a_save_failed() -> None:
 
 
 # Python closes its thread pools before it runs `atexit` handlers, and Orbax writes through them.
-# This hook runs earlier. Were it to go, a save in flight would fail, and the handler above say so.
+# This hook runs earlier. Where it is too late all the same, as on Python 3.12.0 to 3.12.2, which
+# start no thread by then, the save fails and the handler above says so.
 getattr(threading, "_register_atexit", atexit.register)(_finish_saves)

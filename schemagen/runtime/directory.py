@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from schemagen.core.errors import (
     CheckpointNotFoundError,
     DamageError,
     StepError,
+    StorageError,
     UsageError,
     summarize,
     warn,
@@ -58,6 +60,15 @@ def step_number(path: epath.Path) -> int | None:
 
 def _folders(path: epath.Path) -> list[epath.Path]:
     return [entry for entry in path.iterdir() if entry.is_dir()] if path.is_dir() else []
+
+
+def _discard(staging: epath.Path) -> None:
+    """Its writer and the next one may both be at it. What stays is removed after a later commit."""
+    if not storage.is_remote(staging):
+        shutil.rmtree(staging, ignore_errors=True)
+        return
+    with contextlib.suppress(OSError):
+        staging.rmtree()
 
 
 class Listing(NamedTuple):
@@ -169,8 +180,8 @@ class Run:
                 "move the later steps away or save to a new directory."
             )
 
-    def claim(self, step: int) -> epath.Path:
-        """Creates the folder that this writer alone fills."""
+    def claim(self, step: int) -> str:
+        """Creates the folder that this writer alone fills, and returns its name."""
         self.require_run()
         self.require_new(step)
         self.path.mkdir(parents=True, exist_ok=True)
@@ -188,27 +199,28 @@ class Run:
             staging.mkdir()
         except FileExistsError:
             raise StepError(f"{final} is unfinished: another job has begun to write it.") from None
-        return staging
+        return str(staging.name)
 
     @contextlib.contextmanager
-    def discarding_on_error(self, staging: epath.Path) -> Iterator[None]:
+    def discarding_on_error(self, staging: epath.Path, step: int) -> Iterator[None]:
         try:
             yield
-        except Exception:
+        except Exception as error:
             committed = self.commit_file and (staging / COMMIT_MARKER).exists()
             if jax.process_index() == 0 and not committed:
-                with contextlib.suppress(OSError):  # The first error is the one to report.
-                    staging.rmtree()
+                _discard(staging)
+            if isinstance(error, StorageError) and not self.commit_file:
+                self.require_new(step)  # Another writer may have won, which says more.
             raise
 
     def _staging_path(self, step: int) -> epath.Path:
         return self.path / f"{step}{STAGING_SUFFIX}-{secrets.token_hex(4)}"
 
-    def set_aside(self, step: epath.Path) -> epath.Path:
+    def set_aside(self, step: epath.Path) -> str:
         names = (f"{step.name}.damaged{number or ''}" for number in itertools.count())
-        aside = next(path for name in names if not (path := self.path / name).exists())
+        aside = next(name for name in names if not (self.path / name).exists())
         with storage.writing(f"set {step} aside"):
-            step.rename(aside)
+            step.rename(self.path / aside)
         return aside
 
     def tidy(self, committed: int, keep: int | None) -> None:
@@ -220,7 +232,7 @@ class Run:
                 self._remove(steps[number], number)
             for folder in _folders(self.path):
                 if (match := _STAGING.fullmatch(folder.name)) and int(match[1]) <= committed:
-                    folder.rmtree()
+                    _discard(folder)
         except Exception as error:  # The new step is safe, so this is no failed save.
             warn(f"Could not remove old checkpoints from {self.path}. {summarize(error)}")
 

@@ -124,7 +124,7 @@ class EmergencyTier(PersistentTier):
 
         def move() -> str:
             mine = jax.process_index() in copy.hosts and copy.path.exists()
-            return self._local.set_aside(copy.path).name if mine else ""
+            return self._local.set_aside(copy.path) if mine else ""
 
         name = max(hosts.main.gather(move))
         self.stock()
@@ -136,7 +136,8 @@ class EmergencyTier(PersistentTier):
         manifest = hosts.main.agree(save.share, save.seal)
         tree = hosts.main.each(lambda: save.snapshot.tree(self._mesh))
         hosts.main.each(lambda: self._preflight(save.step, due, what))
-        with storage.writing(what):
+        # Under the trainer's mesh, Orbax's host-local arrays would be global ones.
+        with storage.writing(what), jax.set_mesh(None):
             self._orbax = self._orbax or self._open(tree)
             self._due = due
             args = ocp.args.Composite(state=storage.save_args(tree))

@@ -1,5 +1,6 @@
 """The manager: resumes a run, and saves it in the background."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -59,6 +60,7 @@ class Manager:
         # A trace is worth keeping for the restore to come. A live target may change until then.
         self._unused_target = opened if opened.factory else None
         self._background = Background()
+        weakref.finalize(self, self._background.join)
         self._watch: Watch | None = Watch(hosts.main.fork().name)
         self._last: tuple[int, bool] | None = None  # A step, and whether its copy is persistent.
         self._preempted = False

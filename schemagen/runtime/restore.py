@@ -239,9 +239,8 @@ class Restore:
 def _describe(copy: Copy) -> Checkpoint:
     """One host looks, so that all plan on the same description."""
     looks = jax.process_index() == min(copy.hosts)
-    return hosts.main.agree(
-        lambda: [describe(copy.path)] if looks else [], lambda seen: max(seen, key=len)[0]
-    )
+    seen = hosts.main.gather(lambda: describe(copy.path) if looks else None)
+    return next(checkpoint for checkpoint in seen if checkpoint is not None)
 
 
 def refuse_overflows(overflows: Sequence[str], where: str) -> None:

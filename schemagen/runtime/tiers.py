@@ -50,7 +50,7 @@ class PersistentTier:
         return max(self.run.list_steps().committed, default=None)
 
     def set_aside(self, copy: Copy) -> str:
-        return hosts.main.first(lambda: self.run.set_aside(copy.path).name)
+        return hosts.main.first(lambda: self.run.set_aside(copy.path))
 
     def begin(self, save: Pending, due: Due, given: extras.Extras | None) -> Job:
         """Returns once the state may change."""
@@ -59,7 +59,7 @@ class PersistentTier:
 
         def claim() -> str:
             with storage.writing(what):
-                return self.run.claim(save.step).name
+                return self.run.claim(save.step)
 
         staging = self.run.path / hosts.main.first(claim)
         writer = storage.TreeWriter(self._compress)
@@ -100,10 +100,10 @@ class PersistentTier:
             self.run.tidy(save.step, self.keep)
 
         def job(channel: hosts.Channel) -> None:
-            with self.run.discarding_on_error(staging):
+            with self.run.discarding_on_error(staging, save.step):
                 channel.agree(write, commit)
 
-        with self.run.discarding_on_error(staging):
+        with self.run.discarding_on_error(staging, save.step):
             hosts.main.each(before_training_goes_on)
         return job
 

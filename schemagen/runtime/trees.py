@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from schemagen.core import dtypes
 from schemagen.core.errors import StateError, listing
@@ -84,7 +84,7 @@ def abstract_tree(target: Target, survey: Survey) -> Any:
 
 def replicated(mesh: Mesh | None) -> Sharding:
     if mesh is None and jax.process_count() == 1:
-        return SingleDeviceSharding(jax.local_devices()[0])
+        return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     return NamedSharding(mesh or Mesh(jax.devices(), ("devices",)), PartitionSpec())
 
 

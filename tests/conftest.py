@@ -1,0 +1,47 @@
+import os
+import sys
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.project import Project, standard
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# These need checkpoints that are not part of the repository. Once asked for, they never skip.
+collect_ignore = [] if os.environ.get("REAL_CHECKPOINTS") else ["real_checkpoints"]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty project, which is the working directory."""
+    root = tmp_path / "project"
+    root.mkdir()
+    monkeypatch.chdir(root)
+    before = set(sys.modules)
+    yield Project(root)
+    for name in sys.modules.keys() - before:
+        if str(root) in str(getattr(sys.modules[name], "__file__", "")):
+            del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def module():
+    return standard()
+
+
+@pytest.fixture(scope="session", params=["native", "maxtext", "linen"])
+def any_layout(request):
+    return standard(request.param)

@@ -1,0 +1,97 @@
+"""JSON values and iterators, committed with the step."""
+
+import grain
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import schemagen
+from tests.support.states import *
+
+
+class Cursor:
+    def __init__(self):
+        self.position = 0
+
+    def __next__(self):
+        self.position += 1
+        return self.position
+
+    def get_state(self):
+        return {"position": self.position}
+
+    def set_state(self, state):
+        self.position = state["position"]
+
+
+def dataset():
+    return iter(grain.MapDataset.range(99).shuffle(seed=1).to_iter_dataset())
+
+
+def loader():
+    sampler = grain.samplers.IndexSampler(99, grain.sharding.NoSharding(), shuffle=True, seed=1)
+    return iter(
+        grain.DataLoader(data_source=grain.sources.RangeDataSource(0, 99, 1), sampler=sampler)
+    )
+
+
+@pytest.mark.parametrize("make", [Cursor, dataset, loader])
+def test_an_iterator_gives_the_same_next_batch(module, tmp_path, make):
+    data = make()
+    next(data), next(data)
+    with module.open_manager(tmp_path, other_seed) as manager:
+        manager.save(trained(), extras={"data": data})
+        expected = [next(data) for _ in range(3)]  # While the save is in flight.
+        resumed = manager.restore(extras={"data": make()}).extras["data"]
+    assert [next(resumed) for _ in range(3)] == expected
+
+
+def test_values_come_back_as_they_were_when_saved(module, tmp_path):
+    value = {"best": [1.5, None, True, 2**70, float("inf")], "name": 'é"\n'}
+    with module.open_manager(tmp_path, other_seed) as manager:
+        assert manager.restore_or_init(extras={"log": {}}).extras == {"log": {}}
+        manager.save(trained(), extras={"log": (live := dict(value))})
+        live.clear()
+        assert manager.restore(extras={"log": {}, "new": 1}).extras == {"log": value, "new": 1}
+
+
+@pytest.mark.parametrize("value", [(1, 2), {1: 2}, np.ones(2), {"a": [b"x"]}, iter([])])
+def test_what_json_would_change_is_refused(module, tmp_path, value):
+    with pytest.raises(schemagen.UsageError, match=r"extras\['x'\]"):
+        module.save(tmp_path, trained(), extras={"x": value})
+    assert files(tmp_path) == {}
+
+
+def test_a_position_is_not_lost_in_silence(module, tmp_path):
+    module.save(tmp_path, trained(), extras={"data": Cursor()})
+    with pytest.warns(schemagen.SchemagenWarning, match="not restored: data"):
+        assert module.restore(tmp_path, other_seed).extras == {"data": {"position": 0}}
+    with pytest.raises(schemagen.MismatchError, match="did you mean 'data'"):
+        module.restore(tmp_path, other_seed, extras={"date": Cursor()})
+
+
+def test_a_failed_restore_leaves_the_iterator_alone(module, tmp_path):
+    saved, given = Cursor(), Cursor()
+    next(saved)
+    module.save(tmp_path, trained(), extras={"data": saved})
+    with pytest.raises(schemagen.MismatchError):
+        module.restore(tmp_path, make_state(width=4), extras={"data": given})
+    assert given.position == 0
+
+
+def test_grains_own_handler_reads_ours_and_we_read_its(module, tmp_path):
+    data = dataset()
+    next(data)
+    module.save(tmp_path, trained(), extras={"data": data})
+    with ocp.CheckpointManager(tmp_path) as plain:
+        plain.restore(
+            3, args=ocp.args.Composite(data=grain.checkpoint.CheckpointRestore(theirs := dataset()))
+        )
+        assert next(theirs) == next(data)
+        state = ocp.args.PyTreeSave(module.to_checkpoint(trained()))
+        plain.save(
+            4, args=ocp.args.Composite(state=state, data=grain.checkpoint.CheckpointSave(data))
+        )
+    assert next(
+        module.restore(tmp_path, other_seed, extras={"data": dataset()}).extras["data"]
+    ) == next(data)
