@@ -1,6 +1,6 @@
 """Layouts: where each saved leaf goes in the on-disk tree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from schemagen.core.errors import SchemaError
@@ -65,8 +65,8 @@ def find_roots(spec: Spec, leaves: Sequence[Leaf]) -> Roots:
     return Roots(model, next(holding, ()), steps[0] if steps else ("optimizer", "step"))
 
 
-def disk_paths(spec: Spec, leaves: Sequence[Leaf], lineage: Lineage) -> list[Path | None]:
-    """The place of each leaf. Under "linen", the runtime adds the moments' `params` level."""
+def placer(spec: Spec, leaves: Sequence[Leaf], lineage: Lineage) -> Callable[[Leaf], Path | None]:
+    """Gives a leaf's place. Under "linen", the runtime adds the moments' `params` level."""
     if obstacle := layout_obstacle(spec):
         raise SchemaError(f"Schema {spec.name!r}: {obstacle}.")
     roots = find_roots(spec, leaves)
@@ -89,7 +89,7 @@ def disk_paths(spec: Spec, leaves: Sequence[Leaf], lineage: Lineage) -> list[Pat
                 return ("batch_stats", *inner)
         return (AUX_KEY, *leaf.path)
 
-    return [place(leaf) for leaf in leaves]
+    return place
 
 
 def _maxtext_moment(path: Path) -> Path:

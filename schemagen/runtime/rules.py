@@ -97,7 +97,7 @@ class Rules:
                 for leaf, c in zip(leaves, routed, strict=True)
             ]
             _refuse(_unstorable(flat.slots, leaves))
-            leaves, skeleton = skeletons.arrange(self.spec, flat, leaves, self.lineage)
+            leaves, skeleton = skeletons.arrange(self.router, flat, leaves, self.type_name)
             layout = self.spec.layout
         if strict:
             _refuse([text for _, text in step_faults(leaves) + layouts.collisions(leaves)])

@@ -1,8 +1,9 @@
 """Builds the containers of the on-disk tree, with the number of a slot in place of each array."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -11,25 +12,34 @@ from schemagen.core import layouts
 from schemagen.core.errors import StateError, listing
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, is_index, spell, starts_with
+from schemagen.core.routing import Router
 from schemagen.core.spec import Role, Spec
-from schemagen.core.vartypes import Lineage
 from schemagen.runtime.state import NnxState, child, to_path
 
 _OPTIMIZER = (Role.OPT_STATE, Role.STEP)
 
 
 def arrange(
-    spec: Spec, flat: NnxState, leaves: Sequence[Leaf], lineage: Lineage
+    router: Router, flat: NnxState, leaves: Sequence[Leaf], type_name: Callable[[object], str]
 ) -> tuple[list[Leaf], Any]:
     """The leaves with their disk paths, and the skeleton.
 
     Layout "linen" has no skeleton for a bare `nnx.State`, which it can read but not write.
     """
-    places = layouts.disk_paths(spec, leaves, lineage)
-    tree: Any = _nest(places)
+    spec = router.spec
+    place = layouts.placer(spec, leaves, router.lineage)
+    places = [place(leaf) for leaf in leaves]
+    tree: Any = _nest(zip(places, itertools.count()))
     if spec.layout == "native":
         tree = {c.name: tree.get(c.name, {}) for c in spec.collections if c.role.saved}
     elif spec.layout == "maxtext":
+        # MaxText keeps a Variable's own pytree, such as the empty moment of a masked parameter.
+        for path, variable, numbers in flat.containers:
+            if len(claims := router.claims(path, type_name(variable))) == 1:
+                whole = Leaf(path, (), "", role=claims[0].collection.role)
+                inner = [number if places[number] else None for number in numbers]
+                pytree = jax.tree.unflatten(jax.tree.structure(variable.get_raw_value()), inner)
+                _nest([(place(whole), _Verbatim(pytree))], tree)
         tree = _maxtext(tree)
     elif isinstance(flat.root, nnx.State) and any(x.role in _OPTIMIZER for x in leaves):
         tree = None
@@ -45,14 +55,18 @@ def fill(skeleton: Any, values: Mapping[int, Any]) -> Any:
     return jax.tree.map(values.__getitem__, skeleton)
 
 
-def _nest(places: Sequence[Path | None]) -> dict[Any, Any]:
-    tree: dict[Any, Any] = {}
-    for number, place in enumerate(places):
+class _Verbatim(NamedTuple):
+    pytree: Any
+
+
+def _nest(items: Iterable[tuple[Path | None, Any]], tree: Any = None) -> Any:
+    tree = {} if tree is None else tree
+    for place, item in items:
         if place is not None:
             node = tree
             for key in place[:-1]:
                 node = node.setdefault(key, {})
-            node[place[-1]] = number
+            node[place[-1]] = item
     return tree
 
 
@@ -61,7 +75,7 @@ def _maxtext(tree: dict[Any, Any]) -> dict[Any, Any]:
 
     def numbered(node: Any) -> Any:
         if not isinstance(node, dict):
-            return node
+            return node.pytree if isinstance(node, _Verbatim) else node
         integers = all(is_index(key) and str(int(key)) == key for key in node)
         return {int(key) if integers else key: numbered(value) for key, value in node.items()}
 

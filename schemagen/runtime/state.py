@@ -79,6 +79,8 @@ class NnxState:
             self._graphdef, state = nnx.split(_as_graph(root), graph=True)
         self.nodes: list[tuple[Keys, Any]] = list(nnx.to_flat_state(state))
         self.slots: list[Slot] = []
+        # Variables that hold a pytree, perhaps an empty one, with the numbers of their slots.
+        self.containers: list[tuple[Path, nnx.Variable[Any], range]] = []
         for keys, node in self.nodes:
             path = tuple(map(str, keys))
             variable = node if isinstance(node, nnx.Variable) else None
@@ -86,6 +88,9 @@ class NnxState:
             inner = (
                 [((), value)] if isinstance(value, _ARRAYS) else jax.tree.leaves_with_path(value)
             )
+            if variable is not None and (not inner or inner[0][0]):
+                first = len(self.slots)
+                self.containers.append((path, variable, range(first, first + len(inner))))
             self.slots += [Slot(path + to_path(more), keys, x, variable) for more, x in inner]
 
     def rebuild(self, values: Sequence[Any]) -> Any:

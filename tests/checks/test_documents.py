@@ -162,7 +162,7 @@ def test_malformed_extras(extra):
 
 @BOTH
 def test_a_later_format_is_refused_by_name(read, make):
-    with pytest.raises(schemagen.VersionError, match="has format 2.*Upgrade schemagen"):
+    with pytest.raises(schemagen.VersionError, match=r"has format 2.*Upgrade schemagen"):
         read(make() | {"format": 2, "leaves": "something new"})
 
 

@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
@@ -12,7 +13,17 @@ from flax import nnx
 import schemagen
 from schemagen import Drop, Rename
 from tests.support import plain_orbax
-from tests.support.states import *
+from tests.support.optimizers import optimizers
+from tests.support.project import standard
+from tests.support.states import (
+    Bag,
+    assert_same,
+    leaves,
+    nudge,
+    other_seed,
+    trained,
+    with_optimizer,
+)
 
 
 @pytest.mark.parametrize("form", [nnx.state, lambda state: nnx.to_pure_dict(nnx.state(state))])
@@ -125,3 +136,16 @@ def test_two_spellings_of_one_layer_are_refused(module, tmp_path):
         module, tmp_path, {"model": Bag(layers=nnx.List([Bag(w=nnx.Param(jnp.zeros(1)))]))}
     )
     assert model.layers[0].w[0] == 2
+
+
+def test_the_maxtext_tree_keeps_the_empty_moments_of_masked_parameters(tmp_path):
+    def make(seed):
+        return with_optimizer(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)), optimizers(0.1)["masked"])
+
+    module, state = standard("maxtext"), nudge(make(1))
+    assert (
+        module.to_checkpoint(state)["opt_state"]["inner_state"][0]["mu"]["bias"]
+        == optax.MaskedNode()
+    )
+    module.save(tmp_path, state)
+    assert_same(module.restore(tmp_path, lambda: make(2)).state, state)

@@ -8,7 +8,15 @@ import schemagen
 from tests.support import linen, plain_orbax
 from tests.support.optimizers import with_both_rates
 from tests.support.project import standard
-from tests.support.states import *
+from tests.support.states import (
+    assert_same,
+    assert_same_arrays,
+    batch,
+    leaves,
+    other_seed,
+    trained,
+    tree_leaves,
+)
 
 OPTIMIZERS = with_both_rates()
 

@@ -13,7 +13,19 @@ from schemagen import Add, Cast, Drop, Rename, Stack, Unstack
 from schemagen.runtime.arrays import DiskReader
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate
-from tests.support.states import *
+from tests.support.states import (
+    Bag,
+    Net,
+    assert_same,
+    assert_same_arrays,
+    bits,
+    leaves,
+    nudge,
+    other_seed,
+    to_numpy,
+    trained,
+    with_optimizer,
+)
 
 ADAM = optax.adam(0.1)
 MOMENTS = ("optimizer/opt_state/0/mu", "optimizer/opt_state/0/nu")
@@ -292,7 +304,7 @@ def test_migrations_apply_to_another_writers_checkpoint_if_it_needs_them(tmp_pat
 
 def test_a_later_version_and_a_gap_are_refused_by_name(tmp_path):
     saved(version(2), tmp_path, "a")
-    with pytest.raises(schemagen.VersionError, match="version 2 of schema 'job'.* version 1"):
+    with pytest.raises(schemagen.VersionError, match=r"version 2 of schema 'job'.* version 1"):
         version(1).restore(tmp_path, state_of("a"))
     with pytest.raises(schemagen.SchemaError, match="no migration to version 3"):
         version(4, {2: "[]", 4: "[]"}).restore(tmp_path, state_of("a"))
@@ -326,7 +338,7 @@ def test_moments_follow_their_own_module_among_twins(tmp_path):
     assert_same_arrays(leaves(restored.state), in_f(a="c"))
 
     swap = [Rename("f/a", "f/t"), Rename("f/b", "f/a"), Rename("f/t", "f/b")]
-    with pytest.raises(schemagen.MismatchError, match="could belong to f or to g.*of="):
+    with pytest.raises(schemagen.MismatchError, match=r"could belong to f or to g.*of="):
         module.restore(tmp_path, twins(5, "ab"), edits=swap)
     restored = generate(TWINS.format(', of="f"', ', of="g"')).restore(
         tmp_path, twins(5, "ab"), edits=swap

@@ -9,7 +9,7 @@ import schemagen
 from schemagen import runtime
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate
-from tests.support.states import *
+from tests.support.states import Bag, assert_same, files, leaves, other_seed, trained
 
 
 def test_an_unrouted_leaf_is_named_with_the_line_that_mends_it(module, tmp_path):
@@ -25,7 +25,7 @@ def test_a_tie_names_the_candidates_and_the_line_that_settles_it():
     fields = 'weights: Params = Params("nnx.Param")\nrest: Aux = Aux(under="model")\n'
     state = {"model": Bag(w=nnx.Param(jnp.ones(2)))}
     with pytest.raises(
-        schemagen.RoutingError, match="model/w.* between rest .* and weights"
+        schemagen.RoutingError, match=r"model/w.* between rest .* and weights"
     ) as caught:
         generate(fields).to_checkpoint(state)
     mended = generate(fields + str(caught.value).splitlines()[-1].strip())
@@ -56,7 +56,7 @@ def test_every_mismatch_is_named_and_the_live_target_untouched(module, tmp_path,
     else:
         module.save(tmp_path, make(), step=1)
     target = make(3, jnp.bfloat16, "unsafe_rbg", 5.0)
-    with pytest.raises(schemagen.MismatchError, match='Cast."model/half", "bfloat16"') as caught:
+    with pytest.raises(schemagen.MismatchError, match=r'Cast."model/half", "bfloat16"') as caught:
         module.restore(tmp_path, target)
     assert sorted(caught.value.problems) == [
         "model/half: stored float32[2], wanted bfloat16[2]",

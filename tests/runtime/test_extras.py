@@ -6,7 +6,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import schemagen
-from tests.support.states import *
+from tests.support.states import files, make_state, other_seed, trained
 
 
 class Cursor:

@@ -10,7 +10,16 @@ from schemagen import Add, Base, Cast, Rename
 from schemagen.runtime import saving
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate
-from tests.support.states import *
+from tests.support.states import (
+    Bag,
+    Net,
+    assert_same,
+    train,
+    train_step,
+    trained,
+    tree_leaves,
+    with_optimizer,
+)
 
 LORA = (
     FIELDS.replace('"nnx.Param"', '"nnx.LoRAParam"')
@@ -111,7 +120,7 @@ def test_a_base_may_need_edits_of_its_own(lora, tmp_path):
         tmp_path / "base", edits=[Rename("model/old", "model/w"), Cast("model", "bfloat16")]
     )
     with lora.open_manager(tmp_path / "run", make) as manager:
-        with pytest.raises(schemagen.MismatchError, match="The base .* does not fit"):
+        with pytest.raises(schemagen.MismatchError, match=r"The base .* does not fit"):
             manager.restore_or_init(base=tmp_path / "base")
         manager.save(manager.restore_or_init(base=base).state, step=1)
         assert manager.restore(base=base).state["model"].w[...].tolist() == [1, 1]

@@ -14,7 +14,19 @@ from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_
 import schemagen
 from tests.support import linen, plain_orbax
 from tests.support.project import standard
-from tests.support.states import *
+from tests.support.states import (
+    Bag,
+    assert_same,
+    assert_same_arrays,
+    files,
+    make_state,
+    nudge,
+    other_seed,
+    train,
+    train_step,
+    trained,
+    tree_leaves,
+)
 
 
 def steps_in(directory):

@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 
 import schemagen
 from tests.support.project import generate
-from tests.support.states import *
+from tests.support.states import (
+    ADAMW,
+    Bag,
+    assert_same,
+    assert_same_arrays,
+    leaves,
+    nudge,
+    with_optimizer,
+)
 
 TYPES = ["Param", "LoRAParam", "BatchStat", "Cache", "Variable"]
 NAMES = st.sampled_from(["a", "b", "dropout", "rngs", "value", "params", "mu", "layers_0"])

@@ -14,7 +14,21 @@ from generated import gan, pretrain
 from schemagen.testing import assert_resumes
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate, standard
-from tests.support.states import *
+from tests.support.states import (
+    Bag,
+    Net,
+    assert_same,
+    assert_same_arrays,
+    bits,
+    leaves,
+    make_state,
+    other_seed,
+    train,
+    train_step,
+    trained,
+    tree_leaves,
+    with_optimizer,
+)
 
 
 def test_the_next_steps_equal_an_uninterrupted_run(any_layout, tmp_path):

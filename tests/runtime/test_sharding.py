@@ -9,7 +9,15 @@ from jax.sharding import PartitionSpec as P
 
 import schemagen
 from tests.support import plain_orbax
-from tests.support.states import *
+from tests.support.states import (
+    Bag,
+    assert_same,
+    leaves,
+    nudge,
+    other_seed,
+    trained,
+    with_optimizer,
+)
 
 AXES = pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit], ids=str)
 

@@ -10,7 +10,7 @@ import schemagen
 from schemagen.core import dtypes
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate
-from tests.support.states import *
+from tests.support.states import Bag, assert_same, nudge, with_optimizer
 
 
 def round_trip(module, tmp_path, make):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,7 +197,7 @@ def test_a_checksum_is_its_formula_under_any_sharding(data, shape, dtype):
     regions = [()]
     for size in shape:
         cuts = sorted({0, size, *data.draw(st.lists(st.integers(0, size), max_size=2))})
-        regions = [(*region, bounds) for region in regions for bounds in zip(cuts, cuts[1:])]
+        regions = [(*region, bounds) for region in regions for bounds in itertools.pairwise(cuts)]
     pieces = {region: array[values.to_index(region)] for region in regions}
     assert checksums.total([checksums.partial_sums(pieces, shape)]) == by_formula(array)
 

@@ -83,7 +83,7 @@ def test_two_hosts_save_and_one_restores_on_another_mesh(shared, module):
     assert restored.extras == {"note": "same"}
     assert run("verify", root / "run").code == 0
     data = iter(grain.MapDataset.range(100).to_iter_dataset())
-    with pytest.raises(schemagen.MismatchError, match="saved by 2 hosts.* this job has 1"):
+    with pytest.raises(schemagen.MismatchError, match=r"saved by 2 hosts.* this job has 1"):
         module.restore(root / "run", make(2), extras={"data": data})
 
 

@@ -1,0 +1,116 @@
+"""One measurement in a fresh process, so that compilation and peak memory count.
+
+python -m benchmarks.worker save|restore|only|idle schemagen|orbax|raw STATE DIRECTORY
+"""
+
+import gc
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from flax import nnx
+
+from benchmarks.states import STATES, State
+from generated import pretrain
+
+Make = Callable[[int], State]
+Result = dict[str, float]
+
+
+def build(make: Make) -> State:
+    """With random moments, since zeros would flatter compression."""
+    state, rng = make(0), np.random.default_rng(0)
+    for _, moment in nnx.to_flat_state(nnx.state(state, nnx.OptVariable)):
+        noise = rng.standard_normal(moment.shape, np.float32) * 1e-3
+        moment.set_value(jax.numpy.array(noise.astype(moment.dtype)))
+    jax.block_until_ready(nnx.state(state))
+    return state
+
+
+def mebibytes(field: str) -> float:
+    """Needs Linux."""
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def measure(*phases: tuple[str, Callable[[], Any]]) -> Result:
+    """Seconds from the start to the end of each phase, and the memory that they added at most."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    result, before, start = {}, mebibytes("VmRSS"), time.perf_counter()
+    for name, phase in phases:
+        kept = phase()
+        result[name] = time.perf_counter() - start
+    del kept
+    return result | {"memory": mebibytes("VmHWM") - before}
+
+
+def save(peer: str, make: Make, directory: Path) -> Result:
+    state = build(make)
+    if peer == "raw":
+        return measure(("seconds", lambda: write_raw(state, directory)))
+    if peer == "orbax":
+        with ocp.CheckpointManager(directory) as plain:
+            return measure(
+                ("blocked", lambda: plain.save(1, args=ocp.args.StandardSave(nnx.state(state)))),
+                ("seconds", plain.wait_until_finished),
+            )
+    with pretrain.open_manager(directory, state, compress=peer == "compressed") as manager:
+        return measure(("blocked", lambda: manager.save(state, step=1)), ("seconds", manager.wait))
+
+
+def write_raw(state: State, directory: Path) -> None:
+    directory.mkdir()
+    with open(directory / "bytes", "wb") as file:
+        for leaf in jax.tree.leaves(nnx.state(state, nnx.Not(nnx.RngKey))):
+            file.write(np.asarray(leaf).reshape(-1).view(np.uint8).data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def restore(peer: str, make: Make, directory: Path, only: Any = None) -> Result:
+    """From nothing to a usable state, so both sides trace the factory."""
+
+    def with_orbax() -> State:
+        graphdef, abstract = nnx.split(nnx.eval_shape(lambda: make(1)))
+        with ocp.CheckpointManager(directory) as plain:
+            return nnx.merge(graphdef, plain.restore(1, args=ocp.args.StandardRestore(abstract)))
+
+    def with_schemagen() -> State:
+        def target() -> State:
+            return {"model": make(1)["model"]} if only else make(1)
+
+        return pretrain.restore(directory, target, only=only).state
+
+    jax.block_until_ready(jax.numpy.zeros(1))
+    if peer == "raw":
+        return measure(("seconds", lambda: np.fromfile(directory / "bytes", np.uint8)))
+    load = with_orbax if peer == "orbax" else with_schemagen
+    return measure(("seconds", lambda: jax.block_until_ready(nnx.state(load()))))
+
+
+def only(peer: str, make: Make, directory: Path) -> Result:
+    return restore(peer, make, directory, ["params"])
+
+
+def idle(peer: str, make: Make, directory: Path) -> Result:
+    state, calls = make(0), 100_000
+    with pretrain.open_manager(directory / "idle", state, every=10**9) as manager:
+        manager.save(state, step=0)
+        manager.wait()
+        start = time.perf_counter()
+        for step in range(1, calls + 1):
+            manager.save(state, step=step)
+        return {"seconds": (time.perf_counter() - start) / calls}
+
+
+if __name__ == "__main__":
+    work, peer, name, directory = sys.argv[1:]
+    print(json.dumps(globals()[work](peer, STATES[name], Path(directory))))
