@@ -94,9 +94,11 @@ def report_checkpoints() -> None:
 
     heading("Allowed")
     for state in compared:
-        ours, orbax = pair(state, "save", "blocked")
-        allowed = orbax + 0.05 * median(state, "schemagen", "save", "seconds")
-        row(f"`save` blocks: {state} (Orbax: {orbax:.3f} s)", ours, allowed, 1)
+        for which, label in (("", "first"), ("later ", "second")):
+            if samples[state, "orbax", "save", f"{which}blocked"]:
+                ours, orbax = pair(state, "save", f"{which}blocked")
+                allowed = orbax + 0.05 * median(state, "schemagen", "save", f"{which}seconds")
+                row(f"The {label} `save` blocks: {state} (Orbax: {orbax:.3f} s)", ours, allowed, 1)
     for state in (FEW, MANY):
         row(
             f"`save`, not due: {state}",
@@ -151,7 +153,7 @@ def report_commands() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--part", choices=("checkpoints", "commands"), help="default: both")
     parser.add_argument("--chart", type=Path, help="write an SVG chart there")
     arguments = parser.parse_args()

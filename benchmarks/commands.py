@@ -38,7 +38,7 @@ def inventory(size: int, name: str) -> Inventory:
 
 
 def make_project(root: Path, schemas: int, size: int, rename: bool = False) -> None:
-    """Every lock differs from HEAD's, so none can be skipped; with `rename`, in every layer."""
+    """Every lock has gained a cache since HEAD; with `rename`, every layer has a new name."""
 
     def write_locks(leaves: Inventory) -> None:
         for number in range(schemas):

@@ -7,6 +7,7 @@ import gc
 import json
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -53,17 +54,31 @@ def measure(*phases: tuple[str, Callable[[], Any]]) -> Result:
 
 
 def save(peer: str, make: Make, directory: Path) -> Result:
+    """The first save of a process, and for large leaves also the blocking time of a later one."""
     state = build(make)
     if peer == "raw":
         return measure(("seconds", lambda: write_raw(state, directory)))
+    manager: Any
     if peer == "orbax":
-        with ocp.CheckpointManager(directory) as plain:
-            return measure(
-                ("blocked", lambda: plain.save(1, args=ocp.args.StandardSave(nnx.state(state)))),
-                ("seconds", plain.wait_until_finished),
-            )
-    with pretrain.open_manager(directory, state, compress=peer == "compressed") as manager:
-        return measure(("blocked", lambda: manager.save(state, step=1)), ("seconds", manager.wait))
+        manager = ocp.CheckpointManager(directory)
+        wait = manager.wait_until_finished
+    else:
+        manager = pretrain.open_manager(directory, state, compress=peer == "compressed")
+        wait = manager.wait
+
+    def start(step: int) -> None:
+        if peer == "orbax":
+            manager.save(step, args=ocp.args.StandardSave(nnx.state(state)))
+        else:
+            manager.save(state, step=step)
+
+    with manager:
+        result = measure(("blocked", lambda: start(1)), ("seconds", wait))
+        if peer != "compressed" and len(jax.tree.leaves(state)) < 1000:
+            later = measure(("blocked", lambda: start(2)), ("seconds", wait))
+            result |= {f"later {name}": value for name, value in later.items()}
+    shutil.rmtree(directory / "2", ignore_errors=True)
+    return result
 
 
 def write_raw(state: State, directory: Path) -> None:

@@ -78,9 +78,10 @@ def _compare(subject: Subject, old_lock: bytes | None, ref: str) -> Iterator[Fin
     elif old.inventory.version <= subject.spec.version:
         routed = tuple(leaf for leaf in subject.leaves if leaf.role is not None)
         stored = replace(old.inventory.persistent(), schema=subject.spec.name)
-        plan = resolve(
-            Request(subject.spec, stored, replace(subject.lock.inventory, leaves=routed))
-        )
+        wanted = replace(subject.lock.inventory, leaves=routed).persistent()
+        if stored == wanted and stored.version == subject.spec.version:
+            return  # Most changes leave most schemas alone.
+        plan = resolve(Request(subject.spec, stored, replace(wanted, leaves=routed)))
         yield from _stranded(subject, plan, ref)
         yield from _unsaved_from_now_on(subject, plan)
         yield from _moved_on_disk(subject, plan)

@@ -63,7 +63,9 @@ def unsaved_state(subject: Subject) -> Iterator[Finding]:
 
     by_path = {leaf.path: leaf for leaf in unsaved}
     trained = {}
-    for tree in moment_trees(subject.leaves, subject.spec) if unsaved else ():
+    names = {leaf.path[-1:] for leaf in unsaved}
+    suspect = any(x.role is Role.OPT_STATE and x.path[-1:] in names for x in subject.leaves)
+    for tree in moment_trees(subject.leaves, subject.spec) if suspect else ():
         for moment in tree.moments:
             owners = tree.owners(moment)
             if all(owner in by_path for owner in owners):

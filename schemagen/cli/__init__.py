@@ -1,6 +1,7 @@
 """The `schemagen` command. Each verb is a module with a `run`, imported only when it is used."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -67,6 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return USAGE
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # The checks make many small objects and no cycles, so collecting them only costs time.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -82,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return USAGE
         is_finding = isinstance(error, errors.SchemaError | errors.DamageError)
         return FINDINGS if is_finding else COULD_NOT_RUN
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from schemagen.core.errors import DamageError, VersionError
 from schemagen.core.inventory import Inventory, Leaf
-from schemagen.core.paths import Path, parse, sort_key, spell
+from schemagen.core.paths import parse, sort_key, spell
 from schemagen.core.spec import Role, Spec
 from schemagen.core.vartypes import NNX_LINEAGE, Lineage
 
@@ -188,42 +188,24 @@ def _decode_inventory(body: Json) -> Inventory:
 
 
 def _decode_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
-    # One pass without helpers: this runs for each of up to several 100,000 leaves.
+    # Few calls and no helpers: this is most of the time that `lint` takes.
     try:
-        shape, dtype, type_name = row["shape"], row["dtype"], row["type"]
-        disk, checksum = row.get("disk"), row.get("checksum")
-        if (
-            type(dtype) is str
-            and type(type_name) is str
-            and type(shape) is list
-            and len(shape) <= MAX_DEPTH
-            and all(type(size) is int and 0 <= size < 2**63 for size in shape)
-            and disk != ""
-            and (checksum is None or _CHECKSUM.fullmatch(checksum))
-        ):
-            return Leaf(
-                _decode_path(row["path"]),
-                tuple(shape),
-                dtype,
-                type_name,
-                row["collection"],
-                roles[row["collection"]],
-                None if disk is None else _decode_path(disk),
-                None if checksum is None else int(checksum, 16),
-                row.get("weak") is True,
-            )
+        path, shape, dtype, kind = row["path"], row["shape"], row["dtype"], row["type"]
+        collection, disk, checksum = row["collection"], row.get("disk"), row.get("checksum")
+        valid = type(dtype) is type(kind) is str and type(shape) is list and disk != ""
+        for size in shape:
+            valid = valid and type(size) is int and 0 <= size < 2**63
+        if valid and (checksum is None or _CHECKSUM.fullmatch(checksum)):
+            path, disk = parse(path), None if disk is None else parse(disk)
+            if len(path) > MAX_DEPTH or len(shape) > MAX_DEPTH or len(disk or ()) > MAX_DEPTH:
+                raise ValueError(f"a path or shape is deeper than the limit of {MAX_DEPTH}")
+            checksum = checksum and int(checksum, 16)
+            role, weak = roles[collection], "weak" in row
+            return Leaf(path, tuple(shape), dtype, kind, collection, role, disk, checksum, weak)
     except (KeyError, TypeError, AttributeError):
         pass
     name = row.get("path") if isinstance(row, dict) else None
-    raise ValueError(
-        f"the leaf {name[:200]!r} is malformed" if type(name) is str else "a leaf is malformed"
-    )
-
-
-def _decode_path(text: str) -> Path:
-    if str.count(text, "/") >= MAX_DEPTH:
-        raise ValueError(f"a path is deeper than the limit of {MAX_DEPTH} segments")
-    return parse(text)
+    raise ValueError(f"the leaf {name[:200] if isinstance(name, str) else '?'!r} is malformed")
 
 
 def _decode_extra(row: object) -> Extra:

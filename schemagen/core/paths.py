@@ -26,7 +26,7 @@ def spell(path: Path) -> str:
 def parse(text: str) -> Path:
     """The inverse of `spell`."""
     if "%" not in text:
-        return tuple(text.split("/")) if text else ()
+        return tuple(text.split("/")) if text != "" else ()
     return tuple(
         "" if key == "%" else _ESCAPE.sub(lambda m: chr(int(m[1], 16)), key)
         for key in text.split("/")

@@ -64,7 +64,7 @@ def with_local_tier(
 
 def _has_local_tier(mesh: Mesh) -> bool:
     """Hosts outside replica 0 are the ones that write local copies."""
-    return len(replicas(mesh)[0].hosts) < jax.process_count()
+    return len(replicas(mesh)[0].hosts) < int(jax.process_count())
 
 
 def _refuse_replica_sharding(mesh: Mesh, shardings: Mapping[Path, Any]) -> None:

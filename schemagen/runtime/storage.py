@@ -31,6 +31,8 @@ OUR_KEY = "schemagen"
 # Chunks bound the memory that reading part of an array takes.
 _CHUNK_BYTES = 32 * 2**20
 _MAX_CHUNK_FACTOR = 2048
+# Many files are written and synced side by side; Orbax's default, the maximum here, gives one.
+_FILE_BYTES, _MAX_FILE_BYTES = 64 * 2**20, 2**31
 
 # Statuses that say nothing about the stored bytes.
 _UNREACHABLE = (
@@ -134,19 +136,26 @@ def _key_types(item: epath.Path) -> dict[str, str]:
 
 
 def save_args(tree: Any) -> Any:
+    # Orbax cuts along divisors, so a long prime axis would fall apart into single elements.
+    # Such an array stays whole, and since no chunk may exceed a file, the files grow to hold it.
+    arrays, treedef = jax.tree.flatten(tree)
+    chunk_sizes, file_size = [], _FILE_BYTES
+    for array in arrays:
+        shape = (
+            array.sharding.shard_shape(array.shape) if isinstance(array, jax.Array) else array.shape
+        )
+        size = math.prod(shape) * array.dtype.itemsize
+        divisible = size > _CHUNK_BYTES and all(map(_has_only_small_factors, shape))
+        chunk_sizes.append(_CHUNK_BYTES if divisible else None)
+        file_size = file_size if divisible else max(file_size, min(size, _MAX_FILE_BYTES))
     return ocp.args.PyTreeSave(
         tree,
-        save_args=jax.tree.map(_chunking, tree),
+        save_args=jax.tree.unflatten(
+            treedef, [ocp.SaveArgs(chunk_byte_size=n) for n in chunk_sizes]
+        ),
+        ocdbt_target_data_file_size=file_size,
         custom_metadata={OUR_KEY: MANIFEST_FORMAT},
     )
-
-
-def _chunking(array: Any) -> Any:
-    """Orbax cuts along divisors, so a long prime axis would fall apart into single elements."""
-    shape = array.sharding.shard_shape(array.shape) if isinstance(array, jax.Array) else array.shape
-    large = math.prod(shape) * array.dtype.itemsize > _CHUNK_BYTES
-    divisible = large and all(map(_has_only_small_factors, shape))
-    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES if divisible else None)
 
 
 def _has_only_small_factors(size: int) -> bool:

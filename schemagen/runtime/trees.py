@@ -84,7 +84,8 @@ def abstract_tree(target: Target, survey: Survey) -> Any:
 
 def replicated(mesh: Mesh | None) -> Sharding:
     if mesh is None and jax.process_count() == 1:
-        return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        device: Sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        return device
     return NamedSharding(mesh or Mesh(jax.devices(), ("devices",)), PartitionSpec())
 
 
