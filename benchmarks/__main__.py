@@ -120,12 +120,11 @@ def report_checkpoints() -> None:
     print("\n| State | Writer | Save | Restore | Size |\n|---|---|--:|--:|--:|")
     for state in (BIG, TRANSFORMER):
         for peer in PEERS[state]:
+            size = median(state, peer, "size")
             times = " | ".join(
                 f"{median(state, peer, w, 'seconds'):.2f} s" for w in ("save", "restore")
             )
-            print(
-                f"| {state} | {chart.LABELS[peer]} | {times} | {median(state, peer, 'size'):.0f} MB |"
-            )
+            print(f"| {state} | {chart.LABELS[peer]} | {times} | {size:.0f} MB |")
 
 
 def report_commands() -> None:

@@ -27,13 +27,17 @@ Result = dict[str, float]
 
 
 def build(make: Make) -> State:
-    """With random moments, since zeros would flatter compression."""
-    state, rng = make(0), np.random.default_rng(0)
-    for _, moment in nnx.to_flat_state(nnx.state(state, nnx.OptVariable)):
-        noise = rng.standard_normal(moment.shape, np.float32) * 1e-3
-        moment.set_value(jax.numpy.array(noise.astype(moment.dtype)))
-    jax.block_until_ready(nnx.state(state))
-    return state
+    """Random throughout, since the zeros of new moments would flatter compression."""
+    rng = np.random.default_rng(0)
+
+    def random_like(shape: jax.ShapeDtypeStruct) -> jax.Array:
+        if jax.dtypes.issubdtype(shape.dtype, jax.dtypes.prng_key):
+            return jax.random.key(0)
+        noise = rng.standard_normal(shape.shape, np.float32) * 0.02
+        return jax.device_put(np.asarray(noise).astype(shape.dtype), may_alias=False)
+
+    graphdef, abstract = nnx.split(nnx.eval_shape(lambda: make(0)))
+    return nnx.merge(graphdef, jax.block_until_ready(jax.tree.map(random_like, abstract)))
 
 
 def mebibytes(field: str) -> float:
@@ -116,10 +120,8 @@ def only(peer: str, make: Make, directory: Path) -> Result:
 
 
 def idle(peer: str, make: Make, directory: Path) -> Result:
-    state, calls = make(0), 100_000
+    state, calls = build(make), 100_000
     with pretrain.open_manager(directory / "idle", state, every=10**9) as manager:
-        manager.save(state, step=0)
-        manager.wait()
         start = time.perf_counter()
         for step in range(1, calls + 1):
             manager.save(state, step=step)

@@ -169,6 +169,7 @@ class Schema(BaseModel):
             value, annotation = declared.default, declared.annotation
             if name == "options":
                 raise SchemaError("`options` takes no annotation: write `options = Options(...)`")
+            _check_field_name(name)
             if not isinstance(value, Selection):
                 example = f'{name}: Aux = Aux(under="model")'
                 raise SchemaError(

@@ -8,10 +8,10 @@ from schemagen.core.documents import Manifest, decode_manifest
 from schemagen.core.errors import DamageError, warn
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.layouts import AUX_KEY
-from schemagen.core.paths import Path
+from schemagen.core.paths import Path, is_index
 from schemagen.runtime import storage
-from schemagen.runtime.directory import is_tree, step_number
-from schemagen.runtime.storage import OUR_KEY, STEP_METADATA, TreeFormat
+from schemagen.runtime.directory import is_tree
+from schemagen.runtime.storage import COMMIT_MARKER, OUR_KEY, STEP_METADATA, TreeFormat
 
 # What schemagen, MaxText and Orbax's managers call the item that holds the state.
 MAIN_ITEMS = ("state", "items", "default")
@@ -38,7 +38,8 @@ class Checkpoint:
 
 def step_of(path: epath.Path) -> epath.Path:
     """For the main item of a step, the step: the manifest and `nnx_aux` lie beside the item."""
-    in_step = step_number(path.parent) is not None or (path.parent / STEP_METADATA).exists()
+    marks = (path.parent / name for name in (STEP_METADATA, COMMIT_MARKER))
+    in_step = is_index(path.parent.name) or any(mark.exists() for mark in marks)
     return path.parent if path.name in MAIN_ITEMS and in_step and is_tree(path) else path
 
 

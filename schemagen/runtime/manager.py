@@ -1,5 +1,6 @@
 """The manager: resumes a run, and saves it in the background."""
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any, Self
@@ -54,7 +55,8 @@ class Manager:
             from schemagen.runtime.emergency import with_local_tier
 
             self._tier = with_local_tier(self._tier, local_directory, opened, rules)
-        self._rules, self._given, self._mesh = rules, target, opened.mesh
+        self._rules = rules
+        self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
         self._every, self._local_every = every, local_every
         self._saver = Saver(rules, opened.survey(rules).inventory)
         # A trace is worth keeping for the restore to come. A live target may change until then.
@@ -203,7 +205,7 @@ class Manager:
         self._saver.forget_frozen()
         unused, self._unused_target = self._unused_target, None
         return hosts.main.each(
-            lambda: Restore(self._rules, unused or Target(self._given, self._mesh), **options)
+            lambda: Restore(self._rules, unused or self._open_target(), **options)
         )
 
     def _first_whole(

@@ -43,7 +43,7 @@ def from_tree(tree: object, rules: Rules, target: object) -> Any:
     shardings = (getattr(array, "sharding", None) for array in reader.arrays.values())
     meshes = (s.mesh for s in shardings if isinstance(s, NamedSharding))
     mesh = next((m for m in meshes if isinstance(m, Mesh)), None)
-    restore = Restore(rules, Target(target, mesh))
+    restore = Restore(rules, Target(target, default_mesh=mesh))
     leaves = [Leaf(path, *values.describe(x), disk=path) for path, x in reader.arrays.items()]
     leaves = [x._replace(weak=getattr(reader.arrays[x.path], "weak_type", False)) for x in leaves]
     plan = restore.plan(Inventory(tuple(leaves)), where)

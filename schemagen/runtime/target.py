@@ -21,11 +21,20 @@ class Target:
 
     flat: Flat
 
-    def __init__(self, given: Any, mesh: Mesh | None = None, *, traceable: bool = True) -> None:
+    def __init__(
+        self,
+        given: Any,
+        mesh: Mesh | None = None,
+        *,
+        default_mesh: Mesh | None = None,
+        traceable: bool = True,
+    ) -> None:
+        """Every array moves to `mesh`. Without it, one that has no mesh takes the default."""
         if mesh is not None and not isinstance(mesh, Mesh):
             raise UsageError(f"`mesh` must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
         ambient = jax.sharding.get_mesh()
-        self.mesh = mesh if mesh is not None or ambient.empty else ambient
+        self.mesh = mesh or default_mesh or (None if ambient.empty else ambient)
+        self._imposed = mesh is not None
         self.factory: Callable[[], Any] | None = None
         self.traced: Traced | None = None
         self._survey: Survey | None = None
@@ -53,7 +62,11 @@ class Target:
 
     def called(self) -> "Target":
         """This target with real values, as its function builds them."""
-        return Target(self.factory, self.mesh, traceable=False) if self.traced else self
+        return (
+            self
+            if self.traced is None
+            else Target(self.factory, default_mesh=self.mesh, traceable=False)
+        )
 
     def survey(self, rules: Rules) -> Survey:
         if self._survey is None:
@@ -87,7 +100,11 @@ class Target:
                     )
                 return None
             return own if concrete or getattr(value, "committed", True) else None
-        if isinstance(own, NamedSharding) and concrete and own.mesh == self.mesh:
+        if (
+            isinstance(own, NamedSharding)
+            and concrete
+            and (own.mesh == self.mesh or not self._imposed)
+        ):
             return own
         spec = own.spec if isinstance(own, NamedSharding) else PartitionSpec()
         if not any(spec) or (not concrete and self.mesh.auto_axes):

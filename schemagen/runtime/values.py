@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from numpy.typing import NDArray
 
 from schemagen.core import dtypes
@@ -126,12 +127,20 @@ def place(value: Any, sharding: jax.sharding.Sharding | None) -> Any:
 
 def weaken(array: jax.Array) -> jax.Array:
     """Gives back a weak type. Without it `scale * x` would promote a bfloat16 `x` to float32."""
-    zero = np.zeros((), array.dtype).item()
-    if jnp.asarray(zero).dtype != array.dtype:
+    if array.dtype not in map(jax.dtypes.canonicalize_dtype, (int, float, complex)):
         return array
-    weak = jax.jit(lambda x: jnp.full(x.shape, zero).at[...].set(x))
-    result: jax.Array = weak(array)
-    return jax.device_put(result, array.sharding) if array.committed else result
+    sharding, plain = array.sharding, array
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+        auto = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+        plain = jax.device_put(array, sharding.update(mesh=auto))
+    with jax.set_mesh(None):
+        weak: jax.Array = _overwrite_weak_zeros(plain)
+    return jax.device_put(weak, sharding) if array.committed else weak
+
+
+@jax.jit
+def _overwrite_weak_zeros(array: jax.Array) -> jax.Array:
+    return jnp.full(array.shape, np.zeros((), array.dtype).item()).at[...].set(array)
 
 
 def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:

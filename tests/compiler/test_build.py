@@ -222,6 +222,16 @@ def test_a_subclass_overrides_fields_and_merges_options(project):
     assert not (project.root / "generated/_base.py").exists()
 
 
+def test_postponed_annotations(project):
+    project.write("schemas/job.py", "from __future__ import annotations\n" + schema_source())
+    project.ok("build")
+    project.write(
+        "schemas/job.py",
+        "from __future__ import annotations\n" + schema_source("p: Parms = Params()"),
+    )
+    assert "did you mean 'Params'" in project.run("build").out
+
+
 def test_the_folders_can_move(project):
     project.write("pyproject.toml", '[tool.schemagen]\nschemas = "my états"\ngenerated = "src/out"')
     project.ok("init")

@@ -33,6 +33,7 @@ def make(seed=2):
         rows=nnx.Param(rngs.normal((8, 4)), out_sharding=("x", None)),
         both=nnx.Param(rngs.normal((4, 6, 8)), out_sharding=(None, "x", "y")),
         plain=nnx.Param(rngs.normal((3,))),
+        weak=nnx.Variable(jnp.full((4,), seed + 0.5), out_sharding=("x",)),
         cache=nnx.Cache(jnp.full((4, 4), 7.0), out_sharding=(None, "y")),
         rngs=rngs,
     )
@@ -47,7 +48,7 @@ def saved(module, directory, axes=AxisType.Auto):
 
 
 def assert_sharded_as_declared(state, mesh):
-    expected = {"rows": P("x"), "both": P(None, "x", "y"), "cache": P(None, "y")}
+    expected = {"rows": P("x"), "weak": P("x"), "both": P(None, "x", "y"), "cache": P(None, "y")}
     for path, array in leaves(state).items():
         wanted = NamedSharding(mesh, expected.get(path.rpartition("/")[2], P()))
         assert array.sharding.is_equivalent_to(wanted, array.ndim), path
@@ -61,6 +62,7 @@ def test_saved_on_four_devices_and_restored_on_others(module, tmp_path, axes, sh
     assert_same(restored, state)
     assert_sharded_as_declared(restored, mesh)
     assert restored["model"].cache[...].max() == 7
+    assert restored["model"].weak.get_value().weak_type == state["model"].weak.get_value().weak_type
     with jax.set_mesh(mesh):
         assert int(nudge(restored, 1)["optimizer"].step[...]) == 3
 
@@ -98,6 +100,14 @@ def test_sharding_by_an_operation_on_explicit_axes(module, tmp_path):
     module.save(tmp_path, {"model": Bag(w=nnx.Param(jnp.eye(4)))}, step=1)
     restored = module.restore(tmp_path, factory, mesh=mesh).state["model"].w.get_value()
     assert (restored.sharding.spec, restored.tolist()) == (P(None, "y"), jnp.eye(4).tolist())
+
+
+def test_a_live_target_keeps_its_own_mesh(module, tmp_path):
+    state, mesh = saved(module, tmp_path), mesh_of((2, 1))
+    with jax.set_mesh(mesh):
+        target = make()
+    assert_sharded_as_declared(module.from_checkpoint(module.to_checkpoint(state), target), mesh)
+    assert_same(target, state)
 
 
 def test_a_fresh_run_is_built_on_the_mesh(module, tmp_path):

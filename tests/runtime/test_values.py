@@ -147,6 +147,7 @@ def test_variable_hooks_run_neither_on_save_nor_on_restore(module, tmp_path):
             "model/a/b and model/a.b would both be stored",
         ),
         (lambda: Bag(name=nnx.Variable("text")), r"model/name holds a value \(str\)"),
+        (lambda: Bag(r=nnx.Variable(jnp.ones(1), ref=True)), "model/r holds a value"),
         (lambda: Bag(n=nnx.Variable(2**70)), "model/n holds a value"),
         (
             lambda: nnx.eval_shape(lambda: nnx.Linear(1, 1, rngs=nnx.Rngs(0))),

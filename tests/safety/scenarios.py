@@ -55,6 +55,7 @@ def make(seed=0, width=8):
     model = states.Net(nnx.Rngs(seed), width)
     table = np.random.default_rng(seed).standard_normal((64, 64), np.float32)
     model.table = nnx.Variable(jnp.asarray(table), out_sharding=(None, "model"))
+    model.weak = nnx.Variable(jnp.full(4, seed + 0.5), out_sharding=("model",))
     model.odd = nnx.Variable(jnp.asarray(ODD_FLOATS if seed == 0 else np.zeros(4, np.float32)))
     return states.with_optimizer(model)
 
@@ -236,6 +237,11 @@ def hosts_save_and_fail(root):
     table = "model/table"
     results["exact"] = fingerprint(restored.state)[table] == fingerprint(state)[table]
     results["next example"] = int(next(again))
+
+    shards = grain.sharding.ShardByJaxProcess()
+    elastic = grain.experimental.ElasticIterator(grain.MapDataset.range(100), 4, shards)
+    next(elastic), next(elastic)
+    module.save(root / "elastic", state, step=1, extras={"data": elastic})
 
     diverged = {"model": states.Bag(n=nnx.Variable(np.array(HOST)))}
     results["diverged"] = outcome(lambda: module.save(root / "run", diverged, step=2))

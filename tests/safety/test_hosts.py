@@ -85,6 +85,11 @@ def test_two_hosts_save_and_one_restores_on_another_mesh(shared, module):
     data = iter(grain.MapDataset.range(100).to_iter_dataset())
     with pytest.raises(schemagen.MismatchError, match=r"saved by 2 hosts.* this job has 1"):
         module.restore(root / "run", make(2), extras={"data": data})
+    elastic = grain.experimental.ElasticIterator(
+        grain.MapDataset.range(100), 4, grain.sharding.NoSharding()
+    )
+    module.restore(root / "elastic", make(2), extras={"data": elastic})
+    assert next(elastic).tolist() == [8, 9, 10, 11]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""The state in `stored/`. Its values follow from a formula, so no library can change them.
+
+`python -m tests.release.state tests/release/stored/VERSION` writes a new release's samples.
+Those of earlier releases are never written again.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from tests.support.project import FIELDS, Project
+from tests.support.states import Bag, Counter, with_optimizer
+
+LAYOUTS = ("native", "maxtext", "linen")
+EXTRAS = {"epoch": 2}
+
+
+def make(offset=0):
+    def ramp(*shape):
+        return np.arange(np.prod(shape, dtype=int)).reshape(shape) + offset
+
+    model = Bag(
+        layers=nnx.List(
+            [Bag(kernel=nnx.Param(jnp.asarray(ramp(2, 3) + i, jnp.bfloat16))) for i in range(2)]
+        ),
+        mean=nnx.BatchStat(jnp.asarray(ramp(3), jnp.float32)),
+        key=nnx.RngKey(jax.random.wrap_key_data(ramp(2).astype(np.uint32))),
+        tokens=Counter(np.array(5_000_000_000 * offset)),
+        cache=nnx.Cache(jnp.zeros(2)),
+    )
+    state = with_optimizer(model, optax.adam(0.1), nnx.Param)
+    for _, variable in nnx.to_flat_state(nnx.state(state["optimizer"])):
+        variable.set_value(jnp.asarray(ramp(*variable.shape), variable.dtype))
+    return state | {"teacher": nnx.Param(jnp.arange(4.0))}
+
+
+def write(root):
+    project = Project(root)
+    fields = (
+        FIELDS
+        + 'teacher: Frozen = Frozen(under="teacher")\nn: Aux = Aux("tests.support.states.Counter", under="model")\n'
+    )
+    history = 'version=2, migrations={2: [Rename("model/average", "model/mean")]}'
+    for layout in LAYOUTS:
+        project.schema(
+            fields, f'layout="{layout}", factory="tests.release.state:make", {history}', layout
+        )
+    project.ok("build")
+    project.ok("lock")
+    for layout in LAYOUTS:
+        project.load(layout).save(root / "checkpoints" / layout, make(3), extras=EXTRAS)
+    for marker in root.rglob("commit_success.txt"):  # Orbax puts the absolute path there.
+        marker.write_text(marker.read_text().replace(f"{root}{os.sep}", ""))
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]).resolve())

@@ -1,0 +1,50 @@
+"""The docs are true."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from schemagen.checks.rules import RULES
+from tests.support.project import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if re.search("```(python|console)", p.read_text())],
+    ids=lambda p: p.name,
+)
+def test_the_code_blocks_run(page, tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "PYTHONPATH": str(REPOSITORY)}
+    command = [sys.executable, "-m", "tests.release.run_page", page]
+    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, *link.partition("#")[::2])
+        for page in PAGES
+        for link in re.findall(r"\]\(([^)]+)\)", page.read_text())
+    ]
+    assert links
+    for page, name, anchor in links:
+        text = (page.parent / name if name else page).read_text()
+        headings = {
+            title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", text, re.MULTILINE)
+        }
+        assert not anchor or anchor in headings, (page, name, anchor)
+
+
+def test_the_table_of_rules_is_current():
+    rows = [
+        f"| `{name}` | {rule.verb} | {rule.severity} | {rule.purpose} |"
+        for name, rule in RULES.items()
+    ]
+    assert (REPOSITORY / "docs/ci.md").read_text().endswith("|---|\n" + "\n".join(rows) + "\n")

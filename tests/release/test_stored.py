@@ -1,0 +1,39 @@
+"""What a release wrote keeps loading."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import schemagen
+from tests.release.state import EXTRAS, LAYOUTS, make
+from tests.support.project import load_module, run
+from tests.support.states import assert_same
+
+RELEASES = pytest.mark.parametrize(
+    "release", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name
+)
+
+
+@RELEASES
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_its_module_restores_its_checkpoint_and_saves_again(release, layout, tmp_path):
+    module = load_module(release / "generated" / f"{layout}.py")
+    restored = module.restore(release / "checkpoints" / layout, make)
+    assert (restored.step, restored.extras, restored.report) == (3, EXTRAS, schemagen.Report())
+    assert_same(restored.state, make(3))
+    assert run("verify", release / "checkpoints" / layout).code == 0
+    with module.open_manager(tmp_path, make) as manager:
+        manager.save(make(4))
+        assert_same(manager.restore().state, make(4))
+
+
+@RELEASES
+def test_its_schemas_and_locks_still_serve(release, project):
+    shutil.copytree(release / "schemas", project.root / "schemas")
+    project.commit()
+    project.ok("build")
+    assert project.findings("lint") == project.findings("lock", "--check") == []
+    assert project.findings("breaking", "--against", "HEAD") == []
+    project.ok("verify", release / "checkpoints/native", "--schema", "native")
+    assert_same(project.load("native").restore(release / "checkpoints/linen", make).state, make(3))
