@@ -36,14 +36,14 @@ def is_floating(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat"))
 
 
-def interchangeable(first: str, second: str) -> bool:
+def interchangeable(stored: str, wanted: str) -> bool:
     """Whether they are one type. A Python number has no width: `jit` gives it one."""
-    if first == second:
-        return True
-    if first not in PYTHON_SCALARS and second not in PYTHON_SCALARS:
-        return False
-    return (is_integer(first) and is_integer(second)) or (
-        is_floating(first) and is_floating(second)
+    if stored == "float":
+        return wanted in ("float", "float32", "float64")
+    if wanted == "float":
+        return is_floating(stored)
+    return stored == wanted or (
+        "int" in (stored, wanted) and is_integer(stored) and is_integer(wanted)
     )
 
 

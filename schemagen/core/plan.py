@@ -65,6 +65,7 @@ class Plan:
     forgiven_absent: list[Path] = field(default_factory=list)
     forgiven_spare: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    doubt: str | None = None  # A guess that the user should hear of.
 
     @property
     def migrated(self) -> list[Path]:

@@ -72,19 +72,25 @@ def _histories(request: Request) -> Iterator[tuple[Edit, ...]]:
 
 
 def _best_plan(request: Request, histories: list[tuple[Edit, ...]]) -> Plan:
-    attempts = []
-    for history in histories:
-        attempts.append(plan(replace(request, edits=history + request.edits)))
-        if not any(_cost(attempts[-1])):
+    attempts = (plan(replace(request, edits=history + request.edits)) for history in histories)
+    best, *others = sorted(attempts, key=_cost)
+    for rival in others:
+        if _cost(rival) == _cost(best) and (difference := _first_difference(best, rival)):
+            path, mine, theirs = map(spell, difference)
+            best.doubt = (
+                f"has no version of this schema, and fits more than one. {path} was loaded from "
+                f"{mine}; under other migrations it would be {theirs}. If so, pass those edits."
+            )
             break
-    return min(attempts, key=_cost)
+    return best
 
 
 def _cost(attempt: Plan) -> tuple[int, int, int]:
+    """Of plans that can be carried out, the one that loads the most costs the least."""
     astray = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
-    forgiven = len(attempt.forgiven_absent) + len(attempt.forgiven_spare)
+    unloaded = len(attempt.initialized) + len(attempt.forgiven_spare)
     # A leaf that was found but differs says more about the reading than one that was not.
-    return bool(attempt.problems), len(attempt.problems) + 2 * len(astray), forgiven
+    return bool(attempt.problems), len(attempt.problems) + 2 * len(astray), unloaded
 
 
 def _flag_contested(attempt: Plan, reading: Reading) -> None:

@@ -32,7 +32,11 @@ class Task(NamedTuple):
     def dtype(self) -> np.dtype[Any]:
         """Of the pieces. A Python number keeps the width that it was saved with."""
         wanted, stored = self.load.wanted.dtype, self.load.source.leaf.dtype
-        keeps_width = wanted in dtypes.PYTHON_SCALARS and stored not in ("int64", "float64")
+        keeps_width = wanted in dtypes.PYTHON_SCALARS and stored not in (
+            "int64",
+            "uint64",
+            "float64",
+        )
         return values.numpy_dtype(stored if keeps_width else wanted)
 
     def assemble(self, pieces: Pieces) -> Any:

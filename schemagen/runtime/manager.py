@@ -14,7 +14,7 @@ from schemagen.runtime.background import Background
 from schemagen.runtime.directory import Directory, Run
 from schemagen.runtime.extras import Extras
 from schemagen.runtime.preemption import Watch
-from schemagen.runtime.restore import Base, Copy, Restore, Restored
+from schemagen.runtime.restore import Base, Copy, DamagedBaseError, Restore, Restored
 from schemagen.runtime.rules import Rules
 from schemagen.runtime.saving import Saver, as_step
 from schemagen.runtime.target import Target
@@ -216,7 +216,7 @@ class Manager:
             try:
                 restored = restore.run(copy)
             except DamageError as error:
-                if len(copies) == 1:
+                if len(copies) == 1 or isinstance(error, DamagedBaseError):
                     raise
                 damaged.append((copy, str(error)))
                 problems += error.problems

@@ -8,7 +8,15 @@ import jax
 from etils import epath
 
 from schemagen.core.edits import Edit
-from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, listing, warn
+from schemagen.core.errors import (
+    DamageError,
+    MismatchError,
+    UsageError,
+    count,
+    did_you_mean,
+    listing,
+    warn,
+)
 from schemagen.core.explain import mismatch_error
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import Path, spell
@@ -71,6 +79,10 @@ class Base:
     edits: Sequence[Edit] = ()
 
 
+class DamagedBaseError(DamageError):
+    """Says nothing against the run's own steps, so a resume does not fall back from it."""
+
+
 class Copy(NamedTuple):
     """A stored step. With `replica`, it lies on the local disks of that replica's hosts."""
 
@@ -115,6 +127,8 @@ class Restore:
         plan = resolve(Request(self.rules.spec, stored, self.wanted, self.edits, self.only))
         if plan.problems:
             raise mismatch_error(plan, where)
+        if self.base is not None:
+            _take_frozen_from_base(plan)
         filled = {load.wanted.path for load in plan.loads}
         self.target.require_values(self._others(filled | set(plan.frozen if self.base else ())))
         return plan
@@ -127,7 +141,7 @@ class Restore:
         found = self._load(copy, checkpoint, plan)
         step = self._step(found)
         if plan.frozen:
-            found |= self._frozen(plan.frozen, copy)
+            found |= self._frozen(plan, copy)
         found = self.complete(found)
         unclaimed = resumption.unclaimed if self.only is None else []
         warn_of_gaps(plan, str(copy.path), unclaimed)
@@ -146,8 +160,10 @@ class Restore:
         leaves = self.wanted.persistent().leaves
         frozen = {x.path for x in leaves if x.role is Role.FROZEN and self.base is not None}
         self.target.require_values(self._others(frozen))
-        found = self.complete(self._load_base(frozen) if frozen else {})
-        report = Report(initialized=tuple(spell(x.path) for x in leaves if x.path not in frozen))
+        found = self._load_base(frozen) if frozen else {}
+        loaded = {self.wanted.leaves[number].path for number in found}
+        report = Report(initialized=tuple(spell(x.path) for x in leaves if x.path not in loaded))
+        found = self.complete(found)
         step = self._step(found) or 0
         return Restored(self.target.finish(found), step, None, dict(self.extras), report)
 
@@ -188,11 +204,16 @@ class Restore:
 
     def _load_base(self, paths: Iterable[Path]) -> dict[int, Any]:
         assert self.base is not None
-        copy = find(self.base.directory, self.base.step)
+        try:
+            return self._read_base(self.base, set(paths))
+        except DamageError as error:
+            raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
+
+    def _read_base(self, base: Base, chosen: set[Path]) -> dict[int, Any]:
+        copy = find(base.directory, base.step)
         checkpoint = _describe(copy)
-        chosen = set(paths)
         names = {leaf.collection for leaf in self.wanted.leaves if leaf.path in chosen}
-        edits = _validate_edits(self.base.edits)
+        edits = _validate_edits(base.edits)
         request = Request(self.rules.spec, checkpoint.inventory, self.wanted, edits, names, True)
 
         def plan_base() -> Plan:
@@ -204,8 +225,9 @@ class Restore:
 
         return self._load(copy, checkpoint, hosts.main.each(plan_base))
 
-    def _frozen(self, expected: Mapping[Path, int | None], copy: Copy) -> dict[int, Any]:
+    def _frozen(self, plan: Plan, copy: Copy) -> dict[int, Any]:
         """The Frozen leaves, from the base or else the target, held against their checksums."""
+        expected = plan.frozen
         leaves = {n: x for n, x in enumerate(self.wanted.leaves) if x.path in expected}
         if self.base is None and (absent := [spell(p) for p in expected if expected[p] is None]):
             message = f"{copy.path} lacks these Frozen leaves; pass `base=` to load them:"
@@ -220,7 +242,9 @@ class Restore:
             ]
 
         found = self._load_base(expected) if self.base else {}
-        found |= hosts.main.each(lambda: self.target.initial([n for n in leaves if n not in found]))
+        rest = [number for number in leaves if number not in found]
+        plan.initialized += [leaves[n].path for n in rest if expected[leaves[n].path] is None]
+        found |= hosts.main.each(lambda: self.target.initial(rest))
         wrong = differing(found)
         if wrong and self.base is None and self.target.traced:
             # A traced initialiser can differ from the function itself in the last bit.
@@ -234,6 +258,16 @@ class Restore:
                 wrong,
             )
         return found
+
+
+def _take_frozen_from_base(plan: Plan) -> None:
+    """Given a base, no Frozen leaf is initialised: not under an Add, and not outside `only`."""
+    frozen = {leaf.path for leaf in plan.request.wanted.leaves if leaf.role is Role.FROZEN}
+    for path in frozen.intersection(plan.initialized):
+        source = plan.sources.get(path)
+        plan.frozen[path] = source.leaf.checksum if source and not source.parts else None
+    plan.initialized = [path for path in plan.initialized if path not in frozen]
+    plan.ignored = [path for path in plan.ignored if plan.frozen.get(path) is None]
 
 
 def _describe(copy: Copy) -> Checkpoint:
@@ -250,7 +284,7 @@ def refuse_overflows(overflows: Sequence[str], where: str) -> None:
 
 def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
     """One warning for all that a restore passed over without being told to."""
-    notes = []
+    notes = [f"{where} {plan.doubt}"] if plan.doubt else []
     if absent := [*map(spell, plan.forgiven_absent)]:
         names = sorted({x.collection for x in plan.request.wanted.leaves if x.role is Role.AUX})
         lacks = f"{count(len(absent), 'leaf')} of {', '.join(names)}"

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from schemagen.core.documents import Json, Manifest, encode_manifest
 from schemagen.core.errors import MismatchError, StateError, UsageError, listing
 from schemagen.core.explain import group_problems
@@ -134,7 +136,24 @@ class Saver:
                     map(str, plan.problems),
                 )
             self._accepted = outline
-        return survey, [slot.value for slot in flat.slots]
+        arrays = [slot.value for slot in flat.slots]
+        self._check_python_integers(survey, arrays)
+        return survey, arrays
+
+    def _check_python_integers(self, survey: Survey, arrays: Sequence[Any]) -> None:
+        """One may have outgrown the width that the target gives it."""
+        pairs = zip(survey.inventory.leaves, arrays, strict=True)
+        numbers = {x.path: value for x, value in pairs if x.dtype == "int" and x.disk}
+        for leaf in self._target.leaves if numbers and self._target else ():
+            if leaf.path in numbers:
+                try:
+                    values.convert(
+                        np.array(numbers[leaf.path]), values.numpy_dtype(leaf.dtype), False
+                    )
+                except OverflowError as error:
+                    raise MismatchError(
+                        f"The manager's target could not restore {spell(leaf.path)}: {error}."
+                    ) from None
 
 
 def _outline(inventory: Inventory) -> list[tuple[Any, ...]]:

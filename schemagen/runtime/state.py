@@ -1,6 +1,6 @@
 """Flattens every kind of state to one list of slots, and puts values back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from flax.training.train_state import TrainState
 
-from schemagen.core.errors import StateError
+from schemagen.core.errors import StateError, summarize
 from schemagen.core.paths import Path, spell
 
 Keys = tuple[Any, ...]  # A path as NNX has it: with integers and tuples among the strings.
@@ -76,7 +76,10 @@ class NnxState:
         if isinstance(root, nnx.State):
             state = root
         else:
-            self._graphdef, state = nnx.split(_as_graph(root), graph=True)
+            try:
+                self._graphdef, state = nnx.split(_as_graph(root), graph=True)
+            except (TypeError, ValueError) as error:
+                raise StateError(f"Flax cannot flatten this state. {summarize(error)}") from error
         self.nodes: list[tuple[Keys, Any]] = list(nnx.to_flat_state(state))
         self.slots: list[Slot] = []
         # Variables that hold a pytree, perhaps an empty one, with the numbers of their slots.
@@ -106,7 +109,7 @@ class NnxState:
             if isinstance(old, nnx.Variable):
                 old.set_raw_value(new.get_raw_value())
             elif new is not old:
-                _assign(self.root, keys, new)
+                self.root = _assign(self.root, keys, new)
         return self.root
 
     def _new_nodes(self, values: Sequence[Any]) -> list[tuple[Keys, Any]]:
@@ -137,12 +140,20 @@ def child(node: Any, key: Any) -> Any:
 def _as_graph(root: Any) -> Any:
     if not isinstance(root, Mapping):
         return root
-    if numbers := [spell((str(k),)) for k, v in root.items() if isinstance(v, int | float)]:
+    if numbers := [spell(path) for path in _plain_numbers(dict(root), ())]:
         raise StateError(
             f"Flax leaves plain numbers out of a state, so {', '.join(numbers)} would be lost. "
             "Wrap each in nnx.Variable(...), or pass it in `extras`."
         )
     return root if isinstance(root, nnx.Pytree) else dict(root)
+
+
+def _plain_numbers(node: Any, path: Path) -> Iterator[Path]:
+    if isinstance(node, int | float | np.generic):
+        yield path
+    elif isinstance(node, dict | list | tuple):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _plain_numbers(item, (*path, str(key)))
 
 
 def _assign(node: Any, keys: Keys, value: Any) -> Any:
@@ -155,8 +166,11 @@ def _assign(node: Any, keys: Keys, value: Any) -> Any:
         return node
     if isinstance(node, nnx.Pytree):
         setattr(node, str(keys[0]), new)
-    elif isinstance(node, dict | list | nnx.State):
+    elif isinstance(node, MutableMapping | list):
         node[keys[0]] = new
+    elif isinstance(node, Mapping):
+        rebuild: Any = type(node)
+        return rebuild({**node, keys[0]: new})
     else:
         return jax.tree.map_with_path(
             lambda path, item: new if key_name(path[0]) == keys[0] else item,

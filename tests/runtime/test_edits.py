@@ -344,3 +344,24 @@ def test_moments_follow_their_own_module_among_twins(tmp_path):
         tmp_path, twins(5, "ab"), edits=swap
     )
     assert_same_arrays(leaves(restored.state), in_f(a="b", b="a"))
+
+
+def test_a_guessed_migration_never_discards_what_could_be_loaded():
+    def make(seed):
+        rngs = nnx.Rngs(seed)
+        head = Bag(out=nnx.Linear(2, 2, rngs=rngs), drop=nnx.Dropout(0.1, rngs=rngs))
+        return {"model": Bag(head=head, w=nnx.Param(jnp.ones(1)))}
+
+    module = version(2, {2: '[Drop("model/head"), Add("model/head")]'})
+    with pytest.warns(schemagen.SchemagenWarning, match="lacks 2 leaves"):
+        state = module.from_checkpoint({"params": module.to_checkpoint(make(1))["params"]}, make(2))
+    assert_same(state, make(1), without=["model/head/drop"])
+
+
+def test_a_tree_that_fits_two_versions_warns():
+    swap = (
+        '[Rename("model/a", "model/t"), Rename("model/b", "model/a"), Rename("model/t", "model/b")]'
+    )
+    module, state = version(2, {2: swap}), state_of("a", "b", seed=1)
+    with pytest.warns(schemagen.SchemagenWarning, match="fits more than one"):
+        assert_same(module.from_checkpoint(module.to_checkpoint(state), state_of("a", "b")), state)

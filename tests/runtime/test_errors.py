@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -106,6 +107,11 @@ def test_a_missing_or_empty_directory(module, tmp_path):
         (lambda m, d: m.save(d, {"model": trained()["model"]}), "pass `step=`"),
         (lambda m, d: m.save(d, tuple(trained().values())), "not a tuple"),
         (lambda m, d: m.save(d, trained() | {"epoch": 3}), "epoch would be lost"),
+        (
+            lambda m, d: m.save(d, trained() | {"meta": {"n": [np.int64(3)]}}),
+            "meta/n/0 would be lost",
+        ),
+        (lambda m, d: m.save(d, trained() | {0: Bag()}), "Flax cannot flatten"),
         (lambda m, d: m.save(None, trained()), "A directory is a path"),
         (lambda m, d: m.save(d / "3", trained(6)), "is one checkpoint"),
         (lambda m, d: m.restore(d, other_seed, only=["parms"]), "did you mean 'params'"),

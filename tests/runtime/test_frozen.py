@@ -147,3 +147,31 @@ def test_the_base_is_checksummed_once_per_manager(lora, base, tmp_path, monkeypa
     )
     run_lora(lora, tmp_path, base, 3)
     assert calls == [8]
+
+
+def small(weight, adapter=1.0):
+    return {"model": Bag(w=nnx.Param(jnp.full(2, weight)), a=nnx.LoRAParam(jnp.full(1, adapter)))}
+
+
+def test_a_base_is_used_under_only_and_under_an_add(lora, tmp_path):
+    base = tmp_path / "base"
+    plain_orbax.save_tree(base, {"params": {"w": jnp.full(2, 3.0)}})
+    lora.save(tmp_path / "run", small(3.0, 2.0), step=1)
+    migrated = generate(LORA, 'version=2, migrations={2: [Drop("model/w"), Add("model/w")]}')
+    for module, options in ((lora, {"only": ["params"]}), (migrated, {})):
+        restored = module.restore(tmp_path / "run", small(5.0), base=base, **options)
+        assert_same(restored.state, small(3.0, 2.0))
+        assert restored.report.initialized == ()
+    with migrated.open_manager(tmp_path / "new", lambda: small(5.0)) as manager:
+        assert_same(manager.restore_or_init(base=base).state, small(3.0))
+
+
+def test_a_damaged_base_sets_no_step_aside(lora, module, tmp_path):
+    module.save(tmp_path / "base", small(3.0), step=0)
+    module.save(tmp_path / "run", small(3.0), step=1)  # From before the weight was Frozen.
+    lora.save(tmp_path / "run", small(3.0), step=2)
+    (tmp_path / "base/0/state/_METADATA").unlink()
+    with lora.open_manager(tmp_path / "run", small(5.0)) as manager:
+        with pytest.raises(schemagen.DamageError, match="The base is damaged"):
+            manager.restore_or_init(base=tmp_path / "base")
+        assert manager.latest_step() == 2

@@ -1,10 +1,14 @@
 """Values and structures that plain Flax and Orbax lose or change."""
 
+import collections
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from flax.core import FrozenDict
 
 import schemagen
 from schemagen.core import dtypes
@@ -160,3 +164,29 @@ def test_what_cannot_be_stored_is_refused_at_save(module, tmp_path, model, messa
     with pytest.raises(schemagen.StateError, match=message):
         module.save(tmp_path / "run", {"model": model()}, step=1)
     assert not (tmp_path / "run").exists()
+
+
+def number(value):
+    return {"model": Bag(n=nnx.Variable(value))}
+
+
+def test_a_python_number_meets_an_array_without_loss(module, tmp_path):
+    module.save(tmp_path, number(np.uint64(5_000_000_004)), step=1)
+    assert module.restore(tmp_path, number(0)).state["model"].n.get_value() == 5_000_000_004
+    module.save(tmp_path, number(1.001), step=2)
+    with pytest.raises(schemagen.MismatchError, match="stored float"):
+        module.restore(tmp_path, number(jnp.zeros((), jnp.bfloat16)))
+    with module.open_manager(tmp_path, number(jnp.zeros((), jnp.int32))) as manager:
+        assert manager.save(number(5), step=3)
+        with pytest.raises(schemagen.MismatchError, match="does not fit int32"):
+            manager.save(number(5_000_000_000), step=4)
+
+
+@pytest.mark.parametrize(
+    "mapping", [dict, collections.UserDict, FrozenDict, types.MappingProxyType]
+)
+def test_any_mapping_is_a_state(tmp_path, mapping):
+    module = generate("all: Aux = Aux()")
+    module.save(tmp_path, mapping(number(7) | {"ema": jnp.full(2, 7.0)}), step=1)
+    state = module.restore(tmp_path, mapping(number(0) | {"ema": jnp.zeros(2)})).state
+    assert (state["model"].n.get_value(), state["ema"].tolist()) == (7, [7, 7])
