@@ -106,7 +106,7 @@ def read_settings(data: bytes, origin: object) -> dict[str, str] | None:
         if key not in _DEFAULTS:
             hint = did_you_mean(key, _DEFAULTS) or "; it has 'schemas' and 'generated'"
             raise ProjectError(f"{origin}: [tool.schemagen] has no setting {key!r}{hint}")
-        if not isinstance(value, str):
+        if not isinstance(value, str) or not value:
             raise ProjectError(f"{origin}: [tool.schemagen] {key} must be a folder's path")
     return settings
 

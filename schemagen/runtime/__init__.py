@@ -4,7 +4,8 @@ from schemagen.core.errors import VersionError
 from schemagen.core.spec import ABI, Collection, Role, Spec
 from schemagen.runtime.compiled import Compiled
 from schemagen.runtime.manager import Manager
-from schemagen.runtime.restore import Base, Report, Restored
+from schemagen.runtime.restore import Base
+from schemagen.runtime.results import Report, Restored
 
 __all__ = [
     "Base",

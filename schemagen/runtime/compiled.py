@@ -15,7 +15,8 @@ from schemagen.runtime.directory import Directory, Run
 from schemagen.runtime.extras import Extras
 from schemagen.runtime.filters import Filter, default_roots
 from schemagen.runtime.memory import from_tree
-from schemagen.runtime.restore import Base, Restore, Restored, find
+from schemagen.runtime.restore import Base, Restore, find
+from schemagen.runtime.results import Restored
 from schemagen.runtime.rules import Rules
 from schemagen.runtime.saving import Saver, as_step
 from schemagen.runtime.state import LinenState, flatten

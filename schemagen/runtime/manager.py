@@ -14,7 +14,8 @@ from schemagen.runtime.background import Background
 from schemagen.runtime.directory import Directory, Run
 from schemagen.runtime.extras import Extras
 from schemagen.runtime.preemption import Watch
-from schemagen.runtime.restore import Base, Copy, DamagedBaseError, Restore, Restored
+from schemagen.runtime.restore import Base, Copy, DamagedBaseError, Restore
+from schemagen.runtime.results import Restored
 from schemagen.runtime.rules import Rules
 from schemagen.runtime.saving import Saver, as_step
 from schemagen.runtime.target import Target

@@ -11,7 +11,8 @@ from schemagen.core.errors import StateError
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.runtime import values
 from schemagen.runtime.loading import Task, make_tasks, read_pieces
-from schemagen.runtime.restore import Restore, refuse_overflows, warn_of_gaps
+from schemagen.runtime.restore import Restore, refuse_overflows
+from schemagen.runtime.results import warn_of_gaps
 from schemagen.runtime.rules import Rules
 from schemagen.runtime.state import to_path
 from schemagen.runtime.target import Target, on_host

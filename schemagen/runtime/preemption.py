@@ -3,6 +3,7 @@
 import atexit
 import signal
 import threading
+import time
 import weakref
 from types import FrameType
 from typing import Any
@@ -12,7 +13,7 @@ import jax
 from schemagen.core.errors import StorageError, warn
 from schemagen.runtime import hosts
 
-_LISTEN_MS = 60_000
+_LISTEN_MS, _PAUSE_SECONDS = 60_000, 0.1
 
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 _displaced: Any = signal.SIG_DFL
@@ -91,9 +92,8 @@ class Watch:
         while not self._closed:
             try:
                 hosts.await_value(f"{self._name}/wake/{jax.process_index()}", _LISTEN_MS)
-            except StorageError as error:
-                if "DEADLINE_EXCEEDED" not in str(error):
-                    return
+            except StorageError:  # No news yet.
+                time.sleep(_PAUSE_SECONDS)
             else:
                 if self._alarm is not None and not self._closed:
                     self._alarm.set()

@@ -1,7 +1,7 @@
 """Restores one copy of one step: describe, plan, read, check, and only then touch the target."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +12,8 @@ from schemagen.core.errors import (
     DamageError,
     MismatchError,
     UsageError,
-    count,
     did_you_mean,
     listing,
-    warn,
 )
 from schemagen.core.explain import mismatch_error
 from schemagen.core.inventory import Inventory
@@ -30,44 +28,9 @@ from schemagen.runtime.directory import Directory, Run, step_number
 from schemagen.runtime.extras import Extras, Resumption, validate
 from schemagen.runtime.loading import make_tasks, read_pieces
 from schemagen.runtime.replicas import Replica, broadcast
+from schemagen.runtime.results import Report, Restored, warn_of_gaps
 from schemagen.runtime.rules import Rules
 from schemagen.runtime.target import Target
-
-
-@dataclass(frozen=True)
-class Report:
-    """Every leaf that was not simply loaded, by its path.
-
-    Attributes:
-        initialized: wanted, but given its initial value. Ephemeral leaves are not listed.
-        ignored: stored, but not read.
-        migrated: loaded from another path, or restacked.
-        cast: converted to another dtype.
-    """
-
-    initialized: tuple[str, ...] = ()
-    ignored: tuple[str, ...] = ()
-    migrated: tuple[str, ...] = ()
-    cast: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Restored:
-    """The result of a restore.
-
-    Attributes:
-        state: the state, of the target's kind.
-        step: the loaded Step leaf's value, else the directory's number, else 0.
-        path: the checkpoint that was read; None if the state was initialised.
-        extras: the stored JSON values, and the iterators that were passed in.
-        report: what was initialised, ignored, migrated or cast.
-    """
-
-    state: Any = field(repr=False)
-    step: int
-    path: epath.Path | None
-    extras: dict[str, Any]
-    report: Report
 
 
 @dataclass(frozen=True)
@@ -280,25 +243,6 @@ def _describe(copy: Copy) -> Checkpoint:
 def refuse_overflows(overflows: Sequence[str], where: str) -> None:
     if overflows:
         raise MismatchError(f"{where} cannot be converted:{listing(overflows)}", overflows)
-
-
-def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
-    """One warning for all that a restore passed over without being told to."""
-    notes = [f"{where} {plan.doubt}"] if plan.doubt else []
-    if absent := [*map(spell, plan.forgiven_absent)]:
-        names = sorted({x.collection for x in plan.request.wanted.leaves if x.role is Role.AUX})
-        lacks = f"{count(len(absent), 'leaf')} of {', '.join(names)}"
-        notes.append(f"{where} lacks {lacks}, left at the initial value:{listing(absent, 8)}")
-    if spare := [*map(spell, plan.forgiven_spare)]:
-        holds = count(len(spare), "leaf")
-        notes.append(f"{where} holds {holds} that the target does not load:{listing(spare, 8)}")
-    if unclaimed:
-        notes.append(
-            f"{where} holds extras that were not restored: {', '.join(unclaimed)}. "
-            "Pass each iterator in `extras=`, on as many hosts as saved it."
-        )
-    if notes:
-        warn("\n".join(notes))
 
 
 def _validate_only(only: Iterable[str] | None, rules: Rules) -> frozenset[str] | None:

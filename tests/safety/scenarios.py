@@ -39,6 +39,7 @@ from jax.sharding import Mesh
 from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
 
 import schemagen
+from schemagen.runtime import preemption
 from tests.safety.damage import flip_largest_file, numbered
 from tests.support import states
 from tests.support.project import generate, standard
@@ -263,7 +264,9 @@ def hosts_save_and_fail(root):
                     break
         results["failed write"] = [step, failure, manager.latest_step()]
 
+    preemption._LISTEN_MS = 200  # So that the signal comes after several silent rounds.
     with module.open_manager(root / "preempted", sharded, mesh=mesh(), every=10_000) as manager:
+        time.sleep(1)
         for step in range(7, 7000, 7):
             barrier()
             if (HOST, step) == (1, 35):

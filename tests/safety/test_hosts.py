@@ -119,4 +119,5 @@ def test_a_failed_write_on_one_host_raises_at_the_same_call_on_both(shared):
 def test_sigterm_on_one_host_saves_the_same_step_on_both(shared):
     first, second = (results["preempted"] for results in shared[1])
     assert first == second
-    assert first in ([35, ["35"]], [42, ["42"]])  # Host 0 may have passed step 35 by then.
+    # Host 0 may have passed step 35 by the time that it hears.
+    assert first in ([35, ["35"]], [42, ["42"]])

@@ -1,0 +1,67 @@
+"""What a restore tells its caller."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from etils import epath
+
+from schemagen.core.errors import count, listing, warn
+from schemagen.core.paths import spell
+from schemagen.core.plan import Plan
+from schemagen.core.spec import Role
+
+
+@dataclass(frozen=True)
+class Report:
+    """Every leaf that was not simply loaded, by its path.
+
+    Attributes:
+        initialized: wanted, but given its initial value. Ephemeral leaves are not listed.
+        ignored: stored, but not read.
+        migrated: loaded from another path, or restacked.
+        cast: converted to another dtype.
+    """
+
+    initialized: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    migrated: tuple[str, ...] = ()
+    cast: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Restored:
+    """The result of a restore.
+
+    Attributes:
+        state: the state, of the target's kind.
+        step: the loaded Step leaf's value, else the directory's number, else 0.
+        path: the checkpoint that was read; None if the state was initialised.
+        extras: the stored JSON values, and the iterators that were passed in.
+        report: what was initialised, ignored, migrated or cast.
+    """
+
+    state: Any = field(repr=False)
+    step: int
+    path: epath.Path | None
+    extras: dict[str, Any]
+    report: Report
+
+
+def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
+    """One warning for all that a restore passed over without being told to."""
+    notes = [f"{where} {plan.doubt}"] if plan.doubt else []
+    if absent := [*map(spell, plan.forgiven_absent)]:
+        names = sorted({x.collection for x in plan.request.wanted.leaves if x.role is Role.AUX})
+        lacks = f"{count(len(absent), 'leaf')} of {', '.join(names)}"
+        notes.append(f"{where} lacks {lacks}, left at the initial value:{listing(absent, 8)}")
+    if spare := [*map(spell, plan.forgiven_spare)]:
+        holds = count(len(spare), "leaf")
+        notes.append(f"{where} holds {holds} that the target does not load:{listing(spare, 8)}")
+    if unclaimed:
+        notes.append(
+            f"{where} holds extras that were not restored: {', '.join(unclaimed)}. "
+            "Pass each iterator in `extras=`, on as many hosts as saved it."
+        )
+    if notes:
+        warn("\n".join(notes))
