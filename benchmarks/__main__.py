@@ -17,8 +17,8 @@ FEW, MANY = "1,000 small leaves", "10,000 small leaves"
 ADAM, TRANSFORMER = "Adam, 1 GB", "transformer"
 
 PEERS = {
-    BIG: ("schemagen", "orbax", "compressed", "raw"),
-    TRANSFORMER: ("schemagen", "orbax", "compressed", "raw"),
+    BIG: ("schemagen", "orbax", "function", "compressed", "raw"),
+    TRANSFORMER: ("schemagen", "orbax", "function", "compressed", "raw"),
     FEW: ("schemagen", "orbax"),
     MANY: ("schemagen", "orbax"),
     TENTH: ("schemagen",),
@@ -113,9 +113,9 @@ def report_checkpoints() -> None:
     row('`only=["params"]`, against the full restore', only, full, 0.5)
     for what, large, small in (("bytes", BIG, TENTH), ("leaves", MANY, FEW)):
         for work in ("save", "restore"):
-            for figure, unit in (("seconds", "s"), ("memory", "MiB")):
+            for figure, name, unit in (("seconds", "time", "s"), ("memory", "memory", "MiB")):
                 sizes = (median(state, "schemagen", work, figure) for state in (large, small))
-                row(f"Ten times the {what}: {work}", *sizes, 12, unit)
+                row(f"Ten times the {what}: {work} {name}", *sizes, 12, unit)
 
     print("\n| State | Writer | Save | Restore | Size |\n|---|---|--:|--:|--:|")
     for state in (BIG, TRANSFORMER):

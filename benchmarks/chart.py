@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 LABELS = {
-    "schemagen": "schemagen",
-    "compressed": "schemagen, `compress=True`",
+    "schemagen": "schemagen's manager",
+    "compressed": "schemagen's manager, `compress=True`",
+    "function": "schemagen's `save` function",
     "orbax": "Orbax",
     "raw": "plain write + fsync, read",
 }

@@ -1,6 +1,6 @@
 """One measurement in a fresh process, so that compilation and peak memory count.
 
-python -m benchmarks.worker save|restore|only|idle schemagen|orbax|raw STATE DIRECTORY
+python -m benchmarks.worker save|restore|only|idle PEER STATE DIRECTORY
 """
 
 import gc
@@ -62,6 +62,8 @@ def save(peer: str, make: Make, directory: Path) -> Result:
     state = build(make)
     if peer == "raw":
         return measure(("seconds", lambda: write_raw(state, directory)))
+    if peer == "function":
+        return measure(("seconds", lambda: pretrain.save(directory, state, step=1)))
     manager: Any
     if peer == "orbax":
         manager = ocp.CheckpointManager(directory)

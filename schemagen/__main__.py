@@ -1,3 +1,3 @@
-from schemagen.cli import main
+from schemagen.cli import run_as_process
 
-raise SystemExit(main())
+run_as_process()

@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from schemagen.core import errors
 
@@ -68,9 +69,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return USAGE
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # The checks make many small objects and no cycles, so collecting them only costs time.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(500_000)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -86,8 +84,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             return USAGE
         is_finding = isinstance(error, errors.SchemaError | errors.DamageError)
         return FINDINGS if is_finding else COULD_NOT_RUN
-    finally:
-        gc.set_threshold(*thresholds)
+
+
+def run_as_process() -> NoReturn:
+    # The checks make many small objects and no cycles, so collecting them only costs time,
+    # while they run and again at exit.
+    gc.set_threshold(500_000)
+    code = main()
+    gc.freeze()
+    sys.exit(code)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -81,7 +81,8 @@ class Compiled:
         run = hosts.main.each(lambda: Run(directory))
         number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
         tier = PersistentTier(run, self.rules.spec.layout, None, compress)
-        tier.begin(saver.prepare(state, number, extras), Due(True), extras)(hosts.main)
+        pending = saver.prepare(state, number, extras, background=False)
+        tier.begin(pending, Due(True), extras)(hosts.main)
 
     def restore(
         self,

@@ -102,7 +102,9 @@ class Manager:
         if any(due):
             self.wait()
             self._unused_target = None
-            pending = self._saver.prepare(state, step, extras, self._tier.shardings)
+            pending = self._saver.prepare(
+                state, step, extras, self._tier.shardings, background=True
+            )
             self._background.start(self._tier.begin(pending, due, extras))
             self._last = (step, due.persistent)
         if preempting:

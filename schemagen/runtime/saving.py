@@ -42,7 +42,7 @@ class Share(NamedTuple):
 
 @dataclass
 class Pending:
-    """A save that no longer depends on the live state."""
+    """A save that is checked and ready to be written."""
 
     step: int
     snapshot: Snapshot
@@ -99,6 +99,8 @@ class Saver:
         step: int,
         given_extras: extras.Extras | None,
         shardings: Mapping[Path, Any] | None = None,
+        *,
+        background: bool,
     ) -> Pending:
         """With `shardings`, arrays move there first."""
         survey, arrays = hosts.main.each(lambda: self._check(state))
@@ -116,7 +118,8 @@ class Saver:
             if new := {n: arrays[n] for n, path in frozen.items() if path not in self._frozen}:
                 self._frozen |= {frozen[n]: sums for n, sums in checksum_in_place(new).items()}
             sums = {n: self._frozen[path] for n, path in frozen.items()}
-            return Pending(step, Snapshot(survey, placed), sums, extras.capture(given_extras))
+            snapshot = Snapshot(survey, placed, background=background)
+            return Pending(step, snapshot, sums, extras.capture(given_extras))
 
         return hosts.main.each(take)
 

@@ -13,7 +13,7 @@ from schemagen.core.inventory import Leaf
 from schemagen.runtime import checksums, trees, values
 from schemagen.runtime.arrays import map_ahead
 from schemagen.runtime.rules import Survey
-from schemagen.runtime.values import Array, Pieces
+from schemagen.runtime.values import Array, Pieces, Region
 
 _THREADS = min(os.cpu_count() or 1, 16)
 _WORTH_A_THREAD = 1 << 20
@@ -31,30 +31,27 @@ def is_on_accelerator(value: Any) -> bool:
 
 
 class Snapshot:
-    def __init__(self, survey: Survey, state: Sequence[Any]) -> None:
+    def __init__(self, survey: Survey, state: Sequence[Any], *, background: bool) -> None:
+        """Unless it is written in the `background`, it may share the state's memory."""
         self.survey = survey
-        self._held: dict[int, _Held] = {}
-        copies: list[tuple[Array, Array]] = []
         leaves = survey.inventory.leaves
         shards = {n: values.local_shards(state[n]) for n, leaf in enumerate(leaves) if leaf.disk}
         remote = {n for n in shards if is_on_accelerator(state[n])}
         for number in remote:
             for shard in shards[number].values():
                 shard.copy_to_host_async()
-        for number, parts in shards.items():
-            value = state[number]
-            pieces = {region: np.asarray(shard) for region, shard in parts.items()}
-            if number not in remote:
-                # A CPU array may be a view of a NumPy buffer that its owner goes on writing to.
-                pieces = {region: _copy_later(piece, copies) for region, piece in pieces.items()}
-            sharding = None
+        fetched = {n: {r: np.asarray(x) for r, x in parts.items()} for n, parts in shards.items()}
+        if background:
+            # A CPU array may be a view of a NumPy buffer that its owner goes on writing to.
+            _detach([pieces for number, pieces in fetched.items() if number not in remote])
+        self._held: dict[int, _Held] = {}
+        for number, pieces in fetched.items():
+            value, sharding = state[number], None
             if isinstance(value, jax.Array):
                 sharding = trees.replicated(None) if values.is_host_local(value) else value.sharding
             key_dtype = value.dtype if dtypes.is_key(leaves[number].dtype) else None
             kept = value if number in remote and not values.is_host_local(value) else None
             self._held[number] = _Held(pieces, sharding, key_dtype, kept)
-        for _ in map_ahead(lambda pair: np.copyto(*pair), copies, _THREADS) if copies else ():
-            pass
         # Orbax takes arrays on an accelerator itself, and must do so before they are donated.
         self.needs_device = any(held.on_accelerator is not None for held in self._held.values())
 
@@ -86,13 +83,19 @@ class Snapshot:
         return {n: checksums.partial_sums(x.pieces, leaves[n].shape) for n, x in self._held.items()}
 
 
-def _copy_later(piece: Array, copies: list[tuple[Array, Array]]) -> Array:
-    copy = values.empty(piece.shape, piece.dtype)
-    if piece.nbytes < _WORTH_A_THREAD:
-        np.copyto(copy, piece)
-    else:
-        copies.append((copy, piece))
-    return copy
+def _detach(arrays: Sequence[dict[Region, Array]]) -> None:
+    """Replaces each piece with a copy."""
+    places = [(pieces, region) for pieces in arrays for region in pieces]
+    copies = values.empty_like_all([pieces[region] for pieces, region in places])
+    large = []
+    for (pieces, region), copy in zip(places, copies, strict=True):
+        if copy.nbytes < _WORTH_A_THREAD:
+            np.copyto(copy, pieces[region])
+        else:
+            large.append((copy, pieces[region]))
+        pieces[region] = copy
+    for _ in map_ahead(lambda pair: np.copyto(*pair), large, _THREADS) if large else ():
+        pass
 
 
 def checksum_in_place(arrays: Mapping[int, Any]) -> dict[int, checksums.Sums]:

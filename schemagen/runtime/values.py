@@ -1,8 +1,9 @@
 """Single values: their type's name, their bits on the host, and the way back to the device."""
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -77,6 +78,17 @@ def empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT
     return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def empty_like_all(arrays: Sequence[Array]) -> list[Array]:
+    """Cut from one allocation, which gets huge pages and so is much quicker to fill."""
+    sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    buffer = empty((total,), np.dtype(np.uint8))
+    return [
+        buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        for start, array in zip(starts, arrays, strict=True)
+    ]
 
 
 def local_shards(value: Any) -> dict[Region, Any]:

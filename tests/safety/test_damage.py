@@ -187,6 +187,17 @@ def test_the_state_may_change_once_save_returns(
     )
 
 
+def test_the_save_function_lets_go_of_the_memory_that_it_shared(module, tmp_path):
+    weights = np.random.default_rng(0).standard_normal((512, 512), np.float32)
+    model = Bag(donated=nnx.Param(jnp.asarray(weights) * 1), strided=nnx.Variable(weights.T[::2]))
+    expected = {"model": jax.tree.map(np.array, model)}
+    module.save(tmp_path, {"model": model}, step=1)
+    jax.jit(lambda x: x + 1, donate_argnums=0)(model.donated.get_value()).block_until_ready()
+    assert model.donated.get_value().is_deleted()
+    weights[:] = 0
+    assert_same(module.restore(tmp_path, jax.tree.map(np.zeros_like, expected)).state, expected)
+
+
 @given(
     st.data(),
     st.lists(st.integers(1, 6), max_size=3).map(tuple),
