@@ -196,11 +196,13 @@ def _decode_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
         for size in shape:
             valid = valid and type(size) is int and 0 <= size < 2**63
         if valid and (checksum is None or _CHECKSUM.fullmatch(checksum)):
-            path, disk = parse(path), None if disk is None else parse(disk)
-            if len(path) > MAX_DEPTH or len(shape) > MAX_DEPTH or len(disk or ()) > MAX_DEPTH:
+            # Counted before they are parsed, so that a huge path is refused quickly.
+            slashes = max(path.count("/"), (disk or "").count("/"))
+            if slashes >= MAX_DEPTH or len(shape) > MAX_DEPTH:
                 raise ValueError(f"a path or shape is deeper than the limit of {MAX_DEPTH}")
+            path, disk = parse(path), None if disk is None else parse(disk)
             checksum = checksum and int(checksum, 16)
-            role, weak = roles[collection], "weak" in row
+            role, weak = roles[collection], row.get("weak") is True
             return Leaf(path, tuple(shape), dtype, kind, collection, role, disk, checksum, weak)
     except (KeyError, TypeError, AttributeError):
         pass

@@ -72,6 +72,13 @@ def test_both_round_trip():
     assert documents.decode_manifest(manifest_document(), "") == MANIFEST
 
 
+@BOTH
+def test_weak_false_is_not_weak(read, make):
+    document = make()
+    document["leaves"][0]["weak"] = False
+    assert read(document).inventory == INVENTORY
+
+
 @given(st.lists(st.text("a/%2F0\n*", max_size=4), max_size=3).map(tuple))
 def test_a_path_survives_its_spelling(path):
     assert parse(spell(path)) == path
