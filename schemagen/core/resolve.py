@@ -35,7 +35,7 @@ def resolve(request: Request) -> Plan:
     fitting.sort(key=lambda pair: _cost(pair[1]))
     (reading, best), *others = fitting
     for rival_reading, rival in others:
-        if _cost(rival) == _cost(best) and (difference := _first_difference(best, rival)):
+        if difference := _unsettled_difference(best, rival):
             path, mine, theirs = difference
             best.problems.append(
                 Problem(
@@ -75,7 +75,7 @@ def _best_plan(request: Request, histories: list[tuple[Edit, ...]]) -> Plan:
     attempts = (plan(replace(request, edits=history + request.edits)) for history in histories)
     best, *others = sorted(attempts, key=_cost)
     for rival in others:
-        if _cost(rival) == _cost(best) and (difference := _first_difference(best, rival)):
+        if difference := _unsettled_difference(best, rival):
             path, mine, theirs = map(spell, difference)
             best.doubt = (
                 f"has no version of this schema, and fits more than one. {path} was loaded from "
@@ -119,8 +119,10 @@ def _settle(chosen: Path, other: Path, path: Path) -> str:
     return f'For the first, pass edits=[Drop("{spell(other)}"), {rename}]'
 
 
-def _first_difference(first: Plan, second: Plan) -> tuple[Path, Path, Path] | None:
-    """A wanted path, and the two places on disk that the plans would load it from."""
+def _unsettled_difference(first: Plan, second: Plan) -> tuple[Path, Path, Path] | None:
+    """For plans of equal cost: a wanted path, and the two places that they would load it from."""
+    if _cost(first) != _cost(second):
+        return None
     theirs = {load.wanted.path: load.source.leaf.disk for load in second.loads}
     for wanted, source, _ in first.loads:
         mine, other = source.leaf.disk, theirs.get(wanted.path)
