@@ -14,9 +14,9 @@ from schemagen.core.errors import UsageError, count, listing
 from schemagen.core.paths import spell
 from schemagen.core.spec import Role
 from schemagen.runtime import Compiled
-from schemagen.runtime.state import flatten, is_linen
-from schemagen.runtime.target import Target
-from schemagen.runtime.values import is_key
+from schemagen.runtime.arrays.values import is_key
+from schemagen.runtime.state.kinds import flatten, is_linen
+from schemagen.runtime.state.target import Target
 
 __all__ = ["assert_resumes"]
 

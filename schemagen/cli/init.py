@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
 
     collections = list(starter.USUAL)
     if factory:
-        from schemagen.runtime.locking import trace_leaves
+        from schemagen.runtime.tools.lock import trace_leaves
 
         with project.importable(), contextlib.chdir(project.root):
             collections = starter.fit(*trace_leaves(factory))

@@ -60,7 +60,9 @@ def _trace(schema: LoadedSchema) -> str | list[Finding]:
     subject = Subject(schema)
     if unknown := subject.without_ignored(unknown_types(subject)):
         return unknown
-    from schemagen.runtime.locking import trace_lock  # JAX, now that the cheap checks have passed.
+    from schemagen.runtime.tools.lock import (
+        trace_lock,  # JAX, now that the cheap checks have passed.
+    )
 
     try:
         return encode_lock(trace_lock(schema.spec, schema.options.factory or ""))

@@ -40,8 +40,8 @@ def _schema(subject: Subject, with_leaves: bool) -> Iterator[str]:
 
 
 def _checkpoint(directory: str, with_leaves: bool) -> Iterator[str]:
-    from schemagen.runtime.checkpoint import describe, step_of
-    from schemagen.runtime.directory import Run
+    from schemagen.runtime.store.checkpoint import describe, step_of
+    from schemagen.runtime.store.directory import Run
 
     path = step_of(Run(directory).find(None))
     manifest = describe(path).manifest

@@ -31,9 +31,9 @@ from schemagen.core.inventory import Inventory
 from schemagen.core.paths import spell
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
-from schemagen.runtime.checkpoint import describe, step_of
-from schemagen.runtime.directory import Run, is_checkpoint
-from schemagen.runtime.verify import verify
+from schemagen.runtime.store.checkpoint import describe, step_of
+from schemagen.runtime.store.directory import Run, is_checkpoint
+from schemagen.runtime.tools.verify import verify
 
 
 def run(arguments: Namespace) -> int:

@@ -3,9 +3,9 @@
 from schemagen.core.errors import VersionError
 from schemagen.core.spec import ABI, Collection, Role, Spec
 from schemagen.runtime.compiled import Compiled
-from schemagen.runtime.manager import Manager
-from schemagen.runtime.restore import Base
-from schemagen.runtime.results import Report, Restored
+from schemagen.runtime.manager.manager import Manager
+from schemagen.runtime.restore.restore import Base
+from schemagen.runtime.restore.results import Report, Restored
 
 __all__ = [
     "Base",

@@ -10,18 +10,19 @@ from schemagen.core.edits import Edit
 from schemagen.core.errors import StateError, listing
 from schemagen.core.paths import spell
 from schemagen.core.spec import Spec
-from schemagen.runtime import hosts, trees
-from schemagen.runtime.directory import Directory, Run
-from schemagen.runtime.extras import Extras
-from schemagen.runtime.filters import Filter, default_roots
-from schemagen.runtime.memory import from_tree
-from schemagen.runtime.restore import Base, Restore, find
-from schemagen.runtime.results import Restored
-from schemagen.runtime.rules import Rules
-from schemagen.runtime.saving import Saver, as_step
-from schemagen.runtime.state import LinenState, flatten
-from schemagen.runtime.target import Target
-from schemagen.runtime.tiers import Due, PersistentTier
+from schemagen.runtime import hosts
+from schemagen.runtime.manager.tiers import Due, PersistentTier
+from schemagen.runtime.restore.memory import from_tree
+from schemagen.runtime.restore.restore import Base, Restore, find
+from schemagen.runtime.restore.results import Restored
+from schemagen.runtime.save.saver import Saver, as_step
+from schemagen.runtime.state import trees
+from schemagen.runtime.state.extras import Extras
+from schemagen.runtime.state.filters import Filter, default_roots
+from schemagen.runtime.state.kinds import LinenState, flatten
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.state.target import Target
+from schemagen.runtime.store.directory import Directory, Run
 
 State = nnx.State[Any, Any]
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 import schemagen
 from schemagen import Add, Cast, Drop, Rename, Stack, Unstack
-from schemagen.runtime.arrays import DiskReader
+from schemagen.runtime.store.reading import DiskReader
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate
 from tests.support.states import (

@@ -7,7 +7,7 @@ from flax import nnx
 
 import schemagen
 from schemagen import Add, Base, Cast, Rename
-from schemagen.runtime import saving
+from schemagen.runtime.save import saver as saving
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate
 from tests.support.states import (

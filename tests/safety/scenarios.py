@@ -39,7 +39,7 @@ from jax.sharding import Mesh
 from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
 
 import schemagen
-from schemagen.runtime import preemption
+from schemagen.runtime.manager import preemption
 from tests.safety.damage import flip_largest_file, numbered
 from tests.support import states
 from tests.support.project import generate, standard

@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 
 import schemagen
 from schemagen.cli import main
-from schemagen.runtime import checksums, snapshot, values
-from schemagen.runtime.arrays import DiskReader
+from schemagen.runtime.arrays import checksums, values
+from schemagen.runtime.save import snapshot
+from schemagen.runtime.store.reading import DiskReader
 from tests.safety.damage import file_campaign, flip_campaign, flip_largest_file, numbered
 from tests.support.project import generate, run
 from tests.support.states import Bag, assert_same, files, make_state, trained

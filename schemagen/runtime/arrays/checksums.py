@@ -13,7 +13,7 @@ import numpy as np
 
 from schemagen.core import dtypes
 from schemagen.core.dtypes import Shape
-from schemagen.runtime.values import Array, Pieces, Region
+from schemagen.runtime.arrays.values import Array, Pieces, Region
 
 Sums = dict[Region, int]
 

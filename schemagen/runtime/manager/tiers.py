@@ -8,10 +8,12 @@ from etils import epath
 from schemagen.core.documents import Json
 from schemagen.core.layouts import AUX_KEY, item_name
 from schemagen.core.paths import Path
-from schemagen.runtime import extras, hosts, storage
-from schemagen.runtime.directory import Run
-from schemagen.runtime.restore import Copy
-from schemagen.runtime.saving import Pending, Share
+from schemagen.runtime import hosts
+from schemagen.runtime.restore.restore import Copy
+from schemagen.runtime.save.saver import Pending, Share
+from schemagen.runtime.state import extras
+from schemagen.runtime.store import storage
+from schemagen.runtime.store.directory import Run
 
 Job = Callable[[hosts.Channel], None]  # The rest of a save, for any thread.
 

@@ -16,14 +16,16 @@ from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_
 
 from schemagen.core.errors import StepError, UsageError, listing, warn
 from schemagen.core.paths import Path, spell
-from schemagen.runtime import extras, hosts, storage, trees
-from schemagen.runtime.directory import Directory, Run
-from schemagen.runtime.replicas import replicas
-from schemagen.runtime.restore import Copy
-from schemagen.runtime.rules import Rules
-from schemagen.runtime.saving import Pending
-from schemagen.runtime.target import Target
-from schemagen.runtime.tiers import Due, Job, PersistentTier, Stock
+from schemagen.runtime import hosts
+from schemagen.runtime.manager.tiers import Due, Job, PersistentTier, Stock
+from schemagen.runtime.restore.broadcast import replicas
+from schemagen.runtime.restore.restore import Copy
+from schemagen.runtime.save.saver import Pending
+from schemagen.runtime.state import extras, trees
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.state.target import Target
+from schemagen.runtime.store import storage
+from schemagen.runtime.store.directory import Directory, Run
 
 
 def with_local_tier(

@@ -14,7 +14,7 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, is_index, spell, starts_with
 from schemagen.core.routing import Router
 from schemagen.core.spec import Role, Spec
-from schemagen.runtime.state import NnxState, child, to_path
+from schemagen.runtime.state.kinds import NnxState, child, to_path
 
 _OPTIMIZER = (Role.OPT_STATE, Role.STEP)
 

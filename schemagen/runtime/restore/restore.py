@@ -21,16 +21,18 @@ from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Plan, Request
 from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
-from schemagen.runtime import checksums, hosts, snapshot
-from schemagen.runtime.arrays import DiskReader, damage_error, find_damage
-from schemagen.runtime.checkpoint import Checkpoint, describe, step_of
-from schemagen.runtime.directory import Directory, Run, step_number
-from schemagen.runtime.extras import Extras, Resumption, validate
-from schemagen.runtime.loading import make_tasks, read_pieces
-from schemagen.runtime.replicas import Replica, broadcast
-from schemagen.runtime.results import Report, Restored, warn_of_gaps
-from schemagen.runtime.rules import Rules
-from schemagen.runtime.target import Target
+from schemagen.runtime import hosts
+from schemagen.runtime.arrays import checksums
+from schemagen.runtime.restore.broadcast import Replica, broadcast
+from schemagen.runtime.restore.loading import make_tasks, read_pieces
+from schemagen.runtime.restore.results import Report, Restored, warn_of_gaps
+from schemagen.runtime.save import snapshot
+from schemagen.runtime.state.extras import Extras, Resumption, validate
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.state.target import Target
+from schemagen.runtime.store.checkpoint import Checkpoint, describe, step_of
+from schemagen.runtime.store.directory import Directory, Run, step_number
+from schemagen.runtime.store.reading import DiskReader, damage_error, find_damage
 
 
 @dataclass(frozen=True)

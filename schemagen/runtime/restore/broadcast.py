@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from schemagen.core.dtypes import Shape
-from schemagen.runtime import values
-from schemagen.runtime.loading import Task
-from schemagen.runtime.values import Array, Pieces
+from schemagen.runtime.arrays import values
+from schemagen.runtime.arrays.values import Array, Pieces
+from schemagen.runtime.restore.loading import Task
 
 _BATCH_BYTES = 1 << 30
 

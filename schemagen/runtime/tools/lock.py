@@ -13,9 +13,9 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.layouts import layout_obstacle
 from schemagen.core.spec import Spec
 from schemagen.core.vartypes import NNX_LINEAGE, Lineage
-from schemagen.runtime.rules import Rules
-from schemagen.runtime.state import Flat
-from schemagen.runtime.target import Target
+from schemagen.runtime.state.kinds import Flat
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.state.target import Target
 
 
 def _trace(factory_name: str) -> Flat:

@@ -17,7 +17,7 @@ from schemagen.core.documents import MANIFEST_FORMAT, MAX_BYTES, Json, parse_jso
 from schemagen.core.errors import DamageError, SchemagenError, StorageError, summarize
 from schemagen.core.inventory import Leaf
 from schemagen.core.layouts import array_name
-from schemagen.runtime.state import to_path
+from schemagen.runtime.state.kinds import to_path
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
 TREE_METADATA = "_METADATA"

@@ -22,9 +22,10 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.layouts import array_name
 from schemagen.core.paths import Path, spell
 from schemagen.core.sources import Source
-from schemagen.runtime import checksums, storage, values
-from schemagen.runtime.checkpoint import Checkpoint
-from schemagen.runtime.values import Array, Region
+from schemagen.runtime.arrays import checksums, values
+from schemagen.runtime.arrays.values import Array, Region
+from schemagen.runtime.store import storage
+from schemagen.runtime.store.checkpoint import Checkpoint
 
 T = TypeVar("T")
 R = TypeVar("R")

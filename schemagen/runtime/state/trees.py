@@ -12,10 +12,11 @@ from schemagen.core.errors import StateError, listing
 from schemagen.core.inventory import AS_IS, Leaf
 from schemagen.core.paths import spell
 from schemagen.core.spec import Role
-from schemagen.runtime import skeletons, values
-from schemagen.runtime.rules import Survey
-from schemagen.runtime.state import Flat, Slot
-from schemagen.runtime.target import Target, on_host
+from schemagen.runtime.arrays import values
+from schemagen.runtime.state import skeletons
+from schemagen.runtime.state.kinds import Flat, Slot
+from schemagen.runtime.state.survey import Survey
+from schemagen.runtime.state.target import Target, on_host
 
 
 def disk_dtype(leaf: Leaf, layout: str) -> str | None:

@@ -7,9 +7,9 @@ from etils import epath
 
 from schemagen.core.errors import DamageError
 from schemagen.core.inventory import Leaf
-from schemagen.runtime.arrays import DiskReader, find_damage, map_ahead
-from schemagen.runtime.checkpoint import Checkpoint
-from schemagen.runtime.values import Region
+from schemagen.runtime.arrays.values import Region
+from schemagen.runtime.store.checkpoint import Checkpoint
+from schemagen.runtime.store.reading import DiskReader, find_damage, map_ahead
 
 
 def verify(path: epath.Path, checkpoint: Checkpoint, progress: Callable[[int], None]) -> list[str]:

@@ -18,9 +18,9 @@ from schemagen.core.recognise import as_linen_state
 from schemagen.core.routing import Router
 from schemagen.core.spec import Collection, Role, Spec
 from schemagen.core.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, class_name
-from schemagen.runtime import skeletons
-from schemagen.runtime.state import Flat, LinenState, Slot
-from schemagen.runtime.values import OPAQUE, describe
+from schemagen.runtime.arrays.values import OPAQUE, describe
+from schemagen.runtime.state import skeletons
+from schemagen.runtime.state.kinds import Flat, LinenState, Slot
 
 
 @dataclass(frozen=True)

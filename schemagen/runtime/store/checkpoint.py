@@ -9,9 +9,9 @@ from schemagen.core.errors import DamageError, warn
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.layouts import AUX_KEY
 from schemagen.core.paths import Path, is_index
-from schemagen.runtime import storage
-from schemagen.runtime.directory import is_tree
-from schemagen.runtime.storage import COMMIT_MARKER, OUR_KEY, STEP_METADATA, TreeFormat
+from schemagen.runtime.store import storage
+from schemagen.runtime.store.directory import is_tree
+from schemagen.runtime.store.storage import COMMIT_MARKER, OUR_KEY, STEP_METADATA, TreeFormat
 
 # What schemagen, MaxText and Orbax's managers call the item that holds the state.
 MAIN_ITEMS = ("state", "items", "default")

@@ -22,8 +22,13 @@ from schemagen.core.errors import (
     warn,
 )
 from schemagen.core.paths import is_index
-from schemagen.runtime import storage
-from schemagen.runtime.storage import COMMIT_MARKER, STAGING_SUFFIX, STEP_METADATA, TREE_METADATA
+from schemagen.runtime.store import storage
+from schemagen.runtime.store.storage import (
+    COMMIT_MARKER,
+    STAGING_SUFFIX,
+    STEP_METADATA,
+    TREE_METADATA,
+)
 
 Directory = str | os.PathLike[str]
 

@@ -10,10 +10,11 @@ from jax.sharding import Mesh, Sharding
 
 from schemagen.core import dtypes
 from schemagen.core.inventory import Leaf
-from schemagen.runtime import checksums, trees, values
-from schemagen.runtime.arrays import map_ahead
-from schemagen.runtime.rules import Survey
-from schemagen.runtime.values import Array, Pieces, Region
+from schemagen.runtime.arrays import checksums, values
+from schemagen.runtime.arrays.values import Array, Pieces, Region
+from schemagen.runtime.state import trees
+from schemagen.runtime.state.survey import Survey
+from schemagen.runtime.store.reading import map_ahead
 
 _THREADS = min(os.cpu_count() or 1, 16)
 _WORTH_A_THREAD = 1 << 20

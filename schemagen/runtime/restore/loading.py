@@ -12,11 +12,11 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Load
 from schemagen.core.sources import Source
-from schemagen.runtime import values
-from schemagen.runtime.arrays import Reader, map_ahead, read_source
-from schemagen.runtime.state import Slot
-from schemagen.runtime.target import Target, on_host
-from schemagen.runtime.values import Array, Pieces, Region
+from schemagen.runtime.arrays import values
+from schemagen.runtime.arrays.values import Array, Pieces, Region
+from schemagen.runtime.state.kinds import Slot
+from schemagen.runtime.state.target import Target, on_host
+from schemagen.runtime.store.reading import Reader, map_ahead, read_source
 
 # Small leaves are handed to a thread in batches of about this size.
 _BATCH_BYTES, _BATCH_LEAVES = 1 << 20, 32

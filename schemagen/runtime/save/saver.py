@@ -15,10 +15,12 @@ from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
-from schemagen.runtime import checksums, extras, hosts, trees, values
-from schemagen.runtime.rules import Rules, Survey
-from schemagen.runtime.snapshot import Snapshot, checksum_in_place
-from schemagen.runtime.state import flatten
+from schemagen.runtime import hosts
+from schemagen.runtime.arrays import checksums, values
+from schemagen.runtime.save.snapshot import Snapshot, checksum_in_place
+from schemagen.runtime.state import extras, trees
+from schemagen.runtime.state.kinds import flatten
+from schemagen.runtime.state.survey import Rules, Survey
 
 _MAX_STEP = 10**18
 

@@ -10,10 +10,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from schemagen.core.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
 from schemagen.core.paths import spell
-from schemagen.runtime import values
-from schemagen.runtime.rules import Rules, Survey
-from schemagen.runtime.state import Flat, Slot, flatten, is_state
-from schemagen.runtime.tracing import Traced
+from schemagen.runtime.arrays import values
+from schemagen.runtime.state.kinds import Flat, Slot, flatten, is_state
+from schemagen.runtime.state.survey import Rules, Survey
+from schemagen.runtime.state.tracing import Traced
 
 
 class Target:

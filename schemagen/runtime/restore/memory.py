@@ -9,13 +9,13 @@ from jax.sharding import Mesh, NamedSharding
 from schemagen.core import dtypes
 from schemagen.core.errors import StateError
 from schemagen.core.inventory import Inventory, Leaf
-from schemagen.runtime import values
-from schemagen.runtime.loading import Task, make_tasks, read_pieces
-from schemagen.runtime.restore import Restore, refuse_overflows
-from schemagen.runtime.results import warn_of_gaps
-from schemagen.runtime.rules import Rules
-from schemagen.runtime.state import to_path
-from schemagen.runtime.target import Target, on_host
+from schemagen.runtime.arrays import values
+from schemagen.runtime.restore.loading import Task, make_tasks, read_pieces
+from schemagen.runtime.restore.restore import Restore, refuse_overflows
+from schemagen.runtime.restore.results import warn_of_gaps
+from schemagen.runtime.state.kinds import to_path
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.state.target import Target, on_host
 
 
 class _TreeReader:

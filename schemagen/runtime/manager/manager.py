@@ -10,16 +10,16 @@ from jax.sharding import Mesh
 from schemagen.core.edits import Edit
 from schemagen.core.errors import DamageError, UsageError, listing, warn
 from schemagen.runtime import hosts
-from schemagen.runtime.background import Background
-from schemagen.runtime.directory import Directory, Run
-from schemagen.runtime.extras import Extras
-from schemagen.runtime.preemption import Watch
-from schemagen.runtime.restore import Base, Copy, DamagedBaseError, Restore
-from schemagen.runtime.results import Restored
-from schemagen.runtime.rules import Rules
-from schemagen.runtime.saving import Saver, as_step
-from schemagen.runtime.target import Target
-from schemagen.runtime.tiers import Due, PersistentTier
+from schemagen.runtime.manager.background import Background
+from schemagen.runtime.manager.preemption import Watch
+from schemagen.runtime.manager.tiers import Due, PersistentTier
+from schemagen.runtime.restore.restore import Base, Copy, DamagedBaseError, Restore
+from schemagen.runtime.restore.results import Restored
+from schemagen.runtime.save.saver import Saver, as_step
+from schemagen.runtime.state.extras import Extras
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.state.target import Target
+from schemagen.runtime.store.directory import Directory, Run
 
 
 class Manager:
@@ -53,7 +53,7 @@ class Manager:
         self._tier = PersistentTier(run, rules.spec.layout, keep, compress)
         if local_directory is not None:
             # Slow to import, and few runs need it.
-            from schemagen.runtime.emergency import with_local_tier
+            from schemagen.runtime.manager.emergency import with_local_tier
 
             self._tier = with_local_tier(self._tier, local_directory, opened, rules)
         self._rules = rules

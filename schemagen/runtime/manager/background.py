@@ -6,7 +6,7 @@ import sys
 import threading
 
 from schemagen.runtime import hosts
-from schemagen.runtime.tiers import Job
+from schemagen.runtime.manager.tiers import Job
 
 _unsettled: set["Background"] = set()
 

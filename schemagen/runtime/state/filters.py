@@ -5,7 +5,7 @@ from typing import Any
 
 from schemagen.core.paths import Path, parse_pattern
 from schemagen.core.spec import MODEL, Spec
-from schemagen.runtime.rules import Rules
+from schemagen.runtime.state.survey import Rules
 
 
 @dataclass(frozen=True)

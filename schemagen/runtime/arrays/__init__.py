@@ -1,0 +1,1 @@
+"""Single arrays: their regions, encodings, checksums and placement."""

@@ -1,0 +1,1 @@
+"""When to save and what to keep, preemption, and the tiers."""

@@ -1,0 +1,1 @@
+"""A restore: target, plan, read, place."""

@@ -1,0 +1,1 @@
+"""A save: survey, snapshot, write, commit."""

@@ -1,0 +1,1 @@
+"""Live states: their kinds, what a schema makes of them, targets, filters and extras."""
