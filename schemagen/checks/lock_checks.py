@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from schemagen.checks.findings import Finding
 from schemagen.checks.subject import Subject
 from schemagen.core.inventory import Leaf, step_faults
-from schemagen.core.layouts import collisions
+from schemagen.core.layouts.base import collisions
 from schemagen.core.moments import moment_trees
 from schemagen.core.paths import covers, spell
 from schemagen.core.spec import Role

@@ -7,8 +7,8 @@ from schemagen.checks.findings import Finding
 from schemagen.checks.rules import RULES
 from schemagen.checks.subject import Subject
 from schemagen.compiler.typenames import why_unknown
+from schemagen.core import layouts
 from schemagen.core.errors import did_you_mean
-from schemagen.core.layouts import layout_obstacle
 from schemagen.core.paths import covers, overlap
 from schemagen.core.routing import Selector
 from schemagen.core.spec import MODEL, Role, describe_selector
@@ -102,7 +102,7 @@ def optimizer_without_step(subject: Subject) -> Iterator[Finding]:
 
 
 def layout_cannot_hold(subject: Subject) -> Iterator[Finding]:
-    if obstacle := layout_obstacle(subject.spec):
+    if obstacle := layouts.named(subject.spec.layout).obstacle(subject.spec):
         yield subject.at("options", "layout-cannot-hold", obstacle)
 
 

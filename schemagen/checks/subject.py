@@ -7,9 +7,10 @@ from schemagen.checks.findings import Finding
 from schemagen.checks.rules import UNIGNORABLE
 from schemagen.compiler.load import InvalidSchemaError, LoadedSchema, load_schema
 from schemagen.compiler.project import Project
+from schemagen.core import layouts
 from schemagen.core.documents import MAX_BYTES, Lock, decode_lock, history_of
 from schemagen.core.errors import DamageError
-from schemagen.core.inventory import AS_IS, Leaf
+from schemagen.core.inventory import Leaf
 from schemagen.core.paths import spell
 from schemagen.core.routing import Router
 from schemagen.core.vartypes import NNX_LINEAGE
@@ -41,7 +42,9 @@ class Subject:
     @property
     def is_routed(self) -> bool:
         """A Linen TrainState is stored whole, whatever the selectors say."""
-        return self.lock is not None and self.lock.inventory.layout != AS_IS and not self.new_types
+        if self.lock is None or self.new_types:
+            return False
+        return not layouts.named(self.lock.inventory.layout).own_tree
 
     @functools.cached_property
     def leaves(self) -> Sequence[Leaf]:
@@ -69,7 +72,8 @@ class Subject:
             return f"the lock traces {self.lock.factory}, but the factory is now {factory}"
         if self.new_types:
             return f"the lock does not know the type {self.new_types[0]}"
-        if locked.layout not in (AS_IS, self.spec.layout) or locked.schema != self.spec.name:
+        layout_fits = layouts.named(locked.layout).own_tree or locked.layout == self.spec.layout
+        if not layout_fits or locked.schema != self.spec.name:
             return f"the lock is for schema {locked.schema} with layout {locked.layout}"
         for old, new in zip(locked.leaves, self.leaves, strict=True):
             if old is not new:

@@ -10,9 +10,6 @@ from schemagen.core.paths import Path, spell
 from schemagen.core.spec import Role
 from schemagen.core.vartypes import ARRAY
 
-# The `layout` of a Linen TrainState, which is stored as it is.
-AS_IS = "as-is"
-
 
 class Leaf(NamedTuple):
     path: Path
@@ -29,6 +26,10 @@ class Leaf(NamedTuple):
     @property
     def form(self) -> str:
         return dtypes.describe(self.shape, self.dtype)
+
+    @property
+    def is_written(self) -> bool:
+        return self.role is not None and self.role.saved and 0 not in self.shape  # Orbax refuses 0.
 
     @property
     def byte_size(self) -> int:

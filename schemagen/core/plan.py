@@ -50,22 +50,35 @@ class Request:
     wanted: Inventory
     edits: tuple[Edit, ...] = ()
     only: Set[str] | None = None  # The collections to read.
-    partial: bool = False  # Whether the checkpoint may hold more than is wanted, as a base does.
+    part: Set[Path] | None = None  # All that is wanted of a base, which may hold more.
+    has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
+
+    def asks_for(self, leaf: Leaf) -> bool:
+        if self.part is not None:
+            return leaf.path in self.part
+        return self.only is None or leaf.collection in self.only
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
+    """Only `plan` fills these lists."""
+
     request: Request
     sources: dict[Path, Source]  # The stored leaves, at their paths after the edits.
     loads: list[Load] = field(default_factory=list)
-    frozen: dict[Path, int | None] = field(default_factory=dict)  # With the checksum to match.
+    frozen: dict[Path, Leaf | None] = field(default_factory=dict)  # With the leaf to match.
     initialized: list[Path] = field(default_factory=list)
-    ignored: list[Path] = field(default_factory=list)
-    # The part of those two that nobody asked for, which a foreign checkpoint is forgiven.
+    # What nobody asked for, which a foreign checkpoint is forgiven.
     forgiven_absent: list[Path] = field(default_factory=list)
     forgiven_spare: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     doubt: str | None = None  # A guess that the user should hear of.
+
+    @property
+    def ignored(self) -> list[Path]:
+        read = {leaf.path for load in self.loads for leaf in load.source.stored()}
+        read |= {leaf.path for leaf in self.frozen.values() if leaf}
+        return [leaf.path for leaf in self.request.stored.leaves if leaf.path not in read]
 
     @property
     def migrated(self) -> list[Path]:
@@ -85,30 +98,35 @@ def plan(request: Request) -> Plan:
     result = Plan(request, migrated.sources)
 
     # A target for `only` may lack the very collection that an Add is about.
-    idle = [e for e in migrated.idle if request.only is None or not _adds_elsewhere(e, request)]
+    whole = request.only is None and request.part is None
+    idle = [edit for edit in migrated.idle if whole or not _adds_elsewhere(edit, request)]
     explained = [
         explain_idle(edit, (x.path for x in stored), (x.path for x in wanted))
         for edit in idle[:_MAX_EXPLAINED_EDITS]
     ]
     explained += [f"{edit} matches nothing" for edit in idle[_MAX_EXPLAINED_EDITS:]]
-    result.problems += [Problem(Fault.EDIT, None, text) for text in explained + migrated.errors]
+    result.problems.extend(Problem(Fault.EDIT, None, text) for text in explained + migrated.errors)
 
     for leaf in wanted:
-        if request.only is not None and leaf.collection not in request.only:
-            result.initialized.append(leaf.path)
-        else:
+        if request.asks_for(leaf):
             _plan_wanted(result, leaf, leaf.path in migrated.added)
+        else:
+            _leave_unloaded(result, leaf)
 
     targets = {leaf.path: leaf for leaf in request.wanted.leaves}
     for path, source in migrated.sources.items():
         target = targets.get(path)
         if target is None or target.role is Role.EPHEMERAL:
             _plan_unwanted(result, path, source, target)
-
-    read = {leaf.path for load in result.loads for leaf in load.source.stored()}
-    read |= {migrated.sources[path].leaf.path for path in result.frozen if path in migrated.sources}
-    result.ignored = [leaf.path for leaf in stored if leaf.path not in read]
     return result
+
+
+def _leave_unloaded(result: Plan, leaf: Leaf) -> None:
+    if leaf.role is Role.FROZEN and result.request.has_base:
+        source = result.sources.get(leaf.path)
+        result.frozen[leaf.path] = source.leaf if source and not source.parts else None
+    else:
+        result.initialized.append(leaf.path)
 
 
 def _adds_elsewhere(edit: Edit, request: Request) -> bool:
@@ -122,10 +140,10 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
     source = result.sources.get(leaf.path)
     if source is None:
         if added:
-            result.initialized.append(leaf.path)
+            _leave_unloaded(result, leaf)
         elif foreign and 0 in leaf.shape:  # Orbax cannot have stored it.
             result.loads.append(Load(leaf, Source(leaf._replace(disk=None), leaf.shape)))
-        elif foreign and leaf.role is Role.FROZEN and not result.request.partial:
+        elif foreign and leaf.role is Role.FROZEN and result.request.part is None:
             result.frozen[leaf.path] = None
         elif foreign and leaf.role is Role.AUX:
             result.initialized.append(leaf.path)
@@ -136,9 +154,9 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
 
     dtype = source.leaf.dtype
     has_values = source.leaf.role is not Role.FROZEN or foreign
-    if not has_values and (leaf.role is not Role.FROZEN or result.request.partial):
+    if not has_values and (leaf.role is not Role.FROZEN or result.request.part is not None):
         if added:
-            result.initialized.append(leaf.path)
+            _leave_unloaded(result, leaf)
         else:
             detail = "it was Frozen, so only its checksum is stored"
             result.problems.append(Problem(Fault.ADDED, leaf.path, detail))
@@ -165,12 +183,12 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
         detail = "the checksum of a Frozen leaf cannot be restacked; Drop and Add it"
         result.problems.append(Problem(Fault.EDIT, leaf.path, detail))
     else:
-        result.frozen[leaf.path] = source.leaf.checksum
+        result.frozen[leaf.path] = source.leaf
 
 
 def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | None) -> None:
     request = result.request
-    if request.partial or not _is_requested(request, path, source.leaf, ephemeral):
+    if request.part is not None or not _is_requested(request, path, source.leaf, ephemeral):
         return
     if request.stored.schema is None and (ephemeral or source.leaf.spare):
         result.forgiven_spare.append(path)

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from schemagen.core import dtypes
-from schemagen.core.inventory import AS_IS, Inventory, Leaf
-from schemagen.core.layouts import AUX_KEY, Roots, find_roots
+from schemagen.core import dtypes, layouts
+from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.layouts.base import AUX_KEY, Roots, find_roots
 from schemagen.core.moments import mirror
 from schemagen.core.paths import Path, covers, is_index, starts_with
 from schemagen.core.pathtree import PathTree
@@ -55,7 +55,7 @@ def as_linen_state(tree: Sequence[Leaf], spec: Spec) -> Inventory:
         role = leaf.role or Role.AUX
         name = next((c.name for c in spec.with_role(role)), role.name.lower())
         routed.append(leaf._replace(collection=name, role=role, spare=False))
-    return Inventory(tuple(routed), spec.name, spec.version, AS_IS)
+    return Inventory(tuple(routed), spec.name, spec.version, layouts.AS_IS.name)
 
 
 def _own_layout(tree: Sequence[Leaf], context: _Context) -> _Recognised:

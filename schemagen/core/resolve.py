@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from schemagen.core import layouts
 from schemagen.core.edits import Edit, Rename
 from schemagen.core.errors import SchemaError, VersionError
-from schemagen.core.inventory import AS_IS
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Fault, Plan, Problem, Request, plan
 from schemagen.core.recognise import Reading, readings
@@ -16,7 +16,8 @@ def resolve(request: Request) -> Plan:
     """Plans a restore. The schema's migrations run before the request's own edits."""
     stored = request.stored
     histories = list(_histories(request))
-    if stored.schema is not None and (stored.layout != AS_IS or request.wanted.layout == AS_IS):
+    theirs, ours = layouts.named(stored.layout), layouts.named(request.wanted.layout)
+    if stored.schema is not None and (ours.own_tree or not theirs.own_tree):
         return _best_plan(request, histories)
 
     tree = [leaf._replace(path=leaf.disk, role=None) for leaf in stored.leaves if leaf.disk]
@@ -24,7 +25,7 @@ def resolve(request: Request) -> Plan:
     failing = []
     for reading in readings(tree, request.wanted, request.spec):
         attempt = _best_plan(replace(request, stored=reading.inventory), histories)
-        _flag_contested(attempt, reading)
+        attempt = _with_contests(attempt, reading)
         if attempt.problems:
             failing.append(attempt)
         else:
@@ -37,15 +38,11 @@ def resolve(request: Request) -> Plan:
     for rival_reading, rival in others:
         if difference := _unsettled_difference(best, rival):
             path, mine, theirs = difference
-            best.problems.append(
-                Problem(
-                    Fault.AMBIGUOUS,
-                    path,
-                    f"it is {spell(mine)} as {reading.form}, and {spell(theirs)} as "
-                    f"{rival_reading.form}. {_settle(mine, theirs, path)}",
-                )
+            detail = (
+                f"it is {spell(mine)} as {reading.form}, and {spell(theirs)} as "
+                f"{rival_reading.form}. {_settle(mine, theirs, path)}"
             )
-            break
+            return replace(best, problems=[Problem(Fault.AMBIGUOUS, path, detail)])
     return best
 
 
@@ -77,11 +74,11 @@ def _best_plan(request: Request, histories: list[tuple[Edit, ...]]) -> Plan:
     for rival in others:
         if difference := _unsettled_difference(best, rival):
             path, mine, theirs = map(spell, difference)
-            best.doubt = (
+            doubt = (
                 f"has no version of this schema, and fits more than one. {path} was loaded from "
                 f"{mine}; under other migrations it would be {theirs}. If so, pass those edits."
             )
-            break
+            return replace(best, doubt=doubt)
     return best
 
 
@@ -89,11 +86,12 @@ def _cost(attempt: Plan) -> tuple[int, int, int]:
     """Of plans that can be carried out, the one that loads the most costs the least."""
     astray = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
     unloaded = len(attempt.initialized) + len(attempt.forgiven_spare)
+    unloaded += sum(stored is None for stored in attempt.frozen.values())
     # A leaf that was found but differs says more about the reading than one that was not.
     return bool(attempt.problems), len(attempt.problems) + 2 * len(astray), unloaded
 
 
-def _flag_contested(attempt: Plan, reading: Reading) -> None:
+def _with_contests(attempt: Plan, reading: Reading) -> Plan:
     """Where two stored leaves claim one path, says so instead of listing three strays."""
     rivals = defaultdict(list)
     for disk, path in reading.contested.items():
@@ -102,12 +100,13 @@ def _flag_contested(attempt: Plan, reading: Reading) -> None:
         p: disks for p, disks in rivals.items() if any(d in attempt.sources for d in disks)
     }
     strays = {*unsettled, *(disk for disks in unsettled.values() for disk in disks)}
-    attempt.problems = [problem for problem in attempt.problems if problem.path not in strays]
+    problems = [problem for problem in attempt.problems if problem.path not in strays]
     for path, (first, second, *_) in unsettled.items():
         detail = (
             f"both {spell(first)} and {spell(second)} could be it. {_settle(first, second, path)}"
         )
-        attempt.problems.append(Problem(Fault.AMBIGUOUS, path, detail))
+        problems.append(Problem(Fault.AMBIGUOUS, path, detail))
+    return replace(attempt, problems=problems)
 
 
 def _settle(chosen: Path, other: Path, path: Path) -> str:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
+from schemagen.core import layouts
 from schemagen.core.documents import Json
-from schemagen.core.layouts import AUX_KEY, item_name
+from schemagen.core.layouts.base import AUX_KEY
 from schemagen.core.paths import Path
 from schemagen.runtime import hosts
 from schemagen.runtime.restore.restore import Copy
@@ -36,7 +37,7 @@ class PersistentTier:
 
     def __init__(self, run: Run, layout: str, keep: int | None, compress: bool | None) -> None:
         self.run, self.keep = run, keep
-        self._layout = layout
+        self._layout = layouts.named(layout)
         # Zstd saves about a tenth of the bytes and doubles the time, unless a network is the limit.
         self._compress = storage.is_remote(run.path) if compress is None else compress
 
@@ -110,8 +111,8 @@ class PersistentTier:
         return job
 
     def _items(self, tree: Any, step: epath.Path) -> dict[epath.Path, Any]:
-        main = step / item_name(self._layout)
-        if self._layout == "linen" and isinstance(tree, dict) and AUX_KEY in tree and len(tree) > 1:
+        main = step / self._layout.item
+        if self._layout.aux_item and isinstance(tree, dict) and AUX_KEY in tree and len(tree) > 1:
             return {step / AUX_KEY: tree.pop(AUX_KEY), main: tree}
         return {main: tree}
 

@@ -1,7 +1,7 @@
 """Restores one copy of one step: describe, plan, read, check, and only then touch the target."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -89,11 +89,10 @@ class Restore:
 
     def plan(self, stored: Inventory, where: str) -> Plan:
         """Raises unless the plan can be carried out."""
-        plan = resolve(Request(self.rules.spec, stored, self.wanted, self.edits, self.only))
+        request = Request(self.rules.spec, stored, self.wanted, self.edits, self.only)
+        plan = resolve(replace(request, has_base=self.base is not None))
         if plan.problems:
             raise mismatch_error(plan, where)
-        if self.base is not None:
-            _take_frozen_from_base(plan)
         filled = {load.wanted.path for load in plan.loads}
         self.target.require_values(self._others(filled | set(plan.frozen if self.base else ())))
         return plan
@@ -177,22 +176,20 @@ class Restore:
     def _read_base(self, base: Base, chosen: set[Path]) -> dict[int, Any]:
         copy = find(base.directory, base.step)
         checkpoint = _describe(copy)
-        names = {leaf.collection for leaf in self.wanted.leaves if leaf.path in chosen}
         edits = _validate_edits(base.edits)
-        request = Request(self.rules.spec, checkpoint.inventory, self.wanted, edits, names, True)
+        request = Request(self.rules.spec, checkpoint.inventory, self.wanted, edits, part=chosen)
 
         def plan_base() -> Plan:
             plan = resolve(request)
             if plan.problems:
                 raise mismatch_error(plan, f"The base {copy.path}")
-            plan.loads = [load for load in plan.loads if load.wanted.path in chosen]
             return plan
 
         return self._load(copy, checkpoint, hosts.main.each(plan_base))
 
     def _frozen(self, plan: Plan, copy: Copy) -> dict[int, Any]:
         """The Frozen leaves, from the base or else the target, held against their checksums."""
-        expected = plan.frozen
+        expected = {path: stored and stored.checksum for path, stored in plan.frozen.items()}
         leaves = {n: x for n, x in enumerate(self.wanted.leaves) if x.path in expected}
         if self.base is None and (absent := [spell(p) for p in expected if expected[p] is None]):
             message = f"{copy.path} lacks these Frozen leaves; pass `base=` to load them:"
@@ -208,7 +205,6 @@ class Restore:
 
         found = self._load_base(expected) if self.base else {}
         rest = [number for number in leaves if number not in found]
-        plan.initialized += [leaves[n].path for n in rest if expected[leaves[n].path] is None]
         found |= hosts.main.each(lambda: self.target.initial(rest))
         wrong = differing(found)
         if wrong and self.base is None and self.target.traced:
@@ -223,16 +219,6 @@ class Restore:
                 wrong,
             )
         return found
-
-
-def _take_frozen_from_base(plan: Plan) -> None:
-    """Given a base, no Frozen leaf is initialised: not under an Add, and not outside `only`."""
-    frozen = {leaf.path for leaf in plan.request.wanted.leaves if leaf.role is Role.FROZEN}
-    for path in frozen.intersection(plan.initialized):
-        source = plan.sources.get(path)
-        plan.frozen[path] = source.leaf.checksum if source and not source.parts else None
-    plan.initialized = [path for path in plan.initialized if path not in frozen]
-    plan.ignored = [path for path in plan.ignored if plan.frozen.get(path) is None]
 
 
 def _describe(copy: Copy) -> Checkpoint:

@@ -10,7 +10,7 @@ from etils import epath
 
 from schemagen.core.documents import MAX_DEPTH, Extra
 from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, summarize
-from schemagen.core.layouts import AUX_KEY
+from schemagen.core.layouts.base import AUX_KEY
 from schemagen.runtime.store.checkpoint import MAIN_ITEMS
 
 Extras = Mapping[str, Any]

@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
 from schemagen.core import layouts
-from schemagen.core.errors import StateError, listing
+from schemagen.core.errors import SchemaError, StateError, listing
 from schemagen.core.inventory import Leaf
+from schemagen.core.layouts.base import find_roots
 from schemagen.core.paths import Path, is_index, spell, starts_with
 from schemagen.core.routing import Router
 from schemagen.core.spec import Role, Spec
@@ -26,20 +27,22 @@ def arrange(
 
     Layout "linen" has no skeleton for a bare `nnx.State`, which it can read but not write.
     """
-    spec = router.spec
-    place = layouts.placer(spec, leaves, router.lineage)
-    places = [place(leaf) for leaf in leaves]
+    spec, layout = router.spec, layouts.named(router.spec.layout)
+    if obstacle := layout.obstacle(spec):
+        raise SchemaError(f"Schema {spec.name!r}: {obstacle}.")
+    place = functools.partial(layout.place, roots=find_roots(spec, leaves), lineage=router.lineage)
+    places = [place(leaf) if leaf.is_written else None for leaf in leaves]
     tree: Any = _nest(zip(places, itertools.count()))
-    if spec.layout == "native":
+    if layout is layouts.NATIVE:
         tree = {c.name: tree.get(c.name, {}) for c in spec.collections if c.role.saved}
-    elif spec.layout == "maxtext":
+    elif layout is layouts.MAXTEXT:
         # MaxText keeps a Variable's own pytree, such as the empty moment of a masked parameter.
         for path, variable, numbers in flat.containers:
-            if len(claims := router.claims(path, type_name(variable))) == 1:
-                whole = Leaf(path, (), "", role=claims[0].collection.role)
+            claims = router.claims(path, type_name(variable))
+            if len(claims) == 1 and (role := claims[0].collection.role).saved:
                 inner = [number if places[number] else None for number in numbers]
                 pytree = jax.tree.unflatten(jax.tree.structure(variable.get_raw_value()), inner)
-                _nest([(place(whole), _Verbatim(pytree))], tree)
+                _nest([(place(Leaf(path, (), "", role=role)), _Verbatim(pytree))], tree)
         tree = _maxtext(tree)
     elif isinstance(flat.root, nnx.State) and any(x.role in _OPTIMIZER for x in leaves):
         tree = None
@@ -49,10 +52,6 @@ def arrange(
         for key_path, number in jax.tree.leaves_with_path(tree):
             places[number] = to_path(key_path)
     return [leaf._replace(disk=disk) for leaf, disk in zip(leaves, places, strict=True)], tree
-
-
-def fill(skeleton: Any, values: Mapping[int, Any]) -> Any:
-    return jax.tree.map(values.__getitem__, skeleton)
 
 
 class _Verbatim(NamedTuple):
@@ -88,7 +87,7 @@ def _maxtext(tree: dict[Any, Any]) -> dict[Any, Any]:
 
 def _linen_opt_state(spec: Spec, flat: NnxState, leaves: Sequence[Leaf]) -> Any:
     """Optax's own structure, empty states included, with each parameter tree under "params"."""
-    root = layouts.find_roots(spec, leaves).opt_state
+    root = find_roots(spec, leaves).opt_state
     numbers = {x.path: i for i, x in enumerate(leaves) if x.role is Role.OPT_STATE}
     keys = next((flat.slots[i].keys[: len(root)] for i in numbers.values()), root)
     try:

@@ -13,6 +13,7 @@ from schemagen.core import layouts
 from schemagen.core.documents import MAX_DEPTH
 from schemagen.core.errors import SchemaError, StateError, listing
 from schemagen.core.inventory import Inventory, Leaf, step_faults
+from schemagen.core.layouts.base import collisions
 from schemagen.core.paths import Path, spell
 from schemagen.core.recognise import as_linen_state
 from schemagen.core.routing import Router
@@ -29,6 +30,10 @@ class Survey:
 
     inventory: Inventory
     skeleton: Any  # The on-disk tree, with the number of a slot for each array.
+
+    @property
+    def layout(self) -> layouts.Layout:
+        return layouts.named(self.inventory.layout)
 
 
 class Rules:
@@ -100,7 +105,7 @@ class Rules:
             leaves, skeleton = skeletons.arrange(self.router, flat, leaves, self.type_name)
             layout = self.spec.layout
         if strict:
-            _refuse([text for _, text in step_faults(leaves) + layouts.collisions(leaves)])
+            _refuse([text for _, text in step_faults(leaves) + collisions(leaves)])
         return Survey(Inventory(tuple(leaves), self.spec.name, self.spec.version, layout), skeleton)
 
     def _leaf(self, slot: Slot) -> Leaf:

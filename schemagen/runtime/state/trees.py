@@ -7,13 +7,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from schemagen.core import dtypes
+from schemagen.core import dtypes, layouts
 from schemagen.core.errors import StateError, listing
-from schemagen.core.inventory import AS_IS, Leaf
+from schemagen.core.inventory import Leaf
 from schemagen.core.paths import spell
 from schemagen.core.spec import Role
 from schemagen.runtime.arrays import values
-from schemagen.runtime.state import skeletons
 from schemagen.runtime.state.kinds import Flat, Slot
 from schemagen.runtime.state.survey import Survey
 from schemagen.runtime.state.target import Target, on_host
@@ -23,8 +22,8 @@ def disk_dtype(leaf: Leaf, layout: str) -> str | None:
     """The type that holds the leaf's bits on disk. None for a key that stays typed."""
     if dtypes.is_key(leaf.dtype):
         # Key data suits every Orbax manager, but MaxText and Linen expect their keys typed.
-        return None if layout in ("maxtext", AS_IS) else "uint32"
-    if leaf.role is Role.STEP and leaf.dtype == "uint32" and layout in ("maxtext", "linen"):
+        return None if layouts.named(layout).typed_keys else "uint32"
+    if leaf.role is Role.STEP and leaf.dtype == "uint32" and layouts.named(layout).one_model:
         return "int32"
     return dtypes.PYTHON_SCALARS.get(leaf.dtype) or dtypes.raw_form((), leaf.dtype)[1]
 
@@ -32,7 +31,7 @@ def disk_dtype(leaf: Leaf, layout: str) -> str | None:
 def build(survey: Survey, value_of: Callable[[int, Leaf], Any]) -> Any:
     require_writable(survey)
     leaves = enumerate(survey.inventory.leaves)
-    return skeletons.fill(survey.skeleton, {n: value_of(n, x) for n, x in leaves if x.disk})
+    return jax.tree.map({n: value_of(n, x) for n, x in leaves if x.disk}.get, survey.skeleton)
 
 
 def require_writable(survey: Survey) -> None:
@@ -72,7 +71,7 @@ def abstract_tree(target: Target, survey: Survey) -> Any:
             form = jax.eval_shape(
                 jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, slot.value.dtype)
             )
-        elif layout == AS_IS and leaf.dtype in dtypes.PYTHON_SCALARS:
+        elif layouts.named(layout).own_tree and leaf.dtype in dtypes.PYTHON_SCALARS:
             form = jax.eval_shape(lambda: jax.numpy.asarray(slot.value))  # As `jit` makes it.
         else:
             form = jax.ShapeDtypeStruct(leaf.shape, values.numpy_dtype(name))

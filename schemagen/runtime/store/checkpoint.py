@@ -7,7 +7,7 @@ from etils import epath
 from schemagen.core.documents import Manifest, decode_manifest
 from schemagen.core.errors import DamageError, warn
 from schemagen.core.inventory import Inventory, Leaf
-from schemagen.core.layouts import AUX_KEY
+from schemagen.core.layouts.base import AUX_KEY
 from schemagen.core.paths import Path, is_index
 from schemagen.runtime.store import storage
 from schemagen.runtime.store.directory import is_tree

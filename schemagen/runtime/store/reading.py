@@ -19,7 +19,7 @@ from etils import epath
 from schemagen.core import dtypes
 from schemagen.core.errors import DamageError, listing
 from schemagen.core.inventory import Leaf
-from schemagen.core.layouts import array_name
+from schemagen.core.layouts.base import array_name
 from schemagen.core.paths import Path, spell
 from schemagen.core.sources import Source
 from schemagen.runtime.arrays import checksums, values

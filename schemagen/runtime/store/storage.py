@@ -16,7 +16,7 @@ from etils import epath
 from schemagen.core.documents import MANIFEST_FORMAT, MAX_BYTES, Json, parse_json
 from schemagen.core.errors import DamageError, SchemagenError, StorageError, summarize
 from schemagen.core.inventory import Leaf
-from schemagen.core.layouts import array_name
+from schemagen.core.layouts.base import array_name
 from schemagen.runtime.state.kinds import to_path
 
 STEP_METADATA = "_CHECKPOINT_METADATA"

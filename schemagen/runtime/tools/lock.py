@@ -7,10 +7,10 @@ from typing import Any
 
 from flax import nnx
 
+from schemagen.core import layouts
 from schemagen.core.documents import Lock, history_of
 from schemagen.core.errors import StateError, summarize
 from schemagen.core.inventory import Leaf
-from schemagen.core.layouts import layout_obstacle
 from schemagen.core.spec import Spec
 from schemagen.core.vartypes import NNX_LINEAGE, Lineage
 from schemagen.runtime.state.kinds import Flat
@@ -41,7 +41,7 @@ def _trace(factory_name: str) -> Flat:
 def trace_lock(spec: Spec, factory_name: str) -> Lock:
     custom = {name for c in spec.collections for name in c.types} - NNX_LINEAGE.keys()
     # `lint` reports a layout that cannot hold the schema, and needs a lock to run on.
-    usable = replace(spec, layout="native") if layout_obstacle(spec) else spec
+    usable = replace(spec, layout="native") if layouts.named(spec.layout).obstacle(spec) else spec
     rules = Rules(usable, lambda: {name: pkgutil.resolve_name(name) for name in custom})
     inventory = rules.survey(_trace(factory_name), strict=False).inventory
     leaves = tuple(leaf._replace(weak=False) for leaf in inventory.leaves)

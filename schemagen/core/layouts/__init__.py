@@ -1,0 +1,14 @@
+"""Layouts: where each saved leaf goes in the on-disk tree. Each has a file of its own."""
+
+from schemagen.core.layouts.base import Layout
+from schemagen.core.layouts.linen import LINEN
+from schemagen.core.layouts.maxtext import MAXTEXT
+from schemagen.core.layouts.native import NATIVE
+from schemagen.core.layouts.train_state import AS_IS
+
+_BY_NAME = {layout.name: layout for layout in (NATIVE, MAXTEXT, LINEN, AS_IS)}
+
+
+def named(name: str) -> Layout:
+    """A document may name any layout. It gives each leaf's place, so reading needs no more."""
+    return _BY_NAME.get(name, NATIVE)
