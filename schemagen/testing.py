@@ -6,7 +6,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -14,7 +13,7 @@ from schemagen.core.errors import UsageError, count, listing
 from schemagen.core.paths import spell
 from schemagen.core.spec import Role
 from schemagen.runtime import Compiled
-from schemagen.runtime.arrays.values import is_key
+from schemagen.runtime.arrays.encodings import plain
 from schemagen.runtime.state.kinds import flatten, is_linen
 from schemagen.runtime.state.target import Target
 
@@ -96,7 +95,7 @@ def _is_successor(candidate: Any, state: Any) -> bool:
 
 
 def _to_bytes(value: Any) -> bytes:
-    return np.asarray(jax.random.key_data(value) if is_key(value) else value).tobytes()
+    return np.asarray(plain(value)).tobytes()
 
 
 def _require_equal(expected: dict[str, Any], actual: dict[str, Any], when: str) -> None:

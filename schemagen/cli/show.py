@@ -40,8 +40,9 @@ def _schema(subject: Subject, with_leaves: bool) -> Iterator[str]:
 
 
 def _checkpoint(directory: str, with_leaves: bool) -> Iterator[str]:
-    from schemagen.runtime.store.checkpoint import describe, step_of
-    from schemagen.runtime.store.directory import Run
+    from schemagen.runtime.store.listing import step_of
+    from schemagen.runtime.store.readers.orbax import describe
+    from schemagen.runtime.store.run import Run
 
     path = step_of(Run(directory).find(None))
     manifest = describe(path).manifest

@@ -31,8 +31,9 @@ from schemagen.core.inventory import Inventory
 from schemagen.core.paths import spell
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
-from schemagen.runtime.store.checkpoint import describe, step_of
-from schemagen.runtime.store.directory import Run, is_checkpoint
+from schemagen.runtime.store.listing import is_checkpoint, step_of
+from schemagen.runtime.store.readers.orbax import describe
+from schemagen.runtime.store.run import Run
 from schemagen.runtime.tools.verify import verify
 
 
@@ -57,7 +58,7 @@ def run(arguments: Namespace) -> int:
         except DamageError as error:
             findings.append(_finding(step, "damaged", str(error)))
             continue
-        stored = checkpoint.inventory
+        stored = checkpoint.manifest.inventory
         written = [leaf for leaf in stored.leaves if leaf.disk]
         with _progress(step.name, sum(leaf.byte_size for leaf in written)) as advance:
             damage = verify(step, checkpoint, advance)

@@ -16,8 +16,8 @@ def resolve(request: Request) -> Plan:
     """Plans a restore. The schema's migrations run before the request's own edits."""
     stored = request.stored
     histories = list(_histories(request))
-    theirs, ours = layouts.named(stored.layout), layouts.named(request.wanted.layout)
-    if stored.schema is not None and (ours.own_tree or not theirs.own_tree):
+    written, held = layouts.named(stored.layout), layouts.named(request.wanted.layout)
+    if stored.schema is not None and (held.own_tree or not written.own_tree):
         return _best_plan(request, histories)
 
     tree = [leaf._replace(path=leaf.disk, role=None) for leaf in stored.leaves if leaf.disk]

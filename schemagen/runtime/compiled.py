@@ -11,18 +11,19 @@ from schemagen.core.errors import StateError, listing
 from schemagen.core.paths import spell
 from schemagen.core.spec import Spec
 from schemagen.runtime import hosts
-from schemagen.runtime.manager.tiers import Due, PersistentTier
-from schemagen.runtime.restore.memory import from_tree
-from schemagen.runtime.restore.restore import Base, Restore, find
+from schemagen.runtime.arrays import placement
+from schemagen.runtime.restore.restore import Base, Restore, Source, find
 from schemagen.runtime.restore.results import Restored
 from schemagen.runtime.save.saver import Saver, as_step
+from schemagen.runtime.save.write import Destination, Save
 from schemagen.runtime.state import trees
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.filters import Filter, default_roots
 from schemagen.runtime.state.kinds import LinenState, flatten
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.directory import Directory, Run
+from schemagen.runtime.store.readers.memory import TreeReader
+from schemagen.runtime.store.run import Directory, Run
 
 State = nnx.State[Any, Any]
 
@@ -67,7 +68,15 @@ class Compiled:
         return trees.abstract_tree(opened, opened.survey(self.rules))
 
     def from_checkpoint(self, tree: object, target: object) -> Any:
-        return from_tree(tree, self.rules, target)
+        reader = TreeReader(tree)
+        if not reader.arrays:
+            raise StateError(
+                "The tree holds no arrays. Pass what your manager restored, with values."
+            )
+        # It was restored against `abstract_partition(target, mesh=...)`, so it tells the mesh.
+        mesh = placement.first_mesh(getattr(x, "sharding", None) for x in reader.arrays.values())
+        restore = Restore(self.rules, Target(target, default_mesh=mesh), trusts_target=True)
+        return restore.read(Source("The tree", reader.manifest, lambda: reader)).state
 
     def save(
         self,
@@ -81,9 +90,9 @@ class Compiled:
         saver = Saver(self.rules)
         run = hosts.main.each(lambda: Run(directory))
         number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
-        tier = PersistentTier(run, self.rules.spec.layout, None, compress)
-        pending = saver.prepare(state, number, extras, background=False)
-        tier.begin(pending, Due(True), extras)(hosts.main)
+        pending = saver.prepare(state, number, extras)
+        place = Destination.of(run, pending.survey.layout, compress, None)
+        Save(pending, [place], detach=False).finish(hosts.main)
 
     def restore(
         self,

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 import schemagen
 from schemagen import Add, Cast, Drop, Rename, Stack, Unstack
-from schemagen.runtime.store.reading import DiskReader
+from schemagen.runtime.store.readers.orbax import OrbaxReader
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate
 from tests.support.states import (
@@ -222,14 +222,14 @@ def test_layers_with_numbered_names(module, tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The elements read of each stored leaf, and the largest single read."""
-    seen, read = {}, DiskReader.read
+    seen, read = {}, OrbaxReader.read
 
-    def counting(self, leaf, region):
-        piece = read(self, leaf, region)
-        seen.setdefault("/".join(leaf.path), []).append(piece.size)
-        return piece
+    def counting(self, wants):
+        for (leaf, _), piece in zip(wants, pieces := read(self, wants), strict=True):
+            seen.setdefault("/".join(leaf.path), []).append(piece.size)
+        return pieces
 
-    monkeypatch.setattr(DiskReader, "read", counting)
+    monkeypatch.setattr(OrbaxReader, "read", counting)
     return seen
 
 

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 import schemagen
 from schemagen.cli import main
-from schemagen.runtime.arrays import checksums, values
+from schemagen.runtime.arrays import checksums, regions
 from schemagen.runtime.save import snapshot
-from schemagen.runtime.store.reading import DiskReader
+from schemagen.runtime.store.readers.orbax import OrbaxReader
 from tests.safety.damage import file_campaign, flip_campaign, flip_largest_file, numbered
 from tests.support.project import generate, run
 from tests.support.states import Bag, assert_same, files, make_state, trained
@@ -166,7 +166,7 @@ def test_of_two_writers_exactly_one_commits(module, tmp_path, commit_file):
 def test_the_state_may_change_once_save_returns(
     module, tmp_path, monkeypatch, as_on_an_accelerator
 ):
-    buffer = values.empty((1 << 22,), np.dtype("float32"))
+    buffer = regions.empty((1 << 22,), np.dtype("float32"))
     buffer[:] = 1
     aliased = jax.device_put(buffer.copy() + 0 if as_on_an_accelerator else buffer)
     model = Bag(
@@ -206,11 +206,11 @@ def test_the_save_function_lets_go_of_the_memory_that_it_shared(module, tmp_path
 )
 def test_a_checksum_is_its_formula_under_any_sharding(data, shape, dtype):
     array = np.asarray(np.random.default_rng(0).integers(1, np.iinfo(dtype).max, shape, dtype))
-    regions = [()]
+    cells = [()]
     for size in shape:
         cuts = sorted({0, size, *data.draw(st.lists(st.integers(0, size), max_size=2))})
-        regions = [(*region, bounds) for region in regions for bounds in itertools.pairwise(cuts)]
-    pieces = {region: array[values.to_index(region)] for region in regions}
+        cells = [(*region, bounds) for region in cells for bounds in itertools.pairwise(cuts)]
+    pieces = {region: array[regions.to_index(region)] for region in cells}
     assert checksums.total([checksums.partial_sums(pieces, shape)]) == by_formula(array)
 
 
@@ -227,7 +227,7 @@ def test_a_checksum_spans_blocks_and_depends_on_position():
         ((0, 3), bounds): array[:, slice(*bounds)] for bounds in ((0, 70_000), (70_000, 150_001))
     }
     assert checksums.total([checksums.partial_sums(halves, array.shape)]) == by_formula(array)
-    whole = values.whole(array.shape)
+    whole = regions.whole(array.shape)
     sums = {
         checksums.partial_sum(x, whole, array.shape)
         for x in (array, array[::-1], array ^ np.uint32(2**31))
@@ -260,9 +260,9 @@ def test_verify_reads_a_large_array_in_chunks_and_shows_progress(module, tmp_pat
             return True
 
     module.save(tmp_path, numbered(1, size=1 << 25), step=1)
-    sizes, read = [], DiskReader.read
+    sizes, read = [], OrbaxReader.read
     monkeypatch.setattr(
-        DiskReader, "read", lambda *a: sizes.append((piece := read(*a)).nbytes) or piece
+        OrbaxReader, "read", lambda *a: sizes.extend(x.nbytes for x in read(*a)) or read(*a)
     )
     monkeypatch.setenv("TERM", "xterm")
     with contextlib.redirect_stderr(Terminal()) as terminal:

@@ -6,6 +6,8 @@ from schemagen.core.layouts.maxtext import MAXTEXT
 from schemagen.core.layouts.native import NATIVE
 from schemagen.core.layouts.train_state import AS_IS
 
+__all__ = ["AS_IS", "LINEN", "MAXTEXT", "NATIVE", "Layout", "named"]
+
 _BY_NAME = {layout.name: layout for layout in (NATIVE, MAXTEXT, LINEN, AS_IS)}
 
 

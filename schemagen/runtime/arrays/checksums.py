@@ -8,12 +8,15 @@ any single word changes the sum. This guards against accidents, not against an a
 import functools
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from schemagen.core import dtypes
 from schemagen.core.dtypes import Shape
-from schemagen.runtime.arrays.values import Array, Pieces, Region
+from schemagen.runtime.arrays.encodings import narrow_mask
+from schemagen.runtime.arrays.placement import local_shards
+from schemagen.runtime.arrays.regions import Array, Pieces, Region
+from schemagen.runtime.arrays.threads import THREADS, map_ahead
 
 Sums = dict[Region, int]
 
@@ -32,13 +35,6 @@ def _powers(base: int, count: int) -> Array:
 @functools.cache
 def _block_weights() -> Array:
     return _powers(_G, _BLOCK)
-
-
-@functools.cache
-def narrow_mask(dtype: np.dtype[np.generic]) -> int | None:
-    """For a type of under 8 bits, the bits that count. The others differ between libraries."""
-    bits = dtypes.BITS.get(str(dtype), 8)
-    return (1 << bits) - 1 if bits < 8 else None
 
 
 def partial_sum(piece: Array, region: Region, shape: Shape) -> int:
@@ -87,3 +83,12 @@ def total(hosts: Iterable[Mapping[Region, int]]) -> int | None:
             if merged.setdefault(region, share) != share:
                 return None
     return sum(merged.values()) % _MODULUS
+
+
+def checksum_in_place(arrays: Mapping[int, Any]) -> dict[int, Sums]:
+    """This host's shares of the checksums of arrays that are not written."""
+
+    def share(value: Any) -> Sums:
+        return partial_sums(local_shards(value), np.shape(value))
+
+    return dict(zip(arrays, map_ahead(share, arrays.values(), THREADS), strict=True))

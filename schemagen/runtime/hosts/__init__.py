@@ -47,11 +47,6 @@ def fingerprint(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest() if jax.process_count() > 1 else ""
 
 
-def share_device_ids() -> None:
-    """What Orbax's emergency manager needs before its first local save."""
-    _multihost.initialize_distributed_to_device_ids()
-
-
 class Channel:
     """A sequence of agreements. One thread of each host uses it, and all in the same order."""
 

@@ -4,9 +4,9 @@ import atexit
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from schemagen.runtime import hosts
-from schemagen.runtime.manager.tiers import Job
 
 _unsettled: set["Background"] = set()
 
@@ -18,7 +18,7 @@ class Background:
         self._alarm: hosts.Alarm | None = None
         self._error: Exception | None = None
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Callable[[hosts.Channel], None]) -> None:
         alarm = self._alarm = hosts.Alarm(self._channel.fork().name)
 
         def run() -> None:

@@ -5,21 +5,24 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Self
 
+import jax
 from jax.sharding import Mesh
 
 from schemagen.core.edits import Edit
 from schemagen.core.errors import DamageError, UsageError, listing, warn
 from schemagen.runtime import hosts
 from schemagen.runtime.manager.background import Background
+from schemagen.runtime.manager.emergency import EmergencyTier
 from schemagen.runtime.manager.preemption import Watch
-from schemagen.runtime.manager.tiers import Due, PersistentTier
-from schemagen.runtime.restore.restore import Base, Copy, DamagedBaseError, Restore
+from schemagen.runtime.manager.tiers import PersistentTier, Stored
+from schemagen.runtime.restore.restore import Base, DamagedBaseError, Restore
 from schemagen.runtime.restore.results import Restored
 from schemagen.runtime.save.saver import Saver, as_step
+from schemagen.runtime.save.write import Destination, Save
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.directory import Directory, Run
+from schemagen.runtime.store.run import Directory, Run
 
 
 class Manager:
@@ -50,12 +53,21 @@ class Manager:
             return run, opened
 
         run, opened = hosts.main.each(inspect)
-        self._tier = PersistentTier(run, rules.spec.layout, keep, compress)
+        place = Destination.of(run, opened.survey(rules).layout, compress, keep)
+        self._local: EmergencyTier | None = None
         if local_directory is not None:
-            # Slow to import, and few runs need it.
-            from schemagen.runtime.manager.emergency import with_local_tier
-
-            self._tier = with_local_tier(self._tier, local_directory, opened, rules)
+            local = hosts.main.each(lambda: EmergencyTier(local_directory, place, opened, rules))
+            place = place._replace(layout=local.place.layout)
+            if local.has_writers:
+                self._local = local
+            else:
+                cause = "one host" if jax.process_count() == 1 else "one replica"
+                warn(f"With {cause} there is no local tier, so {local.place.run.path} stays empty.")
+        self._tier = PersistentTier(place)
+        self._latest_local: int | None = None
+        self._local_in_flight: int | None = None
+        if self._local is not None:
+            self._stock()
         self._rules = rules
         self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
         self._every, self._local_every = every, local_every
@@ -93,24 +105,25 @@ class Manager:
         if step is None:
             step = hosts.main.each(lambda: self._saver.read_step(state))
         step = as_step(step)
-        due = Due(
-            force or preempting or step % self._every == 0,
-            self._tier.has_local and step % self._local_every == 0,
-        )
+        durable = force or preempting or step % self._every == 0
+        local = self._local if step % self._local_every == 0 else None
         if self._last is not None and step == self._last[0]:
-            due = Due((force or preempting) and not self._last[1])
-        if any(due):
+            durable, local = (force or preempting) and not self._last[1], None
+        if due := durable or local is not None:
             self.wait()
             self._unused_target = None
             pending = self._saver.prepare(
-                state, step, extras, self._tier.shardings, background=True
+                state, step, extras, self._local.shardings if self._local else None
             )
-            self._background.start(self._tier.begin(pending, due, extras))
-            self._last = (step, due.persistent)
+            places = [self._tier.place] * durable
+            places += [local.place] if local and local.is_written_here else []
+            self._background.start(Save(pending, places, detach=True).finish)
+            self._last = (step, durable)
+            self._local_in_flight = step if local else None
         if preempting:
             self.wait()
             self._preempted = True
-        return any(due)
+        return due
 
     def restore(
         self,
@@ -123,9 +136,8 @@ class Manager:
     ) -> Restored:
         """Restores `step`, by default the latest. Never another one; changes nothing on disk."""
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        copies, unfinished = self._tier.stock()
-        chosen = self._tier.run.choose(copies, unfinished, None if step is None else as_step(step))
-        restored, damaged = self._first_whole(restore, [(chosen, copy) for copy in copies[chosen]])
+        stock = self._stock()
+        restored, damaged = self._first_whole(restore, self._copies_of(step, stock))
         if damaged:
             warn(f"Restored {restored.path}, as another copy is damaged:{_causes(damaged)}")
         return restored
@@ -144,26 +156,23 @@ class Manager:
         Newer steps that are damaged or unfinished are then renamed, to be saved again.
         """
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        copies, unfinished = self._tier.stock()
-        damaged: list[tuple[Copy, str]] = []
-        if copies:
-            steps = sorted(copies, reverse=True)
-            if step is not None:
-                steps = [self._tier.run.choose(copies, unfinished, as_step(step))]
-            restored, damaged = self._first_whole(
-                restore, [(n, c) for n in steps for c in copies[n]]
-            )
+        stock = self._stock()
+        damaged: list[tuple[Stored, str]] = []
+        if copies := [stored for stored in stock if stored.committed]:
+            tried = copies if step is None else self._copies_of(step, stock)
+            restored, damaged = self._first_whole(restore, tried)
         else:
-            hosts.main.first(self._tier.run.require_never_committed)
+            hosts.main.first(self._tier.place.run.require_never_committed)
             if base is None:  # The function itself, exactly as a run without a manager calls it.
                 called = hosts.main.each(restore.target.called)
                 restore = Restore(self._rules, called, extras=extras)
             restored, self._last = restore.initialize(), None
         resumed = -1 if self._last is None else self._last[0]
-        for later in sorted(n for n in unfinished if n > resumed):
-            damaged += [(copy, f"{copy.path} was never committed.") for copy in unfinished[later]]
+        unfinished = [stored for stored in stock if not stored.committed and stored.step > resumed]
+        damaged += [(stored, f"{stored.copy.path} was never committed.") for stored in unfinished]
         if damaged:
-            names = [self._tier.set_aside(copy) for copy, _ in damaged]
+            names = [stored.tier.set_aside(stored.copy) for stored, _ in damaged]
+            self._stock()
             outcome = f"Resumed from {restored.path}" if copies else "Initialised the state"
             warn(f"{outcome}, and set aside as {', '.join(names)}:{_causes(damaged)}")
         return restored
@@ -173,13 +182,16 @@ class Manager:
         try:
             self._background.wait()
         except Exception:
-            self._last = None
+            self._last = self._local_in_flight = None
             raise
+        if self._local_in_flight is not None:
+            self._latest_local, self._local_in_flight = self._local_in_flight, None
 
     def latest_step(self) -> int | None:
         """The latest committed step, once the save in flight has ended."""
         self.wait()
-        return self._tier.latest_step()
+        steps = [*self._tier.place.run.list_steps().committed, self._latest_local]
+        return max((step for step in steps if step is not None), default=None)
 
     def close(self) -> None:
         """Waits for the save in flight, and gives SIGTERM back."""
@@ -189,7 +201,6 @@ class Manager:
             watch, self._watch = self._watch, None
             if watch is not None:
                 watch.close()
-                self._tier.close()
 
     def __enter__(self) -> Self:
         return self
@@ -211,26 +222,37 @@ class Manager:
             lambda: Restore(self._rules, unused or self._open_target(), **options)
         )
 
+    def _stock(self) -> list[Stored]:
+        """Newest first, and local before persistent."""
+        local = self._local.stock() if self._local else []
+        self._latest_local = max((x.step for x in local if x.committed), default=None)
+        return sorted(local + self._tier.stock(), key=lambda stored: -stored.step)
+
+    def _copies_of(self, step: int | None, stock: list[Stored]) -> list[Stored]:
+        whole, rest = ([x.step for x in stock if x.committed is side] for side in (True, False))
+        chosen = self._tier.place.run.choose(whole, rest, None if step is None else as_step(step))
+        return [stored for stored in stock if stored.committed and stored.step == chosen]
+
     def _first_whole(
-        self, restore: Restore, copies: list[tuple[int, Copy]]
-    ) -> tuple[Restored, list[tuple[Copy, str]]]:
+        self, restore: Restore, copies: list[Stored]
+    ) -> tuple[Restored, list[tuple[Stored, str]]]:
         damaged, problems = [], list[str]()
-        for step, copy in copies:
+        for stored in copies:
             try:
-                restored = restore.run(copy)
+                restored = restore.run(stored.copy)
             except DamageError as error:
                 if len(copies) == 1 or isinstance(error, DamagedBaseError):
                     raise
-                damaged.append((copy, str(error)))
+                damaged.append((stored, str(error)))
                 problems += error.problems
             else:
-                persistent = any(n == step and c.replica is None for n, c in copies)
-                self._last = (step, persistent)
+                persistent = any(x.step == stored.step and x.tier is self._tier for x in copies)
+                self._last = (stored.step, persistent)
                 return restored, damaged
         raise DamageError(f"No checkpoint is whole; none was moved:{_causes(damaged)}", problems)
 
 
-def _causes(damaged: list[tuple[Copy, str]]) -> str:
+def _causes(damaged: list[tuple[Stored, str]]) -> str:
     return listing([line for _, cause in damaged for line in cause.splitlines()[:4]])
 
 

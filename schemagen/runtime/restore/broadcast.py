@@ -1,37 +1,20 @@
-"""Replicas of a mesh, and a bit-exact broadcast from one of them to all."""
+"""A bit-exact broadcast from one replica to all."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from schemagen.core.dtypes import Shape
-from schemagen.runtime.arrays import values
-from schemagen.runtime.arrays.values import Array, Pieces
+from schemagen.runtime.arrays import encodings, regions
+from schemagen.runtime.arrays.regions import Array, Pieces
+from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.restore.loading import Task
 
 _BATCH_BYTES = 1 << 30
-
-
-class Replica(NamedTuple):
-    """One index of the mesh's first axis."""
-
-    mesh: Mesh
-    number: int
-
-    @property
-    def hosts(self) -> frozenset[int]:
-        return frozenset(device.process_index for device in self.mesh.devices[self.number].flat)
-
-
-def replicas(mesh: Mesh) -> list[Replica]:
-    """As Orbax counts them: a mesh with one axis is one replica."""
-    if mesh.devices.ndim == 1:
-        mesh = Mesh(mesh.devices[None], ("replica of " + str(mesh.axis_names[0]), *mesh.axis_names))
-    return [Replica(mesh, number) for number in range(len(mesh.devices))]
 
 
 def broadcast(
@@ -66,10 +49,7 @@ def _spec(task: Task) -> tuple[Any, ...]:
 
 
 def _key_words(task: Task) -> Shape:
-    if not values.is_key(task.slot.value):
-        return ()
-    key = jax.ShapeDtypeStruct((), task.slot.value.dtype)
-    return tuple(jax.eval_shape(jax.random.key_data, key).shape)
+    return encodings.key_words(task.slot.value.dtype) if encodings.is_key(task.slot.value) else ()
 
 
 def _width(task: Task) -> int:
@@ -77,15 +57,17 @@ def _width(task: Task) -> int:
     return task.dtype.itemsize * math.prod(_key_words(task))
 
 
-def _narrow(index: tuple[slice, ...], task: Task) -> values.Region:
+def _narrow(index: tuple[slice, ...], task: Task) -> regions.Region:
     shape = task.load.wanted.shape
     if not shape:
         return ()
-    *outer, (start, stop) = values.to_region(index, (*shape[:-1], shape[-1] * _width(task)))
+    *outer, (start, stop) = regions.to_region(index, (*shape[:-1], shape[-1] * _width(task)))
     return (*outer, (start // _width(task), stop // _width(task)))
 
 
-def _stack(mesh: Mesh, source: int, task: Task, pieces: Mapping[values.Region, Array]) -> jax.Array:
+def _stack(
+    mesh: Mesh, source: int, task: Task, pieces: Mapping[regions.Region, Array]
+) -> jax.Array:
     *outer, last = task.load.wanted.shape or (1,)
     shape = (len(mesh.devices), *outer, last * _width(task))
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names[0], *_spec(task)))

@@ -1,12 +1,13 @@
 """Restores one copy of one step: describe, plan, read, check, and only then touch the target."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 from etils import epath
 
+from schemagen.core.documents import Manifest
 from schemagen.core.edits import Edit
 from schemagen.core.errors import (
     DamageError,
@@ -23,16 +24,17 @@ from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums
-from schemagen.runtime.restore.broadcast import Replica, broadcast
-from schemagen.runtime.restore.loading import make_tasks, read_pieces
+from schemagen.runtime.hosts.replicas import Replica
+from schemagen.runtime.restore.broadcast import broadcast
+from schemagen.runtime.restore.loading import adopt, make_tasks, read_pieces
 from schemagen.runtime.restore.results import Report, Restored, warn_of_gaps
-from schemagen.runtime.save import snapshot
 from schemagen.runtime.state.extras import Extras, Resumption, validate
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.checkpoint import Checkpoint, describe, step_of
-from schemagen.runtime.store.directory import Directory, Run, step_number
-from schemagen.runtime.store.reading import DiskReader, damage_error, find_damage
+from schemagen.runtime.store.listing import step_number, step_of
+from schemagen.runtime.store.readers.base import Checked, Checkpoint, Reader, Tally, find_damage
+from schemagen.runtime.store.readers.orbax import describe
+from schemagen.runtime.store.run import Directory, Run
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,15 @@ class Copy(NamedTuple):
         return self.replica.hosts if self.replica else frozenset(range(jax.process_count()))
 
 
+class Source(NamedTuple):
+    """Whatever a restore reads from."""
+
+    name: str
+    manifest: Manifest
+    open: Callable[[], Reader]
+    copy: Copy | None = None  # None for a tree in memory.
+
+
 def find(directory: Directory, step: int | None) -> Copy:
     return Copy(epath.Path(hosts.main.first(lambda: str(step_of(Run(directory).find(step))))))
 
@@ -75,8 +86,10 @@ class Restore:
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
         extras: Extras | None = None,
+        trusts_target: bool = False,
     ) -> None:
-        self.rules, self.target = rules, target
+        """With `trusts_target`, Frozen leaves that have no checksum need no base."""
+        self.rules, self.target, self._trusts_target = rules, target, trusts_target
         self.wanted = target.survey(rules).inventory
         self.only = _validate_only(only, rules)
         self.edits = _validate_edits(edits)
@@ -98,23 +111,25 @@ class Restore:
         return plan
 
     def run(self, copy: Copy) -> Restored:
-        checkpoint = _describe(copy)
-        plan = hosts.main.each(lambda: self.plan(checkpoint.inventory, str(copy.path)))
-        stored_extras = checkpoint.manifest.extras
-        resumption = hosts.main.each(lambda: Resumption(stored_extras, self.extras, copy.path))
-        found = self._load(copy, checkpoint, plan)
+        return self.read(_describe(copy))
+
+    def read(self, source: Source) -> Restored:
+        path = source.copy and source.copy.path
+        plan = hosts.main.each(lambda: self.plan(source.manifest.inventory, source.name))
+        resumption = hosts.main.each(lambda: Resumption(source.manifest.extras, self.extras, path))
+        found = self._load(source, plan)
         step = self._step(found)
-        if plan.frozen:
-            found |= self._frozen(plan, copy)
+        if plan.frozen and not self._trusts_target:
+            found |= self._frozen(plan, source.name)
         found = self.complete(found)
         unclaimed = resumption.unclaimed if self.only is None else []
-        warn_of_gaps(plan, str(copy.path), unclaimed)
+        warn_of_gaps(plan, source.name, unclaimed)
         hosts.main.each(resumption.apply)
         changes = (plan.initialized, plan.ignored, plan.migrated, plan.cast)
         return Restored(
             self.target.finish(found),
-            (step_number(copy.path) or 0) if step is None else step,
-            copy.path,
+            ((path and step_number(path)) or 0) if step is None else step,
+            path,
             resumption.values,
             Report(*(tuple(map(spell, paths)) for paths in changes)),
         )
@@ -144,27 +159,32 @@ class Restore:
             (int(v) for n, v in found.items() if self.wanted.leaves[n].role is Role.STEP), None
         )
 
-    def _load(self, copy: Copy, checkpoint: Checkpoint, plan: Plan) -> dict[int, Any]:
+    def _load(self, source: Source, plan: Plan) -> dict[int, Any]:
         tasks = hosts.main.each(lambda: make_tasks(self.target, self.wanted.leaves, plan.loads))
+        replica = source.copy and source.copy.replica
         found: dict[int, Any] = {}
 
-        def read() -> tuple[dict[Path, checksums.Sums], list[str]]:
-            reader, overflows = DiskReader(copy.path, checkpoint), list[str]()
-            if jax.process_index() in copy.hosts:
-                for task, pieces in read_pieces(reader, tasks, reader.threads, overflows):
-                    found[task.number] = pieces if copy.replica else task.assemble(pieces)
-            return reader.sums, overflows
+        def read() -> tuple[Tally, list[str]]:
+            reader, overflows = Checked(source.open()), list[str]()
+            found.update((t.number, x) for t in tasks if (x := adopt(t, reader.reader)) is not None)
+            if replica is None or jax.process_index() in replica.hosts:
+                unread = [task for task in tasks if task.number not in found]
+                for task, pieces in read_pieces(reader, unread, overflows):
+                    found[task.number] = pieces if replica else task.assemble(pieces)
+            return reader.tally, overflows
 
-        def check(results: list[tuple[dict[Path, checksums.Sums], list[str]]]) -> None:
+        def check(results: list[tuple[Tally, list[str]]]) -> None:
             stored = {x.path: x for load in plan.loads for x in load.source.stored()}
-            if damage := find_damage(stored.values(), [sums for sums, _ in results]):
-                raise damage_error(copy.path, damage)
-            refuse_overflows([line for _, lines in results for line in lines], str(copy.path))
+            if damage := find_damage(stored.values(), [tally for tally, _ in results]):
+                raise DamageError(f"{source.name} is damaged:{listing(damage)}", damage)
+            if overflows := [line for _, lines in results for line in lines]:
+                message = f"{source.name} cannot be converted:{listing(overflows)}"
+                raise MismatchError(message, overflows)
 
         hosts.main.agree(read, check)
-        if copy.replica is None:
+        if replica is None:
             return found
-        return {t.number: t.assemble(pieces) for t, pieces in broadcast(copy.replica, tasks, found)}
+        return {t.number: t.assemble(pieces) for t, pieces in broadcast(replica, tasks, found)}
 
     def _load_base(self, paths: Iterable[Path]) -> dict[int, Any]:
         assert self.base is not None
@@ -174,29 +194,30 @@ class Restore:
             raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
 
     def _read_base(self, base: Base, chosen: set[Path]) -> dict[int, Any]:
-        copy = find(base.directory, base.step)
-        checkpoint = _describe(copy)
+        source = _describe(find(base.directory, base.step))
         edits = _validate_edits(base.edits)
-        request = Request(self.rules.spec, checkpoint.inventory, self.wanted, edits, part=chosen)
+        request = Request(
+            self.rules.spec, source.manifest.inventory, self.wanted, edits, part=chosen
+        )
 
         def plan_base() -> Plan:
             plan = resolve(request)
             if plan.problems:
-                raise mismatch_error(plan, f"The base {copy.path}")
+                raise mismatch_error(plan, f"The base {source.name}")
             return plan
 
-        return self._load(copy, checkpoint, hosts.main.each(plan_base))
+        return self._load(source, hosts.main.each(plan_base))
 
-    def _frozen(self, plan: Plan, copy: Copy) -> dict[int, Any]:
+    def _frozen(self, plan: Plan, where: str) -> dict[int, Any]:
         """The Frozen leaves, from the base or else the target, held against their checksums."""
         expected = {path: stored and stored.checksum for path, stored in plan.frozen.items()}
         leaves = {n: x for n, x in enumerate(self.wanted.leaves) if x.path in expected}
         if self.base is None and (absent := [spell(p) for p in expected if expected[p] is None]):
-            message = f"{copy.path} lacks these Frozen leaves; pass `base=` to load them:"
+            message = f"{where} lacks these Frozen leaves; pass `base=` to load them:"
             raise MismatchError(message + listing(absent), absent)
 
         def differing(found: Mapping[int, Any]) -> list[str]:
-            shares = hosts.main.gather(lambda: snapshot.checksum_in_place(found))
+            shares = hosts.main.gather(lambda: checksums.checksum_in_place(found))
             return [
                 spell(leaf.path)
                 for n, leaf in leaves.items()
@@ -214,23 +235,19 @@ class Restore:
         if wrong:
             source = f"the base {self.base.directory}" if self.base else "the target"
             raise MismatchError(
-                f"{copy.path} was trained on other Frozen weights than {source} has. Pass the "
+                f"{where} was trained on other Frozen weights than {source} has. Pass the "
                 f"checkpoint that it was trained on as `base=`. These differ:{listing(wrong)}",
                 wrong,
             )
         return found
 
 
-def _describe(copy: Copy) -> Checkpoint:
+def _describe(copy: Copy) -> Source:
     """One host looks, so that all plan on the same description."""
     looks = jax.process_index() == min(copy.hosts)
     seen = hosts.main.gather(lambda: describe(copy.path) if looks else None)
-    return next(checkpoint for checkpoint in seen if checkpoint is not None)
-
-
-def refuse_overflows(overflows: Sequence[str], where: str) -> None:
-    if overflows:
-        raise MismatchError(f"{where} cannot be converted:{listing(overflows)}", overflows)
+    checkpoint: Checkpoint = next(filter(None, seen))
+    return Source(str(copy.path), checkpoint.manifest, lambda: checkpoint.open(copy.path), copy)
 
 
 def _validate_only(only: Iterable[str] | None, rules: Rules) -> frozenset[str] | None:

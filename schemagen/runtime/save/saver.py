@@ -1,4 +1,4 @@
-"""Checks a state and takes its snapshot, and seals the manifest once the hosts have their sums."""
+"""Checks a state before it is saved, and seals the manifest once the hosts have their sums."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,8 @@ from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays import checksums, values
-from schemagen.runtime.save.snapshot import Snapshot, checksum_in_place
+from schemagen.runtime.arrays import checksums, encodings, placement
+from schemagen.runtime.arrays.checksums import checksum_in_place
 from schemagen.runtime.state import extras, trees
 from schemagen.runtime.state.kinds import flatten
 from schemagen.runtime.state.survey import Rules, Survey
@@ -47,15 +47,14 @@ class Pending:
     """A save that is checked and ready to be written."""
 
     step: int
-    snapshot: Snapshot
+    survey: Survey
+    values: list[Any]
     frozen: Mapping[int, checksums.Sums]
+    iterators: extras.Extras | None
     extras: extras.Captured
 
-    def share(self) -> Share:
-        return Share({**self.frozen, **self.snapshot.checksums()}, self.extras)
-
     def seal(self, shares: Sequence[Share]) -> Json:
-        inventory = self.snapshot.survey.inventory
+        inventory = self.survey.inventory
         totals = [
             checksums.total(share.sums.get(number, {}) for share in shares)
             for number in range(len(inventory.leaves))
@@ -101,8 +100,6 @@ class Saver:
         step: int,
         given_extras: extras.Extras | None,
         shardings: Mapping[Path, Any] | None = None,
-        *,
-        background: bool,
     ) -> Pending:
         """With `shardings`, arrays move there first."""
         survey, arrays = hosts.main.each(lambda: self._check(state))
@@ -113,15 +110,16 @@ class Saver:
 
         def take() -> Pending:
             placed = [
-                values.place(value, shardings.get(leaf.path)) if shardings and leaf.disk else value
+                placement.place(value, shardings.get(leaf.path))
+                if shardings and leaf.disk
+                else value
                 for leaf, value in zip(leaves, arrays, strict=True)
             ]
             frozen = {n: leaf.path for n, leaf in enumerate(leaves) if leaf.role is Role.FROZEN}
             if new := {n: arrays[n] for n, path in frozen.items() if path not in self._frozen}:
                 self._frozen |= {frozen[n]: sums for n, sums in checksum_in_place(new).items()}
             sums = {n: self._frozen[path] for n, path in frozen.items()}
-            snapshot = Snapshot(survey, placed, background=background)
-            return Pending(step, snapshot, sums, extras.capture(given_extras))
+            return Pending(step, survey, placed, sums, given_extras, extras.capture(given_extras))
 
         return hosts.main.each(take)
 
@@ -152,8 +150,8 @@ class Saver:
         for leaf in self._target.leaves if numbers and self._target else ():
             if leaf.path in numbers:
                 try:
-                    values.convert(
-                        np.array(numbers[leaf.path]), values.numpy_dtype(leaf.dtype), False
+                    encodings.convert(
+                        np.array(numbers[leaf.path]), encodings.numpy_dtype(leaf.dtype), False
                     )
                 except OverflowError as error:
                     raise MismatchError(

@@ -11,7 +11,7 @@ from etils import epath
 from schemagen.core.documents import MAX_DEPTH, Extra
 from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, summarize
 from schemagen.core.layouts.base import AUX_KEY
-from schemagen.runtime.store.checkpoint import MAIN_ITEMS
+from schemagen.runtime.store.storage import MAIN_ITEMS
 
 Extras = Mapping[str, Any]
 Captured = dict[str, tuple[str, Any]]  # One host's kind and state, by name.

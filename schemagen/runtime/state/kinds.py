@@ -11,6 +11,7 @@ from flax.training.train_state import TrainState
 
 from schemagen.core.errors import StateError, summarize
 from schemagen.core.paths import Path, spell
+from schemagen.runtime.arrays.keypaths import key_name, to_path
 
 Keys = tuple[Any, ...]  # A path as NNX has it: with integers and tuples among the strings.
 
@@ -26,21 +27,6 @@ class Slot:
     value: Any
     variable: nnx.Variable[Any] | None = None
     bare: bool = False
-
-
-def key_name(entry: Any) -> Any:
-    """The key, index or attribute name in an entry of a JAX key path."""
-    match entry:
-        case jax.tree_util.SequenceKey():
-            return entry.idx
-        case jax.tree_util.GetAttrKey():
-            return entry.name
-        case _:
-            return entry.key
-
-
-def to_path(key_path: Sequence[Any]) -> Path:
-    return tuple(str(key_name(entry)) for entry in key_path)
 
 
 def is_linen(state: object) -> bool:

@@ -15,7 +15,8 @@ from schemagen.core.layouts.base import find_roots
 from schemagen.core.paths import Path, is_index, spell, starts_with
 from schemagen.core.routing import Router
 from schemagen.core.spec import Role, Spec
-from schemagen.runtime.state.kinds import NnxState, child, to_path
+from schemagen.runtime.arrays.keypaths import to_path
+from schemagen.runtime.state.kinds import NnxState, child
 
 _OPTIMIZER = (Role.OPT_STATE, Role.STEP)
 
@@ -30,8 +31,8 @@ def arrange(
     spec, layout = router.spec, layouts.named(router.spec.layout)
     if obstacle := layout.obstacle(spec):
         raise SchemaError(f"Schema {spec.name!r}: {obstacle}.")
-    place = functools.partial(layout.place, roots=find_roots(spec, leaves), lineage=router.lineage)
-    places = [place(leaf) if leaf.is_written else None for leaf in leaves]
+    roots = find_roots(spec, leaves)
+    places = [layout.place(x, roots, router.lineage) if x.is_written else None for x in leaves]
     tree: Any = _nest(zip(places, itertools.count()))
     if layout is layouts.NATIVE:
         tree = {c.name: tree.get(c.name, {}) for c in spec.collections if c.role.saved}
@@ -42,7 +43,8 @@ def arrange(
             if len(claims) == 1 and (role := claims[0].collection.role).saved:
                 inner = [number if places[number] else None for number in numbers]
                 pytree = jax.tree.unflatten(jax.tree.structure(variable.get_raw_value()), inner)
-                _nest([(place(Leaf(path, (), "", role=role)), _Verbatim(pytree))], tree)
+                place = layout.place(Leaf(path, (), "", role=role), roots, router.lineage)
+                _nest([(place, _Verbatim(pytree))], tree)
         tree = _maxtext(tree)
     elif isinstance(flat.root, nnx.State) and any(x.role in _OPTIMIZER for x in leaves):
         tree = None

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from schemagen.core.recognise import as_linen_state
 from schemagen.core.routing import Router
 from schemagen.core.spec import Collection, Role, Spec
 from schemagen.core.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, class_name
-from schemagen.runtime.arrays.values import OPAQUE, describe
+from schemagen.runtime.arrays.encodings import OPAQUE, describe
 from schemagen.runtime.state import skeletons
 from schemagen.runtime.state.kinds import Flat, LinenState, Slot
 
@@ -30,10 +30,12 @@ class Survey:
 
     inventory: Inventory
     skeleton: Any  # The on-disk tree, with the number of a slot for each array.
+    item: str  # A TrainState has its own tree, under the name that the schema's layout gives.
 
     @property
     def layout(self) -> layouts.Layout:
-        return layouts.named(self.inventory.layout)
+        own = layouts.named(self.inventory.layout)
+        return replace(own, item=self.item)
 
 
 class Rules:
@@ -106,7 +108,8 @@ class Rules:
             layout = self.spec.layout
         if strict:
             _refuse([text for _, text in step_faults(leaves) + collisions(leaves)])
-        return Survey(Inventory(tuple(leaves), self.spec.name, self.spec.version, layout), skeleton)
+        inventory = Inventory(tuple(leaves), self.spec.name, self.spec.version, layout)
+        return Survey(inventory, skeleton, layouts.named(self.spec.layout).item)
 
     def _leaf(self, slot: Slot) -> Leaf:
         type_name = BARE_ARRAY if slot.bare else self.type_name(slot.variable)

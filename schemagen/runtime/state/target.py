@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from schemagen.core.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
 from schemagen.core.paths import spell
-from schemagen.runtime.arrays import values
+from schemagen.runtime.arrays import placement
 from schemagen.runtime.state.kinds import Flat, Slot, flatten, is_state
 from schemagen.runtime.state.survey import Rules, Survey
 from schemagen.runtime.state.tracing import Traced
@@ -125,7 +125,7 @@ class Target:
                 found = self.traced.compute(numbers)
         else:
             found = {number: slots[number].value for number in numbers}
-        return {n: values.place(value, self.sharding(slots[n])) for n, value in found.items()}
+        return {n: placement.place(value, self.sharding(slots[n])) for n, value in found.items()}
 
     def require_values(self, numbers: Sequence[int]) -> None:
         slots = [] if self.traced else [self.flat.slots[number] for number in numbers]
@@ -141,13 +141,6 @@ class Target:
         """The restored state, from a value for every slot."""
         ordered = [found[number] for number in range(len(self.flat.slots))]
         return self.flat.rebuild(ordered) if self.traced else self.flat.update(ordered)
-
-
-def on_host(value: Any) -> bool:
-    """Whether it is a host value, or the shape of one that JAX would narrow."""
-    if isinstance(value, jax.ShapeDtypeStruct) and not values.is_key(value):
-        return bool(jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype)
-    return not isinstance(value, jax.Array | jax.ShapeDtypeStruct)
 
 
 def _declared_spec(slot: Slot) -> PartitionSpec | None:

@@ -10,7 +10,8 @@ import numpy as np
 from flax import nnx
 from jax.interpreters import partial_eval
 
-from schemagen.runtime.state.kinds import Flat, flatten, is_linen, is_state, to_path
+from schemagen.runtime.arrays.keypaths import to_path
+from schemagen.runtime.state.kinds import Flat, flatten, is_linen, is_state
 
 _INERT: tuple[type, ...] = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
 _INERT += (np.ndarray, np.dtype, types.FrameType, types.BuiltinFunctionType)

@@ -1,31 +1,20 @@
-"""The on-disk tree of a state: with values, and abstract. One function encodes both."""
+"""The on-disk tree of a state: with values, and abstract."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from schemagen.core import dtypes, layouts
+from schemagen.core import dtypes
 from schemagen.core.errors import StateError, listing
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import spell
 from schemagen.core.spec import Role
-from schemagen.runtime.arrays import values
+from schemagen.runtime.arrays import encodings, placement
 from schemagen.runtime.state.kinds import Flat, Slot
 from schemagen.runtime.state.survey import Survey
-from schemagen.runtime.state.target import Target, on_host
-
-
-def disk_dtype(leaf: Leaf, layout: str) -> str | None:
-    """The type that holds the leaf's bits on disk. None for a key that stays typed."""
-    if dtypes.is_key(leaf.dtype):
-        # Key data suits every Orbax manager, but MaxText and Linen expect their keys typed.
-        return None if layouts.named(layout).typed_keys else "uint32"
-    if leaf.role is Role.STEP and leaf.dtype == "uint32" and layouts.named(layout).one_model:
-        return "int32"
-    return dtypes.PYTHON_SCALARS.get(leaf.dtype) or dtypes.raw_form((), leaf.dtype)[1]
+from schemagen.runtime.state.target import Target
 
 
 def build(survey: Survey, value_of: Callable[[int, Leaf], Any]) -> Any:
@@ -56,49 +45,34 @@ def require_concrete(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> None:
 
 
 def concrete_tree(flat: Flat, survey: Survey) -> Any:
-    return build(survey, lambda n, x: _encode(flat.slots[n].value, x, survey.inventory.layout))
+    layout = survey.layout
+
+    def encode(number: int, leaf: Leaf) -> Any:
+        value, dtype = flat.slots[number].value, encodings.disk_dtype(leaf, layout)
+        if not isinstance(value, jax.Array):
+            return np.array(value).view(dtype)
+        if encodings.is_key(value) or value.dtype == dtype:
+            return value if layout.typed_keys else encodings.plain(value)
+        pieces = {r: np.array(x).view(dtype) for r, x in placement.local_shards(value).items()}
+        return placement.to_device(pieces, leaf.shape, value.sharding if value.committed else None)
+
+    return build(survey, encode)
 
 
 def abstract_tree(target: Target, survey: Survey) -> Any:
-    layout = survey.inventory.layout
+    layout = survey.layout
 
     def abstract(number: int, leaf: Leaf) -> jax.ShapeDtypeStruct:
         slot = target.flat.slots[number]
-        name = disk_dtype(leaf, layout)
-        if name is None:
+        form = jax.ShapeDtypeStruct(leaf.shape, encodings.disk_dtype(leaf, layout))
+        if encodings.is_key(slot.value):
             form = jax.ShapeDtypeStruct(leaf.shape, slot.value.dtype)
-        elif dtypes.is_key(leaf.dtype):
-            form = jax.eval_shape(
-                jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, slot.value.dtype)
-            )
-        elif layouts.named(layout).own_tree and leaf.dtype in dtypes.PYTHON_SCALARS:
+            form = form if layout.typed_keys else jax.eval_shape(encodings.plain, form)
+        elif layout.own_tree and leaf.dtype in dtypes.PYTHON_SCALARS:
             form = jax.eval_shape(lambda: jax.numpy.asarray(slot.value))  # As `jit` makes it.
-        else:
-            form = jax.ShapeDtypeStruct(leaf.shape, values.numpy_dtype(name))
-        # Given a sharding, Orbax would narrow a 64-bit value to 32 bits in silence.
-        sharding = None if on_host(form) else target.sharding(slot) or replicated(target.mesh)
+        if placement.on_host(form):  # Given a sharding, Orbax would narrow it in silence.
+            return form
+        sharding = target.sharding(slot) or placement.replicated(target.mesh)
         return jax.ShapeDtypeStruct(form.shape, form.dtype, sharding=sharding)
 
     return build(survey, abstract)
-
-
-def replicated(mesh: Mesh | None) -> Sharding:
-    if mesh is None and jax.process_count() == 1:
-        device: Sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        return device
-    return NamedSharding(mesh or Mesh(jax.devices(), ("devices",)), PartitionSpec())
-
-
-def _encode(value: Any, leaf: Leaf, layout: str) -> Any:
-    name = disk_dtype(leaf, layout)
-    if name is None:
-        return value
-    if dtypes.is_key(leaf.dtype):
-        return jax.random.key_data(value)
-    if not isinstance(value, jax.Array):
-        return np.array(value).view(values.numpy_dtype(name))
-    if name == leaf.dtype:
-        return value
-    shards = values.local_shards(value).items()
-    pieces = {region: np.array(shard).view(values.numpy_dtype(name)) for region, shard in shards}
-    return values.to_device(pieces, leaf.shape, value.sharding if value.committed else None)

@@ -7,15 +7,19 @@ from etils import epath
 
 from schemagen.core.errors import DamageError
 from schemagen.core.inventory import Leaf
-from schemagen.runtime.arrays.values import Region
-from schemagen.runtime.store.checkpoint import Checkpoint
-from schemagen.runtime.store.reading import DiskReader, find_damage, map_ahead
+from schemagen.runtime.arrays.regions import Region
+from schemagen.runtime.arrays.threads import map_ahead
+from schemagen.runtime.store.readers.base import Checked, Checkpoint, find_damage
 
 
 def verify(path: epath.Path, checkpoint: Checkpoint, progress: Callable[[int], None]) -> list[str]:
     """Returns what is damaged, and reports each chunk's bytes to `progress`."""
-    reader = DiskReader(path, checkpoint)
-    leaves = [leaf for leaf in checkpoint.inventory.leaves if leaf.disk and leaf.dtype != "object"]
+    checked = Checked(reader := checkpoint.open(path))
+    leaves = [
+        leaf
+        for leaf in checkpoint.manifest.inventory.leaves
+        if leaf.disk and leaf.dtype != "object"
+    ]
     unreadable: dict[Leaf, str] = {}
 
     def chunks() -> Iterator[tuple[Leaf, Region]]:
@@ -33,7 +37,7 @@ def verify(path: epath.Path, checkpoint: Checkpoint, progress: Callable[[int], N
 
     def read(chunk: tuple[Leaf, Region]) -> int:
         try:
-            return reader.read(*chunk).nbytes
+            return checked.read([chunk])[0].nbytes
         except DamageError as error:
             unreadable[chunk[0]] = str(error)
             return 0
@@ -41,4 +45,4 @@ def verify(path: epath.Path, checkpoint: Checkpoint, progress: Callable[[int], N
     for size in map_ahead(read, chunks(), min(reader.threads, 4)):
         progress(size)
     readable = (leaf for leaf in leaves if leaf not in unreadable)
-    return [*unreadable.values(), *find_damage(readable, [reader.sums])]
+    return [*unreadable.values(), *find_damage(readable, [checked.tally])]

@@ -1,0 +1,99 @@
+"""The one table of encodings: how each type lies on disk. Every encoding keeps the bits."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from schemagen.core import dtypes
+from schemagen.core.dtypes import Shape
+from schemagen.core.inventory import Leaf
+from schemagen.core.layouts import Layout
+from schemagen.core.spec import Role
+from schemagen.runtime.arrays.regions import Array
+
+OPAQUE = "object"  # The dtype of what is no array.
+
+
+def describe(value: Any) -> tuple[Shape, str]:
+    if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+        return tuple(value.shape), _dtype_name(value.dtype)
+    kind = next((kind for kind in (bool, int, float) if isinstance(value, kind)), None)
+    return (), kind.__name__ if kind else OPAQUE
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype)
+    return name if name in dtypes.BITS or dtypes.is_key(name) else OPAQUE
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if dtypes.is_key(name):
+        return np.dtype(np.uint32)
+    return jnp.dtype(dtypes.PYTHON_SCALARS.get(name, name))
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and dtypes.is_key(_dtype_name(value.dtype))
+
+
+def plain(value: Any) -> Any:
+    """A key's words as a last axis, and any other value as it is."""
+    return jax.random.key_data(value) if is_key(value) else value
+
+
+@functools.cache
+def key_words(dtype: Any) -> Shape:
+    """The axes that `plain` adds."""
+    return tuple(jax.eval_shape(plain, jax.ShapeDtypeStruct((), dtype)).shape)
+
+
+def disk_dtype(leaf: Leaf, layout: Layout) -> np.dtype[Any]:
+    """Encoding a piece is a view of it as this type."""
+    if leaf.role is Role.STEP and leaf.dtype == "uint32" and layout.one_model:
+        return np.dtype(np.int32)
+    return numpy_dtype(dtypes.raw_form((), leaf.dtype)[1])
+
+
+def decode(piece: Array, leaf: Leaf) -> Array:
+    dtype = numpy_dtype(leaf.dtype)
+    # Orbax's emergency manager holds a 64-bit host value as a pair of words.
+    if piece.dtype != dtype or (piece.ndim > len(leaf.shape) and not dtypes.is_key(leaf.dtype)):
+        piece = piece.reshape(-1).view(dtype).reshape(piece.shape[: len(leaf.shape)])
+    if (mask := narrow_mask(dtype)) is not None:
+        piece = np.asarray(piece.view(np.uint8) & mask).view(dtype)
+    return piece
+
+
+@functools.cache
+def narrow_mask(dtype: np.dtype[np.generic]) -> int | None:
+    """For a type of under 8 bits, the bits that count. The others differ between libraries."""
+    bits = dtypes.BITS.get(str(dtype), 8)
+    return (1 << bits) - 1 if bits < 8 else None
+
+
+def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
+    """Converts a piece. Raises OverflowError if a value does not survive, rounding aside."""
+    if piece.dtype == dtype:
+        return piece
+    if piece.dtype == np.uint8 and str(dtype) in dtypes.STORED_AS_BYTES and not lossy:
+        return piece.view(dtype)
+    wide = piece.astype(np.float64) if piece.dtype.kind == "V" else piece
+    with np.errstate(all="ignore"):
+        converted = wide.astype(dtype)
+        if np.iscomplexobj(wide) and not np.iscomplexobj(converted):
+            kept = wide.imag == 0
+        elif jnp.issubdtype(dtype, jnp.inexact):
+            kept = np.isfinite(converted) | ~np.isfinite(wide)
+        elif jnp.issubdtype(dtype, jnp.integer) and wide.dtype.kind != "b":
+            bits, signed = dtypes.BITS[str(dtype)], jnp.issubdtype(dtype, jnp.signedinteger)
+            lowest = -(2 ** (bits - 1)) if signed else 0
+            kept = (wide >= lowest) & (wide < lowest + 2**bits)
+        else:
+            return converted
+    if not np.all(kept):
+        raise OverflowError(f"the value {wide[~kept].flat[0]} does not fit {dtype}")
+    return converted

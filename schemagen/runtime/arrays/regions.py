@@ -1,0 +1,60 @@
+"""Regions of an array, and the host buffers that hold them."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from schemagen.core.dtypes import Shape
+
+Array = NDArray[Any]
+Region = tuple[tuple[int, int], ...]  # Start and stop, for each axis.
+Pieces = Mapping[Region, Array]  # This host's distinct shards. A key's words are a last axis.
+
+
+# JAX's CPU backend adopts a buffer of this alignment without copying it.
+_ALIGNMENT = 64
+_WORTH_ALIGNING = 1 << 16
+
+
+def whole(shape: Shape) -> Region:
+    return tuple((0, size) for size in shape)
+
+
+def to_region(index: tuple[slice, ...] | None, shape: Shape) -> Region:
+    return tuple(part.indices(size)[:2] for part, size in zip(index or (), shape, strict=False))
+
+
+def to_index(region: Region) -> tuple[Any, ...]:
+    return (*(slice(*bounds) for bounds in region), ...)
+
+
+def local_regions(shape: Shape, sharding: jax.sharding.Sharding | None) -> list[Region]:
+    if sharding is None or sharding.is_fully_replicated:
+        return [whole(shape)]
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    return list(dict.fromkeys(to_region(index, shape) for index in indices))
+
+
+def empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def empty_like_all(arrays: Sequence[Array]) -> list[Array]:
+    """Cut from one allocation, which gets huge pages and so is much quicker to fill."""
+    sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    buffer = empty((total,), np.dtype(np.uint8))
+    return [
+        buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        for start, array in zip(starts, arrays, strict=True)
+    ]

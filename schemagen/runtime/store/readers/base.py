@@ -1,0 +1,64 @@
+"""What every format offers: an inventory, and regions of its leaves."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
+
+import jax
+from etils import epath
+
+from schemagen.core.documents import Manifest
+from schemagen.core.dtypes import Shape
+from schemagen.core.inventory import Leaf
+from schemagen.core.paths import Path, spell
+from schemagen.runtime.arrays import checksums
+from schemagen.runtime.arrays.regions import Array, Region
+
+Want = tuple[Leaf, Region]
+Tally = Mapping[Path, checksums.Sums]
+
+
+class Reader(Protocol):
+    threads: int = 1  # How many may call `read` at once, to advantage.
+
+    def read(self, wants: Sequence[Want]) -> list[Array]: ...
+
+    def chunk_shape(self, leaf: Leaf) -> Shape:
+        """The least that can be read of a leaf."""
+        return leaf.shape
+
+    def resident(self, leaf: Leaf) -> jax.Array | None:
+        """The leaf itself, if it lies on devices already."""
+        return None
+
+
+class Checkpoint(Protocol):
+    """A description, made without reading any array. One host sends it to the others."""
+
+    @property
+    def manifest(self) -> Manifest: ...
+
+    def open(self, path: epath.Path) -> Reader: ...
+
+
+class Checked:
+    """Sums the checksum of whatever is read through it."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.tally: dict[Path, checksums.Sums] = {}
+
+    def read(self, wants: Sequence[Want]) -> list[Array]:
+        pieces = self.reader.read(wants)
+        for (leaf, region), piece in zip(wants, pieces, strict=True):
+            if leaf.checksum is not None:
+                sums = self.tally.setdefault(leaf.path, {})
+                sums[region] = checksums.partial_sum(piece, region, leaf.shape)
+        return pieces
+
+
+def find_damage(leaves: Iterable[Leaf], hosts: Sequence[Tally]) -> list[str]:
+    return [
+        f"{spell(leaf.path)} does not match its checksum"
+        for leaf in leaves
+        if leaf.checksum not in (None, checksums.total(sums.get(leaf.path, {}) for sums in hosts))
+    ]

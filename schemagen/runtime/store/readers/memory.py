@@ -1,0 +1,40 @@
+"""A tree in memory, such as one that a trainer's own manager has read."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from schemagen.core.documents import Manifest
+from schemagen.core.inventory import Inventory, Leaf
+from schemagen.runtime.arrays import encodings, placement, regions
+from schemagen.runtime.arrays.keypaths import to_path
+from schemagen.runtime.store.readers.base import Reader, Want
+
+
+class TreeReader(Reader):
+    def __init__(self, tree: object) -> None:
+        # A partial restore leaves a placeholder for what the checkpoint lacks.
+        self.arrays = {
+            to_path(keys): value
+            for keys, value in jax.tree.leaves_with_path(tree)
+            if keys and not (value is ... or isinstance(value, jax.ShapeDtypeStruct))
+        }
+        leaves = (
+            Leaf(path, *encodings.describe(x), disk=path, weak=getattr(x, "weak_type", False))
+            for path, x in self.arrays.items()
+        )
+        self.manifest = Manifest(Inventory(tuple(leaves)))
+
+    def read(self, wants: Sequence[Want]) -> list[regions.Array]:
+        return [self._read(*want) for want in wants]
+
+    def resident(self, leaf: Leaf) -> jax.Array | None:
+        value = self.arrays.get(leaf.disk or ())
+        return value if isinstance(value, jax.Array) else None
+
+    def _read(self, leaf: Leaf, region: regions.Region) -> regions.Array:
+        value = self.arrays[leaf.disk or ()]
+        if region in (shards := placement.local_shards(value)):
+            return np.array(shards[region])
+        return np.array(np.asarray(encodings.plain(value))[regions.to_index(region)])
