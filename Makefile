@@ -5,7 +5,7 @@ VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 MAXTEXT_PYTHON ?= python3.12
 
-.PHONY: demo test check bench torture interop
+.PHONY: demo test quick check bench torture interop
 
 demo: $(VENV)/installed
 	$(BIN)/schemagen build
@@ -13,6 +13,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+quick: $(VENV)/installed
+	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
 
 check: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -27,7 +30,7 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 torture: $(VENV)/installed
-	$(BIN)/python -m tests.safety.damage
+	$(BIN)/python -m tests.support.damage
 
 interop: .venv-maxtext/installed
 	.venv-maxtext/bin/python -m tests.interop.real_maxtext

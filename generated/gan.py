@@ -16,19 +16,19 @@ noise       Aux       yes    nnx.RngState  noise
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar, cast, overload
 
 import jax
-from flax import nnx
 
 # isort: split
 import schemagen
 from schemagen import runtime
 
-runtime.require_abi(1)
+runtime.require_abi(2)
 
 _Directory = str | os.PathLike[str]
+_State = TypeVar("_State")
 
 CollectionName = Literal[
     "generator",
@@ -39,6 +39,7 @@ CollectionName = Literal[
     "step",
     "noise",
 ]
+"""The names that `only=` takes."""
 
 _SCHEMA = runtime.Compiled(
     runtime.Spec(
@@ -91,19 +92,27 @@ _SCHEMA = runtime.Compiled(
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """A state, split by collection."""
+    """A state, split by collection: the result of `partition`.
 
-    generator: nnx.State[Any, Any]
-    critic: nnx.State[Any, Any]
-    ema: nnx.State[Any, Any]
-    gen_opt: nnx.State[Any, Any]
-    disc_opt: nnx.State[Any, Any]
-    step: nnx.State[Any, Any]
-    noise: nnx.State[Any, Any]
+    Each part of a module or a mapping is an `nnx.State`. Each part of any other state
+    is that state's own tree, with None for the leaves of the other collections.
+    """
+
+    generator: Any
+    critic: Any
+    ema: Any
+    gen_opt: Any
+    disc_opt: Any
+    step: Any
+    noise: Any
 
 
 class filters:
-    """Filters on the model, for `nnx.Optimizer(wrt=...)` and `nnx.split`."""
+    """One NNX filter for each collection, so that what is trained is what is saved.
+
+    Pass one to `nnx.Optimizer(wrt=...)` or `nnx.split`. It is for the model, and
+    `.at(path)` gives the same filter for the module at another path.
+    """
 
     generator = _SCHEMA.filter("generator")
     critic = _SCHEMA.filter("critic")
@@ -115,28 +124,86 @@ class filters:
 
 
 def partition(state: object) -> Parts:
-    """Splits a state into its collections."""
+    """Splits a state into its collections.
+
+    Args:
+        state: any pytree, with NNX objects anywhere in it.
+
+    Returns:
+        The parts, which share the state's arrays.
+
+    Raises:
+        RoutingError: a leaf belongs to no collection, or to two.
+    """
     return Parts(**_SCHEMA.partition(state))
 
 
-def merge(parts: Parts) -> nnx.State[Any, Any]:
-    """The inverse of `partition`."""
+def merge(parts: Parts) -> Any:
+    """Joins what `partition` has split.
+
+    Args:
+        parts: the collections of one state.
+
+    Returns:
+        The state, with an `nnx.State` for a mapping at its root and for each module.
+
+    Raises:
+        StateError: a leaf is in two parts.
+    """
     return _SCHEMA.merge(vars(parts).values())
 
 
 def to_checkpoint(state: object) -> Any:
-    """The on-disk tree, with values."""
+    """Gives the tree that `save` writes, for an Orbax manager of your own.
+
+    Args:
+        state: the state to save.
+
+    Returns:
+        The on-disk tree, with the values of the saved leaves.
+
+    Raises:
+        RoutingError: a leaf belongs to no collection, or to two.
+        StateError: a leaf cannot be saved.
+    """
     return _SCHEMA.to_checkpoint(state)
 
 
 def abstract_partition(target: object, *, mesh: jax.sharding.Mesh | None = None) -> Any:
-    """The on-disk tree, as `ShapeDtypeStruct`s. Allocates nothing."""
+    """Gives the target for an Orbax manager of your own, and allocates nothing.
+
+    Args:
+        target: a function that builds the state, or a state.
+        mesh: the mesh to shard over.
+
+    Returns:
+        The tree of `to_checkpoint`, as `jax.ShapeDtypeStruct`s with their shardings.
+
+    Raises:
+        RoutingError: a leaf belongs to no collection, or to two.
+        StateError: the function raised, or a leaf cannot be saved.
+    """
     return _SCHEMA.abstract_partition(target, mesh=mesh)
 
 
-def from_checkpoint(tree: object, target: object) -> Any:
-    """The inverse of `to_checkpoint`."""
-    return _SCHEMA.from_checkpoint(tree, target)
+@overload
+def from_checkpoint(tree: object, target: Callable[[], _State]) -> _State: ...
+@overload
+def from_checkpoint(tree: object, target: _State) -> _State: ...
+def from_checkpoint(tree: object, target: Callable[[], _State] | _State) -> _State:
+    """Makes a state of a tree that an Orbax manager of your own has restored.
+
+    Args:
+        tree: a tree like that of `to_checkpoint`.
+        target: a function that builds the state, or a state.
+
+    Returns:
+        The state, with the tree's values.
+
+    Raises:
+        MismatchError: the tree does not fit the target.
+    """
+    return cast(_State, _SCHEMA.from_checkpoint(tree, target))
 
 
 def save(
@@ -147,13 +214,28 @@ def save(
     extras: Mapping[str, object] | None = None,
     compress: bool | None = None,
 ) -> None:
-    """Writes one step, and returns once it is committed."""
+    """Writes one step, and returns once it is committed.
+
+    Args:
+        directory: the run, which holds one folder for each step.
+        state: the state to save.
+        step: the step's number. The default is the value of the state's Step.
+        extras: JSON values, data iterators and random generators, by name.
+        compress: whether to compress the arrays. The default depends on the storage.
+
+    Raises:
+        StepError: the step exists already, or lies below the latest.
+        RoutingError: a leaf belongs to no collection, or to two.
+        StateError: a leaf cannot be saved.
+        StorageError: the write failed. Earlier steps are as they were.
+    """
     _SCHEMA.save(directory, state, step=step, extras=extras, compress=compress)
 
 
+@overload
 def restore(
     directory: _Directory,
-    target: object,
+    target: Callable[[], _State],
     *,
     step: int | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -161,8 +243,52 @@ def restore(
     edits: Iterable[schemagen.Edit] = (),
     base: _Directory | runtime.Base | None = None,
     extras: Mapping[str, object] | None = None,
-) -> runtime.Restored:
-    """Restores a step, by default the latest, from a run, a step or an Orbax tree."""
+) -> runtime.Restored[_State]: ...
+@overload
+def restore(
+    directory: _Directory,
+    target: _State,
+    *,
+    step: int | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    only: Iterable[CollectionName] | None = None,
+    edits: Iterable[schemagen.Edit] = (),
+    base: _Directory | runtime.Base | None = None,
+    extras: Mapping[str, object] | None = None,
+) -> runtime.Restored[_State]: ...
+def restore(
+    directory: _Directory,
+    target: Callable[[], _State] | _State,
+    *,
+    step: int | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    only: Iterable[CollectionName] | None = None,
+    edits: Iterable[schemagen.Edit] = (),
+    base: _Directory | runtime.Base | None = None,
+    extras: Mapping[str, object] | None = None,
+) -> runtime.Restored[_State]:
+    """Restores one step, and changes nothing on disk.
+
+    Args:
+        directory: a run, a step or a bare Orbax tree.
+        target: a function that builds the state, or a state. Modules, mappings and
+            random generators in a state are updated in place.
+        step: which step. The default is the latest.
+        mesh: the mesh to shard over.
+        only: the collections to read. The others keep their initial value.
+        edits: how the stored leaves become the target's, after the migrations.
+        base: the checkpoint that holds the Frozen leaves.
+        extras: iterators and generators to set, and defaults for JSON values.
+
+    Returns:
+        The state, its step, and a report of every leaf that was not simply loaded.
+
+    Raises:
+        CheckpointNotFoundError: there is no such step.
+        MismatchError: the step does not fit the target. The message suggests edits.
+        DamageError: a file is missing, or does not match its checksum.
+        StorageError: the storage is out of reach.
+    """
     return _SCHEMA.restore(
         directory,
         target,
@@ -175,9 +301,10 @@ def restore(
     )
 
 
+@overload
 def open_manager(
     directory: _Directory,
-    target: object,
+    target: Callable[[], _State],
     *,
     mesh: jax.sharding.Mesh | None = None,
     every: int = 1,
@@ -186,8 +313,52 @@ def open_manager(
     local_every: int = 1,
     compress: bool | None = None,
     commit_file: bool = False,
-) -> runtime.Manager:
-    """Opens a run, to resume it and to save in the background."""
+) -> runtime.Manager[_State]: ...
+@overload
+def open_manager(
+    directory: _Directory,
+    target: _State,
+    *,
+    mesh: jax.sharding.Mesh | None = None,
+    every: int = 1,
+    keep: int | None = None,
+    local_directory: _Directory | None = None,
+    local_every: int = 1,
+    compress: bool | None = None,
+    commit_file: bool = False,
+) -> runtime.Manager[_State]: ...
+def open_manager(
+    directory: _Directory,
+    target: Callable[[], _State] | _State,
+    *,
+    mesh: jax.sharding.Mesh | None = None,
+    every: int = 1,
+    keep: int | None = None,
+    local_directory: _Directory | None = None,
+    local_every: int = 1,
+    compress: bool | None = None,
+    commit_file: bool = False,
+) -> runtime.Manager[_State]:
+    """Opens a run, to resume it and to save it in the background.
+
+    Args:
+        directory: the run. It is created at the first save.
+        target: a function that builds the state, or a state.
+        mesh: the mesh to shard over.
+        every: a step is due if it is a multiple of this.
+        keep: how many of the latest steps to keep. The default is all.
+        local_directory: this host's own disk, for the emergency tier.
+        local_every: as `every`, for that tier.
+        compress: whether to compress the arrays. The default depends on the storage.
+        commit_file: commit by a marker file, on a mount that cannot rename.
+
+    Returns:
+        The manager. Use it in a `with` block, which waits for the last save.
+
+    Raises:
+        UsageError: an argument is invalid.
+        RoutingError: a leaf belongs to no collection, or to two.
+    """
     return runtime.Manager(
         _SCHEMA.rules,
         directory,

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from schemagen.runtime import Restored as Restored
     from schemagen.schema import Aux, Ephemeral, Frozen, Options, OptState, Params, Schema, Step
 
-# Without the runtime's four names, so that `from schemagen import *` in a schema imports no JAX.
+# Without the runtime's names, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
     "Add",
     "Aux",
@@ -60,10 +60,17 @@ __all__ = [
     "VersionError",
 ]
 
+_RUNTIME = ("Base", "Manager", "Report", "Restored")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_RUNTIME])
+
+
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a mistyped name.
 
     def __getattr__(name: str) -> object:
-        if name in ("Base", "Manager", "Report", "Restored"):
+        if name in _RUNTIME:
             return getattr(importlib.import_module("schemagen.runtime"), name)
         if name in __all__:
             return getattr(importlib.import_module("schemagen.schema"), name)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, TypedDict, Unpack, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, StrictInt, ValidationError
 
@@ -24,15 +24,30 @@ _RESERVED = frozenset(
 )
 
 
+class _Settings(TypedDict, total=False):
+    layout: Layout
+    factory: str | None
+    version: int
+    migrations: Mapping[int, Sequence[Edit]]
+    ignore: Sequence[str]
+
+
 class Options(BaseModel):
     """Settings of a schema. A subclass of a schema overrides those that it sets.
 
-    Attributes:
+    Args:
         layout: the tree that is written: "native", "maxtext" or "linen".
         factory: "module:function"; takes no arguments and returns the state. `lock` traces it.
         version: the schema's version, which each checkpoint records.
         migrations: for each version, the edits that lead to it from the one before.
         ignore: names of the `lint` and `breaking` rules that do not apply to this schema.
+
+    Raises:
+        SchemaError: a setting is unknown or invalid.
+
+    >>> from schemagen import Rename
+    >>> Options(version=2, migrations={2: [Rename("model/mlp", "model/ffn")]}).version
+    2
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
@@ -43,7 +58,7 @@ class Options(BaseModel):
     migrations: Mapping[StrictInt, Sequence[InstanceOf[Edit]]] = Field(default_factory=dict)
     ignore: Sequence[str] = ()
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: Unpack[_Settings]) -> None:
         for name in settings.keys() - Options.model_fields.keys():
             raise SchemaError(f"Options has no {name!r}{did_you_mean(name, Options.model_fields)}")
         layout, layouts = settings.get("layout", "native"), get_args(Layout)
@@ -87,16 +102,36 @@ class Selection:
 
 
 class Params(Selection):
-    """Weights: saved, and required on restore."""
+    """Selects weights, which are saved, and required on restore.
+
+    Args:
+        *types: Variable types, such as `"nnx.Param"`. None means any leaf.
+        under: a path prefix, or a list of them. None means the root.
+
+    Raises:
+        SchemaError: a type or a path is invalid.
+
+    >>> Params("nnx.Param", under="model").under
+    ('model',)
+    """
 
     role = Role.PARAMS
 
 
 class OptState(Selection):
-    """An optimizer's state: saved, and required on restore.
+    """Selects an optimizer's state, which is saved, and required on restore.
 
-    `of` is the path of the module that it trains. Edits need it only to tell apart modules
-    whose leaves have the same names and shapes.
+    Args:
+        *types: Variable types, such as `"nnx.Param"`. None means any leaf.
+        under: a path prefix, or a list of them. None means the root.
+        of: the path of the module that it trains. Edits need it only to tell apart modules
+            whose leaves have the same names and shapes.
+
+    Raises:
+        SchemaError: a type or a path is invalid.
+
+    >>> OptState(under="critic_opt", of="critic").of
+    'critic'
     """
 
     role = Role.OPT_STATE
@@ -108,34 +143,85 @@ class OptState(Selection):
 
 
 class Step(Selection):
-    """The one integer scalar that counts steps: saved, and names the step directory."""
+    """Selects the one integer that counts steps, which is saved and names the step's folder.
+
+    In an ensemble it may be an array whose counts agree.
+
+    Args:
+        *types: Variable types, such as `"nnx.Param"`. None means any leaf.
+        under: a path prefix, or a list of them. None means the root.
+
+    Raises:
+        SchemaError: a type or a path is invalid.
+
+    >>> Step(under="optimizer/step").under
+    ('optimizer/step',)
+    """
 
     role = Role.STEP
 
 
 class Aux(Selection):
-    """RNG streams, batch statistics and custom variables: saved.
+    """Selects other state that is saved, such as RNG streams and batch statistics.
 
-    A checkpoint from another writer may lack them; they then keep their initial value.
+    A checkpoint from another writer may lack these leaves; they then keep their initial value.
+
+    Args:
+        *types: Variable types, such as `"nnx.Param"`. None means any leaf.
+        under: a path prefix, or a list of them. None means the root.
+
+    Raises:
+        SchemaError: a type or a path is invalid.
+
+    >>> Aux(under=["normalizer", "key"]).under
+    ('normalizer', 'key')
     """
 
     role = Role.AUX
 
 
 class Ephemeral(Selection):
-    """Caches and sown values: never saved, and restored to the target's initial value."""
+    """Selects caches and buffers, which are never saved and restore to their initial value.
+
+    Args:
+        *types: Variable types, such as `"nnx.Param"`. None means any leaf.
+        under: a path prefix, or a list of them. None means the root.
+
+    Raises:
+        SchemaError: a type or a path is invalid.
+
+    >>> Ephemeral("nnx.Cache", under="model").types
+    ('nnx.Cache',)
+    """
 
     role = Role.EPHEMERAL
 
 
 class Frozen(Selection):
-    """Weights that never change, such as a LoRA base: only their checksums are saved."""
+    """Selects weights that never change, such as a LoRA base. Only their checksums are saved.
+
+    Args:
+        *types: Variable types, such as `"nnx.Param"`. None means any leaf.
+        under: a path prefix, or a list of them. None means the root.
+
+    Raises:
+        SchemaError: a type or a path is invalid.
+
+    >>> Frozen(under="teacher").under
+    ('teacher',)
+    """
 
     role = Role.FROZEN
 
 
 class Schema(BaseModel):
     """A training state, with one field per collection.
+
+    Each field has a role as its type and as its value, and `options` holds the settings.
+    `schemagen build` compiles the class to a module that saves and restores such a state.
+
+    Raises:
+        SchemaError: when the class is defined, if a field is invalid.
 
     >>> class Pretrain(Schema):
     ...     params: Params = Params("nnx.Param", under="model")

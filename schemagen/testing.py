@@ -14,7 +14,7 @@ from schemagen.core.paths import spell
 from schemagen.core.spec import Role
 from schemagen.runtime import Compiled
 from schemagen.runtime.arrays.encodings import plain
-from schemagen.runtime.state.kinds import flatten, is_linen
+from schemagen.runtime.state.flat import Flat, is_state
 from schemagen.runtime.state.target import Target
 
 __all__ = ["assert_resumes"]
@@ -41,7 +41,9 @@ def assert_resumes(
         mesh: the mesh of a sharded state.
 
     Raises:
-        AssertionError: naming the leaves that differ.
+        AssertionError: naming the leaves that differ, or that are not saved.
+
+    >>> assert_resumes(job, make_state, train_step)
     """
     compiled = next((x for x in vars(module).values() if isinstance(x, Compiled)), None)
     if compiled is None or steps < 1:
@@ -53,13 +55,16 @@ def assert_resumes(
         for step in range(start, start + steps):
             with opened.scope():
                 result = train_step(state, step) if takes_step else train_step(state)
-            returned = result if isinstance(result, tuple) else (result,)
+            returned = (result, *result) if type(result) is tuple else (result,)
             state = next((x for x in returned if _is_successor(x, state)), state)
         return state
 
     def bits(state: Any) -> dict[str, tuple[str, bytes]]:
-        flat = flatten(state)
-        pairs = zip(compiled.rules.survey(flat).inventory.leaves, flat.slots, strict=True)
+        flat = Flat(state)
+        leaves = compiled.rules.survey(flat).inventory.leaves
+        if lost := compiled.rules.explain_dropped(flat, leaves, overlooked=True):
+            raise AssertionError(f"A resume would reset these leaves:{listing(lost)}")
+        pairs = zip(leaves, flat.slots, strict=True)
         return {
             spell(leaf.path): (leaf.form, _to_bytes(slot.value))
             for leaf, slot in pairs
@@ -89,9 +94,10 @@ def _takes_two_arguments(function: Callable[..., Any]) -> bool:
 
 def _is_successor(candidate: Any, state: Any) -> bool:
     """Tells a returned state from a returned dict of metrics."""
-    if type(candidate) is not type(state):
+    if type(candidate) is not type(state) or not is_state(candidate):
         return False
-    return is_linen(state) or not isinstance(state, dict) or candidate.keys() == state.keys()
+    old, new = ({slot.path[:2] for slot in Flat(x).slots} for x in (state, candidate))
+    return old <= new
 
 
 def _to_bytes(value: Any) -> bytes:

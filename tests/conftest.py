@@ -20,9 +20,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These need checkpoints that are not part of the repository. Once asked for, they never skip.
-collect_ignore = [] if os.environ.get("REAL_CHECKPOINTS") else ["real_checkpoints"]
-
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):

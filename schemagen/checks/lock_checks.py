@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from schemagen.checks.findings import Finding
 from schemagen.checks.subject import Subject
+from schemagen.core import layouts
 from schemagen.core.inventory import Leaf, step_faults
 from schemagen.core.layouts.base import collisions
 from schemagen.core.moments import moment_trees
@@ -31,6 +32,19 @@ def lost_leaves(subject: Subject) -> Iterator[Finding]:
         yield from subject.at_leaves(rule, faults)
 
 
+def unsaved_leaves(subject: Subject) -> Iterator[Finding]:
+    router, leaves = subject.router, subject.leaves
+    dropped = ((x, f"{spell(x.path)} {router.why_dropped(x)}") for x in leaves if x.is_dropped)
+    yield from subject.at_leaves("unsaved-leaf", dropped)
+    if subject.lock and layouts.named(subject.lock.inventory.layout) is layouts.TRAIN_STATE:
+        unclaimed = (
+            (x, f"{router.diagnose(x.path, x.type)}, so it is saved in {x.collection!r}")
+            for x in leaves
+            if not x.is_dropped and len(router.claims(x.path, x.type)) != 1
+        )
+        yield from subject.at_leaves("unclaimed-leaf", unclaimed)
+
+
 def unused_selectors(subject: Subject) -> Iterator[Finding]:
     if not subject.is_routed:
         return
@@ -47,7 +61,9 @@ def unused_selectors(subject: Subject) -> Iterator[Finding]:
 
 
 def unsaved_state(subject: Subject) -> Iterator[Finding]:
-    unsaved = [leaf for leaf in subject.leaves if leaf.role is not None and not leaf.role.saved]
+    unsaved = [
+        leaf for leaf in subject.leaves if leaf.role and leaf.collection and not leaf.role.saved
+    ]
 
     def of_type(name: str, *roles: Role) -> Iterator[tuple[Leaf, str]]:
         for leaf in unsaved:
@@ -91,6 +107,7 @@ def unstorable_leaves(subject: Subject) -> Iterator[Finding]:
 CHECKS = (
     lock_is_usable,
     lost_leaves,
+    unsaved_leaves,
     unused_selectors,
     unsaved_state,
     bare_arrays,

@@ -32,13 +32,20 @@ RULES = {
     "migration-gap": _lint("One migration leads to each version from 2 up, and none beyond."),
     "unrouted-leaf": _lint("Each leaf belongs to a collection."),
     "ambiguous-leaf": _lint("No leaf belongs to two collections."),
+    "unclaimed-leaf": _lint("A TrainState's schema says what each of its fields is.", "warning"),
+    "unsaved-leaf": _lint("Each leaf is saved, is structure, or is declared Ephemeral."),
     "rng-not-saved": _lint("RNG streams are saved, so that dropout resumes where it was."),
     "batch-stats-not-saved": _lint("Batch statistics are saved."),
     "trained-but-not-saved": _lint("A leaf that has optimizer moments is saved."),
     "bare-array": _lint("No module holds an array that Flax loses under a transform."),
     "colliding-disk-paths": _lint("No two leaves are stored under one name."),
-    "step-not-integer-scalar": _lint("The Step is one integer scalar."),
+    "step-not-integer-scalar": _lint(
+        "The Step is one integer, or one for each member of an ensemble."
+    ),
     "stale-lock": _lint("The lock is there, and agrees with the schema."),
+    "older-lock": _lint(
+        "The lock of a TrainState lists the roles that its schema gives.", "warning"
+    ),
     "unreadable-lock": _lint("The lock can be parsed."),
     "stale-generated": _lint("Generated code is what `schemagen build` would write."),
     "leaf-added": _breaking("Old checkpoints hold every leaf that is now wanted."),

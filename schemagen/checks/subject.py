@@ -41,26 +41,20 @@ class Subject:
 
     @property
     def is_routed(self) -> bool:
-        """A Linen TrainState is stored whole, whatever the selectors say."""
+        """A TrainState passes through a schema that was not written for it."""
         if self.lock is None or self.new_types:
             return False
-        return not layouts.named(self.lock.inventory.layout).own_tree
+        return not layouts.named(self.lock.inventory.layout).passes_through
 
     @functools.cached_property
     def leaves(self) -> Sequence[Leaf]:
         """The lock's leaves under today's selectors. One that cannot be routed has no role."""
         if self.lock is None or not self.is_routed:
             return self.lock.inventory.leaves if self.lock else ()
-        return [self._reroute(leaf) for leaf in self.lock.inventory.leaves]
-
-    def _reroute(self, leaf: Leaf) -> Leaf:
-        claims = self.router.claims(leaf.path, leaf.type)
-        if len(claims) != 1:
-            return leaf._replace(collection="", role=None, disk=None)
-        collection = claims[0].collection
-        if leaf.collection == collection.name and leaf.role is collection.role:
-            return leaf
-        return leaf._replace(collection=collection.name, role=collection.role, disk=None)
+        locked = self.lock.inventory
+        routed = self.router.assign(locked.leaves, layouts.named(locked.layout))
+        pairs = zip(locked.leaves, routed, strict=True)
+        return [old if old is new or old == new else new._replace(disk=None) for old, new in pairs]
 
     def outdated_leaves(self) -> str | None:
         """Why the lock may no longer list this schema's leaves as they are."""

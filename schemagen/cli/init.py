@@ -28,10 +28,10 @@ def run(arguments: Namespace) -> int:
 
     collections = list(starter.USUAL)
     if factory:
-        from schemagen.runtime.tools.lock import trace_leaves
+        from schemagen.runtime.tools.lock import sketch
 
         with project.importable(), contextlib.chdir(project.root):
-            collections = starter.fit(*trace_leaves(factory))
+            collections = starter.fit(sketch(factory))
         if not collections:
             raise StateError(f"The state that {factory} returns has no leaves.")
     Change(file, None, starter.starter(name, collections, factory)).apply()

@@ -12,14 +12,17 @@ from schemagen.cli._shared import report
 from schemagen.compiler.load import LoadedSchema
 from schemagen.compiler.output import Change, read_text
 from schemagen.compiler.project import ProjectError, find_project
-from schemagen.core.documents import encode_lock
+from schemagen.core import layouts
+from schemagen.core.documents import decode_lock, encode_lock
 from schemagen.core.errors import RoutingError, StateError, count
+from schemagen.core.plan import Request
+from schemagen.core.resolve import resolve
 
 
 def run(arguments: Namespace) -> int:
     project = find_project(Path.cwd())
     project.require_schemas()
-    changes = []
+    changes, older = [], set()
     # What a factory prints must not end up among the findings.
     with (
         project.importable(),
@@ -38,13 +41,16 @@ def run(arguments: Namespace) -> int:
                 findings += outcome
             elif (old := read_text(schema.lock_file)) != outcome:
                 changes.append(Change(schema.lock_file, old, outcome))
+                if _only_gained_roles(Subject(schema), outcome):
+                    older.add(schema.lock_file)
 
     done = []
     for change in changes:
         name = project.relative(change.file)
         if arguments.check:
             message = "the lock differs from the state; run `schemagen lock`"
-            findings.append(Finding(change.file, 1, "stale-lock", message, change.diff(name)))
+            rule = "older-lock" if change.file in older else "stale-lock"
+            findings.append(Finding(change.file, 1, rule, message, change.diff(name)))
         elif not findings:
             change.apply()
             done.append(f"Wrote {name}")
@@ -53,6 +59,17 @@ def run(arguments: Namespace) -> int:
         f"Skipped {s.spec.name}, which names no factory." for s in schemas if s not in traceable
     ]
     return report(findings, project, arguments, "\n".join(done))
+
+
+def _only_gained_roles(subject: Subject, text: str) -> bool:
+    """Release 0.1 locked a TrainState without its schema's roles. Such a lock still serves."""
+    if subject.lock is None or subject.outdated_leaves() or subject.outdated_history():
+        return False
+    old, new = subject.lock.inventory, decode_lock(text.encode(), "the lock").inventory
+    changed = (
+        layouts.named(old.layout).passes_through and not layouts.named(new.layout).passes_through
+    )
+    return changed and not resolve(Request(subject.spec, old, new)).problems
 
 
 def _trace(schema: LoadedSchema) -> str | list[Finding]:

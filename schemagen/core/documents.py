@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from schemagen.core.errors import DamageError, VersionError
@@ -63,6 +63,7 @@ def encode_manifest(manifest: Manifest) -> Json:
         **_encode_header(manifest.inventory, MANIFEST_FORMAT),
         "leaves": [_encode_leaf(leaf) for leaf in manifest.inventory.leaves],
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
+        "complete": manifest.inventory.complete,
     }
     return {**body, "digest": digest(body)}
 
@@ -73,7 +74,7 @@ def decode_manifest(document: object, origin: str) -> Manifest:
         if body.pop("digest", None) != digest(body):
             raise ValueError("it does not match its digest")
         extras = {name: _decode_extra(row) for name, row in _get(body, "extras", dict).items()}
-        inventory = _decode_inventory(body)
+        inventory = replace(_decode_inventory(body), complete=body.get("complete") is True)
         for leaf in inventory.leaves:
             if leaf.checksum is None:
                 raise ValueError(f"{spell(leaf.path)} has no checksum")

@@ -1,4 +1,4 @@
-"""Element types, by name: NumPy's, `key<impl>` for PRNG keys, and Python's `int` and `float`."""
+"""Element types, by name: NumPy's, `key<impl>` for PRNG keys, and Python's numbers."""
 
 import math
 
@@ -17,7 +17,8 @@ BITS = {
     "complex64": 64,
     "complex128": 128,
 }
-PYTHON_SCALARS = {"int": "int64", "float": "float64"}
+PYTHON_SCALARS = {"int": "int64", "float": "float64", "complex": "complex128"}
+OPAQUE = "object"  # Of what no array can hold.
 
 _KEY_WORDS = {"key<fry>": 2, "key<rbg>": 4, "key<urbg>": 4}
 # TensorStore has no type for these, so their bits travel as bytes.
@@ -40,6 +41,8 @@ def interchangeable(stored: str, wanted: str) -> bool:
     """Whether they are one type. A Python number has no width: `jit` gives it one."""
     if stored == "float":
         return wanted in ("float", "float32", "float64")
+    if "complex" in (stored, wanted):
+        return stored.startswith("complex") and wanted.startswith("complex")
     if wanted == "float":
         return is_floating(stored)
     return stored == wanted or (
@@ -56,7 +59,7 @@ def raw_form(shape: Shape, dtype: str) -> tuple[Shape, str]:
 
 def byte_size(shape: Shape, dtype: str) -> int:
     shape, dtype = raw_form(shape, dtype)
-    return math.prod(shape) * max(BITS.get(dtype, 64) // 8, 1)
+    return math.prod(shape) * max(BITS.get(PYTHON_SCALARS.get(dtype, dtype), 64) // 8, 1)
 
 
 def describe(shape: Shape, dtype: str) -> str:

@@ -26,6 +26,7 @@ class Edit:
         self.patterns()
 
     def patterns(self) -> Patterns:
+        """The parsed paths."""
         raise NotImplementedError
 
     def arguments(self) -> list[str]:
@@ -38,7 +39,14 @@ class Edit:
 
 @dataclass(frozen=True, repr=False)
 class Rename(Edit):
-    """Moves what is stored under `old` to `new`; each `*` carries over.
+    """Moves stored leaves to another path.
+
+    Args:
+        old: the prefix that they have in the checkpoint. It may hold `*`.
+        new: the prefix that they have in the target. Each `*` carries over.
+
+    Raises:
+        SchemaError: a path is invalid, or the two differ in their number of `*`.
 
     >>> Rename("model/layers/*/mlp", "model/layers/*/ffn")
     Rename("model/layers/*/mlp", "model/layers/*/ffn")
@@ -63,16 +71,47 @@ class _InPlace(Edit):
 
 
 class Add(_InPlace):
-    """Gives the leaves under `path` that the checkpoint lacks their initial value."""
+    """Gives leaves that the checkpoint lacks their initial value.
+
+    Args:
+        path: their prefix in the target.
+
+    Raises:
+        SchemaError: the path is invalid.
+
+    >>> Add("model/head")
+    Add("model/head")
+    """
 
 
 class Drop(_InPlace):
-    """Discards what is stored under `path`."""
+    """Discards stored leaves.
+
+    Args:
+        path: their prefix in the checkpoint.
+
+    Raises:
+        SchemaError: the path is invalid.
+
+    >>> Drop("model/head")
+    Drop("model/head")
+    """
 
 
 @dataclass(frozen=True, repr=False)
 class Cast(_InPlace):
-    """Converts the leaves under `path` that the target holds as `dtype`."""
+    """Converts stored leaves. They may be rounded, but a value that overflows is an error.
+
+    Args:
+        path: their prefix in the checkpoint.
+        dtype: a type or its name. Only leaves that the target holds in it are converted.
+
+    Raises:
+        SchemaError: the path or the type is invalid.
+
+    >>> Cast("model", "bfloat16")
+    Cast("model", "bfloat16")
+    """
 
     dtype: str
 
@@ -104,9 +143,18 @@ class _Restack(Edit):
 
 
 class Stack(_Restack):
-    """Stacks numbered layers for a scan: `Stack("model/layers/*", "model/layers")`.
+    """Stacks numbered layers for a scan.
 
-    A leaf with too few axes, such as an RNG key, is stacked on a new last axis.
+    Args:
+        old: the layers, with a `*` for their number.
+        new: the prefix of the stacked leaves.
+        axis: the new axis. A leaf with too few, such as an RNG key, gets a new last one.
+
+    Raises:
+        SchemaError: a path or the axis is invalid.
+
+    >>> Stack("model/layers/*", "model/layers", axis=1)
+    Stack("model/layers/*", "model/layers", axis=1)
     """
 
     def patterns(self) -> Patterns:
@@ -114,9 +162,18 @@ class Stack(_Restack):
 
 
 class Unstack(_Restack):
-    """Splits scanned layers: `Unstack("model/layers", "model/layers/*")`.
+    """Splits scanned layers into numbered ones.
 
-    A leaf with too few axes, such as an RNG key, is split along its last axis.
+    Args:
+        old: the prefix of the stacked leaves.
+        new: the layers, with a `*` for their number.
+        axis: the axis of layers. A leaf with too few, such as an RNG key, is split on its last.
+
+    Raises:
+        SchemaError: a path or the axis is invalid.
+
+    >>> Unstack("model/layers", "model/layers/*", axis=1)
+    Unstack("model/layers", "model/layers/*", axis=1)
     """
 
     def patterns(self) -> Patterns:

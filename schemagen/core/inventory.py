@@ -1,14 +1,14 @@
 """The inventory: the leaves of a state, a lock or a checkpoint, without their values."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from schemagen.core import dtypes
 from schemagen.core.dtypes import Shape
 from schemagen.core.paths import Path, spell
 from schemagen.core.spec import Role
-from schemagen.core.vartypes import ARRAY
+from schemagen.core.vartypes import ARRAY, Lineage
 
 
 class Leaf(NamedTuple):
@@ -22,10 +22,18 @@ class Leaf(NamedTuple):
     checksum: int | None = None
     weak: bool = False  # JAX's weak type, which decides how the value promotes.
     spare: bool = False  # Another writer's leaf that a restore may leave unread.
+    # Release 0.1 neither saved nor routed it by its own path, so its checkpoints and schemas
+    # may disagree with today's. That is forgiven, with a warning.
+    overlooked: bool = False
 
     @property
     def form(self) -> str:
         return dtypes.describe(self.shape, self.dtype)
+
+    @property
+    def is_dropped(self) -> bool:
+        """Not saved, although the schema does not call it Ephemeral."""
+        return self.role is Role.EPHEMERAL and not self.collection
 
     @property
     def is_written(self) -> bool:
@@ -44,19 +52,29 @@ class Inventory:
     schema: str | None = None
     version: int = 1
     layout: str = "native"
+    complete: bool = True  # False where release 0.1 wrote it: see `Leaf.overlooked`.
 
     def persistent(self) -> "Inventory":
         """What a checkpoint of this state lists."""
         kept = tuple(leaf for leaf in self.leaves if leaf.role is not Role.EPHEMERAL)
-        return Inventory(kept, self.schema, self.version, self.layout)
+        return replace(self, leaves=kept)
+
+
+class Sketch(NamedTuple):
+    """A state that has no schema yet."""
+
+    leaves: Sequence[Leaf]
+    lineage: Lineage
+    optax_states: Sequence[Path]  # Those that lie outside any nnx.Optimizer.
+    untrained: Set[Path]  # The leaves that the `wrt` of every nnx.Optimizer leaves out.
 
 
 def step_faults(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:
-    """The leaves of the Step collection that keep it from being one integer scalar."""
+    """The leaves of the Step collection that keep it from being one count."""
     steps = [leaf for leaf in leaves if leaf.role is Role.STEP]
     among = f", among {len(steps)} leaves" if len(steps) > 1 else ""
     return [
-        (leaf, f"a Step is one integer scalar, but it holds {spell(leaf.path)}, {leaf.form}{among}")
+        (leaf, f"a Step is one integer, but it holds {spell(leaf.path)}, {leaf.form}{among}")
         for leaf in steps
-        if among or leaf.shape or not dtypes.is_integer(leaf.dtype)
+        if among or 0 in leaf.shape or not dtypes.is_integer(leaf.dtype)
     ]

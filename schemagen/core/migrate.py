@@ -173,4 +173,5 @@ def explain_idle(edit: Edit, stored: Iterable[Path], wanted: Iterable[Path]) -> 
     prefixes = list(dict.fromkeys(path[: len(old)] for path in paths))[:_MAX_NEAREST_CANDIDATES]
     nearest = difflib.get_close_matches(spell(old), [*map(spell, prefixes)], n=1, cutoff=0)
     side = "path of the target" if isinstance(edit, Add) else "stored path"
-    return f"{edit} matches nothing" + (f"; the nearest {side} is {nearest[0]}" if nearest else "")
+    hint = f"; the nearest {side} is {nearest[0]}" if nearest else ""
+    return f"{edit} matches nothing{hint}. If no leaf lies there, as for plain SGD, leave it out"

@@ -1,13 +1,14 @@
 """Finds which leaves of an optimizer mirror which parameters, from structure alone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
-from schemagen.core.dtypes import is_key
+from schemagen.core.dtypes import is_integer, is_key
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, parse_pattern
 from schemagen.core.spec import MODEL, Role, Spec
+from schemagen.core.vartypes import ARRAY
 
 # A suffix that so many modules share identifies none of them.
 _MAX_CANDIDATES = 64
@@ -28,14 +29,20 @@ class MomentTree(NamedTuple):
 
 
 def moment_trees(leaves: Sequence[Leaf], spec: Spec) -> list[MomentTree]:
-    moments = [x for x in leaves if x.role is Role.OPT_STATE and x.type != "nnx.OptArray"]
+    moments = [x for x in leaves if x.role is Role.OPT_STATE and not _is_counter(x)]
     owners = [
         leaf
         for leaf in leaves
         if leaf.role not in (Role.OPT_STATE, Role.STEP)
         and not (leaf.spare or is_key(leaf.dtype) or leaf.type == "nnx.RngCount")
     ]
-    return [_settle(tree, spec) for tree in mirror(moments, owners)]
+    weights = {leaf.path for leaf in owners if leaf.role is Role.PARAMS}
+    return [_settle(tree, spec, weights) for tree in mirror(moments, owners)]
+
+
+def _is_counter(leaf: Leaf) -> bool:
+    """NNX marks what mirrors no parameter. Elsewhere, a moment is never an integer."""
+    return leaf.type == "nnx.OptArray" or (leaf.type == ARRAY and is_integer(leaf.dtype))
 
 
 def mirror(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[MomentTree]:
@@ -75,13 +82,16 @@ def mirror(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[MomentTr
         pending += [(depth + 1, child) for child in children.values()]
 
 
-def _settle(tree: MomentTree, spec: Spec) -> MomentTree:
+def _settle(tree: MomentTree, spec: Spec, weights: Set[Path]) -> MomentTree:
     """Narrows alike modules to the one that the schema says is optimized."""
     optimizers = spec.with_role(Role.OPT_STATE)
     name = tree.moments[0].collection
     declared = [parse_pattern(c.of) for c in optimizers if c.name == name and c.of is not None]
     if not declared and sum(len(c.prefixes) for c in optimizers) == 1:
-        declared = [MODEL]
+        declared = [root for root in (MODEL, ("params",)) if root in tree.roots]
     if declared and declared[0] in tree.roots:
         return tree._replace(roots=(declared[0],))
-    return tree
+    owners = zip(tree.roots, tree.owners(tree.moments[0]), strict=True)
+    return tree._replace(
+        roots=tuple(root for root, owner in owners if owner in weights) or tree.roots
+    )

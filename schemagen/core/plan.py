@@ -5,7 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from schemagen.core import dtypes
+from schemagen.core import dtypes, layouts
 from schemagen.core.edits import Add, Edit
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.migrate import explain_idle, migrate
@@ -66,7 +66,7 @@ class Plan:
     request: Request
     sources: dict[Path, Source]  # The stored leaves, at their paths after the edits.
     loads: list[Load] = field(default_factory=list)
-    frozen: dict[Path, Leaf | None] = field(default_factory=dict)  # With the leaf to match.
+    frozen: dict[Path, Source | None] = field(default_factory=dict)  # With the checksum to match.
     initialized: list[Path] = field(default_factory=list)
     # What nobody asked for, which a foreign checkpoint is forgiven.
     forgiven_absent: list[Path] = field(default_factory=list)
@@ -77,7 +77,7 @@ class Plan:
     @property
     def ignored(self) -> list[Path]:
         read = {leaf.path for load in self.loads for leaf in load.source.stored()}
-        read |= {leaf.path for leaf in self.frozen.values() if leaf}
+        read |= {source.leaf.path for source in self.frozen.values() if source}
         return [leaf.path for leaf in self.request.stored.leaves if leaf.path not in read]
 
     @property
@@ -86,7 +86,9 @@ class Plan:
 
     @property
     def cast(self) -> list[Path]:
-        return [load.wanted.path for load in self.loads if load.cast]
+        dtype = {x.path: x.dtype for x in self.request.wanted.leaves} if self.frozen else {}
+        frozen = [path for path, x in self.frozen.items() if x and x.leaf.dtype != dtype[path]]
+        return [load.wanted.path for load in self.loads if load.cast] + frozen
 
     def paths_with(self, *faults: Fault) -> list[Path]:
         return [p.path for p in self.problems if p.fault in faults and p.path is not None]
@@ -124,7 +126,7 @@ def plan(request: Request) -> Plan:
 def _leave_unloaded(result: Plan, leaf: Leaf) -> None:
     if leaf.role is Role.FROZEN and result.request.has_base:
         source = result.sources.get(leaf.path)
-        result.frozen[leaf.path] = source.leaf if source and not source.parts else None
+        result.frozen[leaf.path] = source if source and not source.parts else None
     else:
         result.initialized.append(leaf.path)
 
@@ -136,16 +138,19 @@ def _adds_elsewhere(edit: Edit, request: Request) -> bool:
 
 
 def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
-    foreign = result.request.stored.schema is None
+    stored = result.request.stored
+    foreign = stored.schema is None
     source = result.sources.get(leaf.path)
     if source is None:
         if added:
             _leave_unloaded(result, leaf)
-        elif foreign and 0 in leaf.shape:  # Orbax cannot have stored it.
+        elif (
+            foreign or layouts.named(stored.layout).passes_through
+        ) and 0 in leaf.shape:  # Orbax cannot have stored it.
             result.loads.append(Load(leaf, Source(leaf._replace(disk=None), leaf.shape)))
         elif foreign and leaf.role is Role.FROZEN and result.request.part is None:
             result.frozen[leaf.path] = None
-        elif foreign and leaf.role is Role.AUX:
+        elif (foreign and leaf.role is Role.AUX) or _may_differ(stored, leaf):
             result.initialized.append(leaf.path)
             result.forgiven_absent.append(leaf.path)
         else:
@@ -165,7 +170,9 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
     same_bits = foreign and (source.shape, dtype) == dtypes.raw_form(leaf.shape, leaf.dtype)
     any_step = foreign and leaf.role is Role.STEP and dtypes.is_integer(dtype)
     same_type = same_bits or any_step or dtypes.interchangeable(dtype, leaf.dtype)
-    cast = not same_type and has_values and leaf.dtype in source.casts and not dtypes.is_key(dtype)
+    # A base may be converted without a Cast where the run's checksum will prove the result.
+    may_cast = leaf.dtype in source.casts or leaf.checksum is not None
+    cast = not same_type and may_cast and not dtypes.is_key(dtype)
     fault = None
     if source.shape != leaf.shape and not same_bits:
         fault = (
@@ -183,17 +190,26 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
         detail = "the checksum of a Frozen leaf cannot be restacked; Drop and Add it"
         result.problems.append(Problem(Fault.EDIT, leaf.path, detail))
     else:
-        result.frozen[leaf.path] = source.leaf
+        result.frozen[leaf.path] = source
+
+
+def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
+    return wanted.overlooked and (stored.schema is None or not stored.complete)
 
 
 def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | None) -> None:
     request = result.request
     if request.part is not None or not _is_requested(request, path, source.leaf, ephemeral):
         return
-    if request.stored.schema is None and (ephemeral or source.leaf.spare):
+    is_foreign = request.stored.schema is None
+    stored_whole = is_foreign or layouts.named(request.stored.layout).passes_through
+    if (is_foreign and source.leaf.spare) or (
+        ephemeral and (stored_whole or _may_differ(request.stored, ephemeral))
+    ):
         result.forgiven_spare.append(path)
     elif ephemeral:
         detail = f"it now belongs to the Ephemeral collection {ephemeral.collection!r}"
+        detail = "it now belongs to no collection" if ephemeral.is_dropped else detail
         result.problems.append(Problem(Fault.UNSAVED, path, detail))
     else:
         detail = dtypes.describe(source.shape, source.leaf.dtype)

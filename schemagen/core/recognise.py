@@ -9,13 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from schemagen.core import dtypes, layouts
+from schemagen.core import dtypes
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.layouts.base import AUX_KEY, Roots, find_roots
 from schemagen.core.moments import mirror
 from schemagen.core.paths import Path, covers, is_index, starts_with
 from schemagen.core.pathtree import PathTree
 from schemagen.core.spec import Role, Spec
+from schemagen.core.vartypes import ARRAY
 
 
 class Reading(NamedTuple):
@@ -45,17 +46,24 @@ def readings(tree: Sequence[Leaf], wanted: Inventory, spec: Spec) -> Iterator[Re
                 yield _finish(form, leaves, context)
 
 
-def as_linen_state(tree: Sequence[Leaf], spec: Spec) -> Inventory:
-    """The inventory of a live Linen TrainState, in the paths of its NNX twin."""
+def as_nnx_twin(leaves: Sequence[Leaf], spec: Spec) -> list[Leaf]:
+    """A TrainState's leaves, with the paths and roles that they would have in NNX."""
     context = _Context(spec, {}, find_roots(spec, ()))
-    _, leaves = next(_linen(tree, context), ("", list(tree)))
-    reading = _finish("", leaves, context)
-    routed = []
-    for leaf in reading.inventory.leaves:
-        role = leaf.role or Role.AUX
-        name = next((c.name for c in spec.with_role(role)), role.name.lower())
-        routed.append(leaf._replace(collection=name, role=role, spare=False))
-    return Inventory(tuple(routed), spec.name, spec.version, layouts.AS_IS.name)
+    tree = [x._replace(path=x.disk or x.path, disk=x.disk or x.path, role=None) for x in leaves]
+    twins = _finish("", next(_linen(tree, context), ("", tree))[1], context).inventory.leaves
+    pairs = zip(leaves, twins, strict=True)
+    return [x._replace(path=twin.path, role=twin.role or Role.AUX) for x, twin in pairs]
+
+
+def as_own_tree(leaves: Sequence[Leaf], wanted: Sequence[Leaf]) -> list[Leaf]:
+    """The inverse, for stored leaves. One of size zero has no place on disk to tell its path."""
+    places = {leaf.disk: leaf.path for leaf in wanted}
+    suffix = ("value",) if any(leaf.type != ARRAY for leaf in wanted) else None
+    return [
+        x._replace(path=places.get(x.disk) or (x.disk[:-1] if x.disk[-1:] == suffix else x.disk))
+        for x in leaves
+        if x.disk
+    ]
 
 
 def _own_layout(tree: Sequence[Leaf], context: _Context) -> _Recognised:

@@ -7,19 +7,51 @@ from dataclasses import replace
 from schemagen.core import layouts
 from schemagen.core.edits import Edit, Rename
 from schemagen.core.errors import SchemaError, VersionError
+from schemagen.core.inventory import Inventory
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Fault, Plan, Problem, Request, plan
-from schemagen.core.recognise import Reading, readings
+from schemagen.core.recognise import Reading, as_nnx_twin, as_own_tree, readings
 
 
 def resolve(request: Request) -> Plan:
     """Plans a restore. The schema's migrations run before the request's own edits."""
-    stored = request.stored
-    histories = list(_histories(request))
-    written, held = layouts.named(stored.layout), layouts.named(request.wanted.layout)
-    if stored.schema is not None and (held.own_tree or not written.own_tree):
-        return _best_plan(request, histories)
+    histories, failed = list(_histories(request)), []
+    for attempt in _attempts(request, histories):
+        if not attempt.problems:
+            return attempt
+        failed.append(attempt)
+    return failed[0]
 
+
+def _attempts(request: Request, histories: list[tuple[Edit, ...]]) -> Iterator[Plan]:
+    """A TrainState's leaves have two spellings: their own, and that of its NNX twin."""
+    stored, wanted = request.stored, request.wanted
+    theirs, ours = layouts.named(stored.layout), layouts.named(wanted.layout)
+
+    def twin(inventory: Inventory) -> Inventory:
+        if layouts.named(inventory.layout) is not layouts.TRAIN_STATE:
+            return inventory
+        pairs = zip(inventory.leaves, as_nnx_twin(inventory.leaves, request.spec), strict=True)
+        return replace(inventory, leaves=tuple(x._replace(path=y.path) for x, y in pairs))
+
+    if stored.schema is None or (theirs.passes_through and not ours.own_tree):
+        yield _best_reading(request, histories)
+    elif ours.passes_through:
+        yield _best_plan(replace(request, stored=twin(stored)), histories)
+    else:
+        if theirs.passes_through:
+            leaves = tuple(as_own_tree(stored.leaves, wanted.leaves))
+            yield _best_plan(replace(request, stored=replace(stored, leaves=leaves)), histories)
+        else:
+            yield _best_plan(request, histories)
+        if ours.own_tree and (any(histories) or request.edits or not theirs.own_tree):
+            yield _best_plan(replace(request, stored=twin(stored), wanted=twin(wanted)), histories)
+        elif theirs.own_tree and not ours.own_tree:
+            yield _best_reading(request, histories)
+
+
+def _best_reading(request: Request, histories: list[tuple[Edit, ...]]) -> Plan:
+    stored = request.stored
     tree = [leaf._replace(path=leaf.disk, role=None) for leaf in stored.leaves if leaf.disk]
     fitting: list[tuple[Reading, Plan]] = []
     failing = []
@@ -86,7 +118,7 @@ def _cost(attempt: Plan) -> tuple[int, int, int]:
     """Of plans that can be carried out, the one that loads the most costs the least."""
     astray = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
     unloaded = len(attempt.initialized) + len(attempt.forgiven_spare)
-    unloaded += sum(stored is None for stored in attempt.frozen.values())
+    unloaded += sum(source is None for source in attempt.frozen.values())
     # A leaf that was found but differs says more about the reading than one that was not.
     return bool(attempt.problems), len(attempt.problems) + 2 * len(astray), unloaded
 

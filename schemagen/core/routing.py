@@ -1,11 +1,15 @@
 """The router: which collection a leaf belongs to."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from schemagen.core.dtypes import OPAQUE
 from schemagen.core.errors import RoutingError, count, listing
+from schemagen.core.inventory import Leaf
+from schemagen.core.layouts import Layout
+from schemagen.core.layouts.train_state import default_role
 from schemagen.core.paths import Path, covers, spell
-from schemagen.core.spec import Collection, Role, Spec, describe_selector
+from schemagen.core.spec import MODEL, Collection, Role, Spec, describe_selector
 from schemagen.core.vartypes import ARRAY, BARE_ARRAY, Lineage, is_a
 
 
@@ -58,17 +62,52 @@ class Router:
             self._decided[key] = tuple(narrowest.values())
         return self._decided[key]
 
-    def route(self, leaves: Iterable[tuple[Path, str]]) -> list[Collection]:
-        """The collection of each `(path, type name)`; raises if any has none, or two."""
-        routed, lost = [], []
-        for path, type_name in leaves:
-            if len(claims := self.claims(path, type_name)) == 1:
-                routed.append(claims[0].collection)
-            else:
-                lost.append((path, type_name))
-        if lost:
-            raise self._error(lost)
+    def assign(self, leaves: Iterable[Leaf], layout: Layout) -> list[Leaf]:
+        """The leaves with their collections. One that has none, or two, has no role."""
+        routed = [self._assign(leaf, layout) for leaf in leaves]
+        if layout.own_tree and not any(leaf.role is Role.STEP for leaf in routed):
+            step = self._labelled(Role.STEP)
+            is_step = (x.path == ("step",) and x.role is Role.AUX for x in routed)
+            routed = [x._replace(**step) if y else x for x, y in zip(routed, is_step, strict=True)]
         return routed
+
+    def _assign(self, leaf: Leaf, layout: Layout) -> Leaf:
+        claims = () if layout.passes_through else self.claims(leaf.path, leaf.type)
+        owner = claims[0].collection if len(claims) == 1 else None
+        if owner and (leaf.dtype != OPAQUE or owner.role is Role.EPHEMERAL):
+            same = leaf.collection == owner.name and leaf.role is owner.role
+            return leaf if same else leaf._replace(collection=owner.name, role=owner.role)
+        if leaf.dtype == OPAQUE or leaf.overlooked or leaf.is_dropped:
+            return leaf._replace(collection="", role=Role.EPHEMERAL)
+        if layout.own_tree:
+            role = (layout.passes_through and leaf.role) or default_role(leaf.path)
+            return leaf._replace(**self._labelled(role))
+        return leaf._replace(collection="", role=None)
+
+    def _labelled(self, role: Role) -> dict[str, Any]:
+        """The role's first collection, or else a name that the schema does not use."""
+        name = role.name.lower()
+        while any(collection.name == name for collection in self.spec.collections):
+            name += "_"
+        return {"collection": next((c.name for c in self.spec.with_role(role)), name), "role": role}
+
+    def is_written_for(self, leaves: Iterable[Leaf]) -> bool:
+        """Whether the schema says which of these leaves are weights, or are not to be saved."""
+        telling = (Role.PARAMS, Role.FROZEN, Role.EPHEMERAL)
+        return any(
+            c.collection.role in telling for x in leaves for c in self.claims(x.path, x.type)
+        )
+
+    def refuse_lost(self, leaves: Sequence[Leaf]) -> None:
+        if lost := [(leaf.path, leaf.type) for leaf in leaves if leaf.role is None]:
+            raise self._error(lost)
+
+    def why_dropped(self, leaf: Leaf) -> str:
+        if leaf.dtype != OPAQUE:
+            return f"matches no collection; add `{self.mend(leaf.path, leaf.type)}`"
+        types = () if leaf.type == ARRAY else (leaf.type,)
+        line = Collection("scratch", Role.EPHEMERAL, types, (spell(leaf.path),))
+        return f"fits no numeric array; make a pytree of it, pass it in `extras`, or add `{line}`"
 
     def diagnose(self, path: Path, type_name: str) -> str:
         """Why a leaf cannot be routed."""
@@ -100,9 +139,16 @@ class Router:
         problems = [self.diagnose(*leaf) for leaf in lost]
         mends = list(dict.fromkeys(self.mend(*leaf) for leaf in lost[:1000]))
         declared = [str(collection) for collection in self.spec.collections]
+        is_bare_model = all(len(self.claims(MODEL + path, kind)) == 1 for path, kind in lost[:1000])
+        hint = ""
+        if is_bare_model and not any(self.claims(*leaf) or leaf[1] == ARRAY for leaf in lost):
+            hint = (
+                '\nIf this is the model alone, pass {"model": model}. To load it from a whole '
+                "run, also name its collections in `only=`."
+            )
         error = RoutingError(
             f"Schema {self.spec.name!r} cannot route {count(len(lost), 'leaf')}:"
-            f"{listing(problems, 15)}\nIt declares:{listing(declared, 10)}\n"
+            f"{listing(problems, 15)}{hint}\nIt declares:{listing(declared, 10)}\n"
             f"Add a line that says what they are, for example:{listing(mends, 5)}",
             problems,
         )

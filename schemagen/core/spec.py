@@ -11,7 +11,7 @@ from schemagen.core.paths import Path, parse_pattern, quote, spell
 Layout = Literal["native", "maxtext", "linen"]
 
 # The version of the interface between generated code and the runtime.
-ABI = 1
+ABI = 2
 
 # The root that Flax's guides and MaxText give to the model.
 MODEL: Path = ("model",)

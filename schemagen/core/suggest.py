@@ -8,6 +8,7 @@ from schemagen.core import dtypes
 from schemagen.core.dtypes import Shape
 from schemagen.core.edits import Add, Cast, Drop, Edit, Rename, Stack, Unstack
 from schemagen.core.inventory import Leaf
+from schemagen.core.moments import moment_trees
 from schemagen.core.paths import Path, is_index, sort_key, spell, starts_with
 from schemagen.core.pathtree import PathTree
 from schemagen.core.plan import Fault, Plan, plan
@@ -35,6 +36,18 @@ class _Difference:
 
     def concerns(self, leaf: Leaf) -> bool:
         return (leaf.role is Role.OPT_STATE) == self.optimizer
+
+    def moment_kinds(self) -> list[dict[Path, str]]:
+        """For each side, the name of each moment's tree: Adam's `mu` is not Adafactor's `v`."""
+        stored = [self.stored(path)._replace(path=path) for path in self.plan.sources]
+        return [
+            {
+                moment.path: next((key for key in reversed(tree.prefix) if not is_index(key)), "")
+                for tree in moment_trees(leaves, self.plan.request.spec)
+                for moment in tree.moments
+            }
+            for leaves in (stored, list(self.wanted.values()))
+        ]
 
     def stored(self, path: Path) -> Leaf:
         source = self.plan.sources[path]
@@ -100,6 +113,8 @@ def _renames(difference: _Difference) -> Iterator[Edit]:
         for likeness in _likenesses(path, leaf):
             partners[likeness].append(path)
 
+    was, now = difference.moment_kinds() if difference.optimizer else ({}, {})
+
     def candidates(path: Path) -> Iterator[tuple[Path, Path]]:
         for likeness in _likenesses(path, removed[path]):
             alike = partners.get(likeness, [])
@@ -117,6 +132,10 @@ def _renames(difference: _Difference) -> Iterator[Edit]:
             path in removed
             and (twin := added.get(new + path[len(old) :])) is not None
             and twin.shape == removed[path].shape
+            and (
+                not difference.optimizer
+                or was.get(path, path[-1]) == now.get(twin.path, twin.path[-1])
+            )
             for path, _ in stored.below(old)
         )
 
@@ -164,7 +183,7 @@ def _casts(difference: _Difference) -> Iterator[Edit]:
     for path in difference.plan.paths_with(Fault.RETYPED):
         leaf, stored = difference.wanted[path], difference.stored(path)
         convertible = leaf.dtype in dtypes.BITS and not dtypes.is_key(stored.dtype)
-        if convertible and stored.role is not Role.FROZEN and difference.concerns(leaf):
+        if convertible and difference.concerns(leaf):
             by_dtype[leaf.dtype].append(path)
     for dtype, paths in sorted(by_dtype.items()):
         yield from (Cast(text, dtype) for text in _widest(paths, list(difference.wanted)))

@@ -4,7 +4,7 @@ from schemagen.core.errors import VersionError
 from schemagen.core.spec import ABI, Collection, Role, Spec
 from schemagen.runtime.compiled import Compiled
 from schemagen.runtime.manager.manager import Manager
-from schemagen.runtime.restore.restore import Base
+from schemagen.runtime.restore.base import Base
 from schemagen.runtime.restore.results import Report, Restored
 
 __all__ = [

@@ -3,29 +3,30 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from flax import nnx
+import jax
 from jax.sharding import Mesh
 
 from schemagen.core.edits import Edit
-from schemagen.core.errors import StateError, listing
-from schemagen.core.paths import spell
+from schemagen.core.errors import StateError
 from schemagen.core.spec import Spec
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
-from schemagen.runtime.restore.restore import Base, Restore, Source, find
+from schemagen.runtime.restore.base import Base
+from schemagen.runtime.restore.origins import Origin, find
+from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored
-from schemagen.runtime.save.saver import Saver, as_step
+from schemagen.runtime.save.saver import Saver
 from schemagen.runtime.save.write import Destination, Save
-from schemagen.runtime.state import trees
+from schemagen.runtime.state import parts, trees
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.filters import Filter, default_roots
-from schemagen.runtime.state.kinds import LinenState, flatten
+from schemagen.runtime.state.flat import Flat
+from schemagen.runtime.state.leaves import is_numeric
+from schemagen.runtime.state.steps import as_step
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.readers.memory import TreeReader
 from schemagen.runtime.store.run import Directory, Run
-
-State = nnx.State[Any, Any]
 
 
 class Compiled:
@@ -35,32 +36,23 @@ class Compiled:
     def filter(self, collection: str) -> Filter:
         return Filter(self.rules, collection, default_roots(self.rules.spec, collection))
 
-    def partition(self, state: object) -> dict[str, State]:
-        flat = flatten(state)
-        if isinstance(flat, LinenState):
-            raise StateError("A Linen TrainState has no Variables to partition; use its fields.")
-        parts: dict[str, list[Any]] = {c.name: [] for c in self.rules.spec.collections}
-        for node, collection in zip(flat.nodes, self.rules.route(flat.nodes), strict=True):
-            parts[collection.name].append(node)
-        return {name: nnx.from_flat_state(nodes) for name, nodes in parts.items()}
+    def partition(self, state: object) -> dict[str, Any]:
+        return parts.partition(Flat(state), self.rules)
 
-    def merge(self, parts: Iterable[State]) -> State:
-        merged: dict[tuple[Any, ...], Any] = {}
-        twice = []
-        for part in parts:
-            for keys, node in nnx.to_flat_state(part):
-                if merged.setdefault(keys, node) is not node:
-                    twice.append(spell(tuple(map(str, keys))))
-        if twice:
-            raise StateError(f"These leaves are in two parts:{listing(twice)}", twice)
-        return nnx.from_flat_state(merged)
+    def merge(self, split: Iterable[Any]) -> Any:
+        return parts.merge(split)
 
     def to_checkpoint(self, state: object) -> Any:
-        flat = flatten(state)
-        if isinstance(flat, LinenState):
+        survey = self.rules.survey(flat := Flat(state))
+        leaves = survey.inventory.leaves
+        if (
+            survey.layout.own_tree
+            and all(x.role and x.role.saved for x in leaves)
+            and all(map(is_numeric, jax.tree.leaves(state)))
+        ):
             return state
-        survey = self.rules.survey(flat)
-        trees.require_concrete(flat.slots, survey.inventory.leaves)
+        trees.require_concrete(flat.slots, leaves)
+        self.rules.warn_of_dropped(flat, leaves)
         return trees.concrete_tree(flat, survey)
 
     def abstract_partition(self, target: object, *, mesh: Mesh | None = None) -> Any:
@@ -70,13 +62,11 @@ class Compiled:
     def from_checkpoint(self, tree: object, target: object) -> Any:
         reader = TreeReader(tree)
         if not reader.arrays:
-            raise StateError(
-                "The tree holds no arrays. Pass what your manager restored, with values."
-            )
+            raise StateError("The tree holds no arrays. Pass what your manager restored.")
         # It was restored against `abstract_partition(target, mesh=...)`, so it tells the mesh.
         mesh = placement.first_mesh(getattr(x, "sharding", None) for x in reader.arrays.values())
-        restore = Restore(self.rules, Target(target, default_mesh=mesh), trusts_target=True)
-        return restore.read(Source("The tree", reader.manifest, lambda: reader)).state
+        restore = Restore(self.rules, Target(target, default_mesh=mesh))
+        return restore.run(Origin("The tree", reader.manifest, lambda: reader)).state
 
     def save(
         self,
@@ -105,11 +95,11 @@ class Compiled:
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
         extras: Extras | None = None,
-    ) -> Restored:
-        copy = find(directory, None if step is None else as_step(step))
+    ) -> Restored[Any]:
+        origin = find(directory, None if step is None else as_step(step))
         restore = hosts.main.each(
             lambda: Restore(
                 self.rules, Target(target, mesh), only=only, edits=edits, base=base, extras=extras
             )
         )
-        return restore.run(copy)
+        return restore.run(origin)

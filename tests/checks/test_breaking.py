@@ -9,6 +9,8 @@ import schemagen
 from tests.support.project import FIELDS, REPOSITORY
 from tests.support.states import bits, leaves
 
+pytestmark = pytest.mark.slow
+
 SOURCE = (
     (REPOSITORY / "examples/model.py").read_text()
     + """

@@ -100,6 +100,11 @@ CASES = [
         {"change": "model.table = nnx.data(jnp.zeros(2))"},
     ),
     (
+        "unsaved-leaf",
+        {"change": 'state["seen"] = set()'},
+        {"change": 'state["seen"] = "a string"'},
+    ),
+    (
         "colliding-disk-paths",
         {"change": 'model.d = nnx.Dict({"a.b": Table(1), "a": Bag(b=Table(2))})'},
         {"change": 'model.d = nnx.Dict({"a.b": Table(1), "a": Bag(c=Table(2))})'},

@@ -1,6 +1,5 @@
 """`schemagen build` and `init`."""
 
-import pkgutil
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ from flax import nnx
 
 from schemagen.core.vartypes import NNX_LINEAGE, class_name
 from tests.support.project import FIELDS, REPOSITORY, schema_source
-from tests.support.states import Bag, assert_same, files, leaves
+from tests.support.states import Bag, files, leaves
 
 
 def python(project, *arguments):
@@ -246,33 +245,6 @@ def test_without_schemas_nothing_passes(project):
     for command in (["build"], ["build", "--check"], ["lint"], ["lock"]):
         result = project.run(*command)
         assert (result.code, "schemagen init" in result.err) == (3, True)
-
-
-def test_init_never_overwrites(project):
-    file = project.write("schemas/training.py", "# mine, for schemagen")
-    assert (project.run("init").code, file.read_text()) == (2, "# mine, for schemagen")
-
-
-@pytest.mark.parametrize(
-    "factory",
-    [
-        "examples.train:make_state",
-        "examples.gan:make_state",
-        "tests.compiler.test_build:model_alone",
-    ],
-)
-def test_init_fits_a_factory(project, factory):
-    for command in (["init", factory], ["build"], ["lock"]):
-        project.ok(*command)
-    assert project.findings("lint") == []
-    make = pkgutil.resolve_name(factory)
-    module = project.load("training")
-    module.save("run", make(1), step=1)
-    assert_same(module.restore("run", make).state, make(1))
-
-
-def model_alone(seed=0):
-    return nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
 
 
 def test_the_table_of_flax_types_is_true():

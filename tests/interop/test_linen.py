@@ -40,6 +40,7 @@ def assert_twins(nnx_state, linen_state):
     assert_same_arrays(leaves(nnx_state), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_both_ways(name, tmp_path):
     tx, module = OPTIMIZERS[name], standard("linen")

@@ -105,11 +105,11 @@ def test_a_missing_or_empty_directory(module, tmp_path):
         (lambda m, d: m.save(d, trained(), step=-1), "integer from 0 up"),
         (lambda m, d: m.save(d, trained(), step=1.5), "integer from 0 up"),
         (lambda m, d: m.save(d, {"model": trained()["model"]}), "pass `step=`"),
-        (lambda m, d: m.save(d, tuple(trained().values())), "not a tuple"),
-        (lambda m, d: m.save(d, trained() | {"epoch": 3}), "epoch would be lost"),
+        (lambda m, d: m.save(d, object()), "not a object"),
+        (lambda m, d: m.save(d, trained() | {"epoch": 3}), r"epoch \(array\) matches no"),
         (
             lambda m, d: m.save(d, trained() | {"meta": {"n": [np.int64(3)]}}),
-            "meta/n/0 would be lost",
+            r"meta/n/0 \(array\) matches no",
         ),
         (lambda m, d: m.save(d, trained() | {0: Bag()}), "Flax cannot flatten"),
         (lambda m, d: m.save(None, trained()), "A directory is a path"),
@@ -122,7 +122,7 @@ def test_a_missing_or_empty_directory(module, tmp_path):
         (lambda m, d: m.open_manager(d, other_seed, every=0), "`every` must be"),
         (lambda m, d: m.open_manager(d, other_seed, keep=0), "`keep` must be"),
         (lambda m, d: m.open_manager(d / "3", other_seed), "is one checkpoint"),
-        (lambda m, d: runtime.require_abi(2), "Upgrade schemagen"),
+        (lambda m, d: runtime.require_abi(99), "Upgrade schemagen"),
     ],
 )
 def test_bad_arguments(module, tmp_path, call, message):

@@ -14,7 +14,7 @@ LAUNCH_SECONDS = 120
 
 
 def start(scenario, *arguments, **options):
-    command = [sys.executable, "-m", "tests.safety.scenarios", scenario, *map(str, arguments)]
+    command = [sys.executable, "-m", "tests.support.scenarios", scenario, *map(str, arguments)]
     env = os.environ | options.pop("env", {})
     return subprocess.Popen(command, cwd=REPOSITORY, env=env, text=True, **options)
 

@@ -4,11 +4,11 @@ from schemagen.core.layouts.base import Layout
 from schemagen.core.layouts.linen import LINEN
 from schemagen.core.layouts.maxtext import MAXTEXT
 from schemagen.core.layouts.native import NATIVE
-from schemagen.core.layouts.train_state import AS_IS
+from schemagen.core.layouts.train_state import AS_IS, TRAIN_STATE
 
-__all__ = ["AS_IS", "LINEN", "MAXTEXT", "NATIVE", "Layout", "named"]
+__all__ = ["AS_IS", "LINEN", "MAXTEXT", "NATIVE", "TRAIN_STATE", "Layout", "named"]
 
-_BY_NAME = {layout.name: layout for layout in (NATIVE, MAXTEXT, LINEN, AS_IS)}
+_BY_NAME = {layout.name: layout for layout in (NATIVE, MAXTEXT, LINEN, TRAIN_STATE, AS_IS)}
 
 
 def named(name: str) -> Layout:

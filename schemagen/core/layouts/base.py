@@ -29,6 +29,7 @@ class Layout:
     typed_keys: bool = False  # Its readers expect PRNG keys, where the others get key data.
     aux_item: bool = False  # `nnx_aux` is an item of its own.
     own_tree: bool = False  # The state's class decides the tree, whatever the schema's layout.
+    passes_through: bool = False  # The selectors are for another kind of state.
 
     def obstacle(self, spec: Spec) -> str | None:
         """Why the layout cannot hold this schema, if it cannot."""

@@ -1,5 +1,23 @@
 """A Linen TrainState, which is stored as the tree that it is."""
 
+from schemagen.core.inventory import Leaf
 from schemagen.core.layouts.base import Layout
+from schemagen.core.paths import Path
+from schemagen.core.spec import Role
 
-AS_IS = Layout("as-is", lambda leaf, *_: leaf.disk or leaf.path, typed_keys=True, own_tree=True)
+_FIELDS = {"params": Role.PARAMS, "opt_state": Role.OPT_STATE}
+
+
+def default_role(path: Path) -> Role:
+    """Of a leaf that no selector claims: a TrainState is saved whole, unless its schema says no."""
+    return _FIELDS.get(path[0], Role.AUX)
+
+
+def _place(leaf: Leaf, *_: object) -> Path:
+    return leaf.disk or leaf.path
+
+
+# Under a schema that was written for it.
+TRAIN_STATE = Layout("train-state", _place, typed_keys=True, own_tree=True)
+# Under any other, such as an NNX one. Its leaves then have the paths of its NNX twin.
+AS_IS = Layout("as-is", _place, typed_keys=True, own_tree=True, passes_through=True)

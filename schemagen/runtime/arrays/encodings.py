@@ -8,19 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from schemagen.core import dtypes
-from schemagen.core.dtypes import Shape
+from schemagen.core.dtypes import OPAQUE, Shape
 from schemagen.core.inventory import Leaf
 from schemagen.core.layouts import Layout
 from schemagen.core.spec import Role
 from schemagen.runtime.arrays.regions import Array
 
-OPAQUE = "object"  # The dtype of what is no array.
-
 
 def describe(value: Any) -> tuple[Shape, str]:
     if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return tuple(value.shape), _dtype_name(value.dtype)
-    kind = next((kind for kind in (bool, int, float) if isinstance(value, kind)), None)
+    kind = next((kind for kind in (bool, int, float, complex) if isinstance(value, kind)), None)
     return (), kind.__name__ if kind else OPAQUE
 
 

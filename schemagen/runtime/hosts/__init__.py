@@ -47,6 +47,15 @@ def fingerprint(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest() if jax.process_count() > 1 else ""
 
 
+def device_ids() -> list[list[int]]:
+    """Those of each host, as Orbax's emergency manager records them. All hosts must call it."""
+    if jax.process_count() == 1:
+        return [[device.id for device in jax.devices()]]
+    _multihost.initialize_distributed_to_device_ids()
+    ids: list[list[int]] = _multihost.distributed_to_device_ids()
+    return ids
+
+
 class Channel:
     """A sequence of agreements. One thread of each host uses it, and all in the same order."""
 

@@ -51,11 +51,6 @@ class Background:
             raise error
 
 
-def _finish_saves() -> None:
-    for background in list(_unsettled):
-        background.join()
-
-
 @atexit.register
 def _exit_if_a_save_failed() -> None:
     failed = False
@@ -69,9 +64,3 @@ def _exit_if_a_save_failed() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
-
-
-# Python closes its thread pools before it runs `atexit` handlers, and Orbax writes through them.
-# This hook runs earlier. Where it is too late all the same, as on Python 3.12.0 to 3.12.2, which
-# start no thread by then, the save fails and the handler above says so.
-getattr(threading, "_register_atexit", atexit.register)(_finish_saves)

@@ -13,7 +13,7 @@ from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.hosts.replicas import replicas
 from schemagen.runtime.manager.tiers import Stored, Tier
-from schemagen.runtime.restore.restore import Copy
+from schemagen.runtime.restore.origins import Copy
 from schemagen.runtime.save.write import Destination
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
@@ -45,11 +45,22 @@ class EmergencyTier(Tier):
         }
         self._replicas = replicas(mesh)
         self.has_writers = len(self._replicas[0].hosts) < jax.process_count()
-        self.is_written_here = jax.process_index() not in self._replicas[0].hosts
         # Both tiers hold what Orbax's emergency manager would write.
         item = "default" if len(self._replicas) > 1 else "state"
         layout = replace(main.layout, item=item, aux_item=False, typed_keys=False)
         self.place = Destination(run, layout, compress=False, keep=1, shared=False)
+
+    def destination(self) -> Destination | None:
+        """All hosts call it. Orbax's manager restores a local step with the help of two files."""
+        hosts.main.each(lambda: self.place.run.path.mkdir(parents=True, exist_ok=True))
+        files = {
+            "process_metadata/global_process_metadata.json": hosts.device_ids(),
+            "process_metadata/mesh_metadata.json": self._replicas[0]
+            .mesh.device_ids.ravel()
+            .tolist(),
+        }
+        is_written_here = jax.process_index() not in self._replicas[0].hosts
+        return self.place._replace(files=files) if is_written_here else None
 
     def stock(self) -> list[Stored]:
         listed = hosts.main.gather(lambda: [set(side) for side in self.place.run.list_steps()])

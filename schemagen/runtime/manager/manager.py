@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 import jax
 from jax.sharding import Mesh
@@ -15,18 +15,32 @@ from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.emergency import EmergencyTier
 from schemagen.runtime.manager.preemption import Watch
 from schemagen.runtime.manager.tiers import PersistentTier, Stored
-from schemagen.runtime.restore.restore import Base, DamagedBaseError, Restore
-from schemagen.runtime.restore.results import Restored
-from schemagen.runtime.save.saver import Saver, as_step
+from schemagen.runtime.restore.base import Base, DamagedBaseError
+from schemagen.runtime.restore.origins import origin_of
+from schemagen.runtime.restore.restore import Restore
+from schemagen.runtime.restore.results import Restored, S
+from schemagen.runtime.save.saver import Saver
 from schemagen.runtime.save.write import Destination, Save
 from schemagen.runtime.state.extras import Extras
+from schemagen.runtime.state.steps import as_step
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.run import Directory, Run
 
 
-class Manager:
-    """What `open_manager` returns. On several hosts, each makes the same calls in one order."""
+class Manager(Generic[S]):
+    """Resumes a run, and saves it in the background. A generated `open_manager` makes one.
+
+    Use it in a `with` block. On several hosts, each makes the same calls in the same order.
+
+    >>> with job.open_manager("runs/doc", make_state, every=2) as manager:
+    ...     restored = manager.restore_or_init()
+    ...     for step in range(restored.step, 5):
+    ...         _ = train_step(restored.state, step)
+    ...         _ = manager.save(restored.state, step=step + 1)
+    ...     manager.latest_step()
+    4
+    """
 
     def __init__(
         self,
@@ -93,10 +107,23 @@ class Manager:
         force: bool = False,
         extras: Extras | None = None,
     ) -> bool:
-        """Starts a save if the step is due, and returns whether it did.
+        """Starts a save if the step is due, after which the state may be changed or donated.
 
-        The state may be changed or donated as soon as this returns. After SIGTERM any step is
-        due, and the call returns once it is committed.
+        After SIGTERM any step is due, and the call returns once it is committed.
+
+        Args:
+            state: the state to save.
+            step: its number. Without it, each call reads the state's Step from the device.
+            force: save even if the step is not due.
+            extras: JSON values, data iterators and random generators, by name.
+
+        Returns:
+            Whether a save was started. The step that was last saved or restored is skipped.
+
+        Raises:
+            StepError: the step exists already, or lies below the latest.
+            MismatchError: the manager's target could not restore this state.
+            StorageError: this save, or the one before it, failed.
         """
         watch = self._require_open()
         if self._background.has_failed():
@@ -116,7 +143,7 @@ class Manager:
                 state, step, extras, self._local.shardings if self._local else None
             )
             places = [self._tier.place] * durable
-            places += [local.place] if local and local.is_written_here else []
+            places += filter(None, [local.destination() if local else None])
             self._background.start(Save(pending, places, detach=True).finish)
             self._last = (step, durable)
             self._local_in_flight = step if local else None
@@ -133,8 +160,25 @@ class Manager:
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
         extras: Extras | None = None,
-    ) -> Restored:
-        """Restores `step`, by default the latest. Never another one; changes nothing on disk."""
+    ) -> Restored[S]:
+        """Restores one step and never another, and changes nothing on disk.
+
+        Args:
+            step: which step. The default is the latest.
+            only: the collections to read. The others keep their initial value.
+            edits: how the stored leaves become the target's, after the migrations.
+            base: the checkpoint that holds the Frozen leaves.
+            extras: iterators and generators to set, and defaults for JSON values.
+
+        Returns:
+            The state, its step, and a report of every leaf that was not simply loaded.
+
+        Raises:
+            CheckpointNotFoundError: there is no such step.
+            DamageError: a file is missing, or does not match its checksum.
+            MismatchError: the step does not fit the target.
+            StorageError: the storage is out of reach.
+        """
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
         stock = self._stock()
         restored, damaged = self._first_whole(restore, self._copies_of(step, stock))
@@ -150,10 +194,25 @@ class Manager:
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
         extras: Extras | None = None,
-    ) -> Restored:
+    ) -> Restored[S]:
         """Restores the newest whole step, or initialises the state if there is no checkpoint.
 
         Newer steps that are damaged or unfinished are then renamed, to be saved again.
+
+        Args:
+            step: which step. The default is the latest.
+            only: the collections to read. The others keep their initial value.
+            edits: how the stored leaves become the target's, after the migrations.
+            base: the checkpoint that holds the Frozen leaves.
+            extras: iterators and generators to set, and defaults for JSON values.
+
+        Returns:
+            The state, its step, and a report of every leaf that was not simply loaded.
+
+        Raises:
+            DamageError: there are steps, but none is whole. Nothing was moved.
+            MismatchError: the step does not fit the target.
+            StorageError: the storage is out of reach.
         """
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
         stock = self._stock()
@@ -178,7 +237,11 @@ class Manager:
         return restored
 
     def wait(self) -> None:
-        """Returns once the save in flight is committed; raises if it failed."""
+        """Returns once the save in flight is committed.
+
+        Raises:
+            StorageError: the save failed. Each failure is raised once.
+        """
         try:
             self._background.wait()
         except Exception:
@@ -188,13 +251,24 @@ class Manager:
             self._latest_local, self._local_in_flight = self._local_in_flight, None
 
     def latest_step(self) -> int | None:
-        """The latest committed step, once the save in flight has ended."""
+        """Waits for the save in flight.
+
+        Returns:
+            The latest committed step, or None if there is none.
+
+        Raises:
+            StorageError: the save failed, or the storage is out of reach.
+        """
         self.wait()
         steps = [*self._tier.place.run.list_steps().committed, self._latest_local]
         return max((step for step in steps if step is not None), default=None)
 
     def close(self) -> None:
-        """Waits for the save in flight, and gives SIGTERM back."""
+        """Waits for the save in flight, and gives SIGTERM back.
+
+        Raises:
+            StorageError: the save failed.
+        """
         try:
             self.wait()
         finally:
@@ -235,11 +309,11 @@ class Manager:
 
     def _first_whole(
         self, restore: Restore, copies: list[Stored]
-    ) -> tuple[Restored, list[tuple[Stored, str]]]:
+    ) -> tuple[Restored[S], list[tuple[Stored, str]]]:
         damaged, problems = [], list[str]()
         for stored in copies:
             try:
-                restored = restore.run(stored.copy)
+                restored = restore.run(origin_of(stored.copy))
             except DamageError as error:
                 if len(copies) == 1 or isinstance(error, DamagedBaseError):
                     raise

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from schemagen.runtime import hosts
-from schemagen.runtime.restore.restore import Copy
+from schemagen.runtime.restore.origins import Copy
 from schemagen.runtime.save.write import Destination
 from schemagen.runtime.store import commits
 

@@ -12,7 +12,7 @@ from schemagen.core.dtypes import Shape
 from schemagen.runtime.arrays import encodings, regions
 from schemagen.runtime.arrays.regions import Array, Pieces
 from schemagen.runtime.hosts.replicas import Replica
-from schemagen.runtime.restore.loading import Task
+from schemagen.runtime.restore.tasks import Task
 
 _BATCH_BYTES = 1 << 30
 
@@ -45,7 +45,7 @@ def _add_replicas(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def _spec(task: Task) -> tuple[Any, ...]:
-    return () if task.sharding is None else tuple(task.sharding.spec)
+    return tuple(task.sharding.spec) if isinstance(task.sharding, NamedSharding) else ()
 
 
 def _key_words(task: Task) -> Shape:

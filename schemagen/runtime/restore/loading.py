@@ -1,92 +1,86 @@
 """Carries out a plan's loads: from a reader, through the edits, to arrays in their place."""
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 
 from schemagen.core import dtypes
+from schemagen.core.errors import DamageError, MismatchError, listing
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, spell
-from schemagen.core.plan import Load
+from schemagen.core.plan import Plan
 from schemagen.core.sources import Source
-from schemagen.runtime.arrays import encodings, placement, regions
-from schemagen.runtime.arrays.placement import on_host
+from schemagen.runtime import hosts
+from schemagen.runtime.arrays import checksums, encodings, regions
 from schemagen.runtime.arrays.regions import Array, Pieces, Region
 from schemagen.runtime.arrays.threads import map_ahead
-from schemagen.runtime.state.kinds import Slot
+from schemagen.runtime.restore.broadcast import broadcast
+from schemagen.runtime.restore.origins import Origin
+from schemagen.runtime.restore.tasks import Task, adopt, make_tasks
+from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.readers.base import Checked, Reader, Want
+from schemagen.runtime.store.readers.base import Checked, Tally, Want, mismatches
 
 # Small leaves are handed to a thread in batches of about this size.
 _BATCH_BYTES, _BATCH_LEAVES = 1 << 20, 32
 
 
-class Task(NamedTuple):
-    number: int  # Of the slot.
-    slot: Slot
-    load: Load
-    sharding: Any
+@dataclass
+class _Findings:
+    """What one host saw while it read."""
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """Of the pieces. A Python number keeps the width that it was saved with."""
-        wanted, stored = self.load.wanted.dtype, self.load.source.leaf.dtype
-        is_wide = stored in ("int64", "uint64", "float64")
-        keeps_width = wanted in dtypes.PYTHON_SCALARS and not is_wide
-        return encodings.numpy_dtype(stored if keeps_width else wanted)
-
-    def regions(self) -> dict[Region, Region]:
-        """This host's regions, each with that of the source: key data has one more axis."""
-        wanted, source, _ = self.load
-        more = regions.whole(source.shape[len(wanted.shape) :])
-        return {x: x + more for x in regions.local_regions(wanted.shape, self.sharding)}
-
-    def assemble(self, pieces: Pieces) -> Any:
-        """The restored value, of the kind that the target has in this slot."""
-        like, sample = self.slot.value, next(iter(pieces.values()))
-        if isinstance(like, np.generic):
-            return sample[()]
-        if isinstance(like, bool | int | float):
-            if sample.dtype == np.asarray(like).dtype:
-                return sample.item()
-            array = jax.device_put(sample)  # `jit` had made an array of it before it was saved.
-        elif on_host(like):
-            return np.array(sample)
-        else:
-            key_dtype = like.dtype if encodings.is_key(like) else None
-            array = placement.to_device(pieces, like.shape, self.sharding, key_dtype)
-        return (
-            placement.weaken(array) if self.load.source.leaf.weak and not self.load.cast else array
-        )
+    stored: Tally
+    trained: dict[Path, checksums.Sums] = field(default_factory=dict)
+    overflows: list[str] = field(default_factory=list)
 
 
-def make_tasks(target: Target, wanted: Sequence[Leaf], loads: Sequence[Load]) -> list[Task]:
-    numbers = {leaf.path: number for number, leaf in enumerate(wanted)}
-    tasks = []
-    for load in loads:
-        slot = target.flat.slots[number := numbers[load.wanted.path]]
-        tasks.append(Task(number, slot, load, target.sharding(slot)))
-    return tasks
+def load(
+    origin: Origin, plan: Plan, target: Target, trained: Mapping[Path, Leaf] | None = None
+) -> tuple[Values, list[str]]:
+    """The values, and the paths of those that do not match their leaf in `trained`."""
+    tasks = hosts.main.each(lambda: make_tasks(target, plan, trained or {}))
+    replica = origin.copy.replica if origin.copy else None
+    found: Values = {}
+    held: dict[int, Pieces] = {}
+
+    def read() -> _Findings:
+        checked = Checked(reader := origin.open())
+        findings = _Findings(checked.tally)
+        found.update((t.number, x) for t in tasks if (x := adopt(t, reader)) is not None)
+        if replica is None or jax.process_index() in replica.hosts:
+            unread = [task for task in tasks if task.number not in found]
+            for task, pieces in _read_pieces(checked, unread, findings):
+                if replica is None:
+                    found[task.number] = task.assemble(pieces)
+                else:
+                    held[task.number] = pieces
+        return findings
+
+    def check(results: list[_Findings]) -> list[str]:
+        stored = {x.path: x for load in plan.loads for x in load.source.stored()}
+        if damaged := mismatches(stored, [each.stored for each in results]):
+            damage = [f"{path} does not match its checksum" for path in damaged]
+            raise DamageError(f"{origin.name} is damaged:{listing(damage)}", damage)
+        if overflows := [line for each in results for line in each.overflows]:
+            raise MismatchError(
+                f"{origin.name} cannot be converted:{listing(overflows)}", overflows
+            )
+        return mismatches(trained or {}, [each.trained for each in results])
+
+    wrong = hosts.main.agree(read, check)
+    if replica is not None:
+        found.update((t.number, t.assemble(x)) for t, x in broadcast(replica, tasks, held))
+    return found, wrong
 
 
-def adopt(task: Task, reader: Reader) -> jax.Array | None:
-    """The reader's own array in its place, if it needs no trip through the host."""
-    wanted, source, _ = task.load
-    array = None if source.parts else reader.resident(source.leaf)
-    if array is None or on_host(task.slot.value):
-        return None
-    if dtypes.is_key(wanted.dtype) and not encodings.is_key(array):
-        array = jax.random.wrap_key_data(array, dtype=task.slot.value.dtype)
-    return placement.place(array, task.sharding) if str(array.dtype) == wanted.dtype else None
-
-
-def read_pieces(
-    reader: Checked, tasks: Sequence[Task], overflows: list[str]
+def _read_pieces(
+    reader: Checked, tasks: Sequence[Task], findings: _Findings
 ) -> Iterator[tuple[Task, Pieces]]:
-    """This host's pieces of each task. Values that do not fit their type go to `overflows`."""
+    """This host's pieces of each task."""
     widening = _widening(tasks)
 
     def widen(leaf: Leaf, region: Region) -> Region:
@@ -117,9 +111,15 @@ def read_pieces(
         for region, stored in task.regions().items():
             piece = _compose(task.load.source, stored, piece_of)
             try:
+                if task.trained is not None:
+                    piece = encodings.convert(
+                        piece, encodings.numpy_dtype(task.trained.dtype), True
+                    )
+                    sums = findings.trained.setdefault(task.load.wanted.path, {})
+                    sums[region] = checksums.partial_sum(piece, region, task.load.wanted.shape)
                 pieces[region] = encodings.convert(piece, task.dtype, task.load.cast)
             except OverflowError as error:
-                overflows.append(f"{spell(task.load.wanted.path)}: {error}")
+                findings.overflows.append(f"{spell(task.load.wanted.path)}: {error}")
                 pieces[region] = np.zeros(piece.shape, task.dtype)
         return pieces
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
 from etils import epath
+from typing_extensions import TypeVar
 
 from schemagen.core.errors import count, listing, warn
 from schemagen.core.paths import spell
 from schemagen.core.plan import Plan
-from schemagen.core.spec import Role
+
+S = TypeVar("S", default=Any)  # The type of the state.
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Restored:
+class Restored(Generic[S]):
     """The result of a restore.
 
     Attributes:
@@ -41,7 +43,7 @@ class Restored:
         report: what was initialised, ignored, migrated or cast.
     """
 
-    state: Any = field(repr=False)
+    state: S = field(repr=False)
     step: int
     path: epath.Path | None
     extras: dict[str, Any]
@@ -52,7 +54,8 @@ def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
     """One warning for all that a restore passed over without being told to."""
     notes = [f"{where} {plan.doubt}"] if plan.doubt else []
     if absent := [*map(spell, plan.forgiven_absent)]:
-        names = sorted({x.collection for x in plan.request.wanted.leaves if x.role is Role.AUX})
+        lacking = set(plan.forgiven_absent)
+        names = sorted({x.collection for x in plan.request.wanted.leaves if x.path in lacking})
         lacks = f"{count(len(absent), 'leaf')} of {', '.join(names)}"
         notes.append(f"{where} lacks {lacks}, left at the initial value:{listing(absent, 8)}")
     if spare := [*map(spell, plan.forgiven_spare)]:

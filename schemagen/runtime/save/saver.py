@@ -1,6 +1,5 @@
 """Checks a state before it is saved, and seals the manifest once the hosts have their sums."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -19,20 +18,9 @@ from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums, encodings, placement
 from schemagen.runtime.arrays.checksums import checksum_in_place
 from schemagen.runtime.state import extras, trees
-from schemagen.runtime.state.kinds import flatten
+from schemagen.runtime.state.flat import Flat, Value
+from schemagen.runtime.state.steps import as_step, counted_steps
 from schemagen.runtime.state.survey import Rules, Survey
-
-_MAX_STEP = 10**18
-
-
-def as_step(step: Any) -> int:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        number = -1
-    if isinstance(step, bool) or not 0 <= number < _MAX_STEP:
-        raise UsageError(f"A step is an integer from 0 up, not {step!r}.")
-    return number
 
 
 class Share(NamedTuple):
@@ -48,7 +36,7 @@ class Pending:
 
     step: int
     survey: Survey
-    values: list[Any]
+    values: list[Value]
     frozen: Mapping[int, checksums.Sums]
     iterators: extras.Extras | None
     extras: extras.Captured
@@ -80,13 +68,14 @@ class Saver:
         self._rules, self._target = rules, target
         self._accepted = None if target is None else _outline(target)
         self._frozen: dict[Path, checksums.Sums] = {}
+        self._warned_of: set[Path] = set()
 
     def read_step(self, state: object) -> int:
-        flat = flatten(state)
+        flat = Flat(state)
         for slot, leaf in zip(flat.slots, self._rules.survey(flat).inventory.leaves, strict=True):
             if leaf.role is Role.STEP:
                 trees.require_concrete([slot], [leaf])
-                return as_step(int(slot.value))
+                return as_step(counted_steps(leaf, slot.value))
         raise UsageError(
             f"This state has no Step in schema {self._rules.spec.name!r}; pass `step=`."
         )
@@ -124,7 +113,7 @@ class Saver:
         return hosts.main.each(take)
 
     def _check(self, state: object) -> tuple[Survey, list[Any]]:
-        flat = flatten(state)
+        flat = Flat(state)
         survey = self._rules.survey(flat)
         trees.require_writable(survey)
         trees.require_concrete(flat.slots, survey.inventory.leaves)
@@ -139,6 +128,13 @@ class Saver:
                     map(str, plan.problems),
                 )
             self._accepted = outline
+        leaves = survey.inventory.leaves
+        for slot, leaf in zip(flat.slots, leaves, strict=True):
+            if leaf.role is Role.STEP and leaf.shape:
+                counted_steps(leaf, slot.value)
+        if not self._warned_of >= (dropped := {x.path for x in leaves if x.is_dropped}):
+            self._rules.warn_of_dropped(flat, leaves)
+            self._warned_of |= dropped
         arrays = [slot.value for slot in flat.slots]
         self._check_python_integers(survey, arrays)
         return survey, arrays

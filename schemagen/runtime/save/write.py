@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +28,7 @@ class Destination(NamedTuple):
     compress: bool
     keep: int | None = None
     shared: bool = True  # Whether all hosts write it together. Otherwise it is this host's own.
+    files: Mapping[str, object] | None = None  # More JSON files for the step.
 
     @classmethod
     def of(cls, run: Run, layout: Layout, compress: bool | None, keep: int | None) -> "Destination":
@@ -168,6 +169,9 @@ class _Draft:
                 writer.write_index(
                     self.folder / item, parts, tree, self._forms, self.place.compress
                 )
+            for name, document in (self.place.files or {}).items():
+                (self.folder / name).parent.mkdir(exist_ok=True)
+                (self.folder / name).write_text(json.dumps(document))
             run.require_new(self._pending.step)
             (self.folder / storage.STEP_METADATA).write_text(text)
             run.commits.commit(self.folder, self._final)

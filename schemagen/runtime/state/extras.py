@@ -11,13 +11,34 @@ from etils import epath
 from schemagen.core.documents import MAX_DEPTH, Extra
 from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, summarize
 from schemagen.core.layouts.base import AUX_KEY
+from schemagen.runtime.state import generators
 from schemagen.runtime.store.storage import MAIN_ITEMS
 
 Extras = Mapping[str, Any]
 Captured = dict[str, tuple[str, Any]]  # One host's kind and state, by name.
 
 
+class _Draws:
+    """A random generator as an iterator."""
+
+    def __init__(self, generator: generators.Generator) -> None:
+        self._generator, self._algorithm = generator, generators.algorithm(generator)
+
+    def get_state(self) -> dict[str, list[int]]:
+        return {self._algorithm: generators.to_words(self._generator).tolist()}
+
+    def set_state(self, state: dict[str, list[int]]) -> None:
+        if list(state) != [self._algorithm]:
+            raise ValueError(f"it is a {self._algorithm}, and the state is of {', '.join(state)}")
+        generators.set_words(self._generator, state[self._algorithm])
+
+
+def _stateful(value: Any) -> Any:
+    return _Draws(value) if generators.is_generator(value) else value
+
+
 def _is_iterator(value: object) -> bool:
+    value = _stateful(value)
     return hasattr(value, "get_state") and hasattr(value, "set_state")
 
 
@@ -37,7 +58,9 @@ def capture(extras: Extras | None) -> Captured:
     """Copies the extras as they are now."""
     captured = {}
     for name, value in validate(extras).items():
-        kind, state = ("iterator", value.get_state()) if _is_iterator(value) else ("value", value)
+        kind, state = ("value", value)
+        if _is_iterator(value):
+            kind, state = "iterator", _stateful(value).get_state()
         if kind == "iterator" and isinstance(state, bytes):
             kind, state = "bytes", base64.b64encode(state).decode()
         elif _grain_classes(value) and kind == "iterator":
@@ -60,9 +83,11 @@ def _copy_json(value: Any, where: str, depth: int) -> Any:
     kind = (
         "dict with keys that are not strings" if isinstance(value, dict) else type(value).__name__
     )
+    mend = "Pass its `.tolist()`, or put it in the state. " if hasattr(value, "tolist") else ""
+    kind = "JAX array" if isinstance(value, jax.Array) else kind
     raise UsageError(
-        f"{where} is a {kind}, which would not come back from JSON as it is. An extra is made of "
-        "dicts, lists, strings, numbers and None, or has `get_state` and `set_state`."
+        f"{where} is a {kind}, which would not come back from JSON as it is. {mend}An extra is "
+        "made of dicts, lists, strings, numbers and None, or has `get_state` and `set_state`."
     )
 
 
@@ -99,14 +124,16 @@ def write_grain_items(extras: Extras | None, step: epath.Path) -> dict[str, str]
 class Resumption:
     """Checks the stored extras against the given ones, and changes nothing until `apply`."""
 
-    def __init__(self, stored: Mapping[str, Extra], given: Extras | None, step: epath.Path) -> None:
+    def __init__(
+        self, stored: Mapping[str, Extra], given: Extras | None, step: epath.Path | None
+    ) -> None:
         self.values = dict(validate(given))
         self.unclaimed: list[str] = []  # Iterators that nobody passed, and other hosts' values.
         self._actions: dict[str, Callable[[], object]] = {}
         for name, extra in stored.items():
             self._take(name, extra)
         for name, value in validate(given).items():
-            if _is_iterator(value) and name not in stored:
+            if step and _is_iterator(value) and name not in stored:
                 self._find_grain_item(name, step, stored)
 
     def _take(self, name: str, extra: Extra) -> None:
@@ -126,7 +153,7 @@ class Resumption:
         elif extra.kind == "value":
             raise MismatchError(f"The extra {name!r} was saved as a value, not from an iterator.")
         elif usable:
-            self._actions[name] = lambda: given.set_state(state)
+            self._actions[name] = lambda: _stateful(given).set_state(state)
         else:
             raise MismatchError(
                 f"The iterator {name!r} was saved by {count(len(states), 'host')}, each with its "

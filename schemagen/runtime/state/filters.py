@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, parse_pattern
 from schemagen.core.spec import MODEL, Spec
 from schemagen.runtime.state.survey import Rules
@@ -26,7 +27,8 @@ class Filter:
             path = root + tuple(map(str, keys))
             claims = router.claims(path, type_name)
             if any(claim.collection.name == self.collection for claim in claims):
-                router.route([(path, type_name)])  # Raises on a tie.
+                if len(claims) > 1:
+                    router.refuse_lost([Leaf(path, (), "", type_name)])
                 return True
         return False
 

@@ -14,65 +14,87 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.layouts.base import find_roots
 from schemagen.core.paths import Path, is_index, spell, starts_with
 from schemagen.core.routing import Router
-from schemagen.core.spec import Role, Spec
+from schemagen.core.spec import Role
 from schemagen.runtime.arrays.keypaths import to_path
-from schemagen.runtime.state.kinds import NnxState, child
+from schemagen.runtime.state.flat import Flat
+from schemagen.runtime.state.generators import is_generator
+from schemagen.runtime.state.kinds.base import child
 
-_OPTIMIZER = (Role.OPT_STATE, Role.STEP)
+
+class _Draft(NamedTuple):
+    router: Router
+    flat: Flat
+    leaves: Sequence[Leaf]
+    type_name: Callable[[object], str]
 
 
 def arrange(
-    router: Router, flat: NnxState, leaves: Sequence[Leaf], type_name: Callable[[object], str]
-) -> tuple[list[Leaf], Any]:
+    layout: layouts.Layout,
+    router: Router,
+    flat: Flat,
+    leaves: Sequence[Leaf],
+    type_name: Callable[[object], str],
+) -> tuple[tuple[Leaf, ...], Any]:
     """The leaves with their disk paths, and the skeleton.
 
     Layout "linen" has no skeleton for a bare `nnx.State`, which it can read but not write.
     """
-    spec, layout = router.spec, layouts.named(router.spec.layout)
-    if obstacle := layout.obstacle(spec):
-        raise SchemaError(f"Schema {spec.name!r}: {obstacle}.")
-    roots = find_roots(spec, leaves)
+    if obstacle := layout.obstacle(router.spec):
+        raise SchemaError(f"Schema {router.spec.name!r}: {obstacle}.")
+    roots = find_roots(router.spec, leaves)
     places = [layout.place(x, roots, router.lineage) if x.is_written else None for x in leaves]
-    tree: Any = _nest(zip(places, itertools.count()))
-    if layout is layouts.NATIVE:
-        tree = {c.name: tree.get(c.name, {}) for c in spec.collections if c.role.saved}
-    elif layout is layouts.MAXTEXT:
-        # MaxText keeps a Variable's own pytree, such as the empty moment of a masked parameter.
-        for path, variable, numbers in flat.containers:
-            claims = router.claims(path, type_name(variable))
-            if len(claims) == 1 and (role := claims[0].collection.role).saved:
-                inner = [number if places[number] else None for number in numbers]
-                pytree = jax.tree.unflatten(jax.tree.structure(variable.get_raw_value()), inner)
-                place = layout.place(Leaf(path, (), "", role=role), roots, router.lineage)
-                _nest([(place, _Verbatim(pytree))], tree)
-        tree = _maxtext(tree)
-    elif isinstance(flat.root, nnx.State) and any(x.role in _OPTIMIZER for x in leaves):
-        tree = None
-    else:
-        if (optimizer := _linen_opt_state(spec, flat, leaves)) is not None:
-            tree["opt_state"] = optimizer
-        for key_path, number in jax.tree.leaves_with_path(tree):
-            places[number] = to_path(key_path)
-    return [leaf._replace(disk=disk) for leaf, disk in zip(leaves, places, strict=True)], tree
+    tree = _BUILDERS[layout](_Draft(router, flat, leaves, type_name), places)
+    return tuple(x._replace(disk=disk) for x, disk in zip(leaves, places, strict=True)), tree
+
+
+def own_paths(flat: Flat) -> list[Path]:
+    """Where each slot lies in the state's own tree, in which a Variable adds a level."""
+    paths = [slot.path for slot in flat.slots]
+    if any(slot.variable is not None for slot in flat.slots):
+        for keys, number in jax.tree.leaves_with_path(_own_tree(flat, range(len(paths)))):
+            paths[number] = to_path(keys)
+    return paths
+
+
+def _own_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
+    contents = [
+        {slot.path[-1]: number} if is_generator(slot.leaf) and number is not None else number
+        for slot, number in zip(flat.slots, numbers, strict=True)
+    ]
+    return flat.outline(contents, lambda structure: None)
+
+
+def _train_state(draft: _Draft, places: list[Path | None]) -> Any:
+    return _own_tree(draft.flat, (n if place else None for n, place in enumerate(places)))
+
+
+def _native(draft: _Draft, places: list[Path | None]) -> Any:
+    tree = _nest(zip(places, itertools.count()))
+    return {c.name: tree.get(c.name, {}) for c in draft.router.spec.collections if c.role.saved}
 
 
 class _Verbatim(NamedTuple):
     pytree: Any
 
 
-def _nest(items: Iterable[tuple[Path | None, Any]], tree: Any = None) -> Any:
-    tree = {} if tree is None else tree
-    for place, item in items:
-        if place is not None:
-            node = tree
-            for key in place[:-1]:
-                node = node.setdefault(key, {})
-            node[place[-1]] = item
-    return tree
-
-
-def _maxtext(tree: dict[Any, Any]) -> dict[Any, Any]:
+def _maxtext(draft: _Draft, places: list[Path | None]) -> Any:
     """MaxText keeps NNX's integer keys, and makes a list of the top of the optimizer's chain."""
+    router, flat = draft.router, draft.flat
+    tree, roots = _nest(zip(places, itertools.count())), find_roots(router.spec, draft.leaves)
+    # It also keeps a Variable's own pytree, such as the empty moment of a masked parameter.
+    numbers = [number if place else None for number, place in enumerate(places)]
+    nested = {id(slot.node) for slot in flat.slots if is_generator(slot.leaf)}
+    for node, item in zip(flat.kind.nodes, flat.nodes_with(numbers), strict=True):
+        if not isinstance(item, nnx.Variable) or id(node) in nested:
+            continue
+        path = tuple(map(str, node.keys))
+        claims = router.claims(path, draft.type_name(item))
+        is_tree = not jax.tree_util.all_leaves([node.item.get_raw_value()])
+        if is_tree and len(claims) == 1 and (role := claims[0].collection.role).saved:
+            place = layouts.MAXTEXT.place(Leaf(path, (), "", role=role), roots, router.lineage)
+            inner = jax.tree.leaves(item)
+            if all(starts_with(places[number] or (), place) for number in inner):
+                _nest([(place, _Verbatim(item.get_raw_value()))], tree)
 
     def numbered(node: Any) -> Any:
         if not isinstance(node, dict):
@@ -87,11 +109,25 @@ def _maxtext(tree: dict[Any, Any]) -> dict[Any, Any]:
     return tree
 
 
-def _linen_opt_state(spec: Spec, flat: NnxState, leaves: Sequence[Leaf]) -> Any:
+def _linen(draft: _Draft, places: list[Path | None]) -> Any:
+    """Adds the moments' `params` level to `places`."""
+    has_optimizer = any(x.role in (Role.OPT_STATE, Role.STEP) for x in draft.leaves)
+    if isinstance(draft.flat.root, nnx.State) and has_optimizer:
+        return None
+    tree = _nest(zip(places, itertools.count()))
+    if (optimizer := _linen_opt_state(draft)) is not None:
+        tree["opt_state"] = optimizer
+    for key_path, number in jax.tree.leaves_with_path(tree):
+        places[number] = to_path(key_path)
+    return tree
+
+
+def _linen_opt_state(draft: _Draft) -> Any:
     """Optax's own structure, empty states included, with each parameter tree under "params"."""
-    root = find_roots(spec, leaves).opt_state
+    flat, leaves = draft.flat, draft.leaves
+    root = find_roots(draft.router.spec, leaves).opt_state
     numbers = {x.path: i for i, x in enumerate(leaves) if x.role is Role.OPT_STATE}
-    keys = next((flat.slots[i].keys[: len(root)] for i in numbers.values()), root)
+    keys = next((flat.slots[i].node.keys[: len(root)] for i in numbers.values()), root)
     try:
         live = functools.reduce(child, keys, flat.root)
     except (AttributeError, KeyError):
@@ -117,3 +153,23 @@ def _linen_opt_state(spec: Spec, flat: NnxState, leaves: Sequence[Leaf]) -> Any:
     if stray := [spell(path) for path in numbers if starts_with(path, root)]:
         raise StateError(f'Layout "linen" needs an optax state, unlike:{listing(stray)}', stray)
     return skeleton
+
+
+def _nest(items: Iterable[tuple[Path | None, Any]], tree: Any = None) -> Any:
+    tree = {} if tree is None else tree
+    for place, item in items:
+        if place is not None:
+            node = tree
+            for key in place[:-1]:
+                node = node.setdefault(key, {})
+            node[place[-1]] = item
+    return tree
+
+
+_BUILDERS = {
+    layouts.NATIVE: _native,
+    layouts.MAXTEXT: _maxtext,
+    layouts.LINEN: _linen,
+    layouts.TRAIN_STATE: _train_state,
+    layouts.AS_IS: _train_state,
+}

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,17 +11,20 @@ from flax import nnx
 
 from schemagen.core import layouts
 from schemagen.core.documents import MAX_DEPTH
-from schemagen.core.errors import SchemaError, StateError, listing
+from schemagen.core.errors import SchemaError, StateError, listing, warn
 from schemagen.core.inventory import Inventory, Leaf, step_faults
 from schemagen.core.layouts.base import collisions
 from schemagen.core.paths import Path, spell
-from schemagen.core.recognise import as_linen_state
+from schemagen.core.recognise import as_nnx_twin
 from schemagen.core.routing import Router
-from schemagen.core.spec import Collection, Role, Spec
+from schemagen.core.spec import Role, Spec
 from schemagen.core.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, class_name
-from schemagen.runtime.arrays.encodings import OPAQUE, describe
+from schemagen.runtime.arrays.encodings import describe
 from schemagen.runtime.state import skeletons
-from schemagen.runtime.state.kinds import Flat, LinenState, Slot
+from schemagen.runtime.state.flat import Flat, Slot
+from schemagen.runtime.state.kinds.base import Node
+from schemagen.runtime.state.kinds.pytree import is_train_state
+from schemagen.runtime.state.leaves import Opaque
 
 
 @dataclass(frozen=True)
@@ -81,40 +84,68 @@ class Rules:
         aliases = (name for name, other in self._classes.items() if _origin(other) in origins)
         return frozenset({*map(class_name, bases), *aliases})
 
-    def route(self, nodes: Iterable[tuple[Sequence[Any], object]]) -> list[Collection]:
-        return self.router.route([(tuple(map(str, k)), self.type_name(node)) for k, node in nodes])
+    def collection_of(self, node: Node) -> str:
+        """Of a Variable that holds no leaf."""
+        leaf = Leaf(tuple(map(str, node.keys)), (), "", self.type_name(node.item))
+        self.router.refuse_lost(routed := self.router.assign([leaf], layouts.NATIVE))
+        return routed[0].collection
 
     def list_leaves(self, flat: Flat) -> list[Leaf]:
         """The leaves, not yet routed."""
         return [self._leaf(slot) for slot in flat.slots]
 
+    def route(self, flat: Flat) -> Inventory:
+        """The leaves in their collections, not yet placed on disk."""
+        leaves, layout = self.list_leaves(flat), layouts.named(self.spec.layout)
+        if is_train_state(flat.root):
+            pairs = zip(leaves, skeletons.own_paths(flat), strict=True)
+            leaves, layout = [x._replace(disk=path) for x, path in pairs], layouts.TRAIN_STATE
+            if not self.router.is_written_for(leaves):
+                twins = as_nnx_twin(leaves, self.spec)
+                leaves, layout = [x._replace(type=ARRAY) for x in twins], layouts.AS_IS
+        self.router.refuse_lost(leaves := self.router.assign(leaves, layout))
+        leaves = [self._mark_inner(*pair) for pair in zip(flat.slots, leaves, strict=True)]
+        return Inventory(tuple(leaves), self.spec.name, self.spec.version, layout.name)
+
     def survey(self, flat: Flat, *, strict: bool = True) -> Survey:
         """`strict=False` leaves to `lint` the faults that it has rules for."""
-        leaves = self.list_leaves(flat)
-        if isinstance(flat, LinenState):
-            inventory = as_linen_state([x._replace(disk=x.path) for x in leaves], self.spec)
-            leaves = [x._replace(disk=None) if 0 in x.shape else x for x in inventory.leaves]
-            skeleton = flat.rebuild([i if x.disk else None for i, x in enumerate(leaves)])
-            layout = inventory.layout
-        else:
-            pairs = list(zip(flat.slots, leaves, strict=True))
-            routed = self.router.route([(x.path[: len(slot.keys)], x.type) for slot, x in pairs])
-            leaves = [
-                leaf._replace(collection=c.name, role=c.role)
-                for leaf, c in zip(leaves, routed, strict=True)
-            ]
-            _refuse(_unstorable(flat.slots, leaves))
-            leaves, skeleton = skeletons.arrange(self.router, flat, leaves, self.type_name)
-            layout = self.spec.layout
+        inventory = self.route(flat)
+        _refuse(_unstorable(flat.slots, inventory.leaves))
+        layout = layouts.named(inventory.layout)
+        leaves, tree = skeletons.arrange(
+            layout, self.router, flat, inventory.leaves, self.type_name
+        )
         if strict:
+            _refuse(self.explain_dropped(flat, leaves, overlooked=False))
             _refuse([text for _, text in step_faults(leaves) + collisions(leaves)])
-        inventory = Inventory(tuple(leaves), self.spec.name, self.spec.version, layout)
-        return Survey(inventory, skeleton, layouts.named(self.spec.layout).item)
+        return Survey(replace(inventory, leaves=leaves), tree, layouts.named(self.spec.layout).item)
+
+    def warn_of_dropped(self, flat: Flat, leaves: Sequence[Leaf]) -> None:
+        if lost := self.explain_dropped(flat, leaves, overlooked=True):
+            warn(f"These leaves are not saved, so a resume will reset them:{listing(lost)}")
+
+    def explain_dropped(self, flat: Flat, leaves: Sequence[Leaf], *, overlooked: bool) -> list[str]:
+        """A line for each leaf that would be lost. Only an overlooked one may be."""
+        lines = []
+        for slot, leaf in zip(flat.slots, leaves, strict=True):
+            if leaf.is_dropped and leaf.overlooked is overlooked:
+                held = slot.value.leaf if isinstance(slot.value, Opaque) else slot.leaf
+                kind = getattr(held, "dtype", type(held).__name__)
+                cause = self.router.why_dropped(leaf)
+                lines.append(f"{spell(leaf.path)} holds a value ({kind}) that {cause}")
+        return lines
 
     def _leaf(self, slot: Slot) -> Leaf:
-        type_name = BARE_ARRAY if slot.bare else self.type_name(slot.variable)
+        type_name = BARE_ARRAY if slot.bare else self.type_name(slot.node.item)
         weak = isinstance(slot.value, jax.Array) and getattr(slot.value, "weak_type", False)
-        return Leaf(slot.path, *describe(slot.value), type_name, weak=weak)
+        form = describe(slot.value)
+        return Leaf(slot.path, *form, type_name, weak=weak, overlooked=slot.node.overlooked)
+
+    def _mark_inner(self, slot: Slot, leaf: Leaf) -> Leaf:
+        """Release 0.1 routed a Variable as a whole, whatever a selector said of a leaf in it."""
+        outer, claims = leaf.path[: len(slot.node.keys)], self.router.claims
+        differs = outer != leaf.path and claims(outer, leaf.type) != claims(leaf.path, leaf.type)
+        return leaf._replace(overlooked=True) if differs and not leaf.is_dropped else leaf
 
 
 def _origin(cls: type) -> tuple[str, str]:
@@ -128,12 +159,8 @@ def _unstorable(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> list[str]:
     for slot, leaf in zip(slots, leaves, strict=True):
         if leaf.role is Role.EPHEMERAL:
             continue
-        if leaf.dtype == OPAQUE or (leaf.dtype == "int" and not -(2**63) <= slot.value < 2**63):
-            kind = getattr(slot.value, "dtype", type(slot.value).__name__)
-            faults.append(
-                f"{spell(leaf.path)} holds a value ({kind}) that fits no numeric array; "
-                "make it Ephemeral, or pass it in `extras`"
-            )
+        if leaf.dtype == "int" and not -(2**63) <= slot.value < 2**63:
+            faults.append(f"{spell(leaf.path)} holds a value of over 64 bits; pass it in `extras`")
         elif leaf.path in seen:
             faults.append(f"{spell(leaf.path)} is the path of two leaves; rename one")
         elif len(leaf.path) > MAX_DEPTH - 3:  # A layout adds up to three levels.

@@ -1,7 +1,8 @@
 """A target: the shape of the state to restore, where its leaves go, and their initial values."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from schemagen.core.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
 from schemagen.core.paths import spell
 from schemagen.runtime.arrays import placement
-from schemagen.runtime.state.kinds import Flat, Slot, flatten, is_state
+from schemagen.runtime.state.flat import Flat, Slot, Values, is_state
 from schemagen.runtime.state.survey import Rules, Survey
 from schemagen.runtime.state.tracing import Traced
 
@@ -39,9 +40,9 @@ class Target:
         self.traced: Traced | None = None
         self._survey: Survey | None = None
         if is_state(given) or not callable(given):
-            self.flat = flatten(given)
+            self.flat = Flat(given)
             return
-        self.factory = given
+        self.factory = _require_no_arguments(given)
         obstacle = None
         if traceable:
             try:
@@ -53,7 +54,7 @@ class Target:
                 raise
             except Exception as error:
                 obstacle = error
-        self.flat = flatten(self._call())
+        self.flat = Flat(self._call())
         if obstacle is not None:
             warn(
                 "The target function cannot be traced, so it was called, which initialises every "
@@ -117,7 +118,7 @@ class Target:
             raise UsageError(message) from None
         return sharding
 
-    def initial(self, numbers: Sequence[int]) -> dict[int, Any]:
+    def initial(self, numbers: Sequence[int]) -> Values:
         """The initial values of those slots, each in its place."""
         slots = self.flat.slots
         if self.traced is not None:
@@ -137,10 +138,24 @@ class Target:
                 absent,
             )
 
-    def finish(self, found: Mapping[int, Any]) -> Any:
+    def finish(self, found: Values) -> Any:
         """The restored state, from a value for every slot."""
         ordered = [found[number] for number in range(len(self.flat.slots))]
-        return self.flat.rebuild(ordered) if self.traced else self.flat.update(ordered)
+        return self.flat.rebuild(ordered, in_place=self.traced is None)
+
+
+def _require_no_arguments(factory: Callable[..., Any]) -> Callable[[], Any]:
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        name = getattr(factory, "__name__", "make_state")
+        raise StateError(
+            f"The target function is called with no arguments, and {name} is {error}. Give it "
+            f"them in a function of your own, such as `lambda: {name}(config)`."
+        ) from None
+    except ValueError:  # It has no signature to check.
+        pass
+    return factory
 
 
 def _declared_spec(slot: Slot) -> PartitionSpec | None:

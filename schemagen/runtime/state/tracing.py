@@ -9,13 +9,18 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.interpreters import partial_eval
+from jax.tree_util import all_leaves
 
-from schemagen.runtime.arrays.keypaths import to_path
-from schemagen.runtime.state.kinds import Flat, flatten, is_linen, is_state
+from schemagen.runtime.arrays.keypaths import key_name
+from schemagen.runtime.state.flat import Flat, Values, is_state
+from schemagen.runtime.state.kinds.base import Keys
+from schemagen.runtime.state.kinds.graph import data_attributes, is_nnx
+from schemagen.runtime.state.kinds.pytree import flatten_outer
+from schemagen.runtime.state.leaves import Opaque, is_structure
 
 _INERT: tuple[type, ...] = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
 _INERT += (np.ndarray, np.dtype, types.FrameType, types.BuiltinFunctionType)
-_INERT += (nnx.Variable, nnx.Pytree)  # The walk over the graph sees those.
+_WALKED = (*_INERT, nnx.Variable, nnx.Pytree)  # The walk over the graph sees those.
 _MAX_SEARCH_DEPTH = 24
 
 
@@ -31,9 +36,11 @@ class Traced:
             # Flattening here keeps ties and 64-bit host values, which returning the state loses.
             state = factory()
             bare = set(_rescue_bare_arrays(state))
-            self.flat = flatten(state)
+            self.flat = Flat(state)
             for number, slot in enumerate(self.flat.slots):
-                slot.bare = slot.keys in bare
+                slot.bare = slot.node.keys in bare
+                if isinstance(slot.value, Opaque):
+                    _refuse_tracers(slot.value.leaf, set(), inert=_INERT)
                 if isinstance(slot.value, jax.core.Tracer):
                     self._outputs[number] = len(self._outputs)
             return [self.flat.slots[number].value for number in self._outputs]
@@ -42,7 +49,7 @@ class Traced:
         for number, shape in zip(self._outputs, shapes, strict=True):
             self.flat.slots[number].value = shape
 
-    def compute(self, numbers: Sequence[int]) -> dict[int, Any]:
+    def compute(self, numbers: Sequence[int]) -> Values:
         """The initial values of those slots."""
         values = {number: self.flat.slots[number].value for number in numbers}
         if traced := sorted(number for number in numbers if number in self._outputs):
@@ -59,43 +66,37 @@ class Traced:
         return {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
 
 
-def _rescue_bare_arrays(state: object) -> Iterator[tuple[Any, ...]]:
+def _rescue_bare_arrays(state: object) -> Iterator[Keys]:
     """Marks as data the arrays that Flax takes for static under a trace, and yields their paths.
 
     Raises if a traced value hides where it cannot be replaced, as in a schedule's closure.
     """
-    if not is_state(state) or isinstance(state, nnx.State):
+    if not is_state(state):
         return
     searched: set[int] = set()
-    if is_linen(state):
-        _refuse_tracers([getattr(state, name, None) for name in ("tx", "apply_fn")], searched)
-        return
-    for path, node in list(nnx.iter_graph(state, graph=True)):
-        if isinstance(node, nnx.Pytree):
-            for name, value in _static_attributes(node):
-                if isinstance(value, jax.core.Tracer):
+    flat, treedef = flatten_outer(state)
+    _refuse_tracers([treedef, *(x for _, x in flat if not is_nnx(x) and is_structure(x))], searched)
+    modules = {tuple(map(key_name, keys)): x for keys, x in flat if isinstance(x, nnx.Pytree)}
+    roots = sorted(modules)
+    graph: list[Any] = list(nnx.iter_graph([modules[keys] for keys in roots], graph=True))
+    for path, node in graph:
+        if isinstance(node, nnx.Pytree) and not all_leaves([node]):  # Else nothing is static.
+            for name in sorted(vars(node).keys() - data_attributes(node)):
+                if isinstance(value := vars(node)[name], jax.core.Tracer):
                     setattr(node, name, nnx.data(value))
-                    yield (*path, name)
-                else:
+                    yield (*roots[path[0]], *path[1:], name)
+                elif not isinstance(value, _WALKED):
                     _refuse_tracers(value, searched)
 
 
-def _static_attributes(node: nnx.Pytree) -> list[tuple[str, Any]]:
-    if jax.tree_util.all_leaves([node]):  # With `pytree=False`, nothing is static.
-        return []
-    data = jax.tree.leaves_with_path(node, is_leaf=lambda item: item is not node)
-    names = {to_path(key_path)[0] for key_path, _ in data}
-    return [(k, v) for k, v in vars(node).items() if k not in names and not isinstance(v, _INERT)]
-
-
-def _refuse_tracers(value: object, searched: set[int]) -> None:
+def _refuse_tracers(value: object, searched: set[int], inert: tuple[type, ...] = _WALKED) -> None:
     level = [value]
     for _ in range(_MAX_SEARCH_DEPTH):
         found, level = level, []
         for item in found:
             if isinstance(item, jax.core.Tracer):
                 raise TypeError("it keeps an array in a closure or a static attribute")
-            if isinstance(item, _INERT) or id(item) in searched or isinstance(item, jax.Array):
+            if isinstance(item, inert) or id(item) in searched or isinstance(item, jax.Array):
                 continue
             searched.add(id(item))
             if isinstance(item, types.FunctionType):  # Its globals are not the factory's work.

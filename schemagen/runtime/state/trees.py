@@ -12,7 +12,7 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.paths import spell
 from schemagen.core.spec import Role
 from schemagen.runtime.arrays import encodings, placement
-from schemagen.runtime.state.kinds import Flat, Slot
+from schemagen.runtime.state.flat import Flat, Slot
 from schemagen.runtime.state.survey import Survey
 from schemagen.runtime.state.target import Target
 

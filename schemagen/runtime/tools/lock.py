@@ -5,15 +5,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 from flax import nnx
 
 from schemagen.core import layouts
 from schemagen.core.documents import Lock, history_of
 from schemagen.core.errors import StateError, summarize
-from schemagen.core.inventory import Leaf
+from schemagen.core.inventory import Sketch
 from schemagen.core.spec import Spec
-from schemagen.core.vartypes import NNX_LINEAGE, Lineage
-from schemagen.runtime.state.kinds import Flat
+from schemagen.core.vartypes import NNX_LINEAGE
+from schemagen.runtime.arrays.keypaths import to_path
+from schemagen.runtime.state.flat import Flat
+from schemagen.runtime.state.kinds.graph import is_nnx
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 
@@ -54,7 +57,22 @@ def trace_lock(spec: Spec, factory_name: str) -> Lock:
     )
 
 
-def trace_leaves(factory_name: str) -> tuple[list[Leaf], Lineage]:
-    """The leaves of a state that has no schema yet."""
-    rules = Rules(Spec("", ()))
-    return rules.list_leaves(_trace(factory_name)), rules.lineage
+def sketch(factory_name: str) -> Sketch:
+    """What there is to know of a state that has no schema yet."""
+    rules, flat = Rules(Spec("", ())), _trace(factory_name)
+    leaves = rules.list_leaves(flat)
+
+    def is_optax(node: object) -> bool:
+        return type(node).__module__.partition(".")[0] == "optax"
+
+    outer = jax.tree.leaves_with_path(flat.root, is_leaf=lambda x: is_optax(x) or is_nnx(x))
+    states = [to_path(keys) for keys, node in outer if is_optax(node)]
+    modules = [flat.kind.leaves[at] for at in flat.kind.objects]
+    optimizers = (x for _, x in nnx.iter_graph(modules, graph=True) if isinstance(x, nnx.Optimizer))
+    filters = [nnx.filterlib.to_predicate(optimizer.wrt) for optimizer in optimizers]
+    untrained = {
+        slot.path
+        for slot in flat.slots
+        if filters and not any(trains(slot.node.keys[1:], slot.node.item) for trains in filters)
+    }
+    return Sketch(leaves, rules.lineage, states, untrained)

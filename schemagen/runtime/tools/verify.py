@@ -9,7 +9,7 @@ from schemagen.core.errors import DamageError
 from schemagen.core.inventory import Leaf
 from schemagen.runtime.arrays.regions import Region
 from schemagen.runtime.arrays.threads import map_ahead
-from schemagen.runtime.store.readers.base import Checked, Checkpoint, find_damage
+from schemagen.runtime.store.readers.base import Checked, Checkpoint, mismatches
 
 
 def verify(path: epath.Path, checkpoint: Checkpoint, progress: Callable[[int], None]) -> list[str]:
@@ -44,5 +44,8 @@ def verify(path: epath.Path, checkpoint: Checkpoint, progress: Callable[[int], N
 
     for size in map_ahead(read, chunks(), min(reader.threads, 4)):
         progress(size)
-    readable = (leaf for leaf in leaves if leaf not in unreadable)
-    return [*unreadable.values(), *find_damage(readable, [checked.tally])]
+    readable = {leaf.path: leaf for leaf in leaves if leaf not in unreadable}
+    wrong = (
+        f"{path} does not match its checksum" for path in mismatches(readable, [checked.tally])
+    )
+    return [*unreadable.values(), *wrong]

@@ -1,6 +1,6 @@
 """What every format offers: an inventory, and regions of its leaves."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import jax
@@ -56,9 +56,10 @@ class Checked:
         return pieces
 
 
-def find_damage(leaves: Iterable[Leaf], hosts: Sequence[Tally]) -> list[str]:
+def mismatches(leaves: Mapping[Path, Leaf], hosts: Sequence[Tally]) -> list[str]:
+    """The paths at which the hosts' sums do not add up to the leaf's checksum."""
     return [
-        f"{spell(leaf.path)} does not match its checksum"
-        for leaf in leaves
-        if leaf.checksum not in (None, checksums.total(sums.get(leaf.path, {}) for sums in hosts))
+        spell(path)
+        for path, leaf in leaves.items()
+        if leaf.checksum not in (None, checksums.total(sums.get(path, {}) for sums in hosts))
     ]

@@ -1,0 +1,80 @@
+"""One leaf on its way from a plan to its place in the target."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from schemagen.core import dtypes
+from schemagen.core.inventory import Leaf
+from schemagen.core.paths import Path
+from schemagen.core.plan import Load, Plan
+from schemagen.runtime.arrays import encodings, placement, regions
+from schemagen.runtime.arrays.placement import on_host
+from schemagen.runtime.arrays.regions import Pieces, Region
+from schemagen.runtime.state.flat import Slot
+from schemagen.runtime.state.leaves import NUMBERS
+from schemagen.runtime.state.target import Target
+from schemagen.runtime.store.readers.base import Reader
+
+
+class Task(NamedTuple):
+    number: int  # Of the slot.
+    slot: Slot
+    load: Load
+    sharding: Sharding | None
+    trained: Leaf | None  # For a base: the leaf that the run was trained on.
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the pieces. A Python number keeps the width that it was saved with."""
+        wanted, stored = self.load.wanted.dtype, self.load.source.leaf.dtype
+        is_wide = stored in ("int64", "uint64", "float64", "complex128")
+        keeps_width = wanted in dtypes.PYTHON_SCALARS and not is_wide
+        return encodings.numpy_dtype(stored if keeps_width else wanted)
+
+    def regions(self) -> dict[Region, Region]:
+        """This host's regions, each with that of the source: key data has one more axis."""
+        wanted, source, _ = self.load
+        more = regions.whole(source.shape[len(wanted.shape) :])
+        return {x: x + more for x in regions.local_regions(wanted.shape, self.sharding)}
+
+    def assemble(self, pieces: Pieces) -> Any:
+        """The restored value, of the kind that the target has in this slot."""
+        like, sample = self.slot.value, next(iter(pieces.values()))
+        if isinstance(like, np.generic):
+            return sample[()]
+        if isinstance(like, NUMBERS):
+            if sample.dtype == np.asarray(like).dtype:
+                return sample.item()
+            array = jax.device_put(sample)  # `jit` had made an array of it before it was saved.
+        elif on_host(like):
+            return np.array(sample)
+        else:
+            key_dtype = like.dtype if encodings.is_key(like) else None
+            array = placement.to_device(pieces, like.shape, self.sharding, key_dtype)
+        return (
+            placement.weaken(array) if self.load.source.leaf.weak and not self.load.cast else array
+        )
+
+
+def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list[Task]:
+    numbers = {leaf.path: number for number, leaf in enumerate(plan.request.wanted.leaves)}
+    tasks = []
+    for load in plan.loads:
+        slot = target.flat.slots[number := numbers[load.wanted.path]]
+        tasks.append(Task(number, slot, load, target.sharding(slot), trained.get(load.wanted.path)))
+    return tasks
+
+
+def adopt(task: Task, reader: Reader) -> jax.Array | None:
+    """The reader's own array in its place, if it needs no trip through the host."""
+    wanted, source, _ = task.load
+    array = None if source.parts else reader.resident(source.leaf)
+    if array is None or on_host(task.slot.value):
+        return None
+    if dtypes.is_key(wanted.dtype) and not encodings.is_key(array):
+        array = jax.random.wrap_key_data(array, dtype=task.slot.value.dtype)
+    return placement.place(array, task.sharding) if str(array.dtype) == wanted.dtype else None

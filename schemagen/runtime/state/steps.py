@@ -1,0 +1,35 @@
+"""Step numbers: those that a caller passes, and those that a state counts."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from schemagen.core.errors import StateError, UsageError
+from schemagen.core.inventory import Leaf
+from schemagen.core.paths import spell
+from schemagen.runtime.arrays.placement import local_shards
+from schemagen.runtime.state.flat import Value
+
+_MAX_STEP = 10**18
+
+
+def as_step(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        number = -1
+    if isinstance(step, bool) or not 0 <= number < _MAX_STEP:
+        raise UsageError(f"A step is an integer from 0 up, not {step!r}.")
+    return number
+
+
+def counted_steps(leaf: Leaf, value: Value) -> int:
+    """The members of an ensemble have a count each, and must agree."""
+    counts = sorted({n for x in local_shards(value).values() for n in np.ravel(x).tolist()})
+    if len(counts) > 1:
+        raise StateError(
+            f"The Step {spell(leaf.path)} holds different counts, such as {counts[0]} and "
+            f"{counts[-1]}, so it names no one step. Make it Aux, and pass `step=`."
+        )
+    return int(counts[0])

@@ -1,0 +1,125 @@
+"""Two real processes with two devices each."""
+
+import shutil
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import Mesh
+
+import schemagen
+from tests.support.processes import run_hosts
+from tests.support.project import run
+from tests.support.states import Bag, assert_same
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
+
+
+@pytest.fixture(scope="module")
+def tiers(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tiers") / "first"
+    assert run_hosts("emergency_first_life", root) == [6, 6]
+    assert sorted(str(p.relative_to(root)) for p in root.glob("*/*")) == ["local1/6", "run/4"]
+    return root
+
+
+def test_the_emergency_tier_resumes_bit_for_bit(tiers):
+    first, second = run_hosts("emergency_second_life", tiers)
+    # The step resumed from; whether step 8 is exact; warnings; the latest step afterwards.
+    assert (
+        first
+        == second
+        == {
+            "orbax 4": True,
+            "orbax 6": True,
+            "intact": [6, True, 0, 8],
+            "wiped": [4, True, 0, 8],
+            "flipped": [4, True, 1, 8],
+            "manifest": [4, True, 1, 8],
+            "swapped": [6, True, 0, 8],
+            "only local": [6, True, 0, 8],
+        }
+    )
+    assert (tiers.with_name("flipped") / "local1/6.damaged/state").is_dir()
+    assert run("verify", tiers / "local1").code == run("verify", tiers / "run").code == 0
+
+
+def test_the_emergency_tier_with_changes_and_failures(tiers, tmp_path):
+    root = shutil.copytree(tiers, tmp_path / "first")
+    for host, results in enumerate(run_hosts("emergency_changes", root)):
+        for name in ("mismatch", "one-sided mismatch"):
+            assert (
+                results[name].startswith("MismatchError") and "model/stem/kernel" in results[name]
+            )
+        assert results["migrated"] == [48, 6_000_000_000, {"host": host}]
+        assert results["made durable"] and (root / "run/7").is_dir()
+        assert results["no aux"] == [f"local{host}", True, True]
+        assert results["failed write"].startswith("StorageError")
+        assert results["after failure"] == [None, True, 1]
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shared")
+    return root, run_hosts("hosts_save_and_fail", root)
+
+
+def test_two_hosts_save_and_one_restores_on_another_mesh(shared, module):
+    def make(seed, spec=None):
+        table = np.random.default_rng(seed).standard_normal((64, 64), np.float32)
+        return {
+            "model": Bag(
+                table=nnx.Param(jnp.asarray(table), out_sharding=spec), rngs=nnx.Rngs(seed)
+            )
+        }
+
+    root, results = shared
+    assert [(each["exact"], each["next example"]) for each in results] == [(True, 6), (True, 9)]
+    mesh = Mesh(jax.devices(), ("x",))
+    with pytest.warns(schemagen.SchemagenWarning, match="not restored: data"):
+        restored = module.restore(root / "run", lambda: make(2, (None, "x")), mesh=mesh)
+    assert_same(restored.state, make(1))
+    assert restored.extras == {"note": "same"}
+    assert run("verify", root / "run").code == 0
+    data = iter(grain.MapDataset.range(100).to_iter_dataset())
+    with pytest.raises(schemagen.MismatchError, match=r"saved by 2 hosts.* this job has 1"):
+        module.restore(root / "run", make(2), extras={"data": data})
+    elastic = grain.experimental.ElasticIterator(
+        grain.MapDataset.range(100), 4, grain.sharding.NoSharding()
+    )
+    module.restore(root / "elastic", make(2), extras={"data": elastic})
+    assert next(elastic).tolist() == [8, 9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "detail"),
+    [
+        ("diverged", "StateError", "differ between hosts"),
+        ("one-sided", "RoutingError", "stray0"),
+        ("steps", "UsageError", "different steps"),
+        ("exists", "StepError", "exists already"),
+        ("flipped", "DamageError", "model/table"),
+    ],
+)
+def test_an_error_on_one_host_is_raised_on_both(shared, name, error, detail):
+    root, results = shared
+    assert all(each[name].startswith(error) and detail in each[name] for each in results)
+    assert [path.name for path in (root / "run").iterdir()] == ["1"]
+
+
+def test_a_failed_write_on_one_host_raises_at_the_same_call_on_both(shared):
+    (step, failure, latest), (other_step, other_failure, _) = (r["failed write"] for r in shared[1])
+    assert (step, latest) == (other_step, None)
+    assert failure.startswith("StorageError: On host 1") and other_failure.startswith(
+        "StorageError"
+    )
+
+
+def test_sigterm_on_one_host_saves_the_same_step_on_both(shared):
+    first, second = (results["preempted"] for results in shared[1])
+    assert first == second
+    # Host 0 may have passed step 35 by the time that it hears.
+    assert first in ([35, ["35"]], [42, ["42"]])

@@ -1,0 +1,48 @@
+"""Training goes on while a save is in flight."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from schemagen.runtime.arrays import regions
+from schemagen.runtime.save import snapshot
+from tests.support.states import Bag, assert_same
+
+
+@pytest.mark.parametrize("as_on_an_accelerator", [False, True])
+def test_the_state_may_change_once_save_returns(
+    module, tmp_path, monkeypatch, as_on_an_accelerator
+):
+    buffer = regions.empty((1 << 22,), np.dtype("float32"))
+    buffer[:] = 1
+    aliased = jax.device_put(buffer.copy() + 0 if as_on_an_accelerator else buffer)
+    model = Bag(
+        aliased=nnx.Param(aliased),
+        host=nnx.Variable(np.ones(1 << 20)),
+        donated=nnx.Param(jnp.ones(1 << 22)),
+    )
+    if as_on_an_accelerator:
+        monkeypatch.setattr(snapshot, "is_on_accelerator", lambda x: isinstance(x, jax.Array))
+    target = {"model": nnx.clone(model)}
+    with module.open_manager(tmp_path, target) as manager:
+        manager.save({"model": model}, step=1)
+        buffer[:] = 2
+        model.host.get_value()[:] = 2
+        jax.jit(lambda x: x + 1, donate_argnums=0)(model.donated.get_value()).block_until_ready()
+        restored = manager.restore().state["model"]
+    assert all(
+        (x.get_value() == 1).all() for x in (restored.aliased, restored.host, restored.donated)
+    )
+
+
+def test_the_save_function_lets_go_of_the_memory_that_it_shared(module, tmp_path):
+    weights = np.random.default_rng(0).standard_normal((512, 512), np.float32)
+    model = Bag(donated=nnx.Param(jnp.asarray(weights) * 1), strided=nnx.Variable(weights.T[::2]))
+    expected = {"model": jax.tree.map(np.array, model)}
+    module.save(tmp_path, {"model": model}, step=1)
+    jax.jit(lambda x: x + 1, donate_argnums=0)(model.donated.get_value()).block_until_ready()
+    assert model.donated.get_value().is_deleted()
+    weights[:] = 0
+    assert_same(module.restore(tmp_path, jax.tree.map(np.zeros_like, expected)).state, expected)

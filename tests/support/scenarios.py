@@ -1,0 +1,348 @@
+"""What the test processes run: `python -m tests.support.scenarios NAME ARGUMENT...`."""
+
+import contextlib
+import itertools
+import json
+import os
+import resource
+import shutil
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import jax
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+HOST = 0
+if cluster := os.environ.get("TEST_HOST"):
+    HOST, hosts, port = map(int, cluster.split())
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        hosts,
+        HOST,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+
+import grain
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from absl import flags
+from flax import nnx
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
+
+import schemagen
+from schemagen.runtime.manager import preemption
+from tests.support import states
+from tests.support.damage import flip_largest_file, numbered
+from tests.support.project import generate, standard
+
+module = standard()
+ODD_FLOATS = np.array([0x80000000, 0x00000001, 0x7FA00000, 0x3F800000], np.uint32).view(np.float32)
+
+
+def mesh(shape=(2, 2)):
+    return Mesh(np.reshape(jax.devices(), shape), ("replica", "model"))
+
+
+def make(seed=0, width=8):
+    model = states.Net(nnx.Rngs(seed), width)
+    table = np.random.default_rng(seed).standard_normal((64, 64), np.float32)
+    model.table = nnx.Variable(jnp.asarray(table), out_sharding=(None, "model"))
+    model.weak = nnx.Variable(jnp.full(4, seed + 0.5), out_sharding=("model",))
+    model.odd = nnx.Variable(jnp.asarray(ODD_FLOATS if seed == 0 else np.zeros(4, np.float32)))
+    return states.with_optimizer(model)
+
+
+def other():
+    return make(9)
+
+
+def fingerprint(state):
+    """The bits of this host's shards."""
+    found = {}
+    for path, value in states.leaves(state).items():
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        shards = (
+            [shard.data for shard in value.addressable_shards]
+            if isinstance(value, jax.Array)
+            else [value]
+        )
+        found[path] = [np.asarray(shard).tobytes() for shard in shards]
+    return found | {"model/cache": None}
+
+
+def train(state, start, stop, manager=None):
+    with jax.set_mesh(mesh()):
+        for step in range(start, stop):
+            states.train_step(state, step)
+            if manager:
+                manager.save(state, step=step + 1)
+    return state
+
+
+def fresh():
+    with jax.set_mesh(mesh()):
+        return make()
+
+
+def barrier():
+    multihost_utils.sync_global_devices("barrier")
+
+
+def outcome(action):
+    """The error that it raises, or its result."""
+    try:
+        return action()
+    except schemagen.SchemagenError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def open_tiers(root, target=other, schema=module):
+    local = Path(root, f"local{HOST}")
+    return schema.open_manager(
+        Path(root, "run"), target, mesh=mesh(), every=4, local_directory=local
+    )
+
+
+def emergency_first_life(root):
+    with open_tiers(root, make) as manager:
+        train(manager.restore_or_init().state, 0, 6, manager)
+        return manager.latest_step()
+
+
+def emergency_second_life(root):
+    expected, results = fingerprint(train(fresh(), 0, 8)), {}
+
+    def resume(name, harm=None):
+        copy = Path(root).with_name(name)
+        if HOST == 0:
+            shutil.copytree(root, copy)
+            harm and harm(copy)
+        barrier()
+        with warnings.catch_warnings(record=True) as caught, open_tiers(copy) as manager:
+            warnings.simplefilter("always", schemagen.SchemagenWarning)
+            restored = manager.restore_or_init()
+            exact = fingerprint(train(restored.state, restored.step, 8, manager)) == expected
+            warned = sum(warning.category is schemagen.SchemagenWarning for warning in caught)
+            results[name] = [restored.step, exact, warned, manager.latest_step()]
+
+    # Orbax's own emergency manager reads both tiers.
+    abstract = module.abstract_partition(other, mesh=mesh())
+    flags.FLAGS.mark_as_parsed()
+    ocp.multihost.initialize_distributed_to_device_ids()
+    local, persistent = Path(root, f"local{HOST}"), Path(root, "run")
+    with orbax_emergency.CheckpointManager(local, persistent, mesh(), abstract) as plain:
+        for step in (4, 6):
+            state, kernel = (
+                module.from_checkpoint(plain.restore(step).state, other),
+                "model/stem/kernel",
+            )
+            exact = fingerprint(state)[kernel] == fingerprint(train(fresh(), 0, step))[kernel]
+            results[f"orbax {step}"] = exact
+
+    resume("intact")
+    resume("wiped", lambda copy: shutil.rmtree(copy / "local1"))
+    resume("flipped", lambda copy: flip_largest_file(copy / "local1/6"))
+    resume("manifest", lambda copy: (copy / "local1/6/_CHECKPOINT_METADATA").write_text("{"))
+    resume("swapped", lambda copy: (copy / "local1/6").rename(copy / "local0/6"))
+    resume("only local", lambda copy: shutil.rmtree(copy / "run"))
+    return results
+
+
+def emergency_changes(root):
+    results = {}
+    with open_tiers(root, lambda: make(width=4)) as manager:
+        results["mismatch"] = outcome(manager.restore_or_init)
+    with open_tiers(root, lambda: make(width=4 + 4 * HOST)) as manager:
+        results["one-sided mismatch"] = outcome(manager.restore_or_init)
+
+    def renamed():
+        state = other()
+        state["model"].count = state["model"].seen
+        del state["model"].seen
+        state["model"].tokens = nnx.Variable(np.array(5_000_000_000))
+        return state
+
+    edits = 'Rename("model/seen", "model/count"), Add("model/tokens")'
+    with open_tiers(
+        root, renamed, generate(options=f"version=2, migrations={{2: [{edits}]}}")
+    ) as manager:
+        state = manager.restore().state
+        state["model"].tokens.set_value(np.array(6_000_000_000))
+        manager.save(state, step=7, extras={"host": HOST})
+        restored = manager.restore()
+        model = restored.state["model"]
+        results["migrated"] = [
+            int(model.count[...]),
+            int(model.tokens.get_value()),
+            restored.extras,
+        ]
+        results["made durable"] = manager.save(state, step=7, force=True)
+
+    # Written by Orbax's manager alone, before there was `nnx_aux`.
+    old, maxtext = Path(root).with_name("old"), standard("maxtext")
+    tree = maxtext.to_checkpoint(state := fresh())
+    del tree["nnx_aux"]
+    tree = jax.tree.map(lambda x: jax.device_put(x, jax.NamedSharding(mesh(), jax.P())), tree)
+    (old / f"local{HOST}").mkdir(parents=True)
+    with orbax_emergency.CheckpointManager(
+        old / f"local{HOST}", old / "run", mesh(), tree
+    ) as plain:
+        plain.save(3, ocp.args.Composite(state=ocp.args.PyTreeSave(tree)), force=True)
+    barrier()
+    with warnings.catch_warnings(record=True), open_tiers(old) as manager:
+        restored = manager.restore_or_init()
+    kernel = "model/stem/kernel"
+    same = fingerprint(restored.state)[kernel] == fingerprint(state)[kernel]
+    results["no aux"] = [
+        restored.path.parent.name,
+        same,
+        "model/seen" in restored.report.initialized,
+    ]
+
+    with open_tiers(Path(root).with_name("full")) as manager:
+        with file_size_limit(8192) if HOST == 1 else contextlib.nullcontext():
+            manager.save(state, step=1)
+            results["failed write"] = outcome(manager.wait)
+        results["after failure"] = [
+            manager.latest_step(),
+            manager.save(state, step=1),
+            manager.latest_step(),
+        ]
+    return results
+
+
+def sharded(seed=1, spec=("replica", "model")):
+    table = np.random.default_rng(seed).standard_normal((64, 64), np.float32)
+    model = states.Bag(table=nnx.Param(jnp.asarray(table), out_sharding=spec), rngs=nnx.Rngs(seed))
+    return {"model": model}
+
+
+def hosts_save_and_fail(root):
+    root, results = Path(root), {}
+    with jax.set_mesh(mesh()):
+        state = sharded()
+    state["model"].rngs = nnx.Rngs(1)  # Outside the mesh, so each host has arrays of its own.
+    data = iter(grain.MapDataset.range(100)[HOST::2].to_iter_dataset())
+    for _ in range(3 + HOST):
+        next(data)
+    module.save(root / "run", state, step=1, extras={"data": data, "note": "same"})
+    again = iter(grain.MapDataset.range(100)[HOST::2].to_iter_dataset())
+    restored = module.restore(root / "run", lambda: sharded(2), mesh=mesh(), extras={"data": again})
+    table = "model/table"
+    results["exact"] = fingerprint(restored.state)[table] == fingerprint(state)[table]
+    results["next example"] = int(next(again))
+
+    shards = grain.sharding.ShardByJaxProcess()
+    elastic = grain.experimental.ElasticIterator(grain.MapDataset.range(100), 4, shards)
+    next(elastic), next(elastic)
+    module.save(root / "elastic", state, step=1, extras={"data": elastic})
+
+    diverged = {"model": states.Bag(n=nnx.Variable(np.array(HOST)))}
+    results["diverged"] = outcome(lambda: module.save(root / "run", diverged, step=2))
+    results["one-sided"] = outcome(
+        lambda: module.save(
+            root / "run", state | {f"stray{i}": nnx.Param(1) for i in range(HOST)}, step=2
+        )
+    )
+    results["steps"] = outcome(lambda: module.save(root / "run", state, step=2 + HOST))
+    results["exists"] = outcome(lambda: module.save(root / "run", state, step=1))
+
+    with module.open_manager(root / "full", sharded, mesh=mesh(), every=1000) as manager:
+        with file_size_limit(3000) if HOST == 1 else contextlib.nullcontext():
+            manager.save(state, step=0)
+            for step in range(1, 900):
+                barrier()
+                time.sleep(0.02)
+                if failure := outcome(lambda step=step: manager.save(state, step=step)):
+                    break
+        results["failed write"] = [step, failure, manager.latest_step()]
+
+    preemption._LISTEN_MS = 200  # So that the signal comes after several silent rounds.
+    with module.open_manager(root / "preempted", sharded, mesh=mesh(), every=10_000) as manager:
+        time.sleep(1)
+        for step in range(7, 7000, 7):
+            barrier()
+            if (HOST, step) == (1, 35):
+                signal.raise_signal(signal.SIGTERM)
+            manager.save(state, step=step)
+            if manager.preempted:
+                break
+        results["preempted"] = [step, sorted(os.listdir(root / "preempted"))]
+
+    if HOST == 0:
+        shutil.copytree(root / "run", root / "flipped")
+        flip_largest_file(root / "flipped/1/state/ocdbt.process_1")
+    barrier()
+    results["flipped"] = outcome(lambda: module.restore(root / "flipped", sharded, mesh=mesh()))
+    return results
+
+
+def save_forever(root, commit_file):
+    options = {"keep": 1, "commit_file": commit_file == "True"}
+    with module.open_manager(root, lambda: numbered(0), **options) as manager:
+        for step in itertools.count(manager.restore_or_init().step + 1):
+            manager.save(numbered(step), step=step)
+            print(step, flush=True)
+
+
+def until_preempted(root):
+    with module.open_manager(root, lambda: numbered(0), every=10**9) as manager:
+        for step in itertools.count(1):
+            manager.save(numbered(step), step=step)
+            if step == 3:
+                print("ready", flush=True)
+            if manager.preempted:
+                return step
+    return None
+
+
+def exit_without_close(root, how):
+    manager = module.open_manager(root, lambda: numbered(0, 1 << 22))
+    if how != "dropped":
+        globals()["kept until exit"] = manager
+    manager.save(numbered(1, 1 << 22), step=1)
+    if how == "failing":
+        manager.wait()
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+    manager.save(numbered(2, 1 << 22), step=2)
+
+
+def failed_write(root):
+    with module.open_manager(root, lambda: numbered(0), keep=1, every=2) as manager:
+        manager.save(numbered(2), step=2)
+        manager.wait()
+        with file_size_limit(1 << 14):
+            manager.save(numbered(4), step=4)
+            for _ in range(3000):
+                time.sleep(0.01)
+                if failure := outcome(lambda: manager.save(None, step=5)):
+                    break
+        after = [manager.latest_step(), sorted(os.listdir(root))]
+        return [failure, *after, manager.save(numbered(4), step=4)]
+
+
+if __name__ == "__main__":
+    print("RESULT", json.dumps(globals()[sys.argv[1]](*sys.argv[2:])), flush=True)
