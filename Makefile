@@ -5,7 +5,7 @@ VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 MAXTEXT_PYTHON ?= python3.12
 
-.PHONY: demo test quick check bench torture interop
+.PHONY: demo test quick check bucket floors bench torture interop
 
 demo: $(VENV)/installed
 	$(BIN)/schemagen build
@@ -26,11 +26,22 @@ check: $(VENV)/installed
 	$(BIN)/schemagen lock --check
 	$(BIN)/schemagen lint
 
+bucket: $(VENV)/installed
+	tests/bucket/run $(BIN)/python -m pytest tests/bucket $(ARGS)
+
+# The oldest Orbax and TensorStore that pyproject.toml allows, in front of the pinned ones.
+floors: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --compile --no-deps --upgrade --target $(VENV)/floors \
+		$$(sed -nE 's/^  "(orbax-checkpoint|tensorstore)>=(.*)",/\1==\2/p' pyproject.toml)
+	PYTHONPATH=$(abspath $(VENV)/floors) $(BIN)/python -m pytest -n 2 -m 'not slow' tests/runtime tests/interop tests/release $(ARGS)
+
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 torture: $(VENV)/installed
 	$(BIN)/python -m tests.support.damage
+	$(BIN)/python -m tests.support.sweep disk
+	tests/bucket/run $(BIN)/python -m tests.support.sweep bucket
 
 interop: .venv-maxtext/installed
 	.venv-maxtext/bin/python -m tests.interop.real_maxtext

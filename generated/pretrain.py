@@ -298,6 +298,7 @@ def open_manager(
     local_every: int = 1,
     compress: bool | None = None,
     commit_file: bool = False,
+    host_memory: int | None = None,
 ) -> runtime.Manager[_State]: ...
 @overload
 def open_manager(
@@ -311,6 +312,7 @@ def open_manager(
     local_every: int = 1,
     compress: bool | None = None,
     commit_file: bool = False,
+    host_memory: int | None = None,
 ) -> runtime.Manager[_State]: ...
 def open_manager(
     directory: _Directory,
@@ -323,6 +325,7 @@ def open_manager(
     local_every: int = 1,
     compress: bool | None = None,
     commit_file: bool = False,
+    host_memory: int | None = None,
 ) -> runtime.Manager[_State]:
     """Opens a run, to resume it and to save it in the background.
 
@@ -336,6 +339,8 @@ def open_manager(
         local_every: as `every`, for that tier.
         compress: whether to compress the arrays. The default depends on the storage.
         commit_file: commit by a marker file, on a mount that cannot rename.
+        host_memory: the bytes that a save in flight may hold. What does not fit is
+            written before `save` returns. The default is a quarter of the host's.
 
     Returns:
         The manager. Use it in a `with` block, which waits for the last save.
@@ -355,4 +360,5 @@ def open_manager(
         local_every=local_every,
         compress=compress,
         commit_file=commit_file,
+        host_memory=host_memory,
     )

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from schemagen.checks.rules import RULES, Severity
 from schemagen.compiler.project import Project
 
+_ANNOTATIONS_SHOWN = 10  # Of each level, in one step of a job.
+
 
 class Finding(NamedTuple):
     file: Path
@@ -59,6 +61,12 @@ def as_github(findings: Sequence[Finding], project: Project) -> str:
     folders = (project.root, *project.root.parents)
     repository = next((folder for folder in folders if (folder / ".git").exists()), project.root)
     lines = []
+    for severity in ("error", "warning"):
+        if (hidden := sum(x.severity == severity for x in findings) - _ANNOTATIONS_SHOWN) > 0:
+            lines.append(
+                f"::notice::GitHub shows {_ANNOTATIONS_SHOWN} {severity}s. "
+                f"{hidden} more are in this step's log."
+            )
     for finding in findings:
         inside = finding.file.is_relative_to(repository)
         file = finding.file.relative_to(repository) if inside else finding.file

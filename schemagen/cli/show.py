@@ -40,11 +40,10 @@ def _schema(subject: Subject, with_leaves: bool) -> Iterator[str]:
 
 
 def _checkpoint(directory: str, with_leaves: bool) -> Iterator[str]:
-    from schemagen.runtime.store.listing import step_of
-    from schemagen.runtime.store.readers.orbax import describe
+    from schemagen.runtime.store.readers import describe
     from schemagen.runtime.store.run import Run
 
-    path = step_of(Run(directory).find(None))
+    path = Run(directory).find(None)
     manifest = describe(path).manifest
     stored = manifest.inventory
     origin = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"

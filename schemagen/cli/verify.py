@@ -6,7 +6,6 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from etils import epath
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import DownloadColumn, Progress
@@ -31,9 +30,10 @@ from schemagen.core.inventory import Inventory
 from schemagen.core.paths import spell
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
-from schemagen.runtime.store.listing import is_checkpoint, step_of
-from schemagen.runtime.store.readers.orbax import describe
-from schemagen.runtime.store.run import Run
+from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.listing import is_checkpoint
+from schemagen.runtime.store.readers import describe
+from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 from schemagen.runtime.tools.verify import verify
 
 
@@ -41,28 +41,26 @@ def run(arguments: Namespace) -> int:
     project = find_project(Path.cwd())
     subject = None if arguments.schema is None else _locked_schema(project, arguments.schema)
     directory = Run(arguments.checkpoint)
-    steps, findings = [step_of(directory.find(None))], []
-    if not is_checkpoint(directory.path):
-        committed, unfinished = directory.list_steps()
-        steps = [committed[number] for number in sorted(committed)]
-        findings = [
-            _finding(p, "unfinished-step", "it was never committed") for p in unfinished.values()
-        ]
+    steps, findings = [directory.find(None)], []
+    if not is_checkpoint(directory.place, entries := directory.place.list()):
+        found = sorted(directory.scan(entries or {}), key=lambda each: each.number)
+        steps = [each.place for each in found if each.is_committed]
+        unfinished = (each.place for each in found if not each.is_committed)
+        findings = [_finding(x, "unfinished-step", "it was never committed") for x in unfinished]
 
     # In text, the account of each step is the result. Other formats keep to the findings.
     account = sys.stdout if arguments.format == "text" else sys.stderr
     unchecked = False
     for step in steps:
         try:
-            checkpoint = describe(step)
-        except DamageError as error:
-            findings.append(_finding(step, "damaged", str(error)))
+            stored, damage = _check(step)
+        except StepDeletedError as error:
+            print(error, file=sys.stderr)
             continue
-        stored = checkpoint.manifest.inventory
-        written = [leaf for leaf in stored.leaves if leaf.disk]
-        with _progress(step.name, sum(leaf.byte_size for leaf in written)) as advance:
-            damage = verify(step, checkpoint, advance)
         findings += [_finding(step, "damaged", problem) for problem in damage]
+        if stored is None:
+            continue
+        written = [leaf for leaf in stored.leaves if leaf.disk]
         unchecked |= stored.schema is None
         if not damage:
             verdict = (
@@ -84,7 +82,20 @@ def run(arguments: Namespace) -> int:
     return COULD_NOT_RUN if unchecked else CLEAN
 
 
-def _finding(step: epath.Path, rule: str, message: str) -> Finding:
+def _check(step: Place) -> tuple[Inventory | None, list[str]]:
+    try:
+        checkpoint = describe(step)
+        stored = checkpoint.manifest.inventory
+        with _progress(step.name, sum(x.byte_size for x in stored.leaves if x.disk)) as advance:
+            result: tuple[Inventory | None, list[str]] = stored, verify(step, checkpoint, advance)
+    except DamageError as error:
+        result = None, [str(error)]
+    if result[1]:
+        require_undeleted(step, patient=True)
+    return result
+
+
+def _finding(step: Place, rule: str, message: str) -> Finding:
     return Finding(Path(str(step)), 1, rule, message)
 
 

@@ -97,6 +97,8 @@ def read_settings(data: bytes, origin: object) -> dict[str, str] | None:
         tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
     except ValueError as error:
         raise ProjectError(f"{origin} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ProjectError(f"{origin} is nested too deeply.") from None
     settings = tools.get("schemagen") if isinstance(tools, dict) else None
     if settings is None:
         return None

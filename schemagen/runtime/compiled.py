@@ -1,5 +1,6 @@
 """The functions of a generated module, for any schema."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,12 +12,15 @@ from schemagen.core.errors import StateError
 from schemagen.core.spec import Spec
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
+from schemagen.runtime.hosts import interrupts
+from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.restore.base import Base
-from schemagen.runtime.restore.origins import Origin, find
+from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored
+from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.save.saver import Saver
-from schemagen.runtime.save.write import Destination, Save
+from schemagen.runtime.save.write import Save, default_host_memory
 from schemagen.runtime.state import parts, trees
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.filters import Filter, default_roots
@@ -25,8 +29,9 @@ from schemagen.runtime.state.leaves import is_numeric
 from schemagen.runtime.state.steps import as_step
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
+from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.readers.memory import TreeReader
-from schemagen.runtime.store.run import Directory, Run
+from schemagen.runtime.store.run import Run
 
 
 class Compiled:
@@ -81,8 +86,11 @@ class Compiled:
         run = hosts.main.each(lambda: Run(directory))
         number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
         pending = saver.prepare(state, number, extras)
-        place = Destination.of(run, pending.survey.layout, compress, None)
-        Save(pending, [place], detach=False).finish(hosts.main)
+        destination = Destination.of(run, pending.survey.layout, compress)
+        destination = destination._replace(tidy=Keeper(run, None, lambda _: False).tidy)
+        with interrupts.deferred():
+            save = Save(pending, [destination], detach=False, host_memory=default_host_memory())
+            save.finish(hosts.main)
 
     def restore(
         self,
@@ -96,10 +104,10 @@ class Compiled:
         base: Directory | Base | None = None,
         extras: Extras | None = None,
     ) -> Restored[Any]:
-        origin = find(directory, None if step is None else as_step(step))
-        restore = hosts.main.each(
-            lambda: Restore(
-                self.rules, Target(target, mesh), only=only, edits=edits, base=base, extras=extras
-            )
-        )
-        return restore.run(origin)
+        @functools.cache  # Once there is a step, so that a mistyped path costs no trace.
+        def restore() -> Restore:
+            options: dict[str, Any] = {"only": only, "edits": edits, "base": base, "extras": extras}
+            return hosts.main.each(lambda: Restore(self.rules, Target(target, mesh), **options))
+
+        number = None if step is None else as_step(step)
+        return read_step(Run(directory), number, lambda origin: restore().run(origin))

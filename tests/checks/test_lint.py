@@ -280,3 +280,14 @@ def test_show_a_schema_and_its_checkpoint(project):
         assert "model/stem/kernel  float32[4, 8]" in text
     assert "model/cache" in schema and "model/cache" not in checkpoint
     assert "did you mean 'job'" in project.run("show", "jobb").err
+
+
+def test_github_is_told_how_many_annotations_it_hides(project):
+    set_up(project, change='state.update({f"seen{n}": set() for n in range(14)})')
+    assert "10 errors. 4 more" in project.run("lint", "--format", "github").out
+
+
+def test_settings_nested_too_deeply(project):
+    project.write("pyproject.toml", "x = " + "[" * 100_000 + "]" * 100_000)
+    result = project.run("lint")
+    assert result.code == 3 and "pyproject.toml is " in result.err and len(result.err) < 400

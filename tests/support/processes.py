@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from tests.support.project import REPOSITORY
@@ -16,6 +17,7 @@ LAUNCH_SECONDS = 120
 def start(scenario, *arguments, **options):
     command = [sys.executable, "-m", "tests.support.scenarios", scenario, *map(str, arguments)]
     env = os.environ | options.pop("env", {})
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)  # Cached collectives hang between CPU hosts.
     return subprocess.Popen(command, cwd=REPOSITORY, env=env, text=True, **options)
 
 
@@ -45,9 +47,13 @@ def run_hosts(scenario, *arguments, hosts=2):
                 with open(name, "w") as log:
                     env = {"TEST_HOST": f"{host} {hosts} {port}"}
                     processes.append(start(scenario, *arguments, env=env, stdout=log, stderr=log))
-            codes = [process.wait(LAUNCH_SECONDS) for process in processes]
-        except subprocess.TimeoutExpired:
-            codes = "timed out"
+            deadline = time.monotonic() + LAUNCH_SECONDS
+            while (
+                None in (codes := [p.poll() for p in processes])
+                and time.monotonic() < deadline
+                and not any(codes)
+            ):
+                time.sleep(0.1)
         finally:
             for process in processes:
                 process.kill()

@@ -1,14 +1,18 @@
 """What the test processes run: `python -m tests.support.scenarios NAME ARGUMENT...`."""
 
 import contextlib
+import faulthandler
 import itertools
 import json
+import multiprocessing
 import os
 import resource
 import shutil
 import signal
 import sys
+import threading
 import time
+import traceback
 import warnings
 from pathlib import Path
 
@@ -40,7 +44,6 @@ from jax.sharding import Mesh
 from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
 
 import schemagen
-from schemagen.runtime.manager import preemption
 from tests.support import states
 from tests.support.damage import flip_largest_file, numbered
 from tests.support.project import generate, standard
@@ -279,9 +282,7 @@ def hosts_save_and_fail(root):
                     break
         results["failed write"] = [step, failure, manager.latest_step()]
 
-    preemption._LISTEN_MS = 200  # So that the signal comes after several silent rounds.
     with module.open_manager(root / "preempted", sharded, mesh=mesh(), every=10_000) as manager:
-        time.sleep(1)
         for step in range(7, 7000, 7):
             barrier()
             if (HOST, step) == (1, 35):
@@ -296,6 +297,7 @@ def hosts_save_and_fail(root):
         flip_largest_file(root / "flipped/1/state/ocdbt.process_1")
     barrier()
     results["flipped"] = outcome(lambda: module.restore(root / "flipped", sharded, mesh=mesh()))
+    results["after close"] = sigterm_after_close(root / "closed")
     return results
 
 
@@ -344,5 +346,103 @@ def failed_write(root):
         return [failure, *after, manager.save(numbered(4), step=4)]
 
 
+def four_hosts(root):
+    """Data-parallel: one leaf is sharded over two of the hosts' axes, and the rest replicated."""
+    root, grid, results = Path(root), mesh((2, 4)), {}
+
+    def build(seed=9):
+        model = sharded(seed, (None, "model"))["model"]
+        model.copies = nnx.List([nnx.Param(jnp.full(1 << 14, seed + n + 0.0)) for n in range(8)])
+        return {"model": model}
+
+    with jax.set_mesh(grid):
+        state = build(1)
+    options = {"mesh": grid, "every": 2, "keep": 1, "local_directory": root / f"local{HOST}"}
+    with module.open_manager(f"{root}/run", build, host_memory=1 << 17, **options) as manager:
+        manager.restore_or_init()
+        for step in itertools.count(1):
+            barrier()
+            if (HOST, step) == (3, 4):
+                signal.raise_signal(signal.SIGTERM)
+            manager.save(state, step=step)
+            if manager.preempted:
+                break
+        manager.save(state, step=101)
+        for name, number in (("local", None), ("persistent", step)):
+            restored = manager.restore(step=number)
+            results[name] = [restored.step, fingerprint(restored.state) == fingerprint(state)]
+    return results
+
+
+def lives(run, stop):
+    """Each life resumes, and saves one more step."""
+    for _ in range(int(stop)):
+        with module.open_manager(run, lambda: sharded(9), mesh=mesh(), keep=1) as manager:
+            restored = manager.restore_or_init()
+            with jax.set_mesh(mesh()):
+                expected, state = sharded(restored.step or 9), sharded(restored.step + 1)
+            assert fingerprint(restored.state) == fingerprint(expected)
+            manager.save(state, step=restored.step + 1)
+    return restored.step
+
+
+def interrupted(root, where):
+    """Ctrl-C comes a moment after `where` begins, and the script catches it."""
+    state, caught = numbered(1, 1 << 24), False
+    manager = module.open_manager(root, lambda: numbered(0, 1 << 24))
+    timer = threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT))
+    try:
+        if where == "wait":
+            manager.save(state, step=1)
+        timer.start()
+        manager.wait() if where == "wait" else manager.save(state, step=1)
+        time.sleep(10)
+    except KeyboardInterrupt:
+        caught = True
+    manager.wait()
+    return [caught, sorted(os.listdir(root))]
+
+
+def forked_workers(root):
+    with module.open_manager(root, lambda: numbered(0)) as manager:
+        manager.save(numbered(1), step=1)
+        workers = [
+            multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+            for _ in range(8)
+        ]
+        for worker in workers:
+            worker.start()
+            worker.terminate()
+        for worker in workers:
+            worker.join(20)
+        return [
+            sorted({worker.exitcode for worker in workers}),
+            manager.save(numbered(2), step=2),
+            manager.preempted,
+        ]
+
+
+def late_sigterm(root):
+    with module.open_manager(root, lambda: numbered(0)) as manager:
+        manager.save(numbered(1), step=1)
+        signal.raise_signal(signal.SIGTERM)
+    time.sleep(10)
+
+
+def sigterm_after_close(root):
+    """JAX's own handler notes the signal, where the default one would end the process."""
+    module.open_manager(root, sharded, mesh=mesh()).close()
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(0.2)
+    return "alive"
+
+
 if __name__ == "__main__":
-    print("RESULT", json.dumps(globals()[sys.argv[1]](*sys.argv[2:])), flush=True)
+    faulthandler.dump_traceback_later(
+        float(os.environ.get("TEST_HANG", 110))
+    )  # Before the timeout.
+    try:
+        print("RESULT", json.dumps(globals()[sys.argv[1]](*sys.argv[2:])), flush=True)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # JAX would wait for the other hosts.

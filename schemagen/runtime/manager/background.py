@@ -14,33 +14,41 @@ _unsettled: set["Background"] = set()
 class Background:
     def __init__(self) -> None:
         self._channel = hosts.main.fork()
+        self._process = os.getpid()
         self._thread: threading.Thread | None = None
+        # Not `Thread.join`: before Python 3.13, one that was interrupted never waits again.
+        self._ended = threading.Event()
         self._alarm: hosts.Alarm | None = None
         self._error: Exception | None = None
 
     def start(self, job: Callable[[hosts.Channel], None]) -> None:
-        alarm = self._alarm = hosts.Alarm(self._channel.fork().name)
+        alarm = self._alarm = hosts.Alarm(self._channel.fork())
+        ended = self._ended = threading.Event()
 
         def run() -> None:
             try:
                 job(self._channel)
+                _unsettled.discard(self)
             except Exception as error:
                 self._error = error
                 alarm.set()
-            else:
-                _unsettled.discard(self)
+            finally:
+                ended.set()
 
+        thread = threading.Thread(target=run, name="schemagen-save")
         _unsettled.add(self)
-        self._thread = threading.Thread(target=run, name="schemagen-save")
-        self._thread.start()
+        thread.start()
+        self._thread = thread
 
     def has_failed(self) -> bool:
         """Does not wait. It turns true at the same call on every host."""
         return self._alarm is not None and self._alarm.tick()
 
     def join(self) -> None:
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+        """A forked child has no such thread to wait for."""
+        is_running = self._thread not in (None, threading.current_thread())
+        if is_running and self._process == os.getpid():
+            self._ended.wait()
 
     def wait(self) -> None:
         """Waits for the save in flight, and raises its error, once."""
@@ -57,8 +65,10 @@ def _exit_if_a_save_failed() -> None:
     for background in list(_unsettled):
         try:
             background.wait()
-        except Exception as error:
-            print(f"schemagen: the last save failed. {error}", file=sys.stderr)
+        except (Exception, KeyboardInterrupt) as error:
+            print(
+                f"schemagen: the last save failed. {str(error) or 'Interrupted.'}", file=sys.stderr
+            )
             failed = True
     if failed:  # An exit handler has no other way to change the exit code.
         sys.stdout.flush()

@@ -1,6 +1,6 @@
 """The emergency tier: each replica but the first keeps the latest step on its hosts' own disks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,15 @@ from schemagen.core.paths import Path, spell
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.hosts.replicas import replicas
+from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.manager.tiers import Stored, Tier
 from schemagen.runtime.restore.origins import Copy
-from schemagen.runtime.save.write import Destination
+from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store import commits
-from schemagen.runtime.store.run import Directory, Run
+from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.listing import Status
+from schemagen.runtime.store.run import Run
 
 
 class EmergencyTier(Tier):
@@ -26,11 +28,12 @@ class EmergencyTier(Tier):
         self, directory: Directory, main: Destination, target: Target, rules: Rules
     ) -> None:
         run = Run(directory)
-        if run.path == main.run.path:
+        if run.place == main.run.place:
             raise UsageError("`local_directory` must differ from the run's directory.")
-        run.require_run()
-        pairs = zip(target.survey(rules).inventory.leaves, target.flat.slots, strict=True)
-        own = {leaf.path: target.sharding(slot) for leaf, slot in pairs if leaf.disk}
+        self.keeper = Keeper(run, 1, lambda _: True)  # Whatever it holds counts as this run's.
+        self.keeper.learn(run.entries())
+        leaves = enumerate(target.survey(rules).inventory.leaves)
+        own = {leaf.path: target.sharding(number) for number, leaf in leaves if leaf.disk}
         mesh = target.mesh or placement.first_mesh(own.values())
         if mesh is None and jax.process_count() > 1:
             raise UsageError(
@@ -47,38 +50,59 @@ class EmergencyTier(Tier):
         self.has_writers = len(self._replicas[0].hosts) < jax.process_count()
         # Both tiers hold what Orbax's emergency manager would write.
         item = "default" if len(self._replicas) > 1 else "state"
-        layout = replace(main.layout, item=item, aux_item=False, typed_keys=False)
-        self.place = Destination(run, layout, compress=False, keep=1, shared=False)
+        self.run, self.layout = (
+            run,
+            replace(main.layout, item=item, aux_item=False, typed_keys=False),
+        )
+        self.latest: int | None = None  # The newest step that a replica holds whole.
 
     def destination(self) -> Destination | None:
-        """All hosts call it. Orbax's manager restores a local step with the help of two files."""
-        hosts.main.each(lambda: self.place.run.path.mkdir(parents=True, exist_ok=True))
+        hosts.main.each(self.run.place.make_folder)
+        # With these, Orbax's emergency manager can restore a local step.
         files = {
             "process_metadata/global_process_metadata.json": hosts.device_ids(),
             "process_metadata/mesh_metadata.json": self._replicas[0]
             .mesh.device_ids.ravel()
             .tolist(),
         }
-        is_written_here = jax.process_index() not in self._replicas[0].hosts
-        return self.place._replace(files=files) if is_written_here else None
+        if jax.process_index() in self._replicas[0].hosts:
+            return None
+        layout = replace(self.layout, item="state")
+        return Destination(self.run, layout, False, self.keeper.tidy, shared=False, files=files)
 
-    def stock(self) -> list[Stored]:
-        listed = hosts.main.gather(lambda: [set(side) for side in self.place.run.list_steps()])
-        found = []
-        for step in {step for sides in listed for side in sides for step in side}:
-            path = self.place.run.path / str(step)
-            holders = {host for host, (committed, _) in enumerate(listed) if step in committed}
-            whole = {r.hosts: r for r in reversed(self._replicas) if r.hosts <= holders}
-            copies = [Stored(step, Copy(path, replica), True, self) for replica in whole.values()]
-            found += copies or [Stored(step, Copy(path), False, self)]
-        return found
+    def scan(self) -> Iterator[Stored]:
+        def list_own() -> dict[int, bool]:
+            found = self.run.scan(self.run.entries())
+            return {x.number: x.is_committed for x in found if x.place.name == str(x.number)}
 
-    def set_aside(self, copy: Copy) -> str:
+        def whole_replicas(listed: list[dict[int, bool]]) -> dict[int, list[int]]:
+            distinct = {replica.hosts: replica.number for replica in reversed(self._replicas)}
+            return {
+                step: [
+                    n for group, n in distinct.items() if all(listed[h].get(step) for h in group)
+                ]
+                for step in sorted({step for own in listed for step in own}, reverse=True)
+            }
+
+        steps = hosts.main.agree(list_own, whole_replicas)
+        self.latest = max((step for step, whole in steps.items() if whole), default=None)
+        for step, whole in steps.items():
+            place = self.run.place / str(step)
+            yield from (
+                Stored(step, Copy(place, self._replicas[n]), Status.COMMITTED, self) for n in whole
+            )
+            if not whole:
+                yield Stored(step, Copy(place), Status.UNFINISHED, self)
+
+    def set_aside(self, copy: Copy, reason: str) -> str:
         def move() -> str:
-            mine = jax.process_index() in copy.hosts and copy.path.exists()
-            return commits.set_aside(copy.path) if mine else ""
+            is_mine = jax.process_index() in copy.hosts and copy.place.list() is not None
+            return self.run.commits.set_aside(copy.place, reason) if is_mine else ""
 
-        return max(hosts.main.gather(move))
+        self.keeper.forget(copy.place.name)
+        name: str = hosts.main.agree(move, lambda names: max(names))
+        next(self.scan(), None)
+        return name
 
 
 def _refuse_replica_sharding(mesh: Mesh, shardings: Mapping[Path, Any]) -> None:

@@ -1,6 +1,7 @@
 """The manager: resumes a run, and saves it in the background."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any, Generic, Self
@@ -9,23 +10,33 @@ import jax
 from jax.sharding import Mesh
 
 from schemagen.core.edits import Edit
-from schemagen.core.errors import DamageError, UsageError, listing, warn
+from schemagen.core.errors import DamageError, SchemagenError, UsageError, warn
+from schemagen.core.inventory import Inventory
+from schemagen.core.plan import Request
+from schemagen.core.resolve import resolve
 from schemagen.runtime import hosts
+from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.emergency import EmergencyTier
+from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.manager.preemption import Watch
-from schemagen.runtime.manager.tiers import PersistentTier, Stored
-from schemagen.runtime.restore.base import Base, DamagedBaseError
-from schemagen.runtime.restore.origins import origin_of
+from schemagen.runtime.manager.resume import Resumed, Search, by_step
+from schemagen.runtime.manager.tiers import PersistentTier, Tier
+from schemagen.runtime.restore.base import Base
+from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored, S
+from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.save.saver import Saver
-from schemagen.runtime.save.write import Destination, Save
+from schemagen.runtime.save.write import Save, default_host_memory
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.steps import as_step
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.run import Directory, Run
+from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.listing import Status
+from schemagen.runtime.store.names import step_number
+from schemagen.runtime.store.run import Run
 
 
 class Manager(Generic[S]):
@@ -55,33 +66,32 @@ class Manager(Generic[S]):
         local_every: int = 1,
         compress: bool | None = None,
         commit_file: bool = False,
+        host_memory: int | None = None,
     ) -> None:
         def inspect() -> tuple[Run, Target]:
-            _require_positive(
-                every=every, local_every=local_every, keep=1 if keep is None else keep
-            )
-            run = Run(directory, commit_file)
-            run.require_run()
-            opened = Target(target, mesh)
+            _require_positive(every=every, local_every=local_every)
+            _require_positive(optional=True, keep=keep, host_memory=host_memory)
+            run, opened = Run(directory, commit_file), Target(target, mesh)
             opened.survey(rules)
             return run, opened
 
         run, opened = hosts.main.each(inspect)
-        place = Destination.of(run, opened.survey(rules).layout, compress, keep)
+        survey = opened.survey(rules)
+        main = Destination.of(run, survey.layout, compress)
         self._local: EmergencyTier | None = None
         if local_directory is not None:
-            local = hosts.main.each(lambda: EmergencyTier(local_directory, place, opened, rules))
-            place = place._replace(layout=local.place.layout)
+            local = hosts.main.each(lambda: EmergencyTier(local_directory, main, opened, rules))
+            main = main._replace(layout=local.layout)
             if local.has_writers:
                 self._local = local
+                next(local.scan(), None)
             else:
                 cause = "one host" if jax.process_count() == 1 else "one replica"
-                warn(f"With {cause} there is no local tier, so {local.place.run.path} stays empty.")
-        self._tier = PersistentTier(place)
-        self._latest_local: int | None = None
-        self._local_in_flight: int | None = None
-        if self._local is not None:
-            self._stock()
+                warn(f"With {cause} there is no local tier, so {local.run.place} stays empty.")
+        can_restore = functools.partial(_can_restore, rules, survey.inventory)
+        self._persistent = PersistentTier(main, Keeper(run, keep, can_restore))
+        self._tiers: list[Tier] = [*filter(None, [self._local]), self._persistent]
+        self._host_memory = host_memory or default_host_memory()
         self._rules = rules
         self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
         self._every, self._local_every = every, local_every
@@ -90,7 +100,7 @@ class Manager(Generic[S]):
         self._unused_target = opened if opened.factory else None
         self._background = Background()
         weakref.finalize(self, self._background.join)
-        self._watch: Watch | None = Watch(hosts.main.fork().name)
+        self._watch: Watch | None = Watch()
         self._last: tuple[int, bool] | None = None  # A step, and whether its copy is persistent.
         self._preempted = False
 
@@ -128,7 +138,7 @@ class Manager(Generic[S]):
         watch = self._require_open()
         if self._background.has_failed():
             self.wait()
-        preempting = not self._preempted and watch.is_due()
+        preempting = not self._preempted and watch.rumour.is_due()
         if step is None:
             step = hosts.main.each(lambda: self._saver.read_step(state))
         step = as_step(step)
@@ -139,18 +149,34 @@ class Manager(Generic[S]):
         if due := durable or local is not None:
             self.wait()
             self._unused_target = None
-            pending = self._saver.prepare(
-                state, step, extras, self._local.shardings if self._local else None
-            )
-            places = [self._tier.place] * durable
-            places += filter(None, [local.destination() if local else None])
-            self._background.start(Save(pending, places, detach=True).finish)
-            self._last = (step, durable)
-            self._local_in_flight = step if local else None
+            self._start_save(state, step, extras, durable, local)
         if preempting:
             self.wait()
             self._preempted = True
         return due
+
+    def _start_save(
+        self,
+        state: object,
+        step: int,
+        extras: Extras | None,
+        durable: bool,
+        local: EmergencyTier | None,
+    ) -> None:
+        with interrupts.deferred():  # Else a step could be claimed, and never written.
+            shardings = self._local.shardings if self._local else None
+            pending = self._saver.prepare(state, step, extras, shardings)
+            tiers: list[Tier] = [self._persistent] * durable + ([local] if local else [])
+            destinations = [tier.destination() for tier in tiers]
+            save = Save(pending, destinations, detach=True, host_memory=self._host_memory)
+
+            def job(channel: hosts.Channel) -> None:
+                save.finish(channel)
+                if local is not None:
+                    local.latest = step
+
+            self._background.start(job)
+            self._last = (step, durable)
 
     def restore(
         self,
@@ -180,11 +206,22 @@ class Manager(Generic[S]):
             StorageError: the storage is out of reach.
         """
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        stock = self._stock()
-        restored, damaged = self._first_whole(restore, self._copies_of(step, stock))
-        if damaged:
-            warn(f"Restored {restored.path}, as another copy is damaged:{_causes(damaged)}")
-        return restored
+        number = None if step is None else as_step(step)
+        if self._local is None:
+
+            def read(origin: Origin) -> Resumed:
+                name = origin.copy.place.name if origin.copy else ""
+                return Resumed(restore.run(origin), step_number(name) or 0, True)
+
+            return self._go_on_from(read_step(self._persistent.run, number, read), restore)
+        steps = (x for x in by_step(self._tiers) if any(c.status is Status.COMMITTED for c in x))
+        search = Search(restore, self._persistent)
+        resumed = search.first_whole(itertools.islice(steps, 1 if number is None else None), number)
+        if resumed is None:
+            raise self._not_found(number)
+        if search.damaged:
+            warn(f"Restored {resumed.restored.path}, as another copy is damaged:{search.causes()}")
+        return self._go_on_from(resumed, restore)
 
     def restore_or_init(
         self,
@@ -215,25 +252,19 @@ class Manager(Generic[S]):
             StorageError: the storage is out of reach.
         """
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        stock = self._stock()
-        damaged: list[tuple[Stored, str]] = []
-        if copies := [stored for stored in stock if stored.committed]:
-            tried = copies if step is None else self._copies_of(step, stock)
-            restored, damaged = self._first_whole(restore, tried)
-        else:
-            hosts.main.first(self._tier.place.run.require_never_committed)
-            if base is None:  # The function itself, exactly as a run without a manager calls it.
-                called = hosts.main.each(restore.target.called)
-                restore = Restore(self._rules, called, extras=extras)
-            restored, self._last = restore.initialize(), None
-        resumed = -1 if self._last is None else self._last[0]
-        unfinished = [stored for stored in stock if not stored.committed and stored.step > resumed]
-        damaged += [(stored, f"{stored.copy.path} was never committed.") for stored in unfinished]
-        if damaged:
-            names = [stored.tier.set_aside(stored.copy) for stored, _ in damaged]
-            self._stock()
-            outcome = f"Resumed from {restored.path}" if copies else "Initialised the state"
-            warn(f"{outcome}, and set aside as {', '.join(names)}:{_causes(damaged)}")
+        number = None if step is None else as_step(step)
+        search, run = Search(restore, self._persistent), self._persistent.run
+        if resumed := search.first_whole(by_step(self._tiers), number):
+            search.clear_the_way(resumed)
+            return self._go_on_from(resumed, restore)
+        if number is not None and hosts.main.first(self._latest_step) is not None:
+            raise self._not_found(number)
+        unfinished = [x.found for x in search.unfinished if x.tier is self._persistent]
+        hosts.main.first(lambda: run.require_empty(unfinished))
+        if base is None:  # The function itself, exactly as a run without a manager calls it.
+            restore = Restore(self._rules, hosts.main.each(restore.target.called), extras=extras)
+        restored, self._last = restore.initialize(), None
+        search.clear_the_way(None)
         return restored
 
     def wait(self) -> None:
@@ -245,10 +276,8 @@ class Manager(Generic[S]):
         try:
             self._background.wait()
         except Exception:
-            self._last = self._local_in_flight = None
+            self._last = None
             raise
-        if self._local_in_flight is not None:
-            self._latest_local, self._local_in_flight = self._local_in_flight, None
 
     def latest_step(self) -> int | None:
         """Waits for the save in flight.
@@ -260,21 +289,21 @@ class Manager(Generic[S]):
             StorageError: the save failed, or the storage is out of reach.
         """
         self.wait()
-        steps = [*self._tier.place.run.list_steps().committed, self._latest_local]
-        return max((step for step in steps if step is not None), default=None)
+        return self._latest_step()
 
     def close(self) -> None:
-        """Waits for the save in flight, and gives SIGTERM back.
+        """Waits for the save in flight, and gives SIGTERM back, with any that came too late.
 
         Raises:
             StorageError: the save failed.
         """
         try:
             self.wait()
-        finally:
-            watch, self._watch = self._watch, None
-            if watch is not None:
-                watch.close()
+        except BaseException:
+            # A signal that was handed on now would end the process before it told of this.
+            self._stop_watching(answered=True)
+            raise
+        self._stop_watching(answered=self._preempted)
 
     def __enter__(self) -> Self:
         return self
@@ -296,41 +325,37 @@ class Manager(Generic[S]):
             lambda: Restore(self._rules, unused or self._open_target(), **options)
         )
 
-    def _stock(self) -> list[Stored]:
-        """Newest first, and local before persistent."""
-        local = self._local.stock() if self._local else []
-        self._latest_local = max((x.step for x in local if x.committed), default=None)
-        return sorted(local + self._tier.stock(), key=lambda stored: -stored.step)
+    def _stop_watching(self, answered: bool) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close(answered)
 
-    def _copies_of(self, step: int | None, stock: list[Stored]) -> list[Stored]:
-        whole, rest = ([x.step for x in stock if x.committed is side] for side in (True, False))
-        chosen = self._tier.place.run.choose(whole, rest, None if step is None else as_step(step))
-        return [stored for stored in stock if stored.committed and stored.step == chosen]
+    def _go_on_from(self, resumed: Resumed, restore: Restore) -> Restored[S]:
+        self._last = (resumed.step, resumed.is_durable)
+        if restore.only is None and restore.inventory is not None:
+            self._persistent.keeper.adopt(restore.inventory)
+        return resumed.restored
 
-    def _first_whole(
-        self, restore: Restore, copies: list[Stored]
-    ) -> tuple[Restored[S], list[tuple[Stored, str]]]:
-        damaged, problems = [], list[str]()
-        for stored in copies:
-            try:
-                restored = restore.run(origin_of(stored.copy))
-            except DamageError as error:
-                if len(copies) == 1 or isinstance(error, DamagedBaseError):
-                    raise
-                damaged.append((stored, str(error)))
-                problems += error.problems
-            else:
-                persistent = any(x.step == stored.step and x.tier is self._tier for x in copies)
-                self._last = (stored.step, persistent)
-                return restored, damaged
-        raise DamageError(f"No checkpoint is whole; none was moved:{_causes(damaged)}", problems)
+    def _latest_step(self) -> int | None:
+        found = self._persistent.run.latest()
+        steps = (found.number if found else None, self._local.latest if self._local else None)
+        return max((step for step in steps if step is not None), default=None)
+
+    def _not_found(self, step: int | None) -> SchemagenError:
+        run = self._persistent.run
+        hosts.main.first(lambda: run.find(step))  # It words the cause.
+        return DamageError(f"{run.place} changed while it was being read.")
 
 
-def _causes(damaged: list[tuple[Stored, str]]) -> str:
-    return listing([line for _, cause in damaged for line in cause.splitlines()[:4]])
+def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:
+    try:
+        return not resolve(Request(rules.spec, stored, target)).problems
+    except SchemagenError:
+        return False
 
 
-def _require_positive(**numbers: object) -> None:
+def _require_positive(optional: bool = False, **numbers: Any) -> None:
     for name, number in numbers.items():
-        if isinstance(number, bool) or not hasattr(number, "__index__") or number.__index__() < 1:
+        is_integer = hasattr(number, "__index__") and not isinstance(number, bool)
+        if not ((is_integer and number.__index__() >= 1) or (optional and number is None)):
             raise UsageError(f"`{name}` must be an integer from 1 up, not {number!r}.")

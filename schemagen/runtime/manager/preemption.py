@@ -1,38 +1,32 @@
 """Turns SIGTERM on any host into a save at the same step on all of them."""
 
 import atexit
+import ctypes
+import os
 import signal
 import threading
-import time
 import weakref
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-
-from schemagen.core.errors import StorageError, warn
+from schemagen.core.errors import warn
 from schemagen.runtime import hosts
 
-_LISTEN_MS, _PAUSE_SECONDS = 60_000, 0.1
+# JAX installs its handler in C++, where only Python's C API can see it and put it back.
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
+
+
+class _Handler(NamedTuple):
+    python: Any = signal.SIG_DFL
+    native: int | None = None
+
 
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
-_displaced: Any = signal.SIG_DFL
-
-
-def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    for watch in list(_watches):
-        watch.notify()
-    if callable(_displaced):
-        _displaced(number, frame)
-    elif not _watches:  # A manager was dropped without `close`, so nobody would act.
-        signal.signal(number, _displaced)
-        signal.raise_signal(number)
-
-
-@atexit.register
-def _stop_listening() -> None:
-    for watch in list(_watches):
-        watch.close()
+_displaced = _Handler()
+_forking = threading.local()
 
 
 class Watch:
@@ -42,59 +36,74 @@ class Watch:
     step, and it shares its one counter with any Orbax manager in the process.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         global _displaced
-        self._name = name
-        self._signalled = self._closed = False
-        self._alarm: hosts.Alarm | None = None
-        if jax.process_count() > 1:
-            self._alarm = hosts.Alarm(name)
-            self._listener = threading.Thread(
-                target=self._listen, name="schemagen-sigterm", daemon=True
-            )
-            self._listener.start()
-        if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
+        self.rumour = hosts.Rumour(hosts.main.fork())
+        self._process = os.getpid()
+        _watches.add(self)
+        if not _is_installed():
             if threading.current_thread() is threading.main_thread():
-                _displaced = signal.signal(signal.SIGTERM, _on_sigterm) or signal.SIG_DFL
+                python = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+                _displaced = _Handler(python, _get_handler(signal.SIGTERM))
+                signal.signal(signal.SIGTERM, _on_sigterm)
             else:
                 warn("The manager was opened outside the main thread, so it cannot catch SIGTERM.")
-        _watches.add(self)
 
-    def notify(self) -> None:
-        self._signalled = True
-        if self._alarm is not None:
-            self._wake(range(jax.process_count()))
-
-    def is_due(self) -> bool:
-        """Call once per `save`. Costs no communication until a signal has come."""
-        if self._alarm is None:
-            return self._signalled
-        if self._signalled:  # Do not run ahead of our own news.
-            self._listener.join()
-        return self._alarm.tick()
-
-    def close(self) -> None:
-        self._closed = True
+    def close(self, answered: bool) -> None:
+        """A signal that no save has `answered` goes to whoever would have had it."""
+        if self._process != os.getpid():
+            return
+        if set(_watches) <= {self} and threading.current_thread() is threading.main_thread():
+            _give_back()
         _watches.discard(self)
-        in_main = threading.current_thread() is threading.main_thread()
-        if not _watches and in_main and signal.getsignal(signal.SIGTERM) is _on_sigterm:
-            signal.signal(signal.SIGTERM, _displaced)
-        if self._alarm is not None:
-            self._alarm.resign()
-            self._wake([jax.process_index()])
-            self._listener.join()
+        self.rumour.close()
+        is_owed = self.rumour.is_raised_here and not (answered or callable(_displaced.python))
+        if is_owed and not _watches:
+            os.kill(self._process, signal.SIGTERM)
 
-    def _wake(self, listeners: range | list[int]) -> None:
-        for host in listeners:
-            hosts.publish(f"{self._name}/wake/{host}", None)
 
-    def _listen(self) -> None:
-        while not self._closed:
-            try:
-                hosts.await_value(f"{self._name}/wake/{jax.process_index()}", _LISTEN_MS)
-            except StorageError:  # No news yet.
-                time.sleep(_PAUSE_SECONDS)
-            else:
-                if self._alarm is not None and not self._closed:
-                    self._alarm.set()
-                return
+def _is_installed() -> bool:
+    return signal.getsignal(signal.SIGTERM) is _on_sigterm
+
+
+def _give_back() -> None:
+    if _is_installed():
+        signal.signal(signal.SIGTERM, _displaced.python)
+        _set_handler(signal.SIGTERM, _displaced.native)
+
+
+def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    for watch in list(_watches):
+        watch.rumour.spread()
+    if callable(_displaced.python):
+        _displaced.python(number, frame)
+    elif not _watches:  # A manager was dropped without `close`, so nobody would act.
+        _give_back()
+        signal.raise_signal(number)
+
+
+@atexit.register
+def _stop_listening() -> None:
+    for watch in list(_watches):
+        watch.close(answered=True)
+
+
+def _before_fork() -> None:
+    # A child that is terminated before it has dropped our handler would swallow the signal.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A data worker saves nothing, so SIGTERM must end it."""
+    _watches.clear()
+    if _is_installed():
+        signal.signal(signal.SIGTERM, _displaced.python)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

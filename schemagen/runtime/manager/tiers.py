@@ -1,11 +1,14 @@
 """What a tier is, and the persistent one: a run's directory, which all hosts share."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from schemagen.runtime import hosts
+from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.restore.origins import Copy
-from schemagen.runtime.save.write import Destination
-from schemagen.runtime.store import commits
+from schemagen.runtime.save.drafts import Destination
+from schemagen.runtime.store.listing import Found, Status
+from schemagen.runtime.store.run import Run
 
 
 class Stored(NamedTuple):
@@ -13,27 +16,44 @@ class Stored(NamedTuple):
 
     step: int
     copy: Copy
-    committed: bool
+    status: Status
     tier: "Tier"
+
+    @property
+    def found(self) -> Found:
+        return Found(self.step, self.copy.place, self.status)
 
 
 class Tier(Protocol):
-    place: Destination
+    """All hosts make these calls together."""
 
-    def stock(self) -> list[Stored]:
-        """What it holds. A step's copies come in the order in which to try them."""
+    def scan(self) -> Iterator[Stored]:
+        """Newest first. A step's copies come in the order in which to try them."""
 
-    def set_aside(self, copy: Copy) -> str: ...
+    def set_aside(self, copy: Copy, reason: str) -> str: ...
+
+    def destination(self) -> Destination | None:
+        """None on a host that does not write to it."""
 
 
 class PersistentTier(Tier):
-    def __init__(self, place: Destination) -> None:
-        self.place = place
+    def __init__(self, destination: Destination, keeper: Keeper) -> None:
+        self.run: Run = destination.run
+        self.keeper = keeper
+        self._destination = destination._replace(tidy=keeper.tidy)
+        hosts.main.first(lambda: keeper.learn(self.run.entries()))
 
-    def stock(self) -> list[Stored]:
-        committed, unfinished = hosts.main.first(self.place.run.list_steps)
-        steps = (unfinished | committed).items()
-        return [Stored(step, Copy(path), step in committed, self) for step, path in steps]
+    def scan(self) -> Iterator[Stored]:
+        def steps() -> Iterator[Found]:
+            yield from self.run.scan(self.run.entries())
 
-    def set_aside(self, copy: Copy) -> str:
-        return hosts.main.first(lambda: commits.set_aside(copy.path))
+        on_first_host = steps()
+        while found := hosts.main.first(lambda: next(on_first_host, None)):
+            yield Stored(found.number, Copy(found.place), found.status, self)
+
+    def set_aside(self, copy: Copy, reason: str) -> str:
+        self.keeper.forget(copy.place.name)
+        return hosts.main.first(lambda: self.run.commits.set_aside(copy.place, reason))
+
+    def destination(self) -> Destination:
+        return self._destination

@@ -15,10 +15,11 @@ from schemagen.core.spec import Role, Spec
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums
 from schemagen.runtime.restore.loading import load
-from schemagen.runtime.restore.origins import Origin, find
+from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.run import Directory
+from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.run import Run
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,11 @@ def load_base(
             raise mismatch_error(plan, f"The base {origin.name}")
         return plan
 
-    try:
-        origin = find(base.directory, base.step)
+    def read(origin: Origin) -> tuple[Values, list[str]]:
         return load(origin, hosts.main.each(lambda: plan_base(origin)), target, trained)
+
+    try:
+        return read_step(Run(base.directory), base.step, read)
     except DamageError as error:
         raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
 

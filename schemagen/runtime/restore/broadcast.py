@@ -14,8 +14,6 @@ from schemagen.runtime.arrays.regions import Array, Pieces
 from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.restore.tasks import Task
 
-_BATCH_BYTES = 1 << 30
-
 
 def broadcast(
     source: Replica, tasks: Sequence[Task], held: dict[int, Pieces]
@@ -25,19 +23,11 @@ def broadcast(
     Orbax adds floats to zeros, which loses -0.0, subnormals and NaN payloads. This adds bytes.
     """
     mesh = Mesh(source.mesh.devices, source.mesh.axis_names)  # With Auto axes.
-    batch: list[Task] = []
-    size = 0
-    for task in tasks:
-        batch.append(task)
-        size += task.load.wanted.byte_size
-        if size < _BATCH_BYTES and task is not tasks[-1]:
-            continue
-        stacked = [_stack(mesh, source.number, t, held.pop(t.number, {})) for t in batch]
-        shardings = [NamedSharding(mesh, PartitionSpec(*_spec(t))) for t in batch]
-        with jax.set_mesh(mesh):
-            summed = jax.jit(_add_replicas, out_shardings=shardings)(stacked)
-        yield from ((t, _unpack(t, array)) for t, array in zip(batch, summed, strict=True))
-        batch, size = [], 0
+    stacked = [_stack(mesh, source.number, task, held.pop(task.number, {})) for task in tasks]
+    shardings = [NamedSharding(mesh, PartitionSpec(*_spec(task))) for task in tasks]
+    with jax.set_mesh(mesh):
+        summed = jax.jit(_add_replicas, out_shardings=shardings)(stacked)
+    return ((task, _unpack(task, array)) for task, array in zip(tasks, summed, strict=True))
 
 
 def _add_replicas(arrays: list[jax.Array]) -> list[jax.Array]:

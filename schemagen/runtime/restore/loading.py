@@ -1,6 +1,7 @@
 """Carries out a plan's loads: from a reader, through the edits, to arrays in their place."""
 
 import collections
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,13 +18,14 @@ from schemagen.core.sources import Source
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums, encodings, regions
 from schemagen.runtime.arrays.regions import Array, Pieces, Region
-from schemagen.runtime.arrays.threads import map_ahead
+from schemagen.runtime.arrays.threads import BYTES_IN_FLIGHT, map_ahead
+from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.restore.broadcast import broadcast
 from schemagen.runtime.restore.origins import Origin
 from schemagen.runtime.restore.tasks import Task, adopt, make_tasks
 from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.readers.base import Checked, Tally, Want, mismatches
+from schemagen.runtime.store.readers.base import Checked, Want, mismatches
 
 # Small leaves are handed to a thread in batches of about this size.
 _BATCH_BYTES, _BATCH_LEAVES = 1 << 20, 32
@@ -33,7 +35,7 @@ _BATCH_BYTES, _BATCH_LEAVES = 1 << 20, 32
 class _Findings:
     """What one host saw while it read."""
 
-    stored: Tally
+    stored: dict[Path, checksums.Sums]
     trained: dict[Path, checksums.Sums] = field(default_factory=dict)
     overflows: list[str] = field(default_factory=list)
 
@@ -45,20 +47,29 @@ def load(
     tasks = hosts.main.each(lambda: make_tasks(target, plan, trained or {}))
     replica = origin.copy.replica if origin.copy else None
     found: Values = {}
-    held: dict[int, Pieces] = {}
+    findings = _Findings({})
+
+    def open_reader() -> Checked:
+        checked = Checked(reader := origin.open(), findings.stored)
+        found.update((t.number, x) for t in tasks if (x := adopt(t, reader)) is not None)
+        return checked
 
     def read() -> _Findings:
-        checked = Checked(reader := origin.open())
-        findings = _Findings(checked.tally)
-        found.update((t.number, x) for t in tasks if (x := adopt(t, reader)) is not None)
-        if replica is None or jax.process_index() in replica.hosts:
+        if replica is None:
+            checked = open_reader()
             unread = [task for task in tasks if task.number not in found]
             for task, pieces in _read_pieces(checked, unread, findings):
-                if replica is None:
-                    found[task.number] = task.assemble(pieces)
-                else:
-                    held[task.number] = pieces
+                found[task.number] = task.assemble(pieces)
         return findings
+
+    def read_and_broadcast(source: Replica, group: list[Task], checked: Checked | None) -> None:
+        def read_group() -> dict[int, Pieces]:
+            return (
+                {t.number: x for t, x in _read_pieces(checked, group, findings)} if checked else {}
+            )
+
+        held = hosts.main.each(read_group)
+        found.update((t.number, t.assemble(x)) for t, x in broadcast(source, group, held))
 
     def check(results: list[_Findings]) -> list[str]:
         stored = {x.path: x for load in plan.loads for x in load.source.stored()}
@@ -71,10 +82,12 @@ def load(
             )
         return mismatches(trained or {}, [each.trained for each in results])
 
-    wrong = hosts.main.agree(read, check)
     if replica is not None:
-        found.update((t.number, t.assemble(x)) for t, x in broadcast(replica, tasks, held))
-    return found, wrong
+        holds = jax.process_index() in replica.hosts
+        checked = hosts.main.each(lambda: open_reader() if holds else None)
+        for group in filter(None, _batches(tasks, BYTES_IN_FLIGHT, len(tasks))):
+            read_and_broadcast(replica, group, checked)
+    return found, hosts.main.agree(read, check)
 
 
 def _read_pieces(
@@ -123,7 +136,8 @@ def _read_pieces(
                 pieces[region] = np.zeros(piece.shape, task.dtype)
         return pieces
 
-    for batch in map_ahead(read_batch, _batches(tasks), reader.reader.threads):
+    batches = _batches(tasks, _BATCH_BYTES, _BATCH_LEAVES)
+    for batch in map_ahead(read_batch, batches, reader.reader.threads, _local_bytes):
         yield from batch
 
 
@@ -154,7 +168,12 @@ def _compose(source: Source, region: Region, piece_of: Callable[[Leaf, Region], 
     return piece_of(source.leaf, region)
 
 
-def _batches(tasks: Sequence[Task]) -> Iterator[list[Task]]:
+def _local_bytes(batch: Sequence[Task]) -> int:
+    sizes = ((task.dtype.itemsize, region) for task in batch for region in task.regions().values())
+    return sum(width * math.prod(b - a for a, b in region) for width, region in sizes)
+
+
+def _batches(tasks: Sequence[Task], max_bytes: int, max_leaves: int) -> Iterator[list[Task]]:
     """Keeps the layers of one stored array together."""
     groups = collections.defaultdict(list)
     for task in tasks:
@@ -164,7 +183,7 @@ def _batches(tasks: Sequence[Task]) -> Iterator[list[Task]]:
     for group in groups.values():
         batch += group
         size += sum(task.load.wanted.byte_size for task in group)
-        if size >= _BATCH_BYTES or len(batch) >= _BATCH_LEAVES:
+        if size >= max_bytes or len(batch) >= max_leaves:
             yield batch
             batch, size = [], 0
     yield batch

@@ -1,24 +1,28 @@
-"""What a restore reads from."""
+"""What a restore reads from, which a live writer may delete at any moment."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
-from etils import epath
 
 from schemagen.core.documents import Manifest
+from schemagen.core.errors import CheckpointNotFoundError, DamageError, StorageError
 from schemagen.runtime import hosts
 from schemagen.runtime.hosts.replicas import Replica
-from schemagen.runtime.store.listing import step_of
+from schemagen.runtime.store import readers
+from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.readers.base import Checkpoint, Reader
-from schemagen.runtime.store.readers.orbax import describe
-from schemagen.runtime.store.run import Directory, Run
+from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
+
+T = TypeVar("T")
+
+_MAX_MOVES = 100  # To a newer step, after the latest was deleted during its read.
 
 
 class Copy(NamedTuple):
     """A stored step. With `replica`, it lies on the local disks of that replica's hosts."""
 
-    path: epath.Path
+    place: Place
     replica: Replica | None = None
 
     @property
@@ -33,14 +37,30 @@ class Origin(NamedTuple):
     copy: Copy | None = None  # None for a tree in memory.
 
 
-def origin_of(copy: Copy) -> Origin:
-    """One host looks, so that all plan on the same description."""
-    looks = jax.process_index() == min(copy.hosts)
-    checkpoint: Checkpoint = hosts.main.agree(
-        lambda: [describe(copy.path)] if looks else [], lambda seen: max(seen, key=len)[0]
+def read_copy(copy: Copy, read: Callable[[Origin], T]) -> T:
+    def describe() -> list[Checkpoint]:
+        """One host looks, so that all plan on the same description."""
+        return [readers.describe(copy.place)] if jax.process_index() == min(copy.hosts) else []
+
+    try:
+        (found,) = hosts.main.agree(describe, lambda seen: max(seen, key=len))
+        return read(Origin(str(copy.place), found.manifest, lambda: found.open(copy.place), copy))
+    except (DamageError, StorageError) as error:
+        if copy.replica is None:
+            is_damage = isinstance(error, DamageError)
+            hosts.main.first(lambda: require_undeleted(copy.place, patient=is_damage))
+        raise
+
+
+def read_step(run: Run, step: int | None, read: Callable[[Origin], T]) -> T:
+    """Whoever asks for the latest moves on when a writer deletes it."""
+    for _ in range(_MAX_MOVES):
+        place = hosts.main.first(lambda: run.find(step))
+        try:
+            return read_copy(Copy(place), read)
+        except StepDeletedError:
+            if step is not None or place == run.place:
+                raise
+    raise CheckpointNotFoundError(
+        f"The steps of {run.place} are deleted faster than they can be read. Raise its `keep`."
     )
-    return Origin(str(copy.path), checkpoint.manifest, lambda: checkpoint.open(copy.path), copy)
-
-
-def find(directory: Directory, step: int | None) -> Origin:
-    return origin_of(Copy(hosts.main.first(lambda: step_of(Run(directory).find(step)))))

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from typing import Any
 
+from etils import epath
+
 from schemagen.core.edits import Edit
 from schemagen.core.errors import UsageError, did_you_mean
 from schemagen.core.explain import mismatch_error
@@ -13,6 +15,7 @@ from schemagen.core.plan import Plan, Request
 from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
 from schemagen.runtime import hosts
+from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.restore import base as bases
 from schemagen.runtime.restore.base import Base
 from schemagen.runtime.restore.loading import load
@@ -23,8 +26,8 @@ from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.steps import counted_steps
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.listing import step_number
-from schemagen.runtime.store.run import Directory
+from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.names import step_number
 
 
 class Restore:
@@ -45,6 +48,7 @@ class Restore:
         self.only = _validate_only(only, rules)
         self.edits = bases.validate_edits(edits)
         self.extras = validate(extras)
+        self.inventory: Inventory | None = None  # Of the origin that was restored.
         self.base = base if base is None or isinstance(base, Base) else Base(base)
         if base is not None and not rules.spec.with_role(Role.FROZEN):
             raise UsageError(
@@ -52,7 +56,7 @@ class Restore:
             )
 
     def run(self, origin: Origin) -> Restored[Any]:
-        path = origin.copy.path if origin.copy else None
+        path = origin.copy.place if origin.copy else None
         plan = hosts.main.each(lambda: self._plan(origin))
         resumption = hosts.main.each(lambda: Resumption(origin.manifest.extras, self.extras, path))
         found, _ = load(origin, plan, self.target)
@@ -63,12 +67,15 @@ class Restore:
             found |= bases.unrequested_values(plan, self.target, origin.name)
         found = self._complete(found)
         warn_of_gaps(plan, origin.name, resumption.unclaimed if self.only is None else [])
-        hosts.main.each(resumption.apply)
+        with interrupts.deferred():  # A live target changes wholly or not at all.
+            hosts.main.each(resumption.apply)
+            state = self.target.finish(found)
+        self.inventory = origin.manifest.inventory
         changes = (plan.initialized, plan.ignored, plan.migrated, plan.cast)
         return Restored(
-            self.target.finish(found),
-            ((path and step_number(path)) or 0) if step is None else step,
-            path,
+            state,
+            (step_number(path.name) or 0 if path else 0) if step is None else step,
+            epath.Path(path.url) if path else None,
             resumption.values,
             Report(*(tuple(map(spell, paths)) for paths in changes)),
         )

@@ -65,7 +65,9 @@ def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list
     tasks = []
     for load in plan.loads:
         slot = target.flat.slots[number := numbers[load.wanted.path]]
-        tasks.append(Task(number, slot, load, target.sharding(slot), trained.get(load.wanted.path)))
+        tasks.append(
+            Task(number, slot, load, target.sharding(number), trained.get(load.wanted.path))
+        )
     return tasks
 
 

@@ -38,7 +38,7 @@ class Pending:
     survey: Survey
     values: list[Value]
     frozen: Mapping[int, checksums.Sums]
-    iterators: extras.Extras | None
+    iterators: extras.GrainItems
     extras: extras.Captured
 
     def seal(self, shares: Sequence[Share]) -> Json:
@@ -108,7 +108,14 @@ class Saver:
             if new := {n: arrays[n] for n, path in frozen.items() if path not in self._frozen}:
                 self._frozen |= {frozen[n]: sums for n, sums in checksum_in_place(new).items()}
             sums = {n: self._frozen[path] for n, path in frozen.items()}
-            return Pending(step, survey, placed, sums, given_extras, extras.capture(given_extras))
+            return Pending(
+                step,
+                survey,
+                placed,
+                sums,
+                extras.grain_items(given_extras),
+                extras.capture(given_extras),
+            )
 
         return hosts.main.each(take)
 

@@ -1,6 +1,7 @@
 """A state's values at one instant, which training is free to change or donate afterwards."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,19 +18,41 @@ class Shard(NamedTuple):
     region: regions.Region
     data: Any  # On a device, or on the host once it is fetched.
 
+    @property
+    def nbytes(self) -> int:
+        return int(getattr(self.data, "nbytes", 16))
+
 
 def is_on_accelerator(value: Any) -> bool:
     return isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
 
 
-def fetch(shards: Sequence[Shard], *, detach: bool) -> list[Shard]:
-    """The shards on the host. Unless they are detached, they may share the state's memory."""
+def batches(shards: Iterable[Shard], limit: int) -> Iterator[list[Shard]]:
+    """Each has up to `limit` bytes, or one shard."""
+    batch: list[Shard] = []
+    size = 0
+    for shard in shards:
+        if batch and size + shard.nbytes > limit:
+            yield batch
+            batch, size = [], 0
+        batch.append(shard)
+        size += shard.nbytes
+    if batch:
+        yield batch
+
+
+def fetch(shards: Sequence[Shard], *, keep: bool) -> list[Shard]:
+    """The shards on the host. Unless they are to `keep`, they may share the state's memory."""
     remote = [is_on_accelerator(shard.data) for shard in shards]
-    for shard in (shard for shard, far in zip(shards, remote, strict=True) if far):
-        shard.data.copy_to_host_async()
-    pieces = [np.asarray(shard.data) for shard in shards]
+    # An array holds on to its host copy, so one that must not outlive its use is of a clone.
+    arrays = [
+        x.data.copy() if far and not keep else x.data for x, far in zip(shards, remote, strict=True)
+    ]
+    for array in itertools.compress(arrays, remote):
+        array.copy_to_host_async()
+    pieces = [np.asarray(array) for array in arrays]
     # A CPU array may be a view of a NumPy buffer that its owner goes on writing to.
-    shared = [index for index, far in enumerate(remote) if detach and not far]
+    shared = [index for index, far in enumerate(remote) if keep and not far]
     large = []
     for index, copy in zip(
         shared, regions.empty_like_all([pieces[i] for i in shared]), strict=True

@@ -2,8 +2,9 @@
 
 import base64
 import json
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from etils import epath
@@ -12,7 +13,8 @@ from schemagen.core.documents import MAX_DEPTH, Extra
 from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, summarize
 from schemagen.core.layouts.base import AUX_KEY
 from schemagen.runtime.state import generators
-from schemagen.runtime.store.storage import MAIN_ITEMS
+from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.names import MAIN_ITEMS
 
 Extras = Mapping[str, Any]
 Captured = dict[str, tuple[str, Any]]  # One host's kind and state, by name.
@@ -108,24 +110,32 @@ def _grain_handler() -> Any:
     return grain.checkpoint.CheckpointHandler()
 
 
-def write_grain_items(extras: Extras | None, step: epath.Path) -> dict[str, str]:
-    """Also writes Grain's iterators as Grain does, for readers without schemagen."""
-    handlers = {}
+class GrainItems(NamedTuple):
+    """Grain's iterators as Grain writes them, for readers without schemagen."""
+
+    files: dict[str, bytes]
+    handlers: dict[str, str]
+
+
+def grain_items(extras: Extras | None) -> GrainItems:
+    items = GrainItems({}, {})
     for name, value in validate(extras).items():
         free = name.isidentifier() and name not in (*MAIN_ITEMS, AUX_KEY, "metrics")
         if free and _is_iterator(value) and _grain_classes(value):
-            (step / name).mkdir(exist_ok=True)
-            handler = _grain_handler()
-            handler.save(step / name, item=value)
-            handlers[name] = handler.typestr()
-    return handlers
+            with tempfile.TemporaryDirectory() as folder:
+                (handler := _grain_handler()).save(epath.Path(folder), item=value)
+                items.files.update(
+                    (f"{name}/{x.name}", x.read_bytes()) for x in epath.Path(folder).iterdir()
+                )
+            items.handlers[name] = handler.typestr()
+    return items
 
 
 class Resumption:
     """Checks the stored extras against the given ones, and changes nothing until `apply`."""
 
     def __init__(
-        self, stored: Mapping[str, Extra], given: Extras | None, step: epath.Path | None
+        self, stored: Mapping[str, Extra], given: Extras | None, step: Place | None
     ) -> None:
         self.values = dict(validate(given))
         self.unclaimed: list[str] = []  # Iterators that nobody passed, and other hosts' values.
@@ -143,7 +153,10 @@ class Resumption:
         )
         same_hosts = extra.per_host and len(states) == jax.process_count()
         state = states[jax.process_index() if same_hosts else 0]
-        elastic = "ElasticIterator" in _grain_classes(given) and states.count(state) == len(states)
+        # Only over a MapDataset is its state one position that all hosts share.
+        is_global = isinstance(state, dict) and state.keys() == {"global_next_index"}
+        elastic = "ElasticIterator" in _grain_classes(given) and is_global
+        elastic = elastic and states.count(state) == len(states)
         usable = same_hosts or elastic or not extra.per_host
         if not _is_iterator(given):
             if usable:
@@ -158,18 +171,30 @@ class Resumption:
             raise MismatchError(
                 f"The iterator {name!r} was saved by {count(len(states), 'host')}, each with its "
                 f"own position, and this job has {jax.process_count()}: examples would be repeated "
-                "or skipped. Use as many hosts, use Grain's ElasticIterator, or leave it out of "
-                "`extras` to start it afresh."
+                "or skipped. Use as many hosts, use Grain's ElasticIterator over a MapDataset, or "
+                "leave it out of `extras` to start it afresh."
             )
 
-    def _find_grain_item(self, name: str, step: epath.Path, stored: Mapping[str, Extra]) -> None:
+    def _find_grain_item(self, name: str, step: Place, stored: Mapping[str, Extra]) -> None:
         iterator = self.values[name]
-        if not (_grain_classes(iterator) and name.isidentifier() and (step / name).is_dir()):
+        if not (
+            _grain_classes(iterator) and name.isidentifier() and (files := (step / name).list())
+        ):
             raise MismatchError(
                 f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start that "
                 "iterator afresh, leave it out of `extras` for this restore."
             )
-        self._actions[name] = lambda: _grain_handler().restore(step / name, item=iterator)
+        contents = {
+            x: (step / name / x).require() for x, is_folder in files.items() if not is_folder
+        }
+
+        def restore() -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                for file, data in contents.items():
+                    epath.Path(folder, file).write_bytes(data)
+                _grain_handler().restore(epath.Path(folder), item=iterator)
+
+        self._actions[name] = restore
 
     def apply(self) -> None:
         for name, action in self._actions.items():

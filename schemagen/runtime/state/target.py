@@ -1,12 +1,14 @@
 """A target: the shape of the state to restore, where its leaves go, and their initial values."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
+from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from schemagen.core.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
@@ -47,7 +49,7 @@ class Target:
         if traceable:
             try:
                 with self.scope():
-                    self.traced = Traced(given)
+                    self.traced = Traced(given, self.mesh)
                 self.flat = self.traced.flat
                 return
             except SchemagenError:
@@ -86,12 +88,19 @@ class Target:
             hint = "" if self.mesh else " If it declares shardings, pass `mesh=`."
             raise StateError(f"The target function raised {summarize(error)}.{hint}") from error
 
-    def sharding(self, slot: Slot) -> Sharding | None:
+    @functools.cached_property
+    def _placed(self) -> dict[int, Format]:
+        with self.scope():
+            return self.traced.placed if self.traced else {}
+
+    def sharding(self, number: int) -> Sharding | None:
         """Where a leaf goes. None means the host, or the default device without a commitment."""
-        value = slot.value
+        value = (slot := self.flat.slots[number]).value
         if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
             return None
         own: Sharding | None = value.sharding
+        if (placed := self._placed.get(number)) is not None:
+            own = placed.sharding
         concrete = isinstance(own, NamedSharding) and isinstance(own.mesh, Mesh)
         if self.mesh is None:
             if isinstance(own, NamedSharding) and not concrete:
@@ -108,15 +117,25 @@ class Target:
         ):
             return own
         spec = own.spec if isinstance(own, NamedSharding) else PartitionSpec()
-        if not any(spec) or (not concrete and self.mesh.auto_axes):
+        if (not any(spec) and placed is None) or (not concrete and self.mesh.auto_axes):
             spec = _declared_spec(slot) or spec
         try:
             sharding = NamedSharding(self.mesh, spec)
+            if own is not None and own.memory_kind in ("pinned_host", "unpinned_host"):
+                sharding = sharding.with_memory_kind(own.memory_kind)
             sharding.shard_shape(value.shape)
         except ValueError as error:
             message = f"{spell(slot.path)} does not fit the mesh. {summarize(error)}"
             raise UsageError(message) from None
         return sharding
+
+    def _layout(self, number: int) -> Any:
+        """The order of its axes in device memory, unless that is the usual one."""
+        value = self.flat.slots[number].value
+        is_matrix = isinstance(value, jax.Array) and value.ndim > 1
+        own = self._placed.get(number) or (getattr(value, "format", None) if is_matrix else None)
+        order = getattr(own and own.layout, "major_to_minor", ())
+        return own.layout if own and list(order) != sorted(order) else None
 
     def initial(self, numbers: Sequence[int]) -> Values:
         """The initial values of those slots, each in its place."""
@@ -126,7 +145,7 @@ class Target:
                 found = self.traced.compute(numbers)
         else:
             found = {number: slots[number].value for number in numbers}
-        return {n: placement.place(value, self.sharding(slots[n])) for n, value in found.items()}
+        return {n: placement.place(value, self.sharding(n)) for n, value in found.items()}
 
     def require_values(self, numbers: Sequence[int]) -> None:
         slots = [] if self.traced else [self.flat.slots[number] for number in numbers]
@@ -141,6 +160,9 @@ class Target:
     def finish(self, found: Values) -> Any:
         """The restored state, from a value for every slot."""
         ordered = [found[number] for number in range(len(self.flat.slots))]
+        for number, array in enumerate(ordered):
+            if isinstance(array, jax.Array) and (layout := self._layout(number)) is not None:
+                ordered[number] = jax.device_put(array, Format(layout, array.sharding))
         return self.flat.rebuild(ordered, in_place=self.traced is None)
 
 

@@ -1,17 +1,24 @@
 """Traces a factory once, so that any of its leaves can be computed without the others."""
 
+import functools
 import gc
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.experimental.layout import Format
+from jax.extend.core import Jaxpr, Literal
 from jax.interpreters import partial_eval
+from jax.sharding import Mesh
 from jax.tree_util import all_leaves
 
+from schemagen.core.inventory import Leaf
+from schemagen.core.moments import mirror
 from schemagen.runtime.arrays.keypaths import key_name
+from schemagen.runtime.state import placing
 from schemagen.runtime.state.flat import Flat, Values, is_state
 from schemagen.runtime.state.kinds.base import Keys
 from schemagen.runtime.state.kinds.graph import data_attributes, is_nnx
@@ -29,7 +36,7 @@ class Traced:
 
     flat: Flat
 
-    def __init__(self, factory: Callable[[], object]) -> None:
+    def __init__(self, factory: Callable[[], object], mesh: Mesh | None) -> None:
         self._outputs: dict[int, int] = {}  # From the number of a slot to that of an output.
 
         def build() -> list[Any]:
@@ -38,6 +45,8 @@ class Traced:
             bare = set(_rescue_bare_arrays(state))
             self.flat = Flat(state)
             for number, slot in enumerate(self.flat.slots):
+                if getattr(slot.variable, "hijax", False):
+                    raise TypeError("it makes hijax Variables")
                 slot.bare = slot.node.keys in bare
                 if isinstance(slot.value, Opaque):
                     _refuse_tracers(slot.value.leaf, set(), inert=_INERT)
@@ -48,6 +57,14 @@ class Traced:
         self._program, shapes = jax.make_jaxpr(build, return_shape=True)()
         for number, shape in zip(self._outputs, shapes, strict=True):
             self.flat.slots[number].value = shape
+        self._mesh = mesh
+
+    @functools.cached_property
+    def placed(self) -> dict[int, Format]:
+        """Where the factory puts each slot's array, if it says."""
+        inferred = placing.infer(self._program.jaxpr, self._program.consts, self._mesh)
+        placed = {n: x for n, x in zip(self._outputs, inferred, strict=True) if x is not None}
+        return placed | _placed_alike(self._program.jaxpr, self.flat, self._outputs, placed)
 
     def compute(self, numbers: Sequence[int]) -> Values:
         """The initial values of those slots."""
@@ -103,3 +120,28 @@ def _refuse_tracers(value: object, searched: set[int], inert: tuple[type, ...] =
                 level += [item.__closure__, item.__defaults__]
             else:
                 level += gc.get_referents(item)
+
+
+def _placed_alike(
+    jaxpr: Jaxpr, flat: Flat, numbers: Iterable[int], placed: Mapping[int, Format]
+) -> dict[int, Format]:
+    """`zeros_like` keeps an array's place, but its trace shows plain zeros.
+
+    Such leaves are known as moments are: their paths mirror those of the arrays.
+    """
+    fills = {eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name == "broadcast_in_dim"}
+    leaves, zeros = {}, []
+    for number, var in zip(numbers, jaxpr.outvars, strict=True) if placed else ():
+        slot = flat.slots[number]
+        leaves[slot.path] = number, Leaf(slot.path, slot.value.shape, "")
+        if not isinstance(var, Literal) and var in fills and slot.value.shape:
+            zeros.append(leaves[slot.path][1])
+    alike = {}
+    for top in {leaf.path[0] for leaf in zeros if leaves[leaf.path][0] not in placed}:
+        others = [leaf for _, leaf in leaves.values() if leaf.path[0] != top]
+        for tree in mirror([leaf for leaf in zeros if leaf.path[0] == top], others):
+            for moment in (x for x in tree.moments if leaves[x.path][0] not in placed):
+                for number, owner in map(leaves.__getitem__, tree.owners(moment)):
+                    if number in placed and owner.shape == moment.shape:
+                        alike[leaves[moment.path][0]] = Format(None, placed[number].sharding)
+    return alike

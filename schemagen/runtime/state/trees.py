@@ -72,7 +72,7 @@ def abstract_tree(target: Target, survey: Survey) -> Any:
             form = jax.eval_shape(lambda: jax.numpy.asarray(slot.value))  # As `jit` makes it.
         if placement.on_host(form):  # Given a sharding, Orbax would narrow it in silence.
             return form
-        sharding = target.sharding(slot) or placement.replicated(target.mesh)
+        sharding = target.sharding(number) or placement.replicated(target.mesh)
         return jax.ShapeDtypeStruct(form.shape, form.dtype, sharding=sharding)
 
     return build(survey, abstract)

@@ -1,61 +1,131 @@
-"""Which of a folder's entries are steps."""
+"""What one entry of a run is, by the evidence in it."""
 
+import enum
+import itertools
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
-from etils import epath
-
+from schemagen.core.errors import DamageError
 from schemagen.core.paths import is_index
-from schemagen.runtime.store import storage
-from schemagen.runtime.store.storage import COMMIT_MARKER, MAIN_ITEMS, STEP_METADATA, TREE_METADATA
+from schemagen.runtime.store import names
+from schemagen.runtime.store.backends.base import Folder
+from schemagen.runtime.store.files import Place
 
-_PREFIXED_STEP = re.compile(r"\w+_([0-9]{1,18})")
+# A map whose first key is a string; and the first of the arrays that Equinox writes end to end.
+_MSGPACK = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
+_NPY = b"\x93NUMPY"
 
-
-class Listing(NamedTuple):
-    committed: dict[int, epath.Path]
-    unfinished: dict[int, epath.Path]
-
-
-def is_tree(path: epath.Path) -> bool:
-    return any((path / name).exists() for name in (TREE_METADATA, "manifest.ocdbt", "_sharding"))
+# How far `find_checkpoint` looks into a folder of logs.
+_MAX_DEPTH, _MAX_WIDTH = 3, 24
 
 
-def is_checkpoint(path: epath.Path) -> bool:
-    """Whether it is one step or one bare tree, as opposed to a run."""
-    if is_tree(path) or (path / STEP_METADATA).exists() or (path / COMMIT_MARKER).exists():
+class Status(enum.Enum):
+    COMMITTED = enum.auto()
+    UNFINISHED = enum.auto()  # Being written, or deleted; or whoever did that was killed.
+    UNPROVEN = enum.auto()  # Another writer's, which may be whole, or a link to nowhere.
+    OTHER = enum.auto()  # No step: the user's own, or gone since it was listed.
+
+
+class Found(NamedTuple):
+    number: int
+    place: Place
+    status: Status
+
+    @property
+    def is_committed(self) -> bool:
+        return self.status is Status.COMMITTED
+
+
+def is_tree(folder: Folder | None) -> bool:
+    return not names.TREE_FILES.isdisjoint(folder or ())
+
+
+def is_msgpack(file: Place) -> bool:
+    return _MSGPACK.match(file.read(16) or b"") is not None
+
+
+def items_of(step: Place, entries: Folder) -> dict[str, Folder]:
+    """The Orbax trees in a step, or the step itself under "" if it is a bare tree."""
+
+    def is_item(place: Place, folder: Folder) -> bool:
+        has_aggregate = folder.get(names.AGGREGATE) is False
+        return is_tree(folder) or (has_aggregate and is_msgpack(place / names.AGGREGATE))
+
+    if is_item(step, entries):
+        return {"": entries}
+    inner = {name: (step / name).list() or {} for name in sorted(entries) if entries[name]}
+    return {name: folder for name, folder in inner.items() if is_item(step / name, folder)}
+
+
+def is_checkpoint(place: Place, entries: Folder | None) -> bool:
+    """Whether it is one step, bare tree or file, as opposed to a run."""
+    if entries is None:
+        return is_msgpack(place)
+    if is_tree(entries) or {names.STEP_METADATA, names.COMMIT_MARKER, names.CLAIM} & entries.keys():
         return True
-    return is_index(path.name) and any(
-        is_tree(item) for item in folders(path) if not is_index(item.name)
+    unnumbered = {name: kind for name, kind in entries.items() if names.step_number(name) is None}
+    if not is_index(place.name):
+        is_step = names.step_number(place.name) is not None
+        kept = (names.AGGREGATE, *(names.MAIN_ITEMS if is_step else ()))
+        unnumbered = {name: kind for name, kind in unnumbered.items() if name in kept}
+    return bool(items_of(place, {n: x for n, x in unnumbered.items() if not names.is_withdrawn(n)}))
+
+
+def status_of(step: Place, is_folder: bool, *, renames: bool) -> Status:
+    """`renames` says whether a step appears whole on this storage, or is written in place."""
+    entries = step.list() if is_folder else None
+    if entries is None:
+        if not is_folder and is_msgpack(step):
+            return Status.COMMITTED
+        return Status.UNPROVEN if step.is_link() and not step.walk() else Status.OTHER
+    if names.COMMIT_MARKER in entries:
+        return Status.COMMITTED
+    if names.CLAIM in entries or not entries:
+        return Status.UNFINISHED
+    if names.STEP_METADATA in entries:  # Its time of commit is written after all the arrays.
+        try:
+            stamp = (step / names.STEP_METADATA).read_json().get("commit_timestamp_nsecs")
+        except DamageError:
+            return Status.COMMITTED
+        return Status.UNFINISHED if stamp is None else Status.COMMITTED
+    if not (items := items_of(step, entries)):
+        return Status.UNFINISHED if any(map(entries.get, names.MAIN_ITEMS)) else Status.OTHER
+    # Older Orbax wrote no marker where it could rename, and such a run may have been copied here.
+    return (
+        Status.COMMITTED if renames else max(map(_unmarked, items.values()), key=lambda x: x.value)
     )
 
 
-def step_number(path: epath.Path) -> int | None:
-    if is_index(path.name):
-        return int(path.name)
-    return int(match[1]) if (match := _PREFIXED_STEP.fullmatch(path.name)) else None
+def _unmarked(item: Folder) -> Status:
+    has_parts = any(name.startswith(names.PART) for name in item)
+    if names.COMMIT_MARKER in item or (has_parts and names.INDEX not in item):
+        return Status.UNFINISHED
+    return Status.COMMITTED if names.INDEX in item else Status.UNPROVEN
 
 
-def folders(path: epath.Path) -> list[epath.Path]:
-    return [entry for entry in path.iterdir() if entry.is_dir()] if path.is_dir() else []
+def find_checkpoint(place: Place, is_folder: bool, depth: int = 0) -> tuple[Place, str] | None:
+    """Something at or below `place` that Orbax, Flax or Equinox wrote, and which of them."""
+    if names.STAGING_SUFFIX in place.name or (depth and names.ASIDE.fullmatch(place.name)):
+        return None
+    if not is_folder:
+        head = place.read(16) or b""
+        if head.startswith(_NPY) and not place.name.lower().endswith(".npy"):
+            return place, "Equinox"
+        return (place, "Flax") if _MSGPACK.match(head) else None
+    entries = place.list() or {}
+    if is_tree(entries) or entries.keys() & {names.STEP_METADATA, names.COMMIT_MARKER, ".zarray"}:
+        return place, "Orbax"
+    nearest = sorted(entries, key=lambda name: (names.step_number(name) is None, name))
+    inner = itertools.islice(nearest, _MAX_WIDTH >> depth if depth < _MAX_DEPTH else 0)
+    return next(
+        filter(None, (find_checkpoint(place / x, entries[x], depth + 1) for x in inner)), None
+    )
 
 
-def step_of(path: epath.Path) -> epath.Path:
+def step_of(place: Place) -> Place:
     """For the main item of a step, the step: the manifest and `nnx_aux` lie beside the item."""
-    marks = (path.parent / name for name in (STEP_METADATA, COMMIT_MARKER))
-    in_step = is_index(path.parent.name) or any(mark.exists() for mark in marks)
-    return path.parent if path.name in MAIN_ITEMS and in_step and is_tree(path) else path
-
-
-def list_steps(run: epath.Path, is_committed: Callable[[epath.Path], bool]) -> Listing:
-    with storage.reading(run):
-        listing, entries = Listing({}, {}), folders(run)
-        for folder in (folder for folder in entries if is_index(folder.name)):
-            side = listing.committed if is_committed(folder) else listing.unfinished
-            side[int(folder.name)] = folder
-        # Orbax's `step_prefix`. Beside plain steps, `best_900` is somebody's copy.
-        for f in [] if listing.committed else sorted(entries):
-            if _PREFIXED_STEP.fullmatch(f.name) and is_checkpoint(f) and is_committed(f):
-                listing.committed[step_number(f) or 0] = f
-        return listing
+    if place.name not in names.MAIN_ITEMS or not is_tree(place.list()):
+        return place
+    marks = {names.STEP_METADATA, names.COMMIT_MARKER}
+    in_step = is_index(place.parent.name) or marks & (place.parent.list() or {}).keys()
+    return place.parent if in_step else place

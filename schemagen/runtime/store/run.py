@@ -1,112 +1,223 @@
-"""A run's directory: finds the step that is asked for, or says why there is none."""
+"""A run's folder: finds the step that is asked for, or says why there is none."""
 
-import os
-from collections.abc import Collection
-
-from etils import epath
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from schemagen.core.errors import (
     CheckpointNotFoundError,
     DamageError,
     StepError,
+    StorageError,
     UsageError,
 )
-from schemagen.runtime.store import storage
+from schemagen.core.paths import is_index
+from schemagen.runtime.store import answers, listing, names
+from schemagen.runtime.store.backends.base import Folder
+from schemagen.runtime.store.claims import read_claim
 from schemagen.runtime.store.commits import Commits, Marker, Rename
-from schemagen.runtime.store.listing import Listing, is_checkpoint, list_steps, step_number
-from schemagen.runtime.store.storage import (
-    STAGING_SUFFIX,
-    STEP_METADATA,
-)
+from schemagen.runtime.store.files import Directory, Place, locate
+from schemagen.runtime.store.listing import Found, Status
 
-Directory = str | os.PathLike[str]
+_MAX_LOOKS = 20  # At a run that changes faster than it can be listed.
 
 
-def absolute(directory: Directory) -> epath.Path:
-    """Orbax refuses relative paths. A URL passes through untouched."""
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-        raise UsageError(f"A directory is a path or a gs:// URL, not {directory!r}.")
-    text = os.fspath(directory)
-    return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+class StepDeletedError(CheckpointNotFoundError):
+    pass
 
 
 class Run:
     def __init__(self, directory: Directory, commit_file: bool = False) -> None:
-        self.path = absolute(directory)
-        # Object stores cannot rename, so there a step is written in place and then marked.
-        self.commits: Commits = (
-            Marker() if commit_file or storage.is_remote(self.path) else Rename()
+        self.place = locate(directory)
+        self.commits: Commits = Marker() if commit_file or self.place.is_remote else Rename()
+
+    def entries(self) -> Folder:
+        """Raises unless this is a run, or nothing yet."""
+        entries = self.place.list()
+        if entries is None and self.place.is_link() and not self.place.walk():
+            raise StorageError(f"{self.place} is a link to nowhere. Is its disk mounted?")
+        is_file = entries is None and bool(self.place.walk())
+        if is_file or (entries and listing.is_checkpoint(self.place, entries)):
+            kind = "a file" if is_file else "one checkpoint"
+            raise UsageError(f"{self.place} is {kind}; pass the directory that holds the steps.")
+        return entries or {}
+
+    def scan(self, entries: Folder, lowest: int = 0) -> Iterator[Found]:
+        """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
+        plain = sorted(((int(x), -len(x), x) for x in entries if is_index(x)), reverse=True)
+        oldest: int | None = None
+        for number, _, name in plain:
+            if number < lowest:
+                return
+            if number != oldest:
+                found = self._inspect(number, name, entries)
+                oldest = number if found.is_committed else oldest
+                if found.status is not Status.OTHER:
+                    yield found
+        yield from self._scan_older_names(entries, lowest, oldest)
+
+    def _scan_older_names(
+        self, entries: Folder, lowest: int, oldest: int | None
+    ) -> Iterator[Found]:
+        """Steps with a prefix came before ours. Beside or above them, `best_900` is a copy."""
+        numbered = defaultdict(list)
+        for name in sorted(name for name in entries if not is_index(name)):
+            number = names.step_number(name)
+            if number is not None and lowest <= number and (oldest is None or number < oldest):
+                numbered[number].append(name)
+        is_empty = oldest is None
+        for number in sorted(numbered, reverse=True):
+            inspected = (self._inspect(number, name, entries) for name in numbered[number])
+            found = [x for x in inspected if x.status in (Status.COMMITTED, Status.UNPROVEN)]
+            if len(found) > 1 and is_empty:
+                raise UsageError(
+                    f"{self.place} holds step {number} under two names, {found[0].place.name} and "
+                    f"{found[1].place.name}. Pass the one to restore, or move the other away."
+                )
+            is_empty = is_empty and not found
+            yield from found if len(found) == 1 else ()
+        if is_empty and not lowest:  # One file of Flax's, whatever its name, is a run of one step.
+            files = (self.place / x for x in entries if not (entries[x] or names.is_withdrawn(x)))
+            if len(lone := list(filter(listing.is_msgpack, files))) == 1:
+                yield Found(0, lone[0], Status.COMMITTED)
+
+    def _inspect(self, number: int, name: str, entries: Folder) -> Found:
+        place = self.place / name
+        return Found(number, place, self.commits.status(place, entries[name]))
+
+    def latest(self) -> Found | None:
+        """Looks again if a writer may have committed one step and deleted another meanwhile."""
+        before = None
+        for _ in range(_MAX_LOOKS):
+            seen = list(until_committed(self.scan(entries := self.entries())))
+            latest = next((found for found in seen if found.is_committed), None)
+            top = max((int(name) for name in entries if is_index(name)), default=0)
+            if (latest and latest.number >= top) or (entries, seen) == before:
+                break
+            before = entries, seen
+        require_proven(seen)
+        return latest
+
+    def find(self, step: int | None) -> Place:
+        """The step to restore. The directory may be a step, a bare tree or a file itself."""
+        entries = self.place.list()
+        if listing.is_checkpoint(self.place, entries):
+            return listing.step_of(self._itself(step, entries is not None))
+        if entries is None and self.place.walk():
+            self._refuse_unreadable([(self.place, False)])
+            raise CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it is a file.")
+        if step is None and (latest := self.latest()):
+            return latest.place
+        wanted = {x: kind for x, kind in (entries or {}).items() if names.step_number(x) == step}
+        for found in self.scan(
+            wanted if step and str(step) in wanted else entries or {}, step or 0
+        ):
+            if found.number == step:
+                require_proven([found])
+                if not found.is_committed:
+                    raise DamageError(f"Step {step} in {self.place} was never committed.")
+                return found.place
+        raise self.not_found(step)
+
+    def _itself(self, step: int | None, is_folder: bool) -> Place:
+        if step is not None and step != names.step_number(self.place.name):
+            raise CheckpointNotFoundError(f"{self.place} is one checkpoint, and not step {step}.")
+        # Whoever names a bare tree vouches for it.
+        is_unfinished = self.commits.status(self.place, is_folder) is Status.UNFINISHED
+        if names.STAGING_SUFFIX in self.place.name or is_unfinished:
+            raise DamageError(f"{self.place} was never committed, so it may be half-written.")
+        return self.place
+
+    def not_found(self, step: int | None) -> CheckpointNotFoundError:
+        committed = (found for found in self.scan(self.entries()) if found.is_committed)
+        if steps := [found.number for found in itertools.islice(committed, 10)]:
+            latest = ", ".join(map(str, reversed(steps)))
+            return CheckpointNotFoundError(
+                f"{self.place} has no step {step}; its latest are {latest}."
+            )
+        self.require_empty([])
+        if entries := self.place.list():
+            problem = f"holds no committed step, only {', '.join(sorted(entries)[:5])}"
+        else:
+            problem = "does not exist" if entries is None else "is empty"
+        return CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it {problem}.")
+
+    def require_empty(self, unfinished: Iterable[Found]) -> None:
+        """Of a run without a committed step: raises if it has, or ever had, a checkpoint."""
+        for found in unfinished:
+            claim = read_claim(found.place)
+            written_in_place = isinstance(self.commits, Marker)
+            if claim is not None:
+                was_whole = not claim.is_first
+            else:
+                was_whole = not written_in_place and bool(found.place.walk())
+            if was_whole:
+                raise self._not_empty(f"{found.place.name}, which is not a whole checkpoint")
+        entries = self.entries()
+        for match in filter(None, map(names.ASIDE.fullmatch, sorted(entries))):
+            if match[2] != names.UNFINISHED and names.step_number(match[1]) is not None:
+                raise self._not_empty(f"{match[0]}, which was set aside")
+        cut_short = {found.place.name for found in self.scan(entries)}
+        others = (x for x in sorted(entries) if x not in cut_short and not names.is_withdrawn(x))
+        self._refuse_unreadable((self.place / name, entries[name]) for name in others)
+
+    def _not_empty(self, what: str) -> DamageError:
+        return DamageError(
+            f"{self.place} has no committed step, but it holds {what}. To start from nothing, "
+            "move that away."
         )
 
-    def list_steps(self) -> Listing:
-        return list_steps(self.path, self.commits.is_committed)
-
-    def require_never_committed(self) -> None:
-        """Tells a first save that was cut short from a checkpoint that has lost its marker."""
-        for step in self.list_steps().unfinished.values():
-            try:
-                metadata = storage.read_json(step / STEP_METADATA)
-                suspect = metadata.get("commit_timestamp_nsecs") is not None
-            except DamageError:
-                suspect = self.commits.is_atomic and any(step.iterdir())
-            if suspect:
-                raise DamageError(
-                    f"{step} is not a whole checkpoint, and {self.path} has no other. "
-                    "To start from nothing, move it away."
-                )
-
-    def find(self, step: int | None) -> epath.Path:
-        """The step to restore. The directory may be a step or a bare tree itself."""
-        with storage.reading(self.path):
-            single = self.path.is_dir() and is_checkpoint(self.path)
-        if single:
-            if step is not None and step != step_number(self.path):
-                raise CheckpointNotFoundError(
-                    f"{self.path} is one checkpoint, and not step {step}."
-                )
-            if STAGING_SUFFIX in self.path.name or not self.commits.is_committed(self.path):
-                raise DamageError(f"{self.path} was never committed, so it may be half-written.")
-            return self.path
-        committed, unfinished = self.list_steps()
-        return committed[self.choose(committed, unfinished, step)]
-
-    def choose(
-        self, committed: Collection[int], unfinished: Collection[int], step: int | None
-    ) -> int:
-        """`step`, or else the latest; raises unless it is committed."""
-        chosen = max(committed, default=None) if step is None else step
-        if chosen is not None and chosen in committed:
-            return chosen
-        if chosen in unfinished:
-            raise DamageError(f"Step {chosen} in {self.path} was never committed.")
-        raise self._not_found(sorted(committed), step)
-
-    def _not_found(self, steps: list[int], step: int | None) -> CheckpointNotFoundError:
-        if steps:
-            latest = ", ".join(map(str, steps[-10:]))
-            return CheckpointNotFoundError(
-                f"{self.path} has no step {step}; its latest are {latest}."
+    def _refuse_unreadable(self, candidates: Iterable[tuple[Place, bool]]) -> None:
+        for place, writer in filter(None, itertools.starmap(listing.find_checkpoint, candidates)):
+            mend = "Pass it, or the folder of its steps, as the directory to restore"
+            if writer == "Equinox":
+                mend = "It holds no names, so load it with Equinox and save that state"
+            raise UsageError(
+                f"{place} looks like a checkpoint that {writer} wrote, and is no step of a run. "
+                f"{mend}. To start from nothing, move it away."
             )
-        if not self.path.is_dir():
-            problem = "is a file" if self.path.exists() else "does not exist"
-        elif names := sorted(entry.name for entry in self.path.iterdir()):
-            problem = f"holds no committed step, only {', '.join(names[:5])}"
-        else:
-            problem = "is empty"
-        return CheckpointNotFoundError(f"There is no checkpoint at {self.path}: it {problem}.")
 
-    def require_run(self) -> None:
-        with storage.reading(self.path):
-            if self.path.exists() and (not self.path.is_dir() or is_checkpoint(self.path)):
-                kind = "one checkpoint" if self.path.is_dir() else "a file"
-                raise UsageError(f"{self.path} is {kind}; pass the directory that holds the steps.")
-
-    def require_new(self, step: int) -> None:
-        latest = max(committed := self.list_steps().committed, default=-1)
-        if step in committed:
-            raise StepError(f"Step {step} exists already in {self.path}, and is never overwritten.")
-        if step < latest:
+    def require_new(self, step: int, entries: Folder) -> Found | None:
+        """Returns the latest step, which lies below `step`."""
+        latest = next((found for found in self.scan(entries) if found.is_committed), None)
+        if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
+            return latest
+        if latest.number == step or self.commits.status(self.place / str(step)) is Status.COMMITTED:
             raise StepError(
-                f"Step {step} lies below the latest step in {self.path}, {latest}. To go back, "
-                "move the later steps away or save to a new directory."
+                f"Step {step} exists already in {self.place}, and is never overwritten."
             )
+        raise StepError(
+            f"Step {step} lies below the latest step in {self.place}, {latest.number}. To go back, "
+            "move the later steps away or save to a new directory."
+        )
+
+
+def require_undeleted(step: Place, *, patient: bool) -> None:
+    """After a failed read. A missing file is damage only while its step is still committed."""
+    with contextlib.nullcontext() if patient else answers.at_once():
+        entries = step.list()
+        is_gone = (
+            not step.walk()
+            if entries is None
+            else names.CLAIM in entries and names.COMMIT_MARKER not in entries
+        )
+        if is_gone:
+            raise StepDeletedError(f"{step} was deleted while it was being read.") from None
+
+
+def until_committed(steps: Iterator[Found]) -> Iterator[Found]:
+    for found in steps:
+        yield found
+        if found.is_committed:
+            return
+
+
+def require_proven(steps: Iterable[Found]) -> None:
+    for place in (found.place for found in steps if found.status is Status.UNPROVEN):
+        if place.is_link():
+            raise StorageError(f"{place} is a link to nowhere. Mount its disk, or remove the link.")
+        raise DamageError(
+            f"{place} has no {names.COMMIT_MARKER}, so it may be half-written. If it is whole, "
+            "create that file in it. Otherwise move it away."
+        )

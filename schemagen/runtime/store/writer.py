@@ -7,25 +7,29 @@ import base64
 import functools
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
-from etils import epath
 from jax.sharding import NamedSharding, Sharding
 
 from schemagen.core.documents import MANIFEST_FORMAT, Json
 from schemagen.core.dtypes import Shape
+from schemagen.core.errors import DamageError, StateError, StorageError
+from schemagen.core.paths import Path, spell
 from schemagen.runtime.arrays.keypaths import to_path
 from schemagen.runtime.arrays.regions import Array, Region, to_index
-from schemagen.runtime.store import storage
+from schemagen.runtime.store import names
+from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.readers import zarr
 
 HANDLER = ocp.PyTreeCheckpointHandler.typestr()
 
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
+_MAX_CHUNK_BYTES = 2**31
 _FILE_BYTES = 64 * 2**20  # Files are written and synced side by side.
 _EMPTY: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
 
@@ -41,6 +45,21 @@ class Form(NamedTuple):
     @property
     def shard(self) -> Shape:
         return self.sharding.shard_shape(self.shape) if self.sharding else self.shape
+
+
+class Piece(NamedTuple):
+    name: str
+    form: Form
+    region: Region
+    data: Array
+
+
+def require_writable(form: Form, path: Path) -> None:
+    if math.prod(_zarr(form, False)[0]["chunks"]) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
+        raise StateError(
+            f"{spell(path)} has shards of shape {form.shard}, which cannot be cut into equal "
+            "chunks of up to 2 GiB. Pad its sharded axes to sizes with small factors."
+        )
 
 
 def _chunks(form: Form) -> Shape:
@@ -71,50 +90,64 @@ def _zarr(form: Form, compress: bool) -> tuple[Json, ts.Spec]:
     return metadata, ts.Spec(spec)
 
 
-def _open(root: epath.Path, context: ts.Context) -> ts.KvStore:
-    spec = storage.keyed_store(root) | {"target_data_file_size": _FILE_BYTES}
+def _open(root: Place, context: ts.Context) -> ts.KvStore:
+    spec = root.database() | {"target_data_file_size": _FILE_BYTES}
     return ts.KvStore.open(spec, context=context).result()
 
 
-def write_part(
-    part: epath.Path, pieces: Iterable[tuple[str, Form, Region, Array]], compress: bool
-) -> ts.Future[None]:
-    """Starts to write, in one transaction. The pieces must not change until that has ended."""
-    context, transaction = ts.Context(), ts.Transaction()
-    store, copies = _open(part, context), []
-    for name, form, region, piece in pieces:
-        spec, place = _zarr(form, compress)[1], store / f"{name}/"
-        array = ts.open(spec, kvstore=place, open=True, assume_metadata=True, context=context)
-        target = array.result().with_transaction(transaction)
-        target = target if piece.shape == form.shape else target[to_index(region)]
-        copies.append(target.write(piece, can_reference_source_data_indefinitely=True).copy)
-    for copy in copies:
-        copy.result()
-    return transaction.commit_async()
+def write_part(part: Place, pieces: Sequence[Piece], compress: bool) -> Callable[[], None]:
+    """Starts to write. The pieces must not change until the result has been called."""
+
+    def start() -> ts.Future[None]:
+        context, transaction = ts.Context(), ts.Transaction()
+        store, copies = _open(part, context), []
+        for name, form, region, data in pieces:
+            spec, place = _zarr(form, compress)[1], store / f"{name}/"
+            array = ts.open(spec, kvstore=place, open=True, assume_metadata=True, context=context)
+            target = array.result().with_transaction(transaction)
+            target = target if data.shape == form.shape else target[to_index(region)]
+            copies.append(target.write(data, can_reference_source_data_indefinitely=True).copy)
+        for copy in copies:
+            copy.result()
+        return transaction.commit_async()
+
+    started = [part.ask("write to", start)]
+    return lambda: part.ask("write to", lambda: (started.pop() if started else start()).result())
+
+
+def require_readable(item: Place, sample: zarr.Want | None) -> None:
+    """Opens the item as a restore would, before it is committed."""
+    try:
+        zarr.Arrays(item, zarr.Format(True, False, True)).read([sample] if sample else [])
+    except DamageError as error:
+        raise StorageError(f"What was written to {item} cannot be read back. {error}") from error
 
 
 def write_index(
-    item: epath.Path, parts: Sequence[str], tree: Any, forms: Mapping[int, Form], compress: bool
+    item: Place, parts: Sequence[str], tree: Any, forms: Mapping[int, Form], compress: bool
 ) -> None:
     """Merges the parts, and describes `tree`, which holds a key of `forms` for each array."""
     flat = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not _has_children(node))
     arrays = {".".join(to_path(keys)): forms[node] for keys, node in flat if type(node) is int}
-    context, transaction = ts.Context(), ts.Transaction(atomic=True)
-    root = _open(item, context).with_transaction(transaction)
-    for copy in [_open(item / x, context).experimental_copy_range_to(root) for x in parts]:
-        copy.result()
-    for name, form in arrays.items():
-        root.write(f"{name}/.zarray", json.dumps(_zarr(form, compress)[0]))
-    transaction.commit_sync()
 
+    def merge() -> None:
+        context, transaction = ts.Context(), ts.Transaction(atomic=True)
+        root = _open(item, context).with_transaction(transaction)
+        for copy in [_open(item / x, context).experimental_copy_range_to(root) for x in parts]:
+            copy.result()
+        for name, form in arrays.items():
+            root.write(f"{name}/.zarray", json.dumps(_zarr(form, compress)[0]))
+        transaction.commit_sync()
+
+    item.ask("write to", merge)
     on_device = {name: form for name, form in arrays.items() if form.sharding}
     files = {
-        storage.TREE_METADATA: {
+        names.TREE_METADATA: {
             "tree_metadata": {str(to_path(k)): _describe(k, node, forms) for k, node in flat},
             "use_ocdbt": True,
             "use_zarr3": False,
             "store_array_data_equal_to_fill_value": True,
-            "custom_metadata": {storage.OUR_KEY: MANIFEST_FORMAT},
+            "custom_metadata": {names.OUR_KEY: MANIFEST_FORMAT},
         },
         "_sharding": {
             base64.urlsafe_b64encode(name.encode()).decode(): _spell_sharding(form.sharding)
@@ -124,10 +157,7 @@ def write_index(
             "array_metadatas": [_describe_array(*pair) for pair in on_device.items()]
         },
     }
-    (item / "array_metadatas").mkdir(exist_ok=True)
-    for name, document in files.items():
-        (item / name).write_text(json.dumps(document))
-    (item / storage.COMMIT_MARKER).write_text("Checkpoint commit was successful")
+    item.write({name: json.dumps(x).encode() for name, x in files.items()} | names.MARKER)
 
 
 def _has_children(node: Any) -> bool:

@@ -3,18 +3,17 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-from etils import epath
-
 from schemagen.core.errors import DamageError
 from schemagen.core.inventory import Leaf
 from schemagen.runtime.arrays.regions import Region
 from schemagen.runtime.arrays.threads import map_ahead
+from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.readers.base import Checked, Checkpoint, mismatches
 
 
-def verify(path: epath.Path, checkpoint: Checkpoint, progress: Callable[[int], None]) -> list[str]:
+def verify(place: Place, checkpoint: Checkpoint, progress: Callable[[int], None]) -> list[str]:
     """Returns what is damaged, and reports each chunk's bytes to `progress`."""
-    checked = Checked(reader := checkpoint.open(path))
+    checked = Checked(reader := checkpoint.open(place), {})
     leaves = [
         leaf
         for leaf in checkpoint.manifest.inventory.leaves

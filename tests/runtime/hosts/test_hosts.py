@@ -123,3 +123,19 @@ def test_sigterm_on_one_host_saves_the_same_step_on_both(shared):
     assert first == second
     # Host 0 may have passed step 35 by the time that it hears.
     assert first in ([35, ["35"]], [42, ["42"]])
+
+
+def test_closing_gives_jax_its_handler_back(shared):
+    assert [results["after close"] for results in shared[1]] == ["alive", "alive"]
+
+
+def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
+    results = run_hosts("four_hosts", tmp_path, hosts=4)
+    (step,) = (int(path.name) for path in (tmp_path / "run").iterdir())
+    assert step in (4, 5)
+    assert results == [{"local": [101, True], "persistent": [step, True]}] * 4
+    assert sorted(x.parent.name for x in tmp_path.glob("local*/101")) == ["local2", "local3"]
+    parts = (tmp_path / "run" / str(step)).glob("*/ocdbt.process_*")
+    sizes = [sum(x.stat().st_size for x in part.rglob("d/*")) for part in parts]
+    assert len(sizes) == 4 and min(sizes) > 1 << 16 and sum(sizes) < 9 << 16
+    assert run("verify", tmp_path / "run").code == 0

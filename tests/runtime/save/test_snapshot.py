@@ -7,8 +7,9 @@ import pytest
 from flax import nnx
 
 from schemagen.runtime.arrays import regions
-from schemagen.runtime.save import snapshot
-from tests.support.states import Bag, assert_same
+from schemagen.runtime.save import snapshot, write
+from tests.support.project import generate
+from tests.support.states import Bag, assert_same, assert_same_arrays, tree_leaves
 
 
 @pytest.mark.parametrize("as_on_an_accelerator", [False, True])
@@ -46,3 +47,34 @@ def test_the_save_function_lets_go_of_the_memory_that_it_shared(module, tmp_path
     assert model.donated.get_value().is_deleted()
     weights[:] = 0
     assert_same(module.restore(tmp_path, jax.tree.map(np.zeros_like, expected)).state, expected)
+
+
+@pytest.mark.parametrize("as_on_an_accelerator", [False, True])
+def test_a_save_in_flight_holds_no_more_than_its_host_memory(
+    tmp_path, monkeypatch, as_on_an_accelerator
+):
+    def make(seed):
+        return [jnp.full(1 << 18, seed + n, jnp.float32) for n in range(16)]
+
+    if as_on_an_accelerator:
+        monkeypatch.setattr(snapshot, "is_on_accelerator", lambda x: isinstance(x, jax.Array))
+    job, state, kept, fetch = generate("all: Aux = Aux()"), make(1), [], write.fetch
+    monkeypatch.setattr(
+        write, "fetch", lambda x, keep: kept.append(sum(s.nbytes for s in x)) or fetch(x, keep=keep)
+    )
+    with job.open_manager(tmp_path, make(9), host_memory=4 << 20) as manager:
+        manager.save(state, step=1)
+        for array in state:
+            array.delete()
+        assert_same_arrays(*map(tree_leaves, (manager.restore().state, make(1))))
+    assert (max(kept), sum(kept)) == (4 << 20, 16 << 20)
+
+
+@pytest.mark.slow
+def test_a_long_prime_axis_is_saved_in_a_few_chunks(tmp_path):
+    job, size = generate("all: Aux = Aux()"), 536_870_923
+    vector = np.zeros(size, np.float32)
+    vector[:: size // 7] = 3
+    job.save(tmp_path, [vector], step=1, compress=True)
+    (restored,) = job.restore(tmp_path, [jax.ShapeDtypeStruct((size,), jnp.float32)]).state
+    assert np.array_equal(restored, vector)

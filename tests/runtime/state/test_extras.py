@@ -6,6 +6,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import schemagen
+from schemagen.core.documents import Extra
+from schemagen.runtime.state.extras import Resumption
 from tests.support.states import files, make_state, other_seed, trained
 
 
@@ -95,3 +97,12 @@ def test_grains_own_handler_reads_ours_and_we_read_its(module, tmp_path):
     assert next(
         module.restore(tmp_path, other_seed, extras={"data": dataset()}).extras["data"]
     ) == next(data)
+
+
+def test_an_elastic_iterator_with_a_state_for_each_host_needs_as_many_hosts():
+    files = grain.MapDataset.range(4).map(lambda n: grain.MapDataset.range(9).to_iter_dataset())
+    dataset = grain.experimental.InterleaveIterDataset(files, cycle_length=2)
+    data = grain.experimental.ElasticIterator(dataset, 2, grain.sharding.NoSharding())
+    stored = {"data": Extra("iterator", [data.get_state()] * 2, True)}
+    with pytest.raises(schemagen.MismatchError, match="saved by 2 hosts"):
+        Resumption(stored, {"data": data}, None)

@@ -47,8 +47,8 @@ class Graph(Kind):
             objects = nnx.merge(self._graphdef, state, copy=False)
             pairs = [(node, item) for node, item in pairs if node.keys not in split]
         for node, item in pairs:
-            if isinstance(item, nnx.Variable):
-                node.item.set_raw_value(item.get_raw_value())
+            if isinstance(node.item, nnx.Variable):  # A hijax one is a leaf, so `item` is bare.
+                node.item.set_raw_value(item.get_raw_value() if is_nnx(item) else item)
             elif item is not node.item:
                 assign(objects, node.keys, item)
         return objects

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import jax
-from etils import epath
 
 from schemagen.core.documents import Manifest
 from schemagen.core.dtypes import Shape
@@ -12,6 +11,7 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, spell
 from schemagen.runtime.arrays import checksums
 from schemagen.runtime.arrays.regions import Array, Region
+from schemagen.runtime.store.files import Place
 
 Want = tuple[Leaf, Region]
 Tally = Mapping[Path, checksums.Sums]
@@ -37,15 +37,14 @@ class Checkpoint(Protocol):
     @property
     def manifest(self) -> Manifest: ...
 
-    def open(self, path: epath.Path) -> Reader: ...
+    def open(self, place: Place) -> Reader: ...
 
 
 class Checked:
     """Sums the checksum of whatever is read through it."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
-        self.tally: dict[Path, checksums.Sums] = {}
+    def __init__(self, reader: Reader, tally: dict[Path, checksums.Sums]) -> None:
+        self.reader, self.tally = reader, tally
 
     def read(self, wants: Sequence[Want]) -> list[Array]:
         pieces = self.reader.read(wants)

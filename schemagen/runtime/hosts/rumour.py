@@ -1,0 +1,46 @@
+"""News that any host may raise, and that costs nothing until one does."""
+
+import contextlib
+import threading
+
+from schemagen.core.errors import StorageError
+from schemagen.runtime.hosts.alarm import Alarm
+from schemagen.runtime.hosts.channel import Channel
+
+
+class Rumour:
+    """Once any host has raised it, `is_due` turns true at the same call on all of them."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._service, self._key = channel.service, f"{channel.name}/news"
+        self.is_raised_here = False
+        self._alarm = Alarm(channel)
+        self._listener = None
+        if self._service.hosts > 1:
+            self._listener = threading.Thread(
+                target=self._listen, name="schemagen-news", daemon=True
+            )
+            self._listener.start()
+
+    def spread(self) -> None:
+        self.is_raised_here = True
+        if self._listener is not None:
+            self._service.publish(self._key, True)
+
+    def is_due(self) -> bool:
+        if self._listener is None:
+            return self.is_raised_here
+        if self.is_raised_here:  # Do not run ahead of our own news.
+            self._listener.join()
+        return self._alarm.tick()
+
+    def close(self) -> None:
+        """Ends it for all hosts: one that has closed makes no more calls to act at."""
+        if self._listener is not None:
+            self._service.publish(self._key, False)
+            self._listener.join()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(StorageError):  # The coordinator is gone, and JAX ends the job.
+            if self._service.wait(self._key, forever=True):
+                self._alarm.set()

@@ -1,0 +1,41 @@
+"""What every kind of storage offers. None means "there is none", and never "I could not tell"."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+Folder = dict[str, bool]  # For each name in it, whether that is a folder.
+
+
+class File(NamedTuple):
+    size: int
+    time: float  # Of the last change, in seconds since the epoch.
+
+
+class Backend(Protocol):
+    is_remote: bool
+
+    def list(self, path: str) -> Folder | None: ...
+
+    def walk(self, path: str) -> dict[str, File]:
+        """Every file below `path`, by its path from there. A file itself is at ""."""
+
+    def read(self, path: str, limit: int | None) -> bytes | None: ...
+
+    def write(self, path: str, files: Mapping[str, bytes]) -> None:
+        """Writes files below `path`, in any order."""
+
+    def create(self, path: str, data: bytes) -> None:
+        """Writes the file unless it exists. Only reading it back tells who did."""
+
+    def make_folder(self, path: str) -> None: ...
+
+    def move(self, path: str, new: str, last: str | None = None) -> None:
+        """Moves a file or a folder without copying. If that takes steps, its file `last` ends."""
+
+    def remove(self, path: str, spare: str | None = None) -> None:
+        """Removes a file or a folder but for its file `spare`; of a link, only the link."""
+
+    def is_link(self, path: str) -> bool: ...
+
+    def key_store(self, path: str) -> dict[str, object]:
+        """TensorStore's spec of a folder."""

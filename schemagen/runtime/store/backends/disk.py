@@ -1,0 +1,90 @@
+"""A local or network disk. `os.path` is not used, since it answers False to an I/O error."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Mapping
+
+from schemagen.runtime.store.backends.base import Backend, File, Folder
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class Disk(Backend):
+    is_remote = False
+
+    def list(self, path: str) -> Folder | None:
+        with contextlib.suppress(*_ABSENT), os.scandir(path) as entries:
+            return {entry.name: entry.is_dir() for entry in entries}
+        return None
+
+    def walk(self, path: str) -> dict[str, File]:
+        files, pending = {}, [""]
+        while pending:
+            name = pending.pop()
+            with contextlib.suppress(*_ABSENT):
+                status = (os.lstat if name else os.stat)(f"{path}/{name}" if name else path)
+                if stat.S_ISDIR(status.st_mode):
+                    pending += [os.path.join(name, x) for x in os.listdir(f"{path}/{name}")]
+                else:
+                    files[name] = File(status.st_size, status.st_mtime)
+        return files
+
+    def read(self, path: str, limit: int | None) -> bytes | None:
+        with (
+            contextlib.suppress(*_ABSENT, IsADirectoryError),
+            open(path, "rb", opener=_open) as file,
+        ):
+            size = os.fstat(file.fileno()).st_size or 1 << 12
+            return file.read(size if limit is None else min(size, limit)) or b""
+        return None
+
+    def write(self, path: str, files: Mapping[str, bytes]) -> None:
+        for name, data in files.items():
+            self.make_folder(os.path.dirname(f"{path}/{name}"))
+            _write(f"{path}/{name}", "wb", data)
+
+    def create(self, path: str, data: bytes) -> None:
+        self.make_folder(os.path.dirname(path))
+        with contextlib.suppress(FileExistsError):
+            _write(path, "xb", data)
+
+    def make_folder(self, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    def move(self, path: str, new: str, last: str | None = None) -> None:
+        os.rename(path, new)
+
+    def remove(self, path: str, spare: str | None = None) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                os.unlink(path)
+                return
+            for name in set(os.listdir(path)) - {spare}:
+                self.remove(f"{path}/{name}")
+            if spare is None:
+                os.rmdir(path)
+
+    def is_link(self, path: str) -> bool:
+        with contextlib.suppress(*_ABSENT):
+            return stat.S_ISLNK(os.lstat(path).st_mode)
+        return False
+
+    def key_store(self, path: str) -> dict[str, object]:
+        return {"driver": "file", "path": f"{path}/"}
+
+
+def _open(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # Else a named pipe would block for good.
+
+
+def _write(path: str, mode: str, data: bytes) -> None:
+    with open(path, mode, buffering=0) as file:
+        try:
+            view = memoryview(data)
+            while view:
+                view = view[file.write(view) :]
+            os.fsync(file.fileno())
+        except OSError:
+            os.unlink(path)  # So that a retry does not take half a file for another writer's.
+            raise

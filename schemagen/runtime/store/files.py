@@ -1,0 +1,143 @@
+"""Places on a disk or in a bucket. Every question to storage goes through one."""
+
+import os
+import posixpath
+import re
+import urllib.parse
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from schemagen.core.documents import MAX_BYTES, Json, parse_json
+from schemagen.core.errors import DamageError, StorageError, UsageError, summarize
+from schemagen.runtime.store import answers
+from schemagen.runtime.store.backends.base import Backend, File, Folder
+from schemagen.runtime.store.backends.bucket import Bucket
+from schemagen.runtime.store.backends.disk import Disk
+
+T = TypeVar("T")
+Directory = str | os.PathLike[str]
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")  # `pathlib` leaves a URL one slash.
+_DISK, _BUCKET = Disk(), Bucket()
+
+
+def locate(directory: Directory) -> "Place":
+    if not isinstance(directory, str | os.PathLike) or not (text := os.fspath(directory)):
+        raise UsageError(f"A directory is a path or a gs:// URL, not {directory!r}.")
+    scheme = match[1].lower() if (match := _URL.match(text)) else None
+    if scheme == "file" and (url := urllib.parse.urlsplit(text, allow_fragments=False)):
+        if url.netloc not in ("", "localhost") or url.query:
+            raise UsageError(f"{text} is no local file URL; write file:///absolute/path.")
+        text, scheme = urllib.parse.unquote(url.path), None
+    if scheme is None:
+        text = os.path.abspath(os.path.expanduser(text))
+    elif scheme != "gs":
+        raise UsageError(
+            f"{text} has the scheme {scheme}://, which Orbax cannot open. Use a gs:// URL, or "
+            "mount the storage and pass its path."
+        )
+    elif not re.match(r"gs://[^/]", text, re.IGNORECASE):
+        raise UsageError(f"{text} names no bucket. Pass gs://BUCKET/PATH, as a str and not a Path.")
+    else:
+        text = f"gs://{posixpath.normpath(text[5:])}"
+    if "\\" in text or not text.isprintable():
+        raise UsageError(
+            f"{text!r} has a backslash or a control character in it, which TensorStore misreads. "
+            "Choose another directory."
+        )
+    return Place(text)
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """A file or a folder, which need not exist. See `Backend` for what the questions mean."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(f"{self.url.rstrip('/')}/{name}") if name else self
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.url)
+
+    @property
+    def parent(self) -> "Place":
+        is_bucket = self.is_remote and self.url.count("/") == 2
+        return self if is_bucket else Place(posixpath.dirname(self.url))
+
+    @property
+    def is_remote(self) -> bool:
+        return self._backend.is_remote
+
+    @property
+    def _backend(self) -> Backend:
+        return _BUCKET if self.url.startswith("gs://") else _DISK
+
+    def ask(self, verb: str, question: Callable[[], T]) -> T:
+        return answers.ask(f"{verb} {self}", question, remote=self.is_remote)
+
+    def list(self) -> Folder | None:
+        return self.ask("list", lambda: self._backend.list(self.url))
+
+    def walk(self) -> dict[str, File]:
+        return self.ask("list", lambda: self._backend.walk(self.url))
+
+    def is_link(self) -> bool:
+        return self.ask("inspect", lambda: self._backend.is_link(self.url))
+
+    def read(self, limit: int | None = None) -> bytes | None:
+        return self.ask("read", lambda: self._backend.read(self.url, limit))
+
+    def require(self, limit: int | None = None) -> bytes:
+        """A file that should be there. Only a listing that lacks it shows that it is lost."""
+        if (data := self.read(limit)) is not None:
+            return data
+        if (self.parent.list() or {}).get(self.name) is not False:
+            raise DamageError(f"{self} is missing.")
+        if (data := self.read(limit)) is None:
+            raise StorageError(f"Cannot read {self}, although its folder lists it.")
+        return data
+
+    def read_json(self) -> Json:
+        try:
+            document = parse_json(self.require(MAX_BYTES + 1))
+        except ValueError as error:
+            raise DamageError(f"{self} is damaged. {summarize(error)}") from error
+        if not isinstance(document, dict):
+            raise DamageError(f"{self} is damaged: it is no JSON object.")
+        return document
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        self.ask("write to", lambda: self._backend.write(self.url, files))
+
+    def create(self, data: bytes) -> bool:
+        """Whether the file holds `data`, which must be unique, and no earlier writer's."""
+        self.ask("create", lambda: self._backend.create(self.url, data))
+        return self.read(len(data) + 1) == data
+
+    def make_folder(self) -> None:
+        self.ask("create", lambda: self._backend.make_folder(self.url))
+
+    def move(self, new: "Place", last: str | None = None) -> None:
+        self.ask("move", lambda: self._backend.move(self.url, new.url, last))
+
+    def remove(self, spare: str | None = None) -> None:
+        self.ask("remove", lambda: self._backend.remove(self.url, spare))
+
+    def key_store(self) -> Json:
+        return self._backend.key_store(self.url)
+
+    def database(self) -> Json:
+        """TensorStore's spec of an OCDBT database here, configured as Orbax configures it."""
+        config = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
+        return {
+            "driver": "ocdbt",
+            "base": self.key_store(),
+            "config": config,
+            "assume_config": True,
+        }

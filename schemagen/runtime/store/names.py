@@ -1,0 +1,39 @@
+"""The names of the files and folders in a run: Orbax's, and ours beside them."""
+
+import re
+
+STEP_METADATA = "_CHECKPOINT_METADATA"
+TREE_METADATA = "_METADATA"
+COMMIT_MARKER = "commit_success.txt"
+MARKER = {COMMIT_MARKER: b"Checkpoint commit was successful"}
+INDEX = "manifest.ocdbt"
+PART = "ocdbt.process_"
+AGGREGATE = "checkpoint"  # The msgpack file in which older Orbax kept small leaves.
+TREE_FILES = frozenset({TREE_METADATA, INDEX, "_sharding"})
+CLAIM = "_SCHEMAGEN_CLAIM"
+
+# What schemagen, MaxText and Orbax's managers call the item that holds the state.
+MAIN_ITEMS = ("state", "items", "default")
+
+# Our key in the `custom_metadata` of a step, where it holds the manifest, and of each tree,
+# where it tells a lost manifest from a checkpoint that never had one.
+OUR_KEY = "schemagen"
+
+STAGING_SUFFIX = ".orbax-checkpoint-tmp"
+STAGING = re.compile(rf"([0-9]{{1,18}}){re.escape(STAGING_SUFFIX)}(-[0-9a-f]+)?")
+
+# Why a step was set aside. A first save that was cut short is "unfinished", and was never state.
+DAMAGED, ROLLED_BACK, UNFINISHED = "damaged", "rolled-back", "unfinished"
+ASIDE = re.compile(rf"(.+)\.({DAMAGED}|{ROLLED_BACK}|{UNFINISHED})[0-9]*")
+
+_NUMBERED = re.compile(r"(?:.*[^0-9.])?([0-9]{1,18})")
+
+
+def step_number(name: str) -> int | None:
+    """Of `3`, and of another writer's `000003`, `checkpoint_3` or `step-3`."""
+    match = _NUMBERED.fullmatch(name)
+    return int(match[1]) if match and not is_withdrawn(name) else None
+
+
+def is_withdrawn(name: str) -> bool:
+    return STAGING_SUFFIX in name or ASIDE.fullmatch(name) is not None

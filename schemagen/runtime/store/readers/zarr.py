@@ -1,0 +1,155 @@
+"""The Zarr arrays of one Orbax item, opened and read in batches."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import tensorstore as ts
+
+from schemagen.core.errors import DamageError, summarize
+from schemagen.runtime.arrays import regions
+from schemagen.runtime.arrays.regions import Array, Region
+from schemagen.runtime.store import answers, names
+from schemagen.runtime.store.files import Place
+
+T = TypeVar("T")
+Want = tuple[
+    str, tuple[int, ...], Region
+]  # The name and the shape of an array, and a region of it.
+
+_SMALL_BYTES = 1 << 16
+_INDEX_CACHE = {"cache_pool#index": {"total_bytes_limit": 10**8}}
+
+
+class Format(NamedTuple):
+    ocdbt: bool
+    zarr3: bool
+    stores_zeros: bool  # Older writers left out chunks that held only the fill value.
+
+
+class _Session:
+    """What TensorStore has cached, which an error makes suspect."""
+
+    def __init__(self, place: Place, form: Format) -> None:
+        spec = place.key_store()
+        if form.ocdbt:
+            spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#index"}
+        self.context = ts.Context(_INDEX_CACHE)
+        self.store = ts.KvStore.open(spec, context=self.context).result()
+
+
+class Arrays:
+    """Safe to use from many threads. `label` gives the name by which an error calls an array."""
+
+    def __init__(self, place: Place, form: Format, label: Callable[[str], str] = str) -> None:
+        self._place, self._form, self._label = place, form, label
+        self._session: _Session | None = None
+
+    def open(self, arrays: Sequence[str]) -> list[ts.TensorStore]:
+        return self._ask(lambda session: self._open(session, arrays))
+
+    def read(self, wants: Sequence[Want]) -> list[Array]:
+        def read(session: _Session) -> list[Array]:
+            arrays = list(dict.fromkeys(name for name, _, _ in wants))
+            opened = dict(zip(arrays, self._open(session, arrays), strict=True))
+            with ts.Batch() as batch:
+                started = [self._start(opened[want[0]], *want, batch) for want in wants]
+            pairs = zip(wants, started, strict=True)
+            return [_result(name, future, buffer) for (name, _, _), (future, buffer) in pairs]
+
+        return self._ask(read)
+
+    def _open(self, session: _Session, arrays: Sequence[str]) -> list[ts.TensorStore]:
+        key = "zarr.json" if self._form.zarr3 else ".zarray"
+        with ts.Batch() as batch:
+            reads = [session.store.read(f"{name}/{key}", batch=batch) for name in arrays]
+        opened = []
+        for name, read in zip(arrays, reads, strict=True):
+            try:
+                if (result := read.result()).state != "value":
+                    raise ValueError(f'NOT_FOUND: "{self._place / name / key}" is missing')
+                spec, store = _spec(result.value, self._form), session.store / f"{name}/"
+                options: Any = {"open": True, "assume_metadata": True, "context": session.context}
+                opened.append(ts.open(spec, kvstore=store, **options).result())
+            except ValueError as error:
+                error.add_note(name)
+                raise
+        return opened
+
+    def _start(
+        self,
+        array: ts.TensorStore,
+        name: str,
+        shape: tuple[int, ...],
+        region: Region,
+        batch: ts.Batch,
+    ) -> tuple[Any, Array | None]:
+        if array.shape[: len(shape)] != shape:
+            raise DamageError(
+                f"{self._label(name)} is damaged: its shape is {array.shape}, not {shape}."
+            )
+        part = array if region == regions.whole(shape) else array[regions.to_index(region)]
+        dtype = array.dtype.numpy_dtype
+        if part.size * dtype.itemsize < _SMALL_BYTES:
+            return part.read(batch=batch), None
+        buffer = regions.empty(part.shape, dtype)
+        return ts.array(buffer, copy=False).write(part.translate_to[0]), buffer
+
+    def _ask(self, question: Callable[[_Session], T]) -> T:
+        """Damage must show twice, and agree with a listing."""
+
+        def attempt() -> T:
+            try:
+                session = self._session = self._session or _Session(self._place, self._form)
+                return question(session)
+            except ValueError:
+                self._session = None
+                raise
+
+        def twice() -> T:
+            try:
+                return attempt()
+            except ValueError as error:
+                if not answers.blames_the_bytes(error):
+                    raise
+            try:
+                return attempt()
+            except ValueError as error:
+                if not answers.blames_the_bytes(error) or self._is_contradicted(error):
+                    raise
+                what = (
+                    self._label(error.__notes__[0]) if hasattr(error, "__notes__") else self._place
+                )
+                raise DamageError(f"{what} is damaged. {summarize(error)}") from error
+
+        return self._place.ask("read", twice)
+
+    def _is_contradicted(self, error: ValueError) -> bool:
+        """Whether storage lists a file that it could not find."""
+        if not (text := str(error)).startswith("NOT_FOUND"):
+            return False
+        files = self._place.walk()
+        if self._form.ocdbt and names.INDEX in files:
+            (self._place / names.INDEX).require(1)
+        mentioned = re.findall(rf'{re.escape(self._place.name)}/([^\s"]+)', text)
+        return any(name in files for name in mentioned)
+
+
+@functools.lru_cache(4096)
+def _spec(metadata: bytes, form: Format) -> ts.Spec:
+    try:
+        spec = {"driver": "zarr3" if form.zarr3 else "zarr", "metadata": json.loads(metadata)}
+        return ts.Spec(spec | {"fill_missing_data_reads": not form.stores_zeros})
+    except ValueError as error:
+        raise ValueError(f"DATA_LOSS: its metadata is invalid: {error}") from None
+
+
+def _result(name: str, future: Any, buffer: Array | None) -> Array:
+    try:
+        piece: Array = future.result()
+    except ValueError as error:
+        error.add_note(name)
+        raise
+    return piece if buffer is None else buffer

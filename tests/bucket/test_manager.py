@@ -1,0 +1,209 @@
+"""The manager on gs://, with faults."""
+
+import signal
+import subprocess
+import sys
+
+import grain
+import pytest
+
+import schemagen
+from schemagen.runtime.store.files import locate
+from tests.support import bucket, plain_orbax, processes
+from tests.support.bucket import control, objects
+from tests.support.damage import numbered, save_steps
+from tests.support.project import REPOSITORY, load_module, run
+from tests.support.states import assert_same, assert_same_arrays, other_seed, trained, tree_leaves
+
+RUN = "gs://bkt/run"
+
+
+def names():
+    return sorted({name.split("/")[1] for name in objects("run/")})
+
+
+def manager_of(module, directory=RUN, **options):
+    return module.open_manager(directory, lambda: numbered(0), **options)
+
+
+def resume(module, directory=RUN):
+    with manager_of(module, directory) as manager:
+        return manager.restore_or_init()
+
+
+def test_a_run_resumes_keeps_and_opens_with_orbax(any_layout):
+    def make_data():
+        return iter(grain.MapDataset.range(9).to_iter_dataset())
+
+    data = make_data()
+    with any_layout.open_manager(RUN, other_seed, keep=2, every=100) as manager:
+        assert manager.restore_or_init().path is None
+        for step in (1, 2, 3):
+            next(data)
+            signal.raise_signal(signal.SIGTERM) if step == 3 else None
+            assert manager.save(trained(step), force=step < 3, extras={"data": data})
+        assert manager.preempted and manager.latest_step() == 3
+    restored = any_layout.restore(RUN, other_seed, extras={"data": make_data()})
+    assert (str(restored.path), next(restored.extras["data"]), names()) == (
+        f"{RUN}/3",
+        3,
+        ["2", "3"],
+    )
+    assert_same(restored.state, trained(3))
+    assert run("verify", RUN).code == run("show", RUN).code == 0
+    item = "state" if "run/3/state/_METADATA" in objects() else "items"
+    assert tree_leaves(plain_orbax.read_tree(f"{RUN}/3/{item}"))["step"] == 3
+
+
+def test_a_step_that_another_process_wrote_is_seen_and_kept(module):
+    with manager_of(module) as manager:
+        manager.restore_or_init()
+        save_steps(module, RUN, 1)
+        before = objects()
+        with pytest.raises(schemagen.StepError, match="exists already"):
+            manager.save(numbered(7), step=1)
+        assert (manager.latest_step(), objects()) == (1, before)
+
+
+@pytest.mark.parametrize("second_resumes", [False, True])
+def test_of_two_writers_one_wins(module, second_resumes):
+    save_steps(module, RUN, 0)
+    with manager_of(module) as first, manager_of(module) as second:
+        control("fault", status="hold", method="POST", path="ocdbt.process_0")
+        first.save(numbered(1), step=1)
+        assert bucket.await_fault()
+        if second_resumes:  # It takes the first writer for dead.
+            with pytest.warns(schemagen.SchemagenWarning, match="never committed"):
+                second.restore_or_init()
+            second.save(numbered(2), step=1)
+            second.wait()
+            control("clear")
+            with pytest.raises(schemagen.StepError, match=r"taken .* over"):
+                first.wait()
+        else:
+            before = objects()
+            with pytest.raises(schemagen.StepError, match="unfinished"):
+                second.save(numbered(2), step=1)
+            assert objects() == before
+            control("clear")
+    assert_same(module.restore(RUN, numbered(0)).state, numbered(2 if second_resumes else 1))
+
+
+@pytest.mark.parametrize("status", [401, 403, 429, 503])
+@pytest.mark.parametrize("path", [r"/o\?", "alt=media", "/d/.*alt=media"])
+def test_a_lasting_fault_is_an_error_and_nothing_moves(module, status, path):
+    save_steps(module, RUN, 1, 2)
+    before = objects()
+    control("fault", status=status, count=10**6, method="GET", path=path)
+    with pytest.raises(schemagen.StorageError):
+        resume(module)
+    control("clear")
+    assert objects() == before
+
+
+@pytest.mark.parametrize("status", [401, 404, 429, 503])
+def test_a_burst_passes_or_is_an_error_and_nothing_moves(module, status):
+    save_steps(module, RUN, 1, 2)
+    before = objects()
+    control("fault", status=status, count=3, method="GET", path="/d/.*alt=media")
+    try:
+        assert_same(resume(module).state, numbered(2))
+    except schemagen.StorageError:
+        assert status == 404
+    assert control("counts")["faulted"] > 0 and objects() == before
+
+
+def test_a_missing_bucket_or_package_is_no_empty_run(module):
+    with pytest.raises(schemagen.StorageError, match="404"):
+        resume(module, "gs://missing/run")
+    script = "import sys; from schemagen.cli import main; sys.modules['google.cloud.storage'] = None; sys.exit(main())"
+    result = subprocess.run(
+        [sys.executable, "-c", script, "verify", RUN], capture_output=True, text=True
+    )
+    assert (result.returncode, "pip install google-cloud-storage" in result.stderr) == (3, True)
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_a_damaged_step_is_set_aside_without_a_copy(module, lost):
+    save_steps(module, RUN, 1, 2)
+    step = locate(f"{RUN}/2")
+    largest, file = max(
+        ((x, f) for x, f in step.walk().items() if "/d/" in x), key=lambda x: x[1].size
+    )
+    (step / largest).remove() if lost else step.write({largest: bytes(file.size)})
+    before = {name.removeprefix("run/2/") for name in objects("run/2/")}
+    with manager_of(module) as manager:
+        with pytest.warns(schemagen.SchemagenWarning, match="set aside as 2.damaged"):
+            assert_same(manager.restore_or_init().state, numbered(1))
+        assert not [line for line in control("requests") if "copyTo" in line or "rewriteTo" in line]
+        manager.save(numbered(2), step=2)
+    assert {name.removeprefix("run/2.damaged/") for name in objects("run/2.damaged/")} == before
+    assert_same(resume(module).state, numbered(2))
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_writer_that_was_killed_before_its_first_marker_blocks_nothing(module, resumes):
+    control("fault", status="hold", method="POST", path="name=run/1/commit_success")
+    with processes.start("save_forever", RUN, False, stdout=subprocess.PIPE) as process:
+        assert bucket.await_fault(lambda: process.poll() is not None)
+        process.kill()
+    control("clear")
+    if resumes:
+        with pytest.warns(schemagen.SchemagenWarning, match="Initialised"):
+            assert resume(module).step == 0
+        assert resume(module).step == 0
+    module.save(RUN, numbered(5), step=1)
+    assert_same(resume(module).state, numbered(5))
+
+
+def test_a_save_that_failed_can_be_made_again(module):
+    with manager_of(module) as manager:
+        manager.save(numbered(1), step=1)
+        control("fault", status=403, count=10**6)
+        with pytest.raises(schemagen.StorageError):
+            manager.wait()
+        control("clear")
+        assert manager.save(numbered(1), step=1)
+    assert_same(resume(module).state, numbered(1))
+
+
+def test_a_save_costs_the_same_requests_in_a_long_run(module):
+    def requests(run, steps):
+        save_steps(module, run, 1)
+        for step in range(2, steps + 1):
+            locate(f"{run}/{step}").write(
+                {
+                    x: locate(f"{run}/1/{x}").read()
+                    for x in ("_CHECKPOINT_METADATA", "commit_success.txt")
+                }
+            )
+        with manager_of(module, run, keep=steps) as manager:
+            control("reset")
+            manager.save(numbered(0), step=steps + 1)
+        return control("counts")["total"]
+
+    assert requests("gs://bkt/long", 100) <= requests("gs://bkt/short", 5) + 1
+
+
+@pytest.mark.parametrize("name", ["flax_msgpack", "orbax_aggregated", "orbax_step_prefix"])
+def test_an_older_run_that_was_copied_to_a_bucket(module, name):
+    older = REPOSITORY / "tests/fixtures/checkpoints/older"
+    source, build = older / name / "run", load_module(older / "models.py").build
+    locate(RUN).write(
+        {str(x.relative_to(source)): x.read_bytes() for x in source.rglob("*") if x.is_file()}
+    )
+    with module.open_manager(RUN, build) as manager:
+        states = manager.restore_or_init().state, module.restore(source, build).state
+    assert_same_arrays(*map(tree_leaves, states))
+
+
+def test_two_hosts():
+    assert processes.run_hosts("lives", RUN, 3) == [2, 2]
+    assert names() == ["3"]
+
+
+def test_a_sample_of_the_fault_sweep():
+    command = [sys.executable, "-m", "tests.support.sweep", "bucket", "30"]
+    result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert all(word in result.stdout for word in ("StorageError", "killed"))

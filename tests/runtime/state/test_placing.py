@@ -1,0 +1,87 @@
+"""A resumed leaf lies where the factory would have put it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.experimental.layout import Format, Layout
+from jax.sharding import Mesh, NamedSharding
+
+from tests.support.project import generate
+from tests.support.states import Bag, assert_same_arrays, tree_leaves
+
+
+def mesh():
+    return Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))
+
+
+def on(*spec, **options):
+    return NamedSharding(mesh(), jax.P(*spec), **options)
+
+
+WAYS = {
+    "device_put": lambda w: jax.device_put(w, on("x")),
+    "pinned": lambda w: jax.device_put(w, on("y", memory_kind="pinned_host")),
+    "memory space": lambda w: jax.device_put(jax.device_put(w, on("x")), jax.memory.Space.Host),
+    "out_shardings": lambda w: jax.jit(jnp.sin, out_shardings=on("x", "y"))(w),
+    "constraint": lambda w: jax.lax.with_sharding_constraint(w, on(None, "y")),
+    "constraint in jit": jax.jit(lambda w: jax.lax.with_sharding_constraint(w, on("y")) * 2),
+    "propagated": lambda w: jax.device_put(w, on("x")).T.astype(jnp.bfloat16),
+    "one device": lambda w: jax.device_put(w, jax.devices()[2]),
+    "format": lambda w: jax.device_put(w, Format(Layout((1, 0)), on("x"))),
+}
+
+
+def assert_placed_alike(actual, expected):
+    for path, array in tree_leaves(expected).items():
+        other = tree_leaves(actual)[path]
+        if array.committed:
+            assert other.sharding.is_equivalent_to(array.sharding, array.ndim), path
+            assert other.sharding.memory_kind == array.sharding.memory_kind, path
+            assert other.format.layout == array.format.layout, path
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_however_the_factory_declares_it(tmp_path, way):
+    def make(seed=9):
+        params = {"w": WAYS[way](jax.random.normal(jax.random.key(seed), (4, 4))), "b": jnp.ones(4)}
+        return {"params": params, "moments": optax.adam(0.1).init(params)}
+
+    job = generate(
+        'params: Params = Params(under="params")\nmoments: OptState = OptState(under="moments")'
+    )
+    job.save(tmp_path, state := make(1), step=1)
+    assert state["params"]["w"].committed
+    for target, options in ((make, {}), (make(), {}), (make, {"only": ["params"]})):
+        restored = job.restore(tmp_path, target, **options).state
+        assert_same_arrays(tree_leaves(restored), tree_leaves(state))
+        assert_placed_alike(restored, state)
+    if way != "one device":
+        assert_placed_alike(job.restore(tmp_path, make, mesh=mesh()).state, state)
+
+
+def test_logical_axis_rules_that_the_factory_sets(module, tmp_path):
+    def make(seed=9):
+        with nnx.logical_axis_rules([("rows", "y")]):
+            return {
+                "model": Bag(w=nnx.Param(jnp.full((4, 4), seed + 0.0), out_sharding=("rows", None)))
+            }
+
+    with jax.set_mesh(mesh()):
+        module.save(tmp_path, state := make(1), step=1)
+    assert_placed_alike(module.restore(tmp_path, make, mesh=mesh()).state, state)
+
+
+def test_hijax_variables(module, tmp_path):
+    def make(seed=9):
+        with nnx.var_defaults(hijax=True):
+            return {"model": Bag(w=nnx.Param(jnp.full(2, seed)))}
+
+    module.save(tmp_path, make(1), step=1)
+    with pytest.warns(match="cannot be traced"):
+        states = [module.restore(tmp_path, target).state for target in (make, make())]
+    for state in states:
+        assert type(state["model"].w) is type(make()["model"].w)
+        assert state["model"].w[...].tolist() == [1, 1]

@@ -1,0 +1,159 @@
+"""Nothing is called empty, damaged or deletable without the evidence."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import schemagen
+from tests.support import plain_orbax
+from tests.support.damage import names, numbered, save_steps
+from tests.support.project import REPOSITORY
+from tests.support.states import assert_same, files
+
+BOTH = pytest.mark.parametrize("commit_file", [False, True])
+
+
+def resume(module, directory, **options):
+    with module.open_manager(directory, lambda: numbered(0), **options) as manager:
+        return manager.restore_or_init()
+
+
+def go_on(module, directory, *steps, **options):
+    with module.open_manager(directory, lambda: numbered(0), **options) as manager:
+        for step in steps:
+            assert manager.save(numbered(step), step=step)
+
+
+@pytest.mark.parametrize("name", ["sweep/lr[0.1]", "a*b?", "50% #1 {x}", "a|b:c"])
+def test_a_path_stays_text(module, tmp_path, name):
+    go_on(module, tmp_path / name, 1, 2, 3, keep=2)
+    assert names(tmp_path / name) == ["2", "3"]
+    for directory in (tmp_path / name, (tmp_path / name).as_uri()):
+        assert_same(resume(module, directory).state, numbered(3))
+
+
+@pytest.mark.parametrize(
+    ("directory", "message"),
+    [("a\\b", "backslash"), ("s3://bucket/run", "scheme s3://"), ("s3:/bucket", "scheme s3://"), ("gs:/bkt/run", "names no bucket"), ("file://host/run", "no local file")],
+)  # fmt: skip
+def test_a_directory_that_cannot_work_is_refused_at_once(module, project, directory, message):
+    with pytest.raises(schemagen.UsageError, match=message):
+        module.open_manager(directory, numbered(0))
+    with pytest.raises(schemagen.UsageError, match=message):
+        module.save(directory, numbered(1), step=1)
+    assert files(project.root) == {}
+
+
+def test_markers_are_asked_for_in_a_run_that_has_none(module, tmp_path):
+    save_steps(module, tmp_path, 1, 2)
+    for marker in list(tmp_path.rglob("commit_success.txt")):
+        marker.unlink()
+    assert_same(resume(module, tmp_path, commit_file=True).state, numbered(2))
+    assert names(tmp_path) == ["1", "2"]
+
+
+def _lose_marker(run):
+    shutil.rmtree(run / "1")
+    (run / "2/commit_success.txt").unlink()
+
+
+NOT_EMPTY = {
+    "set aside": (lambda run: (shutil.rmtree(run / "1"), (run / "2").rename(run / "2.damaged")), "2.damaged, which was set aside"),
+    "dangling link": (lambda run: (shutil.rmtree(run), run.mkdir(), (run / "2").symlink_to("gone")), "link to nowhere"),
+    "newer dangling link": (lambda run: (run / "3").symlink_to("gone"), "link to nowhere"),
+    "dangling run": (lambda run: (shutil.rmtree(run), run.symlink_to("gone")), "link to nowhere"),
+    "any name": (lambda run: (shutil.rmtree(run / "1"), (run / "2").rename(run / "best")), "best looks like a checkpoint"),
+    "one level down": (lambda run: (run.rename(run.with_name("x")), run.mkdir(), run.with_name("x").rename(run / "checkpoints")), "looks like a checkpoint"),
+    "two names": (lambda run: [(run / n).rename(run / f"{x}_2") for n, x in (("1", "actor"), ("2", "critic"))], "two names"),
+    "lost marker": (_lose_marker, "not a whole checkpoint"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", NOT_EMPTY)
+def test_it_never_starts_from_nothing_beside_what_was_a_checkpoint(module, tmp_path, case):
+    harm, message = NOT_EMPTY[case]
+    go_on(module, tmp_path / "run", 1, 2, commit_file=True)
+    harm(tmp_path / "run")
+    before = files(tmp_path)
+    with pytest.raises(schemagen.SchemagenError, match=message):
+        resume(module, tmp_path / "run")
+    assert files(tmp_path) == before
+
+
+@BOTH
+def test_the_users_own_files_are_left_alone(module, tmp_path, commit_file):
+    for name in (
+        "20241225/notes.txt",
+        "0/log",
+        "config.json",
+        "logs/events.out.tfevents.1.host.2",
+        "log_7",
+        "5",
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"a": 1}')
+    np.save(tmp_path / "losses.npy", np.ones(3))
+    os.mkfifo(tmp_path / "pipe")
+    before = files(tmp_path)
+    assert resume(module, tmp_path, commit_file=commit_file).path is None
+    go_on(module, tmp_path, 1, 2, keep=1, commit_file=commit_file)
+    assert resume(module, tmp_path, commit_file=commit_file).step == 2
+    assert before.items() < files(tmp_path).items() and "1" not in names(tmp_path)
+
+
+def test_files_whose_owner_has_no_name(module, tmp_path, monkeypatch):
+    save_steps(module, tmp_path, 1)
+    for name in ("pwd.getpwuid", "grp.getgrgid"):  # Only root could give the files away.
+        monkeypatch.setattr(name, lambda number: {}[number])
+    assert_same(resume(module, tmp_path).state, numbered(1))
+
+
+@BOTH
+def test_keep_deletes_only_what_is_this_runs(module, tmp_path, commit_file):
+    run = tmp_path / "b"
+    module.save(run, numbered(1, size=5), step=1)  # Another model.
+    plain_orbax.save(run, 2, state=module.to_checkpoint(numbered(2)))
+    save_steps(module, run, 3)
+    save_steps(module, tmp_path / "a", 4)
+    (run / "4").symlink_to(tmp_path / "a/4")
+    linked = files(tmp_path / "a")
+    go_on(module, run, 5, 6, keep=1, commit_file=commit_file)
+    assert (names(run), files(tmp_path / "a")) == (["1", "2", "6"], linked)
+
+
+def test_steps_that_were_restored_with_edits_are_this_runs(module, tmp_path):
+    old = numbered(1)
+    del old["model"].small
+    module.save(tmp_path, old, step=1)
+    with module.open_manager(tmp_path, numbered(0), keep=1) as manager:
+        manager.save(manager.restore(edits=[schemagen.Add("model/small")]).state, step=2)
+    assert names(tmp_path) == ["2"]
+
+
+@BOTH
+def test_a_reader_beside_a_writer_gets_the_latest(module, tmp_path, commit_file):
+    go_on(module, tmp_path, 1, commit_file=commit_file)
+    options = {"keep": 1, "commit_file": commit_file}
+    writer = threading.Thread(target=go_on, args=(module, tmp_path, *range(2, 40)), kwargs=options)
+    seen = set()
+    with module.open_manager(tmp_path, numbered(0)) as reader:  # It holds SIGTERM for the thread.
+        writer.start()
+        while writer.is_alive():
+            for restore in (reader.restore, lambda: module.restore(tmp_path, numbered(0))):
+                restored = restore()
+                assert_same(restored.state, numbered(restored.step))
+                seen.add(restored.step)
+    assert len(seen) > 2 and names(tmp_path) == ["39"]
+
+
+@pytest.mark.slow
+def test_a_sample_of_the_fault_sweep():
+    command = [sys.executable, "-m", "tests.support.sweep", "disk", "30"]
+    result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert all(word in result.stdout for word in ("finished", "StorageError", "killed"))

@@ -1,0 +1,178 @@
+"""Fails every request of a run's life in turn: `python -m tests.support.sweep disk|bucket [N]`.
+
+A life opens a manager, starts or resumes, and saves one step with `keep`. After each fault is
+cleared, the run must resume from its newest committed step, exactly. `N` takes a seeded sample.
+"""
+
+import collections
+import ctypes
+import errno
+import itertools
+import multiprocessing
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import schemagen
+from generated import ppo
+from schemagen.runtime.store.files import locate
+from tests.support import bucket
+
+FOREVER = 10**9
+processes = multiprocessing.get_context("forkserver")  # So that a life costs no imports.
+
+
+def state(step):
+    weights = np.random.default_rng(step).standard_normal(2048)
+    return {"params": {"policy": weights}, "key": np.arange(3) + step, "updates": step}
+
+
+def is_exact(restored):
+    expected = state(restored.step)
+    pairs = ((x["params"]["policy"], x["key"]) for x in (restored.state, expected))
+    return all(map(np.array_equal, *pairs))
+
+
+def live(run, commit_file, tell=lambda news: None):
+    with ppo.open_manager(run, lambda: state(0), keep=2, commit_file=commit_file) as manager:
+        restored = manager.restore_or_init()
+        tell(("resumed", restored.step, is_exact(restored)))
+        manager.save(state(restored.step + 1))
+        manager.wait()
+        tell(("committed", restored.step + 1))
+
+
+def child(run, commit_file, pipe, disk_fault):
+    warnings.simplefilter("ignore")
+    if disk_fault:
+        ctypes.CDLL(None).faults_arm(run.encode(), *map(ctypes.c_long, disk_fault))
+    try:
+        live(run, commit_file, pipe.send)
+    except schemagen.StorageError:
+        pipe.send(("refused",))
+    if disk_fault:
+        pipe.send(("calls", ctypes.CDLL(None).faults_calls()))
+
+
+class Disk:
+    FAULTS = {"one EIO": (1, errno.EIO), "lasting ESTALE": (FOREVER, errno.ESTALE), "kill": (1, 0)}  # noqa: RUF012
+
+    def __init__(self, root, commit_file):
+        self.run, self.commit_file = f"{root}/run", commit_file
+
+    def wipe(self):
+        shutil.rmtree(self.run, ignore_errors=True)
+
+    def live(self, fault, skip):
+        """What the life told, and how many requests it made."""
+        process, pipe = start(self, (skip, *self.FAULTS[fault]))
+        news = finish(process, pipe, fault == "kill")
+        return news, news.pop("calls", [skip + 1])[0]
+
+
+class Bucket:
+    FAULTS = {"one 403": (1, 403), "lasting 503": (FOREVER, 503), "kill": (FOREVER, "hold")}  # noqa: RUF012
+    run, commit_file, wipe = "gs://bkt/run", False, staticmethod(bucket.wipe)
+
+    def live(self, fault, skip):
+        count, status = self.FAULTS[fault]
+        bucket.control("reset")
+        bucket.control("fault", status=status, count=count, skip=skip, path="/o")
+        process, pipe = start(self, None)
+        if fault == "kill" and bucket.await_fault(lambda: not process.is_alive()):
+            process.kill()
+        news = finish(process, pipe, fault == "kill")
+        bucket.control("clear")
+        return news, sum("/o" in line for line in bucket.control("requests"))
+
+
+def start(storage, disk_fault):
+    ours, theirs = processes.Pipe(False)
+    process = processes.Process(
+        target=child, args=(storage.run, storage.commit_file, theirs, disk_fault)
+    )
+    process.start()
+    return process, ours
+
+
+def finish(process, pipe, may_be_killed):
+    process.join(120)
+    assert process.exitcode == 0 or (may_be_killed and process.exitcode == -9), process.exitcode
+    news = {}
+    try:
+        while pipe.poll():
+            name, *values = pipe.recv()
+            news[name] = values
+    except EOFError:
+        pass
+    return news
+
+
+def trial(storage, steps, fault, skip):
+    storage.wipe()
+    for _ in range(steps):
+        live(storage.run, storage.commit_file)
+    news, requests = storage.live(fault, skip)
+    assert news.get("resumed", [steps, True]) == [steps, True], news
+
+    after = []
+    live(storage.run, storage.commit_file, after.append)
+    (_, step, exact), _ = after
+    assert exact and step in ({steps + 1} if "committed" in news else {steps, steps + 1}), (
+        news,
+        after,
+    )
+    for kept in filter(None, (step, step + 1)):
+        assert is_exact(ppo.restore(storage.run, lambda: state(0), step=kept))
+    names = locate(storage.run).list()
+    assert not [x for x in names if "." in x and int(x.partition(".")[0]) <= step], names
+    outcome = (
+        "finished" if "committed" in news else "StorageError" if "refused" in news else "killed"
+    )
+    return outcome, requests
+
+
+def sweep(storage, sample):
+    """For each fault, how the lives ended. Every one was resumed exactly, or this raises."""
+    cases = []
+    for steps in (0, 2):
+        _, requests = trial(storage, steps, "kill", FOREVER)
+        assert requests > 20
+        cases += itertools.product([steps], storage.FAULTS, range(requests))
+    tally = collections.defaultdict(collections.Counter)
+    for case in random.Random(0).sample(cases, sample) if sample else cases:
+        try:
+            tally[case[1]][trial(storage, *case)[0]] += 1
+        except Exception as error:
+            error.add_note(f"Steps before, fault and request: {case}")
+            raise
+    return {fault: dict(outcomes) for fault, outcomes in tally.items()}
+
+
+def main(kind, sample=0):
+    os.environ |= {
+        "SCHEMAGEN_RETRY_SECONDS": "0.6" if kind == "disk" else "0.1",
+        "JAX_PLATFORMS": "cpu",
+    }
+    warnings.simplefilter("ignore", schemagen.SchemagenWarning)
+    processes.set_forkserver_preload(["tests.support.sweep", "google.cloud.storage"])
+    with tempfile.TemporaryDirectory() as root:
+        storages = {"bucket": Bucket()}
+        if kind == "disk":
+            source, library = Path(__file__).with_name("faults.c"), f"{root}/faults.so"
+            subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+            os.environ["LD_PRELOAD"] = library
+            storages = {"disk, by rename": Disk(root, False), "disk, by marker": Disk(root, True)}
+        for name, storage in storages.items():
+            print(f"{name}: {sweep(storage, int(sample))}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
