@@ -17,8 +17,7 @@
 - id: schemagen-breaking
   name: schemagen breaking
   description: Check that checkpoints from the last commit still restore.
-  entry: schemagen breaking
-  args: [--against, HEAD]
+  entry: schemagen breaking --against HEAD
   language: python
   pass_filenames: false
   always_run: true

@@ -1,4 +1,4 @@
-"""Trains the example transformer, and resumes wherever it stopped.
+"""Trains the example transformer, resumes wherever it stopped, and keeps its best steps.
 
 python -m examples.train runs/example --steps 40
 """
@@ -14,6 +14,7 @@ from flax import nnx
 
 from examples.model import Config, Transformer
 from generated import pretrain
+from schemagen import Best
 
 CONFIG = Config()
 TEXT = b"state is never lost or changed in silence, and old checkpoints keep loading. " * 20
@@ -45,15 +46,18 @@ def train_step(state: dict[str, Any], batch: jax.Array) -> jax.Array:
     return loss
 
 
-def train(directory: str, steps: int, every: int) -> None:
+def train(directory: str, steps: int, every: int, init_from: str | None) -> None:
     data = make_data()
-    with pretrain.open_manager(directory, make_state, every=every, keep=3) as manager:
-        restored = manager.restore_or_init(extras={"data": data})
+    retention = {"keep": 2, "keep_every": 20, "keep_best": Best("loss")}
+    with pretrain.open_manager(directory, make_state, every=every, **retention) as manager:
+        restored = manager.restore_or_init(extras={"data": data}, init_from=init_from)
         state = restored.state
         print(f"Starting at step {restored.step}", flush=True)
         for step in range(restored.step + 1, steps + 1):
             loss = train_step(state, next(data))
-            if manager.save(state, step=step, force=step == steps, extras={"data": data}):
+            if manager.save(
+                state, step=step, force=step == steps, extras={"data": data}, metrics={"loss": loss}
+            ):
                 print(f"Step {step}: loss {loss:.4f}", flush=True)
             if manager.preempted:
                 print(f"Preempted at step {step}")
@@ -65,4 +69,5 @@ if __name__ == "__main__":
     parser.add_argument("directory")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--every", type=int, default=5)
+    parser.add_argument("--init-from", help="another run, for a warm start")
     train(**vars(parser.parse_args()))

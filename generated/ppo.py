@@ -17,7 +17,7 @@ rollout     Ephemeral  no     any    rollout
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, cast, overload
 
 import jax
@@ -206,6 +206,7 @@ def save(
     *,
     step: int | None = None,
     extras: Mapping[str, object] | None = None,
+    metrics: Mapping[str, object] | None = None,
     compress: bool | None = None,
 ) -> None:
     """Writes one step, and returns once it is committed.
@@ -215,6 +216,7 @@ def save(
         state: the state to save.
         step: the step's number. The default is the value of the state's Step.
         extras: JSON values, data iterators and random generators, by name.
+        metrics: numbers or scalar arrays by name, for `schemagen.Best`.
         compress: whether to compress the arrays. The default depends on the storage.
 
     Raises:
@@ -223,7 +225,14 @@ def save(
         StateError: a leaf cannot be saved.
         StorageError: the write failed. Earlier steps are as they were.
     """
-    _SCHEMA.save(directory, state, step=step, extras=extras, compress=compress)
+    _SCHEMA.save(
+        directory,
+        state,
+        step=step,
+        extras=extras,
+        metrics=metrics,
+        compress=compress,
+    )
 
 
 @overload
@@ -231,7 +240,7 @@ def restore(
     directory: _Directory,
     target: Callable[[], _State],
     *,
-    step: int | None = None,
+    step: int | schemagen.Best | None = None,
     mesh: jax.sharding.Mesh | None = None,
     only: Iterable[CollectionName] | None = None,
     edits: Iterable[schemagen.Edit] = (),
@@ -243,7 +252,7 @@ def restore(
     directory: _Directory,
     target: _State,
     *,
-    step: int | None = None,
+    step: int | schemagen.Best | None = None,
     mesh: jax.sharding.Mesh | None = None,
     only: Iterable[CollectionName] | None = None,
     edits: Iterable[schemagen.Edit] = (),
@@ -254,7 +263,7 @@ def restore(
     directory: _Directory,
     target: Callable[[], _State] | _State,
     *,
-    step: int | None = None,
+    step: int | schemagen.Best | None = None,
     mesh: jax.sharding.Mesh | None = None,
     only: Iterable[CollectionName] | None = None,
     edits: Iterable[schemagen.Edit] = (),
@@ -267,7 +276,7 @@ def restore(
         directory: a run, a step or a bare Orbax tree.
         target: a function that builds the state, or a state. Modules, mappings and
             random generators in a state are updated in place.
-        step: which step. The default is the latest.
+        step: a number or a `schemagen.Best`. The default is the latest.
         mesh: the mesh to shard over.
         only: the collections to read. The others keep their initial value.
         edits: how the stored leaves become the target's, after the migrations.
@@ -301,8 +310,11 @@ def open_manager(
     target: Callable[[], _State],
     *,
     mesh: jax.sharding.Mesh | None = None,
-    every: int = 1,
+    every: int | None = None,
+    every_seconds: float | None = None,
     keep: int | None = None,
+    keep_every: int | None = None,
+    keep_best: schemagen.Best | Sequence[schemagen.Best] | None = None,
     local_directory: _Directory | None = None,
     local_every: int = 1,
     compress: bool | None = None,
@@ -315,8 +327,11 @@ def open_manager(
     target: _State,
     *,
     mesh: jax.sharding.Mesh | None = None,
-    every: int = 1,
+    every: int | None = None,
+    every_seconds: float | None = None,
     keep: int | None = None,
+    keep_every: int | None = None,
+    keep_best: schemagen.Best | Sequence[schemagen.Best] | None = None,
     local_directory: _Directory | None = None,
     local_every: int = 1,
     compress: bool | None = None,
@@ -328,8 +343,11 @@ def open_manager(
     target: Callable[[], _State] | _State,
     *,
     mesh: jax.sharding.Mesh | None = None,
-    every: int = 1,
+    every: int | None = None,
+    every_seconds: float | None = None,
     keep: int | None = None,
+    keep_every: int | None = None,
+    keep_best: schemagen.Best | Sequence[schemagen.Best] | None = None,
     local_directory: _Directory | None = None,
     local_every: int = 1,
     compress: bool | None = None,
@@ -342,8 +360,13 @@ def open_manager(
         directory: the run. It is created at the first save.
         target: a function that builds the state, or a state.
         mesh: the mesh to shard over.
-        every: a step is due if it is a multiple of this.
-        keep: how many of the latest steps to keep. The default is all.
+        every: a step is due if it is a multiple of this. The default is 1, unless
+            `every_seconds` is given.
+        every_seconds: a step is also due once this long has passed since the last.
+        keep: how many of the latest steps to keep. The default is all, or one if
+            `keep_every` or `keep_best` is given.
+        keep_every: multiples of this are never deleted.
+        keep_best: the best steps by a metric are never deleted.
         local_directory: this host's own disk, for the emergency tier.
         local_every: as `every`, for that tier.
         compress: whether to compress the arrays. The default depends on the storage.
@@ -364,7 +387,10 @@ def open_manager(
         target,
         mesh=mesh,
         every=every,
+        every_seconds=every_seconds,
         keep=keep,
+        keep_every=keep_every,
+        keep_best=keep_best,
         local_directory=local_directory,
         local_every=local_every,
         compress=compress,

@@ -6,7 +6,7 @@ Names load on first use, so importing this package costs neither Pydantic nor JA
 import importlib
 from typing import TYPE_CHECKING
 
-from schemagen.core.edits import Add, Cast, Drop, Edit, Rename, Stack, Unstack
+from schemagen.core.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
 from schemagen.core.errors import (
     CheckpointNotFoundError,
     DamageError,
@@ -21,18 +21,24 @@ from schemagen.core.errors import (
     UsageError,
     VersionError,
 )
+from schemagen.core.retention import Best
 
 if TYPE_CHECKING:
     from schemagen.runtime import Base as Base
     from schemagen.runtime import Manager as Manager
     from schemagen.runtime import Report as Report
     from schemagen.runtime import Restored as Restored
+    from schemagen.runtime import StepInfo as StepInfo
+    from schemagen.runtime import follow as follow
+    from schemagen.runtime import load as load
+    from schemagen.runtime import steps as steps
     from schemagen.schema import Aux, Ephemeral, Frozen, Options, OptState, Params, Schema, Step
 
 # Without the runtime's names, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
     "Add",
     "Aux",
+    "Best",
     "Cast",
     "CheckpointNotFoundError",
     "DamageError",
@@ -45,6 +51,7 @@ __all__ = [
     "Options",
     "Params",
     "Rename",
+    "Resize",
     "RoutingError",
     "Schema",
     "SchemaError",
@@ -60,7 +67,7 @@ __all__ = [
     "VersionError",
 ]
 
-_RUNTIME = ("Base", "Manager", "Report", "Restored")
+_RUNTIME = ("Base", "Manager", "Report", "Restored", "StepInfo", "follow", "load", "steps")
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from schemagen.compiler.project import Project, ProjectError
 from schemagen.core.documents import Lock, decode_lock, history_of
 from schemagen.core.edits import Edit
 from schemagen.core.errors import DamageError, count
-from schemagen.core.explain import RESHAPE_ADVICE, describe_edits
+from schemagen.core.explain import describe_edits, reshape_advice
 from schemagen.core.paths import spell
 from schemagen.core.plan import Fault, Plan, Request
 from schemagen.core.resolve import resolve
@@ -112,8 +112,7 @@ def _stranded(subject: Subject, plan: Plan, ref: str) -> list[Finding]:
         advice = [f"Checkpoints from {ref} would no longer restore."]
         if edits := suggest(plan):
             advice += _migration(subject, plan.request.stored.version, edits)
-        if plan.paths_with(Fault.RESHAPED):
-            advice.append(RESHAPE_ADVICE)
+        advice += reshape_advice(plan)
         findings[-1] = findings[-1]._replace(details="\n".join(advice))
     return findings
 
@@ -150,7 +149,7 @@ def _unsaved_from_now_on(subject: Subject, plan: Plan) -> Iterator[Finding]:
 def _moved_on_disk(subject: Subject, plan: Plan) -> Iterator[Finding]:
     moved = [
         (wanted, source.leaf.disk)
-        for wanted, source, _ in plan.loads
+        for wanted, source, *_ in plan.loads
         if wanted.disk and source.leaf.disk and wanted.disk != source.leaf.disk
     ]
     if moved:

@@ -28,12 +28,12 @@ def as_text(findings: Sequence[Finding], project: Project) -> str:
     for finding in findings:
         message = finding.message + (" (warning)" if finding.severity == "warning" else "")
         line = f"{project.relative(finding.file)}:{finding.line}: {finding.rule} {message}"
-        lines.append(_printable(line))
-        lines += map(_printable, finding.details.split("\n") if finding.details else ())
+        lines.append(printable(line))
+        lines += map(printable, finding.details.split("\n") if finding.details else ())
     return "\n".join(lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A user's text must neither start a line of its own nor steer the terminal."""
     return (
         text

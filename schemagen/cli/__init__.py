@@ -14,6 +14,8 @@ from schemagen.core import errors
 
 CLEAN, FINDINGS, USAGE, COULD_NOT_RUN = range(4)
 
+_PROJECT = "the project's root (default: the nearest one at or above this folder)"
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -22,16 +24,19 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit codes: 0 clean, 1 findings, 2 usage, 3 could not run.",
     )
     parser.add_argument("--version", action="store_true", help="print the version")
+    parser.add_argument("--project", metavar="DIR", help=_PROJECT)
     verbs = parser.add_subparsers(dest="verb", metavar="VERB")
 
-    def verb(name: str, purpose: str, reports: bool = True) -> argparse.ArgumentParser:
+    def verb(
+        name: str, purpose: str, formats: Sequence[str] = ("text", "json", "github")
+    ) -> argparse.ArgumentParser:
         sub = verbs.add_parser(name, help=purpose, description=purpose)
-        if reports:
-            formats = ("text", "json", "github")
-            sub.add_argument("--format", choices=formats, default="text", help="of the findings")
+        sub.add_argument("--project", metavar="DIR", default=argparse.SUPPRESS, help=_PROJECT)
+        if formats:
+            sub.add_argument("--format", choices=formats, default="text", help="of the output")
         return sub
 
-    init = verb("init", "write a starter schema", reports=False)
+    init = verb("init", "write a starter schema", ())
     init.add_argument("factory", nargs="?", metavar="module:function", help="fit this state")
     init.add_argument("--name", default="training", help="of the schema (default: %(default)s)")
     build = verb("build", "generate a module from each schema")
@@ -45,18 +50,25 @@ def _parser() -> argparse.ArgumentParser:
     breaking.add_argument(
         "--retire", action="append", default=[], metavar="NAME", help="a schema removed on purpose"
     )
-    show = verb("show", "print the collections of a schema or a checkpoint", reports=False)
+    show = verb("show", "print a schema, a checkpoint, or the steps of a run", ("text", "json"))
     show.add_argument("subject", metavar="SCHEMA|CHECKPOINT")
     show.add_argument("--leaves", action="store_true", help="list every leaf")
     verify = verb("verify", "check a step or a whole run against its checksums")
     verify.add_argument("checkpoint", metavar="CHECKPOINT")
     verify.add_argument("--schema", metavar="NAME", help="also print the plan against its lock")
+    diff = verb("diff", "list the leaves in which two checkpoints differ", ("text", "json"))
+    diff.add_argument("a", metavar="A", help="a step, or a run for its latest")
+    diff.add_argument("b", metavar="B")
+    diff.add_argument("--values", action="store_true", help="add the largest difference")
+    rollback = verb("rollback", "set aside the steps of a run that come after one", ())
+    rollback.add_argument("run", metavar="RUN")
+    rollback.add_argument("step", metavar="STEP", type=int)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if "--against" in words[:-1]:  # So that a ref that begins with `-` is refused by name.
+    while "--against" in words[:-1]:  # So that a ref that begins with `-` is refused by name.
         at = words.index("--against")
         words[at : at + 2] = [f"--against={words[at + 1]}"]
     parser = _parser()

@@ -1,5 +1,6 @@
 """What several verbs need."""
 
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -9,8 +10,21 @@ from schemagen.checks.findings import FORMATS, Finding
 from schemagen.checks.subject import Subject
 from schemagen.cli import CLEAN, FINDINGS
 from schemagen.compiler.load import InvalidSchemaError, load_schema
-from schemagen.compiler.project import Project
-from schemagen.core.errors import DamageError, SchemaError
+from schemagen.compiler.project import Project, find_project, project_at
+from schemagen.core.errors import DamageError, SchemaError, UsageError
+
+
+def project_of(arguments: Namespace) -> Project:
+    if arguments.project is None:
+        return find_project(Path.cwd())
+    if not (root := Path(arguments.project).expanduser().resolve()).is_dir():
+        raise UsageError(f"--project names {arguments.project}, which is no folder.")
+    return project_at(root)
+
+
+def print_json(document: object) -> None:
+    """JSON has no NaN or infinity, so those become strings."""
+    print(json.dumps(json.loads(json.dumps(document), parse_constant=str), indent=2))
 
 
 def report(

@@ -1,14 +1,12 @@
 """`schemagen breaking --against REF`."""
 
 from argparse import Namespace
-from pathlib import Path
 
 from schemagen.checks.breaking import breaking
-from schemagen.cli._shared import report
-from schemagen.compiler.project import find_project
+from schemagen.cli._shared import project_of, report
 
 
 def run(arguments: Namespace) -> int:
-    project = find_project(Path.cwd())
+    project = project_of(arguments)
     findings = breaking(project, arguments.against, arguments.retire)
     return report(findings, project, arguments, f"No breaking change since {arguments.against}.")

@@ -1,20 +1,18 @@
 """`schemagen build [--check]`."""
 
 from argparse import Namespace
-from pathlib import Path
 
 from schemagen.checks.findings import Finding
 from schemagen.checks.schema_checks import unknown_types
 from schemagen.checks.subject import Subject, load_all
-from schemagen.cli._shared import report
+from schemagen.cli._shared import project_of, report
 from schemagen.compiler.output import pending_changes
-from schemagen.compiler.project import find_project
 from schemagen.core.errors import count
 from schemagen.core.vartypes import NNX_LINEAGE
 
 
 def run(arguments: Namespace) -> int:
-    project = find_project(Path.cwd())
+    project = project_of(arguments)
     with project.importable():
         schemas, findings = load_all(project)
         for schema in schemas:

@@ -3,12 +3,11 @@
 import contextlib
 import keyword
 from argparse import Namespace
-from pathlib import Path
 
 from schemagen.cli import CLEAN
+from schemagen.cli._shared import project_of
 from schemagen.compiler import starter
 from schemagen.compiler.output import Change
-from schemagen.compiler.project import find_project
 from schemagen.core.errors import SchemaError, StateError, UsageError
 from schemagen.schema import Options
 
@@ -21,7 +20,7 @@ def run(arguments: Namespace) -> int:
         Options(factory=factory)
     except SchemaError as error:
         raise UsageError(str(error)) from None
-    project = find_project(Path.cwd())
+    project = project_of(arguments)
     file = project.schemas / f"{name}.py"
     if file.exists():
         raise UsageError(f"{project.relative(file)} exists already. Choose another with --name.")

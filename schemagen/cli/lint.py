@@ -2,13 +2,11 @@
 
 import json
 from argparse import Namespace
-from pathlib import Path
 
 from schemagen.checks.lint import lint
 from schemagen.checks.rules import RULES
 from schemagen.cli import CLEAN
-from schemagen.cli._shared import report
-from schemagen.compiler.project import find_project
+from schemagen.cli._shared import project_of, report
 from schemagen.core.errors import count
 
 
@@ -20,7 +18,7 @@ def run(arguments: Namespace) -> int:
             for name, rule in RULES.items():
                 print(f"{name:<26}{rule.severity:<9}{rule.verb:<10}{rule.purpose}")
         return CLEAN
-    project = find_project(Path.cwd())
+    project = project_of(arguments)
     project.require_schemas()
     files = project.schema_files()
     success = f"Checked {count(len(files), 'schema')}."

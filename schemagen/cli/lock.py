@@ -3,15 +3,14 @@
 import contextlib
 import sys
 from argparse import Namespace
-from pathlib import Path
 
 from schemagen.checks.findings import Finding
 from schemagen.checks.schema_checks import unknown_types
 from schemagen.checks.subject import Subject, load_all
-from schemagen.cli._shared import report
+from schemagen.cli._shared import project_of, report
 from schemagen.compiler.load import LoadedSchema
 from schemagen.compiler.output import Change, read_text
-from schemagen.compiler.project import ProjectError, find_project
+from schemagen.compiler.project import ProjectError
 from schemagen.core import layouts
 from schemagen.core.documents import decode_lock, encode_lock
 from schemagen.core.errors import RoutingError, StateError, count
@@ -20,7 +19,7 @@ from schemagen.core.resolve import resolve
 
 
 def run(arguments: Namespace) -> int:
-    project = find_project(Path.cwd())
+    project = project_of(arguments)
     project.require_schemas()
     changes, older = [], set()
     # What a factory prints must not end up among the findings.

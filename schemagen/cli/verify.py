@@ -1,20 +1,14 @@
 """`schemagen verify CHECKPOINT [--schema NAME]`."""
 
-import contextlib
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
 from pathlib import Path
-
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import DownloadColumn, Progress
 
 from schemagen.checks.findings import FORMATS, Finding
 from schemagen.checks.subject import Subject
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
-from schemagen.cli._shared import find_schema
-from schemagen.compiler.project import Project, ProjectError, find_project
+from schemagen.cli._shared import find_schema, project_of
+from schemagen.compiler.project import Project, ProjectError
 from schemagen.core.errors import (
     DamageError,
     MismatchError,
@@ -38,7 +32,7 @@ from schemagen.runtime.tools.verify import verify
 
 
 def run(arguments: Namespace) -> int:
-    project = find_project(Path.cwd())
+    project = project_of(arguments)
     subject = None if arguments.schema is None else _locked_schema(project, arguments.schema)
     directory = Run(arguments.checkpoint)
     steps, findings = [directory.find(None)], []
@@ -83,16 +77,15 @@ def run(arguments: Namespace) -> int:
 
 
 def _check(step: Place) -> tuple[Inventory | None, list[str]]:
+    stored = None
     try:
-        checkpoint = describe(step)
-        stored = checkpoint.manifest.inventory
-        with _progress(step.name, sum(x.byte_size for x in stored.leaves if x.disk)) as advance:
-            result: tuple[Inventory | None, list[str]] = stored, verify(step, checkpoint, advance)
+        stored = (checkpoint := describe(step)).manifest.inventory
+        damage = verify(step, checkpoint)
     except DamageError as error:
-        result = None, [str(error)]
-    if result[1]:
+        damage = [str(error)]
+    if damage:
         require_undeleted(step, patient=True)
-    return result
+    return stored, damage
 
 
 def _finding(step: Place, rule: str, message: str) -> Finding:
@@ -126,12 +119,3 @@ def _plan(subject: Subject, stored: Inventory) -> str:
         if paths:
             text += f"\n{action} {count(len(paths), 'leaf')}:{listing([*map(spell, paths)], 10)}"
     return text
-
-
-@contextlib.contextmanager
-def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-    hidden = not sys.stderr.isatty()
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=hidden) as bar:
-        task = bar.add_task(escape(label), total=total)
-        yield lambda size: bar.advance(task, size)

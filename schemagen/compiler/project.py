@@ -77,13 +77,17 @@ def find_project(start: Path) -> Project:
     """The nearest project at or above `start`, within its repository; else one at `start`."""
     start = start.resolve()
     for folder in (start, *start.parents):
-        pyproject = folder / "pyproject.toml"
-        settings = read_settings(pyproject.read_bytes(), pyproject) if pyproject.is_file() else None
-        if pyproject.is_file() or _has_schemas(folder):
-            return configure(folder, settings)
+        if (folder / "pyproject.toml").is_file() or _has_schemas(folder):
+            return project_at(folder)
         if (folder / ".git").exists():
             break
     return configure(start, None)
+
+
+def project_at(root: Path) -> Project:
+    pyproject = root / "pyproject.toml"
+    settings = read_settings(pyproject.read_bytes(), pyproject) if pyproject.is_file() else None
+    return configure(root, settings)
 
 
 def _has_schemas(folder: Path) -> bool:

@@ -8,12 +8,13 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
-from schemagen.core.errors import DamageError, VersionError
+from schemagen.core.errors import DamageError, UsageError, VersionError
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.paths import parse, sort_key, spell
+from schemagen.core.retention import Best, Policy
 from schemagen.core.spec import Role, Spec
 from schemagen.core.vartypes import NNX_LINEAGE, Lineage
 
@@ -41,9 +42,21 @@ class Extra:
 
 
 @dataclass(frozen=True)
+class Notes:
+    """What a step says of its place in the run."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    has_nan: bool | None = None  # In Params or OptState. None if the writer did not look.
+    applied: tuple[str, ...] = ()  # The edits that it descends from, as text.
+    holder: str = ""  # An earlier step of the run, which has the values of its Frozen leaves.
+    policy: Policy | None = None  # Of the manager that wrote it.
+
+
+@dataclass(frozen=True)
 class Manifest:
     inventory: Inventory
     extras: Mapping[str, Extra] = field(default_factory=dict)
+    notes: Notes = Notes()
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,7 @@ def encode_manifest(manifest: Manifest) -> Json:
         "leaves": [_encode_leaf(leaf) for leaf in manifest.inventory.leaves],
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
         "complete": manifest.inventory.complete,
+        "notes": asdict(manifest.notes),
     }
     return {**body, "digest": digest(body)}
 
@@ -78,7 +92,7 @@ def decode_manifest(document: object, origin: str) -> Manifest:
         for leaf in inventory.leaves:
             if leaf.checksum is None:
                 raise ValueError(f"{spell(leaf.path)} has no checksum")
-        return Manifest(inventory, extras)
+        return Manifest(inventory, extras, _decode_notes(body.get("notes")))
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{origin} is damaged: {error}") from None
 
@@ -222,6 +236,26 @@ def _decode_extra(row: object) -> Extra:
     return Extra(_get(row, "kind", str), row["states"], _get(row, "per_host", bool))
 
 
+def _decode_notes(row: Any) -> Notes:
+    if row is None:
+        return Notes()
+    try:
+        metrics, has_nan, policy = row["metrics"], row["has_nan"], row["policy"]
+        if policy is not None:
+            policy = Policy(**policy | {"keep_best": tuple(Best(**x) for x in policy["keep_best"])})
+        if all(type(x) in (int, float) for x in metrics.values()) and has_nan in (
+            None,
+            True,
+            False,
+        ):
+            return Notes(
+                metrics, has_nan, tuple(_strings(row["applied"])), _get(row, "holder", str), policy
+            )
+    except (AttributeError, KeyError, TypeError, UsageError):
+        pass
+    raise ValueError("its notes are malformed")
+
+
 def _get(row: Json, key: str, kind: type[T]) -> T:
     value = row.get(key)
     if type(value) is not kind:
@@ -230,6 +264,6 @@ def _get(row: Json, key: str, kind: type[T]) -> T:
 
 
 def _strings(values: object) -> list[str]:
-    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+    if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
         raise ValueError("expected a list of strings")
-    return values
+    return list(values)

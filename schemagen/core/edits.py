@@ -4,6 +4,8 @@ Each path is a prefix. An edit of a parameter carries its optimizer moments alon
 that matches nothing is an error.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ class Patterns(NamedTuple):
 
 
 class Edit:
-    """The base of `Rename`, `Add`, `Drop`, `Cast`, `Stack` and `Unstack`."""
+    """The base of `Rename`, `Add`, `Drop`, `Cast`, `Resize`, `Stack` and `Unstack`."""
 
     def __post_init__(self) -> None:
         self.patterns()
@@ -95,6 +97,20 @@ class Drop(_InPlace):
 
     >>> Drop("model/head")
     Drop("model/head")
+    """
+
+
+class Resize(_InPlace):
+    """Lets leaves grow or shrink: the overlap keeps its values, the rest takes initial ones.
+
+    Args:
+        path: their prefix in the checkpoint. Each must keep its number of axes.
+
+    Raises:
+        SchemaError: the path is invalid.
+
+    >>> Resize("model/embed")
+    Resize("model/embed")
     """
 
 
@@ -179,3 +195,13 @@ class Unstack(_Restack):
     def patterns(self) -> Patterns:
         many, one = self._split(self.new, self.old)
         return Patterns(one, many)
+
+
+def not_yet_applied(edits: Iterable[Edit], applied: Iterable[str]) -> tuple[Edit, ...]:
+    """`applied` has the text of each edit that a step descends from."""
+    done, remaining = Counter(applied), []
+    for edit in edits:
+        done[repr(edit)] -= 1
+        if done[repr(edit)] < 0:
+            remaining.append(edit)
+    return tuple(remaining)

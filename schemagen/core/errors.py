@@ -2,7 +2,9 @@
 
 import difflib
 import inspect
+import logging
 import os
+import time
 import warnings
 from collections.abc import Iterable, Sequence
 
@@ -73,6 +75,12 @@ def warn(message: str) -> None:
     while frame and (frame.f_code.co_filename.startswith(_PACKAGE) or "_SCHEMA" in frame.f_globals):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, SchemagenWarning, stacklevel=level)
+
+
+def log(event: str, step: int, where: object, size: int, start: float) -> None:
+    """`start` is a reading of `time.perf_counter`."""
+    message, seconds = "%s step %d at %s: %d bytes in %.3f s", time.perf_counter() - start
+    logging.getLogger("schemagen").info(message, event, step, where, size, seconds)
 
 
 def listing(lines: Sequence[str], limit: int = 20) -> str:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from schemagen.core.edits import Drop, Edit, Stack, Unstack
+from schemagen.core.edits import Drop, Edit, Resize, Stack, Unstack
 from schemagen.core.errors import MismatchError, count, listing
 from schemagen.core.plan import Fault, Plan
-from schemagen.core.suggest import suggest
+from schemagen.core.suggest import grown, suggest
 
 _SCREEN = 30
 
@@ -27,21 +27,23 @@ def mismatch_error(failed: Plan, where: str) -> MismatchError:
             "migration in the schema, or pass them as `edits=`:"
             + listing([f"{edit}," for edit in edits], 12)
         )
-    if failed.paths_with(Fault.RESHAPED):
-        message += f"\n{RESHAPE_ADVICE}"
-    return MismatchError(message, map(str, failed.problems))
+    return MismatchError("\n".join([message, *reshape_advice(failed)]), map(str, failed.problems))
 
 
-RESHAPE_ADVICE = (
-    "No edit keeps the values of a reshaped leaf. Undo the change, or start that leaf afresh "
-    "with a Drop and an Add of its path."
-)
+def reshape_advice(failed: Plan) -> list[str]:
+    if len(failed.paths_with(Fault.RESHAPED)) == len(grown(failed)):
+        return []
+    return [
+        "No edit keeps all the values of a leaf that shrank or has other axes. Undo the change, or "
+        "start that leaf afresh with a Drop and an Add of its path."
+    ]
 
 
 def describe_edits(edits: Sequence[Edit]) -> str:
     notes = {
         Unstack: "The checkpoint has scanned (stacked) layers, and the target does not. ",
         Stack: "The target has scanned (stacked) layers, and the checkpoint does not. ",
+        Resize: "Resize keeps each value at its index, and initialises the rest. ",
         Drop: "Drop discards stored values. ",
     }
     return "".join(note for kind, note in notes.items() if any(isinstance(e, kind) for e in edits))

@@ -54,6 +54,10 @@ class Inventory:
     layout: str = "native"
     complete: bool = True  # False where release 0.1 wrote it: see `Leaf.overlooked`.
 
+    @property
+    def saved_bytes(self) -> int:
+        return sum(leaf.byte_size for leaf in self.leaves if leaf.disk)
+
     def persistent(self) -> "Inventory":
         """What a checkpoint of this state lists."""
         kept = tuple(leaf for leaf in self.leaves if leaf.role is not Role.EPHEMERAL)

@@ -107,7 +107,10 @@ def _choose_root(
         sources, (link,), _ = _run(tree.moments, edits, [_Link(tree.prefix, root)], [])
         found = dict(sources.items())
         needed = [path for path in shapes if starts_with(path, link.prefix)]
-        misses = sum(shapes.get(path) != source.shape for path, source in found.items())
+        misses = sum(
+            path not in shapes or (shapes[path] != source.shape and not source.resizable)
+            for path, source in found.items()
+        )
         misses += sum(path not in found and path not in result.added for path in needed)
         loaded = {path: found[path].leaf.path for path in needed if path in found}
         outcomes.append((misses, loaded, root))

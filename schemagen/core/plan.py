@@ -41,6 +41,7 @@ class Load(NamedTuple):
     wanted: Leaf
     source: Source
     cast: bool = False  # Whether a Cast allows the conversion to lose precision.
+    resized: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,11 @@ class Plan:
 
     @property
     def migrated(self) -> list[Path]:
-        return [w.path for w, source, _ in self.loads if source.parts or source.leaf.path != w.path]
+        return [
+            x.wanted.path
+            for x in self.loads
+            if x.resized or x.source.parts or x.source.leaf.path != x.wanted.path
+        ]
 
     @property
     def cast(self) -> list[Path]:
@@ -174,7 +179,9 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
     may_cast = leaf.dtype in source.casts or leaf.checksum is not None
     cast = not same_type and may_cast and not dtypes.is_key(dtype)
     fault = None
-    if source.shape != leaf.shape and not same_bits:
+    reshaped = source.shape != leaf.shape and not same_bits
+    resized = reshaped and source.resizable and has_values and len(source.shape) == len(leaf.shape)
+    if reshaped and not resized:
         fault = (
             Fault.RETYPED if dtypes.is_key(dtype) != dtypes.is_key(leaf.dtype) else Fault.RESHAPED
         )
@@ -183,9 +190,11 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
 
     if fault is not None:
         detail = f"stored {dtypes.describe(source.shape, dtype)}, wanted {leaf.form}"
+        if fault is Fault.RESHAPED and source.resizable:
+            detail += "; Resize keeps the number of axes" if has_values else "; it is Frozen"
         result.problems.append(Problem(fault, leaf.path, detail))
     elif has_values:
-        result.loads.append(Load(leaf, source, cast))
+        result.loads.append(Load(leaf, source, cast, resized))
     elif source.parts:
         detail = "the checksum of a Frozen leaf cannot be restacked; Drop and Add it"
         result.problems.append(Problem(Fault.EDIT, leaf.path, detail))

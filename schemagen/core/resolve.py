@@ -155,7 +155,7 @@ def _unsettled_difference(first: Plan, second: Plan) -> tuple[Path, Path, Path] 
     if _cost(first) != _cost(second):
         return None
     theirs = {load.wanted.path: load.source.leaf.disk for load in second.loads}
-    for wanted, source, _ in first.loads:
+    for wanted, source, *_ in first.loads:
         mine, other = source.leaf.disk, theirs.get(wanted.path)
         if mine and other and mine != other:
             return wanted.path, mine, other

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from schemagen.core.dtypes import Shape
-from schemagen.core.edits import Cast, Drop, Edit, Patterns, Rename, Stack, Unstack
+from schemagen.core.edits import Cast, Drop, Edit, Patterns, Rename, Resize, Stack, Unstack
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, fill, is_index, spell
 from schemagen.core.pathtree import Match, PathTree
@@ -22,6 +22,7 @@ class Source(NamedTuple):
     axis: int = 0
     layer: int | None = None
     casts: frozenset[str] = frozenset()  # The dtypes that it may be converted to.
+    resizable: bool = False
 
     def stored(self) -> Iterator[Leaf]:
         if not self.parts:
@@ -44,6 +45,9 @@ def apply_edit(sources: Sources, edit: Edit, patterns: Patterns, errors: list[st
         case Cast():
             for path, _, source in matches:
                 sources.put(path, source._replace(casts=source.casts | {edit.dtype}))
+        case Resize():
+            for path, _, source in matches:
+                sources.put(path, source._replace(resizable=True))
         case Stack():
             groups = defaultdict(list)
             for found in matches:
@@ -78,7 +82,9 @@ def _stack(edit: Stack, layers: list[Match[Source]], errors: list[str]) -> Sourc
     axis = _axis(edit.axis, len(first.shape) + 1)
     shape = (*first.shape[:axis], len(parts), *first.shape[axis:])
     casts = frozenset.intersection(*(part.casts for part in parts))
-    return Source(first.leaf, shape, parts, axis, None, casts)
+    return Source(
+        first.leaf, shape, parts, axis, None, casts, all(part.resizable for part in parts)
+    )
 
 
 def _unstack(edit: Unstack, path: Path, source: Source, errors: list[str]) -> list[Source]:
@@ -88,6 +94,6 @@ def _unstack(edit: Unstack, path: Path, source: Source, errors: list[str]) -> li
         return []
     shape = source.shape[:axis] + source.shape[axis + 1 :]
     return [
-        Source(source.leaf, shape, (source,), axis, index, source.casts)
+        Source(source.leaf, shape, (source,), axis, index, source.casts, source.resizable)
         for index in range(source.shape[axis])
     ]

@@ -1,12 +1,13 @@
 """Suggests the edits that would mend a failed plan. They are printed, never applied."""
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from schemagen.core import dtypes
 from schemagen.core.dtypes import Shape
-from schemagen.core.edits import Add, Cast, Drop, Edit, Rename, Stack, Unstack
+from schemagen.core.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
 from schemagen.core.inventory import Leaf
 from schemagen.core.moments import moment_trees
 from schemagen.core.paths import Path, is_index, sort_key, spell, starts_with
@@ -59,7 +60,7 @@ def suggest(failed: Plan) -> list[Edit]:
     edits: list[Edit] = []
     current = failed
     phases: tuple[Callable[[_Difference], Iterator[Edit]], ...]
-    for phases in ((_restacks, _renames), (_casts,), (_drops,), (_adds,)):
+    for phases in ((_restacks, _renames), (_resizes, _casts), (_drops,), (_adds,)):
         for optimizer in (False, True):
             for phase in phases:
                 if current.problems and (found := list(phase(_Difference(current, optimizer)))):
@@ -176,6 +177,23 @@ def _prefix_pairs(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
         # `opt_state/0` to `opt_state/1/0` says more than `opt_state` to `opt_state/1`.
         if not (cut and (starts_with(a, b) or starts_with(b, a)) and is_index(old[len(a)])):
             yield a, b
+
+
+def grown(failed: Plan) -> list[Path]:
+    """The reshaped leaves of which a Resize would keep every value."""
+    wanted = {leaf.path: leaf.shape for leaf in failed.request.wanted.leaves}
+    return [
+        path
+        for path in failed.paths_with(Fault.RESHAPED)
+        if (source := failed.sources[path]).leaf.role is not Role.FROZEN
+        and len(source.shape) == len(wanted[path])
+        and all(map(operator.le, source.shape, wanted[path]))
+    ]
+
+
+def _resizes(difference: _Difference) -> Iterator[Edit]:
+    mine = [path for path in grown(difference.plan) if difference.concerns(difference.wanted[path])]
+    return map(Resize, _widest(mine, list(difference.wanted)))
 
 
 def _casts(difference: _Difference) -> Iterator[Edit]:

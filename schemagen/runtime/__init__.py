@@ -1,4 +1,4 @@
-"""What generated modules call. Users meet `Manager`, `Restored`, `Report` and `Base`."""
+"""What generated modules call. Users meet its names through `schemagen`."""
 
 from schemagen.core.errors import VersionError
 from schemagen.core.spec import ABI, Collection, Role, Spec
@@ -6,6 +6,8 @@ from schemagen.runtime.compiled import Compiled
 from schemagen.runtime.manager.manager import Manager
 from schemagen.runtime.restore.base import Base
 from schemagen.runtime.restore.results import Report, Restored
+from schemagen.runtime.store.history import StepInfo
+from schemagen.runtime.tools.reading import follow, load, steps
 
 __all__ = [
     "Base",
@@ -16,7 +18,11 @@ __all__ = [
     "Restored",
     "Role",
     "Spec",
+    "StepInfo",
+    "follow",
+    "load",
     "require_abi",
+    "steps",
 ]
 
 

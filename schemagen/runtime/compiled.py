@@ -7,8 +7,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from schemagen.core.documents import Notes
 from schemagen.core.edits import Edit
 from schemagen.core.errors import StateError
+from schemagen.core.retention import Best, Policy
 from schemagen.core.spec import Spec
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
@@ -26,7 +28,8 @@ from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.filters import Filter, default_roots
 from schemagen.runtime.state.flat import Flat
 from schemagen.runtime.state.leaves import is_numeric
-from schemagen.runtime.state.steps import as_step
+from schemagen.runtime.state.metrics import Metrics, validate
+from schemagen.runtime.state.steps import as_choice, as_step
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
@@ -80,14 +83,17 @@ class Compiled:
         *,
         step: int | None = None,
         extras: Extras | None = None,
+        metrics: Metrics | None = None,
         compress: bool | None = None,
     ) -> None:
         saver = Saver(self.rules)
         run = hosts.main.each(lambda: Run(directory))
         number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
-        pending = saver.prepare(state, number, extras)
+        pending = saver.prepare(
+            state, number, extras, Notes(hosts.main.each(lambda: validate(metrics)))
+        )
         destination = Destination.of(run, pending.survey.layout, compress)
-        destination = destination._replace(tidy=Keeper(run, None, lambda _: False).tidy)
+        destination = destination._replace(tidy=Keeper(run, Policy(), lambda _: False).tidy)
         with interrupts.deferred():
             save = Save(pending, [destination], detach=False, host_memory=default_host_memory())
             save.finish(hosts.main)
@@ -97,7 +103,7 @@ class Compiled:
         directory: Directory,
         target: object,
         *,
-        step: int | None = None,
+        step: int | Best | None = None,
         mesh: Mesh | None = None,
         only: Iterable[str] | None = None,
         edits: Iterable[Edit] = (),
@@ -109,5 +115,4 @@ class Compiled:
             options: dict[str, Any] = {"only": only, "edits": edits, "base": base, "extras": extras}
             return hosts.main.each(lambda: Restore(self.rules, Target(target, mesh), **options))
 
-        number = None if step is None else as_step(step)
-        return read_step(Run(directory), number, lambda origin: restore().run(origin))
+        return read_step(Run(directory), as_choice(step), lambda origin: restore().run(origin))

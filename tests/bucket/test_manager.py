@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import warnings
 
 import grain
 import pytest
@@ -207,3 +208,39 @@ def test_a_sample_of_the_fault_sweep():
     result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert all(word in result.stdout for word in ("StorageError", "killed"))
+
+
+def test_a_whole_life(module):
+    save_steps(module, "gs://bkt/start", 7)
+    with manager_of(module, keep_every=4, keep_best=schemagen.Best("loss")) as manager:
+        assert_same(manager.restore_or_init(init_from="gs://bkt/start").state, numbered(7))
+        for step in range(1, 7):
+            manager.save(numbered(step), step=step, metrics={"loss": abs(step - 2)})
+        manager.wait()
+        assert (
+            [x.step for x in schemagen.steps(RUN)]
+            == list(schemagen.follow(RUN, timeout=0))
+            == [2, 4, 6]
+        )
+        assert_same(manager.rollback(schemagen.Best("loss")).state, numbered(2))
+        manager.save(numbered(9), step=4)
+    assert names() == ["2", "4", "4.rolled-back", "6.rolled-back"]
+    assert (schemagen.load(RUN)["model/big"] == numbered(9)["model"].big[...]).all()
+    assert_same(module.restore(f"{RUN}/4.rolled-back", numbered(0)).state, numbered(4))
+    assert (run("diff", f"{RUN}/2", RUN).code, "Set aside: 4.r" in run("show", RUN).out) == (
+        1,
+        True,
+    )
+
+
+@pytest.mark.parametrize("moves", [0, 3, 14])
+def test_a_rollback_that_is_cut_short_loses_nothing(module, moves):
+    save_steps(module, RUN, 1, 2, 3)
+    control("fault", status=403, count=10**6, path="moveTo", skip=moves)
+    assert run("rollback", RUN, 1).code == 3
+    control("clear")
+    with warnings.catch_warnings(action="ignore"), manager_of(module) as manager:
+        assert manager.restore_or_init().step in (1, 3)
+        assert_same(manager.rollback(1).state, numbered(1))
+    for step in (2, 3):
+        assert_same(module.restore(f"{RUN}/{step}.rolled-back", numbered(0)).state, numbered(step))

@@ -46,7 +46,7 @@ from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_
 import schemagen
 from tests.support import states
 from tests.support.damage import flip_largest_file, numbered
-from tests.support.project import generate, standard
+from tests.support.project import generate, run, standard
 
 module = standard()
 ODD_FLOATS = np.array([0x80000000, 0x00000001, 0x7FA00000, 0x3F800000], np.uint32).view(np.float32)
@@ -384,6 +384,56 @@ def lives(run, stop):
             assert fingerprint(restored.state) == fingerprint(expected)
             manager.save(state, step=restored.step + 1)
     return restored.step
+
+
+def whole_life(root):
+    """A warm start, saves by the clock, a NaN on one host, and rollbacks, over both tiers."""
+    root, results = Path(root), {}
+
+    def at(seed):
+        with jax.set_mesh(mesh()):
+            return sharded(seed, (None, "model"))
+
+    def target():
+        return sharded(99, (None, "model"))
+
+    def opened(**options):
+        return module.open_manager(
+            root / "run", target, mesh=mesh(), local_directory=root / f"local{HOST}", **options
+        )
+
+    module.save(root / "start", at(7), step=5)
+    with module.open_manager(root / "timed", target, mesh=mesh(), every_seconds=0.3) as manager:
+        results["timed"] = []
+        for step in range(1, 40):
+            barrier()
+            time.sleep(0.02 * (1 + HOST))
+            results["timed"] += [step] * manager.save(at(1), step=step)
+    with opened(every=2, keep_best=schemagen.Best("loss")) as manager:
+        results["warm"] = fingerprint(
+            manager.restore_or_init(init_from=root / "start").state
+        ) == fingerprint(at(7))
+        for step in range(1, 8):
+            manager.save(at(step), step=step, metrics={"loss": abs(step - 2)})
+        restored = manager.rollback(schemagen.Best("loss"))
+        results["rolled back"] = [
+            restored.step,
+            fingerprint(restored.state) == fingerprint(at(2)),
+            manager.latest_step(),
+        ]
+        for step in (3, 4, 5):
+            manager.save(at(10 + step), step=step)
+    if HOST == 0:
+        assert run("rollback", root / "run", 2).code == 0
+    barrier()
+    with warnings.catch_warnings(record=True) as caught, opened() as manager:
+        results["from a shell"] = manager.restore_or_init().step
+        manager.save(jax.tree.map(lambda x: x * np.nan if x.ndim == 2 else x, at(3)), step=3)
+        manager.wait()
+    results["warned"] = [
+        word for word in ("rolled back", "NaN") if any(word in str(x.message) for x in caught)
+    ]
+    return results
 
 
 def interrupted(root, where):

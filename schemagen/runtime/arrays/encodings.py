@@ -14,6 +14,8 @@ from schemagen.core.layouts import Layout
 from schemagen.core.spec import Role
 from schemagen.runtime.arrays.regions import Array
 
+_INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
+
 
 def describe(value: Any) -> tuple[Shape, str]:
     if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
@@ -95,3 +97,14 @@ def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
     if not np.all(kept):
         raise OverflowError(f"the value {wide[~kept].flat[0]} does not fit {dtype}")
     return converted
+
+
+def has_nan(piece: Array) -> bool:
+    """A maximum needs no temporary array, and is several times faster than `isnan`."""
+    if not piece.size or piece.dtype.kind in "biu":
+        return False
+    if (infinity := _INFINITY_BITS.get(piece.dtype.name)) is not None:
+        positive, either = (int(piece.view(kind).max()) for kind in (np.int16, np.uint16))
+        return positive > infinity or either > 0x8000 + infinity
+    is_native = piece.dtype in (np.float32, np.float64)
+    return bool(np.isnan(piece.max()) if is_native else np.isnan(piece).any())

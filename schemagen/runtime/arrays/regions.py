@@ -33,6 +33,21 @@ def to_index(region: Region) -> tuple[Any, ...]:
     return (*(slice(*bounds) for bounds in region), ...)
 
 
+def index_within(inner: Region, outer: Region) -> tuple[Any, ...]:
+    pairs = zip(inner, outer, strict=True)
+    return to_index(tuple((start - at, stop - at) for (start, stop), (at, _) in pairs))
+
+
+def clip(region: Region, shape: Shape) -> Region:
+    """The part of `region` that lies within `shape`, which may be empty."""
+    pairs = zip(region, shape, strict=True)
+    return tuple((start, max(start, min(stop, size))) for (start, stop), size in pairs)
+
+
+def is_empty(region: Region) -> bool:
+    return any(start == stop for start, stop in region)
+
+
 def local_regions(shape: Shape, sharding: jax.sharding.Sharding | None) -> list[Region]:
     if sharding is None or sharding.is_fully_replicated:
         return [whole(shape)]

@@ -40,6 +40,11 @@ class Rumour:
             self._service.publish(self._key, False)
             self._listener.join()
 
+    def forget(self) -> None:
+        """On one host, once all have closed it."""
+        if self._listener is not None:
+            self._service.forget(self._key.removesuffix("news"))
+
     def _listen(self) -> None:
         with contextlib.suppress(StorageError):  # The coordinator is gone, and JAX ends the job.
             if self._service.wait(self._key, forever=True):

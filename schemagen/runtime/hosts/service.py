@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import logging
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -66,6 +68,23 @@ class Service:
             self.client.key_value_delete(f"schemagen/{folder}")
 
 
+class Alone(Service):
+    """One host that agrees with itself."""
+
+    host = property(lambda self: 0)
+    hosts = property(lambda self: 1)
+
+
+@contextlib.contextmanager
+def without_root_handler() -> Iterator[None]:
+    """For calls that log through absl, which gives the root logger a handler if it has none."""
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
 def fingerprint(value: object) -> str:
     """Something short by which hosts can compare a large value."""
     return hashlib.sha256(repr(value).encode()).hexdigest() if jax.process_count() > 1 else ""
@@ -73,6 +92,7 @@ def fingerprint(value: object) -> str:
 
 def device_ids() -> list[list[int]]:
     """Those of each host, as Orbax's emergency manager records them. All hosts must call it."""
-    _multihost.initialize_distributed_to_device_ids()
+    with without_root_handler():
+        _multihost.initialize_distributed_to_device_ids()
     ids: list[list[int]] = _multihost.distributed_to_device_ids()
     return ids

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from schemagen.core.errors import UsageError, listing
 from schemagen.core.paths import Path, spell
+from schemagen.core.retention import Policy
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.hosts.replicas import replicas
@@ -30,7 +31,9 @@ class EmergencyTier(Tier):
         run = Run(directory)
         if run.place == main.run.place:
             raise UsageError("`local_directory` must differ from the run's directory.")
-        self.keeper = Keeper(run, 1, lambda _: True)  # Whatever it holds counts as this run's.
+        self.keeper = Keeper(
+            run, Policy(keep=1), lambda _: True
+        )  # Whatever it holds counts as this run's.
         self.keeper.learn(run.entries())
         leaves = enumerate(target.survey(rules).inventory.leaves)
         own = {leaf.path: target.sharding(number) for number, leaf in leaves if leaf.disk}

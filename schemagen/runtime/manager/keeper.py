@@ -1,46 +1,48 @@
-"""Deletes old steps, and only those that are provably this run's."""
+"""Deletes the steps that retention lets go, and only those that are provably this run's."""
 
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
-from schemagen.core.errors import DamageError, SchemagenError, VersionError, warn
+from schemagen.core.documents import Manifest
+from schemagen.core.errors import SchemagenError, VersionError, log, warn
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import is_index
+from schemagen.core.retention import Facts, Policy, retain
+from schemagen.core.spec import Role
 from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store import answers, names
 from schemagen.runtime.store.backends.base import Folder
 from schemagen.runtime.store.claims import read_claim
-from schemagen.runtime.store.listing import Status
-from schemagen.runtime.store.readers.orbax import read_manifest
+from schemagen.runtime.store.history import read_info
+from schemagen.runtime.store.listing import Found, Status
 from schemagen.runtime.store.run import Run
 
 _READERS = 16
 
 
 class _Record(NamedTuple):
-    outline: Hashable  # Equal for steps of the same leaves.
+    facts: Facts
+    outline: int  # Equal for steps of the same leaves.
+    nbytes: int
+    frozen: frozenset[int | None]  # The checksums of its base.
 
 
 class Keeper:
     """It reads each step once, so that a save costs the same however long the run is."""
 
-    def __init__(
-        self, run: Run, keep: int | None, can_restore: Callable[[Inventory], bool]
-    ) -> None:
-        self._run, self._keep, self._can_restore = run, keep, can_restore
+    def __init__(self, run: Run, policy: Policy, can_restore: Callable[[Inventory], bool]) -> None:
+        self._run, self._policy, self._can_restore = run, policy, can_restore
         self._records: dict[str, _Record | None] = {}  # None for what is not to be touched.
-        self._fits: dict[Hashable, bool] = {}
-        self._leftovers: set[str] = set()
+        self._fits: dict[int, bool] = {}
+        self._half_deleted: set[str] = set()
 
     def learn(self, entries: Folder, threads: int = _READERS) -> None:
-        if self._keep is None:
+        if self._policy.keeps_all:
             return
-        self._records = {name: x for name, x in self._records.items() if name in entries}
-        new = [
-            name
-            for name in entries.keys() - self._records.keys()
-            if is_index(name) and entries[name]
-        ]
+        for name in self._records.keys() - entries.keys():
+            self.forget(name)
+        new = [x for x in entries.keys() - self._records.keys() if is_index(x) and entries[x]]
         self._records |= zip(new, map_ahead(self._read, new, threads), strict=True)
 
     def adopt(self, inventory: Inventory) -> None:
@@ -49,54 +51,69 @@ class Keeper:
 
     def forget(self, name: str) -> None:
         self._records.pop(name, None)
+        self._half_deleted.discard(name)
 
-    def tidy(self, step: int, inventory: Inventory, entries: Folder) -> None:
+    def tidy(self, step: int, manifest: Manifest, entries: Folder) -> None:
         """After a commit, given the run's `entries` from just before it."""
         try:
-            if self._keep is not None:
-                self.adopt(inventory)
-                self._records[str(step)] = _Record(_outline(inventory))
+            if not self._policy.keeps_all:
+                self.forget(str(step))
+                self._records[str(step)] = record = _record(step, manifest)
+                self._fits[record.outline] = True
                 self.learn(entries | {str(step): True}, threads=0)
-                self._delete_old(step, self._keep)
-            remove_leftovers(self._run, step, entries)
+                self._delete_old(step, record.frozen)
         except SchemagenError as error:  # The new step is safe, so this is no failed save.
             warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
+        for name in (name for name in entries if names.STAGING_SUFFIX in name):
+            if (match := names.STAGING.fullmatch(name)) and int(match[1]) <= step:
+                with answers.at_once():  # Its writer may be at it too. A later save tries again.
+                    (self._run.place / name).remove()
 
-    def _delete_old(self, latest: int, keep: int) -> None:
-        ours = [x for x, record in self._records.items() if record and self._fits[record.outline]]
-        older = sorted((name for name in ours if int(name) <= latest), key=int)
-        self._leftovers |= set(older[:-keep])
-        for name in sorted((x for x in self._leftovers if int(x) < latest), key=int):
-            self._run.commits.delete(self._run.place / name)
-            self._leftovers.remove(name)
+    def _delete_old(self, latest: int, frozen: frozenset[int | None]) -> None:
+        # A step with other Frozen leaves has another base, or holds the values of this one.
+        ours = {
+            name: record
+            for name, record in self._records.items()
+            if record and self._fits[record.outline] and record.facts.step <= latest
+            if record.frozen == frozen
+        }
+        kept = retain([record.facts for record in ours.values()], self._policy)
+        doomed = {name for name, record in ours.items() if record.facts.step not in kept}
+        for name in sorted(doomed | {x for x in self._half_deleted if int(x) < latest}, key=int):
+            start, step = time.perf_counter(), self._run.place / name
+            self.forget(name)  # If this fails, the next save looks at it anew.
+            now = self._read(name)  # Somebody may have put something else there since.
+            if not (
+                name in self._half_deleted or (now and name in ours and now[1:] == ours[name][1:])
+            ):
+                continue
             self.forget(name)
+            self._run.commits.delete(step)
+            log("Deleted", int(name), step, ours[name].nbytes if name in ours else 0, start)
 
     def _read(self, name: str) -> _Record | None:
         step = self._run.place / name
         if (status := self._run.commits.status(step)) is not Status.COMMITTED:
-            claim = read_claim(step) if status is Status.UNFINISHED else None
-            if claim and claim.is_deleting:
-                self._leftovers.add(name)
+            if status is Status.UNFINISHED and (claim := read_claim(step)) and claim.is_deleting:
+                self._half_deleted.add(name)
             return None
         try:
-            manifest = read_manifest(step, step.list() or {})
-        except (DamageError, VersionError):
+            _, manifest = read_info(Found(int(name), step, status)) or (None, None)
+        except VersionError:
             return None
         if manifest is None:
             return None
-        if (outline := _outline(manifest.inventory)) not in self._fits:
-            self._fits[outline] = self._can_restore(manifest.inventory)
-        return _Record(outline)
+        if (record := _record(int(name), manifest)).outline not in self._fits:
+            self._fits[record.outline] = self._can_restore(manifest.inventory)
+        return record
 
 
-def remove_leftovers(run: Run, step: int, entries: Folder) -> None:
-    """What writers of this step or an earlier one left when they were killed."""
-    for name in (name for name in entries if names.STAGING_SUFFIX in name):
-        if (match := names.STAGING.fullmatch(name)) and int(match[1]) <= step:
-            with answers.at_once():  # Its writer may be at it too. A later save tries again.
-                (run.place / name).remove()
+def _record(step: int, manifest: Manifest) -> _Record:
+    facts = Facts(step, manifest.notes.metrics, manifest.notes.has_nan)
+    frozen = frozenset(x.checksum for x in manifest.inventory.leaves if x.role is Role.FROZEN)
+    return _Record(facts, _outline(manifest.inventory), manifest.inventory.saved_bytes, frozen)
 
 
-def _outline(inventory: Inventory) -> Hashable:
-    leaves = frozenset((x.path, x.shape, x.dtype) for x in inventory.persistent().leaves)
+def _outline(inventory: Inventory) -> int:
+    leaves = frozenset((x.path, x.shape, x.dtype) for x in inventory.leaves)
     return hash((inventory.schema, inventory.version, leaves))

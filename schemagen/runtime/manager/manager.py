@@ -1,41 +1,43 @@
 """The manager: resumes a run, and saves it in the background."""
 
 import functools
-import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Generic, Self
 
 import jax
 from jax.sharding import Mesh
 
+from schemagen.core.documents import Notes
 from schemagen.core.edits import Edit
-from schemagen.core.errors import DamageError, SchemagenError, UsageError, warn
+from schemagen.core.errors import SchemagenError, StepError, UsageError, warn
 from schemagen.core.inventory import Inventory
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
+from schemagen.core.retention import Best, Policy, require_positive
 from schemagen.runtime import hosts
 from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.emergency import EmergencyTier
 from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.manager.preemption import Watch
-from schemagen.runtime.manager.resume import Resumed, Search, by_step
+from schemagen.runtime.manager.resume import Resumed, Search, by_step, follow_rollback, roll_back
+from schemagen.runtime.manager.schedule import Due, Schedule
 from schemagen.runtime.manager.tiers import PersistentTier, Tier
 from schemagen.runtime.restore.base import Base
-from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored, S
 from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.save.saver import Saver
 from schemagen.runtime.save.write import Save, default_host_memory
 from schemagen.runtime.state.extras import Extras
-from schemagen.runtime.state.steps import as_step
+from schemagen.runtime.state.metrics import Metrics, validate
+from schemagen.runtime.state.steps import as_choice, as_step
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.listing import Status
-from schemagen.runtime.store.names import step_number
+from schemagen.runtime.store.history import resolve_step
 from schemagen.runtime.store.run import Run
 
 
@@ -60,22 +62,29 @@ class Manager(Generic[S]):
         target: object,
         *,
         mesh: Mesh | None = None,
-        every: int = 1,
+        every: int | None = None,
+        every_seconds: float | None = None,
         keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Best | Sequence[Best] | None = None,
         local_directory: Directory | None = None,
         local_every: int = 1,
         compress: bool | None = None,
         commit_file: bool = False,
         host_memory: int | None = None,
     ) -> None:
-        def inspect() -> tuple[Run, Target]:
-            _require_positive(every=every, local_every=local_every)
-            _require_positive(optional=True, keep=keep, host_memory=host_memory)
+        def inspect() -> tuple[Schedule, Policy, Run, Target]:
+            require_positive(host_memory=1 if host_memory is None else host_memory)
+            bests: tuple[Any, ...] = (
+                tuple(keep_best) if isinstance(keep_best, list | tuple) else (keep_best,)
+            )
+            policy = Policy(keep, keep_every, () if keep_best is None else bests)
+            schedule = Schedule(every, every_seconds, local_every)
             run, opened = Run(directory, commit_file), Target(target, mesh)
             opened.survey(rules)
-            return run, opened
+            return schedule, policy, run, opened
 
-        run, opened = hosts.main.each(inspect)
+        self._schedule, policy, run, opened = hosts.main.each(inspect)
         survey = opened.survey(rules)
         main = Destination.of(run, survey.layout, compress)
         self._local: EmergencyTier | None = None
@@ -89,19 +98,20 @@ class Manager(Generic[S]):
                 cause = "one host" if jax.process_count() == 1 else "one replica"
                 warn(f"With {cause} there is no local tier, so {local.run.place} stays empty.")
         can_restore = functools.partial(_can_restore, rules, survey.inventory)
-        self._persistent = PersistentTier(main, Keeper(run, keep, can_restore))
+        self._persistent = PersistentTier(main, Keeper(run, policy, can_restore))
         self._tiers: list[Tier] = [*filter(None, [self._local]), self._persistent]
         self._host_memory = host_memory or default_host_memory()
         self._rules = rules
         self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
-        self._every, self._local_every = every, local_every
+        self._notes = Notes(policy=policy)
+        self._resumed_with: dict[str, Any] = {}  # For a rollback.
         self._saver = Saver(rules, opened.survey(rules).inventory)
         # A trace is worth keeping for the restore to come. A live target may change until then.
         self._unused_target = opened if opened.factory else None
         self._background = Background()
         weakref.finalize(self, self._background.join)
         self._watch: Watch | None = Watch()
-        self._last: tuple[int, bool] | None = None  # A step, and whether its copy is persistent.
+        self._schedule.restart_clock()
         self._preempted = False
 
     @property
@@ -116,6 +126,7 @@ class Manager(Generic[S]):
         step: int | None = None,
         force: bool = False,
         extras: Extras | None = None,
+        metrics: Metrics | None = None,
     ) -> bool:
         """Starts a save if the step is due, after which the state may be changed or donated.
 
@@ -126,6 +137,7 @@ class Manager(Generic[S]):
             step: its number. Without it, each call reads the state's Step from the device.
             force: save even if the step is not due.
             extras: JSON values, data iterators and random generators, by name.
+            metrics: numbers or scalar arrays by name, for `keep_best` and `Best`.
 
         Returns:
             Whether a save was started. The step that was last saved or restored is skipped.
@@ -136,52 +148,57 @@ class Manager(Generic[S]):
             StorageError: this save, or the one before it, failed.
         """
         watch = self._require_open()
+        metrics = validate(metrics)
         if self._background.has_failed():
             self.wait()
         preempting = not self._preempted and watch.rumour.is_due()
         if step is None:
             step = hosts.main.each(lambda: self._saver.read_step(state))
         step = as_step(step)
-        durable = force or preempting or step % self._every == 0
-        local = self._local if step % self._local_every == 0 else None
-        if self._last is not None and step == self._last[0]:
-            durable, local = (force or preempting) and not self._last[1], None
-        if due := durable or local is not None:
+        due = self._schedule.due(step, forced=force or preempting, has_local=bool(self._local))
+        if any(due):
             self.wait()
             self._unused_target = None
-            self._start_save(state, step, extras, durable, local)
+            with interrupts.deferred():  # Else a step could be claimed, and never written.
+                self._start_save(state, step, extras, metrics, due)
         if preempting:
             self.wait()
             self._preempted = True
-        return due
+        return any(due)
 
     def _start_save(
-        self,
-        state: object,
-        step: int,
-        extras: Extras | None,
-        durable: bool,
-        local: EmergencyTier | None,
+        self, state: object, step: int, extras: Extras | None, metrics: Metrics, due: Due
     ) -> None:
-        with interrupts.deferred():  # Else a step could be claimed, and never written.
-            shardings = self._local.shardings if self._local else None
-            pending = self._saver.prepare(state, step, extras, shardings)
-            tiers: list[Tier] = [self._persistent] * durable + ([local] if local else [])
-            destinations = [tier.destination() for tier in tiers]
-            save = Save(pending, destinations, detach=True, host_memory=self._host_memory)
+        notes, local = replace(self._notes, metrics=metrics), self._local
+        pending = self._saver.prepare(
+            state, step, extras, notes, local.shardings if local else None
+        )
+        destinations = [self._persistent.destination()] if due.durable else []
+        own = [local.destination()] if local and due.local else []
+        try:
+            save = Save(pending, [*destinations, *own], detach=True, host_memory=self._host_memory)
+        except StepError as error:
+            if self._schedule.last is None or self._schedule.last[0] >= step:
+                raise
+            last = self._schedule.last[0]
+            raise StepError(
+                f"{error} To go on from step {last}, call `rollback({last})`."
+            ) from None
 
-            def job(channel: hosts.Channel) -> None:
-                save.finish(channel)
-                if local is not None:
-                    local.latest = step
+        def job(channel: hosts.Channel) -> None:
+            save.finish(channel)
+            if local and due.local:
+                local.latest = step
 
-            self._background.start(job)
-            self._last = (step, durable)
+        self._background.start(job)
+        self._schedule.last = (step, due.durable)
+        if due.durable:
+            self._schedule.restart_clock()
 
     def restore(
         self,
         *,
-        step: int | None = None,
+        step: int | Best | None = None,
         only: Iterable[str] | None = None,
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
@@ -190,7 +207,7 @@ class Manager(Generic[S]):
         """Restores one step and never another, and changes nothing on disk.
 
         Args:
-            step: which step. The default is the latest.
+            step: a number or a `Best`. The default is the latest.
             only: the collections to read. The others keep their initial value.
             edits: how the stored leaves become the target's, after the migrations.
             base: the checkpoint that holds the Frozen leaves.
@@ -206,42 +223,55 @@ class Manager(Generic[S]):
             StorageError: the storage is out of reach.
         """
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        number = None if step is None else as_step(step)
-        if self._local is None:
+        return self._restore_exactly(restore, as_choice(step))
 
-            def read(origin: Origin) -> Resumed:
-                name = origin.copy.place.name if origin.copy else ""
-                return Resumed(restore.run(origin), step_number(name) or 0, True)
+    def rollback(self, step: int | Best, *, extras: Extras | None = None) -> Restored[S]:
+        """Goes back to a step, as after a spike in the loss, so that saving goes on from there.
 
-            return self._go_on_from(read_step(self._persistent.run, number, read), restore)
-        steps = (x for x in by_step(self._tiers) if any(c.status is Status.COMMITTED for c in x))
-        search = Search(restore, self._persistent)
-        resumed = search.first_whole(itertools.islice(steps, 1 if number is None else None), number)
-        if resumed is None:
-            raise self._not_found(number)
-        if search.damaged:
-            warn(f"Restored {resumed.restored.path}, as another copy is damaged:{search.causes()}")
-        return self._go_on_from(resumed, restore)
+        Once it is restored, the later steps are renamed to `N.rolled-back`. None is deleted. The
+        `edits` and the `base` are those of the last `restore_or_init`.
+
+        Args:
+            step: a number or a `Best`.
+            extras: iterators and generators to set, and defaults for JSON values.
+
+        Returns:
+            That step's state.
+
+        Raises:
+            CheckpointNotFoundError: there is no such step. Nothing was moved.
+            DamageError: the step is damaged. Nothing was moved.
+        """
+        choice = step if isinstance(step, Best) else as_step(step)
+        restore = self._start_restore(**self._resumed_with, extras=extras)
+        restored = self._restore_exactly(restore, choice)
+        assert self._schedule.last is not None
+        with interrupts.deferred():
+            roll_back(self._tiers, self._schedule.last[0])
+        return restored
 
     def restore_or_init(
         self,
         *,
-        step: int | None = None,
+        step: int | Best | None = None,
         only: Iterable[str] | None = None,
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
         extras: Extras | None = None,
+        init_from: Directory | Base | None = None,
     ) -> Restored[S]:
         """Restores the newest whole step, or initialises the state if there is no checkpoint.
 
         Newer steps that are damaged or unfinished are then renamed, to be saved again.
 
         Args:
-            step: which step. The default is the latest.
+            step: a number or a `Best`. The default is the latest.
             only: the collections to read. The others keep their initial value.
-            edits: how the stored leaves become the target's, after the migrations.
+            edits: how the stored leaves become the target's, after the migrations. They apply
+                once: a step that descends from them is not edited again.
             base: the checkpoint that holds the Frozen leaves.
             extras: iterators and generators to set, and defaults for JSON values.
+            init_from: another run to take the weights from, while this one has no checkpoint.
 
         Returns:
             The state, its step, and a report of every leaf that was not simply loaded.
@@ -251,20 +281,29 @@ class Manager(Generic[S]):
             MismatchError: the step does not fit the target.
             StorageError: the storage is out of reach.
         """
-        restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        number = None if step is None else as_step(step)
-        search, run = Search(restore, self._persistent), self._persistent.run
-        if resumed := search.first_whole(by_step(self._tiers), number):
+        options = {"base": base, "start": init_from, "edits_apply_once": True}
+        restore = self._start_restore(only=only, edits=edits, extras=extras, **options)
+        self._resumed_with = options | {"edits": restore.edits}
+        if self._local is not None:
+            follow_rollback(self._local, self._persistent)
+        number = hosts.main.first(lambda: resolve_step(self._persistent.run, as_choice(step)))
+        while True:
+            resumed = (search := Search(restore, self._persistent)).first_whole(
+                by_step(self._tiers), number
+            )
+            if not search.is_overtaken():
+                break
+        if resumed is not None:
             search.clear_the_way(resumed)
             return self._go_on_from(resumed, restore)
         if number is not None and hosts.main.first(self._latest_step) is not None:
-            raise self._not_found(number)
-        unfinished = [x.found for x in search.unfinished if x.tier is self._persistent]
-        hosts.main.first(lambda: run.require_empty(unfinished))
-        if base is None:  # The function itself, exactly as a run without a manager calls it.
-            restore = Restore(self._rules, hosts.main.each(restore.target.called), extras=extras)
-        restored, self._last = restore.initialize(), None
-        search.clear_the_way(None)
+            raise search.not_found(number)
+        restored: Restored[S] = search.begin()
+        self._schedule.last, self._notes = (
+            None,
+            replace(self._notes, applied=restore.applied, holder=restore.holder),
+        )
+        self._schedule.restart_clock()
         return restored
 
     def wait(self) -> None:
@@ -276,7 +315,7 @@ class Manager(Generic[S]):
         try:
             self._background.wait()
         except Exception:
-            self._last = None
+            self._schedule.last = None
             raise
 
     def latest_step(self) -> int | None:
@@ -297,19 +336,13 @@ class Manager(Generic[S]):
         Raises:
             StorageError: the save failed.
         """
-        try:
-            self.wait()
-        except BaseException:
-            # A signal that was handed on now would end the process before it told of this.
-            self._stop_watching(answered=True)
-            raise
-        self._stop_watching(answered=self._preempted)
+        self._close(is_failing=False)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._close(is_failing=kind is not None)
 
     def _require_open(self) -> Watch:
         if self._watch is None:
@@ -325,13 +358,21 @@ class Manager(Generic[S]):
             lambda: Restore(self._rules, unused or self._open_target(), **options)
         )
 
-    def _stop_watching(self, answered: bool) -> None:
-        watch, self._watch = self._watch, None
-        if watch is not None:
-            watch.close(answered)
+    def _close(self, is_failing: bool) -> None:
+        answered = True  # A signal that was handed on would end the process before an error shows.
+        try:
+            self.wait()
+            answered = is_failing or self._preempted
+        finally:
+            watch, self._watch = self._watch, None
+            if watch is not None:
+                self._schedule.close()
+                watch.close(answered)
 
     def _go_on_from(self, resumed: Resumed, restore: Restore) -> Restored[S]:
-        self._last = (resumed.step, resumed.is_durable)
+        self._schedule.last = (resumed.step, resumed.is_durable)
+        self._schedule.restart_clock()
+        self._notes = replace(self._notes, applied=restore.applied, holder=restore.holder)
         if restore.only is None and restore.inventory is not None:
             self._persistent.keeper.adopt(restore.inventory)
         return resumed.restored
@@ -341,10 +382,10 @@ class Manager(Generic[S]):
         steps = (found.number if found else None, self._local.latest if self._local else None)
         return max((step for step in steps if step is not None), default=None)
 
-    def _not_found(self, step: int | None) -> SchemagenError:
-        run = self._persistent.run
-        hosts.main.first(lambda: run.find(step))  # It words the cause.
-        return DamageError(f"{run.place} changed while it was being read.")
+    def _restore_exactly(self, restore: Restore, step: int | Best | None) -> Restored[S]:
+        search = Search(restore, self._persistent)
+        resumed = search.in_any_tier(self._tiers, step) if self._local else search.in_the_run(step)
+        return self._go_on_from(resumed, restore)
 
 
 def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:
@@ -352,10 +393,3 @@ def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:
         return not resolve(Request(rules.spec, stored, target)).problems
     except SchemagenError:
         return False
-
-
-def _require_positive(optional: bool = False, **numbers: Any) -> None:
-    for name, number in numbers.items():
-        is_integer = hasattr(number, "__index__") and not isinstance(number, bool)
-        if not ((is_integer and number.__index__() >= 1) or (optional and number is None)):
-            raise UsageError(f"`{name}` must be an integer from 1 up, not {number!r}.")

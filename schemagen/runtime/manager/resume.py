@@ -2,16 +2,20 @@
 
 import heapq
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from schemagen.core.errors import DamageError, listing, warn
+from schemagen.core.errors import DamageError, listing, log, warn
+from schemagen.core.retention import Best
+from schemagen.runtime import hosts
 from schemagen.runtime.manager.tiers import PersistentTier, Stored, Tier
 from schemagen.runtime.restore.base import DamagedBaseError
-from schemagen.runtime.restore.origins import read_copy
+from schemagen.runtime.restore.origins import Origin, read_copy, read_step
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored
 from schemagen.runtime.store import names
+from schemagen.runtime.store.history import resolve_step
 from schemagen.runtime.store.listing import Status
 from schemagen.runtime.store.run import require_proven
 
@@ -28,6 +32,28 @@ def by_step(tiers: Sequence[Tier]) -> Iterator[list[Stored]]:
     return (list(copies) for _, copies in itertools.groupby(merged, lambda stored: stored.step))
 
 
+def roll_back(tiers: Sequence[Tier], step: int) -> list[str]:
+    """Oldest first, so that a kill leaves the run at its old latest step or at the new one."""
+    later = list(itertools.takewhile(lambda copies: copies[0].step > step, by_step(tiers)))
+    doomed = [x for copies in reversed(later) for x in copies if x.status is not Status.UNPROVEN]
+    return [stored.tier.set_aside(stored.copy, names.ROLLED_BACK) for stored in doomed]
+
+
+def follow_rollback(local: Tier, persistent: PersistentTier) -> None:
+    """`schemagen rollback` cannot reach the hosts' own disks, so their copies go aside now."""
+
+    def first_abandoned() -> int | None:
+        latest = persistent.run.latest()
+        matches = filter(None, map(names.ASIDE.fullmatch, persistent.run.entries()))
+        numbers = (names.step_number(x[1]) or 0 for x in matches if x[2] == names.ROLLED_BACK)
+        return min((n for n in numbers if latest is not None and n > latest.number), default=None)
+
+    if (step := hosts.main.first(first_abandoned)) is not None and (
+        aside := roll_back([local], step - 1)
+    ):
+        warn(f"{persistent.run.place} was rolled back. Local copies are now {', '.join(aside)}.")
+
+
 class Search:
     """One attempt to resume. It changes nothing on disk until `clear_the_way`."""
 
@@ -35,6 +61,47 @@ class Search:
         self._restore, self._persistent = restore, persistent
         self.damaged: list[tuple[Stored, DamageError]] = []
         self.unfinished: list[Stored] = []
+
+    def in_the_run(self, step: int | Best | None) -> Resumed:
+        """Exactly that step, where there is no local tier. A writer may be at work beside it."""
+
+        def read(origin: Origin) -> Resumed:
+            name = origin.copy.place.name if origin.copy else ""
+            return Resumed(self._restore.run(origin), names.step_number(name) or 0, True)
+
+        return read_step(self._persistent.run, step, read)
+
+    def in_any_tier(self, tiers: Sequence[Tier], step: int | Best | None) -> Resumed:
+        """Exactly that step, from the first copy of it that is whole."""
+        number = hosts.main.first(lambda: resolve_step(self._persistent.run, step))
+        steps = (x for x in by_step(tiers) if any(c.status is Status.COMMITTED for c in x))
+        resumed = self.first_whole(itertools.islice(steps, 1 if number is None else None), number)
+        if resumed is None:
+            raise self.not_found(number)
+        if self.damaged:
+            warn(f"Restored {resumed.restored.path}, as another copy is damaged:{self.causes()}")
+        return resumed
+
+    def not_found(self, step: int | None) -> DamageError:
+        run = self._persistent.run
+        hosts.main.first(lambda: run.find(step))  # It words the cause.
+        return DamageError(f"{run.place} changed while it was being read.")
+
+    def begin(self) -> Restored[Any]:
+        """After a search that found nothing: a warm start, or one from nothing."""
+        began, run, restore = time.perf_counter(), self._persistent.run, self._restore
+        unfinished = [stored.found for stored in self.unfinished if stored.tier is self._persistent]
+        hosts.main.first(lambda: run.require_empty(unfinished))
+        if restore.start is not None:
+            restored = restore.warm_start(restore.start)
+        else:
+            if restore.base is None:  # The function itself, as a run without a manager calls it.
+                called = hosts.main.each(restore.target.called)
+                restore = Restore(restore.rules, called, extras=restore.extras)
+            restored = restore.initialize()
+            log("Started", restored.step, run.place, restore.wanted.saved_bytes, began)
+        self.clear_the_way(None)
+        return restored
 
     def first_whole(self, steps: Iterable[list[Stored]], wanted: int | None) -> Resumed | None:
         """None if there is no such step. Given `wanted`, no other one is tried."""
@@ -66,8 +133,19 @@ class Search:
                 return Resumed(restored, stored.step, is_durable)
         return None
 
+    def is_overtaken(self) -> bool:
+        """Whether a job that is still alive has since committed a step that looked unfinished."""
+        status = self._persistent.run.commits.status
+        places = [
+            stored.copy.place for stored in self.unfinished if stored.tier is self._persistent
+        ]
+        return bool(places) and hosts.main.first(lambda: Status.COMMITTED in map(status, places))
+
     def clear_the_way(self, resumed: Resumed | None) -> None:
         """Renames what is damaged or unfinished, so that those steps can be saved again."""
+        run = self._persistent.run
+        if resumed and (later := hosts.main.first(lambda: run.passed_over(resumed.step))):
+            warn(f"Resumed from step {resumed.step}, and took {', '.join(later)} for a copy.")
         reason = names.DAMAGED if resumed else names.UNFINISHED
         doomed = [stored for stored, _ in self.damaged] + self.unfinished
         if aside := [stored.tier.set_aside(stored.copy, reason) for stored in doomed]:

@@ -10,6 +10,7 @@ from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Plan, Request
 from schemagen.core.resolve import resolve
+from schemagen.core.retention import Best
 from schemagen.core.sources import Source
 from schemagen.core.spec import Role, Spec
 from schemagen.runtime import hosts
@@ -17,6 +18,7 @@ from schemagen.runtime.arrays import checksums
 from schemagen.runtime.restore.loading import load
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.state.flat import Values
+from schemagen.runtime.state.steps import as_choice
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.run import Run
@@ -24,12 +26,13 @@ from schemagen.runtime.store.run import Run
 
 @dataclass(frozen=True)
 class Base:
-    """Another run's checkpoint, for `base=`, where its path alone does not say enough.
+    """Another run's checkpoint, for `base=` or `init_from=`, where its path alone does not say enough.
 
     Args:
         directory: a run, a step or a bare Orbax tree.
-        step: which of the run's steps. The default is the latest.
+        step: a number or a `Best`. The default is the latest.
         edits: how its leaves become the target's.
+        only: the collections that `init_from=` loads. The default is all but OptState and Step.
 
     >>> from schemagen import Cast
     >>> Base("runs/pretrain", step=9000, edits=[Cast("model", "bfloat16")]).step
@@ -37,8 +40,9 @@ class Base:
     """
 
     directory: Directory
-    step: int | None = None
+    step: int | Best | None = None
     edits: Sequence[Edit] = ()
+    only: Sequence[str] | None = None
 
 
 class DamagedBaseError(DamageError):
@@ -79,12 +83,15 @@ def load_base(
         return load(origin, hosts.main.each(lambda: plan_base(origin)), target, trained)
 
     try:
-        return read_step(Run(base.directory), base.step, read)
+        return read_step(Run(base.directory), as_choice(base.step), read)
     except DamageError as error:
         raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
 
 
-def frozen_values(plan: Plan, target: Target, base: Base | None, where: str) -> Values:
+def frozen_values(
+    plan: Plan, target: Target, base: Base | None, fallback: Base | None, where: str
+) -> Values:
+    """Without a `base`, the `fallback` serves if the target's own leaves are the wrong ones."""
     request = plan.request
     if base is not None:
         found, wrong = load_base(base, request.spec, request.wanted, target, plan.frozen)
@@ -93,6 +100,8 @@ def frozen_values(plan: Plan, target: Target, base: Base | None, where: str) -> 
         raise MismatchError(message + listing(absent), absent)
     else:
         found, wrong = _from_target(plan.frozen, request.wanted, target)
+        if wrong and fallback is not None:
+            return frozen_values(plan, target, fallback, None, where)
     if wrong:
         holder = f"the base {base.directory}" if base else "the target"
         raise MismatchError(

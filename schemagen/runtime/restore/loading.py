@@ -106,6 +106,7 @@ def _read_pieces(
             (leaf.path, wide): (leaf, wide)
             for task in batch
             for region in task.regions().values()
+            if not (task.load.resized and regions.is_empty(region))
             for leaf, stored in _needs(task.load.source, region)
             for wide in [widen(leaf, stored)]
         }
@@ -114,31 +115,40 @@ def _read_pieces(
         def piece_of(leaf: Leaf, region: Region) -> Array:
             if (wide := widen(leaf, region)) == region:
                 return read[leaf.path, wide]
-            inner = tuple((a - o, b - o) for (a, b), (o, _) in zip(region, wide, strict=True))
-            return np.array(read[leaf.path, wide][regions.to_index(inner)])
+            return np.array(read[leaf.path, wide][regions.index_within(region, wide)])
 
         return [(task, convert(task, piece_of)) for task in batch]
 
     def convert(task: Task, piece_of: Callable[[Leaf, Region], Array]) -> Pieces:
         pieces = {}
         for region, stored in task.regions().items():
-            piece = _compose(task.load.source, stored, piece_of)
+            is_new = task.load.resized and regions.is_empty(stored)
+            piece = None if is_new else _compose(task.load.source, stored, piece_of)
             try:
-                if task.trained is not None:
-                    piece = encodings.convert(
-                        piece, encodings.numpy_dtype(task.trained.dtype), True
-                    )
-                    sums = findings.trained.setdefault(task.load.wanted.path, {})
-                    sums[region] = checksums.partial_sum(piece, region, task.load.wanted.shape)
-                pieces[region] = encodings.convert(piece, task.dtype, task.load.cast)
+                pieces[region] = _finish(task, region, stored, piece, findings)
             except OverflowError as error:
                 findings.overflows.append(f"{spell(task.load.wanted.path)}: {error}")
-                pieces[region] = np.zeros(piece.shape, task.dtype)
+                pieces[region] = np.zeros([stop - start for start, stop in region], task.dtype)
         return pieces
 
     batches = _batches(tasks, _BATCH_BYTES, _BATCH_LEAVES)
     for batch in map_ahead(read_batch, batches, reader.reader.threads, _local_bytes):
         yield from batch
+
+
+def _finish(
+    task: Task, region: Region, stored: Region, piece: Array | None, findings: _Findings
+) -> Array:
+    """Converts and resizes a piece. A base's passes through the type that it was trained in."""
+    dtype = encodings.numpy_dtype(task.trained.dtype) if task.trained else task.dtype
+    if piece is not None:
+        piece = encodings.convert(piece, dtype, task.load.cast or task.trained is not None)
+    if piece is None or task.load.resized:
+        piece = task.resize(region, stored, piece).astype(dtype, copy=False)
+    if task.trained is not None:
+        sums = findings.trained.setdefault(task.load.wanted.path, {})
+        sums[region] = checksums.partial_sum(piece, region, task.load.wanted.shape)
+    return encodings.convert(piece, task.dtype, task.load.cast)
 
 
 def _parts(source: Source, region: Region) -> list[tuple[Source, Region]]:

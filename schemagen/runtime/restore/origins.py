@@ -7,10 +7,12 @@ import jax
 
 from schemagen.core.documents import Manifest
 from schemagen.core.errors import CheckpointNotFoundError, DamageError, StorageError
+from schemagen.core.retention import Best
 from schemagen.runtime import hosts
 from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.store import readers
 from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.history import resolve_step
 from schemagen.runtime.store.readers.base import Checkpoint, Reader
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 
@@ -37,29 +39,34 @@ class Origin(NamedTuple):
     copy: Copy | None = None  # None for a tree in memory.
 
 
-def read_copy(copy: Copy, read: Callable[[Origin], T]) -> T:
+def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main) -> T:
     def describe() -> list[Checkpoint]:
         """One host looks, so that all plan on the same description."""
-        return [readers.describe(copy.place)] if jax.process_index() == min(copy.hosts) else []
+        return [readers.describe(copy.place)] if channel.service.host == min(copy.hosts) else []
 
     try:
-        (found,) = hosts.main.agree(describe, lambda seen: max(seen, key=len))
+        (found,) = channel.agree(describe, lambda seen: max(seen, key=len))
         return read(Origin(str(copy.place), found.manifest, lambda: found.open(copy.place), copy))
     except (DamageError, StorageError) as error:
         if copy.replica is None:
             is_damage = isinstance(error, DamageError)
-            hosts.main.first(lambda: require_undeleted(copy.place, patient=is_damage))
+            channel.first(lambda: require_undeleted(copy.place, patient=is_damage))
         raise
 
 
-def read_step(run: Run, step: int | None, read: Callable[[Origin], T]) -> T:
-    """Whoever asks for the latest moves on when a writer deletes it."""
+def read_step(
+    run: Run,
+    step: int | Best | None,
+    read: Callable[[Origin], T],
+    channel: hosts.Channel = hosts.main,
+) -> T:
+    """Whoever asks for the latest or the best moves on when a writer deletes it."""
     for _ in range(_MAX_MOVES):
-        place = hosts.main.first(lambda: run.find(step))
+        place = channel.first(lambda: run.find(resolve_step(run, step)))
         try:
-            return read_copy(Copy(place), read)
+            return read_copy(Copy(place), read, channel)
         except StepDeletedError:
-            if step is not None or place == run.place:
+            if isinstance(step, int) or place == run.place:
                 raise
     raise CheckpointNotFoundError(
         f"The steps of {run.place} are deleted faster than they can be read. Raise its `keep`."

@@ -1,13 +1,15 @@
 """Restores from one origin: plan, read, check, and only then touch the target."""
 
+import time
 from collections.abc import Iterable, Set
 from dataclasses import replace
 from typing import Any
 
 from etils import epath
 
-from schemagen.core.edits import Edit
-from schemagen.core.errors import UsageError, did_you_mean
+from schemagen.core.documents import Manifest
+from schemagen.core.edits import Edit, not_yet_applied
+from schemagen.core.errors import UsageError, did_you_mean, log
 from schemagen.core.explain import mismatch_error
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import Path, spell
@@ -19,15 +21,17 @@ from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.restore import base as bases
 from schemagen.runtime.restore.base import Base
 from schemagen.runtime.restore.loading import load
-from schemagen.runtime.restore.origins import Origin
+from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.restore.results import Report, Restored, warn_of_gaps
+from schemagen.runtime.state.deriving import derive
 from schemagen.runtime.state.extras import Extras, Resumption, validate
 from schemagen.runtime.state.flat import Values
-from schemagen.runtime.state.steps import counted_steps
+from schemagen.runtime.state.steps import as_choice, counted_steps
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.names import step_number
+from schemagen.runtime.store.run import Run
 
 
 class Restore:
@@ -42,39 +46,53 @@ class Restore:
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
         extras: Extras | None = None,
+        start: Directory | Base | None = None,
+        edits_apply_once: bool = False,
     ) -> None:
+        self._edits_apply_once = edits_apply_once
         self.rules, self.target = rules, target
         self.wanted = target.survey(rules).inventory
         self.only = _validate_only(only, rules)
         self.edits = bases.validate_edits(edits)
         self.extras = validate(extras)
         self.inventory: Inventory | None = None  # Of the origin that was restored.
+        self.applied = tuple(map(repr, self.edits))  # The edits that the state descends from.
+        self.holder = ""  # See `Notes`.
+        self.start = start if start is None or isinstance(start, Base) else Base(start)
         self.base = base if base is None or isinstance(base, Base) else Base(base)
         if base is not None and not rules.spec.with_role(Role.FROZEN):
             raise UsageError(
                 f"`base=` fills Frozen leaves, and schema {rules.spec.name!r} has none."
             )
 
-    def run(self, origin: Origin) -> Restored[Any]:
-        path = origin.copy.place if origin.copy else None
-        plan = hosts.main.each(lambda: self._plan(origin))
+    def run(self, origin: Origin, event: str = "Restored") -> Restored[Any]:
+        start, path = time.perf_counter(), origin.copy.place if origin.copy else None
+        applied, holder = origin.manifest.notes.applied, origin.manifest.notes.holder
+        edits = not_yet_applied(self.edits, applied) if self._edits_apply_once else self.edits
+        plan = hosts.main.each(lambda: self._plan(origin, edits))
         resumption = hosts.main.each(lambda: Resumption(origin.manifest.extras, self.extras, path))
         found, _ = load(origin, plan, self.target)
         step = self._step(found)
         if path is not None:  # A tree in memory has no checksums, so Frozen leaves go unchecked.
             if plan.frozen:
-                found |= bases.frozen_values(plan, self.target, self.base, origin.name)
+                fallback = Base((path.parent / holder).url) if holder else self.start
+                found |= bases.frozen_values(plan, self.target, self.base, fallback, origin.name)
             found |= bases.unrequested_values(plan, self.target, origin.name)
         found = self._complete(found)
         warn_of_gaps(plan, origin.name, resumption.unclaimed if self.only is None else [])
         with interrupts.deferred():  # A live target changes wholly or not at all.
             hosts.main.each(resumption.apply)
             state = self.target.finish(found)
-        self.inventory = origin.manifest.inventory
+        self.inventory, self.applied = origin.manifest.inventory, (*applied, *map(repr, edits))
+        holds_frozen = any(x.wanted.role is Role.FROZEN for x in plan.loads) and self.base is None
+        self.holder = path.name if path and holds_frozen else holder
+        if step is None:
+            step = (path and step_number(path.name)) or 0
+        log(event, step, origin.name, sum(load.wanted.byte_size for load in plan.loads), start)
         changes = (plan.initialized, plan.ignored, plan.migrated, plan.cast)
         return Restored(
             state,
-            (step_number(path.name) or 0 if path else 0) if step is None else step,
+            step,
             epath.Path(path.url) if path else None,
             resumption.values,
             Report(*(tuple(map(spell, paths)) for paths in changes)),
@@ -93,12 +111,29 @@ class Restore:
         step = self._step(found) or 0
         return Restored(self.target.finish(found), step, None, dict(self.extras), report)
 
-    def _plan(self, origin: Origin) -> Plan:
-        request = Request(self.rules.spec, origin.manifest.inventory, self.wanted, self.edits)
+    def warm_start(self, start: Base) -> Restored[Any]:
+        """The state of a run that has no checkpoint yet, with the weights of another."""
+        skipped = {Role.OPT_STATE, Role.STEP, Role.EPHEMERAL, *([Role.FROZEN] if self.base else [])}
+        usual = {leaf.collection for leaf in self.wanted.leaves if leaf.role not in skipped}
+        other = Restore(self.rules, self.target, only=start.only, edits=start.edits, base=self.base)
+        other.only = frozenset(usual) if other.only is None else other.only
+
+        def read(origin: Origin) -> Restored[Any]:
+            # The other run's data position, step and history of edits are not this run's.
+            manifest = Manifest(origin.manifest.inventory)
+            return other.run(origin._replace(manifest=manifest), "Warm start from")
+
+        restored = read_step(Run(start.directory), as_choice(start.step), read)
+        counts = any(x.role is Role.STEP and x.collection in other.only for x in self.wanted.leaves)
+        return replace(restored, step=restored.step if counts else 0, extras=dict(self.extras))
+
+    def _plan(self, origin: Origin, edits: tuple[Edit, ...]) -> Plan:
+        request = Request(self.rules.spec, origin.manifest.inventory, self.wanted, edits)
         plan = resolve(replace(request, only=self.only, has_base=self.base is not None))
         if plan.problems:
             raise mismatch_error(plan, origin.name)
-        filled = {load.wanted.path for load in plan.loads} | set(plan.frozen if self.base else ())
+        filled = {x.wanted.path for x in plan.loads if not x.resized}
+        filled |= set(plan.frozen if self.base else ())
         self._require_values(plan.request.wanted, filled)
         return plan
 
@@ -106,7 +141,9 @@ class Restore:
         self.target.require_values([n for n, x in enumerate(wanted.leaves) if x.path not in filled])
 
     def _complete(self, found: Values) -> Values:
-        """Adds the initial value of every other slot."""
+        """Adds the initial value of every other slot, as it follows from the loaded weights."""
+        spec, leaves = self.rules.spec, self.wanted.leaves
+        found |= hosts.main.each(lambda: derive(self.target, spec, leaves, found))
         missing = [number for number in range(len(self.wanted.leaves)) if number not in found]
         return found | hosts.main.each(lambda: self.target.initial(missing))
 

@@ -21,7 +21,7 @@ class Report:
     Attributes:
         initialized: wanted, but given its initial value. Ephemeral leaves are not listed.
         ignored: stored, but not read.
-        migrated: loaded from another path, or restacked.
+        migrated: loaded from another path, restacked or resized.
         cast: converted to another dtype.
     """
 
@@ -38,7 +38,7 @@ class Restored(Generic[S]):
     Attributes:
         state: the state, of the target's kind.
         step: the loaded Step leaf's value, else the directory's number, else 0.
-        path: the checkpoint that was read; None if the state was initialised.
+        path: the checkpoint that was read; None if the state was initialised from nothing.
         extras: the stored JSON values, and the iterators that were passed in.
         report: what was initialised, ignored, migrated or cast.
     """

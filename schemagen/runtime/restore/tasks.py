@@ -1,5 +1,6 @@
 """One leaf on its way from a plan to its place in the target."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from schemagen.core.paths import Path
 from schemagen.core.plan import Load, Plan
 from schemagen.runtime.arrays import encodings, placement, regions
 from schemagen.runtime.arrays.placement import on_host
-from schemagen.runtime.arrays.regions import Pieces, Region
-from schemagen.runtime.state.flat import Slot
+from schemagen.runtime.arrays.regions import Array, Pieces, Region
+from schemagen.runtime.state.flat import Slot, Value
 from schemagen.runtime.state.leaves import NUMBERS
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.readers.base import Reader
@@ -26,6 +27,7 @@ class Task(NamedTuple):
     load: Load
     sharding: Sharding | None
     trained: Leaf | None  # For a base: the leaf that the run was trained on.
+    initial: Value | None  # For a leaf that is resized.
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -36,10 +38,24 @@ class Task(NamedTuple):
         return encodings.numpy_dtype(stored if keeps_width else wanted)
 
     def regions(self) -> dict[Region, Region]:
-        """This host's regions, each with that of the source: key data has one more axis."""
-        wanted, source, _ = self.load
-        more = regions.whole(source.shape[len(wanted.shape) :])
-        return {x: x + more for x in regions.local_regions(wanted.shape, self.sharding)}
+        """This host's regions, each with the region of the source that it needs."""
+        wanted, source = self.load.wanted, self.load.source
+        local = regions.local_regions(wanted.shape, self.sharding)
+        if not self.load.resized:  # Another writer's key data has one more axis than the key.
+            return {x: x + regions.whole(source.shape[len(wanted.shape) :]) for x in local}
+        if any(map(operator.gt, source.shape, wanted.shape)):  # The checksum needs what is cut off.
+            return dict.fromkeys(local, regions.whole(source.shape))
+        return {region: regions.clip(region, source.shape) for region in local}
+
+    def resize(self, region: Region, stored: Region, piece: Array | None) -> Array:
+        """That region of the initial value, with as much of the stored piece as overlaps it."""
+        result = np.array(placement.local_shards(self.initial)[region], self.dtype)
+        if piece is not None:
+            overlap = regions.clip(region, self.load.source.shape)
+            result[regions.index_within(overlap, region)] = piece[
+                regions.index_within(overlap, stored)
+            ]
+        return result
 
     def assemble(self, pieces: Pieces) -> Any:
         """The restored value, of the kind that the target has in this slot."""
@@ -62,19 +78,27 @@ class Task(NamedTuple):
 
 def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list[Task]:
     numbers = {leaf.path: number for number, leaf in enumerate(plan.request.wanted.leaves)}
+    initial = target.initial([numbers[x.wanted.path] for x in plan.loads if x.resized])
     tasks = []
     for load in plan.loads:
         slot = target.flat.slots[number := numbers[load.wanted.path]]
         tasks.append(
-            Task(number, slot, load, target.sharding(number), trained.get(load.wanted.path))
+            Task(
+                number,
+                slot,
+                load,
+                target.sharding(number),
+                trained.get(load.wanted.path),
+                initial.get(number),
+            )
         )
     return tasks
 
 
 def adopt(task: Task, reader: Reader) -> jax.Array | None:
     """The reader's own array in its place, if it needs no trip through the host."""
-    wanted, source, _ = task.load
-    array = None if source.parts else reader.resident(source.leaf)
+    wanted, source, _, resized = task.load
+    array = None if source.parts or resized else reader.resident(source.leaf)
     if array is None or on_host(task.slot.value):
         return None
     if dtypes.is_key(wanted.dtype) and not encodings.is_key(array):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import jax
 
-from schemagen.core.documents import MAX_BYTES, Json
-from schemagen.core.errors import StorageError, UsageError
-from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.documents import MAX_BYTES, Manifest, encode_manifest
+from schemagen.core.errors import StorageError, UsageError, log
+from schemagen.core.inventory import Leaf
 from schemagen.core.layouts import Layout
 from schemagen.core.layouts.base import AUX_KEY, array_name
 from schemagen.runtime.arrays import encodings, placement
@@ -23,7 +23,7 @@ from schemagen.runtime.store.commits import Staging
 from schemagen.runtime.store.readers import zarr
 from schemagen.runtime.store.run import Run
 
-Tidy = Callable[[int, Inventory, Folder], None]
+Tidy = Callable[[int, Manifest, Folder], None]
 
 
 class Destination(NamedTuple):
@@ -43,6 +43,7 @@ class Destination(NamedTuple):
 class Draft:
     def __init__(self, pending: Pending, destination: Destination) -> None:
         self.destination, self._pending = destination, pending
+        self._start = time.perf_counter()
         self.staging: Staging | None = None
         self._is_led_here = not destination.shared or jax.process_index() == 0
         layout, tree = destination.layout, pending.survey.skeleton
@@ -94,10 +95,10 @@ class Draft:
         if self.destination.shared and self._pending.iterators.files:
             self.staging.folder.write(self._pending.iterators.files)
 
-    def commit(self, manifest: Json | None) -> None:
+    def commit(self, manifest: Manifest | None) -> None:
         if not self._is_led_here:
             return
-        assert self.staging is not None
+        assert self.staging is not None and manifest is not None
         staging, destination, step = self.staging, self.destination, self._pending.step
         run = destination.run
         writers = range(jax.process_count()) if destination.shared else [jax.process_index()]
@@ -114,10 +115,11 @@ class Draft:
         run.require_new(step, entries := run.entries())
         run.commits.commit(staging)
         self.staging = None
+        log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
         if destination.tidy is not None:
-            destination.tidy(step, self._pending.survey.inventory, entries)
+            destination.tidy(step, manifest, entries)
 
-    def _metadata(self, manifest: Json | None) -> bytes:
+    def _metadata(self, manifest: Manifest) -> bytes:
         now, iterators = time.time_ns(), self._pending.iterators.handlers
         metadata = {
             "item_handlers": dict.fromkeys(self._items, writer.HANDLER)
@@ -126,7 +128,7 @@ class Draft:
             "performance_metrics": {},
             "init_timestamp_nsecs": now,
             "commit_timestamp_nsecs": now,
-            "custom_metadata": {names.OUR_KEY: manifest},
+            "custom_metadata": {names.OUR_KEY: encode_manifest(manifest)},
         }
         if len(data := json.dumps(metadata).encode()) > MAX_BYTES:
             raise UsageError(f"The manifest is larger than the limit of {MAX_BYTES >> 20} MiB.")

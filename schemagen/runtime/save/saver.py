@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schemagen.core.documents import Json, Manifest, encode_manifest
+from schemagen.core.documents import Manifest, Notes
 from schemagen.core.errors import MismatchError, StateError, UsageError, listing
 from schemagen.core.explain import group_problems
 from schemagen.core.inventory import Inventory
@@ -17,7 +17,7 @@ from schemagen.core.spec import Role
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums, encodings, placement
 from schemagen.runtime.arrays.checksums import checksum_in_place
-from schemagen.runtime.state import extras, trees
+from schemagen.runtime.state import extras, metrics, trees
 from schemagen.runtime.state.flat import Flat, Value
 from schemagen.runtime.state.steps import as_step, counted_steps
 from schemagen.runtime.state.survey import Rules, Survey
@@ -28,6 +28,7 @@ class Share(NamedTuple):
 
     sums: Mapping[int, checksums.Sums]
     extras: extras.Captured
+    with_nan: set[int]  # The numbers of slots.
 
 
 @dataclass
@@ -40,8 +41,9 @@ class Pending:
     frozen: Mapping[int, checksums.Sums]
     iterators: extras.GrainItems
     extras: extras.Captured
+    notes: Notes
 
-    def seal(self, shares: Sequence[Share]) -> Json:
+    def seal(self, shares: Sequence[Share]) -> Manifest:
         inventory = self.survey.inventory
         totals = [
             checksums.total(share.sums.get(number, {}) for share in shares)
@@ -58,7 +60,8 @@ class Pending:
                 diverged,
             )
         sealed = replace(inventory, leaves=leaves).persistent()
-        return encode_manifest(Manifest(sealed, extras.combine([share.extras for share in shares])))
+        notes = replace(self.notes, has_nan=any(share.with_nan for share in shares))
+        return Manifest(sealed, extras.combine([share.extras for share in shares]), notes)
 
 
 class Saver:
@@ -88,6 +91,7 @@ class Saver:
         state: object,
         step: int,
         given_extras: extras.Extras | None,
+        notes: Notes,
         shardings: Mapping[Path, Any] | None = None,
     ) -> Pending:
         """With `shardings`, arrays move there first."""
@@ -115,6 +119,7 @@ class Saver:
                 sums,
                 extras.grain_items(given_extras),
                 extras.capture(given_extras),
+                replace(notes, metrics=metrics.capture(notes.metrics)),
             )
 
         return hosts.main.each(take)

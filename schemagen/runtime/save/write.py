@@ -4,10 +4,12 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
-from schemagen.core.documents import Json
-from schemagen.core.errors import StorageError
+from schemagen.core.documents import Manifest
+from schemagen.core.errors import StorageError, count, listing, warn
+from schemagen.core.paths import spell
+from schemagen.core.spec import Role
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays import checksums, placement
+from schemagen.runtime.arrays import checksums, encodings, placement
 from schemagen.runtime.save.drafts import Destination, Draft
 from schemagen.runtime.save.saver import Pending, Share
 from schemagen.runtime.save.snapshot import Shard, batches, fetch
@@ -35,7 +37,8 @@ class Save:
         self._pending = pending
         self._has_local = any(each is None or not each.shared for each in destinations)
         self._sums = {number: dict(sums) for number, sums in pending.frozen.items()}
-        self._manifest: Json | None = None
+        self._manifest: Manifest | None = None
+        self._with_nan: set[int] = set()
         self._drafts: list[Draft] = []
 
         def claim() -> Staging | None:
@@ -50,8 +53,13 @@ class Save:
 
     def finish(self, channel: hosts.Channel) -> None:
         with self._abandoning_on_error():
-            manifest = channel.agree(self._write_held, self._seal)
+            manifest, with_nan = channel.agree(self._write_held, self._seal)
             channel.each(lambda: self._commit(self._manifest or manifest))
+        if paths := [spell(self._pending.survey.inventory.leaves[n].path) for n in with_nan]:
+            warn(
+                f"Step {self._pending.step} was saved with NaN in {count(len(paths), 'leaf')}. The "
+                f"last step without NaN is kept; `rollback` goes back to it.{listing(paths, 8)}"
+            )
 
     def _take(self, detach: bool, limit: int) -> list[Shard]:
         """Holds up to `limit` bytes for later, and deals with the rest now."""
@@ -79,7 +87,7 @@ class Save:
         for draft in self._drafts:
             draft.write_iterators()
         self._write(held)
-        return Share(self._sums, self._pending.extras)
+        return Share(self._sums, self._pending.extras, self._with_nan)
 
     def _write(self, shards: Sequence[Shard]) -> None:
         with self._naming_the_step(), contextlib.ExitStack() as writes:
@@ -92,13 +100,16 @@ class Save:
         for number, region, piece in shards:
             share = checksums.partial_sum(piece, region, leaves[number].shape)
             self._sums.setdefault(number, {})[region] = share
+            if leaves[number].role in (Role.PARAMS, Role.OPT_STATE) and encodings.has_nan(piece):
+                self._with_nan.add(number)
 
-    def _seal(self, shares: list[Share]) -> Json | None:
+    def _seal(self, shares: list[Share]) -> tuple[Manifest | None, list[int]]:
         """The other hosts need the manifest only for copies of their own."""
         self._manifest = self._pending.seal(shares)
-        return self._manifest if self._has_local else None
+        with_nan = sorted({number for share in shares for number in share.with_nan})
+        return self._manifest if self._has_local else None, with_nan
 
-    def _commit(self, manifest: Json | None) -> None:
+    def _commit(self, manifest: Manifest | None) -> None:
         with self._naming_the_step():
             for draft in self._drafts:
                 draft.commit(manifest)

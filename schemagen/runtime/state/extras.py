@@ -12,6 +12,7 @@ from etils import epath
 from schemagen.core.documents import MAX_DEPTH, Extra
 from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, summarize
 from schemagen.core.layouts.base import AUX_KEY
+from schemagen.runtime.hosts.service import without_root_handler
 from schemagen.runtime.state import generators
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.names import MAIN_ITEMS
@@ -122,7 +123,7 @@ def grain_items(extras: Extras | None) -> GrainItems:
     for name, value in validate(extras).items():
         free = name.isidentifier() and name not in (*MAIN_ITEMS, AUX_KEY, "metrics")
         if free and _is_iterator(value) and _grain_classes(value):
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, without_root_handler():
                 (handler := _grain_handler()).save(epath.Path(folder), item=value)
                 items.files.update(
                     (f"{name}/{x.name}", x.read_bytes()) for x in epath.Path(folder).iterdir()
@@ -189,7 +190,7 @@ class Resumption:
         }
 
         def restore() -> None:
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, without_root_handler():
                 for file, data in contents.items():
                     epath.Path(folder, file).write_bytes(data)
                 _grain_handler().restore(epath.Path(folder), item=iterator)

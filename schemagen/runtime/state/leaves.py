@@ -1,12 +1,12 @@
 """What a leaf is: state, structure, or something that cannot be saved."""
 
 import collections
+import dataclasses
 import functools
 import inspect
 import itertools
 import types
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ _STRUCTURE = (
 _MAX_SEARCHED = 10_000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Opaque:
     """Stands for a leaf that no array can hold. A restore leaves the target's own in place."""
 
@@ -46,7 +46,13 @@ def is_structure(leaf: object) -> bool:
     if isinstance(leaf, _STRUCTURE) or is_function(leaf):
         return True
     transforms = hasattr(leaf, "init") and hasattr(leaf, "update")  # Such as optax.MultiSteps.
-    return (callable(leaf) or transforms) and not holds_state(leaf)
+    if not (callable(leaf) or transforms) or holds_state(leaf):
+        return False
+    # A scheduler of the user's own may count or decay in a plain number.
+    is_fixed = dataclasses.is_dataclass(leaf) and getattr(leaf, "__hash__", None) is not None
+    is_library = type(leaf).__module__.partition(".")[0] in ("equinox", "flax", "jax", "optax")
+    attributes = getattr(leaf, "__dict__", {}).values()
+    return is_fixed or is_library or not any(isinstance(x, NUMBERS) for x in attributes)
 
 
 def holds_state(value: object) -> bool:

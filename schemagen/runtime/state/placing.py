@@ -72,7 +72,11 @@ def _declared(eqn: JaxprEqn, mesh: Mesh | None) -> list[Placed]:
 
 
 def _places_anything(eqn: JaxprEqn) -> bool:
-    named = (*eqn.params.get("devices", ()), *eqn.params.get("out_shardings", ()))
+    named = (
+        *eqn.params.get("devices", ()),
+        *eqn.params.get("out_shardings", ()),
+        *eqn.params.get("in_shardings", ()),
+    )
     if any(isinstance(x, Sharding | Format | jax.Device | jax.memory.Space) for x in named):
         return True
     if eqn.primitive.name in ("sharding_constraint", "shard_map"):
@@ -107,7 +111,10 @@ def _ask_the_compiler(
             results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
             return list(results) if eqn.primitive.multiple_results else [results]
 
-        compiled = jax.jit(run, keep_unused=True).lower(*arguments.values()).compile()
+        try:
+            compiled = jax.jit(run, keep_unused=True).lower(*arguments.values()).compile()
+        except ValueError:  # Its devices are not those of the mesh, which then decides.
+            return known.setdefault(question, [])
         is_free = not any(inputs) and all(
             len(x.device_set) == 1 and x.memory_kind == "device" for x in compiled.output_shardings
         )

@@ -8,6 +8,7 @@ import numpy as np
 from schemagen.core.errors import StateError, UsageError
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import spell
+from schemagen.core.retention import Best
 from schemagen.runtime.arrays.placement import local_shards
 from schemagen.runtime.state.flat import Value
 
@@ -22,6 +23,10 @@ def as_step(step: Any) -> int:
     if isinstance(step, bool) or not 0 <= number < _MAX_STEP:
         raise UsageError(f"A step is an integer from 0 up, not {step!r}.")
     return number
+
+
+def as_choice(step: Any) -> int | Best | None:
+    return step if step is None or isinstance(step, Best) else as_step(step)
 
 
 def counted_steps(leaf: Leaf, value: Value) -> int:

@@ -54,26 +54,30 @@ class Traced:
                     self._outputs[number] = len(self._outputs)
             return [self.flat.slots[number].value for number in self._outputs]
 
-        self._program, shapes = jax.make_jaxpr(build, return_shape=True)()
+        self.program, shapes = jax.make_jaxpr(build, return_shape=True)()
         for number, shape in zip(self._outputs, shapes, strict=True):
             self.flat.slots[number].value = shape
         self._mesh = mesh
+        pairs = zip(self._outputs, self.program.jaxpr.outvars, strict=True)
+        self.variables: dict[int, Any] = {
+            n: var for n, var in pairs if not isinstance(var, Literal)
+        }
 
     @functools.cached_property
     def placed(self) -> dict[int, Format]:
         """Where the factory puts each slot's array, if it says."""
-        inferred = placing.infer(self._program.jaxpr, self._program.consts, self._mesh)
+        inferred = placing.infer(self.program.jaxpr, self.program.consts, self._mesh)
         placed = {n: x for n, x in zip(self._outputs, inferred, strict=True) if x is not None}
-        return placed | _placed_alike(self._program.jaxpr, self.flat, self._outputs, placed)
+        return placed | _placed_alike(self.program.jaxpr, self.flat, self._outputs, placed)
 
     def compute(self, numbers: Sequence[int]) -> Values:
         """The initial values of those slots."""
         values = {number: self.flat.slots[number].value for number in numbers}
         if traced := sorted(number for number in numbers if number in self._outputs):
             used = [number in values for number in self._outputs]
-            jaxpr, _ = partial_eval.dce_jaxpr(self._program.jaxpr, used, instantiate=True)
+            jaxpr, _ = partial_eval.dce_jaxpr(self.program.jaxpr, used, instantiate=True)
             # Op by op, like the factory itself: under `jit`, fusion may change the last bit.
-            results = jax.core.eval_jaxpr(jaxpr, self._program.consts)
+            results = jax.core.eval_jaxpr(jaxpr, self.program.consts)
             seen = set()
             for number, result in zip(traced, results, strict=True):
                 # Two leaves with one buffer could not both be donated.

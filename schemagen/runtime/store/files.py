@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import unicodedata
 import urllib.parse
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ def locate(directory: Directory) -> "Place":
         raise UsageError(f"{text} names no bucket. Pass gs://BUCKET/PATH, as a str and not a Path.")
     else:
         text = f"gs://{posixpath.normpath(text[5:])}"
-    if "\\" in text or not text.isprintable():
+    if "\\" in text or any(unicodedata.category(char) in ("Cc", "Cs") for char in text):
         raise UsageError(
             f"{text!r} has a backslash or a control character in it, which TensorStore misreads. "
             "Choose another directory."

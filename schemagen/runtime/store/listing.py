@@ -1,7 +1,6 @@
 """What one entry of a run is, by the evidence in it."""
 
 import enum
-import itertools
 import re
 from typing import NamedTuple
 
@@ -14,9 +13,11 @@ from schemagen.runtime.store.files import Place
 # A map whose first key is a string; and the first of the arrays that Equinox writes end to end.
 _MSGPACK = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
 _NPY = b"\x93NUMPY"
+_FLAX_STEP = re.compile(r"checkpoint_[0-9]+")  # Whatever is left of its bytes.
+_LOGS = re.compile(r"\.(csv|html|jpe?g|jsonl?|log|md|npy|png|py|toml|txt|ya?ml)$|tfevents", re.I)
 
 # How far `find_checkpoint` looks into a folder of logs.
-_MAX_DEPTH, _MAX_WIDTH = 3, 24
+_MAX_DEPTH, _MAX_WIDTH = 3, 256
 
 
 class Status(enum.Enum):
@@ -63,6 +64,8 @@ def is_checkpoint(place: Place, entries: Folder | None) -> bool:
         return is_msgpack(place)
     if is_tree(entries) or {names.STEP_METADATA, names.COMMIT_MARKER, names.CLAIM} & entries.keys():
         return True
+    if any(is_folder and is_index(name) for name, is_folder in entries.items()):
+        return False
     unnumbered = {name: kind for name, kind in entries.items() if names.step_number(name) is None}
     if not is_index(place.name):
         is_step = names.step_number(place.name) is not None
@@ -75,9 +78,10 @@ def status_of(step: Place, is_folder: bool, *, renames: bool) -> Status:
     """`renames` says whether a step appears whole on this storage, or is written in place."""
     entries = step.list() if is_folder else None
     if entries is None:
-        if not is_folder and is_msgpack(step):
-            return Status.COMMITTED
-        return Status.UNPROVEN if step.is_link() and not step.walk() else Status.OTHER
+        if step.is_link() and not step.walk():
+            return Status.UNPROVEN
+        is_flax = not is_folder and (_FLAX_STEP.fullmatch(step.name) or is_msgpack(step))
+        return Status.COMMITTED if is_flax else Status.OTHER
     if names.COMMIT_MARKER in entries:
         return Status.COMMITTED
     if names.CLAIM in entries or not entries:
@@ -89,7 +93,11 @@ def status_of(step: Place, is_folder: bool, *, renames: bool) -> Status:
             return Status.COMMITTED
         return Status.UNFINISHED if stamp is None else Status.COMMITTED
     if not (items := items_of(step, entries)):
-        return Status.UNFINISHED if any(map(entries.get, names.MAIN_ITEMS)) else Status.OTHER
+        begun = ((step / name).list() or {} for name in names.MAIN_ITEMS if entries.get(name))
+        is_begun = any(
+            all(name.startswith(names.PART) or item[name] for name in item) for item in begun
+        )
+        return Status.UNFINISHED if is_begun else Status.OTHER
     # Older Orbax wrote no marker where it could rename, and such a run may have been copied here.
     return (
         Status.COMMITTED if renames else max(map(_unmarked, items.values()), key=lambda x: x.value)
@@ -98,9 +106,9 @@ def status_of(step: Place, is_folder: bool, *, renames: bool) -> Status:
 
 def _unmarked(item: Folder) -> Status:
     has_parts = any(name.startswith(names.PART) for name in item)
-    if names.COMMIT_MARKER in item or (has_parts and names.INDEX not in item):
-        return Status.UNFINISHED
-    return Status.COMMITTED if names.INDEX in item else Status.UNPROVEN
+    if names.INDEX in item or names.COMMIT_MARKER in item:
+        return Status.COMMITTED
+    return Status.UNFINISHED if has_parts else Status.UNPROVEN
 
 
 def find_checkpoint(place: Place, is_folder: bool, depth: int = 0) -> tuple[Place, str] | None:
@@ -115,8 +123,9 @@ def find_checkpoint(place: Place, is_folder: bool, depth: int = 0) -> tuple[Plac
     entries = place.list() or {}
     if is_tree(entries) or entries.keys() & {names.STEP_METADATA, names.COMMIT_MARKER, ".zarray"}:
         return place, "Orbax"
-    nearest = sorted(entries, key=lambda name: (names.step_number(name) is None, name))
-    inner = itertools.islice(nearest, _MAX_WIDTH >> depth if depth < _MAX_DEPTH else 0)
+    unread = (name for name in entries if entries[name] or not _LOGS.search(name))
+    inner = sorted(unread, key=lambda name: (names.step_number(name) is None, name))
+    inner = inner[: _MAX_WIDTH >> 2 * depth] if depth < _MAX_DEPTH else []
     return next(
         filter(None, (find_checkpoint(place / x, entries[x], depth + 1) for x in inner)), None
     )

@@ -26,13 +26,17 @@ STAGING = re.compile(rf"([0-9]{{1,18}}){re.escape(STAGING_SUFFIX)}(-[0-9a-f]+)?"
 DAMAGED, ROLLED_BACK, UNFINISHED = "damaged", "rolled-back", "unfinished"
 ASIDE = re.compile(rf"(.+)\.({DAMAGED}|{ROLLED_BACK}|{UNFINISHED})[0-9]*")
 
-_NUMBERED = re.compile(r"(?:.*[^0-9.])?([0-9]{1,18})")
+_NUMBERED = re.compile(r"(.*[_-]|ckpt|checkpoint|step|)([0-9]{1,18})")
 
 
 def step_number(name: str) -> int | None:
     """Of `3`, and of another writer's `000003`, `checkpoint_3` or `step-3`."""
     match = _NUMBERED.fullmatch(name)
-    return int(match[1]) if match and not is_withdrawn(name) else None
+    return int(match[2]) if match and not is_withdrawn(name) else None
+
+
+def prefix_of(name: str) -> str:
+    return name.rstrip("0123456789")
 
 
 def is_withdrawn(name: str) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from schemagen.core.errors import (
     CheckpointNotFoundError,
@@ -35,8 +35,8 @@ class Run:
     def entries(self) -> Folder:
         """Raises unless this is a run, or nothing yet."""
         entries = self.place.list()
-        if entries is None and self.place.is_link() and not self.place.walk():
-            raise StorageError(f"{self.place} is a link to nowhere. Is its disk mounted?")
+        if entries is None and not self.place.is_remote:
+            _require_no_dangling_link(self.place)
         is_file = entries is None and bool(self.place.walk())
         if is_file or (entries and listing.is_checkpoint(self.place, entries)):
             kind = "a file" if is_file else "one checkpoint"
@@ -75,12 +75,34 @@ class Run:
                     f"{self.place} holds step {number} under two names, {found[0].place.name} and "
                     f"{found[1].place.name}. Pass the one to restore, or move the other away."
                 )
+            if found and is_empty:
+                self._require_one_series(found[0].place.name, numbered, entries)
             is_empty = is_empty and not found
             yield from found if len(found) == 1 else ()
         if is_empty and not lowest:  # One file of Flax's, whatever its name, is a run of one step.
             files = (self.place / x for x in entries if not (entries[x] or names.is_withdrawn(x)))
             if len(lone := list(filter(listing.is_msgpack, files))) == 1:
                 yield Found(0, lone[0], Status.COMMITTED)
+
+    def _require_one_series(
+        self, name: str, numbered: dict[int, list[str]], entries: Folder
+    ) -> None:
+        """In `step500_acc_91` or `10-30-59`, the last number does not tell which is the latest."""
+        for other in itertools.chain.from_iterable(numbered.values()):
+            prefixes = {names.prefix_of(name), names.prefix_of(other)}
+            is_unordered = len(prefixes) > 1 and any(map(str.isdigit, "".join(prefixes)))
+            if is_unordered and self._inspect(0, other, entries).is_committed:
+                raise UsageError(
+                    f"{self.place} holds {name} and {other}, whose names do not tell which is "
+                    "later. Pass the one to restore, or rename each to its step."
+                )
+
+    def passed_over(self, step: int) -> list[str]:
+        """Steps with a prefix that lie above `step`, which `scan` takes for copies."""
+        entries = self.entries()
+        prefixed = [name for name in entries if not is_index(name)] if str(step) in entries else []
+        later = (name for name in prefixed if (names.step_number(name) or 0) > step)
+        return [name for name in later if self._inspect(0, name, entries).is_committed]
 
     def _inspect(self, number: int, name: str, entries: Folder) -> Found:
         place = self.place / name
@@ -143,15 +165,16 @@ class Run:
             problem = "does not exist" if entries is None else "is empty"
         return CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it {problem}.")
 
-    def require_empty(self, unfinished: Iterable[Found]) -> None:
+    def require_empty(self, unfinished: Sequence[Found]) -> None:
         """Of a run without a committed step: raises if it has, or ever had, a checkpoint."""
         for found in unfinished:
-            claim = read_claim(found.place)
-            written_in_place = isinstance(self.commits, Marker)
-            if claim is not None:
-                was_whole = not claim.is_first
+            claim, files = read_claim(found.place), found.place.list() or {}
+            if isinstance(self.commits, Marker):  # Then a first save may have been cut short.
+                was_whole = not claim.is_first if claim else len(unfinished) > 1 and bool(files)
             else:
-                was_whole = not written_in_place and bool(found.place.walk())
+                was_whole = bool(files) and (
+                    names.STEP_METADATA in files or not (claim and claim.is_first)
+                )
             if was_whole:
                 raise self._not_empty(f"{found.place.name}, which is not a whole checkpoint")
         entries = self.entries()
@@ -189,8 +212,15 @@ class Run:
             )
         raise StepError(
             f"Step {step} lies below the latest step in {self.place}, {latest.number}. To go back, "
-            "move the later steps away or save to a new directory."
+            "use `rollback`, or save to a new directory."
         )
+
+
+def _require_no_dangling_link(place: Place) -> None:
+    while place.list() is None and not place.walk():
+        if place.is_link():
+            raise StorageError(f"{place} is a link to nowhere. Is its disk mounted?")
+        place = place.parent
 
 
 def require_undeleted(step: Place, *, patient: bool) -> None:

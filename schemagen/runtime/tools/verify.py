@@ -1,18 +1,19 @@
 """Checks every stored array of a step against its checksum, a few chunks at a time."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from schemagen.core.errors import DamageError
 from schemagen.core.inventory import Leaf
+from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.regions import Region
 from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.readers.base import Checked, Checkpoint, mismatches
 
 
-def verify(place: Place, checkpoint: Checkpoint, progress: Callable[[int], None]) -> list[str]:
-    """Returns what is damaged, and reports each chunk's bytes to `progress`."""
+def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
+    """Returns what is damaged."""
     checked = Checked(reader := checkpoint.open(place), {})
     leaves = [
         leaf
@@ -41,8 +42,9 @@ def verify(place: Place, checkpoint: Checkpoint, progress: Callable[[int], None]
             unreadable[chunk[0]] = str(error)
             return 0
 
-    for size in map_ahead(read, chunks(), min(reader.threads, 4)):
-        progress(size)
+    with progress(place.name, checkpoint.manifest.inventory.saved_bytes) as advance:
+        for size in map_ahead(read, chunks(), min(reader.threads, 4)):
+            advance(size)
     readable = {leaf.path: leaf for leaf in leaves if leaf not in unreadable}
     wrong = (
         f"{path} does not match its checksum" for path in mismatches(readable, [checked.tally])

@@ -139,3 +139,14 @@ def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
     sizes = [sum(x.stat().st_size for x in part.rglob("d/*")) for part in parts]
     assert len(sizes) == 4 and min(sizes) > 1 << 16 and sum(sizes) < 9 << 16
     assert run("verify", tmp_path / "run").code == 0
+
+
+def test_a_whole_life_on_two_hosts(tmp_path):
+    first, second = run_hosts("whole_life", tmp_path)
+    assert first == second and 1 < len(first.pop("timed")) < 20
+    assert first == {
+        "warm": True,
+        "rolled back": [2, True, 2],
+        "from a shell": 2,
+        "warned": ["rolled back", "NaN"],
+    }

@@ -201,3 +201,15 @@ def test_the_right_base_under_a_cast(lora, tmp_path, only):
         assert restored.report.cast == ("model/a", "model/w")
     with pytest.raises(schemagen.MismatchError, match="other Frozen weights"):
         lora.restore(tmp_path / "run", half, base=tmp_path / "wrong", **options)
+
+
+def test_keep_spares_the_step_that_holds_what_is_now_frozen_and_one_of_another_base(
+    lora, module, tmp_path
+):
+    lora.save(tmp_path, small(7.0), step=0)
+    module.save(tmp_path, small(3.0), step=1)
+    for step in (2, 3):
+        with lora.open_manager(tmp_path, lambda: small(5.0), keep=1) as manager:
+            assert_same((state := manager.restore_or_init().state), small(3.0))
+            manager.save(state, step=step)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "3"]

@@ -46,6 +46,17 @@ class Plain:
     array: Any
 
 
+class Plateau:
+    def __init__(self, rate):
+        self.rate = rate
+
+    def __call__(self):
+        return self.rate
+
+    def __repr__(self):
+        return f"Plateau({self.rate})"
+
+
 class Phase(enum.IntEnum):
     WARM = 1
     COOL = 2
@@ -102,6 +113,7 @@ OTHER = {
     "object": lambda seed: Plain(np.full(2, seed)),
     "masked": lambda seed: np.ma.masked_equal([1, 2], seed),
     "enum": Phase,
+    "scheduler": Plateau,
     "huge": lambda seed: seed << 70,
 }
 # How to build each from two children, and how to get one back.

@@ -26,6 +26,7 @@ WAYS = {
     "pinned": lambda w: jax.device_put(w, on("y", memory_kind="pinned_host")),
     "memory space": lambda w: jax.device_put(jax.device_put(w, on("x")), jax.memory.Space.Host),
     "out_shardings": lambda w: jax.jit(jnp.sin, out_shardings=on("x", "y"))(w),
+    "in_shardings": lambda w: jax.jit(jnp.sin, in_shardings=on("x"))(w),
     "constraint": lambda w: jax.lax.with_sharding_constraint(w, on(None, "y")),
     "constraint in jit": jax.jit(lambda w: jax.lax.with_sharding_constraint(w, on("y")) * 2),
     "propagated": lambda w: jax.device_put(w, on("x")).T.astype(jnp.bfloat16),
@@ -85,3 +86,12 @@ def test_hijax_variables(module, tmp_path):
     for state in states:
         assert type(state["model"].w) is type(make()["model"].w)
         assert state["model"].w[...].tolist() == [1, 1]
+
+
+def test_a_mesh_overrules_the_devices_that_the_factory_names(tmp_path):
+    def make(seed=9):
+        return {"w": jax.device_put(jnp.full(4, seed), jax.devices()[0]) * 2}
+
+    (job := generate("all: Aux = Aux()")).save(tmp_path, make(1), step=1)
+    restored = job.restore(tmp_path, make, mesh=mesh()).state["w"]
+    assert (restored.tolist(), restored.sharding) == ([2] * 4, on())

@@ -29,7 +29,9 @@ def go_on(module, directory, *steps, **options):
             assert manager.save(numbered(step), step=step)
 
 
-@pytest.mark.parametrize("name", ["sweep/lr[0.1]", "a*b?", "50% #1 {x}", "a|b:c"])
+@pytest.mark.parametrize(
+    "name", ["sweep/lr[0.1]", "a*b?", "50% #1 {x}", "a|b:c", "実験\u30001", "4711"]
+)
 def test_a_path_stays_text(module, tmp_path, name):
     go_on(module, tmp_path / name, 1, 2, 3, keep=2)
     assert names(tmp_path / name) == ["2", "3"]
@@ -70,6 +72,10 @@ NOT_EMPTY = {
     "any name": (lambda run: (shutil.rmtree(run / "1"), (run / "2").rename(run / "best")), "best looks like a checkpoint"),
     "one level down": (lambda run: (run.rename(run.with_name("x")), run.mkdir(), run.with_name("x").rename(run / "checkpoints")), "looks like a checkpoint"),
     "two names": (lambda run: [(run / n).rename(run / f"{x}_2") for n, x in (("1", "actor"), ("2", "critic"))], "two names"),
+    "purged": (lambda run: [x.unlink() for x in run.rglob("*") if x.is_file()], "not a whole checkpoint"),
+    "unordered names": (lambda run: [(run / n).rename(run / x) for n, x in (("1", "step1_acc_91"), ("2", "step2_acc_88"))], "do not tell which is later"),
+    "emptied Flax file": (lambda run: (shutil.rmtree(run), run.mkdir(), (run / "checkpoint_500").touch()), "checkpoint_500 is damaged"),
+    "dangling item": (lambda run: (shutil.rmtree(run / "2/state"), (run / "2/state").symlink_to("gone")), "link to nowhere"),
     "lost marker": (_lose_marker, "not a whole checkpoint"),
 }  # fmt: skip
 
@@ -90,12 +96,13 @@ def test_the_users_own_files_are_left_alone(module, tmp_path, commit_file):
     for name in (
         "20241225/notes.txt",
         "0/log",
+        "20250102/default/events.log",
         "config.json",
         "logs/events.out.tfevents.1.host.2",
         "log_7",
         "5",
     ):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text('{"a": 1}')
     np.save(tmp_path / "losses.npy", np.ones(3))
     os.mkfifo(tmp_path / "pipe")
@@ -157,3 +164,51 @@ def test_a_sample_of_the_fault_sweep():
     result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert all(word in result.stdout for word in ("finished", "StorageError", "killed"))
+
+
+@BOTH
+def test_items_that_a_checkpointer_wrote_one_by_one(module, tmp_path, commit_file):
+    for step in (3, 4):
+        plain_orbax.save_tree(tmp_path / f"{step}/state", module.to_checkpoint(numbered(step)))
+    assert_same(resume(module, tmp_path, commit_file=commit_file).state, numbered(4))
+
+
+def test_a_run_with_a_number_for_its_name_is_no_step(module, tmp_path):
+    save_steps(module, tmp_path / "4711", 9)
+    plain_orbax.save_tree(tmp_path / "4711/best", module.to_checkpoint(numbered(1)))
+    assert_same(module.restore(tmp_path / "4711", numbered(0)).state, numbered(9))
+
+
+def test_a_later_step_with_a_prefix_is_not_passed_over_in_silence(module, tmp_path):
+    save_steps(module, tmp_path, 2, 900)
+    (tmp_path / "900").rename(tmp_path / "checkpoint_900")
+    with pytest.warns(schemagen.SchemagenWarning, match="checkpoint_900"):
+        assert resume(module, tmp_path).step == 2
+
+
+def test_a_step_that_is_committed_during_a_resume_stays(module, tmp_path):
+    go_on(module, tmp_path, 1, 2, commit_file=True)
+    (marker := tmp_path / "2/commit_success.txt").unlink()
+
+    class Late:
+        """It is set once step 1 has been read, which is when the other job commits."""
+
+        get_state, set_state = dict, lambda self, state: marker.touch()
+
+    module.save(tmp_path / "other", numbered(1), step=1, extras={"data": Late()})
+    module.save(tmp_path / "other", numbered(2), step=2, extras={"data": Late()})
+    for step in "12":
+        shutil.copy(tmp_path / "other" / step / "_CHECKPOINT_METADATA", tmp_path / step)
+    with module.open_manager(tmp_path, numbered(0), commit_file=True) as manager:
+        assert manager.restore_or_init(extras={"data": Late()}).step == 2
+
+
+def test_keep_looks_again_before_it_deletes(module, tmp_path):
+    with module.open_manager(tmp_path, numbered(0), keep=1) as manager:
+        manager.save(numbered(1), step=1)
+        manager.wait()
+        shutil.rmtree(tmp_path / "1")
+        (tmp_path / "1").mkdir()
+        (tmp_path / "1/notes").write_text("mine")
+        manager.save(numbered(2), step=2)
+    assert names(tmp_path) == ["1", "2"]

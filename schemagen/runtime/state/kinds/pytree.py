@@ -1,5 +1,6 @@
 """Any pytree. The NNX objects in it are one `Graph`."""
 
+import dataclasses
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -32,7 +33,8 @@ class Pytree(Kind):
         self._root = root
         # NNX's transforms treat a module or a mapping as one graph, and change it in place.
         # Any other root is a value: two of its fields may start as one `nnx.State`, and part.
-        is_value = isinstance(root, nnx.State) or is_train_state(root)
+        is_record = dataclasses.is_dataclass(root) and not is_nnx(root)
+        is_value = isinstance(root, nnx.State) or is_record
         self.is_graph = isinstance(root, nnx.Pytree | Mapping) and not is_value
         flat, self.treedef = flatten_outer(root)
         self.keys = [tuple(map(key_name, path)) for path, _ in flat]

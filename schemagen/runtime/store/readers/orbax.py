@@ -14,7 +14,7 @@ import jax
 
 from schemagen.core import dtypes
 from schemagen.core.documents import Json, Manifest, decode_manifest
-from schemagen.core.errors import DamageError, summarize, warn
+from schemagen.core.errors import DamageError, StorageError, summarize, warn
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.layouts.base import AUX_KEY, array_name
 from schemagen.core.paths import Path, spell
@@ -54,17 +54,17 @@ class OrbaxCheckpoint:
         return self.main, disk
 
 
-def read_manifest(step: Place, entries: Folder) -> Manifest | None:
-    """None if the step has none."""
-    if names.STEP_METADATA not in entries:
-        return None
-    custom = (step / names.STEP_METADATA).read_json().get("custom_metadata")
+def manifest_in(metadata: Json, step: Place) -> Manifest | None:
+    custom = metadata.get("custom_metadata")
     if not (isinstance(custom, dict) and names.OUR_KEY in custom):
         return None
     return decode_manifest(custom[names.OUR_KEY], f"The manifest in {step / names.STEP_METADATA}")
 
 
 def describe(step: Place, entries: Folder) -> OrbaxCheckpoint:
+    for name in (name for name in (*names.MAIN_ITEMS, AUX_KEY) if entries.get(name) is False):
+        if (step / name).is_link():
+            raise StorageError(f"{step / name} is a link to nowhere. Is its disk mounted?")
     if not (folders := listing.items_of(step, entries)):
         raise DamageError(f"{step} holds no Orbax tree.")
     candidates = [name for name in folders if name != AUX_KEY]
@@ -74,7 +74,8 @@ def describe(step: Place, entries: Folder) -> OrbaxCheckpoint:
     metadata = {name: _read_metadata(step / name, folder) for name, folder in folders.items()}
     items = {name: _Item(_format(metadata[name], folder)) for name, folder in folders.items()}
 
-    if manifest := read_manifest(step, entries):
+    has_metadata = names.STEP_METADATA in entries
+    if manifest := has_metadata and manifest_in((step / names.STEP_METADATA).read_json(), step):
         checkpoint = OrbaxCheckpoint(manifest, items, main)
         leaves_of = (leaf for leaf in manifest.inventory.leaves if leaf.disk)
         if lost := {checkpoint.locate(leaf)[0] for leaf in leaves_of} - items.keys():

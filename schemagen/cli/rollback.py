@@ -1,0 +1,15 @@
+"""`schemagen rollback RUN STEP`."""
+
+from argparse import Namespace
+
+from schemagen.cli import CLEAN
+from schemagen.runtime.state.steps import as_step
+from schemagen.runtime.store.run import Run
+from schemagen.runtime.tools.runs import roll_back
+
+
+def run(arguments: Namespace) -> int:
+    aside = roll_back(Run(arguments.run), as_step(arguments.step))
+    done = f"Set aside as {', '.join(aside)}." if aside else "No step lies after it."
+    print(f"{arguments.run} goes on from step {arguments.step}. {done}")
+    return CLEAN
