@@ -403,3 +403,80 @@ def open_manager(
         commit_file=commit_file,
         host_memory=host_memory,
     )
+
+
+@overload
+def import_weights(
+    source: _Directory,
+    target: Callable[[], _State],
+    *,
+    mapping: str | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+) -> runtime.Restored[_State]: ...
+@overload
+def import_weights(
+    source: _Directory,
+    target: _State,
+    *,
+    mapping: str | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+) -> runtime.Restored[_State]: ...
+def import_weights(
+    source: _Directory,
+    target: Callable[[], _State] | _State,
+    *,
+    mapping: str | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+) -> runtime.Restored[_State]:
+    """Loads published weights through one of the schema's mappings.
+
+    Args:
+        source: a .safetensors file, a folder with one or with an index, or
+            `hf://org/name[@revision]`.
+        target: a function that builds the state, or a state.
+        mapping: its name, if the schema has several.
+        mesh: the mesh to shard over.
+
+    Returns:
+        The state, in which leaves without a tensor have their initial value.
+
+    Raises:
+        CheckpointNotFoundError: there are no such weights.
+        MismatchError: a tensor or a leaf is not accounted for, or does not fit.
+        DamageError: a file is truncated or missing.
+    """
+    return _SCHEMA.import_weights(source, target, mapping=mapping, mesh=mesh)
+
+
+def export_weights(
+    directory: _Directory,
+    state: object,
+    *,
+    mapping: str | None = None,
+    dtype: object = None,
+    like: _Directory | None = None,
+    max_shard_size: int | str = "5GB",
+) -> None:
+    """Writes safetensors files through one of the schema's mappings, or else nothing.
+
+    Args:
+        directory: a folder that holds no weights yet.
+        state: the state to export. Its LoRA adapters are merged into their kernels.
+        mapping: its name, if the schema has several.
+        dtype: the type of every floating tensor. The default is each leaf's own.
+        like: published weights whose skipped tensors, config and tokenizer are copied.
+        max_shard_size: the size of one file, in bytes or with a unit.
+
+    Raises:
+        MismatchError: the mapping does not fit the state, or tied leaves differ.
+        UsageError: the folder holds weights already.
+        StorageError: the write failed.
+    """
+    _SCHEMA.export_weights(
+        directory,
+        state,
+        mapping=mapping,
+        dtype=dtype,
+        like=like,
+        max_shard_size=max_shard_size,
+    )

@@ -21,6 +21,7 @@ from schemagen.core.errors import (
     UsageError,
     VersionError,
 )
+from schemagen.core.mappings.entries import Lora, Skip, Tensor
 from schemagen.core.retention import Best
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ __all__ = [
     "Edit",
     "Ephemeral",
     "Frozen",
+    "Lora",
     "MismatchError",
     "OptState",
     "Options",
@@ -57,11 +59,13 @@ __all__ = [
     "SchemaError",
     "SchemagenError",
     "SchemagenWarning",
+    "Skip",
     "Stack",
     "StateError",
     "Step",
     "StepError",
     "StorageError",
+    "Tensor",
     "Unstack",
     "UsageError",
     "VersionError",

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, StrictInt, Valida
 
 from schemagen.core.edits import Edit
 from schemagen.core.errors import SchemaError, did_you_mean
+from schemagen.core.mappings.entries import Entry
 from schemagen.core.paths import parse_pattern, spell
 from schemagen.core.spec import Layout, Role
 from schemagen.core.vartypes import canonical_name, class_name
@@ -30,6 +31,7 @@ class _Settings(TypedDict, total=False):
     version: int
     migrations: Mapping[int, Sequence[Edit]]
     ignore: Sequence[str]
+    mappings: Mapping[str, Sequence[Entry]]
 
 
 class Options(BaseModel):
@@ -41,6 +43,7 @@ class Options(BaseModel):
         version: the schema's version, which each checkpoint records.
         migrations: for each version, the edits that lead to it from the one before.
         ignore: names of the `lint` and `breaking` rules that do not apply to this schema.
+        mappings: by name, lists of entries that pair published tensors with leaves.
 
     Raises:
         SchemaError: a setting is unknown or invalid.
@@ -57,6 +60,7 @@ class Options(BaseModel):
     version: StrictInt = Field(default=1, ge=1)
     migrations: Mapping[StrictInt, Sequence[InstanceOf[Edit]]] = Field(default_factory=dict)
     ignore: Sequence[str] = ()
+    mappings: Mapping[str, Sequence[Any]] = Field(default_factory=dict)
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
         for name in settings.keys() - Options.model_fields.keys():
@@ -69,6 +73,11 @@ class Options(BaseModel):
             super().__init__(**settings)
         if self.factory is not None and not _FACTORY.fullmatch(self.factory):
             raise SchemaError(f'factory must read "module:function", not {self.factory!r}')
+        for name, entries in self.mappings.items():
+            for entry in (x for x in entries if not isinstance(x, Entry)):
+                raise SchemaError(
+                    f"mapping {name!r} is a list of Tensor, Skip, Lora, Add and Cast, not {entry!r}"
+                )
 
 
 @dataclass(frozen=True, init=False)

@@ -1,6 +1,6 @@
 """Runs the lint rules over a project."""
 
-from schemagen.checks import lock_checks, schema_checks
+from schemagen.checks import lock_checks, mapping_checks, schema_checks
 from schemagen.checks.findings import Finding
 from schemagen.checks.subject import Subject, load_all
 from schemagen.compiler.output import pending_changes
@@ -12,7 +12,7 @@ def lint(project: Project) -> list[Finding]:
         schemas, findings = load_all(project)
         subjects = {schema.file.name: Subject(schema) for schema in schemas}
         for subject in subjects.values():
-            checks = (*schema_checks.CHECKS, *lock_checks.CHECKS)
+            checks = (*schema_checks.CHECKS, *lock_checks.CHECKS, *mapping_checks.CHECKS)
             findings += subject.without_ignored(f for check in checks for f in check(subject))
         for change in pending_changes(project, schemas):
             stale = [Finding(change.file, 1, "stale-generated", change.cause)]

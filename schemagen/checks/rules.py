@@ -42,6 +42,12 @@ RULES = {
     "step-not-integer-scalar": _lint(
         "The Step is one integer, or one for each member of an ensemble."
     ),
+    "unmapped-leaf": _lint("Each mapping accounts for every Params and Frozen leaf."),
+    "mapping-does-not-fit": _lint("Each entry of a mapping fits its leaves, and no two clash."),
+    "unused-entry": _lint("Each entry of a mapping matches a leaf.", "warning"),
+    "unchecked-mapping": _lint(
+        "A schema with a mapping has a lock to check it against.", "warning"
+    ),
     "stale-lock": _lint("The lock is there, and agrees with the schema."),
     "older-lock": _lint(
         "The lock of a TrainState lists the roles that its schema gives.", "warning"

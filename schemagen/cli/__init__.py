@@ -63,6 +63,18 @@ def _parser() -> argparse.ArgumentParser:
     rollback = verb("rollback", "set aside the steps of a run that come after one", ())
     rollback.add_argument("run", metavar="RUN")
     rollback.add_argument("step", metavar="STEP", type=int)
+    export = verb("export", "write a checkpoint as safetensors, through a mapping", ())
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step, or a run for its latest")
+    export.add_argument("out", metavar="OUT", help="a folder that holds no weights yet")
+    export.add_argument("--mapping", metavar="NAME", help="if the schema has several")
+    export.add_argument("--dtype", help="of every floating tensor (default: each leaf's own)")
+    export.add_argument("--like", metavar="SOURCE", help="copy its skipped tensors and config")
+    export.add_argument("--base", metavar="SOURCE", help="the Frozen weights (default: --like)")
+    export.add_argument("--max-shard-size", default="5GB", help="(default: %(default)s)")
+    draft = verb("map", "print a draft mapping between published weights and a schema", ())
+    draft.add_argument("source", metavar="SOURCE", help="a file, a folder or hf://org/name")
+    for mapped in (export, draft):
+        mapped.add_argument("--schema", metavar="NAME", required=True)
     return parser
 
 

@@ -11,7 +11,7 @@ from schemagen.checks.subject import Subject
 from schemagen.cli import CLEAN, FINDINGS
 from schemagen.compiler.load import InvalidSchemaError, load_schema
 from schemagen.compiler.project import Project, find_project, project_at
-from schemagen.core.errors import DamageError, SchemaError, UsageError
+from schemagen.core.errors import DamageError, SchemaError, UsageError, did_you_mean
 
 
 def project_of(arguments: Namespace) -> Project:
@@ -52,4 +52,12 @@ def find_schema(project: Project, name: str) -> Subject | None:
         raise SchemaError(f"{project.relative(error.file)}:{error.line}: {error}") from None
     if subject.lock_error:
         raise DamageError(f"{project.relative(subject.schema.lock_file)}: {subject.lock_error}.")
+    return subject
+
+
+def require_schema(project: Project, name: str) -> Subject:
+    subject = find_schema(project, name)
+    if subject is None:
+        hint = did_you_mean(name, (file.stem for file in project.schema_files()))
+        raise UsageError(f"There is no schema {name!r} in {project.schemas}{hint}")
     return subject

@@ -7,16 +7,14 @@ from pathlib import Path
 from schemagen.checks.findings import FORMATS, Finding
 from schemagen.checks.subject import Subject
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
-from schemagen.cli._shared import find_schema, project_of
+from schemagen.cli._shared import project_of, require_schema
 from schemagen.compiler.project import Project, ProjectError
 from schemagen.core.errors import (
     DamageError,
     MismatchError,
     SchemaError,
-    UsageError,
     VersionError,
     count,
-    did_you_mean,
     listing,
 )
 from schemagen.core.explain import mismatch_error
@@ -93,10 +91,7 @@ def _finding(step: Place, rule: str, message: str) -> Finding:
 
 
 def _locked_schema(project: Project, name: str) -> Subject:
-    subject = find_schema(project, name)
-    if subject is None:
-        hint = did_you_mean(name, (file.stem for file in project.schema_files()))
-        raise UsageError(f"There is no schema {name!r} in {project.schemas}{hint}")
+    subject = require_schema(project, name)
     if reason := subject.outdated_leaves() or (subject.lock is None and "it names no factory"):
         raise ProjectError(f"Cannot plan against {name!r}: {reason}. Run `schemagen lock`.")
     return subject

@@ -81,7 +81,8 @@ def lower(cls: type[Schema], name: str) -> Spec:
     collections = tuple(Collection(key, f.role, f.types, f.under, f.of) for key, f in fields)
     options = cls.options
     migrations = {v: tuple(options.migrations[v]) for v in sorted(options.migrations)}
-    return Spec(name, collections, options.layout, options.version, migrations)
+    mappings = {key: tuple(entries) for key, entries in options.mappings.items()}
+    return Spec(name, collections, options.layout, options.version, migrations, mappings)
 
 
 def _execute(project: Project, file: Path, tree: ast.Module) -> types.ModuleType:

@@ -64,3 +64,12 @@ def byte_size(shape: Shape, dtype: str) -> int:
 
 def describe(shape: Shape, dtype: str) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def widens(stored: str, wanted: str) -> bool:
+    """Whether `wanted` holds every value of `stored` exactly."""
+    if stored in BITS and wanted in BITS and is_integer(stored) and is_integer(wanted):
+        return BITS[wanted] > BITS[stored] and (stored[0] == "u" or wanted[0] != "u")
+    if not (is_floating(stored) and wanted in ("bfloat16", "float16", "float32", "float64")):
+        return False
+    return BITS[wanted] > BITS.get(stored, 64) and (stored, wanted) != ("float8_e8m0fnu", "float16")

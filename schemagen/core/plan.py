@@ -55,9 +55,8 @@ class Request:
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
 
     def asks_for(self, leaf: Leaf) -> bool:
-        if self.part is not None:
-            return leaf.path in self.part
-        return self.only is None or leaf.collection in self.only
+        is_in_part = self.part is None or leaf.path in self.part
+        return is_in_part and (self.only is None or leaf.collection in self.only)
 
 
 @dataclass(frozen=True)

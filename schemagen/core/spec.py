@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from schemagen.core.edits import Edit
+from schemagen.core.mappings.entries import Entry
 from schemagen.core.paths import Path, parse_pattern, quote, spell
 
 Layout = Literal["native", "maxtext", "linen"]
@@ -59,6 +60,7 @@ class Spec:
     layout: Layout = "native"
     version: int = 1
     migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)
+    mappings: Mapping[str, tuple[Entry, ...]] = field(default_factory=dict)
 
     def with_role(self, role: Role) -> list[Collection]:
         return [collection for collection in self.collections if collection.role is role]

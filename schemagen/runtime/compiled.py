@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from schemagen.core.documents import Notes
 from schemagen.core.edits import Edit
 from schemagen.core.errors import StateError
+from schemagen.core.mappings.entries import choose
 from schemagen.core.retention import Best, Policy
 from schemagen.core.spec import Spec
 from schemagen.runtime import hosts
@@ -35,6 +36,8 @@ from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.readers.memory import TreeReader
 from schemagen.runtime.store.run import Run
+from schemagen.runtime.weights.export import Settings
+from schemagen.runtime.weights.live import export_state
 
 
 class Compiled:
@@ -116,3 +119,19 @@ class Compiled:
             return hosts.main.each(lambda: Restore(self.rules, Target(target, mesh), **options))
 
         return read_step(Run(directory), as_choice(step), lambda origin: restore().run(origin))
+
+    def import_weights(
+        self,
+        source: Directory,
+        target: object,
+        *,
+        mapping: str | None = None,
+        mesh: Mesh | None = None,
+    ) -> Restored[Any]:
+        start = Base(source, mapping=choose(self.rules.spec.mappings, mapping))
+        return hosts.main.each(lambda: Restore(self.rules, Target(target, mesh))).warm_start(start)
+
+    def export_weights(
+        self, directory: Directory, state: object, *, mapping: str | None = None, **settings: Any
+    ) -> None:
+        export_state(self.rules, directory, state, mapping, Settings(**settings))

@@ -253,7 +253,7 @@ def test_a_project_in_a_subfolder_of_its_repository(project):
     project.commit()
     release(inner, SOURCE.replace("width=8", "width=4"))
     result = inner.run("breaking", "--against", "HEAD", "--format", "github", folder="schemas")
-    assert result.out.startswith("::error file=sub folder/schemas/job.lock,line=")
+    assert "\n::error file=sub folder/schemas/job.lock,line=" in result.out
 
 
 def test_what_cannot_be_checked_never_passes(project):

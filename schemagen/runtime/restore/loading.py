@@ -17,6 +17,7 @@ from schemagen.core.plan import Plan
 from schemagen.core.sources import Source
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums, encodings, regions
+from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.regions import Array, Pieces, Region
 from schemagen.runtime.arrays.threads import BYTES_IN_FLIGHT, map_ahead
 from schemagen.runtime.hosts.replicas import Replica
@@ -25,7 +26,7 @@ from schemagen.runtime.restore.origins import Origin
 from schemagen.runtime.restore.tasks import Task, adopt, make_tasks
 from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.readers.base import Checked, Want, mismatches
+from schemagen.runtime.store.readers.base import Checked, Reader, Want, mismatches, read_whole
 
 # Small leaves are handed to a thread in batches of about this size.
 _BATCH_BYTES, _BATCH_LEAVES = 1 << 20, 32
@@ -58,8 +59,10 @@ def load(
         if replica is None:
             checked = open_reader()
             unread = [task for task in tasks if task.number not in found]
-            for task, pieces in _read_pieces(checked, unread, findings):
-                found[task.number] = task.assemble(pieces)
+            with progress(origin.name, sum(x.load.wanted.byte_size for x in unread)) as advance:
+                for task, pieces in _read_pieces(checked, unread, findings):
+                    found[task.number] = task.assemble(pieces)
+                    advance(task.load.wanted.byte_size)
         return findings
 
     def read_and_broadcast(source: Replica, group: list[Task], checked: Checked | None) -> None:
@@ -88,6 +91,14 @@ def load(
         for group in filter(None, _batches(tasks, BYTES_IN_FLIGHT, len(tasks))):
             read_and_broadcast(replica, group, checked)
     return found, hosts.main.agree(read, check)
+
+
+def read_source(name: str, reader: Reader, source: Source) -> Array:
+    """One whole leaf as the edits make it, for a caller that has no target."""
+    stored = dict(read_whole(name, reader, list(dict.fromkeys(source.stored()))))
+    return _compose(
+        source, regions.whole(source.shape), lambda x, at: stored[x][regions.to_index(at)]
+    )
 
 
 def _read_pieces(

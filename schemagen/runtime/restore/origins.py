@@ -1,19 +1,27 @@
 """What a restore reads from, which a live writer may delete at any moment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import jax
 
 from schemagen.core.documents import Manifest
+from schemagen.core.edits import Edit
 from schemagen.core.errors import CheckpointNotFoundError, DamageError, StorageError
+from schemagen.core.inventory import Inventory
+from schemagen.core.mappings.entries import Entry
+from schemagen.core.mappings.matching import match
+from schemagen.core.paths import Path
 from schemagen.core.retention import Best
 from schemagen.runtime import hosts
 from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.store import readers
-from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.files import Directory, Place, locate
 from schemagen.runtime.store.history import resolve_step
+from schemagen.runtime.store.published import open_published
 from schemagen.runtime.store.readers.base import Checkpoint, Reader
+from schemagen.runtime.store.readers.safetensors import SafetensorsReader
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 
 T = TypeVar("T")
@@ -37,6 +45,19 @@ class Origin(NamedTuple):
     manifest: Manifest
     open: Callable[[], Reader]
     copy: Copy | None = None  # None for a tree in memory.
+    edits: tuple[Edit, ...] = ()  # Those that come with it: a base's, or a mapping's.
+    part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
+
+
+def published_origin(
+    source: Directory, entries: Sequence[Entry], wanted: Inventory, edits: Sequence[Edit]
+) -> Origin:
+    files = open_published(source)
+    found = match(entries, wanted.leaves, files.forms, str(source), edits)
+    # The mapping is written for today's leaves, so no migration applies.
+    manifest = Manifest(replace(wanted, leaves=found.leaves, complete=True))
+    reader, copy = SafetensorsReader(files, found.pairings), Copy(locate(files.folder))
+    return Origin(str(source), manifest, lambda: reader, copy, found.edits, found.pairings.keys())
 
 
 def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main) -> T:

@@ -21,17 +21,16 @@ from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.restore import base as bases
 from schemagen.runtime.restore.base import Base
 from schemagen.runtime.restore.loading import load
-from schemagen.runtime.restore.origins import Origin, read_step
+from schemagen.runtime.restore.origins import Origin
 from schemagen.runtime.restore.results import Report, Restored, warn_of_gaps
 from schemagen.runtime.state.deriving import derive
 from schemagen.runtime.state.extras import Extras, Resumption, validate
 from schemagen.runtime.state.flat import Values
-from schemagen.runtime.state.steps import as_choice, counted_steps
+from schemagen.runtime.state.steps import counted_steps
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.names import step_number
-from schemagen.runtime.store.run import Run
 
 
 class Restore:
@@ -106,30 +105,37 @@ class Restore:
         found: Values = {}
         if self.base is not None and frozen:
             found, _ = bases.load_base(self.base, self.rules.spec, self.wanted, self.target, frozen)
-        report = Report(initialized=tuple(spell(x.path) for x in leaves if x.path not in frozen))
+            bases.warn_of_unused(self.base, self.rules.spec, self.wanted)
+        loaded = {self.wanted.leaves[number].path for number in found}
+        report = Report(initialized=tuple(spell(x.path) for x in leaves if x.path not in loaded))
         found = self._complete(found)
         step = self._step(found) or 0
         return Restored(self.target.finish(found), step, None, dict(self.extras), report)
 
     def warm_start(self, start: Base) -> Restored[Any]:
         """The state of a run that has no checkpoint yet, with the weights of another."""
-        skipped = {Role.OPT_STATE, Role.STEP, Role.EPHEMERAL, *([Role.FROZEN] if self.base else [])}
-        usual = {leaf.collection for leaf in self.wanted.leaves if leaf.role not in skipped}
-        other = Restore(self.rules, self.target, only=start.only, edits=start.edits, base=self.base)
-        other.only = frozenset(usual) if other.only is None else other.only
+        other = Restore(self.rules, self.target, only=start.only, base=self.base)
+        skipped = {Role.EPHEMERAL, *([Role.FROZEN] if self.base else [])}
 
         def read(origin: Origin) -> Restored[Any]:
+            if start.only is None:  # A mapping says itself which leaves it fills.
+                left = skipped | ({Role.OPT_STATE, Role.STEP} if origin.part is None else set())
+                other.only = frozenset(
+                    x.collection for x in other.wanted.leaves if x.role not in left
+                )
             # The other run's data position, step and history of edits are not this run's.
             manifest = Manifest(origin.manifest.inventory)
             return other.run(origin._replace(manifest=manifest), "Warm start from")
 
-        restored = read_step(Run(start.directory), as_choice(start.step), read)
-        counts = any(x.role is Role.STEP and x.collection in other.only for x in self.wanted.leaves)
+        restored = bases.read_base(start, self.rules.spec, self.wanted, read)
+        steps = {spell(leaf.path) for leaf in self.wanted.leaves if leaf.role is Role.STEP}
+        counts = steps.difference(restored.report.initialized)
         return replace(restored, step=restored.step if counts else 0, extras=dict(self.extras))
 
     def _plan(self, origin: Origin, edits: tuple[Edit, ...]) -> Plan:
-        request = Request(self.rules.spec, origin.manifest.inventory, self.wanted, edits)
-        plan = resolve(replace(request, only=self.only, has_base=self.base is not None))
+        stored, has_base = origin.manifest.inventory, self.base is not None
+        request = Request(self.rules.spec, stored, self.wanted, origin.edits + edits, self.only)
+        plan = resolve(replace(request, part=origin.part, has_base=has_base))
         if plan.problems:
             raise mismatch_error(plan, origin.name)
         filled = {x.wanted.path for x in plan.loads if not x.resized}

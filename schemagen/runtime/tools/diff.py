@@ -13,8 +13,9 @@ from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.readers.base import read_whole
 from schemagen.runtime.store.run import Run
-from schemagen.runtime.tools.reading import has_values, read_whole
+from schemagen.runtime.tools.reading import has_values
 
 _BLOCK = 1 << 20  # Elements that are widened at a time.
 

@@ -4,24 +4,20 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from schemagen.core import dtypes
-from schemagen.core.errors import DamageError, UsageError, did_you_mean, listing
+from schemagen.core.errors import UsageError, did_you_mean
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import covers, parse_pattern, sort_key, spell
 from schemagen.core.retention import Best
 from schemagen.core.spec import Role
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays import encodings, regions
 from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.regions import Array
-from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.state.steps import as_choice, as_step
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.history import StepInfo, list_steps
-from schemagen.runtime.store.readers.base import Checked, Reader, mismatches
+from schemagen.runtime.store.readers.base import read_whole
 from schemagen.runtime.store.run import Run
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
@@ -125,23 +121,6 @@ def load(
         return arrays
 
     return read_step(Run(directory), as_choice(step), read, hosts.alone)
-
-
-def read_whole(name: str, reader: Reader, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
-    """Each is checked before it is yielded, and few are in memory at once."""
-    checked = Checked(reader, {})
-
-    def read(leaf: Leaf) -> tuple[Leaf, Array]:
-        if leaf.disk is None:
-            shape, _ = dtypes.raw_form(leaf.shape, leaf.dtype)
-            return leaf, np.empty(shape, encodings.numpy_dtype(leaf.dtype))
-        (array,) = checked.read([(leaf, regions.whole(leaf.shape))])
-        if mismatches({leaf.path: leaf}, [checked.tally]):
-            damage = [f"{spell(leaf.path)} does not match its checksum"]
-            raise DamageError(f"{name} is damaged:{listing(damage)}", damage)
-        return leaf, array
-
-    return map_ahead(read, leaves, reader.threads, lambda leaf: leaf.byte_size)
 
 
 def has_values(leaf: Leaf) -> bool:

@@ -1,16 +1,20 @@
 """What every format offers: an inventory, and regions of its leaves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import jax
+import numpy as np
 
+from schemagen.core import dtypes
 from schemagen.core.documents import Manifest
 from schemagen.core.dtypes import Shape
+from schemagen.core.errors import DamageError, listing
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, spell
-from schemagen.runtime.arrays import checksums
+from schemagen.runtime.arrays import checksums, encodings, regions
 from schemagen.runtime.arrays.regions import Array, Region
+from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store.files import Place
 
 Want = tuple[Leaf, Region]
@@ -62,3 +66,20 @@ def mismatches(leaves: Mapping[Path, Leaf], hosts: Sequence[Tally]) -> list[str]
         for path, leaf in leaves.items()
         if leaf.checksum not in (None, checksums.total(sums.get(path, {}) for sums in hosts))
     ]
+
+
+def read_whole(name: str, reader: Reader, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
+    """Each is checked before it is yielded, and few are in memory at once."""
+    checked = Checked(reader, {})
+
+    def read(leaf: Leaf) -> tuple[Leaf, Array]:
+        if leaf.disk is None:
+            shape, _ = dtypes.raw_form(leaf.shape, leaf.dtype)
+            return leaf, np.empty(shape, encodings.numpy_dtype(leaf.dtype))
+        (array,) = checked.read([(leaf, regions.whole(leaf.shape))])
+        if mismatches({leaf.path: leaf}, [checked.tally]):
+            damage = [f"{spell(leaf.path)} does not match its checksum"]
+            raise DamageError(f"{name} is damaged:{listing(damage)}", damage)
+        return leaf, array
+
+    return map_ahead(read, leaves, reader.threads, lambda leaf: leaf.byte_size)

@@ -1,0 +1,27 @@
+"""Lint rules that hold each mapping against the lock."""
+
+from collections.abc import Iterator
+
+from schemagen.checks.findings import Finding
+from schemagen.checks.subject import Subject
+from schemagen.core.mappings.resolution import describe_unmapped, resolve
+
+
+def mappings_fit(subject: Subject) -> Iterator[Finding]:
+    for name, entries in subject.spec.mappings.items():
+        label = f"mapping {name!r}"
+        if subject.lock is None:
+            if not subject.schema.options.factory:
+                advice = "without a lock; set `factory` and run `schemagen lock`"
+                yield subject.at("options", "unchecked-mapping", f"{label} is not checked {advice}")
+            continue
+        found = resolve(entries, subject.leaves)
+        unmapped = ((leaf, f"{label}: {describe_unmapped(leaf)}") for leaf in found.unmapped)
+        yield from subject.at_leaves("unmapped-leaf", unmapped)
+        for misfit in found.misfits:
+            yield subject.at("options", "mapping-does-not-fit", f"{label}: {misfit}")
+        for entry in found.unused:
+            yield subject.at("options", "unused-entry", f"{label}: {entry} matches no leaf")
+
+
+CHECKS = (mappings_fit,)

@@ -1,0 +1,22 @@
+"""`schemagen export CHECKPOINT OUT --schema NAME`."""
+
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from schemagen.cli import CLEAN
+from schemagen.cli._shared import project_of, require_schema
+from schemagen.runtime.weights.export import Settings
+from schemagen.runtime.weights.stored import export_checkpoint
+
+
+def run(arguments: Namespace) -> int:
+    subject = require_schema(project_of(arguments), arguments.schema)
+    locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves)) if subject.lock else None
+    settings = Settings(arguments.dtype, arguments.like, arguments.max_shard_size)
+    places = arguments.checkpoint, arguments.out
+    step = export_checkpoint(
+        subject.spec, locked, *places, arguments.mapping, settings, arguments.base
+    )
+    print(f"Exported {step} to {arguments.out}.", file=sys.stderr)
+    return CLEAN

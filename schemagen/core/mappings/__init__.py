@@ -1,0 +1,1 @@
+"""Mappings between published tensors and leaves: declared once, and resolved without any array."""

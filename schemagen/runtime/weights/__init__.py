@@ -1,0 +1,1 @@
+"""Exports to safetensors. An import is a restore, from one more reader."""

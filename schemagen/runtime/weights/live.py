@@ -1,0 +1,61 @@
+"""Exports a state that lies on devices."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from schemagen.core.inventory import Leaf
+from schemagen.core.mappings.entries import choose
+from schemagen.core.mappings.resolution import resolve
+from schemagen.runtime import hosts
+from schemagen.runtime.arrays import placement, regions
+from schemagen.runtime.arrays.regions import Array, Region
+from schemagen.runtime.state import trees
+from schemagen.runtime.state.flat import Flat
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.store.files import Directory
+from schemagen.runtime.weights.export import Export, Settings
+
+
+def export_state(
+    rules: Rules, directory: Directory, state: object, mapping: str | None, settings: Settings
+) -> None:
+    def prepare() -> tuple[Export, dict[tuple[str, ...], Any]]:
+        leaves = rules.survey(flat := Flat(state)).inventory.leaves
+        entries = rules.spec.mappings[choose(rules.spec.mappings, mapping)]
+        export = Export(resolve(entries, leaves), settings)
+        trees.require_concrete(flat.slots, leaves)
+        return export, {
+            leaf.path: slot.value for leaf, slot in zip(leaves, flat.slots, strict=True)
+        }
+
+    export, values = hosts.main.each(prepare)
+    gather = export.by_whole_leaves(
+        lambda leaf: multihost_utils.process_allgather(values[leaf.path], tiled=True)
+    )
+
+    def fetch(leaf: Leaf, region: Region) -> Array:
+        value = values[leaf.path]
+        if not isinstance(value, jax.Array):
+            return np.asarray(np.asarray(value)[regions.to_index(region)])
+        is_here = value.is_fully_addressable or value.is_fully_replicated
+        return _from_devices(value, region) if is_here else gather(leaf, region)
+
+    with jax.set_mesh(None):
+        export.write(directory, fetch, hosts.main)
+
+
+def _from_devices(value: jax.Array, region: Region) -> Array:
+    """Slices on the device, so that JAX keeps no copy of the whole leaf on the host."""
+    piece = np.empty([stop - start for start, stop in region], value.dtype)
+    for held, shard in placement.local_shards(value).items():
+        overlap = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(held, region, strict=True))
+        if all(start < stop for start, stop in overlap):
+            starts = [start - at for (start, _), (at, _) in zip(overlap, held, strict=True)]
+            part = jax.lax.dynamic_slice(shard, starts, [stop - start for start, stop in overlap])
+            if overlap == region:
+                return np.asarray(part)
+            piece[regions.index_within(overlap, region)] = part
+    return piece
