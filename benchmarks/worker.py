@@ -1,6 +1,6 @@
 """One measurement in a fresh process, so that compilation and peak memory count.
 
-python -m benchmarks.worker save|restore|only|idle PEER STATE DIRECTORY
+python -m benchmarks.worker save|restore|again|only|idle PEER STATE DIRECTORY
 """
 
 import gc
@@ -24,6 +24,8 @@ from generated import pretrain
 
 Make = Callable[[int], State]
 Result = dict[str, float]
+
+COMPRESS = {"compressed": True, "uncompressed": False}
 
 
 def build(make: Make) -> State:
@@ -57,19 +59,17 @@ def measure(*phases: tuple[str, Callable[[], Any]]) -> Result:
     return result | {"memory": mebibytes("VmHWM") - before}
 
 
-def save(peer: str, make: Make, directory: Path) -> Result:
-    """The first save of a process, and for large leaves also the blocking time of a later one."""
+def save(peer: str, make: Make, directory: str) -> Result:
+    """The first save of a process, and a later one."""
     state = build(make)
     if peer == "raw":
         return measure(("seconds", lambda: write_raw(state, directory)))
-    if peer == "function":
-        return measure(("seconds", lambda: pretrain.save(directory, state, step=1)))
     manager: Any
     if peer == "orbax":
         manager = ocp.CheckpointManager(directory)
         wait = manager.wait_until_finished
     else:
-        manager = pretrain.open_manager(directory, state, compress=peer == "compressed")
+        manager = pretrain.open_manager(directory, state, compress=COMPRESS.get(peer))
         wait = manager.wait
 
     def start(step: int) -> None:
@@ -80,10 +80,11 @@ def save(peer: str, make: Make, directory: Path) -> Result:
 
     with manager:
         result = measure(("blocked", lambda: start(1)), ("seconds", wait))
-        if peer != "compressed" and len(jax.tree.leaves(state)) < 1000:
+        if peer not in COMPRESS and "://" not in directory and len(jax.tree.leaves(state)) < 2000:
             later = measure(("blocked", lambda: start(2)), ("seconds", wait))
             result |= {f"later {name}": value for name, value in later.items()}
-    shutil.rmtree(directory / "2", ignore_errors=True)
+    if "later seconds" in result:
+        shutil.rmtree(Path(directory, "2"))
     return result
 
 
@@ -96,7 +97,7 @@ def write_raw(state: State, directory: Path) -> None:
         os.fsync(file.fileno())
 
 
-def restore(peer: str, make: Make, directory: Path, only: Any = None) -> Result:
+def restore(peer: str, make: Make, directory: str, only: Any = None) -> Result:
     """From nothing to a usable state, so both sides trace the factory."""
 
     def with_orbax() -> State:
@@ -112,18 +113,34 @@ def restore(peer: str, make: Make, directory: Path, only: Any = None) -> Result:
 
     jax.block_until_ready(jax.numpy.zeros(1))
     if peer == "raw":
-        return measure(("seconds", lambda: np.fromfile(directory / "bytes", np.uint8)))
+        return measure(("seconds", lambda: np.fromfile(Path(directory, "bytes"), np.uint8)))
     load = with_orbax if peer == "orbax" else with_schemagen
     return measure(("seconds", lambda: jax.block_until_ready(nnx.state(load()))))
 
 
-def only(peer: str, make: Make, directory: Path) -> Result:
+def again(peer: str, make: Make, directory: str) -> Result:
+    """A later restore in one process, into an abstract state, as an evaluator does."""
+
+    def with_orbax(target: State) -> Any:
+        with ocp.CheckpointManager(directory) as plain:
+            return plain.restore(1, args=ocp.args.StandardRestore(nnx.state(target)))
+
+    def with_schemagen(target: State) -> Any:
+        return nnx.state(pretrain.restore(directory, target).state)
+
+    load = with_orbax if peer == "orbax" else with_schemagen
+    jax.block_until_ready(load(nnx.eval_shape(lambda: make(1))))
+    target = nnx.eval_shape(lambda: make(1))
+    return measure(("seconds", lambda: jax.block_until_ready(load(target))))
+
+
+def only(peer: str, make: Make, directory: str) -> Result:
     return restore(peer, make, directory, ["params"])
 
 
-def idle(peer: str, make: Make, directory: Path) -> Result:
+def idle(peer: str, make: Make, directory: str) -> Result:
     state, calls = build(make), 100_000
-    with pretrain.open_manager(directory / "idle", state, every=10**9) as manager:
+    with pretrain.open_manager(Path(directory, "idle"), state, every=10**9) as manager:
         start = time.perf_counter()
         for step in range(1, calls + 1):
             manager.save(state, step=step)

@@ -44,7 +44,7 @@ from jax.sharding import Mesh
 from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
 
 import schemagen
-from tests.support import states
+from tests.support import published, states
 from tests.support.damage import flip_largest_file, numbered
 from tests.support.project import generate, run, standard
 
@@ -384,6 +384,28 @@ def lives(run, stop):
             assert fingerprint(restored.state) == fingerprint(expected)
             manager.save(state, step=restored.step + 1)
     return restored.step
+
+
+def published_weights(root):
+    root, module = Path(root), published.mapped()
+    source = published.publish(root / f"in{HOST}", published.tensors(1))
+    specs = {4: (None, "replica", None, "model"), 3: ("replica",), 2: (None, "model"), 1: ()}
+
+    def place(x):
+        sharding = jax.NamedSharding(mesh(), jax.P(*specs[x.ndim]))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    expected = published.by_hand(published.tensors(1))
+    state = module.import_weights(source, jax.tree.map(place, expected)).state
+    pairs = zip(jax.tree.leaves(state), jax.tree.leaves(expected), strict=True)
+    exact = all(np.array_equal(s.data, y[s.index]) for x, y in pairs for s in x.addressable_shards)
+    module.export_weights(root / "out", state, like=source, max_shard_size=5000)
+    same = published.contents(root / "out") == published.contents(source)
+    try:
+        module.export_weights(root / "out", state)
+    except schemagen.UsageError as error:
+        return [exact, same, "already holds weights" in str(error)]
+    return None
 
 
 def whole_life(root):

@@ -55,12 +55,12 @@ class Block:
     def in_tensor(self, tensor: Array) -> Array:
         """The part of a whole tensor that lies in this block."""
         pairing = self._pairing
-        part = tensor.reshape(pairing.view)[regions.to_index(pairing.window)]
+        part: Array = tensor.reshape(pairing.view)[regions.to_index(pairing.window)]
         part = part.reshape([pairing.sizes[axis] for axis in self._unstacked])
         spans = (self._ranges[axis] for axis in self._unstacked)
-        return part[regions.to_index(tuple((span.start, span.stop) for span in spans))]
+        return np.asarray(part[regions.to_index(tuple((x.start, x.stop) for x in spans))])
 
 
 def bits(array: Array) -> Array:
     """NumPy copies and compares its own integers far faster than bfloat16, and NaN equals NaN."""
-    return array.view(np.dtype(f"u{array.itemsize}"))
+    return array.view(f"u{array.itemsize}")

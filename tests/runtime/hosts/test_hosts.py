@@ -141,6 +141,10 @@ def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
     assert run("verify", tmp_path / "run").code == 0
 
 
+def test_published_weights_on_two_hosts(tmp_path):
+    assert run_hosts("published_weights", tmp_path) == [[True] * 3] * 2
+
+
 def test_a_whole_life_on_two_hosts(tmp_path):
     first, second = run_hosts("whole_life", tmp_path)
     assert first == second and 1 < len(first.pop("timed")) < 20
