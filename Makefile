@@ -5,11 +5,16 @@ VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 MAXTEXT_PYTHON ?= python3.12
 
-.PHONY: demo test quick check bucket floors bench torture interop
+.PHONY: demo finetune test quick check bucket weights floors bench torture
+.PHONY: interop interop-maxtext interop-transformers
 
 demo: $(VENV)/installed
 	$(BIN)/schemagen build
 	$(BIN)/python -m examples.demo
+
+# `make finetune ARGS=runs/finetune` keeps the steps and the merged weights.
+finetune: $(VENV)/installed
+	$(BIN)/python -m examples.finetune $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
@@ -29,6 +34,10 @@ check: $(VENV)/installed
 bucket: $(VENV)/installed
 	tests/bucket/run $(BIN)/python -m pytest tests/bucket $(ARGS)
 
+# Downloads three models from the Hugging Face Hub, 700 MB in all.
+weights: $(VENV)/installed
+	$(BIN)/python -m pytest tests/weights $(ARGS)
+
 # The oldest Orbax and TensorStore that pyproject.toml allows, in front of the pinned ones.
 floors: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --compile --no-deps --upgrade --target $(VENV)/floors \
@@ -43,8 +52,13 @@ torture: $(VENV)/installed
 	$(BIN)/python -m tests.support.sweep disk
 	tests/bucket/run $(BIN)/python -m tests.support.sweep bucket
 
-interop: .venv-maxtext/installed
+interop: interop-maxtext interop-transformers
+
+interop-maxtext: .venv-maxtext/installed
 	.venv-maxtext/bin/python -m tests.interop.real_maxtext
+
+interop-transformers: $(VENV)/installed .venv-torch/installed
+	$(BIN)/python -m tests.interop.real_transformers .venv-torch/bin/python
 
 # Without bytecode, importing JAX, Flax and Orbax takes ten seconds each time.
 $(VENV)/installed: pyproject.toml constraints.txt
@@ -57,4 +71,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 .venv-maxtext/installed: tests/interop/maxtext-requirements.txt
 	$(MAXTEXT_PYTHON) -m venv .venv-maxtext
 	.venv-maxtext/bin/python -m pip install --quiet --compile -r $<
+	touch $@
+
+# PyTorch comes from conda-forge, which has a build without CUDA.
+.venv-torch/installed:
+	@command -v micromamba >/dev/null || { echo "This target needs micromamba." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath .venv-torch) --override-channels -c conda-forge \
+		python=3.12 pytorch-cpu=2.13.0 numpy pip
+	.venv-torch/bin/python -m pip install --quiet transformers==5.27.1
 	touch $@
