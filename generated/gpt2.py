@@ -24,9 +24,7 @@ runtime.require_abi(2)
 _Directory = str | os.PathLike[str]
 _State = TypeVar("_State")
 
-CollectionName = Literal[
-    "params",
-]
+CollectionName = Literal["params"]
 """The names that `only=` takes."""
 
 _SCHEMA = runtime.Compiled(
