@@ -31,7 +31,7 @@ class _Settings(TypedDict, total=False):
     version: int
     migrations: Mapping[int, Sequence[Edit]]
     ignore: Sequence[str]
-    mappings: Mapping[str, Sequence[Entry]]
+    mappings: Mapping[str, Sequence[object]]  # What a type checker makes of a mixed list.
 
 
 class Options(BaseModel):
