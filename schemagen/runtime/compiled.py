@@ -14,7 +14,7 @@ from schemagen.core.mappings.entries import choose
 from schemagen.core.retention import Best, Policy
 from schemagen.core.spec import Spec
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays import placement
+from schemagen.runtime.arrays import collector, placement
 from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.restore.base import Base
@@ -97,8 +97,8 @@ class Compiled:
         )
         destination = Destination.of(run, pending.survey.layout, compress)
         destination = destination._replace(tidy=Keeper(run, Policy(), lambda _: False).tidy)
-        with interrupts.deferred():
-            save = Save(pending, [destination], detach=False, host_memory=default_host_memory())
+        with interrupts.deferred(), collector.paused():
+            save = Save(pending, [destination], arena=None, host_memory=default_host_memory())
             save.finish(hosts.main)
 
     def restore(

@@ -40,6 +40,8 @@ def local_shards(value: Any) -> dict[Region, Any]:
     data = plain(value)
     if not isinstance(data, jax.Array) or is_host_local(data):
         return {whole(np.shape(value)): data}
+    if data.sharding.num_devices == 1 and data.is_fully_addressable:
+        return {whole(value.shape): data}
     return {to_region(s.index, value.shape): s.data for s in reversed(data.addressable_shards)}
 
 

@@ -64,12 +64,23 @@ def empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     return buffer[start : start + size].view(dtype).reshape(shape)
 
 
-def empty_like_all(arrays: Sequence[Array]) -> list[Array]:
-    """Cut from one allocation, which gets huge pages and so is much quicker to fill."""
-    sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)
-    *starts, total = itertools.accumulate(sizes, initial=0)
-    buffer = empty((total,), np.dtype(np.uint8))
-    return [
-        buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-        for start, array in zip(starts, arrays, strict=True)
-    ]
+class Arena:
+    """One allocation, used again and again: the first touch of a page costs more than a copy."""
+
+    def __init__(self) -> None:
+        self._buffer: Array = np.empty(0, np.uint8)
+
+    def empty_like_all(self, arrays: Sequence[Array]) -> list[Array]:
+        """They take the place of those that the last call gave."""
+        sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)
+        *starts, total = itertools.accumulate(sizes, initial=0)
+        if total > self._buffer.size:
+            self.release()
+            self._buffer = empty((total,), np.dtype(np.uint8))
+        return [
+            self._buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+            for start, array in zip(starts, arrays, strict=True)
+        ]
+
+    def release(self) -> None:
+        self._buffer = np.empty(0, np.uint8)

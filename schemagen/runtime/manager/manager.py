@@ -17,6 +17,8 @@ from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
 from schemagen.core.retention import Best, Policy, require_positive
 from schemagen.runtime import hosts
+from schemagen.runtime.arrays import collector
+from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.emergency import EmergencyTier
@@ -106,6 +108,7 @@ class Manager(Generic[S]):
         self._notes = Notes(policy=policy)
         self._resumed_with: dict[str, Any] = {}  # For a rollback.
         self._saver = Saver(rules, opened.survey(rules).inventory)
+        self._arena = Arena()  # Only one save is in flight at a time.
         # A trace is worth keeping for the restore to come. A live target may change until then.
         self._unused_target = opened if opened.factory else None
         self._background = Background()
@@ -159,7 +162,8 @@ class Manager(Generic[S]):
         if any(due):
             self.wait()
             self._unused_target = None
-            with interrupts.deferred():  # Else a step could be claimed, and never written.
+            # An interrupt here could leave a step claimed, and never written.
+            with interrupts.deferred(), collector.paused():
                 self._start_save(state, step, extras, metrics, due)
         if preempting:
             self.wait()
@@ -176,7 +180,9 @@ class Manager(Generic[S]):
         destinations = [self._persistent.destination()] if due.durable else []
         own = [local.destination()] if local and due.local else []
         try:
-            save = Save(pending, [*destinations, *own], detach=True, host_memory=self._host_memory)
+            save = Save(
+                pending, [*destinations, *own], arena=self._arena, host_memory=self._host_memory
+            )
         except StepError as error:
             if self._schedule.last is None or self._schedule.last[0] >= step:
                 raise
@@ -353,6 +359,7 @@ class Manager(Generic[S]):
         self._require_open()
         self.wait()
         self._saver.forget_frozen()
+        self._arena.release()
         unused, self._unused_target = self._unused_target, None
         return hosts.main.each(
             lambda: Restore(self._rules, unused or self._open_target(), **options)

@@ -17,6 +17,7 @@ from schemagen.core.plan import Plan, Request
 from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
 from schemagen.runtime import hosts
+from schemagen.runtime.arrays import collector
 from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.restore import base as bases
 from schemagen.runtime.restore.base import Base
@@ -64,6 +65,7 @@ class Restore:
                 f"`base=` fills Frozen leaves, and schema {rules.spec.name!r} has none."
             )
 
+    @collector.paused()
     def run(self, origin: Origin, event: str = "Restored") -> Restored[Any]:
         start, path = time.perf_counter(), origin.copy.place if origin.copy else None
         applied, holder = origin.manifest.notes.applied, origin.manifest.notes.holder

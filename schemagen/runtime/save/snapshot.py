@@ -41,22 +41,22 @@ def batches(shards: Iterable[Shard], limit: int) -> Iterator[list[Shard]]:
         yield batch
 
 
-def fetch(shards: Sequence[Shard], *, keep: bool) -> list[Shard]:
-    """The shards on the host. Unless they are to `keep`, they may share the state's memory."""
+def fetch(shards: Sequence[Shard], arena: regions.Arena | None = None) -> list[Shard]:
+    """The shards on the host. Without an `arena`, they may share the state's memory."""
     remote = [is_on_accelerator(shard.data) for shard in shards]
     # An array holds on to its host copy, so one that must not outlive its use is of a clone.
     arrays = [
-        x.data.copy() if far and not keep else x.data for x, far in zip(shards, remote, strict=True)
+        x.data.copy() if far and not arena else x.data
+        for x, far in zip(shards, remote, strict=True)
     ]
     for array in itertools.compress(arrays, remote):
         array.copy_to_host_async()
     pieces = [np.asarray(array) for array in arrays]
     # A CPU array may be a view of a NumPy buffer that its owner goes on writing to.
-    shared = [index for index, far in enumerate(remote) if keep and not far]
+    shared = [index for index, far in enumerate(remote) if arena and not far]
+    copies = arena.empty_like_all([pieces[index] for index in shared]) if arena else []
     large = []
-    for index, copy in zip(
-        shared, regions.empty_like_all([pieces[i] for i in shared]), strict=True
-    ):
+    for index, copy in zip(shared, copies, strict=True):
         if copy.nbytes < _WORTH_A_THREAD:
             np.copyto(copy, pieces[index])
         else:

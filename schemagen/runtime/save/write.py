@@ -10,6 +10,7 @@ from schemagen.core.paths import spell
 from schemagen.core.spec import Role
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums, encodings, placement
+from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.save.drafts import Destination, Draft
 from schemagen.runtime.save.saver import Pending, Share
 from schemagen.runtime.save.snapshot import Shard, batches, fetch
@@ -23,14 +24,14 @@ def default_host_memory() -> int:
 
 
 class Save:
-    """Once it is made, the state may change. `finish` does the rest, on any thread."""
+    """Once it is made with an arena, the state may change. `finish` may run on any thread."""
 
     def __init__(
         self,
         pending: Pending,
         destinations: Sequence[Destination | None],
         *,
-        detach: bool,
+        arena: Arena | None,
         host_memory: int,
     ) -> None:
         """A shared destination comes first. None stands for one that only other hosts write."""
@@ -49,7 +50,7 @@ class Save:
             shared = hosts.main.agree(claim, lambda stagings: stagings[0])
             for draft in (draft for draft in self._drafts if draft.destination.shared):
                 draft.staging = shared
-            self._held = hosts.main.each(lambda: self._take(detach, host_memory))
+            self._held = hosts.main.each(lambda: self._take(arena, host_memory))
 
     def finish(self, channel: hosts.Channel) -> None:
         with self._abandoning_on_error():
@@ -61,7 +62,7 @@ class Save:
                 f"last step without NaN is kept; `rollback` goes back to it.{listing(paths, 8)}"
             )
 
-    def _take(self, detach: bool, limit: int) -> list[Shard]:
+    def _take(self, arena: Arena | None, limit: int) -> list[Shard]:
         """Holds up to `limit` bytes for later, and deals with the rest now."""
         values, self._pending.values = self._pending.values, []
         held, early, others = [], [], []
@@ -77,10 +78,10 @@ class Save:
                 else:
                     early.append(shard)
         for batch in batches(others, passing):
-            self._sum(fetch(batch, keep=False))
+            self._sum(fetch(batch))
         for batch in batches(early, passing):
-            self._write(fetch(batch, keep=False))
-        return fetch(held, keep=detach)
+            self._write(fetch(batch))
+        return fetch(held, arena)
 
     def _write_held(self) -> Share:
         held, self._held = self._held, []

@@ -47,6 +47,7 @@ class Rules:
         self.lineage = dict(NNX_LINEAGE)
         self._load_classes = classes
         self._names: dict[type, str] = {}
+        self._routed: tuple[object, Inventory] | None = None  # A run saves one form over and over.
 
     @functools.cached_property
     def _classes(self) -> Mapping[str, type]:
@@ -96,7 +97,14 @@ class Rules:
 
     def route(self, flat: Flat) -> Inventory:
         """The leaves in their collections, not yet placed on disk."""
-        leaves, layout = self.list_leaves(flat), layouts.named(self.spec.layout)
+        leaves, root = self.list_leaves(flat), type(flat.root)
+        form = root, leaves, [len(slot.node.keys) for slot in flat.slots]
+        if (routed := self._routed) is None or routed[0] != form:
+            routed = self._routed = form, self._route(flat, leaves)
+        return routed[1]
+
+    def _route(self, flat: Flat, leaves: list[Leaf]) -> Inventory:
+        layout = layouts.named(self.spec.layout)
         if is_train_state(flat.root):
             pairs = zip(leaves, skeletons.own_paths(flat), strict=True)
             leaves, layout = [x._replace(disk=path) for x, path in pairs], layouts.TRAIN_STATE

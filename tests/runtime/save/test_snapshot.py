@@ -60,7 +60,7 @@ def test_a_save_in_flight_holds_no_more_than_its_host_memory(
         monkeypatch.setattr(snapshot, "is_on_accelerator", lambda x: isinstance(x, jax.Array))
     job, state, kept, fetch = generate("all: Aux = Aux()"), make(1), [], write.fetch
     monkeypatch.setattr(
-        write, "fetch", lambda x, keep: kept.append(sum(s.nbytes for s in x)) or fetch(x, keep=keep)
+        write, "fetch", lambda x, *arena: kept.append(sum(s.nbytes for s in x)) or fetch(x, *arena)
     )
     with job.open_manager(tmp_path, make(9), host_memory=4 << 20) as manager:
         manager.save(state, step=1)
