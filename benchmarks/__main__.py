@@ -1,4 +1,4 @@
-"""Measures schemagen beside its peers, alternating, and prints medians against the targets."""
+"""Measures schemagen beside its peers, alternating, and prints medians and their ratios."""
 
 import argparse
 import json
@@ -11,19 +11,25 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import chart, commands
+from benchmarks.tables import heading, row
 
 BIG, TENTH = "1 GB, 60 leaves", "100 MB, 60 leaves"
 FEW, MANY = "1,000 small leaves", "10,000 small leaves"
 ADAM, TRANSFORMER = "Adam, 1 GB", "transformer"
 
+BUCKET = "transformer in a bucket"
+
 PEERS = {
-    BIG: ("schemagen", "orbax", "function", "compressed", "raw"),
-    TRANSFORMER: ("schemagen", "orbax", "function", "compressed", "raw"),
+    BIG: ("schemagen", "orbax", "raw"),
+    TRANSFORMER: ("schemagen", "orbax", "compressed", "raw"),
+    BUCKET: ("uncompressed", "compressed", "orbax"),
     FEW: ("schemagen", "orbax"),
     MANY: ("schemagen", "orbax"),
     TENTH: ("schemagen",),
     ADAM: ("schemagen",),
 }
+BUCKET_DEFAULT = "compressed"
+EMULATOR = Path(__file__).parents[1] / "tests/bucket/run"
 
 samples: dict[tuple[str, ...], list[float]] = defaultdict(list)
 
@@ -32,11 +38,28 @@ def median(*key: str) -> float:
     return statistics.median(samples[key])
 
 
-def run_worker(work: str, peer: str, state: str, directory: Path) -> None:
-    command = [sys.executable, "-m", "benchmarks.worker", work, peer, state, str(directory)]
-    result = subprocess.run(command, stdout=subprocess.PIPE, check=True)
-    for figure, value in json.loads(result.stdout).items():
-        samples[state, peer, work, figure].append(value)
+def record(command: list[str], *key: str) -> None:
+    """The command prints one JSON object for each work, by name."""
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    for work, figures in json.loads(output).items():
+        for figure, value in figures.items():
+            samples[*key, work, figure].append(value)
+
+
+def measure_on_disk(state: str, peer: str, directory: Path, is_first_round: bool) -> None:
+    works = ["save", "restore", *["only"] * (state == ADAM)]
+    works += ["again"] * (state == BIG and peer != "raw")
+    works += ["idle"] * (state == MANY and peer == "schemagen" and is_first_round)
+    for work in works:
+        record(
+            [sys.executable, "-m", "benchmarks.worker", work, peer, state, str(directory)],
+            state,
+            peer,
+        )
+        if work == "save":
+            size = sum(file.stat().st_size for file in directory.rglob("*") if file.is_file())
+            samples[state, peer, "size"].append(size / 1e6)
+    shutil.rmtree(directory)
 
 
 def measure_checkpoints(root: Path, rounds: int) -> None:
@@ -44,16 +67,11 @@ def measure_checkpoints(root: Path, rounds: int) -> None:
         for state, peers in PEERS.items():
             print(f"Round {number + 1}: {state}", file=sys.stderr)
             for peer in peers[:: -1 if number % 2 else 1]:
-                directory = root / "checkpoint"
-                run_worker("save", peer, state, directory)
-                size = sum(file.stat().st_size for file in directory.rglob("*") if file.is_file())
-                samples[state, peer, "size"].append(size / 1e6)
-                run_worker("restore", peer, state, directory)
-                if state == ADAM:
-                    run_worker("only", peer, state, directory)
-                if peer == "schemagen" and state in (FEW, MANY) and number == 0:
-                    run_worker("idle", peer, state, directory)
-                shutil.rmtree(directory)
+                if state == BUCKET:
+                    command = [str(EMULATOR), sys.executable, "-m", "benchmarks.bucket"]
+                    record([*command, peer, TRANSFORMER], state, peer)
+                else:
+                    measure_on_disk(state, peer, root / "checkpoint", number == 0)
 
 
 def measure_commands(root: Path, rounds: int) -> None:
@@ -68,86 +86,68 @@ def measure_commands(root: Path, rounds: int) -> None:
             samples[name, "suggest"].append(seconds)
 
 
-def row(work: str, ours: float, reference: float, limit: float, unit: str = "s") -> None:
-    ratio, verdict = ours / reference, "yes" if ours <= limit * reference else "**no**"
-    digits = 3 if unit == "s" and reference < 1 else 2 if unit == "s" else 0
-    figures = f"{ours:.{digits}f} {unit} | {reference:.{digits}f} {unit}"
-    print(f"| {work} | {figures} | {ratio:.2f} | {limit:g} | {verdict} |")
+def ratios() -> dict[str, tuple[float, float]]:
+    """Seconds, ours and Orbax's."""
 
+    def pair(state: str, *key: str) -> tuple[float, float]:
+        ours = BUCKET_DEFAULT if state == BUCKET else "schemagen"
+        return median(state, ours, *key), median(state, "orbax", *key)
 
-def heading(reference: str) -> None:
-    print(f"\n| Work | schemagen | {reference} | Ratio | Target | Met |\n|---|--:|--:|--:|--:|---|")
+    times = {
+        f"{work.capitalize()}: {state}": pair(state, work, "seconds")
+        for work in ("save", "restore")
+        for state in (FEW, MANY, TRANSFORMER, BIG, BUCKET)
+    }
+    return times | {f"Restore again: {BIG}": pair(BIG, "again", "seconds")}
 
 
 def report_checkpoints() -> None:
-    def pair(state: str, *key: str) -> tuple[float, float]:
-        return median(state, "schemagen", *key), median(state, "orbax", *key)
+    def both(state: str, *key: str) -> list[float]:
+        return [median(state, peer, *key) for peer in ("schemagen", "orbax")]
 
-    compared = (BIG, TRANSFORMER, FEW, MANY)
     heading("Orbax")
-    for state in compared:
-        for work in ("save", "restore"):
-            limit = 0.75 if state == BIG else 1.1
-            row(f"{work.capitalize()}: {state}", *pair(state, work, "seconds"), limit)
-    for state in compared:
-        row(f"Peak memory of a restore: {state}", *pair(state, "restore", "memory"), 1.1, "MiB")
-
-    heading("Allowed")
-    for state in compared:
-        for which, label in (("", "first"), ("later ", "second")):
-            if samples[state, "orbax", "save", f"{which}blocked"]:
-                ours, orbax = pair(state, "save", f"{which}blocked")
-                allowed = orbax + 0.05 * median(state, "schemagen", "save", f"{which}seconds")
-                row(f"The {label} `save` blocks: {state} (Orbax: {orbax:.3f} s)", ours, allowed, 1)
-    for state in (FEW, MANY):
-        row(
-            f"`save`, not due: {state}",
-            1e6 * median(state, "schemagen", "idle", "seconds"),
-            100,
-            1,
-            "µs",
-        )
+    for work, times in ratios().items():
+        row(work, *times)
+    heading("Orbax")
+    for state in (FEW, TRANSFORMER, BIG):
+        for which, label in (("", "First"), ("later ", "Second")):
+            row(f"{label} `save` blocks: {state}", *both(state, "save", f"{which}blocked"))
+    print(
+        f"\nA `save` that is not due takes {1e6 * median(MANY, 'schemagen', 'idle', 'seconds'):.0f} µs."
+    )
+    heading("Orbax")
+    for work in ("save", "restore"):
+        for state in (FEW, MANY, TRANSFORMER, BIG):
+            row(f"Memory of a {work}: {state}", *both(state, work, "memory"), unit="MiB")
 
     heading("Compared with")
     only, full = (median(ADAM, "schemagen", work, "seconds") for work in ("only", "restore"))
-    row('`only=["params"]`, against the full restore', only, full, 0.5)
+    row('`only=["params"]`, against the full restore', only, full)
     for what, large, small in (("bytes", BIG, TENTH), ("leaves", MANY, FEW)):
         for work in ("save", "restore"):
             for figure, name, unit in (("seconds", "time", "s"), ("memory", "memory", "MiB")):
                 sizes = (median(state, "schemagen", work, figure) for state in (large, small))
-                row(f"Ten times the {what}: {work} {name}", *sizes, 12, unit)
+                row(f"Ten times the {what}: {work} {name}", *sizes, unit=unit)
 
-    print("\n| State | Writer | Save | Restore | Size |\n|---|---|--:|--:|--:|")
-    for state in (BIG, TRANSFORMER):
+    print("\n| State | Writer | Save | Range | Restore | Size |\n|---|---|--:|--:|--:|--:|")
+    for state in (BIG, TRANSFORMER, BUCKET):
         for peer in PEERS[state]:
-            size = median(state, peer, "size")
-            times = " | ".join(
-                f"{median(state, peer, w, 'seconds'):.2f} s" for w in ("save", "restore")
-            )
-            print(f"| {state} | {chart.LABELS[peer]} | {times} | {size:.0f} MB |")
+            size = "" if state == BUCKET else f"{median(state, peer, 'size'):.0f} MB"
+            save, restore = (median(state, peer, work, "seconds") for work in ("save", "restore"))
+            saves = samples[state, peer, "save", "seconds"]
+            times = f"{save:.2f} s | {min(saves):.2f} to {max(saves):.2f} s | {restore:.2f} s"
+            print(f"| {state} | {chart.LABELS[peer]} | {times} | {size} |")
 
 
 def report_commands() -> None:
     heading("Compared with")
-    allowed = 1.5 * median("ten", "imports") + 0.2
     for command in ("build", "lint", "breaking"):
-        row(
-            f"`{command}`: 10 schemas of 1,000 leaves, against the allowance",
-            median("ten", command),
-            allowed,
-            1,
-        )
-    for command, label in (
-        ("lint", "`lint`"),
-        ("breaking", "`breaking`"),
-        ("suggest", "`breaking`, all renamed"),
-    ):
-        row(
-            f"{label}: 100,000 leaves, against 10,000",
-            median("100,000", command),
-            median("10,000", command),
-            12,
-        )
+        work = f"`{command}`: 10 schemas of 1,000 leaves, against importing Pydantic and Jinja2"
+        row(work, median("ten", command), median("ten", "imports"))
+    labels = {"lint": "`lint`", "breaking": "`breaking`", "suggest": "`breaking`, all renamed"}
+    for command, label in labels.items():
+        times = (median(size, command) for size in ("100,000", "10,000"))
+        row(f"{label}: 100,000 leaves, against 10,000", *times)
 
 
 def main() -> None:
@@ -164,13 +164,7 @@ def main() -> None:
             measure_commands(Path(root), arguments.rounds)
             report_commands()
     if arguments.chart and arguments.part != "commands":
-        ratios = {
-            f"{work.capitalize()}: {state}": median(state, "schemagen", work, "seconds")
-            / median(state, "orbax", work, "seconds")
-            for work in ("save", "restore")
-            for state in (BIG, TRANSFORMER, FEW, MANY)
-        }
-        arguments.chart.write_text(chart.draw(ratios))
+        arguments.chart.write_text(chart.draw({k: a / b for k, (a, b) in ratios().items()}))
 
 
 if __name__ == "__main__":

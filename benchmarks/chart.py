@@ -5,12 +5,12 @@ from collections.abc import Mapping
 LABELS = {
     "schemagen": "schemagen's manager",
     "compressed": "schemagen's manager, `compress=True`",
-    "function": "schemagen's `save` function",
+    "uncompressed": "schemagen's manager, `compress=False`",
     "orbax": "Orbax",
     "raw": "plain write + fsync, read",
 }
 
-_LEFT, _TOP, _ROW, _SPAN = 220, 64, 28, 380
+_LEFT, _TOP, _ROW, _SPAN = 260, 64, 28, 380
 
 
 def draw(ratios: Mapping[str, float]) -> str:

@@ -17,7 +17,7 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
-from benchmarks.__main__ import heading, row
+from benchmarks.tables import heading, row
 from benchmarks.worker import Result, measure
 from examples.published.llama import SOURCE, Config, make_state
 from generated import llama
@@ -93,8 +93,8 @@ def compare(rounds: int) -> None:
 
     heading("Reference")
     seconds, memory = median("schemagen", "seconds"), median("schemagen", "memory")
-    row("Import SmolLM2, against a hand-written loop", seconds, median("hand", "seconds"), 1.5)
-    row("Its peak memory, against the model's bytes", memory, size, 1.3, "MiB")
+    row("Import SmolLM2, against a hand-written loop", seconds, median("hand", "seconds"))
+    row("Its peak memory, against the model's bytes", memory, size, unit="MiB")
     print(f"\nThe loop peaks at {median('hand', 'memory'):.0f} MiB, with the file that it maps.")
 
 

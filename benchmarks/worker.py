@@ -149,4 +149,4 @@ def idle(peer: str, make: Make, directory: str) -> Result:
 
 if __name__ == "__main__":
     work, peer, name, directory = sys.argv[1:]
-    print(json.dumps(globals()[work](peer, STATES[name], directory)))
+    print(json.dumps({work: globals()[work](peer, STATES[name], directory)}))

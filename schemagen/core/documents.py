@@ -50,6 +50,7 @@ class Notes:
     applied: tuple[str, ...] = ()  # The edits that it descends from, as text.
     holder: str = ""  # An earlier step of the run, which has the values of its Frozen leaves.
     policy: Policy | None = None  # Of the manager that wrote it.
+    rollbacks: tuple[str, ...] = ()  # Later steps that were rolled back before it was saved.
 
 
 @dataclass(frozen=True)
@@ -248,9 +249,8 @@ def _decode_notes(row: Any) -> Notes:
             True,
             False,
         ):
-            return Notes(
-                metrics, has_nan, tuple(_strings(row["applied"])), _get(row, "holder", str), policy
-            )
+            applied, rollbacks = (tuple(_strings(row[key])) for key in ("applied", "rollbacks"))
+            return Notes(metrics, has_nan, applied, _get(row, "holder", str), policy, rollbacks)
     except (AttributeError, KeyError, TypeError, UsageError):
         pass
     raise ValueError("its notes are malformed")

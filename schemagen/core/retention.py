@@ -1,5 +1,6 @@
 """Which steps of a run stay, and why. The manager deletes by it, and `show` explains by it."""
 
+import difflib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -84,6 +85,14 @@ class Policy:
         for best in self.keep_best:
             if not isinstance(best, Best):
                 raise UsageError(f'`keep_best` takes a Best("loss"), not {best!r}.')
+
+    def misspelling(self, steps: Sequence[Facts]) -> str | None:
+        """A metric that no step has may be yet to come, unless they have one much like it."""
+        known = {name for step in steps for name in step.metrics}
+        for metric in sorted({best.metric for best in self.keep_best} - known):
+            for alike in difflib.get_close_matches(metric, known, n=1, cutoff=0.85):
+                return f"`keep_best` names {metric!r}; did you mean {alike!r}?"
+        return None
 
     @property
     def keeps_all(self) -> bool:

@@ -448,10 +448,12 @@ def whole_life(root):
     if HOST == 0:
         assert run("rollback", root / "run", 2).code == 0
     barrier()
-    with warnings.catch_warnings(record=True) as caught, opened() as manager:
+    with warnings.catch_warnings(record=True) as caught, opened(every=100) as manager:
         results["from a shell"] = manager.restore_or_init().step
         manager.save(jax.tree.map(lambda x: x * np.nan if x.ndim == 2 else x, at(3)), step=3)
         manager.wait()
+    with opened(every=100) as manager:  # A local step from after the rollback stays.
+        results["after it"] = manager.restore_or_init().step
     results["warned"] = [
         word for word in ("rolled back", "NaN") if any(word in str(x.message) for x in caught)
     ]

@@ -15,6 +15,7 @@ from schemagen.core.mappings.entries import Entry, Skip, Tensor
 from schemagen.core.mappings.pairing import Pairing
 from schemagen.core.mappings.resolution import Resolution, prefix_of, require_fit, resolve
 from schemagen.core.paths import Path, covers, spell
+from schemagen.core.pathtree import PathTree
 
 _MAX_EXPLAINED = 50
 
@@ -41,8 +42,15 @@ def match(
         if not isinstance(edit, Add | Cast | Drop | Resize):
             raise UsageError(f"{edit} cannot go with a mapping; change the mapping instead.")
 
-    def covered(kind: type[Edit], leaf: Leaf) -> bool:
-        return any(isinstance(x, kind) and covers(prefix_of(x), leaf.path) for x in edits)
+    reach = {
+        k: _covered([x for x in edits if isinstance(x, k)], wanted) for k in (Add, Drop, Resize)
+    }
+    for edit in edits:
+        if isinstance(edit, Cast) and not _covered([edit], wanted):
+            raise UsageError(f"{edit} matches no leaf of the target.")
+
+    def covered(kind: type[Add | Drop | Resize], leaf: Leaf) -> bool:
+        return leaf.path in reach[kind]
 
     resolution = resolve(entries, wanted)
     if any(isinstance(edit, Resize) for edit in edits):
@@ -61,7 +69,7 @@ def match(
     for path, tied in resolution.pairings.items():
         # Files leave out one of two tied tensors.
         held = [x for x in tied if any(name in tensors for name in x.tensors.values())]
-        if not held and covered(Add, tied[0].leaf):
+        if not held and covered(Add, tied[0].leaf) and not covered(Drop, tied[0].leaf):
             continue
         pairings[path] = held = held or tied[:1]
         kinds = {
@@ -99,11 +107,20 @@ def match(
     )
 
 
+def _covered(edits: Iterable[Edit], leaves: Sequence[Leaf]) -> set[Path]:
+    remaining = PathTree((leaf.path, leaf) for leaf in leaves)
+    return {found.path for edit in edits for found in remaining.take(prefix_of(edit))}
+
+
 def _faults(pairing: Pairing, tensors: Mapping[str, Form]) -> list[str]:
     path, names = spell(pairing.leaf.path), pairing.tensors.values()
     if missing := [name for name in names if name not in tensors]:
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        return [f"{path} needs the tensor {missing[0]}{more}, which the files lack"]
+        unlisted = [x for x in pairing.entry.stacked if x not in pairing.entry.values]
+        hint = (
+            f"; if they do not count from 0, list them as {unlisted[0]}=[...]" if unlisted else ""
+        )
+        return [f"{path} needs the tensor {missing[0]}{more}, which the files lack{hint}"]
     return [
         f"{name} is {dtypes.describe(*tensors[name])}, but {pairing.entry} needs "
         f"{list(pairing.shape)} for {path}, {pairing.leaf.form}"

@@ -30,8 +30,9 @@ class Pairing(NamedTuple):
         """Of the leaf that tensors of another shape would make, as far as their shape tells."""
         sizes = dict(self.sizes)
         for group, size in zip(self.pattern.left, shape, strict=False):
-            if group and not self.entry.split:
-                sizes[group[0]] = size // (math.prod(sizes[axis] for axis in group[1:]) or 1)
+            free = [axis for axis in group if axis not in self.entry.sizes]
+            if len(free) == 1 and not self.entry.split:  # Else it cannot tell which one changed.
+                sizes[free[0]] = size // math.prod(self.entry.sizes.get(x, 1) for x in group)
         return tuple(math.prod(sizes[axis] for axis in group) for group in self.pattern.right)
 
 

@@ -87,7 +87,9 @@ def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
         if np.iscomplexobj(wide) and not np.iscomplexobj(converted):
             kept = wide.imag == 0
         elif jnp.issubdtype(dtype, jnp.inexact):
-            kept = np.isfinite(converted) | ~np.isfinite(wide)
+            kept = np.where(
+                np.isinf(wide), np.isinf(converted), np.isfinite(converted) | np.isnan(wide)
+            )
         elif jnp.issubdtype(dtype, jnp.integer) and wide.dtype.kind != "b":
             bits, signed = dtypes.BITS[str(dtype)], jnp.issubdtype(dtype, jnp.signedinteger)
             lowest = -(2 ** (bits - 1)) if signed else 0

@@ -79,6 +79,9 @@ class Keeper:
         }
         kept = retain([record.facts for record in ours.values()], self._policy)
         doomed = {name for name, record in ours.items() if record.facts.step not in kept}
+        if doomed and (typo := self._policy.misspelling([x.facts for x in ours.values()])):
+            warn(f"{typo} No step of {self._run.place} is deleted until one has it.")
+            doomed = set()
         for name in sorted(doomed | {x for x in self._half_deleted if int(x) < latest}, key=int):
             start, step = time.perf_counter(), self._run.place / name
             self.forget(name)  # If this fails, the next save looks at it anew.

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Self
@@ -24,7 +25,7 @@ from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.emergency import EmergencyTier
 from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.manager.preemption import Watch
-from schemagen.runtime.manager.resume import Resumed, Search, by_step, follow_rollback, roll_back
+from schemagen.runtime.manager.resume import Resumed, Rollbacks, Search, by_step, roll_back
 from schemagen.runtime.manager.schedule import Due, Schedule
 from schemagen.runtime.manager.tiers import PersistentTier, Tier
 from schemagen.runtime.restore.base import Base
@@ -165,6 +166,8 @@ class Manager(Generic[S]):
             # An interrupt here could leave a step claimed, and never written.
             with interrupts.deferred(), collector.paused():
                 self._start_save(state, step, extras, metrics, due)
+        elif metrics and (late := self._schedule.late_metrics(step, metrics)):
+            warn(f"Step {step} is saved already, without {', '.join(late)}. Evaluate, then save.")
         if preempting:
             self.wait()
             self._preempted = True
@@ -197,7 +200,7 @@ class Manager(Generic[S]):
                 local.latest = step
 
         self._background.start(job)
-        self._schedule.last = (step, due.durable)
+        self._schedule.last, self._schedule.measured = (step, due.durable), (step, {*metrics})
         if due.durable:
             self._schedule.restart_clock()
 
@@ -229,16 +232,29 @@ class Manager(Generic[S]):
             StorageError: the storage is out of reach.
         """
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        return self._restore_exactly(restore, as_choice(step))
+        before, restored = self._notes, self._restore_exactly(restore, as_choice(step))
+        # It may be only to evaluate, so the state that is saved next may still have its history.
+        applied = (Counter(before.applied) | Counter(restore.applied)).elements()
+        self._notes = replace(
+            before, applied=tuple(applied), holder=restore.holder or before.holder
+        )
+        return restored
 
-    def rollback(self, step: int | Best, *, extras: Extras | None = None) -> Restored[S]:
+    def rollback(
+        self,
+        step: int | Best,
+        *,
+        base: Directory | Base | None = None,
+        extras: Extras | None = None,
+    ) -> Restored[S]:
         """Goes back to a step, as after a spike in the loss, so that saving goes on from there.
 
         Once it is restored, the later steps are renamed to `N.rolled-back`. None is deleted. The
-        `edits` and the `base` are those of the last `restore_or_init`.
+        `edits` are those of the last `restore_or_init`.
 
         Args:
             step: a number or a `Best`.
+            base: the checkpoint that holds the Frozen leaves, unless `restore_or_init` had it.
             extras: iterators and generators to set, and defaults for JSON values.
 
         Returns:
@@ -249,11 +265,13 @@ class Manager(Generic[S]):
             DamageError: the step is damaged. Nothing was moved.
         """
         choice = step if isinstance(step, Best) else as_step(step)
-        restore = self._start_restore(**self._resumed_with, extras=extras)
+        options = self._resumed_with | ({} if base is None else {"base": base})
+        restore = self._start_restore(**options, extras=extras)
         restored = self._restore_exactly(restore, choice)
         assert self._schedule.last is not None
         with interrupts.deferred():
             roll_back(self._tiers, self._schedule.last[0])
+        self._follow_rollbacks(move=False)
         return restored
 
     def restore_or_init(
@@ -290,8 +308,7 @@ class Manager(Generic[S]):
         options = {"base": base, "start": init_from, "edits_apply_once": True}
         restore = self._start_restore(only=only, edits=edits, extras=extras, **options)
         self._resumed_with = options | {"edits": restore.edits}
-        if self._local is not None:
-            follow_rollback(self._local, self._persistent)
+        self._follow_rollbacks(move=True)
         number = hosts.main.first(lambda: resolve_step(self._persistent.run, as_choice(step)))
         while True:
             resumed = (search := Search(restore, self._persistent)).first_whole(
@@ -371,10 +388,18 @@ class Manager(Generic[S]):
             self.wait()
             answered = is_failing or self._preempted
         finally:
+            self._arena.release()
             watch, self._watch = self._watch, None
             if watch is not None:
                 self._schedule.close()
                 watch.close(answered)
+
+    def _follow_rollbacks(self, *, move: bool) -> None:
+        if self._local is not None:
+            rollbacks = Rollbacks.of(self._persistent)
+            if move:
+                rollbacks.follow(self._local)
+            self._notes = replace(self._notes, rollbacks=rollbacks.aside)
 
     def _go_on_from(self, resumed: Resumed, restore: Restore) -> Restored[S]:
         self._schedule.last = (resumed.step, resumed.is_durable)

@@ -1,5 +1,6 @@
 """Finds the newest whole step among the tiers, and sets aside what lies in its way."""
 
+import contextlib
 import heapq
 import itertools
 import time
@@ -39,19 +40,37 @@ def roll_back(tiers: Sequence[Tier], step: int) -> list[str]:
     return [stored.tier.set_aside(stored.copy, names.ROLLED_BACK) for stored in doomed]
 
 
-def follow_rollback(local: Tier, persistent: PersistentTier) -> None:
-    """`schemagen rollback` cannot reach the hosts' own disks, so their copies go aside now."""
+class Rollbacks(NamedTuple):
+    """`schemagen rollback` cannot reach the hosts' own disks, so they follow at the next start."""
 
-    def first_abandoned() -> int | None:
-        latest = persistent.run.latest()
-        matches = filter(None, map(names.ASIDE.fullmatch, persistent.run.entries()))
-        numbers = (names.step_number(x[1]) or 0 for x in matches if x[2] == names.ROLLED_BACK)
-        return min((n for n in numbers if latest is not None and n > latest.number), default=None)
+    latest: int  # Of the persistent tier.
+    aside: tuple[str, ...]  # The later steps that were rolled back. Each new step records them.
 
-    if (step := hosts.main.first(first_abandoned)) is not None and (
-        aside := roll_back([local], step - 1)
-    ):
-        warn(f"{persistent.run.place} was rolled back. Local copies are now {', '.join(aside)}.")
+    @classmethod
+    def of(cls, persistent: PersistentTier) -> "Rollbacks":
+        def look() -> Rollbacks:
+            if (latest := persistent.run.latest()) is None:
+                return cls(0, ())
+            matches = filter(None, map(names.ASIDE.fullmatch, persistent.run.entries()))
+            later = (x for x in matches if (names.step_number(x[1]) or 0) > latest.number)
+            return cls(
+                latest.number, tuple(sorted(x[0] for x in later if x[2] == names.ROLLED_BACK))
+            )
+
+        return hosts.main.first(look)
+
+    def follow(self, local: Tier) -> None:
+        """Sets aside the later local steps, unless they were saved after the rollback."""
+        if not self.aside:
+            return
+        for stored in [x for x in local.scan() if x.status is Status.COMMITTED]:
+            with contextlib.suppress(DamageError):
+                known = read_copy(stored.copy, lambda origin: origin.manifest.notes.rollbacks)
+                if stored.step <= self.latest or {*self.aside} <= {*known}:
+                    return
+                break
+        if moved := roll_back([local], self.latest):
+            warn(f"The run was rolled back, so local copies are now {', '.join(moved)}.")
 
 
 class Search:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 from schemagen.core.errors import UsageError
@@ -28,6 +29,7 @@ class Schedule:
         self._deadline = math.inf
         self._timer: hosts.Rumour | None = None
         self.last: tuple[int, bool] | None = None  # A step, and whether its copy is persistent.
+        self.measured: tuple[int, Set[str]] | None = None  # The last save, and its metrics.
 
     def restart_clock(self) -> None:
         """All hosts call it, after a round of agreement. Only host 0's clock counts."""
@@ -52,6 +54,11 @@ class Schedule:
             return Due(forced and not self.last[1], False)
         is_multiple = self._every is not None and step % self._every == 0
         return Due(forced or is_time or is_multiple, has_local and step % self._local_every == 0)
+
+    def late_metrics(self, step: int, names: Iterable[str]) -> list[str]:
+        """Those that come for a step which was just saved without them."""
+        saved, known = self.measured or (None, ())
+        return [name for name in names if name not in known] if step == saved else []
 
     def close(self) -> None:
         if self._timer is not None:

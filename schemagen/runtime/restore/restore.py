@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from schemagen.core.documents import Manifest
+from schemagen.core.documents import Manifest, Notes
 from schemagen.core.edits import Edit, not_yet_applied
 from schemagen.core.errors import UsageError, did_you_mean, log
 from schemagen.core.explain import mismatch_error
@@ -126,7 +126,9 @@ class Restore:
                     x.collection for x in other.wanted.leaves if x.role not in left
                 )
             # The other run's data position, step and history of edits are not this run's.
-            manifest = Manifest(origin.manifest.inventory)
+            manifest = Manifest(
+                origin.manifest.inventory, notes=Notes(holder=origin.manifest.notes.holder)
+            )
             return other.run(origin._replace(manifest=manifest), "Warm start from")
 
         restored = bases.read_base(start, self.rules.spec, self.wanted, read)

@@ -11,6 +11,7 @@ import numpy as np
 from schemagen.core import dtypes
 from schemagen.core.errors import MismatchError, StateError, UsageError, listing, warn
 from schemagen.core.inventory import Leaf
+from schemagen.core.mappings.entries import Lora, Tensor
 from schemagen.core.mappings.matching import Form, unaccounted
 from schemagen.core.mappings.pairing import Pairing
 from schemagen.core.mappings.resolution import Resolution, require_fit
@@ -50,6 +51,8 @@ class Export:
             self._follow(self._like.forms, str(settings.like))
         if not self._claims:
             raise UsageError("The mapping pairs no leaf with a tensor, so nothing is exported.")
+        if idle := [repr(entry) for entry in resolution.unused if isinstance(entry, Tensor | Lora)]:
+            warn(f"These entries match no leaf, so nothing is exported for them:{listing(idle)}")
         self._shards = _cut(self._forms, _validate_size(settings.max_shard_size))
 
     def by_whole_leaves(self, read: Callable[[Leaf], Array]) -> Fetch:
@@ -75,7 +78,7 @@ class Export:
                 shards = {name: file for file, names in self._shards.items() for name in names}
                 folders[0].write_index(shards, total)
             if self._like:
-                folders[0].copy_companions(self._like.folder, self._dtype)
+                folders[0].copy_companions(self._like.folder, self._new_dtype(self._like.forms))
             folders[0].commit()
 
         try:
@@ -104,7 +107,8 @@ class Export:
             absent = [x for x in tied if not any(name in theirs for name in x.tensors.values())]
             for pairing in absent if len(absent) < len(tied) else ():
                 for name in pairing.tensors.values():
-                    self._forms.pop(name, None)
+                    if len(self._claims[name]) == 1:  # Else another leaf needs it.
+                        del self._forms[name]
         if odd := [
             x for x, ours in self._forms.items() if x not in theirs or theirs[x].shape != ours.shape
         ]:
@@ -112,6 +116,15 @@ class Export:
                 f"The config of {where} may not fit, as these are new or resized:{listing(odd, 8)}"
             )
         self._forms |= {name: form for name, form in theirs.items() if name not in self._claims}
+
+    def _new_dtype(self, theirs: Mapping[str, Form]) -> str | None:
+        """The widest floating type, if the export changes the type of any tensor."""
+        ours = {name: form.dtype for name, form in self._forms.items() if name in self._claims}
+        if all(name not in theirs or theirs[name].dtype == dtype for name, dtype in ours.items()):
+            return None
+        return max(
+            filter(dtypes.is_floating, ours.values()), key=dtypes.BITS.__getitem__, default=None
+        )
 
     def _tensor(self, name: str, fetch: Fetch, factor: Callable[[Leaf], Array]) -> Array:
         if self._like and name not in self._claims:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 
+from schemagen.core import dtypes
+from schemagen.core.edits import Add, Cast, Drop
 from schemagen.core.errors import MismatchError, UsageError, listing
 from schemagen.core.explain import mismatch_error
 from schemagen.core.inventory import Inventory, Leaf
@@ -75,8 +77,14 @@ def _base_readers(
     frozen: Mapping[Path, Source | None],
 ) -> Readers:
     base = bases.Base(source)
-    base = replace(base, mapping=mapping) if bases.is_mapped(base) else base
     trained = {path: found.leaf for path, found in frozen.items() if found}
+    if bases.is_mapped(base):
+        # The step has the other leaves, whatever became of them, and checksums vouch for a cast.
+        mapped = mappings.resolve(spec.mappings[choose(spec.mappings, mapping)], wanted.leaves)
+        others = [spell(path) for path in mapped.pairings if path not in frozen]
+        floats = {x.dtype for x in trained.values() if dtypes.is_floating(x.dtype)}
+        edits = [*map(Drop, others), *map(Add, others), *(Cast("", dtype) for dtype in floats)]
+        base = replace(base, mapping=mapping, edits=edits)
 
     def read(origin: Origin) -> Readers:
         return _readers(origin, bases.plan_base(origin, spec, wanted, frozen), trained)

@@ -152,5 +152,6 @@ def test_a_whole_life_on_two_hosts(tmp_path):
         "warm": True,
         "rolled back": [2, True, 2],
         "from a shell": 2,
+        "after it": 3,
         "warned": ["rolled back", "NaN"],
     }

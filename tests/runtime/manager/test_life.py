@@ -295,3 +295,35 @@ def test_the_trainer_and_its_evaluator_run_together(tmp_path):
     assert {info.step for info in kept} == {20, 40, 45, 50, best} <= set(seen) and seen == sorted(
         set(seen)
     )
+
+
+def test_evaluating_an_old_step_does_not_apply_edits_again(module, tmp_path):
+    module.save(tmp_path, trained(1))
+    edits = [Drop("optimizer/opt_state"), Add("optimizer/opt_state")]
+    with module.open_manager(tmp_path, other_seed) as manager:
+        state = train(manager.restore_or_init(edits=edits).state, 1, 2)
+        manager.restore(step=1, only=["params"])
+        manager.save(state)
+    with module.open_manager(tmp_path, other_seed) as manager:
+        assert_same(manager.restore_or_init(edits=edits).state, state)
+
+
+def test_metrics_that_would_lose_the_best_step_are_named(module, tmp_path):
+    with (
+        pytest.warns(schemagen.SchemagenWarning) as caught,
+        module.open_manager(tmp_path, other_seed, keep_best=Best("val_loss")) as manager,
+    ):
+        for step in (1, 2, 3):
+            manager.save(trained(), step=step, metrics={"val/loss": step})
+        manager.save(trained(), step=3, metrics={"accuracy": 1}, force=True)
+    text = " ".join(str(warning.message) for warning in caught)
+    assert "did you mean 'val/loss'" in text and "saved already, without accuracy" in text
+    assert names(tmp_path) == ["1", "2", "3"]
+
+
+def test_a_reused_buffer_changes_no_earlier_step(module, tmp_path):
+    with module.open_manager(tmp_path, other_seed) as manager:
+        for step in (1, 2, 3):
+            manager.save(trained(step))
+    for step in (1, 2, 3):
+        assert_same(module.restore(tmp_path, other_seed, step=step).state, trained(step))

@@ -201,3 +201,32 @@ def test_the_command_migrates_and_checks_a_step(project):
     flip_largest_file(project.root / "run" / "1")
     assert project.run("export", "run", "bad", "--schema", "job").code == 1
     assert not any(project.root.glob("bad")) and not any(project.root.glob(".schemagen*"))
+
+
+def test_an_export_tells_of_what_it_cannot_keep(tmp_path):
+    with pytest.warns(schemagen.SchemagenWarning, match="stats/maen"):
+        mapped(ENTRIES + 'Tensor("x", "stats/maen")').export_weights(tmp_path / "a", state(1))
+    infinite = state(1)
+    infinite["stats"]["mean"] *= np.inf
+    with pytest.raises(schemagen.StateError, match="inf does not fit"):
+        mapped().export_weights(tmp_path / "b", infinite, dtype=jnp.float8_e4m3fn)
+
+
+def test_a_config_follows_a_widened_model(tmp_path):
+    source = publish(tmp_path / "in", tensors(1, jnp.bfloat16))
+    (source / "config.json").write_text('{"dtype": "bfloat16"}')
+    mapped().export_weights(tmp_path / "out", state(2), like=source)
+    assert json.loads((tmp_path / "out" / "config.json").read_text()) == {"dtype": "float32"}
+
+
+def test_the_command_needs_only_the_frozen_part_of_a_base(project):
+    fields = 'head: Params = Params(under="model/conv")\nbody: Frozen = Frozen()\n'
+    project.schema(fields, f'mappings={{"hf": [{ENTRIES}]}}')
+    project.ok("build")
+    tuned = state(1, jnp.bfloat16)
+    tuned["model"]["conv"] = jnp.ones((1, 1, 3, 9), jnp.bfloat16)
+    project.load().save("run", tuned, step=1)
+    publish(project.root / "in", tensors(1))
+    project.ok("export", "run", "out", "--schema", "job", "--base", "in")
+    project.load().export_weights("live", tuned)
+    assert contents(project.root / "out") == contents(project.root / "live")

@@ -277,3 +277,19 @@ def test_a_warm_start_may_grow_a_leaf_or_replace_one(tmp_path):
         "conv": target()["model"]["conv"],
     }
     same(restored.state, expected)
+
+
+def test_a_resize_never_guesses_which_axis_of_a_group_grew(tmp_path):
+    source = publish(tmp_path / "in", {"w": np.arange(8, dtype="f4")})
+    start = schemagen.Base(source, edits=[schemagen.Resize("model")])
+
+    def begin(keywords):
+        module = mapped(f'Tensor("w", "model", "(h k) -> h k", {keywords})', ONE)
+        with module.open_manager(
+            tmp_path / "run", {"model": jnp.full((2, 5), -1, "f4")}
+        ) as manager:
+            return manager.restore_or_init(init_from=start).state["model"].tolist()
+
+    with pytest.raises(schemagen.MismatchError, match=r"needs \[10\]"):
+        begin("")
+    assert begin("h=2") == [[0, 1, 2, 3, -1], [4, 5, 6, 7, -1]]
