@@ -22,13 +22,13 @@ BUCKET = "transformer in a bucket"
 PEERS = {
     BIG: ("schemagen", "orbax", "raw"),
     TRANSFORMER: ("schemagen", "orbax", "compressed", "raw"),
-    BUCKET: ("uncompressed", "compressed", "orbax"),
+    BUCKET: ("schemagen", "compressed", "orbax"),
     FEW: ("schemagen", "orbax"),
     MANY: ("schemagen", "orbax"),
     TENTH: ("schemagen",),
     ADAM: ("schemagen",),
 }
-BUCKET_DEFAULT = "compressed"
+ONCE = (MANY, TENTH, ADAM)  # Orbax takes two minutes over the first; the others show growth.
 EMULATOR = Path(__file__).parents[1] / "tests/bucket/run"
 
 samples: dict[tuple[str, ...], list[float]] = defaultdict(list)
@@ -46,10 +46,10 @@ def record(command: list[str], *key: str) -> None:
             samples[*key, work, figure].append(value)
 
 
-def measure_on_disk(state: str, peer: str, directory: Path, is_first_round: bool) -> None:
+def measure_on_disk(state: str, peer: str, directory: Path) -> None:
     works = ["save", "restore", *["only"] * (state == ADAM)]
     works += ["again"] * (state == BIG and peer != "raw")
-    works += ["idle"] * (state == MANY and peer == "schemagen" and is_first_round)
+    works += ["idle"] * (state == MANY and peer == "schemagen")
     for work in works:
         record(
             [sys.executable, "-m", "benchmarks.worker", work, peer, state, str(directory)],
@@ -65,13 +65,15 @@ def measure_on_disk(state: str, peer: str, directory: Path, is_first_round: bool
 def measure_checkpoints(root: Path, rounds: int) -> None:
     for number in range(rounds):
         for state, peers in PEERS.items():
+            if number and state in ONCE:
+                continue
             print(f"Round {number + 1}: {state}", file=sys.stderr)
             for peer in peers[:: -1 if number % 2 else 1]:
                 if state == BUCKET:
                     command = [str(EMULATOR), sys.executable, "-m", "benchmarks.bucket"]
                     record([*command, peer, TRANSFORMER], state, peer)
                 else:
-                    measure_on_disk(state, peer, root / "checkpoint", number == 0)
+                    measure_on_disk(state, peer, root / "checkpoint")
 
 
 def measure_commands(root: Path, rounds: int) -> None:
@@ -90,8 +92,7 @@ def ratios() -> dict[str, tuple[float, float]]:
     """Seconds, ours and Orbax's."""
 
     def pair(state: str, *key: str) -> tuple[float, float]:
-        ours = BUCKET_DEFAULT if state == BUCKET else "schemagen"
-        return median(state, ours, *key), median(state, "orbax", *key)
+        return median(state, "schemagen", *key), median(state, "orbax", *key)
 
     times = {
         f"{work.capitalize()}: {state}": pair(state, work, "seconds")
@@ -112,9 +113,8 @@ def report_checkpoints() -> None:
     for state in (FEW, TRANSFORMER, BIG):
         for which, label in (("", "First"), ("later ", "Second")):
             row(f"{label} `save` blocks: {state}", *both(state, "save", f"{which}blocked"))
-    print(
-        f"\nA `save` that is not due takes {1e6 * median(MANY, 'schemagen', 'idle', 'seconds'):.0f} µs."
-    )
+    idle = median(MANY, "schemagen", "idle", "seconds")
+    print(f"\nA `save` that is not due takes {1e6 * idle:.0f} µs.")
     heading("Orbax")
     for work in ("save", "restore"):
         for state in (FEW, MANY, TRANSFORMER, BIG):

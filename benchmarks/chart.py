@@ -5,7 +5,6 @@ from collections.abc import Mapping
 LABELS = {
     "schemagen": "schemagen's manager",
     "compressed": "schemagen's manager, `compress=True`",
-    "uncompressed": "schemagen's manager, `compress=False`",
     "orbax": "Orbax",
     "raw": "plain write + fsync, read",
 }

@@ -25,8 +25,6 @@ from generated import pretrain
 Make = Callable[[int], State]
 Result = dict[str, float]
 
-COMPRESS = {"compressed": True, "uncompressed": False}
-
 
 def build(make: Make) -> State:
     """Random throughout, since the zeros of new moments would flatter compression."""
@@ -63,13 +61,13 @@ def save(peer: str, make: Make, directory: str) -> Result:
     """The first save of a process, and a later one."""
     state = build(make)
     if peer == "raw":
-        return measure(("seconds", lambda: write_raw(state, directory)))
+        return measure(("seconds", lambda: write_raw(state, Path(directory))))
     manager: Any
     if peer == "orbax":
         manager = ocp.CheckpointManager(directory)
         wait = manager.wait_until_finished
     else:
-        manager = pretrain.open_manager(directory, state, compress=COMPRESS.get(peer))
+        manager = pretrain.open_manager(directory, state, compress=peer == "compressed" or None)
         wait = manager.wait
 
     def start(step: int) -> None:
@@ -80,7 +78,7 @@ def save(peer: str, make: Make, directory: str) -> Result:
 
     with manager:
         result = measure(("blocked", lambda: start(1)), ("seconds", wait))
-        if peer not in COMPRESS and "://" not in directory and len(jax.tree.leaves(state)) < 2000:
+        if peer != "compressed" and "://" not in directory and len(jax.tree.leaves(state)) < 2000:
             later = measure(("blocked", lambda: start(2)), ("seconds", wait))
             result |= {f"later {name}": value for name, value in later.items()}
     if "later seconds" in result:

@@ -208,7 +208,7 @@ def save(
         step: the step's number. The default is the value of the state's Step.
         extras: JSON values, data iterators and random generators, by name.
         metrics: numbers or scalar arrays by name, for `schemagen.Best`.
-        compress: whether to compress the arrays. The default depends on the storage.
+        compress: whether to compress the arrays. The default is not to.
 
     Raises:
         StepError: the step exists already, or lies below the latest.
@@ -360,7 +360,7 @@ def open_manager(
         keep_best: the best steps by a metric are never deleted.
         local_directory: this host's own disk, for the emergency tier.
         local_every: as `every`, for that tier.
-        compress: whether to compress the arrays. The default depends on the storage.
+        compress: whether to compress the arrays. The default is not to.
         commit_file: commit by a marker file, on a mount that cannot rename.
         host_memory: the bytes that a save in flight may hold. What does not fit is
             written before `save` returns. The default is a quarter of the host's.

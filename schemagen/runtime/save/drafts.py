@@ -36,8 +36,8 @@ class Destination(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, layout: Layout, compress: bool | None) -> "Destination":
-        # Zstd saves about a tenth of the bytes and doubles the time, unless a network is the limit.
-        return cls(run, layout, run.place.is_remote if compress is None else compress)
+        # Zstd saves about a tenth of the bytes, which only a slow network makes worth its time.
+        return cls(run, layout, bool(compress))
 
 
 class Draft:
