@@ -46,6 +46,9 @@ floors: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.weights
+	$(BIN)/python -m benchmarks.coordinator
+	tests/bucket/run $(BIN)/python -m benchmarks.life
 
 torture: $(VENV)/installed
 	$(BIN)/python -m tests.support.damage

@@ -56,6 +56,11 @@ def test_a_run_resumes_keeps_and_opens_with_orbax(any_layout):
     assert tree_leaves(plain_orbax.read_tree(f"{RUN}/3/{item}"))["step"] == 3
 
 
+def test_a_compressed_step(module):
+    module.save(RUN, numbered(1), step=1, compress=True)
+    assert_same(module.restore(RUN, numbered(0)).state, numbered(1))
+
+
 def test_a_step_that_another_process_wrote_is_seen_and_kept(module):
     with manager_of(module) as manager:
         manager.restore_or_init()

@@ -5,6 +5,7 @@ its expected output must appear, in order; `...` stands for any text.
 """
 
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from tests.support.project import REPOSITORY, Project
 
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FILE = re.compile(r"# (\S+\.py)\n")
+TUTORIAL = REPOSITORY / "docs/tutorial.md"
 project = Project(Path.cwd())
 
 
@@ -34,13 +36,13 @@ def run_console(text):
 
 def main(page):
     sys.dont_write_bytecode = True
-    for shared in ("README.md", "docs/schemas.md"):  # The schema and the state of every page.
-        _, text = BLOCK.findall((REPOSITORY / shared).read_text())[0]
-        project.write(FILE.match(text)[1], text)
-    project.git("init")
-    project.git("config", "user.name", "test")
-    project.git("config", "user.email", "test@example.invalid")
-    run_console("$ schemagen build")
+    for role in ("AUTHOR", "COMMITTER"):
+        os.environ |= {f"GIT_{role}_NAME": "test", f"GIT_{role}_EMAIL": "test@example.invalid"}
+    if Path(page) != TUTORIAL:  # It starts from nothing.
+        for shared in (REPOSITORY / "README.md", TUTORIAL):  # The schema and the state.
+            _, text = BLOCK.findall(shared.read_text())[0]
+            project.write(FILE.match(text)[1], text)
+        run_console("$ git init\n$ schemagen build")
     namespace = {"__name__": "__main__"}
     for language, text in BLOCK.findall(Path(page).read_text()):
         if language == "console":

@@ -19,6 +19,7 @@ from tests.support.states import Bag, Counter, with_optimizer
 
 LAYOUTS = ("native", "maxtext", "linen")
 EXTRAS = {"epoch": 2}
+MAPPINGS = """{"hf": [Tensor("h.{l}", "model/layers/{l}/kernel", "o i -> i o"), Add("teacher")]}"""
 
 
 def make(offset=0):
@@ -47,6 +48,7 @@ def write(root):
         + 'teacher: Frozen = Frozen(under="teacher")\nn: Aux = Aux("tests.support.states.Counter", under="model")\n'
     )
     history = 'version=2, migrations={2: [Rename("model/average", "model/mean")]}'
+    history += f", mappings={MAPPINGS}"
     for layout in LAYOUTS:
         project.schema(
             fields, f'layout="{layout}", factory="tests.release.state:make", {history}', layout
@@ -54,7 +56,9 @@ def write(root):
     project.ok("build")
     project.ok("lock")
     for layout in LAYOUTS:
-        project.load(layout).save(root / "checkpoints" / layout, make(3), extras=EXTRAS)
+        project.load(layout).save(
+            root / "checkpoints" / layout, make(3), extras=EXTRAS, metrics={"loss": 0.5}
+        )
     for marker in root.rglob("commit_success.txt"):  # Orbax puts the absolute path there.
         marker.write_text(marker.read_text().replace(f"{root}{os.sep}", ""))
 

@@ -17,7 +17,8 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if re.search("```(python|console)", p.read_text())],
+    # test_install.py follows the tutorial.
+    [p for p in PAGES if p.stem != "tutorial" and re.search("```(python|console)", p.read_text())],
     ids=lambda p: p.name,
 )
 def test_the_code_blocks_run(page, tmp_path):

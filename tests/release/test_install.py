@@ -11,18 +11,11 @@ import pytest
 
 from tests.support.project import REPOSITORY, Project
 
-SCRIPT = """
-import jax.numpy as jnp, optax, schemagen, sys
-from flax import nnx
-from generated import training
-
-def make(seed=0):
-    model = nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
-    return {"model": model, "optimizer": nnx.Optimizer(model, optax.adam(0.1), wrt=training.filters.params)}
-
-training.save("run", make(1))
-assert jnp.array_equal(training.restore("run", make).state["model"].kernel[...], make(1)["model"].kernel[...])
-assert schemagen.__file__.startswith(sys.prefix), schemagen.__file__
+TUTORIAL = f"""
+import sys
+sys.path.insert(0, {str(REPOSITORY)!r})
+from tests.release import run_page
+run_page.main(run_page.TUTORIAL)
 """
 
 
@@ -34,7 +27,7 @@ def call(*command, cwd):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_init_and_build_in_an_empty_folder(tmp_path, source):
+def test_the_tutorial_in_an_empty_folder(tmp_path, source, monkeypatch):
     copy, env, work = tmp_path / "copy", tmp_path / "env", tmp_path / "empty folder"
     shutil.copytree(REPOSITORY / "schemagen", copy / "schemagen")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
@@ -57,6 +50,6 @@ def test_init_and_build_in_an_empty_folder(tmp_path, source):
     assert (site / "schemagen/py.typed").exists()
 
     work.mkdir()
-    call(env / "bin/schemagen", "init", cwd=work)
-    call(env / "bin/schemagen", "build", cwd=work)
-    call(env / "bin/python", "-c", SCRIPT, cwd=work)
+    monkeypatch.setenv("PATH", f"{env / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    call("python", "-c", f"import schemagen; assert {str(env)!r} in schemagen.__file__", cwd=work)
+    call(sys.executable, "-c", TUTORIAL, cwd=work)

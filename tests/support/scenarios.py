@@ -386,6 +386,26 @@ def lives(run, stop):
     return restored.step
 
 
+def read_by_orbax(root):
+    with jax.set_mesh(mesh()):
+        state = make()
+    module.save(root, state, step=1)
+    item, expected = Path(root, "1", "state"), states.tree_leaves(module.to_checkpoint(state))
+    results = []
+    for target in (module.abstract_partition(other, mesh=mesh()), None):
+        with ocp.StandardCheckpointer() as checkpointer:
+            found = states.tree_leaves(checkpointer.restore(item, target))
+        results.append(_local_bytes(found) == _local_bytes(expected))
+    return results
+
+
+def _local_bytes(arrays):
+    return {
+        path: [states.to_numpy(s.data).tobytes() for s in x.addressable_shards]
+        for path, x in arrays.items()
+    }
+
+
 def published_weights(root):
     root, module = Path(root), published.mapped()
     source = published.publish(root / f"in{HOST}", published.tensors(1))

@@ -2,15 +2,16 @@
 
 import contextlib
 import hashlib
-import logging
 import pickle
-from collections.abc import Iterator
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 
 from schemagen.core.errors import StorageError, summarize
+from schemagen.runtime.hosts.quiet import without_root_handler
+
+with without_root_handler():  # The runtime imports Orbax here first.
+    import orbax.checkpoint as ocp
 
 # The longest that one host waits for another. A host that dies is noticed sooner, by JAX.
 _TIMEOUT_MS = 60 * 60 * 1000
@@ -73,16 +74,6 @@ class Alone(Service):
 
     host = property(lambda self: 0)
     hosts = property(lambda self: 1)
-
-
-@contextlib.contextmanager
-def without_root_handler() -> Iterator[None]:
-    """For calls that log through absl, which gives the root logger a handler if it has none."""
-    logging.root.addHandler(placeholder := logging.NullHandler())
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(placeholder)
 
 
 def fingerprint(value: object) -> str:

@@ -12,7 +12,7 @@ from etils import epath
 from schemagen.core.documents import MAX_DEPTH, Extra
 from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, summarize
 from schemagen.core.layouts.base import AUX_KEY
-from schemagen.runtime.hosts.service import without_root_handler
+from schemagen.runtime.hosts.quiet import without_root_handler
 from schemagen.runtime.state import generators
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.names import MAIN_ITEMS

@@ -141,6 +141,10 @@ def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
     assert run("verify", tmp_path / "run").code == 0
 
 
+def test_orbax_reads_what_two_hosts_wrote_with_a_target_and_without(tmp_path):
+    assert run_hosts("read_by_orbax", tmp_path) == [[True, True]] * 2
+
+
 def test_published_weights_on_two_hosts(tmp_path):
     assert run_hosts("published_weights", tmp_path) == [[True] * 3] * 2
 

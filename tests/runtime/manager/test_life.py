@@ -327,3 +327,9 @@ def test_a_reused_buffer_changes_no_earlier_step(module, tmp_path):
             manager.save(trained(step))
     for step in (1, 2, 3):
         assert_same(module.restore(tmp_path, other_seed, step=step).state, trained(step))
+
+
+@pytest.mark.slow
+def test_an_import_leaves_logging_to_the_program():
+    script = "import logging; from generated import pretrain; assert not logging.root.handlers"
+    subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, check=True)

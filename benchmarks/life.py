@@ -1,0 +1,76 @@
+"""What a long run and the NaN check cost: `tests/bucket/run python -m benchmarks.life`."""
+
+import statistics
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+from flax import nnx
+
+from benchmarks.states import arrays
+from generated import pretrain
+from schemagen.runtime.arrays.encodings import has_nan
+from schemagen.runtime.arrays.threads import map_ahead
+from schemagen.runtime.store.files import locate
+from tests.support.bucket import control
+
+STATE = arrays(100, (32, 32))(0)
+
+
+def requests() -> int:
+    return int(control("counts")["total"])
+
+
+def long_run(run: str, steps: int, saves: int) -> tuple[float, float]:
+    """Seconds and requests for a save that also deletes a step."""
+    pretrain.save(run, STATE, step=saves + 1)
+    names = ("_CHECKPOINT_METADATA", "commit_success.txt")
+    files = {name: (locate(run) / str(saves + 1) / name).require() for name in names}
+    older = [step for step in range(1, steps + 1) if step != saves + 1]
+    list(map_ahead(lambda step: (locate(run) / str(step)).write(files), older, 4))
+    samples = []
+    with pretrain.open_manager(run, STATE, keep=steps) as manager:
+        for step in range(steps + 1, steps + 1 + saves):
+            before, start = requests(), time.perf_counter()
+            manager.save(STATE, step=step)
+            manager.wait()
+            samples.append((time.perf_counter() - start, requests() - before))
+    seconds, counts = map(statistics.median, zip(*samples, strict=True))
+    return seconds, counts
+
+
+def awaited(manager: Any, save: Any, wait: Any) -> int:
+    """Requests that have begun when a second `save` returns. The latency holds the rest back."""
+    with manager:
+        save(1)
+        wait()
+        control("latency", seconds=0.1)
+        before = requests()
+        save(2)
+        begun = requests() - before
+        control("clear")
+    return begun
+
+
+def main() -> None:
+    control("reset")  # Fails outside the emulator, before gs:// is opened.
+    with tempfile.TemporaryDirectory() as disk:
+        for root in (disk, "gs://bkt"):
+            for steps in (5, 1000):
+                seconds, count = long_run(f"{root}/{steps}", steps, 4)
+                print(f"A save at {steps} steps in {root}: {seconds:.3f} s, {count:g} requests")
+    ours, orbax = pretrain.open_manager("gs://bkt/a", STATE), ocp.CheckpointManager("gs://bkt/b")
+    tree = ocp.args.StandardSave(nnx.state(STATE))
+    mine = awaited(ours, lambda step: ours.save(STATE, step=step), ours.wait)
+    theirs = awaited(orbax, lambda step: orbax.save(step, args=tree), orbax.wait_until_finished)
+    print(f"The loop waits for {mine} requests, and for {theirs} with Orbax.")
+    pieces = [np.full((2048, 2048), number, np.float32) for number in range(60)]
+    start = time.perf_counter()
+    found = any(map(has_nan, pieces))
+    print(f"Looking for NaN in 1 GB takes {time.perf_counter() - start:.3f} s (found: {found}).")
+
+
+if __name__ == "__main__":
+    main()
