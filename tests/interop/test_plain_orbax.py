@@ -23,7 +23,9 @@ def make(seed, spec):
     mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
     sharding = spec if spec is None else NamedSharding(mesh, spec)
     pattern = np.random.default_rng(seed).integers(0, 2, (4, 6)).astype(np.float32)
-    arrays = {f"a_{name}": pattern.astype(jnp.dtype(name)) for name in ON_DEVICE}
+    arrays = {
+        f"a_{name}": (pattern + ("e8m0" in name)).astype(name) for name in ON_DEVICE
+    }  # It has no 0.
     arrays["key"] = jax.random.split(jax.random.key(seed), (4, 6))
     placed = {name: nnx.Param(jax.device_put(x, sharding)) for name, x in arrays.items()}
     host = {

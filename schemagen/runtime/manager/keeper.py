@@ -18,7 +18,7 @@ from schemagen.runtime.store.history import read_info
 from schemagen.runtime.store.listing import Found, Status
 from schemagen.runtime.store.run import Run
 
-_READERS = 16
+_READERS = 8  # A bucket's client keeps ten connections, and warns of more.
 
 
 class _Record(NamedTuple):

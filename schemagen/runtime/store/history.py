@@ -14,7 +14,7 @@ from schemagen.runtime.store.listing import Found, is_checkpoint
 from schemagen.runtime.store.readers.orbax import manifest_in
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 
-_READERS = 16
+_READERS = 8  # A bucket's client keeps ten connections, and warns of more.
 
 
 @dataclass(frozen=True)
