@@ -65,8 +65,11 @@ class Restore:
                 f"`base=` fills Frozen leaves, and schema {rules.spec.name!r} has none."
             )
 
-    @collector.paused()
     def run(self, origin: Origin, event: str = "Restored") -> Restored[Any]:
+        with collector.paused():
+            return self._run(origin, event)
+
+    def _run(self, origin: Origin, event: str) -> Restored[Any]:
         start, path = time.perf_counter(), origin.copy.place if origin.copy else None
         applied, holder = origin.manifest.notes.applied, origin.manifest.notes.holder
         edits = not_yet_applied(self.edits, applied) if self._edits_apply_once else self.edits

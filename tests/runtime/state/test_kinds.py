@@ -68,7 +68,11 @@ def test_only_loads_those_collections(kind, job, tmp_path):
     restored = job.restore(tmp_path, kind.other, only=["params"])
     params = arrays(job.partition(state).params)
     assert 0 < len(params) < len(arrays(state))
-    assert_same_arrays(arrays(restored.state), arrays(kind.other()) | params)
+    initial = arrays(kind.other())
+    # An average that starts as a copy of the weights follows those that were loaded.
+    copies = {path.replace("weights/", "ema/"): value for path, value in params.items()}
+    followed = {path: copies[path] for path in copies.keys() & initial.keys()}
+    assert_same_arrays(arrays(restored.state), initial | followed | params)
 
 
 def test_moments_follow_an_edit(kind, job, tmp_path):
