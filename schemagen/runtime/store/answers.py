@@ -26,6 +26,8 @@ _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.EBU
 _PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # A 401 passes when a token is renewed.
 _PASSING_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
 _WRONG_BYTES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
+# TensorStore gives no status to an index that it has read and cannot decompress.
+_UNDECODABLE = re.compile(r'Error decoding [^"]*ZSTD_decompressStream\(\) failed: (?!Allocation)')
 
 _patient = contextvars.ContextVar("patient", default=True)
 
@@ -66,7 +68,8 @@ def tensorstore_retries() -> dict[str, object]:
 def blames_the_bytes(error: Exception) -> bool:
     """Whether TensorStore read something wrong, or found nothing, as opposed to failing to read."""
     about_content = _errno(error) in (None, errno.ENOENT) and _status(error) in (None, 404, 416)
-    return isinstance(error, ValueError) and about_content and str(error).startswith(_WRONG_BYTES)
+    is_wrong = str(error).startswith(_WRONG_BYTES) or _UNDECODABLE.search(str(error)) is not None
+    return isinstance(error, ValueError) and about_content and is_wrong
 
 
 def _may_pass(error: Exception) -> bool:

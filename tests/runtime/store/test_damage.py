@@ -145,3 +145,13 @@ def test_of_two_writers_exactly_one_commits(module, tmp_path, commit_file):
             (winner,) = filter(None, pool.map(write, managers, [step] * 2))
             assert_same(module.restore(tmp_path, numbered(0), step=step).state, numbered(winner))
     assert names(tmp_path) == list("01234567")
+
+
+def test_an_index_that_cannot_be_decompressed_is_damage(tmp_path):
+    two_steps(tmp_path, False)
+    (node,), verdicts = (tmp_path / "2/state/d").iterdir(), set()
+    for offset in range(14, node.stat().st_size, 11):
+        flip(node, offset)
+        verdicts.add(judge(tmp_path))
+        flip(node, offset)
+    assert verdicts == {"DamageError"}
