@@ -27,7 +27,7 @@ _PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # A 401 passes when a t
 _PASSING_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
 _WRONG_BYTES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
 # TensorStore gives no status to an index that it has read and cannot decompress.
-_UNDECODABLE = re.compile(r'Error decoding [^"]*ZSTD_decompressStream\(\) failed: (?!Allocation)')
+_UNDECODABLE = re.compile(r'": Error decoding (b-tree node|manifest): (?!.*Allocation)')
 
 _patient = contextvars.ContextVar("patient", default=True)
 

@@ -10,11 +10,14 @@ import pytest
 import schemagen
 from tests.support.damage import (
     file_campaign,
+    flip,
     flip_campaign,
     flip_largest_file,
+    judge,
     names,
     numbered,
     save_steps,
+    two_steps,
 )
 from tests.support.states import assert_same, files
 
