@@ -14,11 +14,9 @@ from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store import answers, names
 from schemagen.runtime.store.backends.base import Folder
 from schemagen.runtime.store.claims import read_claim
-from schemagen.runtime.store.history import read_info
+from schemagen.runtime.store.history import READERS, read_info
 from schemagen.runtime.store.listing import Found, Status
 from schemagen.runtime.store.run import Run
-
-_READERS = 8  # A bucket's client keeps ten connections, and warns of more.
 
 
 class _Record(NamedTuple):
@@ -37,7 +35,7 @@ class Keeper:
         self._fits: dict[int, bool] = {}
         self._half_deleted: set[str] = set()
 
-    def learn(self, entries: Folder, threads: int = _READERS) -> None:
+    def learn(self, entries: Folder, threads: int = READERS) -> None:
         if self._policy.keeps_all:
             return
         for name in self._records.keys() - entries.keys():

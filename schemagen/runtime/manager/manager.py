@@ -108,7 +108,7 @@ class Manager(Generic[S]):
         self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
         self._notes = Notes(policy=policy)
         self._resumed_with: dict[str, Any] = {}  # For a rollback.
-        self._saver = Saver(rules, opened.survey(rules).inventory)
+        self._saver = Saver(rules, survey.inventory)
         self._arena = Arena()  # Only one save is in flight at a time.
         # A trace is worth keeping for the restore to come. A live target may change until then.
         self._unused_target = opened if opened.factory else None

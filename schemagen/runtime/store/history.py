@@ -14,7 +14,7 @@ from schemagen.runtime.store.listing import Found, is_checkpoint
 from schemagen.runtime.store.readers.orbax import manifest_in
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 
-_READERS = 8  # A bucket's client keeps ten connections, and warns of more.
+READERS = 8  # A bucket's client keeps ten connections, and warns of more.
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def list_steps(run: Run) -> list[StepInfo]:
         return (read_info(found) or [None])[0]
 
     committed = [found for found in run.scan(run.entries()) if found.is_committed]
-    return list(filter(None, map_ahead(info_of, reversed(committed), _READERS)))
+    return list(filter(None, map_ahead(info_of, reversed(committed), READERS)))
 
 
 def resolve_step(run: Run, step: int | Best | None) -> int | None:
