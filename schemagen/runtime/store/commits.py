@@ -126,7 +126,7 @@ class Marker(Commits):
         is_first = reason == names.UNFINISHED
         step.write({names.CLAIM: Claim(is_first=is_first, moving_to=name).encode()})
         (step / names.COMMIT_MARKER).move(step.parent / name / names.COMMIT_MARKER)
-        step.move(step.parent / name, last=names.CLAIM)
+        step.move_files(step.parent / name, last=names.CLAIM)
         return name
 
     def delete(self, step: Place) -> None:

@@ -94,6 +94,9 @@ class Place:
     def read(self, limit: int | None = None) -> bytes | None:
         return self.ask("read", lambda: self._backend.read(self.url, limit))
 
+    def read_range(self, start: int, stop: int) -> memoryview:
+        return self.ask("read", lambda: self._backend.read_range(self.url, start, stop))
+
     def require(self, limit: int | None = None) -> bytes:
         """A file that should be there. Only a listing that lacks it shows that it is lost."""
         if (data := self.read(limit)) is not None:
@@ -116,6 +119,9 @@ class Place:
     def write(self, files: Mapping[str, bytes]) -> None:
         self.ask("write to", lambda: self._backend.write(self.url, files))
 
+    def write_with(self, produce: Callable[[str], object]) -> None:
+        self.ask("write", lambda: self._backend.write_with(self.url, produce))
+
     def create(self, data: bytes) -> bool:
         """Whether the file holds `data`, which must be unique, and no earlier writer's."""
         self.ask("create", lambda: self._backend.create(self.url, data))
@@ -124,8 +130,14 @@ class Place:
     def make_folder(self) -> None:
         self.ask("create", lambda: self._backend.make_folder(self.url))
 
-    def move(self, new: "Place", last: str | None = None) -> None:
-        self.ask("move", lambda: self._backend.move(self.url, new.url, last))
+    def sync(self, *, deep: bool = False) -> None:
+        self.ask("sync", lambda: self._backend.sync(self.url, deep))
+
+    def move(self, new: "Place") -> None:
+        self.ask("move", lambda: self._backend.move(self.url, new.url))
+
+    def move_files(self, new: "Place", last: str) -> None:
+        self.ask("move", lambda: self._backend.move_files(self.url, new.url, last))
 
     def remove(self, spare: str | None = None) -> None:
         self.ask("remove", lambda: self._backend.remove(self.url, spare))

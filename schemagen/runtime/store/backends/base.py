@@ -1,6 +1,6 @@
 """What every kind of storage offers. None means "there is none", and never "I could not tell"."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 Folder = dict[str, bool]  # For each name in it, whether that is a folder.
@@ -21,6 +21,12 @@ class Backend(Protocol):
 
     def read(self, path: str, limit: int | None) -> bytes | None: ...
 
+    def read_range(self, path: str, start: int, stop: int) -> memoryview:
+        """At least one byte of a file that is known to hold them. A disk maps them."""
+
+    def write_with(self, path: str, produce: Callable[[str], object]) -> None:
+        """Stores a file of any size, which `produce` writes at the local path that it is given."""
+
     def write(self, path: str, files: Mapping[str, bytes]) -> None:
         """Writes files below `path`, in any order."""
 
@@ -29,8 +35,14 @@ class Backend(Protocol):
 
     def make_folder(self, path: str) -> None: ...
 
-    def move(self, path: str, new: str, last: str | None = None) -> None:
-        """Moves a file or a folder without copying. If that takes steps, its file `last` ends."""
+    def sync(self, path: str, deep: bool) -> None:
+        """Makes the names in a folder survive a power cut; if `deep`, those below it too."""
+
+    def move(self, path: str, new: str) -> None:
+        """Moves a file that exists. On a disk it also renames a folder."""
+
+    def move_files(self, path: str, new: str, last: str) -> None:
+        """Moves a folder's files one by one, ending with `last`. It renames no folder."""
 
     def remove(self, path: str, spare: str | None = None) -> None:
         """Removes a file or a folder but for its file `spare`; of a link, only the link."""

@@ -88,7 +88,13 @@ class Bucket(Backend):
     def make_folder(self, path: str) -> None:
         """A bucket has none."""
 
-    def move(self, path: str, new: str, last: str | None = None) -> None:
+    def sync(self, path: str, deep: bool) -> None:
+        """An object is durable once it is written."""
+
+    def move(self, path: str, new: str) -> None:
+        self.move_files(path, new, "")
+
+    def move_files(self, path: str, new: str, last: str) -> None:
         (bucket, name), (_, new_name) = _split(path), _split(new)
 
         def move_one(inner: str) -> None:

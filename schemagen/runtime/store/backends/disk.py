@@ -1,13 +1,16 @@
 """A local or network disk. `os.path` is not used, since it answers False to an I/O error."""
 
 import contextlib
+import errno
+import mmap
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from schemagen.runtime.store.backends.base import Backend, File, Folder
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class Disk(Backend):
@@ -39,6 +42,18 @@ class Disk(Backend):
             return file.read(size if limit is None else min(size, limit)) or b""
         return None
 
+    def read_range(self, path: str, start: int, stop: int) -> memoryview:
+        skipped = start % mmap.ALLOCATIONGRANULARITY
+        length, offset = stop - start + skipped, start - skipped
+        with open(path, "rb") as file:
+            mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
+        return memoryview(mapped)[skipped:]
+
+    def write_with(self, path: str, produce: Callable[[str], object]) -> None:
+        self.make_folder(os.path.dirname(path))
+        produce(path)
+        _sync(path)
+
     def write(self, path: str, files: Mapping[str, bytes]) -> None:
         for name, data in files.items():
             self.make_folder(os.path.dirname(f"{path}/{name}"))
@@ -52,8 +67,23 @@ class Disk(Backend):
     def make_folder(self, path: str) -> None:
         os.makedirs(path, exist_ok=True)
 
-    def move(self, path: str, new: str, last: str | None = None) -> None:
+    def sync(self, path: str, deep: bool) -> None:
+        if deep:
+            for name, is_folder in (self.list(path) or {}).items():
+                if is_folder:
+                    self.sync(f"{path}/{name}", deep)
+        _sync(path)
+
+    def move(self, path: str, new: str) -> None:
+        self.make_folder(os.path.dirname(new))
         os.rename(path, new)
+
+    def move_files(self, path: str, new: str, last: str) -> None:
+        for name in sorted(self.walk(path), key=lambda name: name == last):
+            if name == last:  # A kill after its move must leave nothing but an empty folder.
+                self.remove(path, spare=last)
+            self.move(f"{path}/{name}", f"{new}/{name}")
+        self.remove(path)
 
     def remove(self, path: str, spare: str | None = None) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -76,6 +106,17 @@ class Disk(Backend):
 
 def _open(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # Else a named pipe would block for good.
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:  # Some mounts have no folders to sync.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _write(path: str, mode: str, data: bytes) -> None:
