@@ -214,6 +214,7 @@ def save(
     extras: Mapping[str, object] | None = None,
     metrics: Mapping[str, object] | None = None,
     compress: bool | None = None,
+    commit_file: bool = False,
 ) -> None:
     """Writes one step, and returns once it is committed.
 
@@ -224,6 +225,7 @@ def save(
         extras: JSON values, data iterators and random generators, by name.
         metrics: numbers or scalar arrays by name, for `schemagen.Best`.
         compress: whether to compress the arrays. The default is not to.
+        commit_file: commit by a marker file, on a mount that cannot rename.
 
     Raises:
         StepError: the step exists already, or lies below the latest.
@@ -238,6 +240,7 @@ def save(
         extras=extras,
         metrics=metrics,
         compress=compress,
+        commit_file=commit_file,
     )
 
 
@@ -378,7 +381,8 @@ def open_manager(
         compress: whether to compress the arrays. The default is not to.
         commit_file: commit by a marker file, on a mount that cannot rename.
         host_memory: the bytes that a save in flight may hold. What does not fit is
-            written before `save` returns. The default is a quarter of the host's.
+            written before `save` returns. The default is this host's share of a
+            quarter of the machine's memory.
 
     Returns:
         The manager. Use it in a `with` block, which waits for the last save.

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("TEST_PLATFORMS", "cpu")
@@ -10,6 +11,9 @@ from hypothesis import HealthCheck, settings
 from tests.support.project import Project, standard
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# A shell starts a background job with SIGINT ignored, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
@@ -32,6 +36,20 @@ def project(tmp_path, monkeypatch):
     for name in sys.modules.keys() - before:
         if str(root) in str(getattr(sys.modules[name], "__file__", "")):
             del sys.modules[name]
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def side(request, monkeypatch):
+    """Each side of the one branch on the platform. A real accelerator is always on its own."""
+    from schemagen.runtime.save import snapshot
+
+    def is_on_accelerator(value):
+        if not isinstance(value, jax.Array):
+            return False
+        return request.param == "accelerator" or jax.default_backend() != "cpu"
+
+    monkeypatch.setattr(snapshot, "is_on_accelerator", is_on_accelerator)
+    return request.param
 
 
 @pytest.fixture(scope="session")

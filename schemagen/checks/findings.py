@@ -12,7 +12,7 @@ _ANNOTATIONS_SHOWN = 10  # Of each level, in one step of a job.
 
 
 class Finding(NamedTuple):
-    file: Path
+    file: Path | str  # A string is a URL.
     line: int
     rule: str
     message: str
@@ -27,7 +27,7 @@ def as_text(findings: Sequence[Finding], project: Project) -> str:
     lines = []
     for finding in findings:
         message = finding.message + (" (warning)" if finding.severity == "warning" else "")
-        line = f"{project.relative(finding.file)}:{finding.line}: {finding.rule} {message}"
+        line = f"{_location(finding, project)}:{finding.line}: {finding.rule} {message}"
         lines.append(printable(line))
         lines += map(printable, finding.details.split("\n") if finding.details else ())
     return "\n".join(lines)
@@ -45,7 +45,7 @@ def printable(text: str) -> str:
 def as_json(findings: Sequence[Finding], project: Project) -> str:
     rows = [
         {
-            "path": project.relative(finding.file),
+            "path": _location(finding, project),
             "line": finding.line,
             "rule": finding.rule,
             "severity": finding.severity,
@@ -68,14 +68,21 @@ def as_github(findings: Sequence[Finding], project: Project) -> str:
                 f"{hidden} more are in this step's log."
             )
     for finding in findings:
-        inside = finding.file.is_relative_to(repository)
-        file = finding.file.relative_to(repository) if inside else finding.file
-        name = _escape(file.as_posix()).replace(":", "%3A").replace(",", "%2C")
+        file = finding.file
+        if isinstance(file, Path) and file.is_relative_to(repository):
+            file = file.relative_to(repository)
+        name = _escape(str(file)).replace(":", "%3A").replace(",", "%2C")
         text = _escape(f"{finding.message}\n{finding.details}".rstrip())
         lines.append(
             f"::{finding.severity} file={name},line={finding.line},title={finding.rule}::{text}"
         )
     return "\n".join(lines)
+
+
+def _location(finding: Finding, project: Project) -> str:
+    if isinstance(finding.file, str):
+        return finding.file
+    return project.relative(finding.file)
 
 
 def _escape(text: str) -> str:

@@ -87,7 +87,7 @@ def _check(step: Place) -> tuple[Inventory | None, list[str]]:
 
 
 def _finding(step: Place, rule: str, message: str) -> Finding:
-    return Finding(Path(str(step)), 1, rule, message)
+    return Finding(step.url if step.is_remote else Path(step.url), 1, rule, message)
 
 
 def _locked_schema(project: Project, name: str) -> Subject:

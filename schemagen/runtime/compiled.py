@@ -11,19 +11,18 @@ from schemagen.core.documents import Notes
 from schemagen.core.edits import Edit
 from schemagen.core.errors import StateError
 from schemagen.core.mappings.entries import choose
-from schemagen.core.retention import Best, Policy
+from schemagen.core.retention import Best
 from schemagen.core.spec import Spec
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import collector, placement
-from schemagen.runtime.hosts import interrupts
-from schemagen.runtime.manager.keeper import Keeper
+from schemagen.runtime.hosts import interrupts, memory
 from schemagen.runtime.restore.base import Base
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored
 from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.save.saver import Saver
-from schemagen.runtime.save.write import Save, default_host_memory
+from schemagen.runtime.save.write import Save
 from schemagen.runtime.state import parts, trees
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.filters import Filter, default_roots
@@ -88,17 +87,18 @@ class Compiled:
         extras: Extras | None = None,
         metrics: Metrics | None = None,
         compress: bool | None = None,
+        commit_file: bool = False,
     ) -> None:
         saver = Saver(self.rules)
-        run = hosts.main.each(lambda: Run(directory))
+        run = hosts.main.each(lambda: Run(directory, commit_file))
         number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
         pending = saver.prepare(
             state, number, extras, Notes(hosts.main.each(lambda: validate(metrics)))
         )
         destination = Destination.of(run, pending.survey.layout, compress)
-        destination = destination._replace(tidy=Keeper(run, Policy(), lambda _: False).tidy)
+        host_memory = memory.default_budget(hosts.main)
         with interrupts.deferred(), collector.paused():
-            save = Save(pending, [destination], arena=None, host_memory=default_host_memory())
+            save = Save(pending, [destination], arena=None, host_memory=host_memory)
             save.finish(hosts.main)
 
     def restore(
@@ -118,7 +118,8 @@ class Compiled:
             options: dict[str, Any] = {"only": only, "edits": edits, "base": base, "extras": extras}
             return hosts.main.each(lambda: Restore(self.rules, Target(target, mesh), **options))
 
-        return read_step(Run(directory), as_choice(step), lambda origin: restore().run(origin))
+        run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
+        return read_step(run, choice, lambda origin: restore().run(origin))
 
     def import_weights(
         self,

@@ -30,8 +30,8 @@ def run_alone(scenario, *arguments):
     return process.returncode, out, err
 
 
-def run_hosts(scenario, *arguments, hosts=2):
-    """Returns what the scenario returned on each host."""
+def run_hosts(scenario, *arguments, hosts=2, killed=False):
+    """Returns what the scenario returned on each host, unless it is to be `killed`."""
     # JAX gives gloo no address, so it listens wherever the host name points.
     assert socket.gethostbyname(socket.gethostname()).startswith("127."), (
         "the host name is not loopback"
@@ -59,5 +59,8 @@ def run_hosts(scenario, *arguments, hosts=2):
                 process.kill()
                 process.wait()
         outputs = [Path(name).read_text() for name in logs]
+    if killed:
+        assert -9 in codes, outputs
+        return None
     assert codes == [0] * hosts, f"{codes}\n" + "\n".join(text[-3000:] for text in outputs)
     return [json.loads(text.partition("RESULT ")[2].splitlines()[0]) for text in outputs]

@@ -44,7 +44,11 @@ from jax.sharding import Mesh
 from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
 
 import schemagen
-from tests.support import published, states
+from schemagen.runtime import hosts as hosts_of_ours
+from schemagen.runtime.hosts import memory
+from schemagen.runtime.save import snapshot
+from schemagen.runtime.store import commits
+from tests.support import processes, published, states
 from tests.support.damage import flip_largest_file, numbered
 from tests.support.project import generate, run, standard
 
@@ -514,6 +518,95 @@ def forked_workers(root):
             manager.save(numbered(2), step=2),
             manager.preempted,
         ]
+
+
+def killed_before_commit(root, commit_file):
+    for kind in (commits.Rename, commits.Marker):
+        kind.commit = lambda self, staging: os.kill(os.getpid(), signal.SIGKILL)
+    module.save(root, numbered(2, 1 << 24), step=2, commit_file=commit_file == "True")
+
+
+def small_disk(root):
+    """The disk holds two and a half states of 64 MiB."""
+    results, folder = [], Path(root, "run")
+    for commit_file in (False, True):
+        module.save(folder, numbered(1, 1 << 24), step=1)
+        assert processes.run_alone("killed_before_commit", folder, commit_file)[0] == -9
+        target = numbered(0, 1 << 24)
+        with module.open_manager(folder, target, keep=1, commit_file=commit_file) as manager:
+            for step in range(manager.restore_or_init().step + 1, 4):
+                manager.save(numbered(step, 1 << 24), step=step)
+            states.assert_same(manager.restore().state, numbered(3, 1 << 24))
+        results.append(os.listdir(folder))
+        shutil.rmtree(folder)
+    return results
+
+
+def _fail_without_close(root):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 12, 1 << 12))
+    globals()["kept until exit"] = manager = module.open_manager(root, numbered(0))
+    manager.save(numbered(1), step=1)
+
+
+def careless_child(root):
+    child = multiprocessing.get_context("fork").Process(target=_fail_without_close, args=(root,))
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def real_machines(root):
+    """Hosts with disks of their own, and hosts that disagree about what is valid."""
+    root, results = Path(root), {}
+    with jax.set_mesh(mesh()):
+        state = sharded()
+    for step in (1, 2):
+        module.save(root / "disk0/run", state, step=step)
+    if HOST == 1:
+        shutil.copytree(root / "disk0/run/1", root / "disk1/run/1")
+    os.chdir(root / f"disk{HOST}")
+    own = "/proc/self/cwd/run"  # One path, and another folder on each host.
+    with module.open_manager(own, sharded, mesh=mesh(), keep=1) as manager:
+        results["resume"] = outcome(manager.restore_or_init)
+        manager.save(state, step=3)
+        results["save"] = outcome(manager.wait)
+    barrier()
+    results["left"] = sorted(os.listdir(own))
+
+    with module.open_manager(root / "run", sharded, mesh=mesh(), every=2) as manager:
+
+        def save(step, **options):
+            return outcome(lambda: manager.save(state, step=step, **options))
+
+        for host in (0, 1):
+            metrics = {"loss": "high" if host == HOST else 1.0}
+            results[f"host {host}"] = [
+                save(2, metrics=metrics),
+                save(2.5 if host == HOST else 2),
+                save(1, metrics=metrics),
+                save(2),
+            ]
+        results["afterwards"] = [save(2), manager.latest_step()]
+    least = min(limit.nbytes for limit in memory.limits())
+    results["share of memory"] = round(least / memory.default_budget(hosts_of_ours.main))
+    return results
+
+
+def demo_life(root, kill_after):
+    """Trains under a mesh, from wherever the run stands."""
+    with jax.set_mesh(mesh()), module.open_manager(root, make, every=2) as manager:
+        restored = manager.restore_or_init()
+        for step in range(restored.step, 8):
+            states.train_step(restored.state, step)
+            manager.save(restored.state, step=step + 1)
+            if step + 1 == int(kill_after):
+                barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+        module.save(root, restored.state, step=9)
+        final = module.restore(root, other).state
+    assert snapshot.is_on_accelerator(final["model"].table.get_value())
+    return [restored.step, fingerprint(final) == fingerprint(train(fresh(), 0, 8))]
 
 
 def late_sigterm(root):

@@ -77,13 +77,18 @@ def array_name(disk: Path) -> str:
     return ".".join(disk)
 
 
-def collisions(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:
-    """Leaves that Orbax would store under one name, which gives both one value."""
+def collisions(leaves: Sequence[Leaf], *, for_orbax: bool = True) -> list[tuple[Leaf, str]]:
+    """Leaves that would be stored under one name, which gives both one value.
+
+    Orbax takes "a/" for "a". Our own reader tells them apart, so such a step still restores.
+    """
     owners: dict[str, Leaf] = {}
     found = []
     for leaf in leaves:
         if leaf.disk is not None:
             name = array_name(leaf.disk)
+            if for_orbax:
+                name = name.rstrip("/")
             if (first := owners.setdefault(name, leaf)) is not leaf:
                 both = f"{spell(first.path)} and {spell(leaf.path)}"
                 found.append((leaf, f"{both} would both be stored as {name!r}; rename one"))

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from schemagen.core.dtypes import Shape
-from schemagen.runtime.arrays.encodings import narrow_mask
-from schemagen.runtime.arrays.placement import local_shards
+from schemagen.runtime.arrays.encodings import canonical, narrow_mask
+from schemagen.runtime.arrays.placement import local_shards, to_host
 from schemagen.runtime.arrays.regions import Array, Pieces, Region
 from schemagen.runtime.arrays.threads import THREADS, map_ahead
 
@@ -72,7 +72,10 @@ def _row_sums(rows: Array) -> Array:
 
 
 def partial_sums(pieces: Pieces, shape: Shape) -> Sums:
-    return {region: partial_sum(np.asarray(p), region, shape) for region, p in pieces.items()}
+    sums = {}
+    for region, piece in pieces.items():
+        sums[region] = partial_sum(canonical(to_host(piece)), region, shape)
+    return sums
 
 
 def total(hosts: Iterable[Mapping[Region, int]]) -> int | None:

@@ -58,6 +58,13 @@ def disk_dtype(leaf: Leaf, layout: Layout) -> np.dtype[Any]:
     return numpy_dtype(dtypes.raw_form((), leaf.dtype)[1])
 
 
+def canonical(piece: Array) -> Array:
+    """A bool's byte may hold any number, as after `np.empty`. Orbax reads only 0 and 1."""
+    if piece.dtype.kind != "b" or piece.view(np.uint8).max(initial=0) <= 1:
+        return piece
+    return np.asarray(piece.view(np.uint8) != 0)
+
+
 def decode(piece: Array, leaf: Leaf) -> Array:
     dtype = numpy_dtype(leaf.dtype)
     # Orbax's emergency manager holds a 64-bit host value as a pair of words.

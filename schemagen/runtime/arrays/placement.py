@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from schemagen.core.dtypes import Shape
 from schemagen.runtime.arrays.encodings import is_key, plain
 from schemagen.runtime.arrays.regions import (
+    Array,
     Pieces,
     Region,
     local_regions,
@@ -19,6 +20,8 @@ from schemagen.runtime.arrays.regions import (
     to_region,
     whole,
 )
+
+HOST_MEMORY = ("pinned_host", "unpinned_host")  # JAX's memory kinds that are not a device's own.
 
 
 def on_host(value: Any) -> bool:
@@ -36,13 +39,28 @@ def replicated(mesh: Mesh | None) -> Sharding:
 
 
 def local_shards(value: Any) -> dict[Region, Any]:
-    """This host's distinct shards, wherever they are; `np.asarray` fetches one."""
+    """This host's distinct shards, wherever they are; `to_host` fetches one."""
     data = plain(value)
     if not isinstance(data, jax.Array) or is_host_local(data):
         return {whole(np.shape(value)): data}
     if data.sharding.num_devices == 1 and data.is_fully_addressable:
         return {whole(value.shape): data}
     return {to_region(s.index, value.shape): s.data for s in reversed(data.addressable_shards)}
+
+
+def new_handle(array: jax.Array) -> jax.Array:
+    """Another array over the same device memory. JAX caches a host copy on the one that is read."""
+    shards = [array]
+    if array.sharding.num_devices > 1:
+        shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+
+def to_host(value: Any) -> Array:
+    """Its values, which leave host memory as soon as the caller lets go of them."""
+    if isinstance(value, jax.Array):
+        return np.asarray(new_handle(value))
+    return np.asarray(value)
 
 
 def is_host_local(array: jax.Array) -> bool:
@@ -78,7 +96,7 @@ def place(value: Any, sharding: Sharding | None) -> Any:
     if sharding.is_fully_addressable or not value.is_fully_addressable:
         return jax.device_put(value, sharding)
     # From one host to many, `device_put` is a collective. Each host cuts out its own shards.
-    data = np.asarray(plain(value))
+    data = to_host(plain(value))
     pieces = {region: data[to_index(region)] for region in local_regions(value.shape, sharding)}
     return to_device(pieces, value.shape, sharding, value.dtype if is_key(value) else None)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from schemagen.core.errors import SchemagenError, StorageError, summarize
 from schemagen.runtime.hosts.service import Service
@@ -48,9 +48,7 @@ class Channel:
                 outcome, own_error = _attempt(lambda: decide(outcomes), host)
             service.publish(self._previous, outcome)
         else:
-            service.publish(f"{key}/in/from/{host}", outcome)
-            if service.count(f"{key}/in/count") == hosts - 1:
-                service.publish(f"{key}/in/complete", None)
+            self._answer(key, outcome)
             outcome = service.wait(f"{key}/decision")
         if isinstance(outcome, _Failure):
             raise outcome.error(host) from own_error
@@ -66,6 +64,23 @@ class Channel:
     def first(self, work: Callable[[], T]) -> T:
         """Host 0 does `work`, and all return its result."""
         return self.agree(lambda: None, lambda _: work())
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Raises here at once, and on each other host in its next round, if it has one."""
+        host = self.service.host
+        if self.service.hosts > 1:
+            key = f"{self.name}/{next(self._rounds)}"
+            if host == 0:
+                self.service.publish(f"{key}/decision", _Failure(error, host))
+            else:
+                self._answer(key, _Failure(error, host))
+        raise error
+
+    def _answer(self, key: str, outcome: object) -> None:
+        service = self.service
+        service.publish(f"{key}/in/from/{service.host}", outcome)
+        if service.count(f"{key}/in/count") == service.hosts - 1:
+            service.publish(f"{key}/in/complete", None)
 
 
 class _Failure:

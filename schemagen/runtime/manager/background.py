@@ -1,9 +1,11 @@
 """Runs one save at a time on a thread, and sees to it that no failure goes unheard."""
 
 import atexit
+import multiprocessing
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from schemagen.runtime import hosts
@@ -34,11 +36,20 @@ class Background:
                 alarm.set()
             finally:
                 ended.set()
+            if multiprocessing.parent_process() is not None:
+                self._outlast_main_thread()
 
         thread = threading.Thread(target=run, name="schemagen-save")
         _unsettled.add(self)
         thread.start()
         self._thread = thread
+
+    def _outlast_main_thread(self) -> None:
+        """A child of `multiprocessing` runs no exit handler, but it does wait for its threads."""
+        while self._error is not None:
+            if not threading.main_thread().is_alive():
+                _exit_if_a_save_failed()
+            time.sleep(0.05)
 
     def has_failed(self) -> bool:
         """Does not wait. It turns true at the same call on every host."""
@@ -74,3 +85,6 @@ def _exit_if_a_save_failed() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
+
+
+os.register_at_fork(after_in_child=_unsettled.clear)  # The parent answers for its own saves.

@@ -28,7 +28,7 @@ class EmergencyTier(Tier):
     def __init__(
         self, directory: Directory, main: Destination, target: Target, rules: Rules
     ) -> None:
-        run = Run(directory)
+        run = Run(directory, main.run.commit_file)
         if run.place == main.run.place:
             raise UsageError("`local_directory` must differ from the run's directory.")
         self.keeper = Keeper(
@@ -71,7 +71,7 @@ class EmergencyTier(Tier):
         if jax.process_index() in self._replicas[0].hosts:
             return None
         layout = replace(self.layout, item="state")
-        return Destination(self.run, layout, False, self.keeper.tidy, shared=False, files=files)
+        return Destination(self.run, layout, False, self.keeper, shared=False, files=files)
 
     def scan(self) -> Iterator[Stored]:
         def list_own() -> dict[int, bool]:

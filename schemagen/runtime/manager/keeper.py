@@ -11,9 +11,10 @@ from schemagen.core.paths import is_index
 from schemagen.core.retention import Facts, Policy, retain
 from schemagen.core.spec import Role
 from schemagen.runtime.arrays.threads import map_ahead
-from schemagen.runtime.store import answers, names
+from schemagen.runtime.store import answers
 from schemagen.runtime.store.backends.base import Folder
 from schemagen.runtime.store.claims import read_claim
+from schemagen.runtime.store.commits import remove_claim_last
 from schemagen.runtime.store.history import READERS, read_info
 from schemagen.runtime.store.listing import Found, Status
 from schemagen.runtime.store.run import Run
@@ -51,6 +52,15 @@ class Keeper:
         self._records.pop(name, None)
         self._half_deleted.discard(name)
 
+    def make_room(self) -> None:
+        for name in sorted(self._half_deleted):
+            self.forget(name)
+            self._read(name)  # Somebody may have put something else there since.
+            if name in self._half_deleted:
+                with answers.at_once():
+                    remove_claim_last(self._run.place / name)
+                self.forget(name)
+
     def tidy(self, step: int, manifest: Manifest, entries: Folder) -> None:
         """After a commit, given the run's `entries` from just before it."""
         try:
@@ -62,10 +72,6 @@ class Keeper:
                 self._delete_old(step, record.frozen)
         except SchemagenError as error:  # The new step is safe, so this is no failed save.
             warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
-        for name in (name for name in entries if names.STAGING_SUFFIX in name):
-            if (match := names.STAGING.fullmatch(name)) and int(match[1]) <= step:
-                with answers.at_once():  # Its writer may be at it too. A later save tries again.
-                    (self._run.place / name).remove()
 
     def _delete_old(self, latest: int, frozen: frozenset[int | None]) -> None:
         # A step with other Frozen leaves has another base, or holds the values of this one.

@@ -20,7 +20,7 @@ from schemagen.core.retention import Best, Policy, require_positive
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import collector
 from schemagen.runtime.arrays.regions import Arena
-from schemagen.runtime.hosts import interrupts
+from schemagen.runtime.hosts import interrupts, memory
 from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.emergency import EmergencyTier
 from schemagen.runtime.manager.keeper import Keeper
@@ -33,7 +33,7 @@ from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored, S
 from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.save.saver import Saver
-from schemagen.runtime.save.write import Save, default_host_memory
+from schemagen.runtime.save.write import Save
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.metrics import Metrics, validate
 from schemagen.runtime.state.steps import as_choice, as_step
@@ -103,7 +103,8 @@ class Manager(Generic[S]):
         can_restore = functools.partial(_can_restore, rules, survey.inventory)
         self._persistent = PersistentTier(main, Keeper(run, policy, can_restore))
         self._tiers: list[Tier] = [*filter(None, [self._local]), self._persistent]
-        self._host_memory = host_memory or default_host_memory()
+        budget = memory.default_budget(hosts.main)
+        self._host_memory = host_memory or budget
         self._rules = rules
         self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
         self._notes = Notes(policy=policy)
@@ -117,6 +118,7 @@ class Manager(Generic[S]):
         self._watch: Watch | None = Watch()
         self._schedule.restart_clock()
         self._preempted = False
+        self._invalid_metrics: UsageError | None = None
 
     @property
     def preempted(self) -> bool:
@@ -152,16 +154,20 @@ class Manager(Generic[S]):
             StorageError: this save, or the one before it, failed.
         """
         watch = self._require_open()
-        metrics = validate(metrics)
+        metrics = self._check_metrics(metrics)
         if self._background.has_failed():
             self.wait()
         preempting = not self._preempted and watch.rumour.is_due()
-        if step is None:
-            step = hosts.main.each(lambda: self._saver.read_step(state))
-        step = as_step(step)
-        due = self._schedule.due(step, forced=force or preempting, has_local=bool(self._local))
+        is_time = self._schedule.tick()
+        step = self._check_step(step, state)
+        due = self._schedule.due(
+            step, is_time=is_time, forced=force or preempting, has_local=bool(self._local)
+        )
         if any(due):
             self.wait()
+            error, self._invalid_metrics = self._invalid_metrics, None
+            if error is not None:
+                hosts.main.fail(error)
             self._unused_target = None
             # An interrupt here could leave a step claimed, and never written.
             with interrupts.deferred(), collector.paused():
@@ -172,6 +178,24 @@ class Manager(Generic[S]):
             self.wait()
             self._preempted = True
         return any(due)
+
+    def _check_metrics(self, metrics: Metrics | None) -> Metrics:
+        """Other hosts hear nothing at a step that is not due, so there the error has to wait."""
+        try:
+            return validate(metrics)
+        except UsageError as error:
+            if jax.process_count() == 1:
+                raise
+            self._invalid_metrics = self._invalid_metrics or error
+            return {}
+
+    def _check_step(self, step: int | None, state: object) -> int:
+        if step is None:
+            return hosts.main.each(lambda: self._saver.read_step(state))
+        try:
+            return as_step(step)
+        except UsageError as error:
+            hosts.main.fail(error)
 
     def _start_save(
         self, state: object, step: int, extras: Extras | None, metrics: Metrics, due: Due
@@ -231,8 +255,9 @@ class Manager(Generic[S]):
             MismatchError: the step does not fit the target.
             StorageError: the storage is out of reach.
         """
+        choice = hosts.main.each(lambda: as_choice(step))
         restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        before, restored = self._notes, self._restore_exactly(restore, as_choice(step))
+        before, restored = self._notes, self._restore_exactly(restore, choice)
         # It may be only to evaluate, so the state that is saved next may still have its history.
         applied = (Counter(before.applied) | Counter(restore.applied)).elements()
         self._notes = replace(
@@ -264,7 +289,7 @@ class Manager(Generic[S]):
             CheckpointNotFoundError: there is no such step. Nothing was moved.
             DamageError: the step is damaged. Nothing was moved.
         """
-        choice = step if isinstance(step, Best) else as_step(step)
+        choice = hosts.main.each(lambda: step if isinstance(step, Best) else as_step(step))
         options = self._resumed_with | ({} if base is None else {"base": base})
         restore = self._start_restore(**options, extras=extras)
         restored = self._restore_exactly(restore, choice)
@@ -305,11 +330,12 @@ class Manager(Generic[S]):
             MismatchError: the step does not fit the target.
             StorageError: the storage is out of reach.
         """
+        choice = hosts.main.each(lambda: as_choice(step))
         options = {"base": base, "start": init_from, "edits_apply_once": True}
         restore = self._start_restore(only=only, edits=edits, extras=extras, **options)
         self._resumed_with = options | {"edits": restore.edits}
         self._follow_rollbacks(move=True)
-        number = hosts.main.first(lambda: resolve_step(self._persistent.run, as_choice(step)))
+        number = hosts.main.first(lambda: resolve_step(self._persistent.run, choice))
         while True:
             resumed = (search := Search(restore, self._persistent)).first_whole(
                 by_step(self._tiers), number
@@ -386,6 +412,9 @@ class Manager(Generic[S]):
         answered = True  # A signal that was handed on would end the process before an error shows.
         try:
             self.wait()
+            error, self._invalid_metrics = self._invalid_metrics, None
+            if error is not None and not is_failing:
+                raise error
             answered = is_failing or self._preempted
         finally:
             self._arena.release()

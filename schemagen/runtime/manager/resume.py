@@ -4,6 +4,7 @@ import contextlib
 import heapq
 import itertools
 import time
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from schemagen.runtime.restore.base import DamagedBaseError
 from schemagen.runtime.restore.origins import Origin, read_copy, read_step
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored
-from schemagen.runtime.store import names
+from schemagen.runtime.store import leftovers, names
 from schemagen.runtime.store.history import resolve_step
 from schemagen.runtime.store.listing import Status
 from schemagen.runtime.store.run import require_proven
@@ -71,6 +72,13 @@ class Rollbacks(NamedTuple):
                 break
         if moved := roll_back([local], self.latest):
             warn(f"The run was rolled back, so local copies are now {', '.join(moved)}.")
+
+
+def _release_arrays(error: BaseException | None) -> None:
+    """An error keeps its frames alive, and with them all that was read before it."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 class Search:
@@ -146,6 +154,7 @@ class Search:
             except DamagedBaseError:
                 raise
             except DamageError as error:
+                _release_arrays(error)
                 self.damaged.append((stored, error))
             else:
                 is_durable = any(copy.tier is self._persistent for copy in copies)
@@ -165,13 +174,26 @@ class Search:
         run = self._persistent.run
         if resumed and (later := hosts.main.first(lambda: run.passed_over(resumed.step))):
             warn(f"Resumed from step {resumed.step}, and took {', '.join(later)} for a copy.")
-        reason = names.DAMAGED if resumed else names.UNFINISHED
-        doomed = [stored for stored, _ in self.damaged] + self.unfinished
-        if aside := [stored.tier.set_aside(stored.copy, reason) for stored in doomed]:
+        aside = []
+        for stored, _ in self.damaged:
+            aside.append(stored.tier.set_aside(stored.copy, names.DAMAGED))
+        for stored in self.unfinished:
+            was_never_whole = resumed is None or self._is_leftover(stored)
+            reason = names.UNFINISHED if was_never_whole else names.DAMAGED
+            aside.append(stored.tier.set_aside(stored.copy, reason))
+        if aside:
             outcome = (
                 f"Resumed from {resumed.restored.path}" if resumed else "Initialised the state"
             )
-            warn(f"{outcome}, and set aside as {', '.join(aside)}:{self.causes()}")
+            note = ""
+            if any(f".{names.UNFINISHED}" in name for name in aside):
+                note = "\nThe next save deletes what a killed save has left."
+            warn(f"{outcome}, and set aside as {', '.join(aside)}:{self.causes()}{note}")
+
+    def _is_leftover(self, stored: Stored) -> bool:
+        if stored.tier is not self._persistent:
+            return True
+        return hosts.main.first(lambda: leftovers.is_leftover(stored.copy.place))
 
     def causes(self) -> str:
         lines = [line for _, error in self.damaged for line in str(error).splitlines()[:4]]

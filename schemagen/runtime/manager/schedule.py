@@ -42,14 +42,15 @@ class Schedule:
             if hosts.main.service.host == 0:
                 self._deadline = time.monotonic() + self._seconds
 
-    def due(self, step: int, *, forced: bool, has_local: bool) -> Due:
-        """Call it once for each call of `save`."""
-        if self._timer is not None:
-            if not self._timer.is_raised_here and time.monotonic() >= self._deadline:
-                self._timer.spread()
-            is_time = self._timer.is_due()
-        else:
-            is_time = False
+    def tick(self) -> bool:
+        """Whether the clock calls for a save. Call it once for each call of `save`."""
+        if self._timer is None:
+            return False
+        if not self._timer.is_raised_here and time.monotonic() >= self._deadline:
+            self._timer.spread()
+        return self._timer.is_due()
+
+    def due(self, step: int, *, is_time: bool, forced: bool, has_local: bool) -> Due:
         if self.last is not None and step == self.last[0]:
             return Due(forced and not self.last[1], False)
         is_multiple = self._every is not None and step % self._every == 0

@@ -40,7 +40,7 @@ class PersistentTier(Tier):
     def __init__(self, destination: Destination, keeper: Keeper) -> None:
         self.run: Run = destination.run
         self.keeper = keeper
-        self._destination = destination._replace(tidy=keeper.tidy)
+        self._destination = destination._replace(retention=keeper)
         hosts.main.first(lambda: keeper.learn(self.run.entries()))
 
     def scan(self) -> Iterator[Stored]:

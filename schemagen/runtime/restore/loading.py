@@ -85,12 +85,16 @@ def load(
             )
         return mismatches(trained or {}, [each.trained for each in results])
 
-    if replica is not None:
-        holds = jax.process_index() in replica.hosts
-        checked = hosts.main.each(lambda: open_reader() if holds else None)
-        for group in filter(None, _batches(tasks, BYTES_IN_FLIGHT, len(tasks))):
-            read_and_broadcast(replica, group, checked)
-    return found, hosts.main.agree(read, check)
+    try:
+        if replica is not None:
+            holds = jax.process_index() in replica.hosts
+            checked = hosts.main.each(lambda: open_reader() if holds else None)
+            for group in filter(None, _batches(tasks, BYTES_IN_FLIGHT, len(tasks))):
+                read_and_broadcast(replica, group, checked)
+        return found, hosts.main.agree(read, check)
+    except BaseException:
+        found.clear()  # Whoever keeps the error would keep a state on the devices.
+        raise
 
 
 def read_source(name: str, reader: Reader, source: Source) -> Array:

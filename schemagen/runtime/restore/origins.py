@@ -72,7 +72,25 @@ def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = 
         if copy.replica is None:
             is_damage = isinstance(error, DamageError)
             channel.first(lambda: require_undeleted(copy.place, patient=is_damage))
+            if is_damage:
+                _require_shared(copy.place, channel)
         raise
+
+
+def _require_shared(step: Place, channel: hosts.Channel) -> None:
+    """A file that one host lacks is no damage if another host has it."""
+    if channel.service.hosts == 1:
+        return
+
+    def compare(views: list[str]) -> None:
+        for host, view in enumerate(views):
+            if view != views[0]:
+                raise StorageError(
+                    f"Hosts 0 and {host} see different files at {step}, so they do not share the "
+                    "run's folder. Put it on a network disk or in a bucket."
+                )
+
+    channel.agree(lambda: hosts.fingerprint(sorted(step.walk())), compare)
 
 
 def read_step(

@@ -49,7 +49,8 @@ class Task(NamedTuple):
 
     def resize(self, region: Region, stored: Region, piece: Array | None) -> Array:
         """That region of the initial value, with as much of the stored piece as overlaps it."""
-        result = np.array(placement.local_shards(self.initial)[region], self.dtype)
+        initial = placement.local_shards(self.initial)[region]
+        result = np.array(placement.to_host(initial), self.dtype)
         if piece is not None:
             overlap = regions.clip(region, self.load.source.shape)
             result[regions.index_within(overlap, region)] = piece[

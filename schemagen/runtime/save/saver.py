@@ -128,6 +128,7 @@ class Saver:
         flat = Flat(state)
         survey = self._rules.survey(flat)
         trees.require_writable(survey)
+        trees.require_distinct_names(survey.inventory.leaves)
         trees.require_concrete(flat.slots, survey.inventory.leaves)
         if not any(leaf.disk for leaf in survey.inventory.leaves):
             raise StateError("This state has no array to save.")

@@ -1,13 +1,16 @@
-"""A state's values at one instant, which training is free to change or donate afterwards."""
+"""A state's values at one instant, which training is free to change or donate afterwards.
 
-import itertools
+This is the only module whose behaviour depends on the platform.
+"""
+
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from schemagen.runtime.arrays import regions
+from schemagen.runtime.arrays import encodings, placement, regions
+from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.arrays.threads import THREADS, map_ahead
 
 _WORTH_A_THREAD = 1 << 20
@@ -43,24 +46,45 @@ def batches(shards: Iterable[Shard], limit: int) -> Iterator[list[Shard]]:
 
 def fetch(shards: Sequence[Shard], arena: regions.Arena | None = None) -> list[Shard]:
     """The shards on the host. Without an `arena`, they may share the state's memory."""
-    remote = [is_on_accelerator(shard.data) for shard in shards]
-    # An array holds on to its host copy, so one that must not outlive its use is of a clone.
-    arrays = [
-        x.data.copy() if far and not arena else x.data
-        for x, far in zip(shards, remote, strict=True)
-    ]
-    for array in itertools.compress(arrays, remote):
-        array.copy_to_host_async()
-    pieces = [np.asarray(array) for array in arrays]
-    # A CPU array may be a view of a NumPy buffer that its owner goes on writing to.
-    shared = [index for index, far in enumerate(remote) if arena and not far]
-    copies = arena.empty_like_all([pieces[index] for index in shared]) if arena else []
-    large = []
-    for index, copy in zip(shared, copies, strict=True):
-        if copy.nbytes < _WORTH_A_THREAD:
-            np.copyto(copy, pieces[index])
+    on_devices: dict[int, jax.Array] = {}
+    on_host: dict[int, Array] = {}
+    for index, shard in enumerate(shards):
+        if _is_in_device_memory(shard.data):
+            on_devices[index] = shard.data
         else:
-            large.append((copy, pieces[index]))
-        pieces[index] = copy
-    list(map_ahead(lambda pair: np.copyto(*pair), large, THREADS))
-    return [Shard(x.number, x.region, piece) for x, piece in zip(shards, pieces, strict=True)]
+            on_host[index] = np.asarray(shard.data)
+
+    # A transfer is a copy already. An array in host memory is only viewed, and may yet change.
+    pieces = _transfer(on_devices)
+    pieces |= on_host if arena is None else _copy(on_host, arena)
+    return [
+        Shard(shard.number, shard.region, encodings.canonical(pieces[index]))
+        for index, shard in enumerate(shards)
+    ]
+
+
+def _is_in_device_memory(value: Any) -> bool:
+    return is_on_accelerator(value) and value.sharding.memory_kind not in placement.HOST_MEMORY
+
+
+def _transfer(arrays: dict[int, jax.Array]) -> dict[int, Array]:
+    handles = {index: placement.new_handle(array) for index, array in arrays.items()}
+    for handle in handles.values():
+        handle.copy_to_host_async()
+    return {index: np.asarray(handle) for index, handle in handles.items()}
+
+
+def _copy(arrays: dict[int, Array], arena: regions.Arena) -> dict[int, Array]:
+    copies = dict(zip(arrays, arena.empty_like_all(list(arrays.values())), strict=True))
+
+    def copy(index: int) -> None:
+        np.copyto(copies[index], arrays[index])
+
+    large = []
+    for index, array in arrays.items():
+        if array.nbytes < _WORTH_A_THREAD:
+            copy(index)
+        else:
+            large.append(index)
+    list(map_ahead(copy, large, THREADS))
+    return copies

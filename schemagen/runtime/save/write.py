@@ -1,7 +1,6 @@
 """One save on its way: claim the step, take the values, write them, and commit."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 
 from schemagen.core.documents import Manifest
@@ -17,10 +16,6 @@ from schemagen.runtime.save.snapshot import Shard, batches, fetch
 from schemagen.runtime.store.commits import Staging
 
 _PASSING_BYTES = 1 << 28  # Of shards that are fetched, used and let go, at a time.
-
-
-def default_host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
 
 
 class Save:

@@ -1,5 +1,6 @@
 """Metrics: the numbers that are committed with a step."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,8 @@ def validate(metrics: Metrics | None) -> Metrics:
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if not is_number:
             raise UsageError(f"The metric {name!r} is {kind}, and no real number or scalar array.")
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise UsageError(f"The metric {name!r} is too large for a float.")
     return metrics
 
 

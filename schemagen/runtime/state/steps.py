@@ -3,13 +3,11 @@
 import operator
 from typing import Any
 
-import numpy as np
-
 from schemagen.core.errors import StateError, UsageError
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import spell
 from schemagen.core.retention import Best
-from schemagen.runtime.arrays.placement import local_shards
+from schemagen.runtime.arrays.placement import local_shards, to_host
 from schemagen.runtime.state.flat import Value
 
 _MAX_STEP = 10**18
@@ -31,7 +29,10 @@ def as_choice(step: Any) -> int | Best | None:
 
 def counted_steps(leaf: Leaf, value: Value) -> int:
     """The members of an ensemble have a count each, and must agree."""
-    counts = sorted({n for x in local_shards(value).values() for n in np.ravel(x).tolist()})
+    distinct = set()
+    for shard in local_shards(value).values():
+        distinct.update(to_host(shard).ravel().tolist())
+    counts = sorted(distinct)
     if len(counts) > 1:
         raise StateError(
             f"The Step {spell(leaf.path)} holds different counts, such as {counts[0]} and "

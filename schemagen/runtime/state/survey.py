@@ -125,7 +125,8 @@ class Rules:
         )
         if strict:
             _refuse(self.explain_dropped(flat, leaves, overlooked=False))
-            _refuse([text for _, text in step_faults(leaves) + collisions(leaves)])
+            faults = step_faults(leaves) + collisions(leaves, for_orbax=False)
+            _refuse([text for _, text in faults])
         return Survey(replace(inventory, leaves=leaves), tree, layouts.named(self.spec.layout).item)
 
     def warn_of_dropped(self, flat: Flat, leaves: Sequence[Leaf]) -> None:

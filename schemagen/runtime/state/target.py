@@ -121,7 +121,7 @@ class Target:
             spec = _declared_spec(slot) or spec
         try:
             sharding = NamedSharding(self.mesh, spec)
-            if own is not None and own.memory_kind in ("pinned_host", "unpinned_host"):
+            if own is not None and own.memory_kind in placement.HOST_MEMORY:
                 sharding = sharding.with_memory_kind(own.memory_kind)
             sharding.shard_shape(value.shape)
         except ValueError as error:

@@ -9,6 +9,7 @@ import numpy as np
 from schemagen.core import dtypes
 from schemagen.core.errors import StateError, listing
 from schemagen.core.inventory import Leaf
+from schemagen.core.layouts.base import collisions
 from schemagen.core.paths import spell
 from schemagen.core.spec import Role
 from schemagen.runtime.arrays import encodings, placement
@@ -31,6 +32,12 @@ def require_writable(survey: Survey) -> None:
         )
 
 
+def require_distinct_names(leaves: Sequence[Leaf]) -> None:
+    faults = [text for _, text in collisions(leaves)]
+    if faults:
+        raise StateError(f"This state cannot be saved:{listing(faults)}", faults)
+
+
 def require_concrete(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> None:
     faults = []
     for slot, leaf in zip(slots, leaves, strict=True):
@@ -45,15 +52,18 @@ def require_concrete(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> None:
 
 
 def concrete_tree(flat: Flat, survey: Survey) -> Any:
+    require_distinct_names(survey.inventory.leaves)
     layout = survey.layout
 
     def encode(number: int, leaf: Leaf) -> Any:
         value, dtype = flat.slots[number].value, encodings.disk_dtype(leaf, layout)
         if not isinstance(value, jax.Array):
-            return np.array(value).view(dtype)
+            return encodings.canonical(np.array(value)).view(dtype)
         if encodings.is_key(value) or value.dtype == dtype:
             return value if layout.typed_keys else encodings.plain(value)
-        pieces = {r: np.array(x).view(dtype) for r, x in placement.local_shards(value).items()}
+        pieces = {}
+        for region, shard in placement.local_shards(value).items():
+            pieces[region] = np.array(placement.to_host(shard)).view(dtype)
         return placement.to_device(pieces, leaf.shape, value.sharding if value.committed else None)
 
     return build(survey, encode)

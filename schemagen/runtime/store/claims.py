@@ -1,13 +1,13 @@
-"""A claim: the file by which one writer owns a step where nothing can be renamed."""
+"""A claim: the file that says which writer owns the folder of an unfinished step."""
 
 import contextlib
 import json
 import os
 import secrets
-import socket
 import time
 from dataclasses import asdict, dataclass, field
 
+from schemagen.runtime.hosts.machine import process_space
 from schemagen.runtime.store import names
 from schemagen.runtime.store.files import Place
 
@@ -17,17 +17,10 @@ _MAX_BYTES = 4096
 abandoned: set[str] = set()  # The tokens of this process's saves that failed.
 
 
-def _machine() -> str:
-    """Two containers may share a host name, but not the space of their process ids."""
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
-    return socket.gethostname()
-
-
 @dataclass(frozen=True)
 class Claim:
     token: str = field(default_factory=lambda: secrets.token_hex(8))
-    machine: str = field(default_factory=_machine)
+    machine: str = field(default_factory=process_space)
     process: int = field(default_factory=os.getpid)
     is_first: bool = False  # Whether the run had no committed step.
     is_deleting: bool = False
@@ -36,11 +29,21 @@ class Claim:
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode()
 
+    @property
+    def is_from_here(self) -> bool:
+        return self.machine == process_space()
+
     def is_dead(self, step: Place) -> bool:
-        if self.token in abandoned or (self.machine == _machine() and not _runs(self.process)):
+        if self.token in abandoned:
             return True
-        newest = max((file.time for file in step.walk().values()), default=0)
-        return time.time() - newest > _LEASE_SECONDS
+        if self.is_from_here and not _runs(self.process):
+            return True
+        return has_expired(step)
+
+
+def has_expired(folder: Place) -> bool:
+    newest = max((file.time for file in folder.walk().values()), default=0)
+    return time.time() - newest > _LEASE_SECONDS
 
 
 def read_claim(step: Place) -> Claim | None:

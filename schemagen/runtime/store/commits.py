@@ -5,7 +5,7 @@ import secrets
 from typing import NamedTuple, Protocol
 
 from schemagen.core.errors import StepError, StorageError
-from schemagen.runtime.store import claims, listing, names
+from schemagen.runtime.store import answers, claims, listing, names
 from schemagen.runtime.store.claims import Claim, read_claim
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.listing import Status
@@ -16,21 +16,32 @@ class Staging(NamedTuple):
 
     step: Place
     folder: Place
-    token: str = ""  # Of the claim, where several writers may have been given one folder.
+    token: str  # Of the writer's claim.
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.folder == self.step
 
     def part(self, host: int) -> str:
-        """A writer that lost its claim then adds only files that nobody reads."""
-        return f"{names.PART}{host}" + (self.token and f"_{self.token}")
+        if self.is_in_place:  # A writer that lost its claim then adds only files that nobody reads.
+            return f"{names.PART}{host}_{self.token}"
+        return f"{names.PART}{host}"
+
+    def is_claimed(self) -> bool:
+        claim = read_claim(self.folder)
+        return claim is not None and claim.token == self.token
+
+    def confirm(self) -> None:
+        if not self.is_claimed():
+            raise StepError(f"Another job has taken {self.step} over, so this save is dropped.")
 
 
 class Commits(Protocol):
     def claim(self, step: Place, is_first: bool) -> Staging:
         """Raises StepError, having changed nothing, if another writer has the step."""
 
-    def confirm(self, staging: Staging) -> None:
-        """Raises StepError if the claim was taken away."""
-
-    def commit(self, staging: Staging) -> None: ...
+    def commit(self, staging: Staging) -> None:
+        """Returns once the step would survive a power cut."""
 
     def abandon(self, staging: Staging) -> None:
         """Removes what this writer wrote, unless it is committed."""
@@ -50,48 +61,55 @@ class Rename(Commits):
     def claim(self, step: Place, is_first: bool) -> Staging:
         if step.list() or step.walk() or step.is_link():
             raise _taken(step)
-        (folder := _staging_folder(step)).make_folder()
-        return Staging(step, folder)
-
-    def confirm(self, staging: Staging) -> None:
-        pass
+        claim = Claim(is_first=is_first)
+        folder = _staging_folder(step)
+        folder.write({names.CLAIM: claim.encode()})
+        return Staging(step, folder, claim.token)
 
     def commit(self, staging: Staging) -> None:
         staging.folder.write(names.MARKER)
+        staging.folder.sync(deep=True)
+        staging.confirm()  # Last, since a write makes anew a folder that was taken away.
         try:
             staging.folder.move(staging.step)
-        except StorageError:
+        except StorageError as error:
             if not staging.step.list():
-                raise
-            if staging.folder.list() is not None:  # Else only the answer to our rename was lost.
+                hint = "On a mount that cannot rename a folder, pass `commit_file=True`."
+                raise StorageError(f"{error}. {hint}") from error
+            if not staging._replace(folder=staging.step).is_claimed():
                 raise StepError(f"Another job has committed {staging.step} first.") from None
+            # Only the answer to our rename was lost.
+        staging.step.parent.sync()
+        with answers.at_once():
+            (staging.step / names.CLAIM).remove()
 
     def abandon(self, staging: Staging) -> None:
+        claims.abandoned.add(staging.token)
         staging.folder.remove()
 
     def status(self, step: Place, is_folder: bool = True) -> Status:
         return listing.status_of(step, is_folder, renames=True)
 
     def set_aside(self, step: Place, reason: str) -> str:
-        step.move(step.parent / (name := _free_name(step, reason)))
-        return name
+        if names.CLAIM in (step.list() or {}):  # Written in place, perhaps on a mount.
+            return Marker().set_aside(step, reason)
+        return _rename_aside(step, reason)
 
     def delete(self, step: Place) -> None:
-        step.move(folder := _staging_folder(step))
+        folder = _staging_folder(step)
+        step.move(folder)
         folder.remove()
 
 
 class Marker(Commits):
-    """One writer creates the claim and writes in place. The step counts once it has its marker."""
+    """One writer creates the claim and writes in place. The step counts once it has its marker.
+
+    No folder is ever renamed.
+    """
 
     def claim(self, step: Place, is_first: bool) -> Staging:
-        if step.is_link():
+        if step.is_link() or step.list():
             raise _taken(step)
-        if entries := step.list():
-            earlier = None if names.COMMIT_MARKER in entries else read_claim(step)
-            if earlier is None or not earlier.is_dead(step):
-                raise _taken(step)
-            self.set_aside(step, names.UNFINISHED)
         claim = Claim(is_first=is_first)
         try:
             if not (step / names.CLAIM).create(claim.encode()):
@@ -101,33 +119,37 @@ class Marker(Commits):
             raise
         return Staging(step, step, claim.token)
 
-    def confirm(self, staging: Staging) -> None:
-        if not _is_ours(staging):
-            raise StepError(f"Another job has taken {staging.step} over, so this save is dropped.")
-
     def commit(self, staging: Staging) -> None:
-        self.confirm(staging)
+        staging.step.sync(deep=True)
+        staging.confirm()
         staging.step.write(names.MARKER)
+        staging.step.sync()
+        staging.step.parent.sync()
 
     def abandon(self, staging: Staging) -> None:
         claims.abandoned.add(staging.token)
-        if _is_ours(staging) and self.status(staging.step) is not Status.COMMITTED:
-            _remove_claim_last(staging.step)
+        if staging.is_claimed() and self.status(staging.step) is not Status.COMMITTED:
+            remove_claim_last(staging.step)
 
     def status(self, step: Place, is_folder: bool = True) -> Status:
         return listing.status_of(step, is_folder, renames=False)
 
     def set_aside(self, step: Place, reason: str) -> str:
-        if not step.is_remote or step.list() is None:
-            return Rename().set_aside(step, reason)
-        # Objects move one by one. The claim says where to, so that the next job can go on.
+        entries = step.list()
+        if entries is None or step.is_link():  # One file moves in one go.
+            return _rename_aside(step, reason)
+        # Files move one by one. The claim says where to, so that the next job can go on.
         earlier = read_claim(step)
-        name = (earlier and earlier.moving_to) or _free_name(step, reason)
-        is_first = reason == names.UNFINISHED
-        step.write({names.CLAIM: Claim(is_first=is_first, moving_to=name).encode()})
-        (step / names.COMMIT_MARKER).move(step.parent / name / names.COMMIT_MARKER)
-        step.move_files(step.parent / name, last=names.CLAIM)
-        return name
+        if earlier is not None and earlier.moving_to:
+            claim = Claim(is_first=earlier.is_first, moving_to=earlier.moving_to)
+        else:
+            claim = Claim(is_first=reason == names.UNFINISHED, moving_to=_free_name(step, reason))
+        aside = step.parent / claim.moving_to
+        step.write({names.CLAIM: claim.encode()})
+        if names.COMMIT_MARKER in (step.list() or {}):  # Its writer may just have finished.
+            (step / names.COMMIT_MARKER).move(aside / names.COMMIT_MARKER)
+        step.move_files(aside, last=names.CLAIM)
+        return aside.name
 
     def delete(self, step: Place) -> None:
         if step.is_link():
@@ -135,16 +157,19 @@ class Marker(Commits):
             return
         step.write({names.CLAIM: Claim(is_deleting=True).encode()})
         (step / names.COMMIT_MARKER).remove()
-        _remove_claim_last(step)
+        remove_claim_last(step)
 
 
-def _is_ours(staging: Staging) -> bool:
-    return (claim := read_claim(staging.step)) is not None and claim.token == staging.token
+def remove_claim_last(folder: Place) -> None:
+    """So that whatever a kill leaves still says whose it was."""
+    folder.remove(spare=names.CLAIM)
+    folder.remove()
 
 
-def _remove_claim_last(step: Place) -> None:
-    step.remove(spare=names.CLAIM)
-    step.remove()
+def _rename_aside(step: Place, reason: str) -> str:
+    name = _free_name(step, reason)
+    step.move(step.parent / name)
+    return name
 
 
 def _taken(step: Place) -> StepError:
@@ -155,7 +180,8 @@ def _taken(step: Place) -> StepError:
 
 
 def _staging_folder(step: Place) -> Place:
-    return step.parent / f"{step.name}{names.STAGING_SUFFIX}-{secrets.token_hex(4)}"
+    number = step.name.partition(names.STAGING_SUFFIX)[0]
+    return step.parent / f"{number}{names.STAGING_SUFFIX}-{secrets.token_hex(4)}"
 
 
 def _free_name(step: Place, reason: str) -> str:

@@ -30,6 +30,7 @@ class StepDeletedError(CheckpointNotFoundError):
 class Run:
     def __init__(self, directory: Directory, commit_file: bool = False) -> None:
         self.place = locate(directory)
+        self.commit_file = commit_file
         self.commits: Commits = Marker() if commit_file or self.place.is_remote else Rename()
 
     def entries(self) -> Folder:

@@ -5,6 +5,7 @@ Orbax's handlers open one Zarr array after another, and wait for hosts that may 
 
 import base64
 import functools
+import itertools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from schemagen.core.documents import MANIFEST_FORMAT, Json
 from schemagen.core.dtypes import Shape
-from schemagen.core.errors import DamageError, StateError, StorageError
+from schemagen.core.errors import DamageError, StateError, StorageError, listing
 from schemagen.core.paths import Path, spell
 from schemagen.runtime.arrays.keypaths import to_path
 from schemagen.runtime.arrays.regions import Array, Region, to_index
@@ -115,12 +116,42 @@ def write_part(part: Place, pieces: Sequence[Piece], compress: bool) -> Callable
     return lambda: part.ask("write to", lambda: (started.pop() if started else start()).result())
 
 
-def require_readable(item: Place, sample: zarr.Want | None) -> None:
-    """Opens the item as a restore would, before it is committed."""
+def require_readable(
+    item: Place, tree: Any, forms: Mapping[int, Form], sample: zarr.Want | None
+) -> None:
+    """Opens the item as a restore would, before it is committed. It reads one chunk at most."""
+    arrays = zarr.Arrays(item, zarr.Format(ocdbt=True, zarr3=False, stores_zeros=True))
     try:
-        zarr.Arrays(item, zarr.Format(True, False, True)).read([sample] if sample else [])
+        stored = arrays.keys()
+        if sample is not None:
+            arrays.read([sample])
     except DamageError as error:
         raise StorageError(f"What was written to {item} cannot be read back. {error}") from error
+    incomplete = []
+    for name, form in _by_name(tree, forms).items():
+        if not all(f"{name}/{key}" in stored for key in _keys(form)):
+            incomplete.append(name)
+    if incomplete:
+        raise StorageError(
+            f"{item} lacks chunks that were written to it. On several hosts, all must share the "
+            f"run's folder. These arrays are incomplete:{listing(incomplete, 8)}",
+            incomplete,
+        )
+
+
+@functools.lru_cache(4096)
+def _keys(form: Form) -> list[str]:
+    """The keys that Zarr needs for one array."""
+    axes = []
+    for size, chunk in zip(form.shape, _chunks(form), strict=True):
+        axes.append([str(index) for index in range(math.ceil(size / chunk))])
+    chunks = [".".join(index) or "0" for index in itertools.product(*axes)]
+    return [".zarray", *chunks]
+
+
+def _by_name(tree: Any, forms: Mapping[int, Form]) -> dict[str, Form]:
+    numbers = jax.tree.leaves_with_path(tree)
+    return {".".join(to_path(keys)): forms[number] for keys, number in numbers}
 
 
 def write_index(
@@ -128,7 +159,7 @@ def write_index(
 ) -> None:
     """Merges the parts, and describes `tree`, which holds a key of `forms` for each array."""
     flat = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not _has_children(node))
-    arrays = {".".join(to_path(keys)): forms[node] for keys, node in flat if type(node) is int}
+    arrays = _by_name(tree, forms)
 
     def merge() -> None:
         context, transaction = ts.Context(), ts.Transaction(atomic=True)

@@ -1,5 +1,6 @@
 """Two real processes with two devices each."""
 
+import os
 import shutil
 
 import grain
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 
 import schemagen
 from tests.support.processes import run_hosts
-from tests.support.project import run
+from tests.support.project import REPOSITORY, run
 from tests.support.states import Bag, assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
@@ -159,3 +160,36 @@ def test_a_whole_life_on_two_hosts(tmp_path):
         "after it": 3,
         "warned": ["rolled back", "NaN"],
     }
+
+
+@pytest.fixture(scope="module")
+def real_machines(tmp_path_factory):
+    return run_hosts("real_machines", tmp_path_factory.mktemp("machines"))
+
+
+def test_hosts_that_do_not_share_the_folder_are_told_and_lose_nothing(real_machines):
+    for results in real_machines:
+        for error in (results["resume"], results["save"]):
+            assert error.startswith("StorageError") and "do not share the run's folder" in error
+    assert [results["left"] for results in real_machines] == [["1", "2"], ["1"]]
+
+
+@pytest.mark.parametrize("culprit", ["host 0", "host 1"])
+def test_invalid_metrics_or_steps_on_one_host_raise_on_all(real_machines, culprit):
+    for results in real_machines:
+        metrics, step, not_due, next_due = results[culprit]
+        assert metrics.startswith("UsageError") and "'loss' is a str" in metrics
+        assert step.startswith("UsageError") and "not 2.5" in step
+        assert (not_due, next_due) == (False, metrics)
+        assert results["afterwards"] == [True, 2]
+
+
+def test_hosts_on_one_machine_share_its_memory(real_machines):
+    assert [results["share of memory"] for results in real_machines] == [8, 8]
+
+
+def test_two_hosts_under_a_mesh_on_the_accelerator_side_resume_after_a_kill(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests/support/accelerator"), os.pathsep)
+    run_hosts("demo_life", tmp_path, 6, killed=True)
+    first, second = run_hosts("demo_life", tmp_path, 0)
+    assert first == second and first in ([4, True], [6, True])

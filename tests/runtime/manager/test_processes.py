@@ -72,3 +72,8 @@ def test_terminate_ends_forked_workers(module, tmp_path):
 def test_sigterm_after_the_last_save_ends_the_process_once_it_is_committed(module, tmp_path):
     assert processes.run_alone("late_sigterm", tmp_path)[0] == -15
     assert_resumes_at(module, tmp_path, 1)
+
+
+def test_a_failed_save_in_a_forked_child_that_never_closes_is_reported(tmp_path):
+    code, out, err = processes.run_alone("careless_child", tmp_path)
+    assert (code, out, "the last save failed" in err) == (0, "RESULT 1\n", True), err

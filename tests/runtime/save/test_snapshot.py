@@ -7,25 +7,20 @@ import pytest
 from flax import nnx
 
 from schemagen.runtime.arrays import regions
-from schemagen.runtime.save import snapshot, write
+from schemagen.runtime.save import write
 from tests.support.project import generate
 from tests.support.states import Bag, assert_same, assert_same_arrays, tree_leaves
 
 
-@pytest.mark.parametrize("as_on_an_accelerator", [False, True])
-def test_the_state_may_change_once_save_returns(
-    module, tmp_path, monkeypatch, as_on_an_accelerator
-):
+def test_the_state_may_change_once_save_returns(module, tmp_path, side):
     buffer = regions.empty((1 << 22,), np.dtype("float32"))
     buffer[:] = 1
-    aliased = jax.device_put(buffer.copy() + 0 if as_on_an_accelerator else buffer)
+    aliased = jax.device_put(buffer.copy() + 0 if side == "accelerator" else buffer)
     model = Bag(
         aliased=nnx.Param(aliased),
         host=nnx.Variable(np.ones(1 << 20)),
         donated=nnx.Param(jnp.ones(1 << 22)),
     )
-    if as_on_an_accelerator:
-        monkeypatch.setattr(snapshot, "is_on_accelerator", lambda x: isinstance(x, jax.Array))
     target = {"model": nnx.clone(model)}
     with module.open_manager(tmp_path, target) as manager:
         manager.save({"model": model}, step=1)
@@ -49,15 +44,10 @@ def test_the_save_function_lets_go_of_the_memory_that_it_shared(module, tmp_path
     assert_same(module.restore(tmp_path, jax.tree.map(np.zeros_like, expected)).state, expected)
 
 
-@pytest.mark.parametrize("as_on_an_accelerator", [False, True])
-def test_a_save_in_flight_holds_no_more_than_its_host_memory(
-    tmp_path, monkeypatch, as_on_an_accelerator
-):
+def test_a_save_in_flight_holds_no_more_than_its_host_memory(tmp_path, monkeypatch, side):
     def make(seed):
         return [jnp.full(1 << 18, seed + n, jnp.float32) for n in range(16)]
 
-    if as_on_an_accelerator:
-        monkeypatch.setattr(snapshot, "is_on_accelerator", lambda x: isinstance(x, jax.Array))
     job, state, kept, fetch = generate("all: Aux = Aux()"), make(1), [], write.fetch
     monkeypatch.setattr(
         write, "fetch", lambda x, *arena: kept.append(sum(s.nbytes for s in x)) or fetch(x, *arena)

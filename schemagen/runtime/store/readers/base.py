@@ -56,7 +56,7 @@ class Checked:
             if leaf.checksum is not None:
                 sums = self.tally.setdefault(leaf.path, {})
                 sums[region] = checksums.partial_sum(piece, region, leaf.shape)
-        return pieces
+        return [encodings.canonical(piece) for piece in pieces]
 
 
 def mismatches(leaves: Mapping[Path, Leaf], hosts: Sequence[Tally]) -> list[str]:

@@ -36,5 +36,5 @@ class TreeReader(Reader):
     def _read(self, leaf: Leaf, region: regions.Region) -> regions.Array:
         value = self.arrays[leaf.disk or ()]
         if region in (shards := placement.local_shards(value)):
-            return np.array(shards[region])
-        return np.array(np.asarray(encodings.plain(value))[regions.to_index(region)])
+            return np.array(placement.to_host(shards[region]))
+        return np.array(placement.to_host(encodings.plain(value))[regions.to_index(region)])

@@ -48,12 +48,17 @@ class Arrays:
         self._session: _Session | None = None
 
     def open(self, arrays: Sequence[str]) -> list[ts.TensorStore]:
-        return self._ask(lambda session: self._open(session, arrays))
+        return self._ask(lambda session: self._open(session, arrays, raw=False))
+
+    def keys(self) -> set[str]:
+        """Those of every chunk and of every array's metadata. No chunk is read."""
+        listed = self._ask(lambda session: session.store.list().result())
+        return {key.decode() for key in listed}
 
     def read(self, wants: Sequence[Want]) -> list[Array]:
         def read(session: _Session) -> list[Array]:
             arrays = list(dict.fromkeys(name for name, _, _ in wants))
-            opened = dict(zip(arrays, self._open(session, arrays), strict=True))
+            opened = dict(zip(arrays, self._open(session, arrays, raw=True), strict=True))
             with ts.Batch() as batch:
                 started = [self._start(opened[want[0]], *want, batch) for want in wants]
             pairs = zip(wants, started, strict=True)
@@ -61,7 +66,7 @@ class Arrays:
 
         return self._ask(read)
 
-    def _open(self, session: _Session, arrays: Sequence[str]) -> list[ts.TensorStore]:
+    def _open(self, session: _Session, arrays: Sequence[str], raw: bool) -> list[ts.TensorStore]:
         key = "zarr.json" if self._form.zarr3 else ".zarray"
         with ts.Batch() as batch:
             reads = [session.store.read(f"{name}/{key}", batch=batch) for name in arrays]
@@ -70,7 +75,7 @@ class Arrays:
             try:
                 if (result := read.result()).state != "value":
                     raise ValueError(f'NOT_FOUND: "{self._place / name / key}" is missing')
-                spec, store = _spec(result.value, self._form), session.store / f"{name}/"
+                spec, store = _spec(result.value, self._form, raw), session.store / f"{name}/"
                 options: Any = {"open": True, "assume_metadata": True, "context": session.context}
                 opened.append(ts.open(spec, kvstore=store, **options).result())
             except ValueError as error:
@@ -138,9 +143,13 @@ class Arrays:
 
 
 @functools.lru_cache(4096)
-def _spec(metadata: bytes, form: Format) -> ts.Spec:
+def _spec(metadata: bytes, form: Format, raw: bool) -> ts.Spec:
+    """If `raw`, bools are read as bytes, since TensorStore refuses any but 0 and 1."""
     try:
-        spec = {"driver": "zarr3" if form.zarr3 else "zarr", "metadata": json.loads(metadata)}
+        document = json.loads(metadata)
+        if raw and isinstance(document, dict) and document.get("dtype") == "|b1":
+            document |= {"dtype": "|u1", "fill_value": int(document.get("fill_value") is True)}
+        spec = {"driver": "zarr3" if form.zarr3 else "zarr", "metadata": document}
         return ts.Spec(spec | {"fill_missing_data_reads": not form.stores_zeros})
     except ValueError as error:
         raise ValueError(f"DATA_LOSS: its metadata is invalid: {error}") from None

@@ -1,0 +1,23 @@
+"""Which processes run on the same machine."""
+
+import functools
+import os
+import socket
+from pathlib import Path
+
+
+@functools.cache
+def kernel_id() -> str:
+    """Equal for all processes of a machine, in any container."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()
+
+
+def process_space() -> str:
+    """Equal for processes that can see each other's ids, which two containers cannot."""
+    try:
+        return f"{kernel_id()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return kernel_id()
