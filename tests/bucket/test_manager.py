@@ -1,4 +1,4 @@
-"""The manager on gs://, with faults."""
+"""The manager in a bucket of either kind, with faults."""
 
 import signal
 import subprocess
@@ -16,7 +16,7 @@ from tests.support.damage import numbered, save_steps
 from tests.support.project import REPOSITORY, load_module, run
 from tests.support.states import assert_same, assert_same_arrays, other_seed, trained, tree_leaves
 
-RUN = "gs://bkt/run"
+RUN = f"{bucket.URL}/run"
 
 
 def names():
@@ -32,7 +32,7 @@ def resume(module, directory=RUN):
         return manager.restore_or_init()
 
 
-def test_a_run_resumes_keeps_and_opens_with_orbax(any_layout):
+def test_a_run_resumes_keeps_and_opens_with_orbax(any_layout, tmp_path):
     def make_data():
         return iter(grain.MapDataset.range(9).to_iter_dataset())
 
@@ -52,8 +52,15 @@ def test_a_run_resumes_keeps_and_opens_with_orbax(any_layout):
     )
     assert_same(restored.state, trained(3))
     assert run("verify", RUN).code == run("show", RUN).code == 0
+    if bucket.IS_S3:  # Orbax cannot open S3, but it opens a downloaded step.
+        step = tmp_path / "3"
+        locate(step).write(
+            {x: (locate(restored.path) / x).read() for x in locate(restored.path).walk()}
+        )
+    else:
+        step = restored.path
     item = "state" if "run/3/state/_METADATA" in objects() else "items"
-    assert tree_leaves(plain_orbax.read_tree(f"{RUN}/3/{item}"))["step"] == 3
+    assert tree_leaves(plain_orbax.read_tree(f"{step}/{item}"))["step"] == 3
 
 
 def test_a_compressed_step(module):
@@ -75,7 +82,7 @@ def test_a_step_that_another_process_wrote_is_seen_and_kept(module):
 def test_of_two_writers_one_wins(module, second_resumes):
     save_steps(module, RUN, 0)
     with manager_of(module) as first, manager_of(module) as second:
-        control("fault", status="hold", method="POST", path="ocdbt.process_0")
+        control("fault", status="hold", kind="write", path="ocdbt.process_0")
         first.save(numbered(1), step=1)
         assert bucket.await_fault()
         if second_resumes:  # It takes the first writer for dead.
@@ -96,11 +103,11 @@ def test_of_two_writers_one_wins(module, second_resumes):
 
 
 @pytest.mark.parametrize("status", [401, 403, 429, 503])
-@pytest.mark.parametrize("path", [r"/o\?", "alt=media", "/d/.*alt=media"])
-def test_a_lasting_fault_is_an_error_and_nothing_moves(module, status, path):
+@pytest.mark.parametrize(("kind", "path"), [("list", ""), ("read", ""), ("read", "/d/")])
+def test_a_lasting_fault_is_an_error_and_nothing_moves(module, status, kind, path):
     save_steps(module, RUN, 1, 2)
     before = objects()
-    control("fault", status=status, count=10**6, method="GET", path=path)
+    control("fault", status=status, count=10**6, kind=kind, path=path)
     with pytest.raises(schemagen.StorageError):
         resume(module)
     control("clear")
@@ -111,7 +118,7 @@ def test_a_lasting_fault_is_an_error_and_nothing_moves(module, status, path):
 def test_a_burst_passes_or_is_an_error_and_nothing_moves(module, status):
     save_steps(module, RUN, 1, 2)
     before = objects()
-    control("fault", status=status, count=3, method="GET", path="/d/.*alt=media")
+    control("fault", status=status, count=3, kind="read", path="/d/")
     try:
         assert_same(resume(module).state, numbered(2))
     except schemagen.StorageError:
@@ -120,17 +127,20 @@ def test_a_burst_passes_or_is_an_error_and_nothing_moves(module, status):
 
 
 def test_a_missing_bucket_or_package_is_no_empty_run(module):
-    with pytest.raises(schemagen.StorageError, match="404"):
-        resume(module, "gs://missing/run")
-    script = "import sys; from schemagen.cli import main; sys.modules['google.cloud.storage'] = None; sys.exit(main())"
+    with pytest.raises(schemagen.StorageError, match=r"404|NoSuchBucket"):
+        resume(module, f"{bucket.SCHEME}://missing/run")
+    imported, package = (
+        ("boto3", "boto3") if bucket.IS_S3 else ("google.cloud.storage", "google-cloud-storage")
+    )
+    script = f"import sys; from schemagen.cli import main; sys.modules['{imported}'] = None; sys.exit(main())"
     result = subprocess.run(
         [sys.executable, "-c", script, "verify", RUN], capture_output=True, text=True
     )
-    assert (result.returncode, "pip install google-cloud-storage" in result.stderr) == (3, True)
+    assert (result.returncode, f"pip install {package}" in result.stderr) == (3, True)
 
 
 @pytest.mark.parametrize("lost", [False, True])
-def test_a_damaged_step_is_set_aside_without_a_copy(module, lost):
+def test_a_damaged_step_is_set_aside_whole(module, lost):
     save_steps(module, RUN, 1, 2)
     step = locate(f"{RUN}/2")
     largest, file = max(
@@ -149,7 +159,7 @@ def test_a_damaged_step_is_set_aside_without_a_copy(module, lost):
 
 @pytest.mark.parametrize("resumes", [True, False])
 def test_a_writer_that_was_killed_before_its_first_marker_blocks_nothing(module, resumes):
-    control("fault", status="hold", method="POST", path="name=run/1/commit_success")
+    control("fault", status="hold", kind="write", path="run/1/commit_success")
     with processes.start("save_forever", RUN, False, stdout=subprocess.PIPE) as process:
         assert bucket.await_fault(lambda: process.poll() is not None)
         process.kill()
@@ -188,7 +198,7 @@ def test_a_save_costs_the_same_requests_in_a_long_run(module):
             manager.save(numbered(0), step=steps + 1)
         return control("counts")["total"]
 
-    assert requests("gs://bkt/long", 100) <= requests("gs://bkt/short", 5) + 1
+    assert requests(f"{bucket.URL}/long", 100) <= requests(f"{bucket.URL}/short", 5) + 1
 
 
 @pytest.mark.parametrize("name", ["flax_msgpack", "orbax_aggregated", "orbax_step_prefix"])
@@ -216,9 +226,9 @@ def test_a_sample_of_the_fault_sweep():
 
 
 def test_a_whole_life(module):
-    save_steps(module, "gs://bkt/start", 7)
+    save_steps(module, f"{bucket.URL}/start", 7)
     with manager_of(module, keep_every=4, keep_best=schemagen.Best("loss")) as manager:
-        assert_same(manager.restore_or_init(init_from="gs://bkt/start").state, numbered(7))
+        assert_same(manager.restore_or_init(init_from=f"{bucket.URL}/start").state, numbered(7))
         for step in range(1, 7):
             manager.save(numbered(step), step=step, metrics={"loss": abs(step - 2)})
         manager.wait()
@@ -241,7 +251,7 @@ def test_a_whole_life(module):
 @pytest.mark.parametrize("moves", [0, 3, 14])
 def test_a_rollback_that_is_cut_short_loses_nothing(module, moves):
     save_steps(module, RUN, 1, 2, 3)
-    control("fault", status=403, count=10**6, path="moveTo", skip=moves)
+    control("fault", status=403, count=10**6, kind="move", skip=moves)
     assert run("rollback", RUN, 1).code == 3
     control("clear")
     with warnings.catch_warnings(action="ignore"), manager_of(module) as manager:

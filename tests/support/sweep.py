@@ -79,7 +79,7 @@ class Disk:
 
 class Bucket:
     FAULTS = {"one 403": (1, 403), "lasting 503": (FOREVER, 503), "kill": (FOREVER, "hold")}  # noqa: RUF012
-    run, commit_file, wipe = "gs://bkt/run", False, staticmethod(bucket.wipe)
+    run, commit_file, wipe = f"{bucket.URL}/run", False, staticmethod(bucket.wipe)
 
     def live(self, fault, skip):
         count, status = self.FAULTS[fault]

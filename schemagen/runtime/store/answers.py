@@ -23,7 +23,7 @@ _DISK_SHARE = 0.1  # Of that time. A disk that still fails by then seldom recove
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.EBUSY, errno.ETIMEDOUT}
-_PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # A 401 passes when a token is renewed.
+PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # A 401 passes when a token is renewed.
 _PASSING_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
 _WRONG_BYTES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
 # TensorStore gives no status to an index that it has read and cannot decompress.
@@ -32,9 +32,21 @@ _UNDECODABLE = re.compile(r'": Error decoding (b-tree node|manifest): (?!.*Alloc
 _patient = contextvars.ContextVar("patient", default=True)
 
 
-def ask(what: str, question: Callable[[], T], *, remote: bool) -> T:
-    """`what` completes "Cannot ...". The question may be put several times."""
-    deadline = time.monotonic() + _patience() * (1 if remote else _DISK_SHARE)
+def ask(
+    what: str,
+    question: Callable[[], T],
+    *,
+    remote: bool,
+    is_transient: Callable[[Exception], bool] = lambda error: False,
+) -> T:
+    """`what` completes "Cannot ...". The question may be put several times.
+
+    Patience starts at the first failure, since one upload may take longer than all of it.
+    """
+    seconds = patience()
+    if not remote:
+        seconds *= _DISK_SHARE
+    deadline = math.inf
     pause = _FIRST_PAUSE
     while True:
         try:
@@ -42,7 +54,10 @@ def ask(what: str, question: Callable[[], T], *, remote: bool) -> T:
         except SchemagenError:
             raise
         except Exception as error:
-            if not (_patient.get() and _may_pass(error) and time.monotonic() + pause < deadline):
+            now = time.monotonic()
+            deadline = min(deadline, now + seconds)
+            has_time = _patient.get() and now + pause < deadline
+            if not has_time or not (_may_pass(error) or is_transient(error)):
                 raise StorageError(f"Cannot {what}. {summarize(error)}") from error
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
@@ -61,7 +76,7 @@ def at_once() -> Iterator[None]:
 
 def tensorstore_retries() -> dict[str, object]:
     """TensorStore retries single requests, for a few seconds; `ask` then starts over."""
-    retries = max(1, min(6, int(math.log2(1 + _patience()))))
+    retries = max(1, min(6, int(math.log2(1 + patience()))))
     return {"max_retries": retries, "initial_delay": f"{_FIRST_PAUSE}s", "max_delay": "2s"}
 
 
@@ -74,7 +89,7 @@ def blames_the_bytes(error: Exception) -> bool:
 
 def _may_pass(error: Exception) -> bool:
     if (status := _status(error)) is not None:
-        return status in _PASSING_STATUSES
+        return status in PASSING_STATUSES
     if (number := _errno(error)) is not None:
         return number in _PASSING_ERRNOS
     # A lost connection is an OSError without a number.
@@ -96,7 +111,8 @@ def _payload(error: Exception, name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _patience() -> float:
+def patience() -> float:
+    """For how many seconds a request to a bucket is retried."""
     text = os.environ.get(_SETTING, "").strip()
     with contextlib.suppress(ValueError):
         if 0 <= (seconds := float(text or _DEFAULT_SECONDS)) < math.inf:

@@ -13,41 +13,52 @@ from schemagen.core.documents import MAX_BYTES, Json, parse_json
 from schemagen.core.errors import DamageError, StorageError, UsageError, summarize
 from schemagen.runtime.store import answers
 from schemagen.runtime.store.backends.base import Backend, File, Folder
-from schemagen.runtime.store.backends.bucket import Bucket
 from schemagen.runtime.store.backends.disk import Disk
+from schemagen.runtime.store.backends.gcs import CloudStorage
+from schemagen.runtime.store.backends.s3 import S3
 
 T = TypeVar("T")
 Directory = str | os.PathLike[str]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")  # `pathlib` leaves a URL one slash.
-_DISK, _BUCKET = Disk(), Bucket()
+_DISK = Disk()
+_OBJECT_STORES: dict[str, Backend] = {"gs": CloudStorage(), "s3": S3()}
 
 
 def locate(directory: Directory) -> "Place":
-    if not isinstance(directory, str | os.PathLike) or not (text := os.fspath(directory)):
-        raise UsageError(f"A directory is a path or a gs:// URL, not {directory!r}.")
-    scheme = match[1].lower() if (match := _URL.match(text)) else None
-    if scheme == "file" and (url := urllib.parse.urlsplit(text, allow_fragments=False)):
-        if url.netloc not in ("", "localhost") or url.query:
-            raise UsageError(f"{text} is no local file URL; write file:///absolute/path.")
-        text, scheme = urllib.parse.unquote(url.path), None
-    if scheme is None:
-        text = os.path.abspath(os.path.expanduser(text))
-    elif scheme != "gs":
-        raise UsageError(
-            f"{text} has the scheme {scheme}://, which Orbax cannot open. Use a gs:// URL, or "
-            "mount the storage and pass its path."
-        )
-    elif not re.match(r"gs://[^/]", text, re.IGNORECASE):
-        raise UsageError(f"{text} names no bucket. Pass gs://BUCKET/PATH, as a str and not a Path.")
-    else:
-        text = f"gs://{posixpath.normpath(text[5:])}"
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise UsageError(f"A directory is a path, or a gs:// or s3:// URL, not {directory!r}.")
+    text = _normalize(os.fspath(directory))
     if "\\" in text or any(unicodedata.category(char) in ("Cc", "Cs") for char in text):
         raise UsageError(
             f"{text!r} has a backslash or a control character in it, which TensorStore misreads. "
             "Choose another directory."
         )
     return Place(text)
+
+
+def _normalize(text: str) -> str:
+    """An absolute path, or the URL of a place in a bucket."""
+    match = _URL.match(text)
+    if match is None:
+        return os.path.abspath(os.path.expanduser(text))
+    scheme = match[1].lower()
+    if scheme == "file":
+        url = urllib.parse.urlsplit(text, allow_fragments=False)
+        if url.netloc not in ("", "localhost") or url.query:
+            raise UsageError(f"{text} is no local file URL; write file:///absolute/path.")
+        return os.path.abspath(urllib.parse.unquote(url.path))
+    if scheme not in _OBJECT_STORES:
+        raise UsageError(
+            f"{text} has the scheme {scheme}://, which schemagen cannot open. Use a gs:// or "
+            "s3:// URL, or mount the storage and pass its path."
+        )
+    address = text[len(f"{scheme}:") :]
+    if not re.match(r"//[^/]", address):
+        raise UsageError(
+            f"{text} names no bucket. Pass {scheme}://BUCKET/PATH, as a str and not a Path."
+        )
+    return f"{scheme}://{posixpath.normpath(address.removeprefix('//'))}"
 
 
 @dataclass(frozen=True, order=True)
@@ -77,10 +88,14 @@ class Place:
 
     @property
     def _backend(self) -> Backend:
-        return _BUCKET if self.url.startswith("gs://") else _DISK
+        scheme = self.url.partition("://")[0]
+        return _OBJECT_STORES.get(scheme, _DISK)
 
     def ask(self, verb: str, question: Callable[[], T]) -> T:
-        return answers.ask(f"{verb} {self}", question, remote=self.is_remote)
+        what, backend = f"{verb} {self}", self._backend
+        return answers.ask(
+            what, question, remote=backend.is_remote, is_transient=backend.is_transient
+        )
 
     def list(self) -> Folder | None:
         return self.ask("list", lambda: self._backend.list(self.url))

@@ -41,7 +41,7 @@ def test_a_path_stays_text(module, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("directory", "message"),
-    [("a\\b", "backslash"), ("s3://bucket/run", "scheme s3://"), ("s3:/bucket", "scheme s3://"), ("gs:/bkt/run", "names no bucket"), ("file://host/run", "no local file")],
+    [("a\\b", "backslash"), ("az://bucket/run", "scheme az://"), ("s3:/bucket", "names no bucket"), ("gs:/bkt/run", "names no bucket"), ("file://host/run", "no local file")],
 )  # fmt: skip
 def test_a_directory_that_cannot_work_is_refused_at_once(module, project, directory, message):
     with pytest.raises(schemagen.UsageError, match=message):

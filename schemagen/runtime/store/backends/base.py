@@ -49,5 +49,9 @@ class Backend(Protocol):
 
     def is_link(self, path: str) -> bool: ...
 
+    def is_transient(self, error: Exception) -> bool:
+        """Whether a retry can help, for an error of its client's that `answers` cannot sort."""
+        return False
+
     def key_store(self, path: str) -> dict[str, object]:
         """TensorStore's spec of a folder."""
