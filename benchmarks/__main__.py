@@ -18,18 +18,21 @@ FEW, MANY = "1,000 small leaves", "10,000 small leaves"
 ADAM, TRANSFORMER = "Adam, 1 GB", "transformer"
 
 BUCKET = "transformer in a bucket"
+S3 = "transformer on S3"
 
 PEERS = {
     BIG: ("schemagen", "orbax", "raw"),
     TRANSFORMER: ("schemagen", "orbax", "compressed", "raw"),
     BUCKET: ("schemagen", "compressed", "orbax"),
+    S3: ("schemagen", "boto3"),
     FEW: ("schemagen", "orbax"),
     MANY: ("schemagen", "orbax"),
     TENTH: ("schemagen",),
     ADAM: ("schemagen",),
 }
 ONCE = (MANY, TENTH, ADAM)  # Orbax takes two minutes over the first; the others show growth.
-EMULATOR = Path(__file__).parents[1] / "tests/bucket/run"
+RUNNERS = Path(__file__).parents[1] / "tests/bucket"
+SERVERS = {BUCKET: [str(RUNNERS / "run")], S3: [str(RUNNERS / "run-s3"), "weed"]}
 
 samples: dict[tuple[str, ...], list[float]] = defaultdict(list)
 
@@ -62,15 +65,16 @@ def measure_on_disk(state: str, peer: str, directory: Path) -> None:
     shutil.rmtree(directory)
 
 
-def measure_checkpoints(root: Path, rounds: int) -> None:
+def measure_checkpoints(root: Path, rounds: int, states: list[str]) -> None:
     for number in range(rounds):
-        for state, peers in PEERS.items():
+        for state in states:
+            peers = PEERS[state]
             if number and state in ONCE:
                 continue
             print(f"Round {number + 1}: {state}", file=sys.stderr)
             for peer in peers[:: -1 if number % 2 else 1]:
-                if state == BUCKET:
-                    command = [str(EMULATOR), sys.executable, "-m", "benchmarks.bucket"]
+                if state in SERVERS:
+                    command = [*SERVERS[state], sys.executable, "-m", "benchmarks.bucket"]
                     record([*command, peer, TRANSFORMER], state, peer)
                 else:
                     measure_on_disk(state, peer, root / "checkpoint")
@@ -129,10 +133,14 @@ def report_checkpoints() -> None:
                 sizes = (median(state, "schemagen", work, figure) for state in (large, small))
                 row(f"Ten times the {what}: {work} {name}", *sizes, unit=unit)
 
+    report_writers([BIG, TRANSFORMER, BUCKET, S3])
+
+
+def report_writers(states: list[str]) -> None:
     print("\n| State | Writer | Save | Range | Restore | Size |\n|---|---|--:|--:|--:|--:|")
-    for state in (BIG, TRANSFORMER, BUCKET):
+    for state in states:
         for peer in PEERS[state]:
-            size = "" if state == BUCKET else f"{median(state, peer, 'size'):.0f} MB"
+            size = "" if state in SERVERS else f"{median(state, peer, 'size'):.0f} MB"
             save, restore = (median(state, peer, work, "seconds") for work in ("save", "restore"))
             saves = samples[state, peer, "save", "seconds"]
             times = f"{save:.2f} s | {min(saves):.2f} to {max(saves):.2f} s | {restore:.2f} s"
@@ -153,12 +161,25 @@ def report_commands() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--only",
+        action="append",
+        choices=PEERS,
+        metavar="NAME",
+        help=f"save and restore only this state; may be repeated. One of: {'; '.join(PEERS)}",
+    )
     parser.add_argument("--part", choices=("checkpoints", "commands"), help="default: both")
     parser.add_argument("--chart", type=Path, help="write an SVG chart there")
     arguments = parser.parse_args()
+    if arguments.only and (arguments.chart or arguments.part):
+        parser.error("--only goes with neither --chart nor --part")
     with tempfile.TemporaryDirectory() as root:
+        if arguments.only:
+            measure_checkpoints(Path(root), arguments.rounds, arguments.only)
+            report_writers(arguments.only)
+            return
         if arguments.part != "commands":
-            measure_checkpoints(Path(root), arguments.rounds)
+            measure_checkpoints(Path(root), arguments.rounds, list(PEERS))
             report_checkpoints()
         if arguments.part != "checkpoints":
             measure_commands(Path(root), arguments.rounds)

@@ -1,17 +1,20 @@
-"""Saves and restores in a bucket: `tests/bucket/run python -m benchmarks.bucket PEER STATE`."""
+"""Saves and restores in a bucket: `tests/bucket/run python -m benchmarks.bucket PEER STATE`.
+
+Under `tests/bucket/run-s3`, the bucket is an s3:// one.
+"""
 
 import json
 import subprocess
 import sys
 
-from tests.support.bucket import control
+from tests.support.bucket import URL, control
 
 LATENCY = 0.03
 
 if __name__ == "__main__":
-    control("latency", seconds=LATENCY)  # Fails outside the emulator, before gs:// is opened.
+    control("latency", seconds=LATENCY)  # Fails outside the emulator, before a bucket is opened.
     results = {}
     for work in ("save", "restore"):
-        command = [sys.executable, "-m", "benchmarks.worker", work, *sys.argv[1:], "gs://bkt/run"]
+        command = [sys.executable, "-m", "benchmarks.worker", work, *sys.argv[1:], f"{URL}/run"]
         results |= json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     print(json.dumps(results))

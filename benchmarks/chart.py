@@ -7,6 +7,7 @@ LABELS = {
     "compressed": "schemagen's manager, `compress=True`",
     "orbax": "Orbax",
     "raw": "plain write + fsync, read",
+    "boto3": "plain boto3 upload, download",
 }
 
 _LEFT, _TOP, _ROW, _SPAN = 260, 64, 28, 380

@@ -4,6 +4,7 @@ python -m benchmarks.worker save|restore|again|only|idle PEER STATE DIRECTORY
 """
 
 import gc
+import io
 import json
 import os
 import re
@@ -62,6 +63,8 @@ def save(peer: str, make: Make, directory: str) -> Result:
     state = build(make)
     if peer == "raw":
         return measure(("seconds", lambda: write_raw(state, Path(directory))))
+    if peer == "boto3":
+        return save_with_boto3(state, directory)
     manager: Any
     if peer == "orbax":
         manager = ocp.CheckpointManager(directory)
@@ -95,6 +98,26 @@ def write_raw(state: State, directory: Path) -> None:
         os.fsync(file.fileno())
 
 
+def save_with_boto3(state: State, directory: str) -> Result:
+    """The same bytes as one object. Neither joining them nor making the client is timed."""
+    leaves = jax.tree.leaves(nnx.state(state, nnx.Not(nnx.RngKey)))
+    data = io.BytesIO(b"".join(np.asarray(leaf).tobytes() for leaf in leaves))
+    client, bucket, key = open_object(directory)
+    return measure(("seconds", lambda: client.upload_fileobj(data, bucket, key)))
+
+
+def restore_with_boto3(directory: str) -> Result:
+    client, bucket, key = open_object(directory)
+    return measure(("seconds", lambda: client.download_fileobj(bucket, key, io.BytesIO())))
+
+
+def open_object(url: str) -> tuple[Any, str, str]:
+    import boto3
+
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return boto3.client("s3"), bucket, key
+
+
 def restore(peer: str, make: Make, directory: str, only: Any = None) -> Result:
     """From nothing to a usable state, so both sides trace the factory."""
 
@@ -112,6 +135,8 @@ def restore(peer: str, make: Make, directory: str, only: Any = None) -> Result:
     jax.block_until_ready(jax.numpy.zeros(1))
     if peer == "raw":
         return measure(("seconds", lambda: np.fromfile(Path(directory, "bytes"), np.uint8)))
+    if peer == "boto3":
+        return restore_with_boto3(directory)
     load = with_orbax if peer == "orbax" else with_schemagen
     return measure(("seconds", lambda: jax.block_until_ready(nnx.state(load()))))
 

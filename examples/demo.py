@@ -1,10 +1,14 @@
-"""Kills each example's run midway, resumes it, and compares it with an uninterrupted one."""
+"""Kills each example's run midway, resumes it, and compares it with an uninterrupted one.
 
+python -m examples.demo [FOLDER | gs://BUCKET/PATH | s3://BUCKET/PATH]
+"""
+
+import argparse
+import secrets
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,8 +20,8 @@ from generated import pretrain
 STEPS, KILL_AFTER = 60, 25
 
 
-def run(example: str, directory: Path, kill_after: int | None = None) -> None:
-    command = [sys.executable, "-m", example, str(directory), f"--steps={STEPS}"]
+def run(example: str, directory: str, kill_after: int | None = None) -> None:
+    command = [sys.executable, "-m", example, directory, f"--steps={STEPS}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
             print(f"  {line}", end="")
@@ -29,14 +33,14 @@ def run(example: str, directory: Path, kill_after: int | None = None) -> None:
         sys.exit(f"The trainer ended unexpectedly, with exit code {process.returncode}.")
 
 
-def load_transformer(directory: Path) -> object:
+def load_transformer(directory: str) -> object:
     restored = pretrain.restore(
         directory, train.make_state, step=STEPS, extras={"data": train.make_data()}
     )
     return pretrain.to_checkpoint(restored.state)
 
 
-def load_ppo(directory: Path) -> object:
+def load_ppo(directory: str) -> object:
     return ppo_schema.to_checkpoint(ppo_schema.restore(directory, ppo.make_state, step=STEPS).state)
 
 
@@ -45,21 +49,37 @@ def bits(tree: object) -> dict[str, bytes]:
     return {jax.tree_util.keystr(path): np.asarray(leaf).tobytes() for path, leaf in leaves}
 
 
-def compare(example: str, load: Callable[[Path], object]) -> None:
-    with tempfile.TemporaryDirectory() as root:
-        whole, interrupted = Path(root, "whole"), Path(root, "interrupted")
-        print(f"An uninterrupted run of {example}:")
-        run(example, whole)
-        print("A run that is killed:")
-        run(example, interrupted, KILL_AFTER)
-        print("The same command again:")
-        run(example, interrupted)
-        expected, actual = bits(load(whole)), bits(load(interrupted))
+def compare(example: str, load: Callable[[str], object], root: str) -> None:
+    whole, interrupted = f"{root}/{example}/whole", f"{root}/{example}/interrupted"
+    print(f"An uninterrupted run of {example}:")
+    run(example, whole)
+    print("A run that is killed:")
+    run(example, interrupted, KILL_AFTER)
+    print("The same command again:")
+    run(example, interrupted)
+    expected, actual = bits(load(whole)), bits(load(interrupted))
     if differing := [path for path in expected if expected[path] != actual[path]]:
         sys.exit(f"{len(differing)} leaves differ, such as {differing[0]}.")
     print(f"All {len(expected)} saved leaves equal the uninterrupted run's, bit for bit.")
 
 
+def compare_all(root: str) -> None:
+    compare("examples.train", load_transformer, root)
+    compare("examples.ppo", load_ppo, root)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", nargs="?", help="where to keep the runs; default: nowhere")
+    root = parser.parse_args().root
+    if root is None:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare_all(scratch)
+        return
+    folder = f"{root.rstrip('/')}/demo-{secrets.token_hex(4)}"  # An earlier demo's would resume.
+    compare_all(folder)
+    print(f"The runs are kept in {folder}.")
+
+
 if __name__ == "__main__":
-    compare("examples.train", load_transformer)
-    compare("examples.ppo", load_ppo)
+    main()

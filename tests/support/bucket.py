@@ -7,13 +7,15 @@ import time
 import urllib.parse
 import urllib.request
 
+from schemagen.runtime.store.files import locate
+
 URL = os.environ.get("BUCKET_URL", "")  # Empty outside the runners, where `control` fails.
 SCHEME = URL.partition("://")[0]
 IS_S3 = SCHEME == "s3"
 
 
 def control(name, **body):
-    data = None if name in ("counts", "requests") else json.dumps(body).encode()
+    data = None if name in ("counts", "requests", "signers") else json.dumps(body).encode()
     with urllib.request.urlopen(f"{os.environ['BUCKET_CONTROL']}/{name}", data) as reply:
         return json.load(reply)
 
@@ -55,6 +57,18 @@ def put_folder_object(name):
     query = urllib.parse.urlencode({"uploadType": "media", "name": name})
     url = f"{os.environ['STORAGE_EMULATOR_HOST']}/upload/storage/v1/b/bkt/o?{query}"
     urllib.request.urlopen(url, b"").close()
+
+
+def fail_once(error):
+    """Puts a question to the bucket that raises `error` the first time."""
+    errors = [error]
+
+    def question():
+        if errors:
+            raise errors.pop()
+        return "answer"
+
+    return locate(URL).ask("read", question)
 
 
 def await_fault(has_ended=lambda: False):

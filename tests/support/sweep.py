@@ -2,11 +2,13 @@
 
 A life opens a manager, starts or resumes, and saves one step with `keep`. After each fault is
 cleared, the run must resume from its newest committed step, exactly. `N` takes a seeded sample.
+`bucket` needs `tests/bucket/run` or `run-s3`.
 """
 
 import collections
 import ctypes
 import errno
+import functools
 import itertools
 import multiprocessing
 import os
@@ -15,6 +17,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -70,6 +73,13 @@ class Disk:
     def wipe(self):
         shutil.rmtree(self.run, ignore_errors=True)
 
+    def reset(self, files):
+        self.wipe()
+        for name, data in files.items():
+            file = Path(self.run, name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+
     def live(self, fault, skip):
         """What the life told, and how many requests it made."""
         process, pipe = start(self, (skip, *self.FAULTS[fault]))
@@ -81,16 +91,20 @@ class Bucket:
     FAULTS = {"one 403": (1, 403), "lasting 503": (FOREVER, 503), "kill": (FOREVER, "hold")}  # noqa: RUF012
     run, commit_file, wipe = f"{bucket.URL}/run", False, staticmethod(bucket.wipe)
 
+    def reset(self, files):
+        self.wipe()
+        locate(self.run).write(files)
+
     def live(self, fault, skip):
         count, status = self.FAULTS[fault]
         bucket.control("reset")
-        bucket.control("fault", status=status, count=count, skip=skip, path="/o")
+        bucket.control("fault", status=status, count=count, skip=skip)
         process, pipe = start(self, None)
         if fault == "kill" and bucket.await_fault(lambda: not process.is_alive()):
             process.kill()
         news = finish(process, pipe, fault == "kill")
         bucket.control("clear")
-        return news, sum("/o" in line for line in bucket.control("requests"))
+        return news, bucket.control("counts")["total"]
 
 
 def start(storage, disk_fault):
@@ -115,10 +129,18 @@ def finish(process, pipe, may_be_killed):
     return news
 
 
-def trial(storage, steps, fault, skip):
+@functools.cache
+def earlier_files(storage, steps):
+    """The files of a run after so many lives. Copying them costs less than living again."""
     storage.wipe()
     for _ in range(steps):
         live(storage.run, storage.commit_file)
+    run = locate(storage.run)
+    return {name: (run / name).read() for name in run.walk()}
+
+
+def trial(storage, steps, fault, skip):
+    storage.reset(earlier_files(storage, steps))
     news, requests = storage.live(fault, skip)
     assert news.get("resumed", [steps, True]) == [steps, True], news
 
@@ -147,12 +169,18 @@ def sweep(storage, sample):
         assert requests > 20
         cases += itertools.product([steps], storage.FAULTS, range(requests))
     tally = collections.defaultdict(collections.Counter)
-    for case in random.Random(0).sample(cases, sample) if sample else cases:
+    chosen = random.Random(0).sample(cases, sample) if sample else cases
+    print(f"Running {len(chosen)} of {len(cases)} cases.", file=sys.stderr)
+    start = time.monotonic()
+    for done, case in enumerate(chosen, 1):
         try:
             tally[case[1]][trial(storage, *case)[0]] += 1
         except Exception as error:
             error.add_note(f"Steps before, fault and request: {case}")
             raise
+        if done % 25 == 0 or done == len(chosen):
+            pace = (time.monotonic() - start) / done
+            print(f"{done} of {len(chosen)}, {pace:.2f} s each", file=sys.stderr)
     return {fault: dict(outcomes) for fault, outcomes in tally.items()}
 
 
@@ -162,7 +190,10 @@ def main(kind, sample=0):
         "JAX_PLATFORMS": "cpu",
     }
     warnings.simplefilter("ignore", schemagen.SchemagenWarning)
-    processes.set_forkserver_preload(["tests.support.sweep", "google.cloud.storage"])
+    preloaded = ["tests.support.sweep"]
+    if kind == "bucket":
+        preloaded.append("boto3" if bucket.IS_S3 else "google.cloud.storage")
+    processes.set_forkserver_preload(preloaded)
     with tempfile.TemporaryDirectory() as root:
         storages = {"bucket": Bucket()}
         if kind == "disk":
