@@ -190,7 +190,7 @@ def main(kind, sample=0):
         "JAX_PLATFORMS": "cpu",
     }
     warnings.simplefilter("ignore", schemagen.SchemagenWarning)
-    preloaded = ["tests.support.sweep"]
+    preloaded = ["generated.ppo", "tests.support.bucket"]
     if kind == "bucket":
         preloaded.append("boto3" if bucket.IS_S3 else "google.cloud.storage")
     processes.set_forkserver_preload(preloaded)
