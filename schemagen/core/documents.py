@@ -7,10 +7,12 @@ import base64
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
+from schemagen.core import dtypes
 from schemagen.core.errors import DamageError, UsageError, VersionError
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.paths import parse, sort_key, spell
@@ -29,6 +31,8 @@ Json = dict[str, Any]
 
 _CHECKSUM = re.compile(r"[0-9a-f]{16}")
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+_DTYPES = frozenset({*dtypes.BITS, *dtypes.PYTHON_SCALARS, dtypes.OPAQUE})
+_KEY_DTYPE = re.compile(r"key<.*>", re.DOTALL)  # Of any implementation.
 _ROLES = {role.value: role for role in Role}
 
 
@@ -73,6 +77,11 @@ def history_of(spec: Spec) -> dict[int, list[str]]:
 
 
 def encode_manifest(manifest: Manifest) -> Json:
+    """Raises UsageError for a manifest that could not be decoded again."""
+    try:
+        _require_within_limits(manifest)
+    except ValueError as error:
+        raise UsageError(f"This step cannot be saved: {error}.") from None
     body = {
         **_encode_header(manifest.inventory, MANIFEST_FORMAT),
         "leaves": [_encode_leaf(leaf) for leaf in manifest.inventory.leaves],
@@ -93,7 +102,9 @@ def decode_manifest(document: object, origin: str) -> Manifest:
         for leaf in inventory.leaves:
             if leaf.checksum is None:
                 raise ValueError(f"{spell(leaf.path)} has no checksum")
-        return Manifest(inventory, extras, _decode_notes(body.get("notes")))
+        manifest = Manifest(inventory, extras, _decode_notes(body.get("notes")))
+        _require_within_limits(manifest)
+        return manifest
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{origin} is damaged: {error}") from None
 
@@ -146,6 +157,16 @@ def parse_json(data: bytes) -> Any:
             line = text.count("\n", 0, marker.start()) + 1
             raise ValueError(f"it has a merge conflict marker on line {line}") from None
         raise
+
+
+def _require_within_limits(manifest: Manifest) -> None:
+    for leaf in manifest.inventory.leaves:
+        if dtypes.is_too_large(leaf.shape):
+            limit = f"the limit of {dtypes.MAX_ELEMENTS:,} elements"
+            raise ValueError(f"{spell(leaf.path)} is {leaf.form}, which is over {limit}")
+    for name, value in manifest.notes.metrics.items():
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise ValueError(f"the metric {name[:200]!r} is larger than any float")
 
 
 def _check_format(document: object, supported: int, origin: str) -> Json:
@@ -216,6 +237,8 @@ def _decode_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
             slashes = max(path.count("/"), (disk or "").count("/"))
             if slashes >= MAX_DEPTH or len(shape) > MAX_DEPTH:
                 raise ValueError(f"a path or shape is deeper than the limit of {MAX_DEPTH}")
+            if dtype not in _DTYPES and not _KEY_DTYPE.fullmatch(dtype):
+                raise ValueError(f"the leaf {path[:200]!r} has the unknown dtype {dtype[:40]!r}")
             path, disk = parse(path), None if disk is None else parse(disk)
             checksum = checksum and int(checksum, 16)
             role, weak = roles[collection], row.get("weak") is True

@@ -20,6 +20,9 @@ BITS = {
 PYTHON_SCALARS = {"int": "int64", "float": "float64", "complex": "complex128"}
 OPAQUE = "object"  # Of what no array can hold.
 
+MAX_AXES = 64  # NumPy's limit.
+MAX_ELEMENTS = 2**48  # Of one stored array.
+
 _KEY_WORDS = {"key<fry>": 2, "key<rbg>": 4, "key<urbg>": 4}
 # TensorStore has no type for these, so their bits travel as bytes.
 STORED_AS_BYTES = frozenset({"uint2", "uint4", "float6_e2m3fn", "float6_e3m2fn", "float8_e4m3"})
@@ -60,6 +63,11 @@ def raw_form(shape: Shape, dtype: str) -> tuple[Shape, str]:
 def byte_size(shape: Shape, dtype: str) -> int:
     shape, dtype = raw_form(shape, dtype)
     return math.prod(shape) * max(BITS.get(PYTHON_SCALARS.get(dtype, dtype), 64) // 8, 1)
+
+
+def is_too_large(shape: Shape) -> bool:
+    """An axis of size zero excuses nothing, since NumPy refuses such an array too."""
+    return math.prod(filter(None, shape)) > MAX_ELEMENTS
 
 
 def describe(shape: Shape, dtype: str) -> str:

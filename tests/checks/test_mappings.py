@@ -8,6 +8,7 @@ import schemagen
 from schemagen import Lora, Skip, Tensor
 from tests.support.published import ENTRIES, FIELDS, publish, tensors
 
+MANY_AXES = " ".join(f"a{n}" for n in range(50_000))
 NET = "from tests.support.published import state\n\ndef make():\n    return state(2)\n"
 
 
@@ -62,6 +63,12 @@ def locked(project, entries):
             "mapping-does-not-fit",
             "no leaf is model/b",
         ),
+        (
+            "Skip(",
+            'Tensor("x", "model/blocks/{n}/q", "n ... -> ...", n=10**12), Skip(',
+            "mapping-does-not-fit",
+            "more than 100,000 parts",
+        ),
         ("Skip(", 'Tensor("x", "model/typo"), Skip(', "unused-entry", "matches no leaf"),
     ],
 )
@@ -93,6 +100,11 @@ def test_a_sound_mapping_passes_and_one_without_a_lock_says_so(project):
         (lambda: Tensor("h", "m", "heads -> heads", head=2), "did you mean 'heads'"),
         (lambda: Tensor("h.{p}", "m/{p}", p="qk"), "a list or dict"),
         (lambda: Tensor("h.{p}", "m/{p}", p={"q": "x", "k": "x"}), "twice"),
+        (lambda: Tensor("h", "m", f"{MANY_AXES} -> {MANY_AXES}"), "limit of 64 axes"),
+        (lambda: Tensor("h", "m", f"({MANY_AXES}) -> ({MANY_AXES})"), "limit of 64 axes"),
+        (lambda: Tensor("h", "m", "a -> a" + " 1" * 50_000), "limit of 64 axes"),
+        (lambda: Tensor("h", "m", "a -> b" + " " * 10**6), "a only on its left"),
+        (lambda: Tensor("h.{p}", "m/{p}", p=range(10**30)), "limit of 100,000 values"),
         (lambda: Skip("h.{"), "brace"),
         (lambda: Lora("m/{l}", a="a", b="b"), "same variables"),
         (lambda: schemagen.Options(mappings={"hf": [schemagen.Drop("m")]}), "list of Tensor"),

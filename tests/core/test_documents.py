@@ -139,6 +139,8 @@ def test_fuzzed_bytes(at, cut, junk):
         {"shape": [10**30]},
         {"shape": [1] * 101},
         {"path": "a/" * 101},
+        {"dtype": "zzz"},
+        {"dtype": "key<fry"},
         {"path": None},
         {"path": "o/mu/a%2Fb"},
         {"disk": ["p"]},
@@ -154,6 +156,14 @@ def test_malformed_leaves(read, make, leaf):
     document["leaves"][0] |= leaf
     with pytest.raises(schemagen.DamageError):
         read(document)
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", ["object", "key<mine>", "complex", "float4_e2m1fn"])
+def test_unusual_dtypes(read, make, dtype):
+    document = make()
+    document["leaves"][0]["dtype"] = dtype
+    assert read(document).inventory.leaves[0].dtype == dtype
 
 
 @pytest.mark.parametrize(

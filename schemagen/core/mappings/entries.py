@@ -10,6 +10,7 @@ from schemagen.core.mappings.patterns import axes_of, parse_pattern
 from schemagen.core.mappings.templates import Template
 from schemagen.core.paths import quote
 
+MAX_VALUES = 100_000  # Of one variable, and of the tensors in one stack.
 _SHORT = 60  # A longer list gets one line for each value in generated code.
 
 
@@ -173,6 +174,8 @@ def _path(text: object, limits: Mapping[str, Sequence[str]] | None = None) -> Te
 
 
 def _translation(key: str, given: object) -> dict[str, str]:
+    if isinstance(given, list | tuple | range) and given[MAX_VALUES:]:
+        raise SchemaError(f"{key}= has more than the limit of {MAX_VALUES:,} values")
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:

@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from schemagen.core.dtypes import Shape
 from schemagen.core.inventory import Leaf
-from schemagen.core.mappings.entries import Tensor
+from schemagen.core.mappings.entries import MAX_VALUES, Tensor
 from schemagen.core.mappings.patterns import MisfitError, Pattern
 from schemagen.core.paths import is_index, spell
-
-_MAX_STACKED = 100_000
 
 
 class Pairing(NamedTuple):
@@ -99,7 +97,10 @@ def _split_order(entry: Tensor, parts: Sequence[Part]) -> dict[str, list[str]]:
         if variable in entry.values:
             order[variable] = list(entry.values[variable].values())
         elif all(map(is_index, seen)):
-            order[variable] = [*map(str, range(entry.sizes.get(variable, len(seen))))]
+            count = entry.sizes.get(variable, len(seen))
+            if count > MAX_VALUES:
+                raise MisfitError(f"it would split a tensor into more than {MAX_VALUES:,} parts")
+            order[variable] = [str(number) for number in range(count)]
         else:
             raise MisfitError(f"list the parts in their order, as in {variable}={sorted(seen)}")
     present = {tuple(part.values[x] for x in order) for part in parts}
@@ -122,8 +123,8 @@ def _names(
         values[variable] = next(
             k for k, v in entry.values[variable].items() if v == placed[variable]
         )
-    if math.prod(sizes[x] for x in entry.stacked) > _MAX_STACKED:
-        raise MisfitError(f"it would stack more than {_MAX_STACKED:,} tensors")
+    if math.prod(sizes[x] for x in entry.stacked) > MAX_VALUES:
+        raise MisfitError(f"it would stack more than {MAX_VALUES:,} tensors")
     labels = [list(entry.values.get(x) or map(str, range(sizes[x]))) for x in entry.stacked]
     return {
         index: entry.name.fill(

@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from schemagen.core.dtypes import Shape
+from schemagen.core.dtypes import MAX_AXES, Shape
 from schemagen.core.errors import SchemaError
 
 Side = tuple[tuple[str, ...], ...]  # For each axis of an array, the named axes that make it up.
 
 _REST = "..."
-_TOKEN = re.compile(r"\s*(?:\(([^()]*)\)|([^\s()]+))\s*")
+_TOKEN = re.compile(r"\(([^()]*)\)|([^\s()]+)")
 
 
 class MisfitError(Exception):
@@ -90,4 +90,7 @@ def _parse_side(text: str) -> Side:
                     f"{axis!r} cannot be an axis here; name it, and give its size as a keyword"
                 )
         groups.append(group)
-    return tuple(groups)
+    side = tuple(groups)
+    if len(side) > MAX_AXES or len(axes_of(side)) > MAX_AXES:
+        raise SchemaError(f"the pattern has more than the limit of {MAX_AXES} axes on one side")
+    return side

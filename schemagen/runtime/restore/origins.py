@@ -17,7 +17,7 @@ from schemagen.core.retention import Best
 from schemagen.runtime import hosts
 from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.store import readers
-from schemagen.runtime.store.files import Directory, Place, locate
+from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.history import resolve_step
 from schemagen.runtime.store.published import open_published
 from schemagen.runtime.store.readers.base import Checkpoint, Reader
@@ -56,7 +56,7 @@ def published_origin(
     found = match(entries, wanted.leaves, files.forms, str(source), edits)
     # The mapping is written for today's leaves, so no migration applies.
     manifest = Manifest(replace(wanted, leaves=found.leaves, complete=True))
-    reader, copy = SafetensorsReader(files, found.pairings), Copy(locate(files.folder))
+    reader, copy = SafetensorsReader(files, found.pairings), Copy(files.folder)
     return Origin(str(source), manifest, lambda: reader, copy, found.edits, found.pairings.keys())
 
 

@@ -22,9 +22,11 @@ from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.rearranging import Block, bits
 from schemagen.runtime.arrays.regions import Array, Region
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.published import DTYPES, SINGLE, Published, open_published
-from schemagen.runtime.store.readers.safetensors import map_tensor
-from schemagen.runtime.weights.folder import COMPANIONS, Folder
+from schemagen.runtime.store.published import Published, open_published
+from schemagen.runtime.store.published.headers import DTYPES
+from schemagen.runtime.store.published.names import SINGLE
+from schemagen.runtime.store.readers.safetensors import read_tensor
+from schemagen.runtime.weights.folder import COMPANIONS, ExportFolder
 
 Fetch = Callable[[Leaf, Region], Array]
 
@@ -62,7 +64,7 @@ class Export:
 
     def write(self, directory: Directory, fetch: Fetch, channel: hosts.Channel) -> None:
         """Every host makes the tensors, since that may gather; the first one writes them."""
-        folders: list[Folder] = []
+        folders: list[ExportFolder] = []
         factor = functools.cache(lambda x: fetch(x, regions.whole(x.shape)).astype(np.float32))
         total = sum(dtypes.byte_size(*form) for form in self._forms.values())
 
@@ -82,7 +84,7 @@ class Export:
             folders[0].commit()
 
         try:
-            channel.first(lambda: folders.append(Folder(directory)))
+            channel.first(lambda: folders.append(ExportFolder(directory)))
             with progress(f"Exporting to {directory}", total) as advance:
                 for file, names in self._shards.items():
                     write_shard(file, names, advance)
@@ -128,7 +130,7 @@ class Export:
 
     def _tensor(self, name: str, fetch: Fetch, factor: Callable[[Leaf], Array]) -> Array:
         if self._like and name not in self._claims:
-            return map_tensor(name, self._like.tensors[name])
+            return read_tensor(name, self._like.tensors[name])
         shape, dtype = self._forms[name]
         versions: dict[int, tuple[Pairing, Array]] = {}  # Each entry makes the whole tensor.
         for pairing, index in self._claims[name]:

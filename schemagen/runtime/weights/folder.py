@@ -1,20 +1,25 @@
-"""Writes a folder of weights, whole or not at all."""
+"""Writes a folder of weights, whole or not at all.
 
-import contextlib
+The files gather in a hidden draft. They then move into the folder one by one, since buckets and
+some mounts cannot rename a folder, and the file that a loader looks for moves last. Meanwhile a
+journal in the folder names them, so that the next export can clear away those of a killed one.
+"""
+
+import fnmatch
 import json
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import secrets
+import zlib
+from collections.abc import Iterable, Mapping
 
-import safetensors
 import safetensors.numpy
 
-from schemagen.core.errors import DamageError, StorageError, UsageError, summarize
+from schemagen.core.errors import DamageError, StorageError, UsageError, listing
 from schemagen.runtime.arrays.regions import Array
-from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.published import INDEX, SINGLE, local_path, weight_files
+from schemagen.runtime.store import answers
+from schemagen.runtime.store.files import Directory, Place
+from schemagen.runtime.store.published import hub, names
+from schemagen.runtime.store.published.sources import locate_weights
 
 COMPANIONS = (
     *("config.json", "*_config.json", "tokenizer*", "vocab.*", "merges.txt", "*.model"),
@@ -23,87 +28,154 @@ COMPANIONS = (
 _OTHER_WEIGHTS = ("pytorch_model*.bin", "flax_model*.msgpack", "tf_model*.h5")
 
 
-class Folder:
-    """Files gather in a hidden folder on the same disk, and move out of it once all are there."""
-
+class ExportFolder:
     def __init__(self, directory: Directory) -> None:
-        self.path = local_path(directory)
-        with self._reporting():
-            self._require_vacant()
-            nearest = next(x for x in (self.path, *self.path.parents) if x.exists())
-            self._hidden = Path(tempfile.mkdtemp(prefix=".schemagen-export-", dir=nearest))
-            self._draft = self._hidden / "weights"  # With the usual permissions, unlike its parent.
-            self._draft.mkdir()
+        if hub.is_on_hub(directory):
+            raise UsageError(f"Cannot export to {directory}. Export to a folder, and upload that.")
+        self._place = locate_weights(directory)
+        self._require_vacant()
+        name = _draft_prefix(self._place) + secrets.token_hex(8)
+        self._draft = _home_of_draft(self._place) / name
+        self._journal = self._place / f"{name}.json"
+        self._drafted: list[str] = []
+        self._unfinished: list[str] = []  # In the folder, or on their way there.
+        self._draft.make_folder()
 
     def write_shard(self, name: str, tensors: dict[str, Array]) -> None:
-        with self._reporting():
-            safetensors.numpy.save_file(tensors, self._draft / name, {"format": "pt"})
+        def save(path: str) -> None:
+            safetensors.numpy.save_file(tensors, path, {"format": "pt"})
             # The library makes its files private, so a server could not read them.
-            (self._draft / name).chmod(self._draft.stat().st_mode & 0o666)
+            os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)
+
+        (self._draft / name).write_with(save)
+        self._drafted.append(name)
 
     def write_index(self, shards: Mapping[str, str], total_size: int) -> None:
         index = {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(shards.items()))}
-        with self._reporting():
-            (self._draft / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        self._write(names.INDEX, _encode(index))
 
-    def copy_companions(self, source: Path, dtype: str | None) -> None:
+    def copy_companions(self, source: Place, dtype: str | None) -> None:
         """A file that the folder has already is the user's, and stays."""
-        with self._reporting():
-            for file in {x for pattern in COMPANIONS for x in source.glob(pattern) if x.is_file()}:
-                if not (self.path / file.name).exists():
-                    shutil.copyfile(file, self._draft / file.name)
-            if dtype and (self._draft / "config.json").exists():
-                _declare_dtype(self._draft / "config.json", dtype, source)
+        present = self._names_of_user()
+        for name, is_folder in (source.list() or {}).items():
+            if is_folder or name in present or not _matches(name, COMPANIONS):
+                continue
+            data = (source / name).require()
+            if dtype and name == "config.json":
+                data = _declare_dtype(data, dtype, source / name)
+            self._write(name, data)
 
     def commit(self) -> None:
-        with self._reporting(), contextlib.ExitStack() as undo:
-            files = sorted(self._draft.iterdir(), key=lambda file: file.name in (SINGLE, INDEX))
-            for file in files:
-                _flush(file)
-            self._require_vacant()
-            if self.path.exists():  # What a loader looks for comes last.
-                for file in files:
-                    undo.callback(file.rename(self.path / file.name).unlink)
-            else:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self._draft.rename(self.path)
-            _flush(self.path)
-            undo.pop_all()
+        self._require_vacant()
+        self._clear_killed_exports()
+        last = names.INDEX if names.INDEX in self._drafted else names.SINGLE
+        others = [name for name in self._drafted if name != last]
+        self._draft.write({self._journal.name: _encode({"files": others})})
+        for name in (self._journal.name, *others):
+            self._move_in(name)
+        self._require_arrived()
+        self._place.sync()
+        self._move_in(last)
+        self._require_arrived()
+        self._place.sync()
+        self._unfinished = []
+        with answers.at_once():
+            self._remove_hidden_files()
 
     def close(self) -> None:
-        shutil.rmtree(self._hidden, ignore_errors=True)
+        """Removes the draft, and what a commit that failed has moved."""
+        with answers.at_once():
+            # Without its journal, another export has taken the folder over.
+            if self._unfinished and self._journal.walk():
+                for name in reversed(self._unfinished):
+                    (self._place / name).remove()
+        with answers.at_once():
+            self._draft.remove()
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._draft.write({name: data})
+        self._drafted.append(name)
+
+    def _move_in(self, name: str) -> None:
+        self._unfinished.append(name)
+        (self._draft / name).move(self._place / name)
+
+    def _require_arrived(self) -> None:
+        entries = self._place.list() or {}
+        lost = [name for name in self._unfinished if name not in entries]
+        if lost:
+            raise StorageError(
+                f"Files vanished from {self._place} during the export. Does another process "
+                f"export to it?{listing(lost, 8)}"
+            )
 
     def _require_vacant(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise UsageError(f"{self.path} is a file. Weights are exported to a folder.")
-        if self.path.exists():
-            others = [file for pattern in _OTHER_WEIGHTS for file in self.path.glob(pattern)]
-            for file in [*weight_files(self.path), *others]:
+        if self._place.list() is None and self._place.walk():
+            raise UsageError(f"{self._place} is a file. Weights are exported to a folder.")
+        for name in sorted(self._names_of_user()):
+            if names.is_weight_file(name) or _matches(name, _OTHER_WEIGHTS):
                 raise UsageError(
-                    f"{self.path} already holds weights ({file.name}). Export to another folder."
+                    f"{self._place} already holds weights ({name}). Export to another folder."
                 )
 
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, safetensors.SafetensorError) as error:
-            raise StorageError(f"Cannot export to {self.path}: {summarize(error)}") from error
+    def _names_of_user(self) -> set[str]:
+        """What the folder holds, but for the files of killed exports."""
+        entries = self._place.list() or {}
+        found = set(entries)
+        for journal in names.unfinished_journals(entries):
+            found -= _files_in_journal(self._place / journal, entries)
+        return found
+
+    def _clear_killed_exports(self) -> None:
+        entries = self._place.list() or {}
+        for journal in names.unfinished_journals(entries):
+            for name in _files_in_journal(self._place / journal, entries):
+                (self._place / name).remove()
+            (self._place / journal).remove()
+
+    def _remove_hidden_files(self) -> None:
+        """The journal, and the drafts of killed exports, which can no longer be committed."""
+        self._journal.remove()
+        for name in self._place.list() or {}:
+            if name.startswith(_draft_prefix(self._place)):
+                (self._place / name).remove()
 
 
-def _declare_dtype(file: Path, dtype: str, source: Path) -> None:
+def _home_of_draft(folder: Place) -> Place:
+    """On a disk, the nearest folder that exists, so that a failed export leaves no new one."""
+    while not folder.is_remote and folder.list() is None:
+        folder = folder.parent
+    return folder
+
+
+def _draft_prefix(folder: Place) -> str:
+    """It tells a folder's own drafts from those of exports to new folders below it."""
+    return f"{names.EXPORT_PREFIX}{zlib.crc32(folder.url.encode()):08x}-"
+
+
+def _files_in_journal(journal: Place, entries: Mapping[str, bool]) -> set[str]:
+    """Only files of the journal's own folder count, whatever it says."""
+    listed = journal.read_json().get("files")
+    if not isinstance(listed, list):
+        raise DamageError(f"{journal} is damaged: it lists no files.")
+    return {name for name, is_folder in entries.items() if not is_folder and name in listed}
+
+
+def _declare_dtype(data: bytes, dtype: str, file: Place) -> bytes:
     """Transformers would otherwise convert the weights back to the type that its config names."""
     try:
-        config = dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise DamageError(f"{source / file.name} is no JSON object: {error}") from None
-    if stale := [key for key in ("dtype", "torch_dtype") if config.get(key, dtype) != dtype]:
-        file.write_text(json.dumps(config | dict.fromkeys(stale, dtype), indent=2) + "\n")
+        config = dict(json.loads(data))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamageError(f"{file} is no JSON object: {error}") from None
+    stale = [key for key in ("dtype", "torch_dtype") if config.get(key, dtype) != dtype]
+    if not stale:
+        return data
+    return _encode(config | dict.fromkeys(stale, dtype))
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _encode(document: Mapping[str, object]) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()

@@ -1,0 +1,75 @@
+"""Finds the published weights that a user names."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from schemagen.core.errors import CheckpointNotFoundError, UsageError, listing
+from schemagen.core.mappings.matching import Form
+from schemagen.runtime.store.files import Directory, Place, locate
+from schemagen.runtime.store.published import headers, hub, names
+
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+class Published(NamedTuple):
+    folder: Place
+    tensors: Mapping[str, headers.StoredTensor]
+
+    @property
+    def forms(self) -> dict[str, Form]:
+        return {name: tensor.form for name, tensor in self.tensors.items()}
+
+
+def is_published(source: Directory) -> bool:
+    """Whether it names safetensors files, as opposed to a checkpoint."""
+    if hub.is_on_hub(source):
+        return True
+    place = locate(source)
+    entries = place.list()
+    if entries is None:
+        return names.is_weight_file(place.name)
+    if any(name.isdigit() or name.endswith("_METADATA") for name in entries):
+        return False  # A run or a step, whatever else lies in it.
+    return any(names.is_weight_file(name) for name in entries)
+
+
+def open_published(source: Directory, also: Sequence[str] = ()) -> Published:
+    """Reads every header, and no tensor. `also` has patterns of other files to download."""
+    place = hub.download(source, also) if hub.is_on_hub(source) else locate_weights(source)
+    entries = place.list()
+    file = place if entries is None else _choose_file(place, entries, source)
+    size = headers.file_size(file)
+    if size is None:
+        raise CheckpointNotFoundError(f"There are no weights at {source}: it does not exist.")
+    if names.is_index(file.name):
+        return Published(file.parent, headers.read_shards(file))
+    return Published(file.parent, headers.read_header(file, size))
+
+
+def locate_weights(directory: Directory) -> Place:
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise UsageError(f"Expected the path of some weights, not {directory!r}.")
+    return locate(directory)
+
+
+def _choose_file(folder: Place, entries: Mapping[str, bool], source: Directory) -> Place:
+    if names.unfinished_journals(entries):
+        raise CheckpointNotFoundError(
+            f"The export to {source} has not finished. If it was killed, export again."
+        )
+    files = sorted(name for name in entries if names.is_weight_file(name))
+    usual = [name for name in files if name in (names.SINGLE, names.INDEX)]
+    indexes = [name for name in files if names.is_index(name)]
+    candidates = usual or indexes or files
+    if len(candidates) > 1:
+        raise UsageError(
+            f"{source} holds several weight files and no one index. "
+            f"Pass one:{listing(candidates, 8)}"
+        )
+    if candidates:
+        return folder / candidates[0]
+    for name in sorted(entries):
+        if name.lower().endswith(_PICKLES):
+            raise headers.pickle_error(folder / name)
+    raise CheckpointNotFoundError(f"{source} holds no .safetensors file.")
