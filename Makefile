@@ -5,7 +5,7 @@ VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 MAXTEXT_PYTHON ?= python3.12
 
-.PHONY: demo finetune test quick check bucket weights floors bench torture
+.PHONY: demo finetune test quick gpu check bucket weights floors newest bench torture
 .PHONY: interop interop-maxtext interop-transformers
 
 demo: $(VENV)/installed
@@ -16,11 +16,22 @@ demo: $(VENV)/installed
 finetune: $(VENV)/installed
 	$(BIN)/python -m examples.finetune $(ARGS)
 
+# With SIDE=accelerator, every process treats its CPU arrays as it would an accelerator's.
+ifeq ($(SIDE),accelerator)
+test quick: export PYTHONPATH := $(abspath tests/support/accelerator)
+endif
+
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 quick: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+
+# Runs in an environment of your own, which has a JAX for CUDA. One GPU is enough.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+gpu:
+	TEST_PLATFORMS=cuda,cpu $(PYTHON) -m pytest -m 'not slow and not four_devices' tests/runtime tests/interop $(ARGS)
+	$(PYTHON) -m examples.demo
 
 check: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -43,6 +54,10 @@ floors: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --compile --no-deps --upgrade --target $(VENV)/floors \
 		$$(sed -nE 's/^  "(orbax-checkpoint|tensorstore)>=(.*)",/\1==\2/p' pyproject.toml)
 	PYTHONPATH=$(abspath $(VENV)/floors) $(BIN)/python -m pytest -n 2 -m 'not slow' tests/runtime tests/interop tests/release $(ARGS)
+
+# What a user gets today: a wheel, installed outside the checkout with no constraints file.
+newest:
+	PYTHON=$(PYTHON) .ci/newest
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)

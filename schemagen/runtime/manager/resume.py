@@ -193,7 +193,8 @@ class Search:
     def _is_leftover(self, stored: Stored) -> bool:
         if stored.tier is not self._persistent:
             return True
-        return hosts.main.first(lambda: leftovers.is_leftover(stored.copy.place))
+        run = self._persistent.run
+        return hosts.main.first(lambda: leftovers.is_leftover(run, stored.copy.place))
 
     def causes(self) -> str:
         lines = [line for _, error in self.damaged for line in str(error).splitlines()[:4]]

@@ -143,7 +143,9 @@ class Draft:
                 staging.folder / item, parts, tree, self._forms, destination.compress
             )
             sample = self._samples.get(item)
-            writer.require_readable(staging.folder / item, tree, self._forms, sample)
+            writer.require_readable(
+                staging.folder / item, tree, self._forms, sample, is_local=not destination.shared
+            )
         staging.folder.write(files)
         entries = run.entries()
         previous = run.require_new(step, entries)

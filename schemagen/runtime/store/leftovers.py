@@ -9,12 +9,14 @@ from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.run import Run
 
 
-def is_leftover(step: Place) -> bool:
+def is_leftover(run: Run, step: Place) -> bool:
     """Of a step that is not committed: whether one of our own writers began it."""
     entries = step.list() or {}
     if names.COMMIT_MARKER in entries or step.is_link():
         return False
-    return not entries or names.CLAIM in entries
+    if not entries:  # A writer in place makes its folder just before its claim.
+        return run.commit_file
+    return names.CLAIM in entries
 
 
 def clear_before_save(run: Run, entries: Folder, latest: int, *, is_local: bool) -> None:
@@ -34,7 +36,7 @@ def clear_before_save(run: Run, entries: Folder, latest: int, *, is_local: bool)
             if staging:
                 _clear_staging(run, folder, is_superseded=int(staging[1]) <= latest)
             elif aside and aside[2] == names.UNFINISHED and is_index(aside[1]):
-                _clear_set_aside(folder, is_local)
+                _clear_set_aside(run, folder, is_local)
 
 
 def clear_after_commit(run: Run, entries: Folder, previous: int, step: int) -> None:
@@ -55,7 +57,7 @@ def _clear_in_place(run: Run, step: Place, *, is_superseded: bool) -> None:
     claim = read_claim(step)
     if claim is None or not (is_superseded or claim.is_dead(step)):
         return
-    if not is_leftover(step):
+    if not is_leftover(run, step):
         return
     if claim.moving_to:  # Half of a step that was being set aside, which may be a good one.
         run.commits.set_aside(step, names.UNFINISHED)
@@ -63,8 +65,8 @@ def _clear_in_place(run: Run, step: Place, *, is_superseded: bool) -> None:
         remove_claim_last(step)
 
 
-def _clear_set_aside(folder: Place, is_local: bool) -> None:
-    if is_local or is_leftover(folder):
+def _clear_set_aside(run: Run, folder: Place, is_local: bool) -> None:
+    if is_local or is_leftover(run, folder):
         remove_claim_last(folder)
 
 

@@ -22,7 +22,7 @@ from schemagen.core.dtypes import Shape
 from schemagen.core.errors import DamageError, StateError, StorageError, listing
 from schemagen.core.paths import Path, spell
 from schemagen.runtime.arrays.keypaths import to_path
-from schemagen.runtime.arrays.regions import Array, Region, to_index
+from schemagen.runtime.arrays.regions import Array, Region, local_regions, to_index
 from schemagen.runtime.store import names
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.readers import zarr
@@ -117,9 +117,12 @@ def write_part(part: Place, pieces: Sequence[Piece], compress: bool) -> Callable
 
 
 def require_readable(
-    item: Place, tree: Any, forms: Mapping[int, Form], sample: zarr.Want | None
+    item: Place, tree: Any, forms: Mapping[int, Form], sample: zarr.Want | None, *, is_local: bool
 ) -> None:
-    """Opens the item as a restore would, before it is committed. It reads one chunk at most."""
+    """Opens the item as a restore would, before it is committed. It reads one chunk at most.
+
+    A local item needs only this host's shards.
+    """
     arrays = zarr.Arrays(item, zarr.Format(ocdbt=True, zarr3=False, stores_zeros=True))
     try:
         stored = arrays.keys()
@@ -129,7 +132,7 @@ def require_readable(
         raise StorageError(f"What was written to {item} cannot be read back. {error}") from error
     incomplete = []
     for name, form in _by_name(tree, forms).items():
-        if not all(f"{name}/{key}" in stored for key in _keys(form)):
+        if not all(f"{name}/{key}" in stored for key in _keys(form, is_local)):
             incomplete.append(name)
     if incomplete:
         raise StorageError(
@@ -140,13 +143,15 @@ def require_readable(
 
 
 @functools.lru_cache(4096)
-def _keys(form: Form) -> list[str]:
+def _keys(form: Form, is_local: bool) -> list[str]:
     """The keys that Zarr needs for one array."""
-    axes = []
-    for size, chunk in zip(form.shape, _chunks(form), strict=True):
-        axes.append([str(index) for index in range(math.ceil(size / chunk))])
-    chunks = [".".join(index) or "0" for index in itertools.product(*axes)]
-    return [".zarray", *chunks]
+    keys = [".zarray"]
+    for region in local_regions(form.shape, form.sharding if is_local else None):
+        axes = []
+        for (start, stop), chunk in zip(region, _chunks(form), strict=True):
+            axes.append([str(index) for index in range(start // chunk, math.ceil(stop / chunk))])
+        keys += [".".join(index) or "0" for index in itertools.product(*axes)]
+    return keys
 
 
 def _by_name(tree: Any, forms: Mapping[int, Form]) -> dict[str, Form]:
