@@ -44,6 +44,8 @@ check: $(VENV)/installed
 
 bucket: $(VENV)/installed
 	tests/bucket/run $(BIN)/python -m pytest tests/bucket $(ARGS)
+	tests/bucket/run-s3 moto $(BIN)/python -m pytest tests/bucket $(ARGS)
+	tests/bucket/run-s3 weed $(BIN)/python -m pytest tests/bucket/test_seaweed.py
 
 # Downloads three models from the Hugging Face Hub, 700 MB in all.
 weights: $(VENV)/installed
@@ -69,6 +71,7 @@ torture: $(VENV)/installed
 	$(BIN)/python -m tests.support.damage
 	$(BIN)/python -m tests.support.sweep disk
 	tests/bucket/run $(BIN)/python -m tests.support.sweep bucket
+	tests/bucket/run-s3 moto $(BIN)/python -m tests.support.sweep bucket
 
 interop: interop-maxtext interop-transformers
 

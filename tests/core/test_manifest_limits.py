@@ -52,3 +52,12 @@ def test_no_save_commits_a_metric_that_a_reader_would_refuse(module, tmp_path):
     with pytest.raises(schemagen.UsageError, match="flops"):
         module.save(tmp_path, numbered(2), step=2, metrics={"flops": 10**400})
     assert [info.metrics for info in schemagen.steps(tmp_path)] == [{"flops": 10**300}]
+
+
+@pytest.mark.parametrize("leaf", [{"shape": [2**44]}, {"shape": []}, {"dtype": "int8"}], ids=str)
+def test_a_leaf_that_its_array_contradicts_is_damage(module, tmp_path, leaf):
+    save_steps(module, tmp_path, 1)
+    rewrite_manifest(tmp_path / "1", leaf, {})
+    with pytest.raises(schemagen.DamageError, match="model/big"):
+        schemagen.load(tmp_path)
+    assert "model/big" in run("verify", tmp_path).out

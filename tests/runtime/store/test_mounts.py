@@ -172,3 +172,9 @@ def test_a_kill_on_a_nearly_full_disk(tmp_path):
         timeout=2 * processes.LAUNCH_SECONDS,
     )
     assert result.stdout == 'RESULT [["3"], ["3"]]\n', result.stderr
+
+
+def test_a_link_that_loops_beside_a_run_is_in_nobodys_way(module, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    save_steps(module, tmp_path / "run", 1)
+    assert_same(module.restore(tmp_path / "run", numbered(0)).state, numbered(1))

@@ -18,7 +18,7 @@ class Disk(Backend):
 
     def list(self, path: str) -> Folder | None:
         with contextlib.suppress(*_ABSENT), os.scandir(path) as entries:
-            return {entry.name: entry.is_dir() for entry in entries}
+            return {entry.name: _is_folder(entry) for entry in entries}
         return None
 
     def walk(self, path: str) -> dict[str, File]:
@@ -102,6 +102,15 @@ class Disk(Backend):
 
     def key_store(self, path: str) -> dict[str, object]:
         return {"driver": "file", "path": f"{path}/"}
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        if error.errno != errno.ELOOP:  # Such a link leads nowhere, as a dangling one does.
+            raise
+        return False
 
 
 def _open(path: str, flags: int) -> int:

@@ -171,6 +171,14 @@ def _key_types(item: Place) -> dict[str, str]:
     return found
 
 
+def _decode(piece: Array, leaf: Leaf) -> Array:
+    try:
+        return encodings.decode(piece, leaf)
+    except ValueError:
+        problem = f"{spell(leaf.path)} is damaged: its array is no {leaf.form}."
+        raise DamageError(problem, [problem]) from None
+
+
 class OrbaxReader(Reader):
     def __init__(self, step: Place, checkpoint: OrbaxCheckpoint) -> None:
         # Object stores need many requests in flight; a disk gains nothing but memory use from it.
@@ -197,13 +205,15 @@ class OrbaxReader(Reader):
                 by_item[item][at] = (array_name(path), leaf.shape, region)
         for item, asked in by_item.items():
             pieces |= zip(asked, self._arrays[item].read(list(asked.values())), strict=True)
-        return [encodings.decode(pieces[at], leaf) for at, (leaf, _) in enumerate(wants)]
+        return [_decode(pieces[at], leaf) for at, (leaf, _) in enumerate(wants)]
 
     def chunk_shape(self, leaf: Leaf) -> tuple[int, ...]:
         item, path = self._checkpoint.locate(leaf)
         if path in self._checkpoint.items[item].aggregated:
             return leaf.shape
         (array,) = self._arrays[item].open([array_name(path)])
+        if array.shape[: len(leaf.shape)] != leaf.shape:
+            raise DamageError(f"{spell(leaf.path)} is damaged: its shape is {array.shape}.")
         chunk = array.chunk_layout.read_chunk.shape or ()
         return tuple(part or size for part, size in zip(chunk, leaf.shape, strict=False))
 
