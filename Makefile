@@ -71,7 +71,7 @@ torture: $(VENV)/installed
 	$(BIN)/python -m tests.support.damage
 	$(BIN)/python -m tests.support.sweep disk
 	tests/bucket/run $(BIN)/python -m tests.support.sweep bucket
-	tests/bucket/run-s3 moto $(BIN)/python -m tests.support.sweep bucket
+	tests/bucket/run-s3 weed $(BIN)/python -m tests.support.sweep bucket
 
 interop: interop-maxtext interop-transformers
 

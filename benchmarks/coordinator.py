@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from schemagen.runtime.hosts import Channel, Rumour, Service
+from schemagen.runtime.hosts import Channel, Notice, Service
 
 ROUNDS = 7 * 20
 calls: collections.Counter[int] = collections.Counter()
@@ -39,15 +39,15 @@ class Simulated(Service):
 def simulate(name: str, hosts: int, rounds: int) -> tuple[float, int]:
     """The calls of one round and of the preemption, over all hosts."""
     channels = [Channel(name, Simulated(host, hosts)) for host in range(hosts)]
-    rumours = [Rumour(channel.fork()) for channel in channels]
+    rumours = [Notice(channel.fork()) for channel in channels]
 
     def agree(channel: Channel) -> None:
         for _ in range(rounds):
             assert channel.agree(lambda: 1, sum) == hosts
 
-    def preempt(rumour: Rumour) -> None:
-        rumour.spread()
-        assert rumour.is_due() or rumour.is_due()
+    def preempt(notice: Notice) -> None:
+        notice.post()
+        assert notice.is_due() or notice.is_due()
 
     with ThreadPoolExecutor(hosts) as pool:
         time.sleep(0.5)

@@ -13,7 +13,7 @@ from schemagen.core.edits import Edit
 from schemagen.core.errors import SchemaError, did_you_mean
 from schemagen.core.mappings.entries import Entry
 from schemagen.core.paths import parse_pattern, spell
-from schemagen.core.spec import Layout, Role
+from schemagen.core.spec import LayoutName, Role
 from schemagen.core.vartypes import canonical_name, class_name
 
 _FACTORY = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
@@ -26,7 +26,7 @@ _RESERVED = frozenset(
 
 
 class _Settings(TypedDict, total=False):
-    layout: Layout
+    layout: LayoutName
     factory: str | None
     version: int
     migrations: Mapping[int, Sequence[Edit]]
@@ -55,7 +55,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    layout: Layout = "native"
+    layout: LayoutName = "native"
     factory: str | None = None
     version: StrictInt = Field(default=1, ge=1)
     migrations: Mapping[StrictInt, Sequence[InstanceOf[Edit]]] = Field(default_factory=dict)
@@ -65,7 +65,7 @@ class Options(BaseModel):
     def __init__(self, **settings: Unpack[_Settings]) -> None:
         for name in settings.keys() - Options.model_fields.keys():
             raise SchemaError(f"Options has no {name!r}{did_you_mean(name, Options.model_fields)}")
-        layout, layouts = settings.get("layout", "native"), get_args(Layout)
+        layout, layouts = settings.get("layout", "native"), get_args(LayoutName)
         if layout not in layouts:
             hint = did_you_mean(str(layout), layouts) or f"; choose from {', '.join(layouts)}"
             raise SchemaError(f"unknown layout {layout!r}{hint}")

@@ -62,7 +62,7 @@ def assert_resumes(
     def bits(state: Any) -> dict[str, tuple[str, bytes]]:
         flat = Flat(state)
         leaves = compiled.rules.survey(flat).inventory.leaves
-        if lost := compiled.rules.explain_dropped(flat, leaves, overlooked=True):
+        if lost := compiled.rules.explain_dropped(flat, leaves, newly_saved=True):
             raise AssertionError(f"A resume would reset these leaves:{listing(lost)}")
         pairs = zip(leaves, flat.slots, strict=True)
         return {

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from schemagen.checks.findings import Finding
 from schemagen.checks.subject import Subject
-from schemagen.core.mappings.resolution import describe_unmapped, resolve
+from schemagen.core.mappings.resolution import describe_unmapped, resolve_mapping
 
 
 def mappings_fit(subject: Subject) -> Iterator[Finding]:
@@ -15,7 +15,7 @@ def mappings_fit(subject: Subject) -> Iterator[Finding]:
                 advice = "without a lock; set `factory` and run `schemagen lock`"
                 yield subject.at("options", "unchecked-mapping", f"{label} is not checked {advice}")
             continue
-        found = resolve(entries, subject.leaves)
+        found = resolve_mapping(entries, subject.leaves)
         unmapped = ((leaf, f"{label}: {describe_unmapped(leaf)}") for leaf in found.unmapped)
         yield from subject.at_leaves("unmapped-leaf", unmapped)
         for misfit in found.misfits:

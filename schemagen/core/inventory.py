@@ -24,7 +24,7 @@ class Leaf(NamedTuple):
     spare: bool = False  # Another writer's leaf that a restore may leave unread.
     # Release 0.1 neither saved nor routed it by its own path, so its checkpoints and schemas
     # may disagree with today's. That is forgiven, with a warning.
-    overlooked: bool = False
+    newly_saved: bool = False
 
     @property
     def form(self) -> str:
@@ -52,7 +52,7 @@ class Inventory:
     schema: str | None = None
     version: int = 1
     layout: str = "native"
-    complete: bool = True  # False where release 0.1 wrote it: see `Leaf.overlooked`.
+    complete: bool = True  # False where release 0.1 wrote it: see `Leaf.newly_saved`.
 
     @property
     def saved_bytes(self) -> int:

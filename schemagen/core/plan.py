@@ -202,7 +202,7 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
 
 
 def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
-    return wanted.overlooked and (stored.schema is None or not stored.complete)
+    return wanted.newly_saved and (stored.schema is None or not stored.complete)
 
 
 def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | None) -> None:

@@ -77,7 +77,7 @@ class Router:
         if owner and (leaf.dtype != OPAQUE or owner.role is Role.EPHEMERAL):
             same = leaf.collection == owner.name and leaf.role is owner.role
             return leaf if same else leaf._replace(collection=owner.name, role=owner.role)
-        if leaf.dtype == OPAQUE or leaf.overlooked or leaf.is_dropped:
+        if leaf.dtype == OPAQUE or leaf.newly_saved or leaf.is_dropped:
             return leaf._replace(collection="", role=Role.EPHEMERAL)
         if layout.own_tree:
             role = (layout.passes_through and leaf.role) or default_role(leaf.path)

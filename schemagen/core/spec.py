@@ -9,7 +9,7 @@ from schemagen.core.edits import Edit
 from schemagen.core.mappings.entries import Entry
 from schemagen.core.paths import Path, parse_pattern, quote, spell
 
-Layout = Literal["native", "maxtext", "linen"]
+LayoutName = Literal["native", "maxtext", "linen"]
 
 # The version of the interface between generated code and the runtime.
 ABI = 2
@@ -57,7 +57,7 @@ class Collection:
 class Spec:
     name: str
     collections: tuple[Collection, ...]
-    layout: Layout = "native"
+    layout: LayoutName = "native"
     version: int = 1
     migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)
     mappings: Mapping[str, tuple[Entry, ...]] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from schemagen.runtime.compiled import Compiled
 from schemagen.runtime.manager.manager import Manager
 from schemagen.runtime.restore.base import Base
 from schemagen.runtime.restore.results import Report, Restored
-from schemagen.runtime.store.history import StepInfo
+from schemagen.runtime.store.steps import StepInfo
 from schemagen.runtime.tools.reading import follow, load, steps
 
 __all__ = [

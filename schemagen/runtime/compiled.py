@@ -1,40 +1,27 @@
 """The functions of a generated module, for any schema."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from schemagen.core.documents import Notes
 from schemagen.core.edits import Edit
-from schemagen.core.errors import StateError
-from schemagen.core.mappings.entries import choose
 from schemagen.core.retention import Best
 from schemagen.core.spec import Spec
-from schemagen.runtime import hosts
-from schemagen.runtime.arrays import collector, placement
-from schemagen.runtime.hosts import interrupts, memory
 from schemagen.runtime.restore.base import Base
-from schemagen.runtime.restore.origins import Origin, read_step
-from schemagen.runtime.restore.restore import Restore
+from schemagen.runtime.restore.once import import_published, restore_step, restore_tree
 from schemagen.runtime.restore.results import Restored
-from schemagen.runtime.save.drafts import Destination
-from schemagen.runtime.save.saver import Saver
-from schemagen.runtime.save.write import Save
+from schemagen.runtime.save.once import save_step
 from schemagen.runtime.state import parts, trees
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.filters import Filter, default_roots
 from schemagen.runtime.state.flat import Flat
 from schemagen.runtime.state.leaves import is_numeric
-from schemagen.runtime.state.metrics import Metrics, validate
-from schemagen.runtime.state.steps import as_choice, as_step
+from schemagen.runtime.state.metrics import Metrics
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.readers.memory import TreeReader
-from schemagen.runtime.store.run import Run
 from schemagen.runtime.weights.export import Settings
 from schemagen.runtime.weights.live import export_state
 
@@ -70,13 +57,7 @@ class Compiled:
         return trees.abstract_tree(opened, opened.survey(self.rules))
 
     def from_checkpoint(self, tree: object, target: object) -> Any:
-        reader = TreeReader(tree)
-        if not reader.arrays:
-            raise StateError("The tree holds no arrays. Pass what your manager restored.")
-        # It was restored against `abstract_partition(target, mesh=...)`, so it tells the mesh.
-        mesh = placement.first_mesh(getattr(x, "sharding", None) for x in reader.arrays.values())
-        restore = Restore(self.rules, Target(target, default_mesh=mesh))
-        return restore.run(Origin("The tree", reader.manifest, lambda: reader)).state
+        return restore_tree(self.rules, tree, target)
 
     def save(
         self,
@@ -89,17 +70,16 @@ class Compiled:
         compress: bool | None = None,
         commit_file: bool = False,
     ) -> None:
-        saver = Saver(self.rules)
-        run = hosts.main.each(lambda: Run(directory, commit_file))
-        number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
-        pending = saver.prepare(
-            state, number, extras, Notes(hosts.main.each(lambda: validate(metrics)))
+        save_step(
+            self.rules,
+            directory,
+            state,
+            step=step,
+            extras=extras,
+            metrics=metrics,
+            compress=compress,
+            commit_file=commit_file,
         )
-        destination = Destination.of(run, pending.survey.layout, compress)
-        host_memory = memory.default_budget(hosts.main)
-        with interrupts.deferred(), collector.paused():
-            save = Save(pending, [destination], arena=None, host_memory=host_memory)
-            save.finish(hosts.main)
 
     def restore(
         self,
@@ -113,13 +93,17 @@ class Compiled:
         base: Directory | Base | None = None,
         extras: Extras | None = None,
     ) -> Restored[Any]:
-        @functools.cache  # Once there is a step, so that a mistyped path costs no trace.
-        def restore() -> Restore:
-            options: dict[str, Any] = {"only": only, "edits": edits, "base": base, "extras": extras}
-            return hosts.main.each(lambda: Restore(self.rules, Target(target, mesh), **options))
-
-        run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
-        return read_step(run, choice, lambda origin: restore().run(origin))
+        return restore_step(
+            self.rules,
+            directory,
+            target,
+            step=step,
+            mesh=mesh,
+            only=only,
+            edits=edits,
+            base=base,
+            extras=extras,
+        )
 
     def import_weights(
         self,
@@ -129,8 +113,7 @@ class Compiled:
         mapping: str | None = None,
         mesh: Mesh | None = None,
     ) -> Restored[Any]:
-        start = Base(source, mapping=choose(self.rules.spec.mappings, mapping))
-        return hosts.main.each(lambda: Restore(self.rules, Target(target, mesh))).warm_start(start)
+        return import_published(self.rules, source, target, mapping=mapping, mesh=mesh)
 
     def export_weights(
         self, directory: Directory, state: object, *, mapping: str | None = None, **settings: Any

@@ -40,7 +40,7 @@ def test_the_narrowest_selector_wins_and_a_stray_leaf_has_no_role():
         ("base", Role.FROZEN),
         ("", None),
     ]
-    assert inventory("stray", overlooked=True).leaves[0].is_dropped
+    assert inventory("stray", newly_saved=True).leaves[0].is_dropped
 
 
 def test_a_train_state_is_saved_whole():
@@ -69,7 +69,7 @@ def test_a_counter_is_no_moment():
 
 def test_only_a_checkpoint_of_the_first_release_may_lack_an_overlooked_leaf():
     stored = inventory("net/w")
-    wanted = Inventory(stored.leaves + inventory("net/scale", overlooked=True).leaves, "job")
+    wanted = Inventory(stored.leaves + inventory("net/scale", newly_saved=True).leaves, "job")
     assert resolve(Request(SPEC, stored, wanted)).problems
     old = resolve(Request(SPEC, dataclasses.replace(stored, complete=False), wanted))
     assert (old.problems, old.forgiven_absent) == ([], [("net", "scale")])

@@ -521,7 +521,7 @@ def forked_workers(root):
 
 
 def killed_before_commit(root, commit_file):
-    for kind in (commits.Rename, commits.Marker):
+    for kind in (commits.ByRename, commits.ByMarker):
         kind.commit = lambda self, staging: os.kill(os.getpid(), signal.SIGKILL)
     module.save(root, numbered(2, 1 << 24), step=2, commit_file=commit_file == "True")
 

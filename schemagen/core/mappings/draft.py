@@ -12,7 +12,7 @@ from schemagen.core.edits import Add
 from schemagen.core.errors import SchemaError
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.entries import Skip, Tensor
-from schemagen.core.mappings.resolution import WEIGHTS, resolve
+from schemagen.core.mappings.resolution import WEIGHTS, resolve_mapping
 from schemagen.core.paths import is_index, spell
 from schemagen.core.spec import Role
 
@@ -82,7 +82,7 @@ def draft(tensors: Mapping[str, Shape], leaves: Sequence[Leaf]) -> list[str]:
     for tensor in theirs:
         unmatched = f"no leaf fits {list(tensor.shape)}; it may be fused, or have no leaf"
         lines.setdefault(tensor, f"# {Skip(tensor.text)},  # GUESS: {unmatched}")
-    unmapped = (generalize(spell(x.path), "/") for x in resolve(entries, leaves).unmapped)
+    unmapped = (generalize(spell(x.path), "/") for x in resolve_mapping(entries, leaves).unmapped)
     return [
         *(lines[tensor] for tensor in theirs),
         *(f"# {Add(path)},  # GUESS: no tensor fits" for path in dict.fromkeys(unmapped)),

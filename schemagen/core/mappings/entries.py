@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from schemagen.core.edits import Add, Cast
 from schemagen.core.errors import SchemaError, UsageError, did_you_mean
-from schemagen.core.mappings.patterns import axes_of, parse_pattern
+from schemagen.core.mappings.patterns import axes_of, parse_axes
 from schemagen.core.mappings.templates import Template
 from schemagen.core.paths import quote
 
@@ -72,7 +72,7 @@ class Tensor(Declared):
             self.stacked = tuple(x for x in named if x not in placed)
             self.split = tuple(x for x in placed if x not in named)
             self._text = pattern
-            self.pattern = parse_pattern(
+            self.pattern = parse_axes(
                 "... -> ..." if pattern is None else pattern, self.split, self.stacked
             )
             known = {*axes_of(self.pattern.left), *axes_of(self.pattern.right)}

@@ -13,7 +13,7 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.draft import generalize
 from schemagen.core.mappings.entries import Entry, Skip, Tensor
 from schemagen.core.mappings.pairing import Pairing
-from schemagen.core.mappings.resolution import Resolution, prefix_of, require_fit, resolve
+from schemagen.core.mappings.resolution import Resolution, prefix_of, require_fit, resolve_mapping
 from schemagen.core.paths import Path, covers, spell
 from schemagen.core.pathtree import PathTree
 
@@ -25,7 +25,7 @@ class Form(NamedTuple):
     dtype: str
 
 
-class Match(NamedTuple):
+class Pairings(NamedTuple):
     leaves: tuple[Leaf, ...]  # As the files hold them.
     pairings: Mapping[Path, Sequence[Pairing]]
     edits: tuple[Edit, ...]  # For the planner.
@@ -37,7 +37,7 @@ def match(
     tensors: Mapping[str, Form],
     where: str,
     edits: Sequence[Edit] = (),
-) -> Match:
+) -> Pairings:
     for edit in edits:
         if not isinstance(edit, Add | Cast | Drop | Resize):
             raise UsageError(f"{edit} cannot go with a mapping; change the mapping instead.")
@@ -52,7 +52,7 @@ def match(
     def covered(kind: type[Add | Drop | Resize], leaf: Leaf) -> bool:
         return leaf.path in reach[kind]
 
-    resolution = resolve(entries, wanted)
+    resolution = resolve_mapping(entries, wanted)
     if any(isinstance(edit, Resize) for edit in edits):
         shapes = {
             path: first.leaf_shape_for(tensors[name].shape)
@@ -60,7 +60,7 @@ def match(
             for name in list(first.tensors.values())[:1]
             if name in tensors and covered(Resize, first.leaf)
         }
-        resolution = resolve(
+        resolution = resolve_mapping(
             entries, [x._replace(shape=shapes.get(x.path, x.shape)) for x in wanted]
         )
     resolution.unmapped = [leaf for leaf in resolution.unmapped if not covered(Add, leaf)]
@@ -102,7 +102,7 @@ def match(
     if not resolution.misfits:  # An entry that does not fit leaves its tensors without a leaf.
         problems += unaccounted(resolution, tensors)
     require_fit(list(dict.fromkeys(problems)), where)
-    return Match(
+    return Pairings(
         tuple(leaves), pairings, (*allowed, *(x for x in edits if not isinstance(x, Cast)))
     )
 

@@ -56,7 +56,7 @@ def axes_of(side: Side) -> list[str]:
     return [axis for group in side for axis in group]
 
 
-def parse_pattern(text: object, split: Sequence[str], stacked: Sequence[str]) -> Pattern:
+def parse_axes(text: object, split: Sequence[str], stacked: Sequence[str]) -> Pattern:
     """`split` belongs on the left alone, and `stacked` on the right alone."""
     if not isinstance(text, str) or text.count("->") != 1:
         raise SchemaError(f'a pattern reads like "o i -> i o", not {text!r}')

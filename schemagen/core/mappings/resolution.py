@@ -70,7 +70,7 @@ def prefix_of(edit: Edit) -> Path:
     return parse_pattern(VARIABLE.sub("*", spell(edit.patterns().old)))
 
 
-def resolve(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolution:
+def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolution:
     leaves = [x for x in leaves if x.role is not Role.EPHEMERAL and not dtypes.is_key(x.dtype)]
     result = Resolution(entries, leaves)
     spelled = {spell(leaf.path): leaf for leaf in leaves}

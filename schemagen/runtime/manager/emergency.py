@@ -13,14 +13,14 @@ from schemagen.core.retention import Policy
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.hosts.replicas import replicas
-from schemagen.runtime.manager.keeper import Keeper
-from schemagen.runtime.manager.tiers import Stored, Tier
+from schemagen.runtime.manager.tiers import StoredStep, Tier
 from schemagen.runtime.restore.origins import Copy
 from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.listing import Status
+from schemagen.runtime.store.pruner import Pruner
 from schemagen.runtime.store.run import Run
 
 
@@ -31,10 +31,10 @@ class EmergencyTier(Tier):
         run = Run(directory, main.run.commit_file)
         if run.place == main.run.place:
             raise UsageError("`local_directory` must differ from the run's directory.")
-        self.keeper = Keeper(
+        self.pruner = Pruner(
             run, Policy(keep=1), lambda _: True
         )  # Whatever it holds counts as this run's.
-        self.keeper.learn(run.entries())
+        self.pruner.learn(run.entries())
         leaves = enumerate(target.survey(rules).inventory.leaves)
         own = {leaf.path: target.sharding(number) for number, leaf in leaves if leaf.disk}
         mesh = target.mesh or placement.first_mesh(own.values())
@@ -71,9 +71,9 @@ class EmergencyTier(Tier):
         if jax.process_index() in self._replicas[0].hosts:
             return None
         layout = replace(self.layout, item="state")
-        return Destination(self.run, layout, False, self.keeper, shared=False, files=files)
+        return Destination(self.run, layout, False, self.pruner, shared=False, files=files)
 
-    def scan(self) -> Iterator[Stored]:
+    def scan(self) -> Iterator[StoredStep]:
         def list_own() -> dict[int, bool]:
             found = self.run.scan(self.run.entries())
             return {x.number: x.is_committed for x in found if x.place.name == str(x.number)}
@@ -92,17 +92,18 @@ class EmergencyTier(Tier):
         for step, whole in steps.items():
             place = self.run.place / str(step)
             yield from (
-                Stored(step, Copy(place, self._replicas[n]), Status.COMMITTED, self) for n in whole
+                StoredStep(step, Copy(place, self._replicas[n]), Status.COMMITTED, self)
+                for n in whole
             )
             if not whole:
-                yield Stored(step, Copy(place), Status.UNFINISHED, self)
+                yield StoredStep(step, Copy(place), Status.UNFINISHED, self)
 
     def set_aside(self, copy: Copy, reason: str) -> str:
         def move() -> str:
             is_mine = jax.process_index() in copy.hosts and copy.place.list() is not None
             return self.run.commits.set_aside(copy.place, reason) if is_mine else ""
 
-        self.keeper.forget(copy.place.name)
+        self.pruner.forget(copy.place.name)
         name: str = hosts.main.agree(move, lambda names: max(names))
         next(self.scan(), None)
         return name

@@ -18,12 +18,11 @@ from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
 from schemagen.core.retention import Best, Policy, require_positive
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays import collector
+from schemagen.runtime.arrays import gc_pause
 from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.hosts import interrupts, memory
 from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.emergency import EmergencyTier
-from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.manager.preemption import Watch
 from schemagen.runtime.manager.resume import Resumed, Rollbacks, Search, by_step, roll_back
 from schemagen.runtime.manager.schedule import Due, Schedule
@@ -40,8 +39,9 @@ from schemagen.runtime.state.steps import as_choice, as_step
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.history import resolve_step
+from schemagen.runtime.store.pruner import Pruner
 from schemagen.runtime.store.run import Run
+from schemagen.runtime.store.steps import resolve_step
 
 
 class Manager(Generic[S]):
@@ -101,7 +101,7 @@ class Manager(Generic[S]):
                 cause = "one host" if jax.process_count() == 1 else "one replica"
                 warn(f"With {cause} there is no local tier, so {local.run.place} stays empty.")
         can_restore = functools.partial(_can_restore, rules, survey.inventory)
-        self._persistent = PersistentTier(main, Keeper(run, policy, can_restore))
+        self._persistent = PersistentTier(main, Pruner(run, policy, can_restore))
         self._tiers: list[Tier] = [*filter(None, [self._local]), self._persistent]
         budget = memory.default_budget(hosts.main)
         self._host_memory = host_memory or budget
@@ -157,7 +157,7 @@ class Manager(Generic[S]):
         metrics = self._check_metrics(metrics)
         if self._background.has_failed():
             self.wait()
-        preempting = not self._preempted and watch.rumour.is_due()
+        preempting = not self._preempted and watch.notice.is_due()
         is_time = self._schedule.tick()
         step = self._check_step(step, state)
         due = self._schedule.due(
@@ -170,7 +170,7 @@ class Manager(Generic[S]):
                 hosts.main.fail(error)
             self._unused_target = None
             # An interrupt here could leave a step claimed, and never written.
-            with interrupts.deferred(), collector.paused():
+            with interrupts.deferred(), gc_pause.paused():
                 self._start_save(state, step, extras, metrics, due)
         elif metrics and (late := self._schedule.late_metrics(step, metrics)):
             warn(f"Step {step} is saved already, without {', '.join(late)}. Evaluate, then save.")
@@ -435,7 +435,7 @@ class Manager(Generic[S]):
         self._schedule.restart_clock()
         self._notes = replace(self._notes, applied=restore.applied, holder=restore.holder)
         if restore.only is None and restore.inventory is not None:
-            self._persistent.keeper.adopt(restore.inventory)
+            self._persistent.pruner.adopt(restore.inventory)
         return resumed.restored
 
     def _latest_step(self) -> int | None:

@@ -38,7 +38,7 @@ class Watch:
 
     def __init__(self) -> None:
         global _displaced
-        self.rumour = hosts.Rumour(hosts.main.fork())
+        self.notice = hosts.Notice(hosts.main.fork())
         self._process = os.getpid()
         _watches.add(self)
         if not _is_installed():
@@ -56,8 +56,8 @@ class Watch:
         if set(_watches) <= {self} and threading.current_thread() is threading.main_thread():
             _give_back()
         _watches.discard(self)
-        self.rumour.close()
-        is_owed = self.rumour.is_raised_here and not (answered or callable(_displaced.python))
+        self.notice.close()
+        is_owed = self.notice.is_posted_here and not (answered or callable(_displaced.python))
         if is_owed and not _watches:
             os.kill(self._process, signal.SIGTERM)
 
@@ -74,7 +74,7 @@ def _give_back() -> None:
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
     for watch in list(_watches):
-        watch.rumour.spread()
+        watch.notice.post()
     if callable(_displaced.python):
         _displaced.python(number, frame)
     elif not _watches:  # A manager was dropped without `close`, so nobody would act.

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from schemagen.core.errors import DamageError, listing, log, warn
 from schemagen.core.retention import Best
 from schemagen.runtime import hosts
-from schemagen.runtime.manager.tiers import PersistentTier, Stored, Tier
+from schemagen.runtime.manager.tiers import PersistentTier, StoredStep, Tier
 from schemagen.runtime.restore.base import DamagedBaseError
 from schemagen.runtime.restore.origins import Origin, read_copy, read_step
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored
 from schemagen.runtime.store import leftovers, names
-from schemagen.runtime.store.history import resolve_step
 from schemagen.runtime.store.listing import Status
 from schemagen.runtime.store.run import require_proven
+from schemagen.runtime.store.steps import resolve_step
 
 
 class Resumed(NamedTuple):
@@ -28,7 +28,7 @@ class Resumed(NamedTuple):
     is_durable: bool  # Whether the persistent tier has it.
 
 
-def by_step(tiers: Sequence[Tier]) -> Iterator[list[Stored]]:
+def by_step(tiers: Sequence[Tier]) -> Iterator[list[StoredStep]]:
     """The copies of each step, newest step first, and within it in the order of `tiers`."""
     merged = heapq.merge(*(tier.scan() for tier in tiers), key=lambda stored: -stored.step)
     return (list(copies) for _, copies in itertools.groupby(merged, lambda stored: stored.step))
@@ -86,8 +86,8 @@ class Search:
 
     def __init__(self, restore: Restore, persistent: PersistentTier) -> None:
         self._restore, self._persistent = restore, persistent
-        self.damaged: list[tuple[Stored, DamageError]] = []
-        self.unfinished: list[Stored] = []
+        self.damaged: list[tuple[StoredStep, DamageError]] = []
+        self.unfinished: list[StoredStep] = []
 
     def in_the_run(self, step: int | Best | None) -> Resumed:
         """Exactly that step, where there is no local tier. A writer may be at work beside it."""
@@ -130,7 +130,7 @@ class Search:
         self.clear_the_way(None)
         return restored
 
-    def first_whole(self, steps: Iterable[list[Stored]], wanted: int | None) -> Resumed | None:
+    def first_whole(self, steps: Iterable[list[StoredStep]], wanted: int | None) -> Resumed | None:
         """None if there is no such step. Given `wanted`, no other one is tried."""
         for copies in steps:
             if wanted is not None and copies[0].step < wanted:
@@ -147,7 +147,7 @@ class Search:
             raise DamageError(f"No checkpoint is whole; none was moved:{self.causes()}", problems)
         return None
 
-    def _try(self, copies: list[Stored]) -> Resumed | None:
+    def _try(self, copies: list[StoredStep]) -> Resumed | None:
         for stored in copies:
             try:
                 restored = read_copy(stored.copy, self._restore.run)
@@ -190,7 +190,7 @@ class Search:
                 note = "\nThe next save deletes what a killed save has left."
             warn(f"{outcome}, and set aside as {', '.join(aside)}:{self.causes()}{note}")
 
-    def _is_leftover(self, stored: Stored) -> bool:
+    def _is_leftover(self, stored: StoredStep) -> bool:
         if stored.tier is not self._persistent:
             return True
         run = self._persistent.run

@@ -27,7 +27,7 @@ class Schedule:
             raise UsageError(f"`every_seconds` must be a number above 0, not {every_seconds!r}.")
         self._every, self._seconds, self._local_every = every, every_seconds, local_every
         self._deadline = math.inf
-        self._timer: hosts.Rumour | None = None
+        self._timer: hosts.Notice | None = None
         self.last: tuple[int, bool] | None = None  # A step, and whether its copy is persistent.
         self.measured: tuple[int, Set[str]] | None = None  # The last save, and its metrics.
 
@@ -36,7 +36,7 @@ class Schedule:
         if self._seconds is not None:
             spent = self._timer
             self.close()
-            self._timer = hosts.Rumour(hosts.main.fork())
+            self._timer = hosts.Notice(hosts.main.fork())
             if spent is not None:
                 hosts.main.first(spent.forget)
             if hosts.main.service.host == 0:
@@ -46,8 +46,8 @@ class Schedule:
         """Whether the clock calls for a save. Call it once for each call of `save`."""
         if self._timer is None:
             return False
-        if not self._timer.is_raised_here and time.monotonic() >= self._deadline:
-            self._timer.spread()
+        if not self._timer.is_posted_here and time.monotonic() >= self._deadline:
+            self._timer.post()
         return self._timer.is_due()
 
     def due(self, step: int, *, is_time: bool, forced: bool, has_local: bool) -> Due:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from schemagen.runtime import hosts
-from schemagen.runtime.manager.keeper import Keeper
 from schemagen.runtime.restore.origins import Copy
 from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.store.listing import Found, Status
+from schemagen.runtime.store.pruner import Pruner
 from schemagen.runtime.store.run import Run
 
 
-class Stored(NamedTuple):
+class StoredStep(NamedTuple):
     """One copy of a step."""
 
     step: int
@@ -27,7 +27,7 @@ class Stored(NamedTuple):
 class Tier(Protocol):
     """All hosts make these calls together."""
 
-    def scan(self) -> Iterator[Stored]:
+    def scan(self) -> Iterator[StoredStep]:
         """Newest first. A step's copies come in the order in which to try them."""
 
     def set_aside(self, copy: Copy, reason: str) -> str: ...
@@ -37,22 +37,22 @@ class Tier(Protocol):
 
 
 class PersistentTier(Tier):
-    def __init__(self, destination: Destination, keeper: Keeper) -> None:
+    def __init__(self, destination: Destination, pruner: Pruner) -> None:
         self.run: Run = destination.run
-        self.keeper = keeper
-        self._destination = destination._replace(retention=keeper)
-        hosts.main.first(lambda: keeper.learn(self.run.entries()))
+        self.pruner = pruner
+        self._destination = destination._replace(retention=pruner)
+        hosts.main.first(lambda: pruner.learn(self.run.entries()))
 
-    def scan(self) -> Iterator[Stored]:
+    def scan(self) -> Iterator[StoredStep]:
         def steps() -> Iterator[Found]:
             yield from self.run.scan(self.run.entries())
 
         on_first_host = steps()
         while found := hosts.main.first(lambda: next(on_first_host, None)):
-            yield Stored(found.number, Copy(found.place), found.status, self)
+            yield StoredStep(found.number, Copy(found.place), found.status, self)
 
     def set_aside(self, copy: Copy, reason: str) -> str:
-        self.keeper.forget(copy.place.name)
+        self.pruner.forget(copy.place.name)
         return hosts.main.first(lambda: self.run.commits.set_aside(copy.place, reason))
 
     def destination(self) -> Destination:

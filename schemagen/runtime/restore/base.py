@@ -130,7 +130,9 @@ def warn_of_unused(base: Base, spec: Spec, wanted: Inventory) -> None:
     """For a start from `base` alone, whose mapping may give more than Frozen leaves."""
     if not is_mapped(base):
         return
-    found = resolution.resolve(spec.mappings[choose(spec.mappings, base.mapping)], wanted.leaves)
+    found = resolution.resolve_mapping(
+        spec.mappings[choose(spec.mappings, base.mapping)], wanted.leaves
+    )
     mapped = (x for x in found.leaves if x.path in found.pairings)
     if unused := [spell(leaf.path) for leaf in mapped if leaf.role is not Role.FROZEN]:
         warn(

@@ -18,11 +18,11 @@ from schemagen.runtime import hosts
 from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.store import readers
 from schemagen.runtime.store.files import Directory, Place
-from schemagen.runtime.store.history import resolve_step
 from schemagen.runtime.store.published import open_published
 from schemagen.runtime.store.readers.base import Checkpoint, Reader
 from schemagen.runtime.store.readers.safetensors import SafetensorsReader
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
+from schemagen.runtime.store.steps import resolve_step
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from schemagen.core.plan import Plan, Request
 from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays import collector
+from schemagen.runtime.arrays import gc_pause
 from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.restore import base as bases
 from schemagen.runtime.restore.base import Base
@@ -66,7 +66,7 @@ class Restore:
             )
 
     def run(self, origin: Origin, event: str = "Restored") -> Restored[Any]:
-        with collector.paused():
+        with gc_pause.paused():
             return self._run(origin, event)
 
     def _run(self, origin: Origin, event: str) -> Restored[Any]:

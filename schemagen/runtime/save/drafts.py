@@ -17,8 +17,8 @@ from schemagen.runtime.arrays import encodings, placement
 from schemagen.runtime.save.saver import Pending
 from schemagen.runtime.save.snapshot import Shard
 from schemagen.runtime.state.flat import Value
-from schemagen.runtime.store import answers, leftovers, names, writer
-from schemagen.runtime.store.backends.base import Folder
+from schemagen.runtime.store import leftovers, names, retries, writer
+from schemagen.runtime.store.backends.base import Entries
 from schemagen.runtime.store.commits import Staging
 from schemagen.runtime.store.readers import zarr
 from schemagen.runtime.store.run import Run
@@ -30,7 +30,7 @@ class Retention(Protocol):
     def make_room(self) -> None:
         """Runs before a save, and finishes the deletions that were cut short."""
 
-    def tidy(self, step: int, manifest: Manifest, entries: Folder) -> None:
+    def tidy(self, step: int, manifest: Manifest, entries: Entries) -> None:
         """Runs after a commit, given the run's `entries` from just before it."""
 
 
@@ -61,7 +61,7 @@ class Draft:
         if layout.aux_item and AUX_KEY in tree and len(tree) > 1:
             rest = {key: node for key, node in tree.items() if key != AUX_KEY}
             self._items = {AUX_KEY: tree[AUX_KEY], layout.item: rest}
-        self._samples: dict[str, zarr.Want] = {}  # A small piece of each item, to read back.
+        self._samples: dict[str, zarr.Slice] = {}  # A small piece of each item, to read back.
         self._sees_claim = self._is_led_here
 
     def claim(self) -> Staging | None:
@@ -152,7 +152,7 @@ class Draft:
         run.commits.commit(staging)
         self.staging = None
         if previous is None:  # The run's own folder may be new too.
-            with answers.at_once():
+            with retries.at_once():
                 run.place.parent.sync()
         log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
         if destination.retention is not None:
@@ -184,20 +184,20 @@ class Draft:
         if self.staging is None or not self._is_led_here:
             return
         run = self.destination.run
-        with answers.at_once():
+        with retries.at_once():
             run.commits.abandon(self.staging)
             if isinstance(cause, StorageError) and not self.staging.is_in_place:
                 # Another writer may have won, and removed our folder. That says more.
                 run.require_new(self._pending.step, run.entries())
 
 
-def _form(leaf: Leaf, value: Value, layout: Layout) -> writer.Form:
+def _form(leaf: Leaf, value: Value, layout: Layout) -> writer.ZarrArray:
     shape, sharding, impl = leaf.shape, None, None
     if isinstance(value, jax.Array):
         sharding = placement.replicated(None) if placement.is_host_local(value) else value.sharding
         if encodings.is_key(value):
             shape += encodings.key_words(value.dtype)
             impl = str(jax.random.key_impl(value)) if layout.typed_keys else None
-    form = writer.Form(shape, encodings.disk_dtype(leaf, layout), sharding, impl)
+    form = writer.ZarrArray(shape, encodings.disk_dtype(leaf, layout), sharding, impl)
     writer.require_writable(form, leaf.path)
     return form

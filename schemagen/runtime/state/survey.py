@@ -124,20 +124,22 @@ class Rules:
             layout, self.router, flat, inventory.leaves, self.type_name
         )
         if strict:
-            _refuse(self.explain_dropped(flat, leaves, overlooked=False))
+            _refuse(self.explain_dropped(flat, leaves, newly_saved=False))
             faults = step_faults(leaves) + collisions(leaves, for_orbax=False)
             _refuse([text for _, text in faults])
         return Survey(replace(inventory, leaves=leaves), tree, layouts.named(self.spec.layout).item)
 
     def warn_of_dropped(self, flat: Flat, leaves: Sequence[Leaf]) -> None:
-        if lost := self.explain_dropped(flat, leaves, overlooked=True):
+        if lost := self.explain_dropped(flat, leaves, newly_saved=True):
             warn(f"These leaves are not saved, so a resume will reset them:{listing(lost)}")
 
-    def explain_dropped(self, flat: Flat, leaves: Sequence[Leaf], *, overlooked: bool) -> list[str]:
-        """A line for each leaf that would be lost. Only an overlooked one may be."""
+    def explain_dropped(
+        self, flat: Flat, leaves: Sequence[Leaf], *, newly_saved: bool
+    ) -> list[str]:
+        """A line for each leaf that would be lost. Only a newly saved one may be."""
         lines = []
         for slot, leaf in zip(flat.slots, leaves, strict=True):
-            if leaf.is_dropped and leaf.overlooked is overlooked:
+            if leaf.is_dropped and leaf.newly_saved is newly_saved:
                 held = slot.value.leaf if isinstance(slot.value, Opaque) else slot.leaf
                 kind = getattr(held, "dtype", type(held).__name__)
                 cause = self.router.why_dropped(leaf)
@@ -148,13 +150,13 @@ class Rules:
         type_name = BARE_ARRAY if slot.bare else self.type_name(slot.node.item)
         weak = isinstance(slot.value, jax.Array) and getattr(slot.value, "weak_type", False)
         form = describe(slot.value)
-        return Leaf(slot.path, *form, type_name, weak=weak, overlooked=slot.node.overlooked)
+        return Leaf(slot.path, *form, type_name, weak=weak, newly_saved=slot.node.newly_saved)
 
     def _mark_inner(self, slot: Slot, leaf: Leaf) -> Leaf:
         """Release 0.1 routed a Variable as a whole, whatever a selector said of a leaf in it."""
         outer, claims = leaf.path[: len(slot.node.keys)], self.router.claims
         differs = outer != leaf.path and claims(outer, leaf.type) != claims(leaf.path, leaf.type)
-        return leaf._replace(overlooked=True) if differs and not leaf.is_dropped else leaf
+        return leaf._replace(newly_saved=True) if differs and not leaf.is_dropped else leaf
 
 
 def _origin(cls: type) -> tuple[str, str]:

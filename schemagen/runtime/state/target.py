@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from schemagen.core.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
 from schemagen.core.paths import spell
-from schemagen.runtime.arrays import collector, placement
+from schemagen.runtime.arrays import gc_pause, placement
 from schemagen.runtime.state.flat import Flat, Slot, Values, is_state
 from schemagen.runtime.state.survey import Rules, Survey
 from schemagen.runtime.state.tracing import Traced
@@ -48,7 +48,7 @@ class Target:
         obstacle = None
         if traceable:
             try:
-                with self.scope(), collector.paused():
+                with self.scope(), gc_pause.paused():
                     self.traced = Traced(given, self.mesh)
                 self.flat = self.traced.flat
                 return

@@ -5,7 +5,7 @@ import secrets
 from typing import NamedTuple, Protocol
 
 from schemagen.core.errors import StepError, StorageError
-from schemagen.runtime.store import answers, claims, listing, names
+from schemagen.runtime.store import claims, listing, names, retries
 from schemagen.runtime.store.claims import Claim, read_claim
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.listing import Status
@@ -55,7 +55,7 @@ class Commits(Protocol):
         """First stops it being a step, so that a kill leaves no half of one."""
 
 
-class Rename(Commits):
+class ByRename(Commits):
     """Each writer fills a folder of its own, and the first to rename it wins."""
 
     def claim(self, step: Place, is_first: bool) -> Staging:
@@ -80,7 +80,7 @@ class Rename(Commits):
                 raise StepError(f"Another job has committed {staging.step} first.") from None
             # Only the answer to our rename was lost.
         staging.step.parent.sync()
-        with answers.at_once():
+        with retries.at_once():
             (staging.step / names.CLAIM).remove()
 
     def abandon(self, staging: Staging) -> None:
@@ -92,7 +92,7 @@ class Rename(Commits):
 
     def set_aside(self, step: Place, reason: str) -> str:
         if names.CLAIM in (step.list() or {}):  # Written in place, perhaps on a mount.
-            return Marker().set_aside(step, reason)
+            return ByMarker().set_aside(step, reason)
         return _rename_aside(step, reason)
 
     def delete(self, step: Place) -> None:
@@ -101,7 +101,7 @@ class Rename(Commits):
         folder.remove()
 
 
-class Marker(Commits):
+class ByMarker(Commits):
     """One writer creates the claim and writes in place. The step counts once it has its marker.
 
     No folder is ever renamed.

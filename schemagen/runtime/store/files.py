@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from schemagen.core.documents import MAX_BYTES, Json, parse_json
 from schemagen.core.errors import DamageError, StorageError, UsageError, summarize
-from schemagen.runtime.store import answers
-from schemagen.runtime.store.backends.base import Backend, File, Folder
+from schemagen.runtime.store import retries
+from schemagen.runtime.store.backends.base import Backend, Entries, File
 from schemagen.runtime.store.backends.disk import Disk
 from schemagen.runtime.store.backends.gcs import CloudStorage
 from schemagen.runtime.store.backends.s3 import S3
@@ -93,11 +93,11 @@ class Place:
 
     def ask(self, verb: str, question: Callable[[], T]) -> T:
         what, backend = f"{verb} {self}", self._backend
-        return answers.ask(
+        return retries.ask(
             what, question, remote=backend.is_remote, is_transient=backend.is_transient
         )
 
-    def list(self) -> Folder | None:
+    def list(self) -> Entries | None:
         return self.ask("list", lambda: self._backend.list(self.url))
 
     def walk(self) -> dict[str, File]:

@@ -1,10 +1,10 @@
 """What dead writers left in a run. It was never a checkpoint, and must not take one's room."""
 
 from schemagen.core.paths import is_index
-from schemagen.runtime.store import answers, names
-from schemagen.runtime.store.backends.base import Folder
+from schemagen.runtime.store import names, retries
+from schemagen.runtime.store.backends.base import Entries
 from schemagen.runtime.store.claims import has_expired, read_claim
-from schemagen.runtime.store.commits import Rename, remove_claim_last
+from schemagen.runtime.store.commits import ByRename, remove_claim_last
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.run import Run
 
@@ -19,7 +19,7 @@ def is_leftover(run: Run, step: Place) -> bool:
     return names.CLAIM in entries
 
 
-def clear_before_save(run: Run, entries: Folder, latest: int, *, is_local: bool) -> None:
+def clear_before_save(run: Run, entries: Entries, latest: int, *, is_local: bool) -> None:
     """`latest` is the number of the latest committed step, or -1.
 
     On a host's own disk, a step is also unfinished if another host never committed its part.
@@ -32,24 +32,24 @@ def clear_before_save(run: Run, entries: Folder, latest: int, *, is_local: bool)
         aside = names.ASIDE.fullmatch(name)
         staging = names.STAGING.fullmatch(name)
         folder = run.place / name
-        with answers.at_once():  # Its writer may be at it too. A later save tries again.
+        with retries.at_once():  # Its writer may be at it too. A later save tries again.
             if staging:
                 _clear_staging(run, folder, is_superseded=int(staging[1]) <= latest)
             elif aside and aside[2] == names.UNFINISHED and is_index(aside[1]):
                 _clear_set_aside(run, folder, is_local)
 
 
-def clear_after_commit(run: Run, entries: Folder, previous: int, step: int) -> None:
+def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> None:
     """Whoever was writing a step up to `step` can no longer commit it."""
     for name in entries:
         if is_index(name):
             if previous < int(name) < step and entries[name]:
-                with answers.at_once():
+                with retries.at_once():
                     _clear_in_place(run, run.place / name, is_superseded=True)
             continue
         staging = names.STAGING.fullmatch(name)
         if staging and int(staging[1]) <= step:
-            with answers.at_once():
+            with retries.at_once():
                 (run.place / name).remove()
 
 
@@ -79,6 +79,6 @@ def _clear_staging(run: Run, folder: Place, *, is_superseded: bool) -> None:
             folder.remove()
     elif claim.is_dead(folder):
         remove_claim_last(folder)
-    elif not claim.is_from_here and isinstance(run.commits, Rename):
+    elif not claim.is_from_here and isinstance(run.commits, ByRename):
         # A job mostly restarts on another machine. If the writer does live, it loses its claim.
         run.commits.delete(folder)

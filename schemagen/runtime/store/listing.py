@@ -7,7 +7,7 @@ from typing import NamedTuple
 from schemagen.core.errors import DamageError
 from schemagen.core.paths import is_index
 from schemagen.runtime.store import names
-from schemagen.runtime.store.backends.base import Folder
+from schemagen.runtime.store.backends.base import Entries
 from schemagen.runtime.store.files import Place
 
 # A map whose first key is a string; and the first of the arrays that Equinox writes end to end.
@@ -37,7 +37,7 @@ class Found(NamedTuple):
         return self.status is Status.COMMITTED
 
 
-def is_tree(folder: Folder | None) -> bool:
+def is_tree(folder: Entries | None) -> bool:
     return not names.TREE_FILES.isdisjoint(folder or ())
 
 
@@ -45,10 +45,10 @@ def is_msgpack(file: Place) -> bool:
     return _MSGPACK.match(file.read(16) or b"") is not None
 
 
-def items_of(step: Place, entries: Folder) -> dict[str, Folder]:
+def items_of(step: Place, entries: Entries) -> dict[str, Entries]:
     """The Orbax trees in a step, or the step itself under "" if it is a bare tree."""
 
-    def is_item(place: Place, folder: Folder) -> bool:
+    def is_item(place: Place, folder: Entries) -> bool:
         has_aggregate = folder.get(names.AGGREGATE) is False
         return is_tree(folder) or (has_aggregate and is_msgpack(place / names.AGGREGATE))
 
@@ -58,7 +58,7 @@ def items_of(step: Place, entries: Folder) -> dict[str, Folder]:
     return {name: folder for name, folder in inner.items() if is_item(step / name, folder)}
 
 
-def is_checkpoint(place: Place, entries: Folder | None) -> bool:
+def is_checkpoint(place: Place, entries: Entries | None) -> bool:
     """Whether it is one step, bare tree or file, as opposed to a run."""
     if entries is None:
         return is_msgpack(place)
@@ -104,7 +104,7 @@ def status_of(step: Place, is_folder: bool, *, renames: bool) -> Status:
     )
 
 
-def _unmarked(item: Folder) -> Status:
+def _unmarked(item: Entries) -> Status:
     has_parts = any(name.startswith(names.PART) for name in item)
     if names.INDEX in item or names.COMMIT_MARKER in item:
         return Status.COMMITTED

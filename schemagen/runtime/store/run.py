@@ -13,10 +13,10 @@ from schemagen.core.errors import (
     UsageError,
 )
 from schemagen.core.paths import is_index
-from schemagen.runtime.store import answers, listing, names
-from schemagen.runtime.store.backends.base import Folder
+from schemagen.runtime.store import listing, names, retries
+from schemagen.runtime.store.backends.base import Entries
 from schemagen.runtime.store.claims import read_claim
-from schemagen.runtime.store.commits import Commits, Marker, Rename
+from schemagen.runtime.store.commits import ByMarker, ByRename, Commits
 from schemagen.runtime.store.files import Directory, Place, locate
 from schemagen.runtime.store.listing import Found, Status
 
@@ -31,9 +31,9 @@ class Run:
     def __init__(self, directory: Directory, commit_file: bool = False) -> None:
         self.place = locate(directory)
         self.commit_file = commit_file
-        self.commits: Commits = Marker() if commit_file or self.place.is_remote else Rename()
+        self.commits: Commits = ByMarker() if commit_file or self.place.is_remote else ByRename()
 
-    def entries(self) -> Folder:
+    def entries(self) -> Entries:
         """Raises unless this is a run, or nothing yet."""
         entries = self.place.list()
         if entries is None and not self.place.is_remote:
@@ -44,7 +44,7 @@ class Run:
             raise UsageError(f"{self.place} is {kind}; pass the directory that holds the steps.")
         return entries or {}
 
-    def scan(self, entries: Folder, lowest: int = 0) -> Iterator[Found]:
+    def scan(self, entries: Entries, lowest: int = 0) -> Iterator[Found]:
         """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
         plain = sorted(((int(x), -len(x), x) for x in entries if is_index(x)), reverse=True)
         oldest: int | None = None
@@ -59,7 +59,7 @@ class Run:
         yield from self._scan_older_names(entries, lowest, oldest)
 
     def _scan_older_names(
-        self, entries: Folder, lowest: int, oldest: int | None
+        self, entries: Entries, lowest: int, oldest: int | None
     ) -> Iterator[Found]:
         """Steps with a prefix came before ours. Beside or above them, `best_900` is a copy."""
         numbered = defaultdict(list)
@@ -86,7 +86,7 @@ class Run:
                 yield Found(0, lone[0], Status.COMMITTED)
 
     def _require_one_series(
-        self, name: str, numbered: dict[int, list[str]], entries: Folder
+        self, name: str, numbered: dict[int, list[str]], entries: Entries
     ) -> None:
         """In `step500_acc_91` or `10-30-59`, the last number does not tell which is the latest."""
         for other in itertools.chain.from_iterable(numbered.values()):
@@ -105,7 +105,7 @@ class Run:
         later = (name for name in prefixed if (names.step_number(name) or 0) > step)
         return [name for name in later if self._inspect(0, name, entries).is_committed]
 
-    def _inspect(self, number: int, name: str, entries: Folder) -> Found:
+    def _inspect(self, number: int, name: str, entries: Entries) -> Found:
         place = self.place / name
         return Found(number, place, self.commits.status(place, entries[name]))
 
@@ -170,7 +170,7 @@ class Run:
         """Of a run without a committed step: raises if it has, or ever had, a checkpoint."""
         for found in unfinished:
             claim, files = read_claim(found.place), found.place.list() or {}
-            if isinstance(self.commits, Marker):  # Then a first save may have been cut short.
+            if isinstance(self.commits, ByMarker):  # Then a first save may have been cut short.
                 was_whole = not claim.is_first if claim else len(unfinished) > 1 and bool(files)
             else:
                 was_whole = bool(files) and (
@@ -202,7 +202,7 @@ class Run:
                 f"{mend}. To start from nothing, move it away."
             )
 
-    def require_new(self, step: int, entries: Folder) -> Found | None:
+    def require_new(self, step: int, entries: Entries) -> Found | None:
         """Returns the latest step, which lies below `step`."""
         latest = next((found for found in self.scan(entries) if found.is_committed), None)
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
@@ -226,7 +226,7 @@ def _require_no_dangling_link(place: Place) -> None:
 
 def require_undeleted(step: Place, *, patient: bool) -> None:
     """After a failed read. A missing file is damage only while its step is still committed."""
-    with contextlib.nullcontext() if patient else answers.at_once():
+    with contextlib.nullcontext() if patient else retries.at_once():
         entries = step.list()
         is_gone = (
             not step.walk()

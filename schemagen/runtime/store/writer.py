@@ -35,7 +35,7 @@ _FILE_BYTES = 64 * 2**20  # Files are written and synced side by side.
 _EMPTY: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
 
 
-class Form(NamedTuple):
+class ZarrArray(NamedTuple):
     """How an array lies on disk."""
 
     shape: Shape
@@ -50,12 +50,12 @@ class Form(NamedTuple):
 
 class Piece(NamedTuple):
     name: str
-    form: Form
+    form: ZarrArray
     region: Region
     data: Array
 
 
-def require_writable(form: Form, path: Path) -> None:
+def require_writable(form: ZarrArray, path: Path) -> None:
     if math.prod(_zarr(form, False)[0]["chunks"]) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
         raise StateError(
             f"{spell(path)} has shards of shape {form.shard}, which cannot be cut into equal "
@@ -63,7 +63,7 @@ def require_writable(form: Form, path: Path) -> None:
         )
 
 
-def _chunks(form: Form) -> Shape:
+def _chunks(form: ZarrArray) -> Shape:
     """No chunk spans two shards, so only an axis that is whole may be cut unevenly."""
     chunks = list(form.shard)
     for axis, size in enumerate(form.shard):
@@ -75,7 +75,7 @@ def _chunks(form: Form) -> Shape:
 
 
 @functools.lru_cache(4096)
-def _zarr(form: Form, compress: bool) -> tuple[Json, ts.Spec]:
+def _zarr(form: ZarrArray, compress: bool) -> tuple[Json, ts.Spec]:
     metadata = {
         "shape": form.shape,
         "chunks": _chunks(form),
@@ -117,7 +117,12 @@ def write_part(part: Place, pieces: Sequence[Piece], compress: bool) -> Callable
 
 
 def require_readable(
-    item: Place, tree: Any, forms: Mapping[int, Form], sample: zarr.Want | None, *, is_local: bool
+    item: Place,
+    tree: Any,
+    forms: Mapping[int, ZarrArray],
+    sample: zarr.Slice | None,
+    *,
+    is_local: bool,
 ) -> None:
     """Opens the item as a restore would, before it is committed. It reads one chunk at most.
 
@@ -143,7 +148,7 @@ def require_readable(
 
 
 @functools.lru_cache(4096)
-def _keys(form: Form, is_local: bool) -> list[str]:
+def _keys(form: ZarrArray, is_local: bool) -> list[str]:
     """The keys that Zarr needs for one array."""
     keys = [".zarray"]
     for region in local_regions(form.shape, form.sharding if is_local else None):
@@ -154,13 +159,13 @@ def _keys(form: Form, is_local: bool) -> list[str]:
     return keys
 
 
-def _by_name(tree: Any, forms: Mapping[int, Form]) -> dict[str, Form]:
+def _by_name(tree: Any, forms: Mapping[int, ZarrArray]) -> dict[str, ZarrArray]:
     numbers = jax.tree.leaves_with_path(tree)
     return {".".join(to_path(keys)): forms[number] for keys, number in numbers}
 
 
 def write_index(
-    item: Place, parts: Sequence[str], tree: Any, forms: Mapping[int, Form], compress: bool
+    item: Place, parts: Sequence[str], tree: Any, forms: Mapping[int, ZarrArray], compress: bool
 ) -> None:
     """Merges the parts, and describes `tree`, which holds a key of `forms` for each array."""
     flat = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not _has_children(node))
@@ -202,7 +207,7 @@ def _has_children(node: Any) -> bool:
     return bool(jax.tree.leaves(node, is_leaf=lambda child: child is not node))
 
 
-def _describe(keys: Sequence[Any], node: Any, forms: Mapping[int, Form]) -> Json:
+def _describe(keys: Sequence[Any], node: Any, forms: Mapping[int, ZarrArray]) -> Json:
     value: Json = {"value_type": _EMPTY.get(type(node), "None"), "skip_deserialize": True}
     if type(node) is int:
         value = {"value_type": "np.ndarray", "skip_deserialize": False}
@@ -213,7 +218,7 @@ def _describe(keys: Sequence[Any], node: Any, forms: Mapping[int, Form]) -> Json
     return {"key_metadata": named, "value_metadata": value}
 
 
-def _describe_array(name: str, form: Form) -> Json:
+def _describe_array(name: str, form: ZarrArray) -> Json:
     shapes = {"write_shape": form.shard, "chunk_shape": _zarr(form, False)[0]["chunks"]}
     key = form.key_impl and {"random_key_impl": form.key_impl}
     return {"array_metadata": {"param_name": name, **shapes, "ext_metadata": key}}

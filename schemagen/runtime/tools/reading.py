@@ -16,9 +16,9 @@ from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.state.steps import as_choice, as_step
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.history import StepInfo, list_steps
 from schemagen.runtime.store.readers.base import read_whole
 from schemagen.runtime.store.run import Run
+from schemagen.runtime.store.steps import StepInfo, list_steps
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 

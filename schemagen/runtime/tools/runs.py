@@ -5,9 +5,9 @@ from typing import NamedTuple
 from schemagen.core.errors import DamageError, listing
 from schemagen.core.retention import Policy, retain
 from schemagen.runtime.store import names, readers
-from schemagen.runtime.store.history import StepInfo, list_steps
 from schemagen.runtime.store.listing import Status
 from schemagen.runtime.store.run import Run
+from schemagen.runtime.store.steps import StepInfo, list_steps
 from schemagen.runtime.tools.verify import verify
 
 

@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from schemagen.core.errors import DamageError, StorageError, UsageError, listing
 from schemagen.runtime.arrays.regions import Array
-from schemagen.runtime.store import answers
+from schemagen.runtime.store import retries
 from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published import hub, names
 from schemagen.runtime.store.published.sources import locate_weights
@@ -79,17 +79,17 @@ class ExportFolder:
         self._require_arrived()
         self._place.sync()
         self._unfinished = []
-        with answers.at_once():
+        with retries.at_once():
             self._remove_hidden_files()
 
     def close(self) -> None:
         """Removes the draft, and what a commit that failed has moved."""
-        with answers.at_once():
+        with retries.at_once():
             # Without its journal, another export has taken the folder over.
             if self._unfinished and self._journal.walk():
                 for name in reversed(self._unfinished):
                     (self._place / name).remove()
-        with answers.at_once():
+        with retries.at_once():
             self._draft.remove()
 
     def _write(self, name: str, data: bytes) -> None:

@@ -8,7 +8,7 @@ from jax.experimental import multihost_utils
 
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.entries import choose
-from schemagen.core.mappings.resolution import resolve
+from schemagen.core.mappings.resolution import resolve_mapping
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement, regions
 from schemagen.runtime.arrays.regions import Array, Region
@@ -25,7 +25,7 @@ def export_state(
     def prepare() -> tuple[Export, dict[tuple[str, ...], Any]]:
         leaves = rules.survey(flat := Flat(state)).inventory.leaves
         entries = rules.spec.mappings[choose(rules.spec.mappings, mapping)]
-        export = Export(resolve(entries, leaves), settings)
+        export = Export(resolve_mapping(entries, leaves), settings)
         trees.require_concrete(flat.slots, leaves)
         return export, {
             leaf.path: slot.value for leaf, slot in zip(leaves, flat.slots, strict=True)

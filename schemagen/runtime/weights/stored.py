@@ -46,7 +46,7 @@ def export_checkpoint(
         wanted = stored if is_current and (stored.complete or not locked) else locked
         if wanted is None:
             raise UsageError(f"{origin.name} is not of today's {spec.name}; run `schemagen lock`.")
-        resolution = mappings.resolve(entries, wanted.leaves)
+        resolution = mappings.resolve_mapping(entries, wanted.leaves)
         export = Export(resolution, settings)
         adapters = [x for listed in resolution.adapters.values() for x in listed]
         needed = {*resolution.pairings, *(x.path for each in adapters for x in (each.a, each.b))}
@@ -80,7 +80,9 @@ def _base_readers(
     trained = {path: found.leaf for path, found in frozen.items() if found}
     if bases.is_mapped(base):
         # The step has the other leaves, whatever became of them, and checksums vouch for a cast.
-        mapped = mappings.resolve(spec.mappings[choose(spec.mappings, mapping)], wanted.leaves)
+        mapped = mappings.resolve_mapping(
+            spec.mappings[choose(spec.mappings, mapping)], wanted.leaves
+        )
         others = [spell(path) for path in mapped.pairings if path not in frozen]
         floats = {x.dtype for x in trained.values() if dtypes.is_floating(x.dtype)}
         edits = [*map(Drop, others), *map(Add, others), *(Cast("", dtype) for dtype in floats)]

@@ -51,7 +51,7 @@ def die_in_a_save(module, folder, step, commit_file, machine="another machine"):
         raise Killed
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
-        for kind in (commits.Rename, commits.Marker):
+        for kind in (commits.ByRename, commits.ByMarker):
             patch.setattr(kind, "commit", die)
             patch.setattr(kind, "abandon", lambda self, staging: None)
         module.save(folder, numbered(99), step=step, commit_file=commit_file)
@@ -89,7 +89,7 @@ def test_a_live_writer_on_this_machine_keeps_its_files(module, tmp_path):
 
 
 def test_a_writer_that_was_taken_for_dead_commits_nothing(module, tmp_path, monkeypatch):
-    commit = commits.Rename.commit
+    commit = commits.ByRename.commit
 
     def overtaken(self, staging):
         monkeypatch.undo()
@@ -97,7 +97,7 @@ def test_a_writer_that_was_taken_for_dead_commits_nothing(module, tmp_path, monk
         save_steps(module, tmp_path, 1)
         commit(self, staging)
 
-    monkeypatch.setattr(commits.Rename, "commit", overtaken)
+    monkeypatch.setattr(commits.ByRename, "commit", overtaken)
     with pytest.raises(schemagen.StepError, match=r"taken .* over"):
         save_steps(module, tmp_path, 2)
     assert names(tmp_path) == ["1"]

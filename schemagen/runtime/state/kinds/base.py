@@ -16,7 +16,7 @@ class Node(NamedTuple):
 
     keys: Keys
     item: Any
-    overlooked: bool = False  # See `Leaf.overlooked`.
+    newly_saved: bool = False  # See `Leaf.newly_saved`.
 
 
 class Kind(Protocol):

@@ -37,7 +37,7 @@ class Graph(Kind):
         ]
         self._seen = {id(item) for item in self._split.values() if isinstance(item, nnx.Variable)}
         for number, item in enumerate(objects):
-            self.nodes += self._overlooked(item, (number,), False)
+            self.nodes += self._left_in_graphdef(item, (number,), False)
 
     def rebuild(self, items: Sequence[Any], in_place: bool) -> list[Any]:
         pairs, objects = list(zip(self.nodes, items, strict=True)), self._objects
@@ -53,19 +53,19 @@ class Graph(Kind):
                 assign(objects, node.keys, item)
         return objects
 
-    def _overlooked(self, item: Any, keys: Keys, is_data: bool) -> Iterator[Node]:
+    def _left_in_graphdef(self, item: Any, keys: Keys, is_data: bool) -> Iterator[Node]:
         """What `nnx.split` leaves in the GraphDef, although it is state or holds some."""
         if id(item) in self._seen or keys in self._split:
             return
         if isinstance(item, nnx.Pytree):
             self._seen.add(id(item))
-            yield from self._overlooked_in(item, keys)
+            yield from self._left_in_graphdef_in(item, keys)
         elif is_generator(item) or (is_data and not leaves.is_structure(item)):
             yield Node(keys, item, not isinstance(item, jax.ShapeDtypeStruct))
         elif leaves.holds_state(item):
             yield Node(keys, leaves.Opaque(item), True)
 
-    def _overlooked_in(self, module: nnx.Pytree, keys: Keys) -> Iterator[Node]:
+    def _left_in_graphdef_in(self, module: nnx.Pytree, keys: Keys) -> Iterator[Node]:
         unsettled = [
             (name, value)
             for name, value in vars(module).items()
@@ -74,11 +74,13 @@ class Graph(Kind):
         for name, value in sorted(unsettled):
             key = int(name) if is_index(name) and not isinstance(module, Mapping) else name
             if is_nnx(value):
-                yield from self._overlooked(value, (*keys, key), False)
+                yield from self._left_in_graphdef(value, (*keys, key), False)
             elif not leaves.is_structure(value) or not jax.tree_util.all_leaves([value]):
                 is_data = name in data_attributes(module)
                 for path, item in jax.tree.leaves_with_path(value, is_leaf=is_nnx):
-                    yield from self._overlooked(item, (*keys, key, *map(key_name, path)), is_data)
+                    yield from self._left_in_graphdef(
+                        item, (*keys, key, *map(key_name, path)), is_data
+                    )
 
 
 def data_attributes(module: nnx.Pytree) -> set[str]:

@@ -50,11 +50,11 @@ class Pytree(Kind):
             if not isinstance(leaf, shared) and (is_nnx(leaf) or not leaves.is_structure(leaf))
         ]
         self.nodes = [
-            Node(self.keys[self.objects[keys[0]]] + keys[1:], item, overlooked)
-            for keys, item, overlooked in self._graph.nodes
+            Node(self.keys[self.objects[keys[0]]] + keys[1:], item, newly_saved)
+            for keys, item, newly_saved in self._graph.nodes
         ]
         for keys, leaf in ((self.keys[at], self.leaves[at]) for at in self._loose):
-            self.nodes.append(Node(keys, leaf, self.is_graph and _is_overlooked(root, keys, leaf)))
+            self.nodes.append(Node(keys, leaf, self.is_graph and _is_newly_saved(root, keys, leaf)))
 
     def rebuild(self, items: Sequence[Any], in_place: bool) -> Any:
         """Modules change `in_place` wherever they are, and so do the containers of a graph."""
@@ -70,7 +70,7 @@ class Pytree(Kind):
         return _pour(self._root, state)
 
 
-def _is_overlooked(root: Any, keys: Keys, leaf: object) -> bool:
+def _is_newly_saved(root: Any, keys: Keys, leaf: object) -> bool:
     """Release 0.1 saved a graph's arrays, and refused the numbers in its plain containers."""
     if isinstance(leaf, int | float | np.generic):
         node = root

@@ -35,11 +35,11 @@ class Account:
                 "s3:// needs AWS credentials, and none were found. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or name a profile in AWS_PROFILE."
             )
-        self.client = self._make_client(attempts=1)  # `answers` does the retrying.
+        self.client = self._make_client(attempts=1)  # `retries` does the retrying.
 
     @functools.cached_property
     def transfer_client(self) -> Any:
-        """For large objects: it repeats the part that failed, where `answers` would start over."""
+        """For large objects: it repeats the part that failed, where `retries` would start over."""
         return self._make_client(_ATTEMPTS_AT_A_PART)
 
     def tensorstore_settings(self) -> dict[str, object]:

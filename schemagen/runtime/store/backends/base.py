@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-Folder = dict[str, bool]  # For each name in it, whether that is a folder.
+Entries = dict[str, bool]  # For each name in it, whether that is a folder.
 
 
 class File(NamedTuple):
@@ -14,7 +14,7 @@ class File(NamedTuple):
 class Backend(Protocol):
     is_remote: bool
 
-    def list(self, path: str) -> Folder | None: ...
+    def list(self, path: str) -> Entries | None: ...
 
     def walk(self, path: str) -> dict[str, File]:
         """Every file below `path`, by its path from there. A file itself is at ""."""
@@ -50,7 +50,7 @@ class Backend(Protocol):
     def is_link(self, path: str) -> bool: ...
 
     def is_transient(self, error: Exception) -> bool:
-        """Whether a retry can help, for an error of its client's that `answers` cannot sort."""
+        """Whether a retry can help, for an error of its client's that `retries` cannot sort."""
         return False
 
     def key_store(self, path: str) -> dict[str, object]:

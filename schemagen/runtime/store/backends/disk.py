@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Mapping
 
-from schemagen.runtime.store.backends.base import Backend, File, Folder
+from schemagen.runtime.store.backends.base import Backend, Entries, File
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
@@ -16,7 +16,7 @@ _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 class Disk(Backend):
     is_remote = False
 
-    def list(self, path: str) -> Folder | None:
+    def list(self, path: str) -> Entries | None:
         with contextlib.suppress(*_ABSENT), os.scandir(path) as entries:
             return {entry.name: _is_folder(entry) for entry in entries}
         return None

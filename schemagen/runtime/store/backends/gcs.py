@@ -8,12 +8,12 @@ from http import HTTPStatus
 from typing import Any
 
 from schemagen.core.errors import StorageError
-from schemagen.runtime.store import answers
+from schemagen.runtime.store import retries
 from schemagen.runtime.store.backends.base import File
 from schemagen.runtime.store.backends.objects import Key, ObjectStore
 
 _TIMEOUT_SECONDS = 60
-_ONCE = {"retry": None, "timeout": _TIMEOUT_SECONDS}  # `answers` does the retrying.
+_ONCE = {"retry": None, "timeout": _TIMEOUT_SECONDS}  # `retries` does the retrying.
 
 
 class CloudStorage(ObjectStore):
@@ -30,7 +30,7 @@ class CloudStorage(ObjectStore):
             "driver": "gcs",
             "bucket": folder.bucket,
             "path": folder.prefix,
-            "gcs_request_retries": answers.tensorstore_retries(),
+            "gcs_request_retries": retries.tensorstore_retries(),
         }
 
     def is_transient(self, error: Exception) -> bool:
@@ -52,7 +52,7 @@ class CloudStorage(ObjectStore):
             requests.exceptions.ChunkedEncodingError,
             urllib3.exceptions.HTTPError,
         )
-        return isinstance(error, broken_transfers) or _status(error) in answers.PASSING_STATUSES
+        return isinstance(error, broken_transfers) or _status(error) in retries.PASSING_STATUSES
 
     def _objects(self, bucket: str, prefix: str, page: int) -> Iterator[tuple[str, File]]:
         for blob in _bucket(bucket).list_blobs(prefix=prefix, page_size=page, **_ONCE):
@@ -79,8 +79,8 @@ class CloudStorage(ObjectStore):
     def _upload(self, key: Key, local_path: str) -> None:
         from google.cloud.storage.retry import DEFAULT_RETRY
 
-        # The client resumes at the chunk that failed, where `answers` would start over.
-        retry = DEFAULT_RETRY.with_timeout(answers.patience())
+        # The client resumes at the chunk that failed, where `retries` would start over.
+        retry = DEFAULT_RETRY.with_timeout(retries.patience())
         _blob(key).upload_from_filename(local_path, retry=retry, timeout=_TIMEOUT_SECONDS)
 
     def _move_object(self, key: Key, new: Key, size: int) -> None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from schemagen.core.errors import StorageError
 from schemagen.runtime.arrays.threads import map_ahead
-from schemagen.runtime.store.backends.base import Backend, File, Folder
+from schemagen.runtime.store.backends.base import Backend, Entries, File
 
 _PAGE = 1000  # The most names that a store gives in one reply.
 _FEW_FILES = 255  # Up to here, one reply shows all that is below a folder.
@@ -81,7 +81,7 @@ class ObjectStore(Backend):
     @abc.abstractmethod
     def _delete_object(self, key: Key) -> None: ...
 
-    def list(self, path: str) -> Folder | None:
+    def list(self, path: str) -> Entries | None:
         folder = Key.of(path)
         objects = self._objects(folder.bucket, folder.prefix, _FEW_FILES + 1)
         files = (name for name, _ in objects if not name.endswith("/"))
@@ -90,7 +90,7 @@ class ObjectStore(Backend):
             return None
         if len(names) > _FEW_FILES:  # Emptied folders may show here, but each lists as absent.
             names = [*self._children(folder)]
-        entries: Folder = {}
+        entries: Entries = {}
         for name in names:
             child, slash, _ = name.removeprefix(folder.prefix).partition("/")
             if child:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
-from schemagen.runtime.store import answers
+from schemagen.runtime.store import retries
 from schemagen.runtime.store.backends.aws import account
 from schemagen.runtime.store.backends.base import File
 from schemagen.runtime.store.backends.objects import Key, ObjectStore, usable_threads
@@ -62,7 +62,7 @@ class S3(ObjectStore):
             "driver": "s3",
             "bucket": folder.bucket,
             "path": folder.prefix,
-            "s3_request_retries": answers.tensorstore_retries(),
+            "s3_request_retries": retries.tensorstore_retries(),
             # Else TensorStore probes with a request that SeaweedFS refuses, and OCDBT crashes.
             "use_conditional_write": True,
             **account().tensorstore_settings(),
@@ -82,7 +82,7 @@ class S3(ObjectStore):
             return True
         if isinstance(error, ValueError):
             return _TRANSIENT_TEXT.search(str(error)) is not None
-        return _code(error) in _TRANSIENT_CODES or _status(error) in answers.PASSING_STATUSES
+        return _code(error) in _TRANSIENT_CODES or _status(error) in retries.PASSING_STATUSES
 
     def _objects(self, bucket: str, prefix: str, page: int) -> Iterator[tuple[str, File]]:
         for reply in self._pages(bucket, Prefix=prefix, MaxKeys=page):

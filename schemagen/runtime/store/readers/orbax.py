@@ -21,7 +21,7 @@ from schemagen.core.paths import Path, spell
 from schemagen.runtime.arrays import encodings
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.store import listing, names
-from schemagen.runtime.store.backends.base import Folder
+from schemagen.runtime.store.backends.base import Entries
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.readers import msgpack, zarr
 from schemagen.runtime.store.readers.base import Reader, Want
@@ -61,7 +61,7 @@ def manifest_in(metadata: Json, step: Place) -> Manifest | None:
     return decode_manifest(custom[names.OUR_KEY], f"The manifest in {step / names.STEP_METADATA}")
 
 
-def describe(step: Place, entries: Folder) -> OrbaxCheckpoint:
+def describe(step: Place, entries: Entries) -> OrbaxCheckpoint:
     for name in (name for name in (*names.MAIN_ITEMS, AUX_KEY) if entries.get(name) is False):
         if (step / name).is_link():
             raise StorageError(f"{step / name} is a link to nowhere. Is its disk mounted?")
@@ -106,13 +106,13 @@ def describe(step: Place, entries: Folder) -> OrbaxCheckpoint:
     return OrbaxCheckpoint(Manifest(Inventory(tuple(leaves))), items, main)
 
 
-def _read_metadata(item: Place, folder: Folder) -> Json:
+def _read_metadata(item: Place, folder: Entries) -> Json:
     """The oldest trees have their structure in the msgpack file alone."""
     is_oldest = names.TREE_METADATA not in folder and names.AGGREGATE in folder
     return {} if is_oldest else (item / names.TREE_METADATA).read_json()
 
 
-def _format(metadata: Json, folder: Folder) -> zarr.Format:
+def _format(metadata: Json, folder: Entries) -> zarr.Format:
     return zarr.Format(
         bool(metadata.get("use_ocdbt", names.INDEX in folder)),
         bool(metadata.get("use_zarr3")),
@@ -121,7 +121,7 @@ def _format(metadata: Json, folder: Folder) -> zarr.Format:
 
 
 def _list_leaves(
-    item: Place, folder: Folder, metadata: Json, form: zarr.Format
+    item: Place, folder: Entries, metadata: Json, form: zarr.Format
 ) -> tuple[list[Leaf], frozenset[Path]]:
     """The leaves of a tree that has no manifest, and which of them are aggregated."""
     kinds: dict[Path, str] = {}
@@ -196,7 +196,7 @@ class OrbaxReader(Reader):
 
     def read(self, wants: Sequence[Want]) -> list[Array]:
         pieces: dict[int, Array] = {}
-        by_item: dict[str, dict[int, zarr.Want]] = defaultdict(dict)
+        by_item: dict[str, dict[int, zarr.Slice]] = defaultdict(dict)
         for at, (leaf, region) in enumerate(wants):
             item, path = self._checkpoint.locate(leaf)
             if path in self._checkpoint.items[item].aggregated:

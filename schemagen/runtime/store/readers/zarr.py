@@ -11,11 +11,11 @@ import tensorstore as ts
 from schemagen.core.errors import DamageError, summarize
 from schemagen.runtime.arrays import regions
 from schemagen.runtime.arrays.regions import Array, Region
-from schemagen.runtime.store import answers, names
+from schemagen.runtime.store import names, retries
 from schemagen.runtime.store.files import Place
 
 T = TypeVar("T")
-Want = tuple[
+Slice = tuple[
     str, tuple[int, ...], Region
 ]  # The name and the shape of an array, and a region of it.
 
@@ -55,7 +55,7 @@ class Arrays:
         listed = self._ask(lambda session: session.store.list().result())
         return {key.decode() for key in listed}
 
-    def read(self, wants: Sequence[Want]) -> list[Array]:
+    def read(self, wants: Sequence[Slice]) -> list[Array]:
         def read(session: _Session) -> list[Array]:
             arrays = list(dict.fromkeys(name for name, _, _ in wants))
             opened = dict(zip(arrays, self._open(session, arrays, raw=True), strict=True))
@@ -117,12 +117,12 @@ class Arrays:
             try:
                 return attempt()
             except ValueError as error:
-                if not answers.blames_the_bytes(error):
+                if not retries.blames_the_bytes(error):
                     raise
             try:
                 return attempt()
             except ValueError as error:
-                if not answers.blames_the_bytes(error) or self._is_contradicted(error):
+                if not retries.blames_the_bytes(error) or self._is_contradicted(error):
                     raise
                 what = (
                     self._label(error.__notes__[0]) if hasattr(error, "__notes__") else self._place

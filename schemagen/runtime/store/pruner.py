@@ -11,13 +11,13 @@ from schemagen.core.paths import is_index
 from schemagen.core.retention import Facts, Policy, retain
 from schemagen.core.spec import Role
 from schemagen.runtime.arrays.threads import map_ahead
-from schemagen.runtime.store import answers
-from schemagen.runtime.store.backends.base import Folder
+from schemagen.runtime.store import retries
+from schemagen.runtime.store.backends.base import Entries
 from schemagen.runtime.store.claims import read_claim
 from schemagen.runtime.store.commits import remove_claim_last
-from schemagen.runtime.store.history import READERS, read_info
 from schemagen.runtime.store.listing import Found, Status
 from schemagen.runtime.store.run import Run
+from schemagen.runtime.store.steps import READERS, read_info
 
 
 class _Record(NamedTuple):
@@ -27,7 +27,7 @@ class _Record(NamedTuple):
     frozen: frozenset[int | None]  # The checksums of its base.
 
 
-class Keeper:
+class Pruner:
     """It reads each step once, so that a save costs the same however long the run is."""
 
     def __init__(self, run: Run, policy: Policy, can_restore: Callable[[Inventory], bool]) -> None:
@@ -36,7 +36,7 @@ class Keeper:
         self._fits: dict[int, bool] = {}
         self._half_deleted: set[str] = set()
 
-    def learn(self, entries: Folder, threads: int = READERS) -> None:
+    def learn(self, entries: Entries, threads: int = READERS) -> None:
         if self._policy.keeps_all:
             return
         for name in self._records.keys() - entries.keys():
@@ -57,11 +57,11 @@ class Keeper:
             self.forget(name)
             self._read(name)  # Somebody may have put something else there since.
             if name in self._half_deleted:
-                with answers.at_once():
+                with retries.at_once():
                     remove_claim_last(self._run.place / name)
                 self.forget(name)
 
-    def tidy(self, step: int, manifest: Manifest, entries: Folder) -> None:
+    def tidy(self, step: int, manifest: Manifest, entries: Entries) -> None:
         """After a commit, given the run's `entries` from just before it."""
         try:
             if not self._policy.keeps_all:

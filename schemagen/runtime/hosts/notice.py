@@ -8,12 +8,12 @@ from schemagen.runtime.hosts.alarm import Alarm
 from schemagen.runtime.hosts.channel import Channel
 
 
-class Rumour:
+class Notice:
     """Once any host has raised it, `is_due` turns true at the same call on all of them."""
 
     def __init__(self, channel: Channel) -> None:
         self._service, self._key = channel.service, f"{channel.name}/news"
-        self.is_raised_here = False
+        self.is_posted_here = False
         self._alarm = Alarm(channel)
         self._listener = None
         if self._service.hosts > 1:
@@ -22,15 +22,15 @@ class Rumour:
             )
             self._listener.start()
 
-    def spread(self) -> None:
-        self.is_raised_here = True
+    def post(self) -> None:
+        self.is_posted_here = True
         if self._listener is not None:
             self._service.publish(self._key, True)
 
     def is_due(self) -> bool:
         if self._listener is None:
-            return self.is_raised_here
-        if self.is_raised_here:  # Do not run ahead of our own news.
+            return self.is_posted_here
+        if self.is_posted_here:  # Do not run ahead of our own news.
             self._listener.join()
         return self._alarm.tick()
 

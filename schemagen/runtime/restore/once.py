@@ -1,0 +1,68 @@
+"""The functions that restore without a manager."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from jax.sharding import Mesh
+
+from schemagen.core.edits import Edit
+from schemagen.core.errors import StateError
+from schemagen.core.mappings.entries import choose
+from schemagen.core.retention import Best
+from schemagen.runtime import hosts
+from schemagen.runtime.arrays import placement
+from schemagen.runtime.restore.base import Base
+from schemagen.runtime.restore.origins import Origin, read_step
+from schemagen.runtime.restore.restore import Restore
+from schemagen.runtime.restore.results import Restored
+from schemagen.runtime.state.extras import Extras
+from schemagen.runtime.state.steps import as_choice
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.state.target import Target
+from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.readers.memory import TreeReader
+from schemagen.runtime.store.run import Run
+
+
+def restore_step(
+    rules: Rules,
+    directory: Directory,
+    target: object,
+    *,
+    step: int | Best | None = None,
+    mesh: Mesh | None = None,
+    only: Iterable[str] | None = None,
+    edits: Iterable[Edit] = (),
+    base: Directory | Base | None = None,
+    extras: Extras | None = None,
+) -> Restored[Any]:
+    @functools.cache  # Once there is a step, so that a mistyped path costs no trace.
+    def restore_step() -> Restore:
+        options: dict[str, Any] = {"only": only, "edits": edits, "base": base, "extras": extras}
+        return hosts.main.each(lambda: Restore(rules, Target(target, mesh), **options))
+
+    run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
+    return read_step(run, choice, lambda origin: restore().run(origin))
+
+
+def restore_tree(rules: Rules, tree: object, target: object) -> Any:
+    reader = TreeReader(tree)
+    if not reader.arrays:
+        raise StateError("The tree holds no arrays. Pass what your manager restored.")
+    # It was restored against `abstract_partition(target, mesh=...)`, so it tells the mesh.
+    mesh = placement.first_mesh(getattr(x, "sharding", None) for x in reader.arrays.values())
+    restore = Restore(rules, Target(target, default_mesh=mesh))
+    return restore.run(Origin("The tree", reader.manifest, lambda: reader)).state
+
+
+def import_published(
+    rules: Rules,
+    source: Directory,
+    target: object,
+    *,
+    mapping: str | None = None,
+    mesh: Mesh | None = None,
+) -> Restored[Any]:
+    start = Base(source, mapping=choose(rules.spec.mappings, mapping))
+    return hosts.main.each(lambda: Restore(rules, Target(target, mesh))).warm_start(start)

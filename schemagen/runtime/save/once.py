@@ -1,0 +1,39 @@
+"""The `save` function: one step, without a manager."""
+
+from schemagen.core.documents import Notes
+from schemagen.runtime import hosts
+from schemagen.runtime.arrays import gc_pause
+from schemagen.runtime.hosts import interrupts, memory
+from schemagen.runtime.save.drafts import Destination
+from schemagen.runtime.save.saver import Saver
+from schemagen.runtime.save.write import Save
+from schemagen.runtime.state.extras import Extras
+from schemagen.runtime.state.metrics import Metrics, validate
+from schemagen.runtime.state.steps import as_step
+from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.run import Run
+
+
+def save_step(
+    rules: Rules,
+    directory: Directory,
+    state: object,
+    *,
+    step: int | None = None,
+    extras: Extras | None = None,
+    metrics: Metrics | None = None,
+    compress: bool | None = None,
+    commit_file: bool = False,
+) -> None:
+    saver = Saver(rules)
+    run = hosts.main.each(lambda: Run(directory, commit_file))
+    number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
+    pending = saver.prepare(
+        state, number, extras, Notes(hosts.main.each(lambda: validate(metrics)))
+    )
+    destination = Destination.of(run, pending.survey.layout, compress)
+    host_memory = memory.default_budget(hosts.main)
+    with interrupts.deferred(), gc_pause.paused():
+        save = Save(pending, [destination], arena=None, host_memory=host_memory)
+        save.finish(hosts.main)
