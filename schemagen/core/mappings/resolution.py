@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -63,6 +63,21 @@ def require_fit(problems: Sequence[str], what: str) -> None:
     if problems:
         message = f"The mapping does not fit {what}: {count(len(problems), 'problem')}."
         raise MismatchError(message + listing(problems, 30), problems)
+
+
+def absent_ties(tied: Sequence[Pairing], names: Container[str]) -> list[Pairing]:
+    """Those of a leaf's pairings whose tensors the files leave out, as they hold a tied one.
+
+    `names` are the tensors in the files. If they hold none of the pairings, the leaf is missing
+    rather than tied, and the result is empty.
+    """
+    absent = []
+    for pairing in tied:
+        if not any(name in names for name in pairing.tensors.values()):
+            absent.append(pairing)
+    if len(absent) == len(tied):
+        return []
+    return absent
 
 
 def prefix_of(edit: Edit) -> Path:
