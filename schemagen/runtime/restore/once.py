@@ -38,7 +38,7 @@ def restore_step(
     extras: Extras | None = None,
 ) -> Restored[Any]:
     @functools.cache  # Once there is a step, so that a mistyped path costs no trace.
-    def restore_step() -> Restore:
+    def restore() -> Restore:
         options: dict[str, Any] = {"only": only, "edits": edits, "base": base, "extras": extras}
         return hosts.main.each(lambda: Restore(rules, Target(target, mesh), **options))
 
