@@ -1,37 +1,36 @@
-"""What several verbs need."""
+"""What several verbs need. The compiler is imported only to load a schema."""
 
-import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from schemagen.checks.findings import FORMATS, Finding
-from schemagen.checks.subject import Subject
 from schemagen.cli import CLEAN, FINDINGS
-from schemagen.compiler.load import InvalidSchemaError, load_schema
+from schemagen.cli._output import print_json as print_json
 from schemagen.compiler.project import Project, find_project, project_at
 from schemagen.core.errors import DamageError, SchemaError, UsageError, did_you_mean
+
+if TYPE_CHECKING:
+    from schemagen.checks.subject import Subject
 
 
 def project_of(arguments: Namespace) -> Project:
     if arguments.project is None:
         return find_project(Path.cwd())
-    if not (root := Path(arguments.project).expanduser().resolve()).is_dir():
+    root = Path(arguments.project).expanduser().resolve()
+    if not root.is_dir():
         raise UsageError(f"--project names {arguments.project}, which is no folder.")
     return project_at(root)
-
-
-def print_json(document: object) -> None:
-    """JSON has no NaN or infinity, so those become strings."""
-    print(json.dumps(json.loads(json.dumps(document), parse_constant=str), indent=2))
 
 
 def report(
     findings: Sequence[Finding], project: Project, arguments: Namespace, success: str
 ) -> int:
     """Findings go to standard output, and nothing else does."""
-    if text := FORMATS[arguments.format](findings, project):
+    text = FORMATS[arguments.format](findings, project)
+    if text:
         print(text)
     if any(finding.severity == "error" for finding in findings):
         return FINDINGS
@@ -39,12 +38,26 @@ def report(
     return CLEAN
 
 
-def find_schema(project: Project, name: str) -> Subject | None:
-    """By its name, or by the path of its file or its lock."""
-    given = Path(name).resolve().with_suffix(".py") if name.endswith((".py", ".lock")) else None
-    file = next((f for f in project.schema_files() if name == f.stem or f == given), None)
+def schema_file(project: Project, name: str) -> Path | None:
+    """Finds a schema by its name, or by the path of its file or its lock, and does not load it."""
+    given = None
+    if name.endswith((".py", ".lock")):
+        given = Path(name).resolve().with_suffix(".py")
+    for file in project.schema_files():
+        if file.stem == name or file == given:
+            return file
+    return None
+
+
+def find_schema(project: Project, name: str) -> "Subject | None":
+    """Loads the schema that `schema_file` finds."""
+    file = schema_file(project, name)
     if file is None:
         return None
+
+    from schemagen.checks.subject import Subject
+    from schemagen.compiler.load import InvalidSchemaError, load_schema
+
     try:
         with project.importable():
             subject = Subject(load_schema(project, file))
@@ -55,7 +68,7 @@ def find_schema(project: Project, name: str) -> Subject | None:
     return subject
 
 
-def require_schema(project: Project, name: str) -> Subject:
+def require_schema(project: Project, name: str) -> "Subject":
     subject = find_schema(project, name)
     if subject is None:
         hint = did_you_mean(name, (file.stem for file in project.schema_files()))

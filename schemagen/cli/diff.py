@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 from schemagen.cli import CLEAN, FINDINGS
-from schemagen.cli._shared import print_json
+from schemagen.cli._output import print_json
 from schemagen.core.errors import count
 from schemagen.runtime.tools.diff import Difference, diff
 

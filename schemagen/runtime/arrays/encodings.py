@@ -1,7 +1,7 @@
 """The one table of encodings: how each type lies on disk. Every encoding keeps the bits."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from schemagen.core.spec import Role
 from schemagen.runtime.arrays.regions import Array
 
 _INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
+_SIGN_BIT = 0x8000
 
 
 def describe(value: Any) -> tuple[Shape, str]:
@@ -106,6 +107,35 @@ def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
     if not np.all(kept):
         raise OverflowError(f"the value {wide[~kept].flat[0]} does not fit {dtype}")
     return converted
+
+
+class NonFinite(NamedTuple):
+    has_nan: bool
+    infinities: int  # How many elements are infinite, with either sign.
+
+
+def non_finite(piece: Array) -> NonFinite:
+    if _is_surely_finite(piece):
+        return NonFinite(has_nan=False, infinities=0)
+    with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
+        return NonFinite(bool(np.isnan(piece).any()), int(np.count_nonzero(np.isinf(piece))))
+
+
+def _is_surely_finite(piece: Array) -> bool:
+    """A quick test for the usual types, which needs no temporary array."""
+    if not piece.size or piece.dtype.kind in "biu":
+        return True
+    if piece.dtype in (np.float32, np.float64):
+        # One NaN or infinity spoils the sum. `einsum` adds faster than `sum`.
+        with np.errstate(all="ignore"):
+            return bool(np.isfinite(np.einsum("i->", piece.ravel("K"))))
+    if piece.dtype in (np.float16, jnp.bfloat16):
+        # Read as integers, the bits of infinity and NaN lie above those of every finite value.
+        infinity = _INFINITY_BITS[piece.dtype.name]
+        largest_positive = int(piece.view(np.int16).max())
+        largest_negative = int(piece.view(np.uint16).max()) - _SIGN_BIT
+        return max(largest_positive, largest_negative) < infinity
+    return False
 
 
 def has_nan(piece: Array) -> bool:
