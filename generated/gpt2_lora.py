@@ -14,56 +14,66 @@ step        Step      yes        any            optimizer/step
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, cast, overload
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar, overload
 
-import jax
+from jax.sharding import Mesh
 
 # isort: split
 import schemagen
 from schemagen import runtime
+from schemagen.runtime import Collection, Role
 
-runtime.require_abi(2)
+runtime.require_abi(3)
+
+__all__ = [
+    "CollectionName",
+    "Parts",
+    "abstract_partition",
+    "export_weights",
+    "filters",
+    "from_checkpoint",
+    "import_weights",
+    "merge",
+    "open_manager",
+    "partition",
+    "restore",
+    "save",
+    "to_checkpoint",
+]
 
 _Directory = str | os.PathLike[str]
 _State = TypeVar("_State")
 
-CollectionName = Literal[
-    "adapters",
-    "base",
-    "opt_state",
-    "step",
-]
+CollectionName = Literal["adapters", "base", "opt_state", "step"]
 """The names that `only=` takes."""
 
-_SCHEMA = runtime.Compiled(
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """A state, split by collection: the result of `partition`."""
+
+    adapters: Any
+    base: Any
+    opt_state: Any
+    step: Any
+
+
+_SCHEMA = runtime.Compiled[CollectionName, Parts](
     runtime.Spec(
         name="gpt2_lora",
         layout="native",
         version=1,
         collections=(
-            runtime.Collection(
+            Collection(
                 "adapters",
-                runtime.Role.PARAMS,
+                Role.PARAMS,
                 types=("nnx.LoRAParam",),
                 under=("model",),
             ),
-            runtime.Collection(
-                "base",
-                runtime.Role.FROZEN,
-                types=("nnx.Param",),
-                under=("model",),
-            ),
-            runtime.Collection(
-                "opt_state",
-                runtime.Role.OPT_STATE,
-                under=("optimizer/opt_state",),
-            ),
-            runtime.Collection(
-                "step",
-                runtime.Role.STEP,
-                under=("optimizer/step",),
-            ),
+            Collection("base", Role.FROZEN, types=("nnx.Param",), under=("model",)),
+            Collection("opt_state", Role.OPT_STATE, under=("optimizer/opt_state",)),
+            Collection("step", Role.STEP, under=("optimizer/step",)),
         ),
         mappings={
             "hf": (
@@ -121,21 +131,16 @@ _SCHEMA = runtime.Compiled(
             ),
         },
     ),
+    parts=Parts,
 )
 
-
-@dataclasses.dataclass(frozen=True)
-class Parts:
-    """A state, split by collection: the result of `partition`.
-
-    Each part of a module or a mapping is an `nnx.State`. Each part of any other state
-    is that state's own tree, with None for the leaves of the other collections.
-    """
-
-    adapters: Any
-    base: Any
-    opt_state: Any
-    step: Any
+open_manager = _SCHEMA.open_manager
+partition = _SCHEMA.partition
+merge = _SCHEMA.merge
+to_checkpoint = _SCHEMA.to_checkpoint
+from_checkpoint = _SCHEMA.from_checkpoint
+import_weights = _SCHEMA.import_weights
+export_weights = _SCHEMA.export_weights
 
 
 class filters:
@@ -151,89 +156,7 @@ class filters:
     step = _SCHEMA.filter("step")
 
 
-def partition(state: object) -> Parts:
-    """Splits a state into its collections.
-
-    Args:
-        state: any pytree, with NNX objects anywhere in it.
-
-    Returns:
-        The parts, which share the state's arrays.
-
-    Raises:
-        RoutingError: a leaf belongs to no collection, or to two.
-    """
-    return Parts(**_SCHEMA.partition(state))
-
-
-def merge(parts: Parts) -> Any:
-    """Joins what `partition` has split.
-
-    Args:
-        parts: the collections of one state.
-
-    Returns:
-        The state, with an `nnx.State` for a mapping at its root and for each module.
-
-    Raises:
-        StateError: a leaf is in two parts.
-    """
-    return _SCHEMA.merge(vars(parts).values())
-
-
-def to_checkpoint(state: object) -> Any:
-    """Gives the tree that `save` writes, for an Orbax manager of your own.
-
-    Args:
-        state: the state to save.
-
-    Returns:
-        The on-disk tree, with the values of the saved leaves.
-
-    Raises:
-        RoutingError: a leaf belongs to no collection, or to two.
-        StateError: a leaf cannot be saved.
-    """
-    return _SCHEMA.to_checkpoint(state)
-
-
-def abstract_partition(target: object, *, mesh: jax.sharding.Mesh | None = None) -> Any:
-    """Gives the target for an Orbax manager of your own, and allocates nothing.
-
-    Args:
-        target: a function that builds the state, or a state.
-        mesh: the mesh to shard over.
-
-    Returns:
-        The tree of `to_checkpoint`, as `jax.ShapeDtypeStruct`s with their shardings.
-
-    Raises:
-        RoutingError: a leaf belongs to no collection, or to two.
-        StateError: the function raised, or a leaf cannot be saved.
-    """
-    return _SCHEMA.abstract_partition(target, mesh=mesh)
-
-
-@overload
-def from_checkpoint(tree: object, target: Callable[[], _State]) -> _State: ...
-@overload
-def from_checkpoint(tree: object, target: _State) -> _State: ...
-def from_checkpoint(tree: object, target: Callable[[], _State] | _State) -> _State:
-    """Makes a state of a tree that an Orbax manager of your own has restored.
-
-    Args:
-        tree: a tree like that of `to_checkpoint`.
-        target: a function that builds the state, or a state.
-
-    Returns:
-        The state, with the tree's values.
-
-    Raises:
-        MismatchError: the tree does not fit the target.
-    """
-    return cast(_State, _SCHEMA.from_checkpoint(tree, target))
-
-
+@_SCHEMA.document
 def save(
     directory: _Directory,
     state: object,
@@ -246,20 +169,7 @@ def save(
 ) -> None:
     """Writes one step, and returns once it is committed.
 
-    Args:
-        directory: the run, which holds one folder for each step.
-        state: the state to save.
-        step: the step's number. The default is the value of the state's Step.
-        extras: JSON values, data iterators and random generators, by name.
-        metrics: numbers or scalar arrays by name, for `schemagen.Best`.
-        compress: whether to compress the arrays. The default is not to.
-        commit_file: commit by a marker file, on a mount that cannot rename.
-
-    Raises:
-        StepError: the step exists already, or lies below the latest.
-        RoutingError: a leaf belongs to no collection, or to two.
-        StateError: a leaf cannot be saved.
-        StorageError: the write failed. Earlier steps are as they were.
+    It keeps adapters, opt_state and step. Of base it keeps only the checksums.
     """
     _SCHEMA.save(
         directory,
@@ -278,7 +188,7 @@ def restore(
     target: Callable[[], _State],
     *,
     step: int | schemagen.Best | None = None,
-    mesh: jax.sharding.Mesh | None = None,
+    mesh: Mesh | None = None,
     only: Iterable[CollectionName] | None = None,
     edits: Iterable[schemagen.Edit] = (),
     base: _Directory | runtime.Base | None = None,
@@ -290,18 +200,19 @@ def restore(
     target: _State,
     *,
     step: int | schemagen.Best | None = None,
-    mesh: jax.sharding.Mesh | None = None,
+    mesh: Mesh | None = None,
     only: Iterable[CollectionName] | None = None,
     edits: Iterable[schemagen.Edit] = (),
     base: _Directory | runtime.Base | None = None,
     extras: Mapping[str, object] | None = None,
 ) -> runtime.Restored[_State]: ...
+@_SCHEMA.document
 def restore(
     directory: _Directory,
     target: Callable[[], _State] | _State,
     *,
     step: int | schemagen.Best | None = None,
-    mesh: jax.sharding.Mesh | None = None,
+    mesh: Mesh | None = None,
     only: Iterable[CollectionName] | None = None,
     edits: Iterable[schemagen.Edit] = (),
     base: _Directory | runtime.Base | None = None,
@@ -309,25 +220,8 @@ def restore(
 ) -> runtime.Restored[_State]:
     """Restores one step, and changes nothing on disk.
 
-    Args:
-        directory: a run, a step or a bare Orbax tree.
-        target: a function that builds the state, or a state. Modules, mappings and
-            random generators in a state are updated in place.
-        step: a number or a `schemagen.Best`. The default is the latest.
-        mesh: the mesh to shard over.
-        only: the collections to read. The others keep their initial value.
-        edits: how the stored leaves become the target's, after the migrations.
-        base: the checkpoint that holds the Frozen leaves.
-        extras: iterators and generators to set, and defaults for JSON values.
-
-    Returns:
-        The state, its step, and a report of every leaf that was not simply loaded.
-
-    Raises:
-        CheckpointNotFoundError: there is no such step.
-        MismatchError: the step does not fit the target. The message suggests edits.
-        DamageError: a file is missing, or does not match its checksum.
-        StorageError: the storage is out of reach.
+    It reads adapters, opt_state and step. The values of base must match the step's
+    checksums.
     """
     return _SCHEMA.restore(
         directory,
@@ -341,174 +235,10 @@ def restore(
     )
 
 
-@overload
-def open_manager(
-    directory: _Directory,
-    target: Callable[[], _State],
-    *,
-    mesh: jax.sharding.Mesh | None = None,
-    every: int | None = None,
-    every_seconds: float | None = None,
-    keep: int | None = None,
-    keep_every: int | None = None,
-    keep_best: schemagen.Best | Sequence[schemagen.Best] | None = None,
-    local_directory: _Directory | None = None,
-    local_every: int = 1,
-    compress: bool | None = None,
-    commit_file: bool = False,
-    host_memory: int | None = None,
-) -> runtime.Manager[_State]: ...
-@overload
-def open_manager(
-    directory: _Directory,
-    target: _State,
-    *,
-    mesh: jax.sharding.Mesh | None = None,
-    every: int | None = None,
-    every_seconds: float | None = None,
-    keep: int | None = None,
-    keep_every: int | None = None,
-    keep_best: schemagen.Best | Sequence[schemagen.Best] | None = None,
-    local_directory: _Directory | None = None,
-    local_every: int = 1,
-    compress: bool | None = None,
-    commit_file: bool = False,
-    host_memory: int | None = None,
-) -> runtime.Manager[_State]: ...
-def open_manager(
-    directory: _Directory,
-    target: Callable[[], _State] | _State,
-    *,
-    mesh: jax.sharding.Mesh | None = None,
-    every: int | None = None,
-    every_seconds: float | None = None,
-    keep: int | None = None,
-    keep_every: int | None = None,
-    keep_best: schemagen.Best | Sequence[schemagen.Best] | None = None,
-    local_directory: _Directory | None = None,
-    local_every: int = 1,
-    compress: bool | None = None,
-    commit_file: bool = False,
-    host_memory: int | None = None,
-) -> runtime.Manager[_State]:
-    """Opens a run, to resume it and to save it in the background.
+@_SCHEMA.document
+def abstract_partition(target: object, *, mesh: Mesh | None = None) -> Any:
+    """Gives the target for an Orbax manager of your own, and allocates nothing.
 
-    Args:
-        directory: the run. It is created at the first save.
-        target: a function that builds the state, or a state.
-        mesh: the mesh to shard over.
-        every: a step is due if it is a multiple of this. The default is 1, unless
-            `every_seconds` is given.
-        every_seconds: a step is also due once this long has passed since the last.
-        keep: how many of the latest steps to keep. The default is all, or one if
-            `keep_every` or `keep_best` is given.
-        keep_every: multiples of this are never deleted.
-        keep_best: the best steps by a metric are never deleted.
-        local_directory: this host's own disk, for the emergency tier.
-        local_every: as `every`, for that tier.
-        compress: whether to compress the arrays. The default is not to.
-        commit_file: commit by a marker file, on a mount that cannot rename.
-        host_memory: the bytes that a save in flight may hold. What does not fit is
-            written before `save` returns. The default is this host's share of a
-            quarter of the machine's memory.
-
-    Returns:
-        The manager. Use it in a `with` block, which waits for the last save.
-
-    Raises:
-        UsageError: an argument is invalid.
-        RoutingError: a leaf belongs to no collection, or to two.
+    It holds adapters, opt_state and step. It has no place for base.
     """
-    return runtime.Manager(
-        _SCHEMA.rules,
-        directory,
-        target,
-        mesh=mesh,
-        every=every,
-        every_seconds=every_seconds,
-        keep=keep,
-        keep_every=keep_every,
-        keep_best=keep_best,
-        local_directory=local_directory,
-        local_every=local_every,
-        compress=compress,
-        commit_file=commit_file,
-        host_memory=host_memory,
-    )
-
-
-@overload
-def import_weights(
-    source: _Directory,
-    target: Callable[[], _State],
-    *,
-    mapping: str | None = None,
-    mesh: jax.sharding.Mesh | None = None,
-) -> runtime.Restored[_State]: ...
-@overload
-def import_weights(
-    source: _Directory,
-    target: _State,
-    *,
-    mapping: str | None = None,
-    mesh: jax.sharding.Mesh | None = None,
-) -> runtime.Restored[_State]: ...
-def import_weights(
-    source: _Directory,
-    target: Callable[[], _State] | _State,
-    *,
-    mapping: str | None = None,
-    mesh: jax.sharding.Mesh | None = None,
-) -> runtime.Restored[_State]:
-    """Loads published weights through one of the schema's mappings.
-
-    Args:
-        source: a .safetensors file, a folder with one or with an index, or
-            `hf://org/name[@revision]`.
-        target: a function that builds the state, or a state.
-        mapping: its name, if the schema has several.
-        mesh: the mesh to shard over.
-
-    Returns:
-        The state, in which leaves without a tensor have their initial value.
-
-    Raises:
-        CheckpointNotFoundError: there are no such weights.
-        MismatchError: a tensor or a leaf is not accounted for, or does not fit.
-        DamageError: a file is truncated or missing.
-    """
-    return _SCHEMA.import_weights(source, target, mapping=mapping, mesh=mesh)
-
-
-def export_weights(
-    directory: _Directory,
-    state: object,
-    *,
-    mapping: str | None = None,
-    dtype: object = None,
-    like: _Directory | None = None,
-    max_shard_size: int | str = "5GB",
-) -> None:
-    """Writes safetensors files through one of the schema's mappings, or else nothing.
-
-    Args:
-        directory: a folder that holds no weights yet.
-        state: the state to export. Its LoRA adapters are merged into their kernels.
-        mapping: its name, if the schema has several.
-        dtype: the type of every floating tensor. The default is each leaf's own.
-        like: published weights whose skipped tensors, config and tokenizer are copied.
-        max_shard_size: the size of one file, in bytes or with a unit.
-
-    Raises:
-        MismatchError: the mapping does not fit the state, or tied leaves differ.
-        UsageError: the folder holds weights already.
-        StorageError: the write failed.
-    """
-    _SCHEMA.export_weights(
-        directory,
-        state,
-        mapping=mapping,
-        dtype=dtype,
-        like=like,
-        max_shard_size=max_shard_size,
-    )
+    return _SCHEMA.abstract_partition(target, mesh=mesh)

@@ -1,20 +1,16 @@
 """Renders a schema as a Python module. The same schema always gives the same bytes."""
 
 import functools
-import itertools
-import textwrap
 from pathlib import Path
 
 import jinja2
 
+from schemagen.compiler import docstrings
 from schemagen.compiler.load import LoadedSchema
 from schemagen.compiler.typenames import split_type
 from schemagen.core.paths import quote
-from schemagen.core.spec import ABI, Role, Spec
+from schemagen.core.spec import ABI, Collection, Spec
 from schemagen.core.vartypes import NNX_LINEAGE
-
-_WIDTH = 88
-_SAVED = {Role.EPHEMERAL: "no", Role.FROZEN: "checksums"}
 
 
 @functools.cache
@@ -28,6 +24,9 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters["quote"] = quote
+    environment.filters["one_line"] = _one_line
+    environment.filters["tuple_literal"] = _tuple_literal
+    environment.tests["fitting"] = _fits
     return environment
 
 
@@ -37,46 +36,49 @@ def render(template: str, **values: object) -> str:
 
 def emit(schema: LoadedSchema, header: str) -> str:
     spec = schema.spec
-    custom = sorted({t for c in spec.collections for t in c.types} - NNX_LINEAGE.keys())
-    places = {name: split_type(name) for name in custom}
-    modules = sorted({module for module, _ in places.values()})
+    locations = {name: split_type(name) for name in _custom_types(spec)}
+    modules = sorted({location.module for location in locations.values()})
     aliases = {module: f"_module{number}" for number, module in enumerate(modules)}
-    classes = {name: f"{aliases[module]}.{inner}" for name, (module, inner) in places.items()}
+    classes = {}
+    for name, location in locations.items():
+        classes[name] = f"{aliases[location.module]}.{location.attribute}"
     return render(
         "module.py.jinja",
         header=header,
         abi=ABI,
         spec=spec,
-        docstring=_docstring(schema),
+        docstring=docstrings.module_docstring(spec, schema.doc),
+        notes=docstrings.function_notes(spec),
         aliases=aliases,
         classes=classes,
     )
 
 
-def _docstring(schema: LoadedSchema) -> str:
-    spec = schema.spec
-    text = schema.doc or f"Saves and restores the state of schema {spec.name}."
-    lines = [part for line in text.split("\n") for part in _wrap(line)]
-    lines += ["", f"Schema version {spec.version}, layout {spec.layout}.", "", *_table(spec)]
-    escaped = (
-        "".join(c if c.isprintable() and c != "\\" else repr(c)[1:-1] for c in line.rstrip())
-        for line in lines
-    )
-    body = "\n".join(escaped).replace('"""', r"\"\"\"")
-    return f"\\{body}" if body.startswith('"') else body
+def _custom_types(spec: Spec) -> list[str]:
+    """The Variable types that the schema names, other than Flax's own."""
+    names: set[str] = set()
+    for collection in spec.collections:
+        names.update(collection.types)
+    return sorted(names - NNX_LINEAGE.keys())
 
 
-def _wrap(line: str) -> list[str]:
-    if len(line) <= _WIDTH - 3:
-        return [line]
-    return textwrap.wrap(line, _WIDTH - 3, break_long_words=False, break_on_hyphens=False)
+def _fits(line: str) -> bool:
+    """Whether a formatter leaves this line whole. Beyond ASCII, a character may count double."""
+    return line.isascii() and len(line) <= docstrings.WIDTH
 
 
-def _table(spec: Spec) -> list[str]:
-    rows = [["Collection", "Role", "Saved", "Types", "Under"]]
-    for c in spec.collections:
-        columns = [c.name], [c.role.value], [_SAVED.get(c.role, "yes")], c.types or ["any"]
-        rows += map(list, itertools.zip_longest(*columns, c.under or ["the root"], fillvalue=""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return ["  ".join(map(str.ljust, row, widths)) for row in rows]
+def _one_line(collection: Collection) -> str:
+    arguments = [quote(collection.name), f"Role.{collection.role.name}"]
+    if collection.types:
+        arguments.append(f"types={_tuple_literal(collection.types)}")
+    if collection.under:
+        arguments.append(f"under={_tuple_literal(collection.under)}")
+    if collection.of is not None:
+        arguments.append(f"of={quote(collection.of)}")
+    return f"Collection({', '.join(arguments)})"
+
+
+def _tuple_literal(texts: tuple[str, ...]) -> str:
+    if len(texts) == 1:
+        return f"({quote(texts[0])},)"
+    return f"({', '.join(map(quote, texts))})"

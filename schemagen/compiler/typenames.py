@@ -6,19 +6,24 @@ import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
 from schemagen.core.errors import did_you_mean
 from schemagen.core.vartypes import NNX_LINEAGE
 
 
-def split_type(name: str) -> tuple[str, str]:
-    """The module to import, and the attribute path within it."""
+class TypeLocation(NamedTuple):
+    module: str  # What to import.
+    attribute: str  # The dotted path within it.
+
+
+def split_type(name: str) -> TypeLocation:
     parts = name.split(".")
     depth = max(len(_find_modules(parts[:-1])), 1)
     # Beyond what can be found here, go by convention: a capital starts the name of a class.
     while depth < len(parts) - 1 and not parts[depth][:1].isupper():
         depth += 1
-    return ".".join(parts[:depth]), ".".join(parts[depth:])
+    return TypeLocation(".".join(parts[:depth]), ".".join(parts[depth:]))
 
 
 def why_unknown(name: str, vouched: bool = False) -> str | None:
@@ -30,42 +35,57 @@ def why_unknown(name: str, vouched: bool = False) -> str | None:
         return None
     parts = name.split(".")
     unknown = f"unknown type {name!r}"
-    if not all(part.isidentifier() and not keyword.iskeyword(part) for part in parts):
-        hint = "; a path goes in `under=`" if "/" in name else did_you_mean(name, NNX_LINEAGE)
-        return unknown + hint
+    if "/" in name:
+        return f"{unknown}; a path goes in `under=`"
+    if not all(is_python_name(part) for part in parts):
+        return unknown + did_you_mean(name, NNX_LINEAGE)
     if len(parts) == 1 or parts[0] == "nnx":
         hint = did_you_mean(f"nnx.{parts[-1]}", NNX_LINEAGE)
         return unknown + (hint or '; write "nnx.Param" or "my.module.Counter"')
 
     module, attribute = split_type(name)
-    found = _find_modules(module.split("."))
+    module_parts = module.split(".")
+    found = _find_modules(module_parts)
     if vouched and not found:
         return None
-    if len(found) <= module.count("."):
+    if len(found) < len(module_parts):
         return f"{unknown}: there is no module {module!r}{did_you_mean(name, NNX_LINEAGE)}"
     defined = _top_level_names(found[-1])
     if defined is None or attribute.partition(".")[0] in defined:
         return None
-    choices = [f"{module}.{each}" for each in defined]
-    hint = did_you_mean(attribute, defined) and did_you_mean(name, choices)
+    hint = ""
+    if did_you_mean(attribute, defined):  # With the module in front, any two names look alike.
+        hint = did_you_mean(name, [f"{module}.{each}" for each in defined])
     return f"{unknown}: {module} does not define it{hint}"
+
+
+def is_python_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
 
 
 def _find_modules(parts: list[str]) -> list[ModuleSpec]:
     """As many packages and modules along `parts` as exist, without running any."""
     found: list[ModuleSpec] = []
     for part in parts:
-        if not found:  # Any finder may know a top-level name: that of an editable install, say.
-            specs = (finder.find_spec(part, None) for finder in sys.meta_path)
-            spec = next(filter(None, specs), None)
-        else:
+        if found:
             spec = PathFinder.find_spec(part, list(found[-1].submodule_search_locations or ()))
+        else:
+            spec = _find_top_level(part)
         if spec is None:
             break
         if spec.submodule_search_locations is not None:
             spec.submodule_search_locations = list(spec.submodule_search_locations)
         found.append(spec)
     return found
+
+
+def _find_top_level(name: str) -> ModuleSpec | None:
+    """Any finder may know a top-level name: that of an editable install, say."""
+    for finder in sys.meta_path:
+        spec = finder.find_spec(name, None)
+        if spec is not None:
+            return spec
+    return None
 
 
 def _top_level_names(spec: ModuleSpec) -> set[str] | None:
@@ -76,7 +96,9 @@ def _top_level_names(spec: ModuleSpec) -> set[str] | None:
         names = set(_bound_names(ast.parse(Path(spec.origin).read_bytes())))
     except (OSError, SyntaxError, ValueError):
         return None
-    return None if names & {"*", "__getattr__"} else names
+    if "*" in names or "__getattr__" in names:
+        return None
+    return names
 
 
 def _bound_names(node: ast.AST) -> Iterator[str]:

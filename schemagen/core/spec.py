@@ -12,7 +12,7 @@ from schemagen.core.paths import Path, parse_pattern, quote, spell
 LayoutName = Literal["native", "maxtext", "linen"]
 
 # The version of the interface between generated code and the runtime.
-ABI = 2
+ABI = 3
 
 # The root that Flax's guides and MaxText give to the model.
 MODEL: Path = ("model",)

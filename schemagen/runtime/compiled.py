@@ -1,63 +1,166 @@
-"""The functions of a generated module, for any schema."""
+"""The functions of a generated module, for any schema.
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+Those that take a target have two overloads. A type checker can infer the state's type from a
+function that builds the state, or from the state itself, but not from the union of the two.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
+from typing import Any, Generic, cast, overload
 
 import jax
 from jax.sharding import Mesh
+from typing_extensions import TypeVar
 
 from schemagen.core.edits import Edit
 from schemagen.core.retention import Best
 from schemagen.core.spec import Spec
+from schemagen.runtime.manager.manager import Manager
 from schemagen.runtime.restore.base import Base
 from schemagen.runtime.restore.once import import_published, restore_step, restore_tree
 from schemagen.runtime.restore.results import Restored
 from schemagen.runtime.save.once import save_step
-from schemagen.runtime.state import parts, trees
+from schemagen.runtime.state import trees
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.filters import Filter, default_roots
 from schemagen.runtime.state.flat import Flat
 from schemagen.runtime.state.leaves import is_numeric
 from schemagen.runtime.state.metrics import Metrics
-from schemagen.runtime.state.survey import Rules
+from schemagen.runtime.state.parts import merge, partition
+from schemagen.runtime.state.survey import Rules, Survey
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.weights.export import Settings
 from schemagen.runtime.weights.live import export_state
 
+_Name = TypeVar("_Name", bound=str, default=str)
+_Parts = TypeVar("_Parts", default=Any)
+_State = TypeVar("_State")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-class Compiled:
-    def __init__(self, spec: Spec, classes: Callable[[], Mapping[str, Any]] = dict) -> None:
+
+class Compiled(Generic[_Name, _Parts]):
+    """A schema at run time. A generated module holds one, and offers its methods as functions.
+
+    Args:
+        spec: the schema.
+        classes: looks up the Variable types that the schema names, other than Flax's own.
+        parts: the module's `Parts`. A module of ABI 1 or 2 passes none, and converts for itself:
+            it gets a dict from `partition`, and gives `merge` the values of one.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        classes: Callable[[], Mapping[str, Any]] = dict,
+        parts: Callable[..., Any] = dict,
+    ) -> None:
         self.rules = Rules(spec, classes)
+        self._make_parts: Callable[..., _Parts] = parts
 
-    def filter(self, collection: str) -> Filter:
+    def document(self, function: _Function) -> _Function:
+        """Completes a generated function's docstring from the method of the same name.
+
+        The function says what its schema keeps. The method adds its arguments, result and errors.
+        """
+        method = getattr(self, function.__name__)
+        if function.__doc__ and method.__doc__:  # `python -OO` drops docstrings.
+            _summary, _, details = inspect.cleandoc(method.__doc__).partition("\n\n")
+            function.__doc__ = f"{inspect.cleandoc(function.__doc__)}\n\n{details}"
+        return function
+
+    def filter(self, collection: _Name) -> Filter:
         return Filter(self.rules, collection, default_roots(self.rules.spec, collection))
 
-    def partition(self, state: object) -> dict[str, Any]:
-        return parts.partition(Flat(state), self.rules)
+    def partition(self, state: object) -> _Parts:
+        """Splits a state into its collections.
 
-    def merge(self, split: Iterable[Any]) -> Any:
-        return parts.merge(split)
+        Each part of a module or a mapping is an `nnx.State`. Each part of any other state
+        is that state's own tree, with None for the leaves of the other collections.
+
+        Args:
+            state: any pytree, with NNX objects anywhere in it.
+
+        Returns:
+            The parts, which share the state's arrays.
+
+        Raises:
+            RoutingError: a leaf belongs to no collection, or to two.
+        """
+        return self._make_parts(**partition(Flat(state), self.rules))
+
+    def merge(self, parts: _Parts) -> Any:
+        """Joins what `partition` has split.
+
+        Args:
+            parts: the collections of one state.
+
+        Returns:
+            The state, with an `nnx.State` for a mapping at its root and for each module.
+
+        Raises:
+            StateError: a leaf is in two parts.
+        """
+        if isinstance(parts, ValuesView):  # From a module of ABI 1 or 2.
+            return merge(parts)
+        return merge(vars(parts).values())
 
     def to_checkpoint(self, state: object) -> Any:
-        survey = self.rules.survey(flat := Flat(state))
-        leaves = survey.inventory.leaves
-        if (
-            survey.layout.own_tree
-            and all(x.role and x.role.saved for x in leaves)
-            and all(map(is_numeric, jax.tree.leaves(state)))
-        ):
+        """Gives the tree that `save` writes, for an Orbax manager of your own.
+
+        Args:
+            state: the state to save.
+
+        Returns:
+            The on-disk tree, with the values of the saved leaves.
+
+        Raises:
+            RoutingError: a leaf belongs to no collection, or to two.
+            StateError: a leaf cannot be saved.
+        """
+        flat = Flat(state)
+        survey = self.rules.survey(flat)
+        if _is_saved_as_it_is(state, survey):
             return state
-        trees.require_concrete(flat.slots, leaves)
-        self.rules.warn_of_dropped(flat, leaves)
+        trees.require_concrete(flat.slots, survey.inventory.leaves)
+        self.rules.warn_of_dropped(flat, survey.inventory.leaves)
         return trees.concrete_tree(flat, survey)
 
     def abstract_partition(self, target: object, *, mesh: Mesh | None = None) -> Any:
+        """Gives the target for an Orbax manager of your own, and allocates nothing.
+
+        Args:
+            target: a function that builds the state, or a state.
+            mesh: the mesh to shard over.
+
+        Returns:
+            The tree of `to_checkpoint`, as `jax.ShapeDtypeStruct`s with their shardings.
+
+        Raises:
+            RoutingError: a leaf belongs to no collection, or to two.
+            StateError: the function raised, or a leaf cannot be saved.
+        """
         opened = Target(target, mesh)
         return trees.abstract_tree(opened, opened.survey(self.rules))
 
-    def from_checkpoint(self, tree: object, target: object) -> Any:
-        return restore_tree(self.rules, tree, target)
+    @overload
+    def from_checkpoint(self, tree: object, target: Callable[[], _State]) -> _State: ...
+    @overload
+    def from_checkpoint(self, tree: object, target: _State) -> _State: ...
+    def from_checkpoint(self, tree: object, target: Callable[[], _State] | _State) -> _State:
+        """Makes a state of a tree that an Orbax manager of your own has restored.
+
+        Args:
+            tree: a tree like that of `to_checkpoint`.
+            target: a function that builds the state, or a state.
+
+        Returns:
+            The state, with the tree's values.
+
+        Raises:
+            MismatchError: the tree does not fit the target.
+        """
+        return cast(_State, restore_tree(self.rules, tree, target))
 
     def save(
         self,
@@ -70,6 +173,23 @@ class Compiled:
         compress: bool | None = None,
         commit_file: bool = False,
     ) -> None:
+        """Writes one step, and returns once it is committed.
+
+        Args:
+            directory: the run, which holds one folder for each step.
+            state: the state to save.
+            step: the step's number. The default is the value of the state's Step.
+            extras: JSON values, data iterators and random generators, by name.
+            metrics: numbers or scalar arrays by name, for `schemagen.Best`.
+            compress: whether to compress the arrays. The default is not to.
+            commit_file: commit by a marker file, on a mount that cannot rename.
+
+        Raises:
+            StepError: the step exists already, or lies below the latest.
+            RoutingError: a leaf belongs to no collection, or to two.
+            StateError: a leaf cannot be saved.
+            StorageError: the write failed. Earlier steps are as they were.
+        """
         save_step(
             self.rules,
             directory,
@@ -81,18 +201,66 @@ class Compiled:
             commit_file=commit_file,
         )
 
+    @overload
     def restore(
         self,
         directory: Directory,
-        target: object,
+        target: Callable[[], _State],
         *,
         step: int | Best | None = None,
         mesh: Mesh | None = None,
-        only: Iterable[str] | None = None,
+        only: Iterable[_Name] | None = None,
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
         extras: Extras | None = None,
-    ) -> Restored[Any]:
+    ) -> Restored[_State]: ...
+    @overload
+    def restore(
+        self,
+        directory: Directory,
+        target: _State,
+        *,
+        step: int | Best | None = None,
+        mesh: Mesh | None = None,
+        only: Iterable[_Name] | None = None,
+        edits: Iterable[Edit] = (),
+        base: Directory | Base | None = None,
+        extras: Extras | None = None,
+    ) -> Restored[_State]: ...
+    def restore(
+        self,
+        directory: Directory,
+        target: Callable[[], _State] | _State,
+        *,
+        step: int | Best | None = None,
+        mesh: Mesh | None = None,
+        only: Iterable[_Name] | None = None,
+        edits: Iterable[Edit] = (),
+        base: Directory | Base | None = None,
+        extras: Extras | None = None,
+    ) -> Restored[_State]:
+        """Restores one step, and changes nothing on disk.
+
+        Args:
+            directory: a run, a step or a bare Orbax tree.
+            target: a function that builds the state, or a state. Modules, mappings and
+                random generators in a state are updated in place.
+            step: a number or a `schemagen.Best`. The default is the latest.
+            mesh: the mesh to shard over.
+            only: the collections to read. The others keep their initial value.
+            edits: how the stored leaves become the target's, after the migrations.
+            base: the checkpoint that holds the Frozen leaves.
+            extras: iterators and generators to set, and defaults for JSON values.
+
+        Returns:
+            The state, its step, and a report of every leaf that was not simply loaded.
+
+        Raises:
+            CheckpointNotFoundError: there is no such step.
+            MismatchError: the step does not fit the target. The message suggests edits.
+            DamageError: a file is missing, or does not match its checksum.
+            StorageError: the storage is out of reach.
+        """
         return restore_step(
             self.rules,
             directory,
@@ -105,17 +273,180 @@ class Compiled:
             extras=extras,
         )
 
+    @overload
+    def open_manager(
+        self,
+        directory: Directory,
+        target: Callable[[], _State],
+        *,
+        mesh: Mesh | None = None,
+        every: int | None = None,
+        every_seconds: float | None = None,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Best | Sequence[Best] | None = None,
+        local_directory: Directory | None = None,
+        local_every: int = 1,
+        compress: bool | None = None,
+        commit_file: bool = False,
+        host_memory: int | None = None,
+    ) -> Manager[_State]: ...
+    @overload
+    def open_manager(
+        self,
+        directory: Directory,
+        target: _State,
+        *,
+        mesh: Mesh | None = None,
+        every: int | None = None,
+        every_seconds: float | None = None,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Best | Sequence[Best] | None = None,
+        local_directory: Directory | None = None,
+        local_every: int = 1,
+        compress: bool | None = None,
+        commit_file: bool = False,
+        host_memory: int | None = None,
+    ) -> Manager[_State]: ...
+    def open_manager(
+        self,
+        directory: Directory,
+        target: Callable[[], _State] | _State,
+        *,
+        mesh: Mesh | None = None,
+        every: int | None = None,
+        every_seconds: float | None = None,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Best | Sequence[Best] | None = None,
+        local_directory: Directory | None = None,
+        local_every: int = 1,
+        compress: bool | None = None,
+        commit_file: bool = False,
+        host_memory: int | None = None,
+    ) -> Manager[_State]:
+        """Opens a run, to resume it and to save it in the background.
+
+        Args:
+            directory: the run. It is created at the first save.
+            target: a function that builds the state, or a state.
+            mesh: the mesh to shard over.
+            every: a step is due if it is a multiple of this. The default is 1, unless
+                `every_seconds` is given.
+            every_seconds: a step is also due once this long has passed since the last.
+            keep: how many of the latest steps to keep. The default is all, or one if
+                `keep_every` or `keep_best` is given.
+            keep_every: multiples of this are never deleted.
+            keep_best: the best steps by a metric are never deleted.
+            local_directory: this host's own disk, for the emergency tier.
+            local_every: as `every`, for that tier.
+            compress: whether to compress the arrays. The default is not to.
+            commit_file: commit by a marker file, on a mount that cannot rename.
+            host_memory: the bytes that a save in flight may hold. What does not fit is
+                written before `save` returns. The default is this host's share of a
+                quarter of the machine's memory.
+
+        Returns:
+            The manager. Use it in a `with` block, which waits for the last save.
+
+        Raises:
+            UsageError: an argument is invalid.
+            RoutingError: a leaf belongs to no collection, or to two.
+        """
+        return Manager(
+            self.rules,
+            directory,
+            target,
+            mesh=mesh,
+            every=every,
+            every_seconds=every_seconds,
+            keep=keep,
+            keep_every=keep_every,
+            keep_best=keep_best,
+            local_directory=local_directory,
+            local_every=local_every,
+            compress=compress,
+            commit_file=commit_file,
+            host_memory=host_memory,
+        )
+
+    @overload
     def import_weights(
         self,
         source: Directory,
-        target: object,
+        target: Callable[[], _State],
         *,
         mapping: str | None = None,
         mesh: Mesh | None = None,
-    ) -> Restored[Any]:
+    ) -> Restored[_State]: ...
+    @overload
+    def import_weights(
+        self,
+        source: Directory,
+        target: _State,
+        *,
+        mapping: str | None = None,
+        mesh: Mesh | None = None,
+    ) -> Restored[_State]: ...
+    def import_weights(
+        self,
+        source: Directory,
+        target: Callable[[], _State] | _State,
+        *,
+        mapping: str | None = None,
+        mesh: Mesh | None = None,
+    ) -> Restored[_State]:
+        """Loads published weights through one of the schema's mappings.
+
+        Args:
+            source: a .safetensors file, a folder with one or with an index, or
+                `hf://org/name[@revision]`.
+            target: a function that builds the state, or a state.
+            mapping: its name, if the schema has several.
+            mesh: the mesh to shard over.
+
+        Returns:
+            The state, in which leaves without a tensor have their initial value.
+
+        Raises:
+            CheckpointNotFoundError: there are no such weights.
+            MismatchError: a tensor or a leaf is not accounted for, or does not fit.
+            DamageError: a file is truncated or missing.
+        """
         return import_published(self.rules, source, target, mapping=mapping, mesh=mesh)
 
     def export_weights(
-        self, directory: Directory, state: object, *, mapping: str | None = None, **settings: Any
+        self,
+        directory: Directory,
+        state: object,
+        *,
+        mapping: str | None = None,
+        dtype: object = None,
+        like: Directory | None = None,
+        max_shard_size: int | str = "5GB",
     ) -> None:
-        export_state(self.rules, directory, state, mapping, Settings(**settings))
+        """Writes safetensors files through one of the schema's mappings, or else nothing.
+
+        Args:
+            directory: a folder that holds no weights yet.
+            state: the state to export. Its LoRA adapters are merged into their kernels.
+            mapping: its name, if the schema has several.
+            dtype: the type of every floating tensor. The default is each leaf's own.
+            like: published weights whose skipped tensors, config and tokenizer are copied.
+            max_shard_size: the size of one file, in bytes or with a unit.
+
+        Raises:
+            MismatchError: the mapping does not fit the state, or tied leaves differ.
+            UsageError: the folder holds weights already.
+            StorageError: the write failed.
+        """
+        export_state(self.rules, directory, state, mapping, Settings(dtype, like, max_shard_size))
+
+
+def _is_saved_as_it_is(state: object, survey: Survey) -> bool:
+    """Whether the state is its own on-disk tree, as a TrainState of nothing but arrays is."""
+    if not survey.layout.own_tree:
+        return False
+    all_saved = all(leaf.role and leaf.role.saved for leaf in survey.inventory.leaves)
+    return all_saved and all(is_numeric(leaf) for leaf in jax.tree.leaves(state))

@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import pydoc
 import subprocess
 import sys
 
@@ -15,11 +16,7 @@ from tests.support.states import make_state, train_step
 
 OURS = {name: getattr(schemagen, name) for name in dir(schemagen)}
 OURS["assert_resumes"] = schemagen.testing.assert_resumes
-GENERATED = {
-    name: value
-    for name, value in vars(pretrain).items()
-    if getattr(value, "__module__", None) == pretrain.__name__ and not name.startswith("_")
-}
+GENERATED = {name: getattr(pretrain, name) for name in pretrain.__all__ if name != "CollectionName"}
 METHODS = {f"Manager.{n}": x for n, x in vars(schemagen.Manager).items() if not n.startswith("_")}
 
 
@@ -30,15 +27,27 @@ def test_dir_lists_the_public_names_and_nothing_else():
 
 def test_each_has_a_docstring_that_names_its_arguments():
     for name, value in (OURS | GENERATED | METHODS).items():
-        assert (text := value.__doc__), name
-        if inspect.isfunction(value):
-            signature = inspect.signature(value)
-            assert [
-                x for x in signature.parameters if x != "self" and f"{x}: " not in text
-            ] == [], name
-            assert signature.return_annotation is None or "Returns:" in text or "Yields:" in text, (
-                name
-            )
+        text = value.__doc__
+        assert text, name
+        if not inspect.isroutine(value):
+            continue
+        signature = inspect.signature(value)
+        for parameter in signature.parameters:
+            assert parameter == "self" or f"{parameter}: " in text, name
+        if signature.return_annotation is not None:
+            assert "Returns:" in text or "Yields:" in text, name
+
+
+def test_help_on_a_generated_module_explains_every_function():
+    page = pydoc.render_doc(pretrain, renderer=pydoc.plaintext)
+    for name, value in GENERATED.items():
+        assert value.__doc__.splitlines()[0] in page, name
+    assert "keep_every: multiples of this" in page
+    assert "It keeps params, opt_state, step and nnx_aux. It drops caches." in page
+
+
+def test_the_readmes_schema_compiles_to_under_200_lines():
+    assert len(inspect.getsource(pretrain).splitlines()) < 200
 
 
 @pytest.mark.parametrize("name", [name for name, value in OURS.items() if ">>>" in value.__doc__])
@@ -67,6 +76,13 @@ assert_type(pretrain.restore("run", make()).state, State)
 assert_type(pretrain.from_checkpoint({}, make), State)
 with pretrain.open_manager("run", make) as manager:
     assert_type(manager.restore_or_init(), Restored[State])
+assert_type(pretrain.import_weights("folder", make).state, State)
+assert_type(pretrain.partition(make()), pretrain.Parts)
+pretrain.merge(make())  # type: ignore[arg-type]
+pretrain.restore("run", make, only=["parms"])  # type: ignore[list-item]
+pretrain.open_manager("run", make, kepe=1)  # type: ignore[call-overload]
+pretrain.save("run", make(), stpe=1)  # type: ignore[call-arg]
+pretrain.export_weights("folder", make(), dtpye=1)  # type: ignore[call-arg]
 Options(layout="linen", version=2)
 Options(layuot="linen")  # type: ignore[call-arg]
 Options(layout="flax")  # type: ignore[arg-type]

@@ -1,52 +1,43 @@
 """Extras: JSON values and data iterators, which are committed in the manifest."""
 
 import base64
+import copy
+import functools
 import json
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from etils import epath
 
-from schemagen.core.documents import MAX_DEPTH, Extra
-from schemagen.core.errors import MismatchError, UsageError, count, did_you_mean, summarize
+from schemagen.core.documents import Extra
+from schemagen.core.errors import (
+    MismatchError,
+    UsageError,
+    count,
+    did_you_mean,
+    listing,
+    summarize,
+    warn,
+)
 from schemagen.core.layouts.base import AUX_KEY
-from schemagen.runtime.hosts.quiet import without_root_handler
-from schemagen.runtime.state import generators
+from schemagen.runtime.state import iterators
+from schemagen.runtime.state.json_values import JsonCopy
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.names import MAIN_ITEMS
 
 Extras = Mapping[str, Any]
-Captured = dict[str, tuple[str, Any]]  # One host's kind and state, by name.
+
+_TAKEN_FOLDERS = (*MAIN_ITEMS, AUX_KEY, "metrics")
 
 
-class _Draws:
-    """A random generator as an iterator."""
+class HostExtra(NamedTuple):
+    """One extra as one host has it. `kind` is as in `Extra`."""
 
-    def __init__(self, generator: generators.Generator) -> None:
-        self._generator, self._algorithm = generator, generators.algorithm(generator)
-
-    def get_state(self) -> dict[str, list[int]]:
-        return {self._algorithm: generators.to_words(self._generator).tolist()}
-
-    def set_state(self, state: dict[str, list[int]]) -> None:
-        if list(state) != [self._algorithm]:
-            raise ValueError(f"it is a {self._algorithm}, and the state is of {', '.join(state)}")
-        generators.set_words(self._generator, state[self._algorithm])
+    kind: str
+    state: Any
 
 
-def _stateful(value: Any) -> Any:
-    return _Draws(value) if generators.is_generator(value) else value
-
-
-def _is_iterator(value: object) -> bool:
-    value = _stateful(value)
-    return hasattr(value, "get_state") and hasattr(value, "set_state")
-
-
-def _grain_classes(value: object) -> set[str]:
-    return {c.__name__ for c in type(value).__mro__ if c.__module__.partition(".")[0] == "grain"}
+Captured = dict[str, HostExtra]
 
 
 def validate(extras: Extras | None) -> Extras:
@@ -57,58 +48,52 @@ def validate(extras: Extras | None) -> Extras:
     return extras
 
 
-def capture(extras: Extras | None) -> Captured:
-    """Copies the extras as they are now."""
+def capture(extras: Extras | None, warned: set[str] | None = None) -> Captured:
+    """Copies the extras as they are now.
+
+    A writer of many steps keeps one set of `warned` names, so that each extra is warned of once.
+    """
+    if warned is None:
+        warned = set()
     captured = {}
     for name, value in validate(extras).items():
-        kind, state = ("value", value)
-        if _is_iterator(value):
-            kind, state = "iterator", _stateful(value).get_state()
-        if kind == "iterator" and isinstance(state, bytes):
-            kind, state = "bytes", base64.b64encode(state).decode()
-        elif _grain_classes(value) and kind == "iterator":
-            state = json.loads(json.dumps(state))  # Grain's own handler does the same.
-        captured[name] = (kind, _copy_json(state, f"extras[{name!r}]", 0))
+        kind, state = _current_state(value)
+        copied = JsonCopy(state, f"extras[{name!r}]")
+        if copied.lost_types and name not in warned:
+            warned.add(name)
+            warn(
+                f"The extra {name!r} is saved as JSON, which keeps no classes. Pass a plain value, "
+                "such as `dict(counter)`, and convert it back after a restore."
+                + listing(copied.lost_types, 5)
+            )
+        captured[name] = HostExtra(kind, copied.value)
     return captured
 
 
-def _copy_json(value: Any, where: str, depth: int) -> Any:
-    if depth > MAX_DEPTH:
-        raise UsageError(f"{where[:60]}... is nested more than {MAX_DEPTH} deep.")
-    if value is None or isinstance(value, str | int | float):
-        return json.loads(json.dumps(value))
-    if isinstance(value, list):
-        return [_copy_json(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {
-            key: _copy_json(item, f"{where}[{key!r}]", depth + 1) for key, item in value.items()
-        }
-    kind = (
-        "dict with keys that are not strings" if isinstance(value, dict) else type(value).__name__
-    )
-    mend = "Pass its `.tolist()`, or put it in the state. " if hasattr(value, "tolist") else ""
-    kind = "JAX array" if isinstance(value, jax.Array) else kind
-    raise UsageError(
-        f"{where} is a {kind}, which would not come back from JSON as it is. {mend}An extra is "
-        "made of dicts, lists, strings, numbers and None, or has `get_state` and `set_state`."
-    )
+def _current_state(value: Any) -> HostExtra:
+    if not iterators.is_iterator(value):
+        return HostExtra("value", value)
+    state = iterators.get_state(value)
+    if isinstance(state, bytes):
+        return HostExtra("bytes", base64.b64encode(state).decode())
+    if iterators.is_grain(value):
+        state = json.loads(json.dumps(state))  # Grain's own handler does the same.
+    return HostExtra("iterator", state)
 
 
 def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
+    """A value that all hosts agree on is stored once, and anything else for each host."""
     if any(captured.keys() != hosts[0].keys() for captured in hosts):
         raise UsageError("Every host must save extras of the same names.")
     combined = {}
-    for name, (kind, first) in hosts[0].items():
-        states = [captured[name][1] for captured in hosts]
-        shared = kind == "value" and all(json.dumps(x) == json.dumps(first) for x in states)
-        combined[name] = Extra(kind, [first] if shared else states, not shared)
+    for name, (kind, first_state) in hosts[0].items():
+        # Between hosts, a `HostExtra` travels as a plain pair.
+        states = [HostExtra(*captured[name]).state for captured in hosts]
+        if kind == "value" and len({json.dumps(state) for state in states}) == 1:
+            combined[name] = Extra(kind, [first_state], per_host=False)
+        else:
+            combined[name] = Extra(kind, states, per_host=True)
     return combined
-
-
-def _grain_handler() -> Any:
-    import grain.checkpoint
-
-    return grain.checkpoint.CheckpointHandler()
 
 
 class GrainItems(NamedTuple):
@@ -121,86 +106,148 @@ class GrainItems(NamedTuple):
 def grain_items(extras: Extras | None) -> GrainItems:
     items = GrainItems({}, {})
     for name, value in validate(extras).items():
-        free = name.isidentifier() and name not in (*MAIN_ITEMS, AUX_KEY, "metrics")
-        if free and _is_iterator(value) and _grain_classes(value):
-            with tempfile.TemporaryDirectory() as folder, without_root_handler():
-                (handler := _grain_handler()).save(epath.Path(folder), item=value)
-                items.files.update(
-                    (f"{name}/{x.name}", x.read_bytes()) for x in epath.Path(folder).iterdir()
-                )
-            items.handlers[name] = handler.typestr()
+        can_name_folder = name.isidentifier() and name not in _TAKEN_FOLDERS
+        if can_name_folder and iterators.is_grain(value):
+            for file, data in iterators.to_grain_files(value).items():
+                items.files[f"{name}/{file}"] = data
+            items.handlers[name] = iterators.grain_handler().typestr()
     return items
 
 
 class Resumption:
-    """Checks the stored extras against the given ones, and changes nothing until `apply`."""
+    """Checks the stored extras against the given ones, and changes nothing until `apply`.
+
+    Attributes:
+        values: the extras of the restore's result.
+        unclaimed: the stored iterators that nobody passed, and the values of other hosts.
+    """
 
     def __init__(
         self, stored: Mapping[str, Extra], given: Extras | None, step: Place | None
     ) -> None:
-        self.values = dict(validate(given))
-        self.unclaimed: list[str] = []  # Iterators that nobody passed, and other hosts' values.
-        self._actions: dict[str, Callable[[], object]] = {}
+        given = validate(given)
+        self.values = dict(given)
+        self.unclaimed: list[str] = []
+        self._moves: dict[str, Callable[[], None]] = {}  # Each sets one iterator.
+        self._moved: list[str] = []
+        self._earlier_states: dict[str, Any] = {}
         for name, extra in stored.items():
             self._take(name, extra)
-        for name, value in validate(given).items():
-            if step and _is_iterator(value) and name not in stored:
-                self._find_grain_item(name, step, stored)
-
-    def _take(self, name: str, extra: Extra) -> None:
-        given: Any = self.values.get(name)
-        states = (
-            [base64.b64decode(s) for s in extra.states] if extra.kind == "bytes" else extra.states
-        )
-        same_hosts = extra.per_host and len(states) == jax.process_count()
-        state = states[jax.process_index() if same_hosts else 0]
-        # Only over a MapDataset is its state one position that all hosts share.
-        is_global = isinstance(state, dict) and state.keys() == {"global_next_index"}
-        elastic = "ElasticIterator" in _grain_classes(given) and is_global
-        elastic = elastic and states.count(state) == len(states)
-        usable = same_hosts or elastic or not extra.per_host
-        if not _is_iterator(given):
-            if usable:
-                self.values[name] = state
-            if extra.kind != "value" or not usable:
-                self.unclaimed.append(name)
-        elif extra.kind == "value":
-            raise MismatchError(f"The extra {name!r} was saved as a value, not from an iterator.")
-        elif usable:
-            self._actions[name] = lambda: _stateful(given).set_state(state)
-        else:
-            raise MismatchError(
-                f"The iterator {name!r} was saved by {count(len(states), 'host')}, each with its "
-                f"own position, and this job has {jax.process_count()}: examples would be repeated "
-                "or skipped. Use as many hosts, use Grain's ElasticIterator over a MapDataset, or "
-                "leave it out of `extras` to start it afresh."
-            )
-
-    def _find_grain_item(self, name: str, step: Place, stored: Mapping[str, Extra]) -> None:
-        iterator = self.values[name]
-        if not (
-            _grain_classes(iterator) and name.isidentifier() and (files := (step / name).list())
-        ):
-            raise MismatchError(
-                f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start that "
-                "iterator afresh, leave it out of `extras` for this restore."
-            )
-        contents = {
-            x: (step / name / x).require() for x, is_folder in files.items() if not is_folder
-        }
-
-        def restore() -> None:
-            with tempfile.TemporaryDirectory() as folder, without_root_handler():
-                for file, data in contents.items():
-                    epath.Path(folder, file).write_bytes(data)
-                _grain_handler().restore(epath.Path(folder), item=iterator)
-
-        self._actions[name] = restore
+        for name, value in given.items():
+            if step and name not in stored and iterators.is_iterator(value):
+                files = _read_grain_item(step, name, value, stored)
+                self._moves[name] = functools.partial(iterators.set_from_grain_files, value, files)
 
     def apply(self) -> None:
-        for name, action in self._actions.items():
+        """Sets every iterator to its stored state. If one refuses, none has moved."""
+        self._earlier_states = self._current_states()
+        for name, move in self._moves.items():
+            self._moved.append(name)  # One that refuses may have moved half way.
             try:
-                action()
+                move()
             except Exception as error:
+                self.undo()
                 message = f"The iterator {name!r} refused its stored state. {summarize(error)}"
                 raise MismatchError(message) from error
+
+    def undo(self) -> None:
+        """Puts the iterators back where they were before `apply`. Without one, it does nothing."""
+        stuck = []
+        while self._moved:
+            name = self._moved.pop()
+            if not self._put_back(name):
+                stuck.append(name)
+        if stuck:
+            warn(
+                "The restore failed, and these iterators could not be put back where they were. "
+                f"Make them anew before you use them:{listing(sorted(stuck))}"
+            )
+
+    def _current_states(self) -> dict[str, Any]:
+        states = {}
+        for name in self._moves:
+            try:
+                states[name] = self._state_of(name)
+            except Exception:
+                continue  # Some have no state until they are started, and must still resume.
+        return states
+
+    def _state_of(self, name: str) -> Any:
+        # `get_state` may return the very object that `set_state` changes.
+        return copy.deepcopy(iterators.get_state(self.values[name]))
+
+    def _put_back(self, name: str) -> bool:
+        """Returns whether the iterator is now where it was."""
+        if name not in self._earlier_states:
+            return False
+        earlier = self._earlier_states[name]
+        try:
+            iterators.set_state(self.values[name], earlier)
+        except Exception:
+            return self._is_at(name, earlier)  # One that refuses every state may never have moved.
+        return True
+
+    def _is_at(self, name: str, state: Any) -> bool:
+        try:
+            return bool(self._state_of(name) == state)
+        except Exception:
+            return False
+
+    def _take(self, name: str, extra: Extra) -> None:
+        given = self.values.get(name)
+        is_usable = not extra.per_host or _has_our_hosts(extra) or _is_elastic(extra, given)
+        if not iterators.is_iterator(given):
+            if is_usable:
+                self.values[name] = _own_state(extra)
+            if extra.kind != "value" or not is_usable:
+                self.unclaimed.append(name)
+            return
+        if extra.kind == "value":
+            raise MismatchError(f"The extra {name!r} was saved as a value, not from an iterator.")
+        if not is_usable:
+            raise MismatchError(
+                f"The iterator {name!r} was saved by {count(len(extra.states), 'host')}, each with "
+                f"its own position, and this job has {jax.process_count()}: examples would be "
+                "repeated or skipped. Use as many hosts, use Grain's ElasticIterator over a "
+                "MapDataset, or leave it out of `extras` to start it afresh."
+            )
+        self._moves[name] = functools.partial(iterators.set_state, given, _own_state(extra))
+
+
+def _has_our_hosts(extra: Extra) -> bool:
+    """Whether there is one state for each host of this job."""
+    return extra.per_host and len(extra.states) == jax.process_count()
+
+
+def _is_elastic(extra: Extra, given: object) -> bool:
+    """Only over a MapDataset is an ElasticIterator's state one position that all hosts share."""
+    first = extra.states[0]
+    is_global = isinstance(first, dict) and first.keys() == {"global_next_index"}
+    is_shared = all(state == first for state in extra.states)
+    return iterators.is_elastic(given) and is_global and is_shared
+
+
+def _own_state(extra: Extra) -> Any:
+    """This host's state, or else the first host's."""
+    state = extra.states[0]
+    if _has_our_hosts(extra):
+        state = extra.states[jax.process_index()]
+    if extra.kind == "bytes":
+        return base64.b64decode(state)
+    return state
+
+
+def _read_grain_item(
+    step: Place, name: str, iterator: object, stored: Mapping[str, Extra]
+) -> dict[str, bytes]:
+    """The files that Grain's own handler left in a step that does not list the iterator."""
+    entries = None
+    if iterators.is_grain(iterator) and name.isidentifier():
+        entries = (step / name).list()
+    if not entries:
+        raise MismatchError(
+            f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start that "
+            "iterator afresh, leave it out of `extras` for this restore."
+        )
+    files = [file for file, is_folder in entries.items() if not is_folder]
+    return {file: (step / name / file).require() for file in files}

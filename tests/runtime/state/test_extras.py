@@ -1,5 +1,9 @@
 """JSON values and iterators, committed with the step."""
 
+import collections
+import enum
+import re
+
 import grain
 import numpy as np
 import orbax.checkpoint as ocp
@@ -7,7 +11,7 @@ import pytest
 
 import schemagen
 from schemagen.core.documents import Extra
-from schemagen.runtime.state.extras import Resumption
+from schemagen.runtime.state.extras import Resumption, capture
 from tests.support.states import files, make_state, other_seed, trained
 
 
@@ -106,3 +110,93 @@ def test_an_elastic_iterator_with_a_state_for_each_host_needs_as_many_hosts():
     stored = {"data": Extra("iterator", [data.get_state()] * 2, True)}
     with pytest.raises(schemagen.MismatchError, match="saved by 2 hosts"):
         Resumption(stored, {"data": data}, None)
+
+
+class HalfWay(Cursor):
+    """Moves, and only then finds that it cannot."""
+
+    def set_state(self, state):
+        super().set_state(state)
+        if self.position > 0:
+            raise ValueError("past the end")
+
+
+class Immovable(Cursor):
+    def set_state(self, state):
+        raise ValueError("no")
+
+
+class Unstarted(Cursor):
+    def get_state(self):
+        raise RuntimeError("not started")
+
+
+def advanced(iterator, steps):
+    for _ in range(steps):
+        next(iterator)
+    return iterator
+
+
+def positions(**given):
+    return {name: Extra("iterator", [{"position": at}], True) for name, at in given.items()}
+
+
+@pytest.mark.parametrize("refusing", [HalfWay, Immovable])
+def test_if_the_second_of_three_iterators_refuses_none_has_moved(module, tmp_path, refusing):
+    saved = {"a": advanced(dataset(), 5), "b": advanced(Cursor(), 6), "c": advanced(Cursor(), 7)}
+    module.save(tmp_path, trained(), extras=saved)
+    given = {"a": advanced(dataset(), 1), "b": refusing(), "c": advanced(Cursor(), 2)}
+    with pytest.raises(schemagen.MismatchError, match="'b' refused"):
+        module.restore(tmp_path, other_seed, extras=given)
+    assert next(given["a"]) == next(advanced(dataset(), 1))
+    assert (given["b"].position, given["c"].position) == (0, 2)
+
+
+def test_undo_puts_back_what_apply_has_moved():
+    data = advanced(Cursor(), 2)
+    resumption = Resumption(positions(data=9), {"data": data}, None)
+    resumption.undo()
+    resumption.apply()
+    assert data.position == 9
+    resumption.undo()
+    assert data.position == 2
+
+
+def test_an_iterator_without_a_state_yet_resumes_but_cannot_be_put_back():
+    data = Unstarted()
+    resumption = Resumption(positions(data=9), {"data": data}, None)
+    resumption.apply()
+    assert data.position == 9
+    with pytest.warns(schemagen.SchemagenWarning, match=r"could not be put back.*\n  data"):
+        resumption.undo()
+
+
+class Phase(enum.IntEnum):
+    WARM = 1
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (collections.Counter(a=2), "['x'] is a Counter, and will come back as a plain dict"),
+        ({"a": collections.defaultdict(int, b=1)}, "['x']['a'] is a defaultdict"),
+        ([Phase.WARM], "['x'][0] is a Phase, and will come back as a plain int"),
+    ],
+)
+def test_a_class_that_json_loses_is_saved_with_a_warning(module, tmp_path, value, message):
+    with pytest.warns(schemagen.SchemagenWarning, match=re.escape(message)) as caught:
+        module.save(tmp_path, trained(), extras={"x": value})
+    assert [warning.filename for warning in caught] == [__file__]
+    assert module.restore(tmp_path, other_seed).extras == {"x": value}
+
+
+def test_a_writer_is_warned_of_each_extra_once():
+    warned = set()
+    with pytest.warns(schemagen.SchemagenWarning, match="Counter"):
+        capture({"seen": collections.Counter(a=1)}, warned)
+    assert capture({"seen": collections.Counter(a=2)}, warned)["seen"].state == {"a": 2}
+
+
+def test_a_numpy_float_is_a_plain_value(module, tmp_path):
+    module.save(tmp_path, trained(), extras={"best": np.float64(0.5)})
+    assert module.restore(tmp_path, other_seed).extras == {"best": 0.5}

@@ -1,0 +1,78 @@
+"""Iterators: whatever has `get_state` and `set_state`, random generators, and Grain's own files."""
+
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from schemagen.runtime.hosts.quiet import without_root_handler
+from schemagen.runtime.state import generators
+
+
+class _GeneratorAsIterator:
+    def __init__(self, generator: generators.Generator) -> None:
+        self._generator = generator
+        self._algorithm = generators.algorithm(generator)
+
+    def get_state(self) -> dict[str, list[int]]:
+        return {self._algorithm: generators.to_words(self._generator).tolist()}
+
+    def set_state(self, state: dict[str, list[int]]) -> None:
+        if list(state) != [self._algorithm]:
+            raise ValueError(f"it is a {self._algorithm}, and the state is of {', '.join(state)}")
+        generators.set_words(self._generator, state[self._algorithm])
+
+
+def is_iterator(value: object) -> bool:
+    if generators.is_generator(value):
+        return True
+    return hasattr(value, "get_state") and hasattr(value, "set_state")
+
+
+def get_state(iterator: Any) -> Any:
+    return _adapted(iterator).get_state()
+
+
+def set_state(iterator: Any, state: Any) -> None:
+    _adapted(iterator).set_state(state)
+
+
+def _adapted(iterator: Any) -> Any:
+    if generators.is_generator(iterator):
+        return _GeneratorAsIterator(iterator)
+    return iterator
+
+
+def is_grain(value: object) -> bool:
+    return is_iterator(value) and bool(_grain_classes(value))
+
+
+def is_elastic(value: object) -> bool:
+    return "ElasticIterator" in _grain_classes(value)
+
+
+def _grain_classes(value: object) -> list[str]:
+    """Goes by names, since Grain is optional."""
+    classes = type(value).__mro__
+    return [cls.__name__ for cls in classes if cls.__module__.partition(".")[0] == "grain"]
+
+
+def grain_handler() -> Any:
+    import grain.checkpoint
+
+    return grain.checkpoint.CheckpointHandler()
+
+
+def to_grain_files(iterator: Any) -> dict[str, bytes]:
+    """The files that Grain's own handler writes, by name."""
+    with tempfile.TemporaryDirectory() as folder, without_root_handler():
+        grain_handler().save(epath.Path(folder), item=iterator)
+        return {file.name: file.read_bytes() for file in epath.Path(folder).iterdir()}
+
+
+def set_from_grain_files(iterator: Any, files: Mapping[str, bytes]) -> None:
+    with tempfile.TemporaryDirectory() as folder, without_root_handler():
+        for name, data in files.items():
+            epath.Path(folder, name).write_bytes(data)
+        grain_handler().restore(epath.Path(folder), item=iterator)

@@ -1,0 +1,63 @@
+"""Copies a value as JSON will give it back, and notices where that is not the value itself."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+
+from schemagen.core.documents import MAX_DEPTH
+from schemagen.core.errors import UsageError
+
+
+class JsonCopy:
+    """Refuses what JSON cannot hold, such as a tuple or an array.
+
+    Attributes:
+        value: the copy, made of plain dicts, lists, strings, numbers and None.
+        lost_types: a line for each part that has lost its class, as a Counter does.
+    """
+
+    def __init__(self, value: Any, where: str) -> None:
+        self.lost_types: list[str] = []
+        self.value = self._copy(value, where, depth=0)
+
+    def _copy(self, value: Any, where: str, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise UsageError(f"{where[:60]}... is nested more than {MAX_DEPTH} deep.")
+        copy: Any
+        if value is None or isinstance(value, str | int | float):
+            copy = json.loads(json.dumps(value))
+        elif isinstance(value, list):
+            copy = []
+            for index, item in enumerate(value):
+                copy.append(self._copy(item, f"{where}[{index}]", depth + 1))
+        elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            copy = {}
+            for key, item in value.items():
+                copy[key] = self._copy(item, f"{where}[{key!r}]", depth + 1)
+        else:
+            raise _refusal(value, where)
+        # NumPy's float64 and str_ behave as the plain values do.
+        if type(copy) is not type(value) and not isinstance(value, np.generic):
+            self.lost_types.append(
+                f"{where} is a {type(value).__name__}, and will come back as a plain "
+                f"{type(copy).__name__}"
+            )
+        return copy
+
+
+def _refusal(value: Any, where: str) -> UsageError:
+    if isinstance(value, jax.Array):
+        kind = "JAX array"
+    elif isinstance(value, dict):
+        kind = "dict with keys that are not strings"
+    else:
+        kind = type(value).__name__
+    mend = ""
+    if hasattr(value, "tolist"):
+        mend = "Pass its `.tolist()`, or put it in the state. "
+    return UsageError(
+        f"{where} is a {kind}, which would not come back from JSON as it is. {mend}An extra is "
+        "made of dicts, lists, strings, numbers and None, or has `get_state` and `set_state`."
+    )
