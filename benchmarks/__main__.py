@@ -10,7 +10,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks import chart, commands
+from benchmarks import chart, commands, readers
 from benchmarks.tables import heading, row
 
 BIG, TENTH = "1 GB, 60 leaves", "100 MB, 60 leaves"
@@ -184,6 +184,7 @@ def main() -> None:
         if arguments.part != "checkpoints":
             measure_commands(Path(root), arguments.rounds)
             report_commands()
+            readers.report_readers(Path(root), 3 * arguments.rounds)
     if arguments.chart and arguments.part != "commands":
         arguments.chart.write_text(chart.draw({k: a / b for k, (a, b) in ratios().items()}))
 

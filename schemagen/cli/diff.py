@@ -6,7 +6,8 @@ from argparse import Namespace
 from schemagen.cli import CLEAN, FINDINGS
 from schemagen.cli._output import print_json
 from schemagen.core.errors import count
-from schemagen.runtime.tools.diff import Difference, diff
+from schemagen.runtime.tools.diff import diff
+from schemagen.runtime.tools.pairs import Difference
 
 
 def run(arguments: Namespace) -> int:
@@ -21,8 +22,12 @@ def run(arguments: Namespace) -> int:
 
 
 def _describe(row: Difference) -> str:
-    if row.a is None or row.b is None:
-        return f"only in {'A' if row.a else 'B'}, {row.a or row.b}"
+    if row.a is None:
+        return f"only in B, {row.b}"
+    if row.b is None:
+        return f"only in A, {row.a}"
     if row.change != "values":
         return f"{row.a} in A, {row.b} in B"
-    return "other values" + ("" if row.largest is None else f", by up to {row.largest:.6g}")
+    if row.largest is None:
+        return "other values"
+    return f"other values, by up to {row.largest:.6g}"

@@ -4,10 +4,6 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import DownloadColumn, Progress
-
 Advance = Callable[[int], None]
 
 
@@ -16,9 +12,13 @@ def progress(label: str, total_bytes: int) -> Iterator[Advance]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda size: None
         return
+
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import DownloadColumn, Progress
+
     columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape(label), total=total_bytes)
         yield lambda size: bar.advance(task, size)

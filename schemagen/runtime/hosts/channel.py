@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from schemagen.core.errors import SchemagenError, StorageError, summarize
 from schemagen.runtime.hosts.service import Service
@@ -15,9 +15,10 @@ class Channel:
     """A sequence of agreements. One thread of each host uses it, and all in the same order."""
 
     def __init__(self, name: str, service: Service) -> None:
-        self.name, self.service = name, service
+        self.name = name
+        self.service = service
         self._rounds = itertools.count()
-        self._previous: str | None = None
+        self._last_decision: str | None = None  # Its key.
 
     def fork(self) -> "Channel":
         """A channel for another thread."""
@@ -28,30 +29,23 @@ class Channel:
 
         If either raises anywhere, it raises everywhere.
         """
-        service = self.service
-        host, hosts = service.host, service.hosts
-        if hosts == 1:
+        if self.service.hosts == 1:
             return decide([work()])
-        key = f"{self.name}/{next(self._rounds)}"
-        outcome, own_error = _attempt(work, host)
+        host = self.service.host
+        key = self._next_round()
+        attempt = _attempt(work, host)
         if host == 0:
-            service.wait(f"{key}/in/complete")
-            theirs = service.below(f"{key}/in/from")
-            outcomes = [outcome, *(theirs[str(other)] for other in range(1, hosts))]
-            service.forget(f"{key}/in")
-            if self._previous is not None:  # Each host has answered, so each has read that one.
-                service.forget(self._previous)
-            self._previous = f"{key}/decision"
-            if failures := [each for each in outcomes if isinstance(each, _Failure)]:
-                outcome = failures[0]
-            else:
-                outcome, own_error = _attempt(lambda: decide(outcomes), host)
-            service.publish(self._previous, outcome)
+            answers = [attempt.outcome, *self._collect_answers(key)]
+            outcome: Any = _first_failure(answers)
+            if outcome is None:
+                attempt = _attempt(lambda: decide(answers), host)
+                outcome = attempt.outcome
+            self._announce(key, outcome)
         else:
-            self._answer(key, outcome)
-            outcome = service.wait(f"{key}/decision")
+            self._answer(key, attempt.outcome)
+            outcome = self.service.wait(f"{key}/decision")
         if isinstance(outcome, _Failure):
-            raise outcome.error(host) from own_error
+            raise outcome.error(host) from attempt.error
         decision: R = outcome
         return decision
 
@@ -69,12 +63,29 @@ class Channel:
         """Raises here at once, and on each other host in its next round, if it has one."""
         host = self.service.host
         if self.service.hosts > 1:
-            key = f"{self.name}/{next(self._rounds)}"
+            key = self._next_round()
             if host == 0:
                 self.service.publish(f"{key}/decision", _Failure(error, host))
             else:
                 self._answer(key, _Failure(error, host))
         raise error
+
+    def _next_round(self) -> str:
+        return f"{self.name}/{next(self._rounds)}"
+
+    def _collect_answers(self, key: str) -> list[Any]:
+        """On host 0: waits for those of the other hosts."""
+        service = self.service
+        service.wait(f"{key}/in/complete")
+        answers = service.below(f"{key}/in/from")
+        service.forget(f"{key}/in")
+        return [answers[str(other)] for other in range(1, service.hosts)]
+
+    def _announce(self, key: str, outcome: object) -> None:
+        if self._last_decision is not None:  # Each host has answered, so each has read that one.
+            self.service.forget(self._last_decision)
+        self._last_decision = f"{key}/decision"
+        self.service.publish(self._last_decision, outcome)
 
     def _answer(self, key: str, outcome: object) -> None:
         service = self.service
@@ -84,19 +95,38 @@ class Channel:
 
 
 class _Failure:
+    """An error in a form that can be sent to the other hosts."""
+
     def __init__(self, error: Exception, host: int) -> None:
+        self.host = host
         self.kind: type[SchemagenError] = StorageError
-        self.message, self.problems, self.host = summarize(error), tuple[str, ...](), host
+        self.message = summarize(error)
+        self.problems: tuple[str, ...] = ()
         if isinstance(error, SchemagenError):
-            self.kind, self.message, self.problems = type(error), str(error), error.problems
+            self.kind = type(error)
+            self.message = str(error)
+            self.problems = error.problems
 
     def error(self, host: int) -> SchemagenError:
-        where = "" if self.host == host else f"On host {self.host}: "
-        return self.kind(where + self.message, self.problems)
+        if self.host == host:
+            return self.kind(self.message, self.problems)
+        return self.kind(f"On host {self.host}: {self.message}", self.problems)
 
 
-def _attempt(work: Callable[[], Any], host: int) -> tuple[Any, Exception | None]:
+class _Attempt(NamedTuple):
+    outcome: Any  # The result, or a `_Failure`.
+    error: Exception | None = None  # The original, which stays on this host.
+
+
+def _attempt(work: Callable[[], Any], host: int) -> _Attempt:
     try:
-        return work(), None
+        return _Attempt(work())
     except Exception as error:
-        return _Failure(error, host), error
+        return _Attempt(_Failure(error, host), error)
+
+
+def _first_failure(answers: list[Any]) -> _Failure | None:
+    for answer in answers:
+        if isinstance(answer, _Failure):
+            return answer
+    return None

@@ -12,7 +12,8 @@ class Notice:
     """Once any host has raised it, `is_due` turns true at the same call on all of them."""
 
     def __init__(self, channel: Channel) -> None:
-        self._service, self._key = channel.service, f"{channel.name}/news"
+        self._service = channel.service
+        self._key = f"{channel.name}/news"
         self.is_posted_here = False
         self._alarm = Alarm(channel)
         self._listener = None

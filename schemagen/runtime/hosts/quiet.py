@@ -8,7 +8,8 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def without_root_handler() -> Iterator[None]:
     """For calls that log through absl, which gives the root logger a handler if it has none."""
-    logging.root.addHandler(placeholder := logging.NullHandler())
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
     try:
         yield
     finally:

@@ -1,24 +1,19 @@
-"""The key-value store of `jax.distributed`, as one host sees it."""
+"""The key-value store of `jax.distributed`, as one host sees it.
+
+JAX and Orbax are imported on use, since a host that is `Alone` needs neither.
+"""
 
 import contextlib
 import hashlib
 import pickle
 from typing import Any
 
-import jax
-
 from schemagen.core.errors import StorageError, summarize
-from schemagen.runtime.hosts.quiet import without_root_handler
-
-with without_root_handler():  # The runtime imports Orbax here first.
-    import orbax.checkpoint as ocp
 
 # The longest that one host waits for another. A host that dies is noticed sooner, by JAX.
 _TIMEOUT_MS = 60 * 60 * 1000
 # A wait that times out is never freed on the coordinator, so a listener waits only once.
 _NO_TIMEOUT_MS = 20 * 365 * 24 * _TIMEOUT_MS
-
-_multihost = ocp.multihost  # Importing the subpackage of that name would rebind the attribute.
 
 
 class Service:
@@ -26,21 +21,27 @@ class Service:
 
     @property
     def host(self) -> int:
+        import jax
+
         return jax.process_index()
 
     @property
     def hosts(self) -> int:
+        import jax
+
         return int(jax.process_count())
 
     @property
     def client(self) -> Any:
-        return _multihost.get_jax_distributed_client()
+        from schemagen.runtime.hosts import orbax
+
+        return orbax.distributed_client()
 
     def publish(self, key: str, value: object) -> None:
         """The first value of a key stays."""
         try:
             self.client.key_value_set_bytes(f"schemagen/{key}", pickle.dumps(value))
-        except jax.errors.JaxRuntimeError as error:
+        except _client_error() as error:
             if not str(error).startswith("ALREADY_EXISTS"):
                 raise
 
@@ -51,39 +52,51 @@ class Service:
     def wait(self, key: str, *, forever: bool = False) -> Any:
         timeout = _NO_TIMEOUT_MS if forever else _TIMEOUT_MS
         try:
-            return pickle.loads(
-                self.client.blocking_key_value_get_bytes(f"schemagen/{key}", timeout)
-            )
-        except jax.errors.JaxRuntimeError as error:
+            data = self.client.blocking_key_value_get_bytes(f"schemagen/{key}", timeout)
+        except _client_error() as error:
             raise StorageError(
                 "Another host did not answer. Every host must make the same calls in the same "
                 f"order. {summarize(error)}"
             ) from error
+        return pickle.loads(data)
 
     def below(self, folder: str) -> dict[str, Any]:
         pairs = self.client.key_value_dir_get_bytes(f"schemagen/{folder}/")
         return {key.rpartition("/")[2]: pickle.loads(value) for key, value in pairs}
 
     def forget(self, folder: str) -> None:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
+        with contextlib.suppress(_client_error()):
             self.client.key_value_delete(f"schemagen/{folder}")
 
 
 class Alone(Service):
     """One host that agrees with itself."""
 
-    host = property(lambda self: 0)
-    hosts = property(lambda self: 1)
+    @property
+    def host(self) -> int:
+        return 0
+
+    @property
+    def hosts(self) -> int:
+        return 1
+
+
+def _client_error() -> type[Exception]:
+    import jax
+
+    error: type[Exception] = jax.errors.JaxRuntimeError
+    return error
 
 
 def fingerprint(value: object) -> str:
     """Something short by which hosts can compare a large value."""
-    return hashlib.sha256(repr(value).encode()).hexdigest() if jax.process_count() > 1 else ""
+    if Service().hosts == 1:
+        return ""
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def device_ids() -> list[list[int]]:
     """Those of each host, as Orbax's emergency manager records them. All hosts must call it."""
-    with without_root_handler():
-        _multihost.initialize_distributed_to_device_ids()
-    ids: list[list[int]] = _multihost.distributed_to_device_ids()
-    return ids
+    from schemagen.runtime.hosts import orbax
+
+    return orbax.device_ids()

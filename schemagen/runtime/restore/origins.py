@@ -1,10 +1,12 @@
-"""What a restore reads from, which a live writer may delete at any moment."""
+"""What a restore reads from, which a live writer may delete at any moment.
 
+Finding and describing a step imports no JAX. Opening it does.
+"""
+
+import functools
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
-
-import jax
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from schemagen.core.documents import Manifest
 from schemagen.core.edits import Edit
@@ -15,14 +17,15 @@ from schemagen.core.mappings.matching import match
 from schemagen.core.paths import Path
 from schemagen.core.retention import Best
 from schemagen.runtime import hosts
-from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.store import readers
 from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published import open_published
-from schemagen.runtime.store.readers.base import Checkpoint, Reader
-from schemagen.runtime.store.readers.safetensors import SafetensorsReader
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 from schemagen.runtime.store.steps import resolve_step
+
+if TYPE_CHECKING:
+    from schemagen.runtime.hosts.replicas import Replica
+    from schemagen.runtime.store.readers.base import Checkpoint, Reader
 
 T = TypeVar("T")
 
@@ -33,17 +36,19 @@ class Copy(NamedTuple):
     """A stored step. With `replica`, it lies on the local disks of that replica's hosts."""
 
     place: Place
-    replica: Replica | None = None
+    replica: "Replica | None" = None
 
     @property
     def hosts(self) -> frozenset[int]:
-        return self.replica.hosts if self.replica else frozenset(range(jax.process_count()))
+        if self.replica is not None:
+            return self.replica.hosts
+        return frozenset(range(hosts.main.service.hosts))
 
 
 class Origin(NamedTuple):
     name: str
     manifest: Manifest
-    open: Callable[[], Reader]
+    open: Callable[[], "Reader"]
     copy: Copy | None = None  # None for a tree in memory.
     edits: tuple[Edit, ...] = ()  # Those that come with it: a base's, or a mapping's.
     part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
@@ -52,22 +57,22 @@ class Origin(NamedTuple):
 def published_origin(
     source: Directory, entries: Sequence[Entry], wanted: Inventory, edits: Sequence[Edit]
 ) -> Origin:
+    from schemagen.runtime.store.readers.safetensors import SafetensorsReader
+
     files = open_published(source)
     found = match(entries, wanted.leaves, files.forms, str(source), edits)
     # The mapping is written for today's leaves, so no migration applies.
     manifest = Manifest(replace(wanted, leaves=found.leaves, complete=True))
-    reader, copy = SafetensorsReader(files, found.pairings), Copy(files.folder)
+    reader = SafetensorsReader(files, found.pairings)
+    copy = Copy(files.folder)
     return Origin(str(source), manifest, lambda: reader, copy, found.edits, found.pairings.keys())
 
 
 def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main) -> T:
-    def describe() -> list[Checkpoint]:
-        """One host looks, so that all plan on the same description."""
-        return [readers.describe(copy.place)] if channel.service.host == min(copy.hosts) else []
-
     try:
-        (found,) = channel.agree(describe, lambda seen: max(seen, key=len))
-        return read(Origin(str(copy.place), found.manifest, lambda: found.open(copy.place), copy))
+        checkpoint = _describe(copy, channel)
+        open_reader = functools.partial(checkpoint.open, copy.place)
+        return read(Origin(str(copy.place), checkpoint.manifest, open_reader, copy))
     except (DamageError, StorageError) as error:
         if copy.replica is None:
             is_damage = isinstance(error, DamageError)
@@ -75,6 +80,20 @@ def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = 
             if is_damage:
                 _require_shared(copy.place, channel)
         raise
+
+
+def _describe(copy: Copy, channel: hosts.Channel) -> "Checkpoint":
+    """One host looks, so that all plan on the same description."""
+    describer = 0 if copy.replica is None else min(copy.replica.hosts)
+
+    def look() -> "Checkpoint | None":
+        if channel.service.host != describer:
+            return None
+        return readers.describe(copy.place)
+
+    checkpoint = channel.agree(look, lambda seen: seen[describer])
+    assert checkpoint is not None
+    return checkpoint
 
 
 def _require_shared(step: Place, channel: hosts.Channel) -> None:

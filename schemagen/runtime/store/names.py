@@ -32,11 +32,22 @@ _NUMBERED = re.compile(r"(.*[_-]|ckpt|checkpoint|step|)([0-9]{1,18})")
 def step_number(name: str) -> int | None:
     """Of `3`, and of another writer's `000003`, `checkpoint_3` or `step-3`."""
     match = _NUMBERED.fullmatch(name)
-    return int(match[2]) if match and not is_withdrawn(name) else None
+    if match is None or is_withdrawn(name):
+        return None
+    return int(match[2])
 
 
 def prefix_of(name: str) -> str:
     return name.rstrip("0123456789")
+
+
+def was_committed(name: str) -> bool:
+    """Whether it names a step that was set aside as damaged or as rolled back."""
+    aside = ASIDE.fullmatch(name)
+    if aside is None:
+        return False
+    step, reason = aside.groups()
+    return reason != UNFINISHED and step_number(step) is not None
 
 
 def is_withdrawn(name: str) -> bool:

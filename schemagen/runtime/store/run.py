@@ -179,12 +179,16 @@ class Run:
             if was_whole:
                 raise self._not_empty(f"{found.place.name}, which is not a whole checkpoint")
         entries = self.entries()
-        for match in filter(None, map(names.ASIDE.fullmatch, sorted(entries))):
-            if match[2] != names.UNFINISHED and names.step_number(match[1]) is not None:
-                raise self._not_empty(f"{match[0]}, which was set aside")
+        for name in sorted(entries):
+            if names.was_committed(name) and not self._is_emptied(name, entries):
+                raise self._not_empty(f"{name}, which was set aside")
         cut_short = {found.place.name for found in self.scan(entries)}
         others = (x for x in sorted(entries) if x not in cut_short and not names.is_withdrawn(x))
         self._refuse_unreadable((self.place / name, entries[name]) for name in others)
+
+    def _is_emptied(self, name: str, entries: Entries) -> bool:
+        """Some object stores go on listing a folder that holds no file any more."""
+        return entries[name] and (self.place / name).list() is None
 
     def _not_empty(self, what: str) -> DamageError:
         return DamageError(

@@ -2,16 +2,18 @@
 
 import datetime
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from etils import epath
 
-from schemagen.core.documents import Manifest
-from schemagen.core.errors import DamageError
+from schemagen.core.documents import Json, Manifest
+from schemagen.core.errors import DamageError, UsageError
 from schemagen.core.retention import Best, Facts
 from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store import names
+from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.listing import Found, is_checkpoint
-from schemagen.runtime.store.readers.orbax import manifest_in
+from schemagen.runtime.store.readers.orbax_steps import manifest_in
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 
 READERS = 8  # A bucket's client keeps ten connections, and warns of more.
@@ -42,43 +44,84 @@ class StepInfo:
         return Facts(self.step, self.metrics, self.has_nan)
 
 
-def read_info(found: Found) -> tuple[StepInfo, Manifest | None] | None:
+class Described(NamedTuple):
+    info: StepInfo
+    manifest: Manifest | None
+
+
+def read_info(found: Found) -> Described | None:
     """None if it was deleted meanwhile. A damaged manifest counts as none."""
-    place, manifest, stamp = found.place, None, None
+    place = found.place
     try:
         metadata = (place / names.STEP_METADATA).read_json()
-        manifest, stamp = manifest_in(metadata, place), metadata.get("commit_timestamp_nsecs")
+        manifest = manifest_in(metadata, place)
     except DamageError:
-        try:
-            require_undeleted(place, patient=True)
-        except StepDeletedError:
+        if _is_deleted(place):
             return None
-    is_stamped = type(stamp) is int and 0 <= stamp < 2**63
-    files = () if manifest and is_stamped else place.walk().values()
-    seconds = stamp / 1e9 if stamp and is_stamped else max((x.time for x in files), default=0)
+        metadata = {}
+        manifest = None
+
+    path = epath.Path(place.url)
+    time = datetime.datetime.fromtimestamp(_commit_time(place, metadata), datetime.UTC)
+    if manifest is None:
+        nbytes = sum(file.size for file in place.walk().values())
+        return Described(StepInfo(found.number, path, time, nbytes, metrics={}), None)
     info = StepInfo(
         found.number,
-        epath.Path(place.url),
-        datetime.datetime.fromtimestamp(seconds, datetime.UTC),
-        manifest.inventory.saved_bytes if manifest else sum(file.size for file in files),
-        dict(manifest.notes.metrics) if manifest else {},
-        manifest.notes.has_nan if manifest else None,
-        manifest is not None,
+        path,
+        time,
+        nbytes=manifest.inventory.saved_bytes,
+        metrics=dict(manifest.notes.metrics),
+        has_nan=manifest.notes.has_nan,
+        is_ours=True,
     )
-    return info, manifest
+    return Described(info, manifest)
+
+
+def read_commit_time(step: Place) -> float:
+    """In seconds since the epoch. It decodes no manifest."""
+    try:
+        metadata = (step / names.STEP_METADATA).read_json()
+    except DamageError:
+        metadata = {}
+    return _commit_time(step, metadata)
+
+
+def _commit_time(step: Place, metadata: Json) -> float:
+    """What the step's metadata says, or else when the last of its files changed."""
+    nanoseconds = metadata.get("commit_timestamp_nsecs")
+    if type(nanoseconds) is int and 0 < nanoseconds < 2**63:
+        return nanoseconds / 1e9
+    return max((file.time for file in step.walk().values()), default=0)
+
+
+def _is_deleted(step: Place) -> bool:
+    try:
+        require_undeleted(step, patient=True)
+    except StepDeletedError:
+        return True
+    return False
 
 
 def list_steps(run: Run) -> list[StepInfo]:
-    def info_of(found: Found) -> StepInfo | None:
-        return (read_info(found) or [None])[0]
-
-    committed = [found for found in run.scan(run.entries()) if found.is_committed]
-    return list(filter(None, map_ahead(info_of, reversed(committed), READERS)))
+    newest_first = [found for found in run.scan(run.entries()) if found.is_committed]
+    steps = []
+    for described in map_ahead(read_info, reversed(newest_first), READERS):
+        if described is not None:
+            steps.append(described.info)
+    return steps
 
 
 def resolve_step(run: Run, step: int | Best | None) -> int | None:
     """None also for the best step of a run that has none, which is then not found."""
-    if not isinstance(step, Best) or is_checkpoint(run.place, run.place.list()):
-        return None if isinstance(step, Best) else step
+    if not isinstance(step, Best):
+        return step
+    if is_checkpoint(run.place, run.place.list()):
+        raise UsageError(
+            f"{run.place} is one checkpoint, so there is no best {step.metric!r} to choose. Pass "
+            "the directory that holds the steps, or leave `step` out."
+        )
     steps = [info.facts for info in list_steps(run)]
-    return step.choose(steps, run.place) if steps else None
+    if not steps:
+        return None
+    return step.choose(steps, run.place)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import tensorstore as ts
 from jax.sharding import NamedSharding, Sharding
 
@@ -23,9 +22,11 @@ from schemagen.core.errors import DamageError, StateError, StorageError, listing
 from schemagen.core.paths import Path, spell
 from schemagen.runtime.arrays.keypaths import to_path
 from schemagen.runtime.arrays.regions import Array, Region, local_regions, to_index
+from schemagen.runtime.hosts.orbax import ocp
 from schemagen.runtime.store import names
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.readers import zarr
+from schemagen.runtime.store.readers.orbax_steps import Format
 
 HANDLER = ocp.PyTreeCheckpointHandler.typestr()
 
@@ -128,7 +129,7 @@ def require_readable(
 
     A local item needs only this host's shards.
     """
-    arrays = zarr.Arrays(item, zarr.Format(ocdbt=True, zarr3=False, stores_zeros=True))
+    arrays = zarr.Arrays(item, Format(ocdbt=True, zarr3=False, stores_zeros=True))
     try:
         stored = arrays.keys()
         if sample is not None:

@@ -1,17 +1,18 @@
 """Traces a schema's factory to the lock that `lint` and `breaking` read."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
-from flax import nnx
 
 from schemagen.core import layouts
 from schemagen.core.documents import Lock, history_of
 from schemagen.core.errors import StateError, summarize
 from schemagen.core.inventory import Sketch
+from schemagen.core.paths import Path
 from schemagen.core.spec import Spec
 from schemagen.core.vartypes import NNX_LINEAGE
 from schemagen.runtime.arrays.keypaths import to_path
@@ -34,45 +35,88 @@ def _trace(factory_name: str) -> Flat:
             raise RuntimeError(f"it called sys.exit({error.code!r})") from None
 
     try:
-        with nnx.use_eager_sharding(False):  # A lock records no shardings, so it needs no mesh.
-            return Target(build).flat
+        return _flatten(build)
     except StateError as error:
-        cause = f"raised {summarize(error.__cause__)}" if error.__cause__ else f"failed. {error}"
-        raise StateError(f"The factory {factory_name} {cause}") from error
+        if error.__cause__:
+            cause = summarize(error.__cause__)
+            raise StateError(f"The factory {factory_name} raised {cause}") from error
+        raise StateError(f"The factory {factory_name} failed. {error}") from error
+
+
+def _flatten(build: Callable[[], Any]) -> Flat:
+    if "flax.nnx" not in sys.modules:
+        try:
+            return Target(build).flat
+        except StateError:
+            if "flax.nnx" not in sys.modules:
+                raise
+            # The factory imports NNX only when it is called, and may have failed for a mesh.
+
+    from flax import nnx
+
+    with nnx.use_eager_sharding(False):  # A lock records no shardings, so it needs no mesh.
+        return Target(build).flat
 
 
 def trace_lock(spec: Spec, factory_name: str) -> Lock:
-    custom = {name for c in spec.collections for name in c.types} - NNX_LINEAGE.keys()
-    # `lint` reports a layout that cannot hold the schema, and needs a lock to run on.
-    usable = replace(spec, layout="native") if layouts.named(spec.layout).obstacle(spec) else spec
-    rules = Rules(usable, lambda: {name: pkgutil.resolve_name(name) for name in custom})
+    usable = spec
+    if layouts.named(spec.layout).obstacle(spec):
+        # `lint` reports a layout that cannot hold the schema, and needs a lock to run on.
+        usable = replace(spec, layout="native")
+    rules = Rules(usable, lambda: _custom_types(spec))
     inventory = rules.survey(_trace(factory_name), strict=False).inventory
+    if inventory.layout == usable.layout:
+        inventory = replace(inventory, layout=spec.layout)
     leaves = tuple(leaf._replace(weak=False) for leaf in inventory.leaves)
-    layout = spec.layout if inventory.layout == usable.layout else inventory.layout
-    return Lock(
-        replace(inventory, leaves=leaves, layout=layout),
-        rules.lineage,
-        history_of(spec),
-        factory_name,
-    )
+    return Lock(replace(inventory, leaves=leaves), rules.lineage, history_of(spec), factory_name)
+
+
+def _custom_types(spec: Spec) -> dict[str, Any]:
+    types = {}
+    for collection in spec.collections:
+        for name in collection.types:
+            if name not in NNX_LINEAGE:
+                types[name] = pkgutil.resolve_name(name)
+    return types
 
 
 def sketch(factory_name: str) -> Sketch:
     """What there is to know of a state that has no schema yet."""
-    rules, flat = Rules(Spec("", ())), _trace(factory_name)
+    rules = Rules(Spec("", ()))
+    flat = _trace(factory_name)
     leaves = rules.list_leaves(flat)
+    return Sketch(leaves, rules.lineage, _optax_states(flat), _untrained(flat))
+
+
+def _optax_states(flat: Flat) -> list[Path]:
+    """Those that lie outside every NNX object."""
 
     def is_optax(node: object) -> bool:
         return type(node).__module__.partition(".")[0] == "optax"
 
-    outer = jax.tree.leaves_with_path(flat.root, is_leaf=lambda x: is_optax(x) or is_nnx(x))
-    states = [to_path(keys) for keys, node in outer if is_optax(node)]
-    modules = [flat.kind.leaves[at] for at in flat.kind.objects]
-    optimizers = (x for _, x in nnx.iter_graph(modules, graph=True) if isinstance(x, nnx.Optimizer))
-    filters = [nnx.filterlib.to_predicate(optimizer.wrt) for optimizer in optimizers]
-    untrained = {
-        slot.path
-        for slot in flat.slots
-        if filters and not any(trains(slot.node.keys[1:], slot.node.item) for trains in filters)
-    }
-    return Sketch(leaves, rules.lineage, states, untrained)
+    def is_leaf(node: object) -> bool:
+        return is_optax(node) or is_nnx(node)
+
+    nodes = jax.tree.leaves_with_path(flat.root, is_leaf=is_leaf)
+    return [to_path(keys) for keys, node in nodes if is_optax(node)]
+
+
+def _untrained(flat: Flat) -> set[Path]:
+    """If the state has NNX optimizers, the leaves that none of them trains."""
+    modules = [flat.kind.leaves[position] for position in flat.kind.objects]
+    if not modules:
+        return set()
+
+    from flax import nnx
+
+    filters = []
+    for _, node in nnx.iter_graph(modules, graph=True):
+        if isinstance(node, nnx.Optimizer):
+            filters.append(nnx.filterlib.to_predicate(node.wrt))
+    if not filters:
+        return set()
+    untrained = set()
+    for slot in flat.slots:
+        if not any(trains(slot.node.keys[1:], slot.node.item) for trains in filters):
+            untrained.add(slot.path)
+    return untrained

@@ -3,50 +3,58 @@
 import itertools
 from collections.abc import Iterator
 
+from schemagen.core.dtypes import OPAQUE, Shape
 from schemagen.core.errors import DamageError
 from schemagen.core.inventory import Leaf
 from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.regions import Region
 from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store.files import Place
-from schemagen.runtime.store.readers.base import Checked, Checkpoint, mismatches
+from schemagen.runtime.store.readers.base import Checked, Checkpoint, Want, mismatches
+
+_MAX_THREADS = 4
 
 
 def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
     """Returns what is damaged."""
-    checked = Checked(reader := checkpoint.open(place), {})
-    leaves = [
-        leaf
-        for leaf in checkpoint.manifest.inventory.leaves
-        if leaf.disk and leaf.dtype != "object"
-    ]
+    inventory = checkpoint.manifest.inventory
+    reader = checkpoint.open(place)
+    checked = Checked(reader, {})
+    leaves = [leaf for leaf in inventory.leaves if leaf.disk and leaf.dtype != OPAQUE]
     unreadable: dict[Leaf, str] = {}
 
-    def chunks() -> Iterator[tuple[Leaf, Region]]:
+    def chunks() -> Iterator[Want]:
         for leaf in leaves:
             try:
-                steps = reader.chunk_shape(leaf)
+                chunk_shape = reader.chunk_shape(leaf)
             except DamageError as error:
                 unreadable[leaf] = str(error)
                 continue
-            axes = (
-                [(start, min(start + step, size)) for start in range(0, size, step)]
-                for size, step in zip(leaf.shape, steps, strict=False)
-            )
-            yield from ((leaf, region) for region in itertools.product(*axes))
+            for region in _tile(leaf.shape, chunk_shape):
+                yield leaf, region
 
-    def read(chunk: tuple[Leaf, Region]) -> int:
+    def read(chunk: Want) -> int:
+        leaf, _ = chunk
         try:
-            return checked.read([chunk])[0].nbytes
+            (piece,) = checked.read([chunk])
         except DamageError as error:
-            unreadable[chunk[0]] = str(error)
+            unreadable[leaf] = str(error)
             return 0
+        return piece.nbytes
 
-    with progress(place.name, checkpoint.manifest.inventory.saved_bytes) as advance:
-        for size in map_ahead(read, chunks(), min(reader.threads, 4)):
+    with progress(place.name, inventory.saved_bytes) as advance:
+        for size in map_ahead(read, chunks(), min(reader.threads, _MAX_THREADS)):
             advance(size)
+
+    damage = list(unreadable.values())
     readable = {leaf.path: leaf for leaf in leaves if leaf not in unreadable}
-    wrong = (
-        f"{path} does not match its checksum" for path in mismatches(readable, [checked.tally])
-    )
-    return [*unreadable.values(), *wrong]
+    for path in mismatches(readable, [checked.tally]):
+        damage.append(f"{path} does not match its checksum")
+    return damage
+
+
+def _tile(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:
+    axes = []
+    for size, chunk in zip(shape, chunk_shape, strict=False):
+        axes.append([(start, min(start + chunk, size)) for start in range(0, size, chunk)])
+    return itertools.product(*axes)

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import schemagen
+from schemagen.runtime.store.backends.disk import Disk
+from schemagen.runtime.store.run import Run
 from tests.support import plain_orbax
 from tests.support.damage import names, numbered, save_steps
 from tests.support.project import REPOSITORY
@@ -212,3 +214,18 @@ def test_keep_looks_again_before_it_deletes(module, tmp_path):
         (tmp_path / "1/notes").write_text("mine")
         manager.save(numbered(2), step=2)
     assert names(tmp_path) == ["1", "2"]
+
+
+def test_a_folder_that_is_listed_but_gone_does_not_block_a_start(tmp_path, monkeypatch):
+    """SeaweedFS may go on listing an emptied folder of a large run."""
+    real_list = Disk.list
+
+    def list_with_a_ghost(self, path):
+        entries = real_list(self, path)
+        return {**entries, "2.damaged": True} if path == str(tmp_path) else entries
+
+    monkeypatch.setattr(Disk, "list", list_with_a_ghost)
+    Run(tmp_path).require_empty([])
+    (tmp_path / "2.damaged").mkdir()
+    with pytest.raises(schemagen.DamageError, match="which was set aside"):
+        Run(tmp_path).require_empty([])

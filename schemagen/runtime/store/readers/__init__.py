@@ -1,11 +1,23 @@
-"""One reader for each format. `base` says what a reader is."""
+"""One reader for each format. `base` says what a reader is.
+
+A step with a manifest is described without JAX, NumPy or TensorStore.
+"""
+
+from typing import TYPE_CHECKING
 
 from schemagen.runtime.store.files import Place
-from schemagen.runtime.store.readers import msgpack, orbax
-from schemagen.runtime.store.readers.base import Checkpoint
+from schemagen.runtime.store.readers import orbax_steps
+
+if TYPE_CHECKING:
+    from schemagen.runtime.store.readers.base import Checkpoint
 
 
-def describe(place: Place) -> Checkpoint:
+def describe(place: Place) -> "Checkpoint":
     """Of one step, bare tree or file."""
     entries = place.list()
-    return msgpack.describe(place) if entries is None else orbax.describe(place, entries)
+    if entries is not None:
+        return orbax_steps.describe(place, entries)
+
+    from schemagen.runtime.store.readers import msgpack
+
+    return msgpack.describe(place)

@@ -48,7 +48,8 @@ class Checked:
     """Sums the checksum of whatever is read through it."""
 
     def __init__(self, reader: Reader, tally: dict[Path, checksums.Sums]) -> None:
-        self.reader, self.tally = reader, tally
+        self.reader = reader
+        self.tally = tally
 
     def read(self, wants: Sequence[Want]) -> list[Array]:
         pieces = self.reader.read(wants)
@@ -61,11 +62,14 @@ class Checked:
 
 def mismatches(leaves: Mapping[Path, Leaf], hosts: Sequence[Tally]) -> list[str]:
     """The paths at which the hosts' sums do not add up to the leaf's checksum."""
-    return [
-        spell(path)
-        for path, leaf in leaves.items()
-        if leaf.checksum not in (None, checksums.total(sums.get(path, {}) for sums in hosts))
-    ]
+    paths = []
+    for path, leaf in leaves.items():
+        if leaf.checksum is None:
+            continue
+        total = checksums.total(tally.get(path, {}) for tally in hosts)
+        if total != leaf.checksum:
+            paths.append(spell(path))
+    return paths
 
 
 def read_whole(name: str, reader: Reader, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:

@@ -1,12 +1,14 @@
 """A tree in memory, such as one that a trainer's own manager has read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from schemagen.core.documents import Manifest
 from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.paths import Path
 from schemagen.runtime.arrays import encodings, placement, regions
 from schemagen.runtime.arrays.keypaths import to_path
 from schemagen.runtime.store.readers.base import Reader, Want
@@ -14,16 +16,17 @@ from schemagen.runtime.store.readers.base import Reader, Want
 
 class TreeReader(Reader):
     def __init__(self, tree: object) -> None:
-        # A partial restore leaves a placeholder for what the checkpoint lacks.
-        self.arrays = {
-            to_path(keys): value
-            for keys, value in jax.tree.leaves_with_path(tree)
-            if keys and not (value is ... or isinstance(value, jax.ShapeDtypeStruct))
-        }
-        leaves = (
-            Leaf(path, *encodings.describe(x), disk=path, weak=getattr(x, "weak_type", False))
-            for path, x in self.arrays.items()
-        )
+        self.arrays: dict[Path, Any] = {}
+        for keys, value in jax.tree.leaves_with_path(tree):
+            # A partial restore leaves a placeholder for what the checkpoint lacks.
+            is_placeholder = value is ... or isinstance(value, jax.ShapeDtypeStruct)
+            if keys and not is_placeholder:
+                self.arrays[to_path(keys)] = value
+        leaves = []
+        for path, value in self.arrays.items():
+            shape, dtype = encodings.describe(value)
+            weak = getattr(value, "weak_type", False)
+            leaves.append(Leaf(path, shape, dtype, disk=path, weak=weak))
         self.manifest = Manifest(Inventory(tuple(leaves)))
 
     def read(self, wants: Sequence[Want]) -> list[regions.Array]:
@@ -35,6 +38,7 @@ class TreeReader(Reader):
 
     def _read(self, leaf: Leaf, region: regions.Region) -> regions.Array:
         value = self.arrays[leaf.disk or ()]
-        if region in (shards := placement.local_shards(value)):
+        shards = placement.local_shards(value)
+        if region in shards:
             return np.array(placement.to_host(shards[region]))
         return np.array(placement.to_host(encodings.plain(value))[regions.to_index(region)])

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from flax import serialization
-
 from schemagen.core.documents import Manifest
 from schemagen.core.errors import DamageError, summarize
 from schemagen.runtime.store.files import Place
@@ -23,6 +21,8 @@ def describe(file: Place) -> MsgpackCheckpoint:
 
 
 def read_tree(file: Place) -> TreeReader:
+    from flax import serialization
+
     data = file.require()
     try:
         return TreeReader(serialization.msgpack_restore(data))

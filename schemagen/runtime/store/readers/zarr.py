@@ -8,25 +8,35 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorstore as ts
 
+from schemagen.core.dtypes import Shape
 from schemagen.core.errors import DamageError, summarize
 from schemagen.runtime.arrays import regions
 from schemagen.runtime.arrays.regions import Array, Region
 from schemagen.runtime.store import names, retries
 from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.readers.orbax_steps import Format
 
 T = TypeVar("T")
-Slice = tuple[
-    str, tuple[int, ...], Region
-]  # The name and the shape of an array, and a region of it.
+Slice = tuple[str, Shape, Region]  # The name and the shape of an array, and a region of it.
 
 _SMALL_BYTES = 1 << 16
 _INDEX_CACHE = {"cache_pool#index": {"total_bytes_limit": 10**8}}
 
 
-class Format(NamedTuple):
-    ocdbt: bool
-    zarr3: bool
-    stores_zeros: bool  # Older writers left out chunks that held only the fill value.
+class _Reading(NamedTuple):
+    """A read that has been started."""
+
+    name: str
+    future: Any
+    buffer: Array | None = None  # Where the values go, unless the future returns them.
+
+    def result(self) -> Array:
+        try:
+            piece: Array = self.future.result()
+        except ValueError as error:
+            error.add_note(self.name)
+            raise
+        return piece if self.buffer is None else self.buffer
 
 
 class _Session:
@@ -44,7 +54,9 @@ class Arrays:
     """Safe to use from many threads. `label` gives the name by which an error calls an array."""
 
     def __init__(self, place: Place, form: Format, label: Callable[[str], str] = str) -> None:
-        self._place, self._form, self._label = place, form, label
+        self._place = place
+        self._form = form
+        self._label = label
         self._session: _Session | None = None
 
     def open(self, arrays: Sequence[str]) -> list[ts.TensorStore]:
@@ -59,10 +71,11 @@ class Arrays:
         def read(session: _Session) -> list[Array]:
             arrays = list(dict.fromkeys(name for name, _, _ in wants))
             opened = dict(zip(arrays, self._open(session, arrays, raw=True), strict=True))
+            readings = []
             with ts.Batch() as batch:
-                started = [self._start(opened[want[0]], *want, batch) for want in wants]
-            pairs = zip(wants, started, strict=True)
-            return [_result(name, future, buffer) for (name, _, _), (future, buffer) in pairs]
+                for name, shape, region in wants:
+                    readings.append(self._start(opened[name], name, shape, region, batch))
+            return [reading.result() for reading in readings]
 
         return self._ask(read)
 
@@ -73,9 +86,11 @@ class Arrays:
         opened = []
         for name, read in zip(arrays, reads, strict=True):
             try:
-                if (result := read.result()).state != "value":
+                result = read.result()
+                if result.state != "value":
                     raise ValueError(f'NOT_FOUND: "{self._place / name / key}" is missing')
-                spec, store = _spec(result.value, self._form, raw), session.store / f"{name}/"
+                spec = _spec(result.value, self._form, raw)
+                store = session.store / f"{name}/"
                 options: Any = {"open": True, "assume_metadata": True, "context": session.context}
                 opened.append(ts.open(spec, kvstore=store, **options).result())
             except ValueError as error:
@@ -84,13 +99,8 @@ class Arrays:
         return opened
 
     def _start(
-        self,
-        array: ts.TensorStore,
-        name: str,
-        shape: tuple[int, ...],
-        region: Region,
-        batch: ts.Batch,
-    ) -> tuple[Any, Array | None]:
+        self, array: ts.TensorStore, name: str, shape: Shape, region: Region, batch: ts.Batch
+    ) -> _Reading:
         if array.shape[: len(shape)] != shape:
             raise DamageError(
                 f"{self._label(name)} is damaged: its shape is {array.shape}, not {shape}."
@@ -98,16 +108,18 @@ class Arrays:
         part = array if region == regions.whole(shape) else array[regions.to_index(region)]
         dtype = array.dtype.numpy_dtype
         if part.size * dtype.itemsize < _SMALL_BYTES:
-            return part.read(batch=batch), None
+            return _Reading(name, part.read(batch=batch))
         buffer = regions.empty(part.shape, dtype)
-        return ts.array(buffer, copy=False).write(part.translate_to[0]), buffer
+        future = ts.array(buffer, copy=False).write(part.translate_to[0])
+        return _Reading(name, future, buffer)
 
     def _ask(self, question: Callable[[_Session], T]) -> T:
         """Damage must show twice, and agree with a listing."""
 
         def attempt() -> T:
             try:
-                session = self._session = self._session or _Session(self._place, self._form)
+                session = self._session or _Session(self._place, self._form)
+                self._session = session
                 return question(session)
             except ValueError:
                 self._session = None
@@ -124,16 +136,17 @@ class Arrays:
             except ValueError as error:
                 if not retries.blames_the_bytes(error) or self._is_contradicted(error):
                     raise
-                what = (
-                    self._label(error.__notes__[0]) if hasattr(error, "__notes__") else self._place
-                )
+                what = str(self._place)
+                if hasattr(error, "__notes__"):  # The first names the array.
+                    what = self._label(error.__notes__[0])
                 raise DamageError(f"{what} is damaged. {summarize(error)}") from error
 
         return self._place.ask("read", twice)
 
     def _is_contradicted(self, error: ValueError) -> bool:
         """Whether storage lists a file that it could not find."""
-        if not (text := str(error)).startswith("NOT_FOUND"):
+        text = str(error)
+        if not text.startswith("NOT_FOUND"):
             return False
         files = self._place.walk()
         if self._form.ocdbt and names.INDEX in files:
@@ -153,12 +166,3 @@ def _spec(metadata: bytes, form: Format, raw: bool) -> ts.Spec:
         return ts.Spec(spec | {"fill_missing_data_reads": not form.stores_zeros})
     except ValueError as error:
         raise ValueError(f"DATA_LOSS: its metadata is invalid: {error}") from None
-
-
-def _result(name: str, future: Any, buffer: Array | None) -> Array:
-    try:
-        piece: Array = future.result()
-    except ValueError as error:
-        error.add_note(name)
-        raise
-    return piece if buffer is None else buffer

@@ -1,0 +1,29 @@
+"""One leaf as two checkpoints hold it, and how the two differ."""
+
+from typing import NamedTuple
+
+from schemagen.core import dtypes
+from schemagen.core.inventory import Leaf
+from schemagen.core.paths import Path, spell
+from schemagen.core.spec import Role
+
+
+class Difference(NamedTuple):
+    path: str
+    change: str  # "only in a", "only in b", "shape", "dtype" or "values".
+    a: str | None  # The leaf's dtype and shape there.
+    b: str | None
+    largest: float | None = None
+
+
+class Pair(NamedTuple):
+    path: Path
+    a: Leaf
+    b: Leaf
+
+    def difference(self, change: str, largest: float | None = None) -> Difference:
+        return Difference(spell(self.path), change, self.a.form, self.b.form, largest)
+
+
+def has_values(leaf: Leaf) -> bool:
+    return leaf.role is not Role.FROZEN and leaf.dtype != dtypes.OPAQUE
