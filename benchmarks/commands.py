@@ -24,15 +24,18 @@ COMMANDS = {
 def inventory(size: int, name: str) -> Inventory:
     def leaf(path: str, kind: str, collection: str, role: Role) -> Leaf:
         keys = tuple(path.split("/"))
-        form = ((), "uint32") if role is Role.STEP else ((64, 64), "float32")
-        return Leaf(keys, *form, kind, collection, role, (collection, *keys))
+        disk = (collection, *keys)
+        if role is Role.STEP:
+            return Leaf(keys, (), "uint32", kind, collection, role, disk)
+        return Leaf(keys, (64, 64), "float32", kind, collection, role, disk)
 
     leaves = [leaf("optimizer/step", "nnx.OptState", "step", Role.STEP)]
     leaves.append(leaf("model/norm/mean", "nnx.BatchStat", "nnx_aux", Role.AUX))
     for number in range(size // 3):
         path = f"layers/{number // 10}/{name}{number % 10}/kernel"
         leaves.append(leaf(f"model/{path}", "nnx.Param", "params", Role.PARAMS))
-        for moment in (f"optimizer/opt_state/0/{x}/{path}" for x in ("mu", "nu")):
+        for kind in ("mu", "nu"):
+            moment = f"optimizer/opt_state/0/{kind}/{path}"
             leaves.append(leaf(moment, "nnx.OptVariable", "opt_state", Role.OPT_STATE))
     return Inventory(tuple(leaves))
 

@@ -79,14 +79,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    while "--against" in words[:-1]:  # So that a ref that begins with `-` is refused by name.
-        at = words.index("--against")
-        words[at : at + 2] = [f"--against={words[at + 1]}"]
     parser = _parser()
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_args(_attach_refs(sys.argv[1:] if argv is None else argv))
     if arguments.version:
-        print("schemagen", importlib.import_module("importlib.metadata").version("schemagen-jax"))
+        from importlib import metadata
+
+        print("schemagen", metadata.version("schemagen-jax"))
         return CLEAN
     if arguments.verb is None:
         parser.print_help(sys.stderr)
@@ -96,7 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            code: int = importlib.import_module(f"schemagen.cli.{arguments.verb}").run(arguments)
+            verb = importlib.import_module(f"schemagen.cli.{arguments.verb}")
+            code: int = verb.run(arguments)
         sys.stdout.flush()
         return code
     except BrokenPipeError:
@@ -104,10 +103,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         return COULD_NOT_RUN
     except (errors.SchemagenError, OSError) as error:
         print(f"schemagen: {error}", file=sys.stderr)
-        if isinstance(error, errors.UsageError):
-            return USAGE
-        is_finding = isinstance(error, errors.SchemaError | errors.DamageError)
-        return FINDINGS if is_finding else COULD_NOT_RUN
+        return _exit_code(error)
+
+
+def _attach_refs(argv: Sequence[str]) -> list[str]:
+    """Joins `--against` to its ref, so that one that begins with `-` is refused by name."""
+    words = list(argv)
+    while "--against" in words[:-1]:
+        position = words.index("--against")
+        ref = words.pop(position + 1)
+        words[position] = f"--against={ref}"
+    return words
+
+
+def _exit_code(error: Exception) -> int:
+    if isinstance(error, errors.UsageError):
+        return USAGE
+    if isinstance(error, errors.SchemaError | errors.DamageError):
+        return FINDINGS
+    return COULD_NOT_RUN
 
 
 def run_as_process() -> NoReturn:

@@ -1,12 +1,15 @@
 """`schemagen build [--check]`."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
 from schemagen.checks.findings import Finding
 from schemagen.checks.schema_checks import unknown_types
 from schemagen.checks.subject import Subject, load_all
 from schemagen.cli._shared import project_of, report
-from schemagen.compiler.output import pending_changes
+from schemagen.compiler.load import LoadedSchema
+from schemagen.compiler.output import Change, pending_changes
+from schemagen.compiler.project import Project
 from schemagen.core.errors import count
 from schemagen.core.vartypes import NNX_LINEAGE
 
@@ -16,8 +19,7 @@ def run(arguments: Namespace) -> int:
     with project.importable():
         schemas, findings = load_all(project)
         for schema in schemas:
-            # Only a type from outside Flax is worth reading the lock for.
-            if any(t not in NNX_LINEAGE for c in schema.spec.collections for t in c.types):
+            if _names_a_custom_type(schema):  # Only then is its lock worth reading.
                 subject = Subject(schema)
                 findings += subject.without_ignored(unknown_types(subject))
         changes = [] if findings else pending_changes(project, schemas)
@@ -25,18 +27,29 @@ def run(arguments: Namespace) -> int:
         project.require_schemas()
 
     for change in changes:
-        if change.foreign or arguments.check:
-            diff = "" if change.foreign else change.diff(project.relative(change.file))
+        if change.foreign:
+            findings.append(Finding(change.file, 1, "stale-generated", change.cause))
+        elif arguments.check:
+            diff = change.diff(project.relative(change.file))
             findings.append(Finding(change.file, 1, "stale-generated", change.cause, diff))
-    done = []
-    for change in [] if findings else changes:
+    summary = f"{count(len(schemas), 'module')} up to date."
+    if changes and not findings:
+        summary = _apply(changes, project)
+    return report(findings, project, arguments, summary)
+
+
+def _names_a_custom_type(schema: LoadedSchema) -> bool:
+    for collection in schema.spec.collections:
+        if any(name not in NNX_LINEAGE for name in collection.types):
+            return True
+    return False
+
+
+def _apply(changes: Sequence[Change], project: Project) -> str:
+    """Returns what it did."""
+    lines = []
+    for change in changes:
         change.apply()
-        done.append(
-            f"{'Removed' if change.new is None else 'Wrote'} {project.relative(change.file)}"
-        )
-    return report(
-        findings,
-        project,
-        arguments,
-        "\n".join(done) or f"{count(len(schemas), 'module')} up to date.",
-    )
+        verb = "Removed" if change.new is None else "Wrote"
+        lines.append(f"{verb} {project.relative(change.file)}")
+    return "\n".join(lines)

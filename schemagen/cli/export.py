@@ -12,11 +12,18 @@ from schemagen.runtime.weights.stored import export_checkpoint
 
 def run(arguments: Namespace) -> int:
     subject = require_schema(project_of(arguments), arguments.schema)
-    locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves)) if subject.lock else None
+    locked = None
+    if subject.lock is not None:
+        locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves))
     settings = Settings(arguments.dtype, arguments.like, arguments.max_shard_size)
-    places = arguments.checkpoint, arguments.out
     step = export_checkpoint(
-        subject.spec, locked, *places, arguments.mapping, settings, arguments.base
+        subject.spec,
+        locked,
+        arguments.checkpoint,
+        arguments.out,
+        arguments.mapping,
+        settings,
+        arguments.base,
     )
     print(f"Exported {step} to {arguments.out}.", file=sys.stderr)
     return CLEAN

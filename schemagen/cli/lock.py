@@ -21,7 +21,8 @@ from schemagen.core.resolve import resolve
 def run(arguments: Namespace) -> int:
     project = project_of(arguments)
     project.require_schemas()
-    changes, older = [], set()
+    changes = []
+    older = set()  # The locks that differ from the state, and still serve.
     # What a factory prints must not end up among the findings.
     with (
         project.importable(),
@@ -38,10 +39,13 @@ def run(arguments: Namespace) -> int:
             outcome = _trace(schema)
             if isinstance(outcome, list):
                 findings += outcome
-            elif (old := read_text(schema.lock_file)) != outcome:
-                changes.append(Change(schema.lock_file, old, outcome))
-                if _only_gained_roles(Subject(schema), outcome):
-                    older.add(schema.lock_file)
+                continue
+            old = read_text(schema.lock_file)
+            if old == outcome:
+                continue
+            changes.append(Change(schema.lock_file, old, outcome))
+            if _only_gained_roles(Subject(schema), outcome):
+                older.add(schema.lock_file)
 
     done = []
     for change in changes:
@@ -53,32 +57,34 @@ def run(arguments: Namespace) -> int:
         elif not findings:
             change.apply()
             done.append(f"Wrote {name}")
-    done = done or [f"{count(len(traceable), 'lock')} up to date."]
-    done += [
-        f"Skipped {s.spec.name}, which names no factory." for s in schemas if s not in traceable
-    ]
+    if not done:
+        done.append(f"{count(len(traceable), 'lock')} up to date.")
+    for schema in schemas:
+        if not schema.options.factory:
+            done.append(f"Skipped {schema.spec.name}, which names no factory.")
     return report(findings, project, arguments, "\n".join(done))
 
 
 def _only_gained_roles(subject: Subject, text: str) -> bool:
-    """Release 0.1 locked a TrainState without its schema's roles. Such a lock still serves."""
+    """An older lock of a TrainState lacks its schema's roles. Such a lock still serves."""
     if subject.lock is None or subject.outdated_leaves() or subject.outdated_history():
         return False
-    old, new = subject.lock.inventory, decode_lock(text.encode(), "the lock").inventory
-    changed = (
-        layouts.named(old.layout).passes_through and not layouts.named(new.layout).passes_through
-    )
-    return changed and not resolve(Request(subject.spec, old, new)).problems
+    old = subject.lock.inventory
+    new = decode_lock(text.encode(), "the lock").inventory
+    if not layouts.named(old.layout).passes_through or layouts.named(new.layout).passes_through:
+        return False
+    return not resolve(Request(subject.spec, old, new)).problems
 
 
 def _trace(schema: LoadedSchema) -> str | list[Finding]:
     """The text of the lock, or why there can be none."""
     subject = Subject(schema)
-    if unknown := subject.without_ignored(unknown_types(subject)):
+    unknown = subject.without_ignored(unknown_types(subject))
+    if unknown:
         return unknown
-    from schemagen.runtime.tools.lock import (
-        trace_lock,  # JAX, now that the cheap checks have passed.
-    )
+
+    # This imports JAX, now that the cheap checks have passed.
+    from schemagen.runtime.tools.lock import trace_lock
 
     try:
         return encode_lock(trace_lock(schema.spec, schema.options.factory or ""))

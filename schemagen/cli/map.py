@@ -15,7 +15,8 @@ def run(arguments: Namespace) -> int:
     if subject.lock is None:
         raise UsageError(f"A draft needs the leaves of {subject.spec.name}. Run `schemagen lock`.")
     shapes = {name: form.shape for name, form in open_published(arguments.source).forms.items()}
-    print("[", *(f"    {line}" for line in draft(shapes, subject.leaves)), "]", sep="\n")
+    lines = [f"    {line}" for line in draft(shapes, subject.leaves)]
+    print("[", *lines, "]", sep="\n")
     print(
         'Check each GUESS, then put the list in `Options(mappings={"hf": [...]})`. Shapes cannot '
         "show a wrong permutation, so compare the model's outputs with the original's.",

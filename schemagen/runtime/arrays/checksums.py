@@ -42,32 +42,45 @@ def partial_sum(piece: Array, region: Region, shape: Shape) -> int:
     if not piece.size:
         return 0
     words = np.ascontiguousarray(piece).reshape(-1).view(f"<u{min(piece.itemsize, 4)}")
-    if (mask := narrow_mask(piece.dtype)) is not None:
+    mask = narrow_mask(piece.dtype)
+    if mask is not None:
         words = words & mask
 
-    stride = words.size // math.prod(stop - start for start, stop in region)
-    offset, row_weights, contiguous = 1, None, True
+    # The piece is a list of rows, each of which is contiguous in the whole array.
+    stride = words.size // math.prod(stop - start for start, stop in region)  # In words.
+    first_power = 1
+    row_weights: Array | None = None
+    is_within_row = True
     for (start, stop), size in zip(reversed(region), reversed(shape), strict=True):
-        if not contiguous:
-            axis = _powers(pow(_G, stride, _MODULUS), stop - start)
-            row_weights = axis if row_weights is None else np.outer(axis, row_weights).ravel()
-        contiguous = contiguous and stop - start == size
-        offset += start * stride
+        if not is_within_row:
+            weights = _powers(pow(_G, stride, _MODULUS), stop - start)
+            if row_weights is not None:
+                weights = np.outer(weights, row_weights).ravel()
+            row_weights = weights
+        if stop - start != size:
+            is_within_row = False
+        first_power += start * stride
         stride *= size
 
-    sums = _row_sums(words.reshape(1 if row_weights is None else row_weights.size, -1))
-    total = sums[0] if row_weights is None else sums @ row_weights
-    return int(total) * pow(_G, offset, _MODULUS) % _MODULUS
+    if row_weights is None:
+        (weighted,) = _row_sums(words.reshape(1, -1))
+    else:
+        weighted = _row_sums(words.reshape(row_weights.size, -1)) @ row_weights
+    return int(weighted) * pow(_G, first_power, _MODULUS) % _MODULUS
 
 
 def _row_sums(rows: Array) -> Array:
+    """For each row, the sum of `word[i] * G**i`."""
     blocks, rest = divmod(rows.shape[1], _BLOCK)
     weights = _block_weights()
-    sums: Array = np.einsum("ik,k->i", rows[:, blocks * _BLOCK :], weights[:rest], dtype=np.uint64)
-    if blocks:
-        body = rows[:, : blocks * _BLOCK].reshape(len(rows), blocks, _BLOCK)
-        per_block = np.einsum("ijk,k->ij", body, weights, dtype=np.uint64)
-        sums = np.column_stack([per_block, sums]) @ _powers(pow(_G, _BLOCK, _MODULUS), blocks + 1)
+    tail = rows[:, blocks * _BLOCK :]
+    tail_sums: Array = np.einsum("ik,k->i", tail, weights[:rest], dtype=np.uint64)
+    if not blocks:
+        return tail_sums
+    body = rows[:, : blocks * _BLOCK].reshape(len(rows), blocks, _BLOCK)
+    block_sums = np.einsum("ijk,k->ij", body, weights, dtype=np.uint64)
+    block_offsets = _powers(pow(_G, _BLOCK, _MODULUS), blocks + 1)
+    sums: Array = np.column_stack([block_sums, tail_sums]) @ block_offsets
     return sums
 
 

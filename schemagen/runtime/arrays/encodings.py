@@ -21,8 +21,10 @@ _SIGN_BIT = 0x8000
 def describe(value: Any) -> tuple[Shape, str]:
     if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return tuple(value.shape), _dtype_name(value.dtype)
-    kind = next((kind for kind in (bool, int, float, complex) if isinstance(value, kind)), None)
-    return (), kind.__name__ if kind else OPAQUE
+    for kind in (bool, int, float, complex):
+        if isinstance(value, kind):
+            return (), kind.__name__
+    return (), OPAQUE
 
 
 @functools.cache
@@ -56,7 +58,8 @@ def disk_dtype(leaf: Leaf, layout: Layout) -> np.dtype[Any]:
     """Encoding a piece is a view of it as this type."""
     if leaf.role is Role.STEP and leaf.dtype == "uint32" and layout.one_model:
         return np.dtype(np.int32)
-    return numpy_dtype(dtypes.raw_form((), leaf.dtype)[1])
+    _, raw_dtype = dtypes.raw_form((), leaf.dtype)
+    return numpy_dtype(raw_dtype)
 
 
 def canonical(piece: Array) -> Array:
@@ -69,9 +72,11 @@ def canonical(piece: Array) -> Array:
 def decode(piece: Array, leaf: Leaf) -> Array:
     dtype = numpy_dtype(leaf.dtype)
     # Orbax's emergency manager holds a 64-bit host value as a pair of words.
-    if piece.dtype != dtype or (piece.ndim > len(leaf.shape) and not dtypes.is_key(leaf.dtype)):
+    is_in_pairs = piece.ndim > len(leaf.shape) and not dtypes.is_key(leaf.dtype)
+    if piece.dtype != dtype or is_in_pairs:
         piece = piece.reshape(-1).view(dtype).reshape(piece.shape[: len(leaf.shape)])
-    if (mask := narrow_mask(dtype)) is not None:
+    mask = narrow_mask(dtype)
+    if mask is not None:
         piece = np.asarray(piece.view(np.uint8) & mask).view(dtype)
     return piece
 
@@ -92,21 +97,25 @@ def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
     wide = piece.astype(np.float64) if piece.dtype.kind == "V" else piece
     with np.errstate(all="ignore"):
         converted = wide.astype(dtype)
-        if np.iscomplexobj(wide) and not np.iscomplexobj(converted):
-            kept = wide.imag == 0
-        elif jnp.issubdtype(dtype, jnp.inexact):
-            kept = np.where(
-                np.isinf(wide), np.isinf(converted), np.isfinite(converted) | np.isnan(wide)
-            )
-        elif jnp.issubdtype(dtype, jnp.integer) and wide.dtype.kind != "b":
-            bits, signed = dtypes.BITS[str(dtype)], jnp.issubdtype(dtype, jnp.signedinteger)
-            lowest = -(2 ** (bits - 1)) if signed else 0
-            kept = (wide >= lowest) & (wide < lowest + 2**bits)
-        else:
-            return converted
-    if not np.all(kept):
-        raise OverflowError(f"the value {wide[~kept].flat[0]} does not fit {dtype}")
+        survives = _survives(wide, converted)
+    if not np.all(survives):
+        raise OverflowError(f"the value {wide[~survives].flat[0]} does not fit {dtype}")
     return converted
+
+
+def _survives(before: Array, after: Array) -> Array:
+    """For each element, whether a conversion did no more than round it."""
+    dtype = after.dtype
+    if np.iscomplexobj(before) and not np.iscomplexobj(after):
+        return np.asarray(before.imag == 0)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        did_not_overflow = np.isfinite(after) | np.isnan(before)
+        return np.where(np.isinf(before), np.isinf(after), did_not_overflow)
+    if jnp.issubdtype(dtype, jnp.integer) and before.dtype.kind != "b":
+        bits = dtypes.BITS[str(dtype)]
+        lowest = -(2 ** (bits - 1)) if jnp.issubdtype(dtype, jnp.signedinteger) else 0
+        return np.asarray((before >= lowest) & (before < lowest + 2**bits))
+    return np.asarray(True)
 
 
 class NonFinite(NamedTuple):

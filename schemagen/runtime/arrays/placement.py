@@ -45,7 +45,10 @@ def local_shards(value: Any) -> dict[Region, Any]:
         return {whole(np.shape(value)): data}
     if data.sharding.num_devices == 1 and data.is_fully_addressable:
         return {whole(value.shape): data}
-    return {to_region(s.index, value.shape): s.data for s in reversed(data.addressable_shards)}
+    shards = {}
+    for shard in reversed(data.addressable_shards):  # Of equal ones, the first stays.
+        shards[to_region(shard.index, value.shape)] = shard.data
+    return shards
 
 
 def new_handle(array: jax.Array) -> jax.Array:
@@ -81,9 +84,9 @@ def to_device(
             sharding,
             lambda index: pieces[to_region(index, shape)],
         )
-    array: jax.Array = (
-        data if key_dtype is None else jax.random.wrap_key_data(data, dtype=key_dtype)
-    )
+    if key_dtype is not None:
+        data = jax.random.wrap_key_data(data, dtype=key_dtype)
+    array: jax.Array = data
     return array
 
 
@@ -98,14 +101,16 @@ def place(value: Any, sharding: Sharding | None) -> Any:
     # From one host to many, `device_put` is a collective. Each host cuts out its own shards.
     data = to_host(plain(value))
     pieces = {region: data[to_index(region)] for region in local_regions(value.shape, sharding)}
-    return to_device(pieces, value.shape, sharding, value.dtype if is_key(value) else None)
+    key_dtype = value.dtype if is_key(value) else None
+    return to_device(pieces, value.shape, sharding, key_dtype)
 
 
 def weaken(array: jax.Array) -> jax.Array:
     """Gives back a weak type. Without it `scale * x` would promote a bfloat16 `x` to float32."""
     if array.dtype not in map(jax.dtypes.canonicalize_dtype, (int, float, complex)):
         return array
-    sharding, strong = array.sharding, array
+    sharding = array.sharding
+    strong = array
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
         auto = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
         strong = jax.device_put(array, sharding.update(mesh=auto))
@@ -116,7 +121,8 @@ def weaken(array: jax.Array) -> jax.Array:
 
 @jax.jit
 def _overwrite_weak_zeros(array: jax.Array) -> jax.Array:
-    return jnp.full(array.shape, np.zeros((), array.dtype).item()).at[...].set(array)
+    python_zero = np.zeros((), array.dtype).item()
+    return jnp.full(array.shape, python_zero).at[...].set(array)
 
 
 @functools.lru_cache(4096)
@@ -132,5 +138,7 @@ def holders(sharding: Sharding | None, shape: Shape, rank: int) -> dict[Region, 
 
 
 def first_mesh(shardings: Iterable[object]) -> Mesh | None:
-    meshes = (s.mesh for s in shardings if isinstance(s, NamedSharding))
-    return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+    for sharding in shardings:
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+            return sharding.mesh
+    return None

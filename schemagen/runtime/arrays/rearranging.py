@@ -1,7 +1,8 @@
 """Views that line a tensor up with a leaf. Import assigns one way, and export the other."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import einops
 import numpy as np
@@ -16,13 +17,15 @@ class Block:
     """The smallest part of a leaf that holds `region`, and is a range along each named axis."""
 
     def __init__(self, pairing: Pairing, region: Region) -> None:
-        self._pairing, sizes = pairing, pairing.sizes
+        self._pairing = pairing
+        sizes = pairing.sizes
         self._ranges = {axis: range(size) for axis, size in sizes.items()}
         bounds = []
         for group, (start, stop) in zip(pairing.pattern.right, region, strict=True):
             inner = math.prod(sizes[axis] for axis in group[1:]) or 1
             outer = range(start // inner, -(-stop // inner))
-            self._ranges |= dict.fromkeys(group[:1], outer)
+            if group:
+                self._ranges[group[0]] = outer
             bounds.append((outer.start * inner, outer.stop * inner))
         self.region: Region = tuple(bounds)
         self.shape = tuple(stop - start for start, stop in bounds)
@@ -30,27 +33,39 @@ class Block:
 
     @classmethod
     def of_tensor(cls, pairing: Pairing, index: tuple[int, ...]) -> "Block":
-        at: Mapping[str, int] = dict(zip(pairing.entry.stacked, index, strict=True))
+        """The block that one of several stacked tensors fills."""
+        positions = dict(zip(pairing.entry.stacked, index, strict=True))
         region = list(regions.whole(pairing.leaf.shape))
         for number, group in enumerate(pairing.pattern.right):
-            if group and group[0] in at:
+            if group and group[0] in positions:
                 inner = math.prod(pairing.sizes[axis] for axis in group[1:])
-                region[number] = (at[group[0]] * inner, (at[group[0]] + 1) * inner)
+                start = positions[group[0]] * inner
+                region[number] = (start, start + inner)
         return cls(pairing, tuple(region))
 
     def in_leaf(self, piece: Array) -> Iterator[tuple[str, Array]]:
         """Each tensor's name, with its share of `piece`, which is this block of the leaf."""
-        pairing = self._pairing
-        stacked, names = pairing.entry.stacked, {x: f"a{n}" for n, x in enumerate(self._ranges)}
-        left = " ".join(f"({' '.join(names[x] for x in group)})" for group in pairing.pattern.right)
-        right = " ".join(names[axis] for axis in (*stacked, *self._unstacked))
-        sizes = {names[axis]: len(span) for axis, span in self._ranges.items()}
-        view = (
-            einops.rearrange(piece, f"{left} -> {right}", **sizes) if names else piece.reshape(())
-        )
-        for index in np.ndindex(view.shape[: len(stacked)]):
-            at = tuple(self._ranges[axis][n] for axis, n in zip(stacked, index, strict=True))
-            yield pairing.tensors[at], view[(*index, ...)]
+        stacked = self._pairing.entry.stacked
+        view = self._split_axes(piece)
+        tensor_indices = itertools.product(*(self._ranges[axis] for axis in stacked))
+        view_indices = np.ndindex(view.shape[: len(stacked)])
+        for tensor_index, view_index in zip(tensor_indices, view_indices, strict=True):
+            yield self._pairing.tensors[tensor_index], view[(*view_index, ...)]
+
+    def _split_axes(self, piece: Array) -> Array:
+        """A view with one axis for each named one: first the stacked, and then a tensor's own."""
+        if not self._ranges:
+            return piece.reshape(())
+        # Not every name of an axis is one that einops accepts.
+        aliases = {axis: f"a{number}" for number, axis in enumerate(self._ranges)}
+
+        def spell(axes: Iterable[str]) -> str:
+            return " ".join(aliases[axis] for axis in axes)
+
+        joined = " ".join(f"({spell(group)})" for group in self._pairing.pattern.right)
+        split = spell([*self._pairing.entry.stacked, *self._unstacked])
+        sizes = {aliases[axis]: len(span) for axis, span in self._ranges.items()}
+        return einops.rearrange(piece, f"{joined} -> {split}", **sizes)
 
     def in_tensor(self, tensor: Array) -> Array:
         """The part of a whole tensor that lies in this block."""
@@ -58,7 +73,8 @@ class Block:
         part: Array = tensor.reshape(pairing.view)[regions.to_index(pairing.window)]
         part = part.reshape([pairing.sizes[axis] for axis in self._unstacked])
         spans = (self._ranges[axis] for axis in self._unstacked)
-        return np.asarray(part[regions.to_index(tuple((x.start, x.stop) for x in spans))])
+        region = tuple((span.start, span.stop) for span in spans)
+        return np.asarray(part[regions.to_index(region)])
 
 
 def bits(array: Array) -> Array:

@@ -1,6 +1,5 @@
 """Regions of an array, and the host buffers that hold them."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,14 +33,18 @@ def to_index(region: Region) -> tuple[Any, ...]:
 
 
 def index_within(inner: Region, outer: Region) -> tuple[Any, ...]:
-    pairs = zip(inner, outer, strict=True)
-    return to_index(tuple((start - at, stop - at) for (start, stop), (at, _) in pairs))
+    index = []
+    for (start, stop), (origin, _) in zip(inner, outer, strict=True):
+        index.append(slice(start - origin, stop - origin))
+    return (*index, ...)
 
 
 def clip(region: Region, shape: Shape) -> Region:
     """The part of `region` that lies within `shape`, which may be empty."""
-    pairs = zip(region, shape, strict=True)
-    return tuple((start, max(start, min(stop, size))) for (start, stop), size in pairs)
+    clipped = []
+    for (start, stop), size in zip(region, shape, strict=True):
+        clipped.append((start, max(start, min(stop, size))))
+    return tuple(clipped)
 
 
 def is_empty(region: Region) -> bool:
@@ -72,15 +75,20 @@ class Arena:
 
     def empty_like_all(self, arrays: Sequence[Array]) -> list[Array]:
         """They take the place of those that the last call gave."""
-        sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)
-        *starts, total = itertools.accumulate(sizes, initial=0)
+        starts = []
+        total = 0
+        for array in arrays:
+            starts.append(total)
+            padding = -array.nbytes % _ALIGNMENT
+            total += array.nbytes + padding
         if total > self._buffer.size:
             self.release()
             self._buffer = empty((total,), np.dtype(np.uint8))
-        return [
-            self._buffer[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-            for start, array in zip(starts, arrays, strict=True)
-        ]
+        views = []
+        for start, array in zip(starts, arrays, strict=True):
+            data = self._buffer[start : start + array.nbytes]
+            views.append(data.view(array.dtype).reshape(array.shape))
+        return views
 
     def release(self) -> None:
         self._buffer = np.empty(0, np.uint8)

@@ -51,9 +51,8 @@ def read_claim(step: Place) -> Claim | None:
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         claim = Claim(**json.loads((step / names.CLAIM).read(_MAX_BYTES) or b""))
         aside = names.ASIDE.fullmatch(claim.moving_to)
-        if type(claim.process) is int and (
-            not claim.moving_to or (aside and aside[1] == step.name)
-        ):
+        moves_this_step = aside is not None and aside[1] == step.name
+        if type(claim.process) is int and (moves_this_step or not claim.moving_to):
             return claim
     return None
 

@@ -1,6 +1,5 @@
 """The two ways to commit a step: by a rename, and by a marker where nothing can be renamed."""
 
-import itertools
 import secrets
 from typing import NamedTuple, Protocol
 
@@ -186,5 +185,9 @@ def _staging_folder(step: Place) -> Place:
 
 def _free_name(step: Place, reason: str) -> str:
     taken = step.parent.list() or {}
-    candidates = (f"{step.name}.{reason}{number or ''}" for number in itertools.count())
-    return next(name for name in candidates if name not in taken)
+    name = f"{step.name}.{reason}"
+    repeats = 0
+    while name in taken:
+        repeats += 1
+        name = f"{step.name}.{reason}{repeats}"
+    return name

@@ -92,7 +92,8 @@ class Place:
         return _OBJECT_STORES.get(scheme, _DISK)
 
     def ask(self, verb: str, question: Callable[[], T]) -> T:
-        what, backend = f"{verb} {self}", self._backend
+        what = f"{verb} {self}"
+        backend = self._backend
         return retries.ask(
             what, question, remote=backend.is_remote, is_transient=backend.is_transient
         )
@@ -114,11 +115,13 @@ class Place:
 
     def require(self, limit: int | None = None) -> bytes:
         """A file that should be there. Only a listing that lacks it shows that it is lost."""
-        if (data := self.read(limit)) is not None:
+        data = self.read(limit)
+        if data is not None:
             return data
         if (self.parent.list() or {}).get(self.name) is not False:
             raise DamageError(f"{self} is missing.")
-        if (data := self.read(limit)) is None:
+        data = self.read(limit)
+        if data is None:
             raise StorageError(f"Cannot read {self}, although its folder lists it.")
         return data
 

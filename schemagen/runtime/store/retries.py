@@ -88,9 +88,11 @@ def blames_the_bytes(error: Exception) -> bool:
 
 
 def _may_pass(error: Exception) -> bool:
-    if (status := _status(error)) is not None:
+    status = _status(error)
+    if status is not None:
         return status in PASSING_STATUSES
-    if (number := _errno(error)) is not None:
+    number = _errno(error)
+    if number is not None:
         return number in _PASSING_ERRNOS
     # A lost connection is an OSError without a number.
     return isinstance(error, OSError) or str(error).startswith(_PASSING_WORDS)
@@ -115,6 +117,7 @@ def patience() -> float:
     """For how many seconds a request to a bucket is retried."""
     text = os.environ.get(_SETTING, "").strip()
     with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text or _DEFAULT_SECONDS)) < math.inf:
+        seconds = float(text or _DEFAULT_SECONDS)
+        if 0 <= seconds < math.inf:
             return seconds
     raise UsageError(f"{_SETTING} is a number of seconds, not {text!r}.")

@@ -31,68 +31,93 @@ class Run:
     def __init__(self, directory: Directory, commit_file: bool = False) -> None:
         self.place = locate(directory)
         self.commit_file = commit_file
-        self.commits: Commits = ByMarker() if commit_file or self.place.is_remote else ByRename()
+        self.commits: Commits = ByRename()
+        if commit_file or self.place.is_remote:
+            self.commits = ByMarker()
 
     def entries(self) -> Entries:
         """Raises unless this is a run, or nothing yet."""
         entries = self.place.list()
-        if entries is None and not self.place.is_remote:
-            _require_no_dangling_link(self.place)
-        is_file = entries is None and bool(self.place.walk())
-        if is_file or (entries and listing.is_checkpoint(self.place, entries)):
-            kind = "a file" if is_file else "one checkpoint"
-            raise UsageError(f"{self.place} is {kind}; pass the directory that holds the steps.")
-        return entries or {}
+        mend = "pass the directory that holds the steps"
+        if entries is None:
+            if not self.place.is_remote:
+                _require_no_dangling_link(self.place)
+            if self.place.walk():
+                raise UsageError(f"{self.place} is a file; {mend}.")
+            return {}
+        if entries and listing.is_checkpoint(self.place, entries):
+            raise UsageError(f"{self.place} is one checkpoint; {mend}.")
+        return entries
 
     def scan(self, entries: Entries, lowest: int = 0) -> Iterator[Found]:
         """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
-        plain = sorted(((int(x), -len(x), x) for x in entries if is_index(x)), reverse=True)
-        oldest: int | None = None
-        for number, _, name in plain:
+        plain = [name for name in entries if is_index(name)]
+        plain.sort(key=lambda name: (-int(name), len(name)))  # `3` comes before `003`.
+        oldest_committed: int | None = None
+        for name in plain:
+            number = int(name)
             if number < lowest:
                 return
-            if number != oldest:
-                found = self._inspect(number, name, entries)
-                oldest = number if found.is_committed else oldest
-                if found.status is not Status.OTHER:
-                    yield found
-        yield from self._scan_older_names(entries, lowest, oldest)
+            if number == oldest_committed:
+                continue
+            found = self._inspect(number, name, entries)
+            if found.is_committed:
+                oldest_committed = number
+            if found.status is not Status.OTHER:
+                yield found
+        yield from self._scan_older_names(entries, lowest, oldest_committed)
 
     def _scan_older_names(
-        self, entries: Entries, lowest: int, oldest: int | None
+        self, entries: Entries, lowest: int, below: int | None
     ) -> Iterator[Found]:
         """Steps with a prefix came before ours. Beside or above them, `best_900` is a copy."""
-        numbered = defaultdict(list)
-        for name in sorted(name for name in entries if not is_index(name)):
-            number = names.step_number(name)
-            if number is not None and lowest <= number and (oldest is None or number < oldest):
-                numbered[number].append(name)
-        is_empty = oldest is None
+        numbered = _prefixed_names(entries, lowest, below)
+        has_step = below is not None
         for number in sorted(numbered, reverse=True):
-            inspected = (self._inspect(number, name, entries) for name in numbered[number])
-            found = [x for x in inspected if x.status in (Status.COMMITTED, Status.UNPROVEN)]
-            if len(found) > 1 and is_empty:
-                raise UsageError(
-                    f"{self.place} holds step {number} under two names, {found[0].place.name} and "
-                    f"{found[1].place.name}. Pass the one to restore, or move the other away."
-                )
-            if found and is_empty:
-                self._require_one_series(found[0].place.name, numbered, entries)
-            is_empty = is_empty and not found
-            yield from found if len(found) == 1 else ()
-        if is_empty and not lowest:  # One file of Flax's, whatever its name, is a run of one step.
-            files = (self.place / x for x in entries if not (entries[x] or names.is_withdrawn(x)))
-            if len(lone := list(filter(listing.is_msgpack, files))) == 1:
-                yield Found(0, lone[0], Status.COMMITTED)
+            steps = []
+            for name in numbered[number]:
+                found = self._inspect(number, name, entries)
+                if found.status in (Status.COMMITTED, Status.UNPROVEN):
+                    steps.append(found)
+            if steps and not has_step:  # This is the latest step, so it must be beyond doubt.
+                self._require_one_name(steps)
+                self._require_one_series(steps[0].place.name, numbered, entries)
+                has_step = True
+            if len(steps) == 1:
+                yield steps[0]
+        if not has_step and lowest == 0:
+            yield from self._lone_flax_file(entries)
+
+    def _lone_flax_file(self, entries: Entries) -> Iterator[Found]:
+        """One file of Flax's, whatever its name, is a run of one step."""
+        files = []
+        for name, is_folder in entries.items():
+            if is_folder or names.is_withdrawn(name):
+                continue
+            if listing.is_msgpack(self.place / name):
+                files.append(self.place / name)
+        if len(files) == 1:
+            yield Found(0, files[0], Status.COMMITTED)
+
+    def _require_one_name(self, steps: Sequence[Found]) -> None:
+        if len(steps) > 1:
+            first, second = steps[:2]
+            raise UsageError(
+                f"{self.place} holds step {first.number} under two names, {first.place.name} and "
+                f"{second.place.name}. Pass the one to restore, or move the other away."
+            )
 
     def _require_one_series(
         self, name: str, numbered: dict[int, list[str]], entries: Entries
     ) -> None:
         """In `step500_acc_91` or `10-30-59`, the last number does not tell which is the latest."""
+        prefix = names.prefix_of(name)
         for other in itertools.chain.from_iterable(numbered.values()):
-            prefixes = {names.prefix_of(name), names.prefix_of(other)}
-            is_unordered = len(prefixes) > 1 and any(map(str.isdigit, "".join(prefixes)))
-            if is_unordered and self._inspect(0, other, entries).is_committed:
+            other_prefix = names.prefix_of(other)
+            has_more_numbers = any(char.isdigit() for char in prefix + other_prefix)
+            if other_prefix == prefix or not has_more_numbers:
+                continue
+            if self._is_committed(other, entries):
                 raise UsageError(
                     f"{self.place} holds {name} and {other}, whose names do not tell which is "
                     "later. Pass the one to restore, or rename each to its step."
@@ -101,9 +126,19 @@ class Run:
     def passed_over(self, step: int) -> list[str]:
         """Steps with a prefix that lie above `step`, which `scan` takes for copies."""
         entries = self.entries()
-        prefixed = [name for name in entries if not is_index(name)] if str(step) in entries else []
-        later = (name for name in prefixed if (names.step_number(name) or 0) > step)
-        return [name for name in later if self._inspect(0, name, entries).is_committed]
+        if str(step) not in entries:
+            return []
+        later = []
+        for name in entries:
+            number = names.step_number(name)
+            if is_index(name) or number is None:
+                continue
+            if number > step and self._is_committed(name, entries):
+                later.append(name)
+        return later
+
+    def _is_committed(self, name: str, entries: Entries) -> bool:
+        return self.commits.status(self.place / name, entries[name]) is Status.COMMITTED
 
     def _inspect(self, number: int, name: str, entries: Entries) -> Found:
         place = self.place / name
@@ -113,10 +148,13 @@ class Run:
         """Looks again if a writer may have committed one step and deleted another meanwhile."""
         before = None
         for _ in range(_MAX_LOOKS):
-            seen = list(until_committed(self.scan(entries := self.entries())))
-            latest = next((found for found in seen if found.is_committed), None)
-            top = max((int(name) for name in entries if is_index(name)), default=0)
-            if (latest and latest.number >= top) or (entries, seen) == before:
+            entries = self.entries()
+            seen = list(until_committed(self.scan(entries)))
+            latest = _first_committed(seen)
+            highest = max(map(int, filter(is_index, entries)), default=0)
+            if latest is not None and latest.number >= highest:
+                break
+            if (entries, seen) == before:
                 break
             before = entries, seen
         require_proven(seen)
@@ -128,20 +166,23 @@ class Run:
         if listing.is_checkpoint(self.place, entries):
             return listing.step_of(self._itself(step, entries is not None))
         if entries is None and self.place.walk():
-            self._refuse_unreadable([(self.place, False)])
+            _refuse_foreign_checkpoint(self.place, is_folder=False)
             raise CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it is a file.")
-        if step is None and (latest := self.latest()):
-            return latest.place
-        wanted = {x: kind for x, kind in (entries or {}).items() if names.step_number(x) == step}
-        for found in self.scan(
-            wanted if step and str(step) in wanted else entries or {}, step or 0
-        ):
+        found = self.latest() if step is None else self._find_number(step, entries or {})
+        if found is None:
+            raise self.not_found(step)
+        require_proven([found])
+        if not found.is_committed:
+            raise DamageError(f"Step {step} in {self.place} was never committed.")
+        return found.place
+
+    def _find_number(self, step: int, entries: Entries) -> Found | None:
+        if step > 0 and str(step) in entries:  # Then the later steps need not cost a request.
+            entries = {name: entries[name] for name in entries if names.step_number(name) == step}
+        for found in self.scan(entries, step):
             if found.number == step:
-                require_proven([found])
-                if not found.is_committed:
-                    raise DamageError(f"Step {step} in {self.place} was never committed.")
-                return found.place
-        raise self.not_found(step)
+                return found
+        return None
 
     def _itself(self, step: int | None, is_folder: bool) -> Place:
         if step is not None and step != names.step_number(self.place.name):
@@ -154,37 +195,48 @@ class Run:
 
     def not_found(self, step: int | None) -> CheckpointNotFoundError:
         committed = (found for found in self.scan(self.entries()) if found.is_committed)
-        if steps := [found.number for found in itertools.islice(committed, 10)]:
-            latest = ", ".join(map(str, reversed(steps)))
+        newest = [str(found.number) for found in itertools.islice(committed, 10)]
+        if newest:
+            latest = ", ".join(reversed(newest))
             return CheckpointNotFoundError(
                 f"{self.place} has no step {step}; its latest are {latest}."
             )
         self.require_empty([])
-        if entries := self.place.list():
-            problem = f"holds no committed step, only {', '.join(sorted(entries)[:5])}"
+        entries = self.place.list()
+        if entries is None:
+            problem = "does not exist"
+        elif not entries:
+            problem = "is empty"
         else:
-            problem = "does not exist" if entries is None else "is empty"
+            problem = f"holds no committed step, only {', '.join(sorted(entries)[:5])}"
         return CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it {problem}.")
 
     def require_empty(self, unfinished: Sequence[Found]) -> None:
         """Of a run without a committed step: raises if it has, or ever had, a checkpoint."""
         for found in unfinished:
-            claim, files = read_claim(found.place), found.place.list() or {}
-            if isinstance(self.commits, ByMarker):  # Then a first save may have been cut short.
-                was_whole = not claim.is_first if claim else len(unfinished) > 1 and bool(files)
-            else:
-                was_whole = bool(files) and (
-                    names.STEP_METADATA in files or not (claim and claim.is_first)
-                )
-            if was_whole:
+            if self._shows_earlier_state(found.place, is_only=len(unfinished) == 1):
                 raise self._not_empty(f"{found.place.name}, which is not a whole checkpoint")
         entries = self.entries()
         for name in sorted(entries):
             if names.was_committed(name) and not self._is_emptied(name, entries):
                 raise self._not_empty(f"{name}, which was set aside")
         cut_short = {found.place.name for found in self.scan(entries)}
-        others = (x for x in sorted(entries) if x not in cut_short and not names.is_withdrawn(x))
-        self._refuse_unreadable((self.place / name, entries[name]) for name in others)
+        for name in sorted(entries):
+            if name not in cut_short and not names.is_withdrawn(name):
+                _refuse_foreign_checkpoint(self.place / name, entries[name])
+
+    def _shows_earlier_state(self, step: Place, *, is_only: bool) -> bool:
+        """Whether an unfinished step is more than a first save that was cut short."""
+        claim = read_claim(step)
+        files = step.list() or {}
+        if isinstance(self.commits, ByMarker):
+            if claim is not None:
+                return not claim.is_first
+            return bool(files) and not is_only
+        if not files:
+            return False
+        is_first_save = claim is not None and claim.is_first
+        return names.STEP_METADATA in files or not is_first_save
 
     def _is_emptied(self, name: str, entries: Entries) -> bool:
         """Some object stores go on listing a folder that holds no file any more."""
@@ -196,19 +248,9 @@ class Run:
             "move that away."
         )
 
-    def _refuse_unreadable(self, candidates: Iterable[tuple[Place, bool]]) -> None:
-        for place, writer in filter(None, itertools.starmap(listing.find_checkpoint, candidates)):
-            mend = "Pass it, or the folder of its steps, as the directory to restore"
-            if writer == "Equinox":
-                mend = "It holds no names, so load it with Equinox and save that state"
-            raise UsageError(
-                f"{place} looks like a checkpoint that {writer} wrote, and is no step of a run. "
-                f"{mend}. To start from nothing, move it away."
-            )
-
     def require_new(self, step: int, entries: Entries) -> Found | None:
         """Returns the latest step, which lies below `step`."""
-        latest = next((found for found in self.scan(entries) if found.is_committed), None)
+        latest = _first_committed(self.scan(entries))
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
             return latest
         if latest.number == step or self.commits.status(self.place / str(step)) is Status.COMMITTED:
@@ -221,6 +263,38 @@ class Run:
         )
 
 
+def _prefixed_names(entries: Entries, lowest: int, below: int | None) -> dict[int, list[str]]:
+    """Names such as `checkpoint_3`, by their numbers."""
+    numbered = defaultdict(list)
+    for name in sorted(itertools.filterfalse(is_index, entries)):
+        number = names.step_number(name)
+        if number is None or number < lowest:
+            continue
+        if below is None or number < below:
+            numbered[number].append(name)
+    return numbered
+
+
+def _first_committed(steps: Iterable[Found]) -> Found | None:
+    for found in steps:
+        if found.is_committed:
+            return found
+    return None
+
+
+def _refuse_foreign_checkpoint(place: Place, is_folder: bool) -> None:
+    foreign = listing.find_checkpoint(place, is_folder)
+    if foreign is None:
+        return
+    mend = "Pass it, or the folder of its steps, as the directory to restore"
+    if foreign.writer == "Equinox":
+        mend = "It holds no names, so load it with Equinox and save that state"
+    raise UsageError(
+        f"{foreign.place} looks like a checkpoint that {foreign.writer} wrote, and is no step of "
+        f"a run. {mend}. To start from nothing, move it away."
+    )
+
+
 def _require_no_dangling_link(place: Place) -> None:
     while place.list() is None and not place.walk():
         if place.is_link():
@@ -231,14 +305,15 @@ def _require_no_dangling_link(place: Place) -> None:
 def require_undeleted(step: Place, *, patient: bool) -> None:
     """After a failed read. A missing file is damage only while its step is still committed."""
     with contextlib.nullcontext() if patient else retries.at_once():
-        entries = step.list()
-        is_gone = (
-            not step.walk()
-            if entries is None
-            else names.CLAIM in entries and names.COMMIT_MARKER not in entries
-        )
-        if is_gone:
+        if _is_gone(step):
             raise StepDeletedError(f"{step} was deleted while it was being read.") from None
+
+
+def _is_gone(step: Place) -> bool:
+    entries = step.list()
+    if entries is None:
+        return not step.walk()
+    return names.CLAIM in entries and names.COMMIT_MARKER not in entries
 
 
 def until_committed(steps: Iterator[Found]) -> Iterator[Found]:
@@ -249,7 +324,10 @@ def until_committed(steps: Iterator[Found]) -> Iterator[Found]:
 
 
 def require_proven(steps: Iterable[Found]) -> None:
-    for place in (found.place for found in steps if found.status is Status.UNPROVEN):
+    for found in steps:
+        if found.status is not Status.UNPROVEN:
+            continue
+        place = found.place
         if place.is_link():
             raise StorageError(f"{place} is a link to nowhere. Mount its disk, or remove the link.")
         raise DamageError(

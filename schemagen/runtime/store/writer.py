@@ -33,7 +33,11 @@ HANDLER = ocp.PyTreeCheckpointHandler.typestr()
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
 _MAX_CHUNK_BYTES = 2**31
 _FILE_BYTES = 64 * 2**20  # Files are written and synced side by side.
+_MAX_EXTRA_CUTS = 2048  # How many times more chunks than needed an even cut may make.
+
+# Orbax's words for an empty container, and for the two kinds of key.
 _EMPTY: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
+_SEQUENCE_KEY, _DICT_KEY = 1, 2
 
 
 class ZarrArray(NamedTuple):
@@ -57,31 +61,49 @@ class Piece(NamedTuple):
 
 
 def require_writable(form: ZarrArray, path: Path) -> None:
-    if math.prod(_zarr(form, False)[0]["chunks"]) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
+    if math.prod(_chunks(form)) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
         raise StateError(
             f"{spell(path)} has shards of shape {form.shard}, which cannot be cut into equal "
             "chunks of up to 2 GiB. Pad its sharded axes to sizes with small factors."
         )
 
 
+@functools.lru_cache(4096)
 def _chunks(form: ZarrArray) -> Shape:
     """No chunk spans two shards, so only an axis that is whole may be cut unevenly."""
     chunks = list(form.shard)
     for axis, size in enumerate(form.shard):
-        least = math.ceil(math.prod(chunks) * form.dtype.itemsize / _CHUNK_BYTES)
-        even = (n for n in range(least, min(size, 2048 * least) + 1) if size % n == 0)
-        uneven = size == form.shape[axis] or size < least
-        chunks[axis] = math.ceil(size / (least if uneven else next(even, 1)))
+        cuts = math.ceil(math.prod(chunks) * form.dtype.itemsize / _CHUNK_BYTES)
+        is_sharded = size != form.shape[axis]
+        if is_sharded and size >= cuts:
+            cuts = _even_cuts(size, at_least=cuts)
+        chunks[axis] = math.ceil(size / cuts)
     return tuple(chunks)
 
 
+def _even_cuts(size: int, at_least: int) -> int:
+    """Into how many equal parts an axis can be cut. It stays whole if they would be too many."""
+    at_most = min(size, _MAX_EXTRA_CUTS * at_least)
+    for cuts in range(at_least, at_most + 1):
+        if size % cuts == 0:
+            return cuts
+    return 1
+
+
+class _Zarr(NamedTuple):
+    metadata: Json
+    spec: ts.Spec
+
+
 @functools.lru_cache(4096)
-def _zarr(form: ZarrArray, compress: bool) -> tuple[Json, ts.Spec]:
+def _zarr(form: ZarrArray, compress: bool) -> _Zarr:
+    dtype = form.dtype.str if form.dtype.isbuiltin == 1 else form.dtype.name
+    compressor = {"id": "zstd", "level": 1} if compress else None
     metadata = {
         "shape": form.shape,
         "chunks": _chunks(form),
-        "dtype": form.dtype.str if form.dtype.isbuiltin == 1 else form.dtype.name,
-        "compressor": {"id": "zstd", "level": 1} if compress else None,
+        "dtype": dtype,
+        "compressor": compressor,
         "fill_value": None,
         "filters": None,
         "order": "C",
@@ -89,7 +111,7 @@ def _zarr(form: ZarrArray, compress: bool) -> tuple[Json, ts.Spec]:
         "zarr_format": 2,
     }
     spec = {"driver": "zarr", "metadata": metadata, "store_data_equal_to_fill_value": True}
-    return metadata, ts.Spec(spec)
+    return _Zarr(metadata, ts.Spec(spec))
 
 
 def _open(root: Place, context: ts.Context) -> ts.KvStore:
@@ -101,20 +123,31 @@ def write_part(part: Place, pieces: Sequence[Piece], compress: bool) -> Callable
     """Starts to write. The pieces must not change until the result has been called."""
 
     def start() -> ts.Future[None]:
-        context, transaction = ts.Context(), ts.Transaction()
-        store, copies = _open(part, context), []
+        context = ts.Context()
+        transaction = ts.Transaction()
+        store = _open(part, context)
+        copies = []
         for name, form, region, data in pieces:
-            spec, place = _zarr(form, compress)[1], store / f"{name}/"
+            spec = _zarr(form, compress).spec
+            place = store / f"{name}/"
             array = ts.open(spec, kvstore=place, open=True, assume_metadata=True, context=context)
             target = array.result().with_transaction(transaction)
-            target = target if data.shape == form.shape else target[to_index(region)]
+            if data.shape != form.shape:
+                target = target[to_index(region)]
             copies.append(target.write(data, can_reference_source_data_indefinitely=True).copy)
         for copy in copies:
             copy.result()
         return transaction.commit_async()
 
-    started = [part.ask("write to", start)]
-    return lambda: part.ask("write to", lambda: (started.pop() if started else start()).result())
+    started: ts.Future[None] | None = part.ask("write to", start)
+
+    def finish() -> None:
+        nonlocal started
+        commit = start() if started is None else started
+        started = None  # A retry writes everything again.
+        commit.result()
+
+    return lambda: part.ask("write to", finish)
 
 
 def require_readable(
@@ -169,66 +202,90 @@ def write_index(
     item: Place, parts: Sequence[str], tree: Any, forms: Mapping[int, ZarrArray], compress: bool
 ) -> None:
     """Merges the parts, and describes `tree`, which holds a key of `forms` for each array."""
-    flat = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not _has_children(node))
     arrays = _by_name(tree, forms)
+    item.ask("write to", lambda: _merge(item, parts, arrays, compress))
 
-    def merge() -> None:
-        context, transaction = ts.Context(), ts.Transaction(atomic=True)
-        root = _open(item, context).with_transaction(transaction)
-        for copy in [_open(item / x, context).experimental_copy_range_to(root) for x in parts]:
-            copy.result()
-        for name, form in arrays.items():
-            root.write(f"{name}/.zarray", json.dumps(_zarr(form, compress)[0]))
-        transaction.commit_sync()
-
-    item.ask("write to", merge)
-    on_device = {name: form for name, form in arrays.items() if form.sharding}
-    files = {
-        names.TREE_METADATA: {
-            "tree_metadata": {str(to_path(k)): _describe(k, node, forms) for k, node in flat},
-            "use_ocdbt": True,
-            "use_zarr3": False,
-            "store_array_data_equal_to_fill_value": True,
-            "custom_metadata": {names.OUR_KEY: MANIFEST_FORMAT},
-        },
-        "_sharding": {
-            base64.urlsafe_b64encode(name.encode()).decode(): _spell_sharding(form.sharding)
-            for name, form in on_device.items()
-        },
-        "array_metadatas/process_0": {
-            "array_metadatas": [_describe_array(*pair) for pair in on_device.items()]
-        },
+    shardings = {}
+    array_notes = []
+    for name, form in arrays.items():
+        if form.sharding:
+            encoded_name = base64.urlsafe_b64encode(name.encode()).decode()
+            shardings[encoded_name] = _spell_sharding(form.sharding)
+            array_notes.append(_describe_array(name, form))
+    documents = {
+        names.TREE_METADATA: _describe_tree(tree, forms),
+        "_sharding": shardings,
+        "array_metadatas/process_0": {"array_metadatas": array_notes},
     }
-    item.write({name: json.dumps(x).encode() for name, x in files.items()} | names.MARKER)
+    files = {name: json.dumps(document).encode() for name, document in documents.items()}
+    item.write(files | names.MARKER)
 
 
-def _has_children(node: Any) -> bool:
-    if isinstance(node, int | dict | None):
-        return isinstance(node, dict) and bool(node)
-    return bool(jax.tree.leaves(node, is_leaf=lambda child: child is not node))
+def _merge(
+    item: Place, parts: Sequence[str], arrays: Mapping[str, ZarrArray], compress: bool
+) -> None:
+    context = ts.Context()
+    transaction = ts.Transaction(atomic=True)
+    root = _open(item, context).with_transaction(transaction)
+    copies = [_open(item / part, context).experimental_copy_range_to(root) for part in parts]
+    for copy in copies:
+        copy.result()
+    for name, form in arrays.items():
+        root.write(f"{name}/.zarray", json.dumps(_zarr(form, compress).metadata))
+    transaction.commit_sync()
 
 
-def _describe(keys: Sequence[Any], node: Any, forms: Mapping[int, ZarrArray]) -> Json:
-    value: Json = {"value_type": _EMPTY.get(type(node), "None"), "skip_deserialize": True}
-    if type(node) is int:
-        value = {"value_type": "np.ndarray", "skip_deserialize": False}
-        if forms[node].sharding:
-            value |= {"value_type": "jax.Array", "write_shape": forms[node].shard}
-    kinds = [1 if isinstance(key, jax.tree_util.SequenceKey) else 2 for key in keys]
-    named = [{"key": key, "key_type": kind} for key, kind in zip(to_path(keys), kinds, strict=True)]
-    return {"key_metadata": named, "value_metadata": value}
+def _describe_tree(tree: Any, forms: Mapping[int, ZarrArray]) -> Json:
+    nodes = {}
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_childless):
+        nodes[str(to_path(keys))] = {
+            "key_metadata": _describe_keys(keys),
+            "value_metadata": _describe_value(node, forms),
+        }
+    return {
+        "tree_metadata": nodes,
+        "use_ocdbt": True,
+        "use_zarr3": False,
+        "store_array_data_equal_to_fill_value": True,
+        "custom_metadata": {names.OUR_KEY: MANIFEST_FORMAT},
+    }
+
+
+def _is_childless(node: Any) -> bool:
+    if isinstance(node, dict):
+        return not node
+    if isinstance(node, int | None):
+        return True
+    return not jax.tree.leaves(node, is_leaf=lambda child: child is not node)
+
+
+def _describe_keys(keys: Sequence[Any]) -> list[Json]:
+    described = []
+    for key, name in zip(keys, to_path(keys), strict=True):
+        kind = _SEQUENCE_KEY if isinstance(key, jax.tree_util.SequenceKey) else _DICT_KEY
+        described.append({"key": name, "key_type": kind})
+    return described
+
+
+def _describe_value(node: Any, forms: Mapping[int, ZarrArray]) -> Json:
+    if type(node) is not int:
+        return {"value_type": _EMPTY.get(type(node), "None"), "skip_deserialize": True}
+    form = forms[node]
+    if form.sharding is None:
+        return {"value_type": "np.ndarray", "skip_deserialize": False}
+    return {"value_type": "jax.Array", "skip_deserialize": False, "write_shape": form.shard}
 
 
 def _describe_array(name: str, form: ZarrArray) -> Json:
-    shapes = {"write_shape": form.shard, "chunk_shape": _zarr(form, False)[0]["chunks"]}
+    shapes = {"write_shape": form.shard, "chunk_shape": _chunks(form)}
     key = form.key_impl and {"random_key_impl": form.key_impl}
     return {"array_metadata": {"param_name": name, **shapes, "ext_metadata": key}}
 
 
 @functools.lru_cache(1024)
 def _spell_sharding(sharding: Sharding) -> str:
-    named = isinstance(sharding, NamedSharding)
-    kind = (
-        ocp.metadata.NamedShardingMetadata if named else ocp.metadata.SingleDeviceShardingMetadata
-    )
-    return str(kind.from_jax_sharding(sharding).to_serialized_string())
+    if isinstance(sharding, NamedSharding):
+        metadata = ocp.metadata.NamedShardingMetadata.from_jax_sharding(sharding)
+    else:
+        metadata = ocp.metadata.SingleDeviceShardingMetadata.from_jax_sharding(sharding)
+    return str(metadata.to_serialized_string())

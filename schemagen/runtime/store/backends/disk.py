@@ -22,13 +22,16 @@ class Disk(Backend):
         return None
 
     def walk(self, path: str) -> dict[str, File]:
-        files, pending = {}, [""]
+        files = {}
+        pending = [""]
         while pending:
             name = pending.pop()
             with contextlib.suppress(*_ABSENT):
-                status = (os.lstat if name else os.stat)(f"{path}/{name}" if name else path)
+                # Only `path` itself is followed if it is a link.
+                status = os.lstat(f"{path}/{name}") if name else os.stat(path)
                 if stat.S_ISDIR(status.st_mode):
-                    pending += [os.path.join(name, x) for x in os.listdir(f"{path}/{name}")]
+                    for child in os.listdir(f"{path}/{name}"):
+                        pending.append(os.path.join(name, child))
                 else:
                     files[name] = File(status.st_size, status.st_mtime)
         return files
