@@ -22,14 +22,16 @@ class Filter:
         return replace(self, roots=(parse_pattern(path),))
 
     def __call__(self, keys: tuple[Any, ...], node: Any) -> bool:
-        router, type_name = self.rules.router, self.rules.type_name(node)
+        router = self.rules.router
+        type_name = self.rules.type_name(node)
         for root in self.roots:
             path = root + tuple(map(str, keys))
-            claims = router.claims(path, type_name)
-            if any(claim.collection.name == self.collection for claim in claims):
-                if len(claims) > 1:
-                    router.refuse_lost([Leaf(path, (), "", type_name)])
-                return True
+            claimants = [claim.collection.name for claim in router.claims(path, type_name)]
+            if self.collection not in claimants:
+                continue
+            if len(claimants) > 1:
+                router.refuse_lost([Leaf(path, (), "", type_name)])
+            return True
         return False
 
     def __deepcopy__(self, memo: object) -> "Filter":
@@ -38,9 +40,12 @@ class Filter:
 
 def default_roots(spec: Spec, name: str) -> tuple[Path, ...]:
     """The model, if the collection reaches into it; else the collection's own top-level modules."""
-    (collection,) = (c for c in spec.collections if c.name == name)
-    own = {prefix[:1] for prefix in collection.prefixes}
-    declared = {prefix[:1] for c in spec.collections for prefix in c.prefixes}
-    if MODEL in own or (own & {(), ("*",)} and MODEL in declared):
+    roots = {}
+    for collection in spec.collections:
+        roots[collection.name] = {prefix[:1] for prefix in collection.prefixes}
+    own = roots[name]
+    reaches_everywhere = () in own or ("*",) in own
+    has_model = any(MODEL in declared for declared in roots.values())
+    if MODEL in own or (reaches_everywhere and has_model):
         return (MODEL,)
     return tuple(sorted(own))

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
-from flax import nnx
 
 from schemagen.core.errors import StateError, summarize
 from schemagen.core.paths import Path
 from schemagen.runtime.arrays.keypaths import to_path
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.state import generators, leaves
-from schemagen.runtime.state.kinds.base import Node
+from schemagen.runtime.state.kinds.base import Keys, Node
 from schemagen.runtime.state.kinds.pytree import Pytree
+from schemagen.runtime.state.nnx_types import is_module, is_variable
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 Value: TypeAlias = jax.Array | Array | np.generic | complex | jax.ShapeDtypeStruct | leaves.Opaque
 Values: TypeAlias = dict[int, Value]  # By the number of the slot.
@@ -28,11 +31,13 @@ class Slot:
     node: Node
     leaf: Any  # As the state holds it.
     value: Any  # As it is saved: a `Value`.
-    bare: bool = False
+    bare: bool = False  # Whether it is an array that Flax takes for a static attribute.
 
     @property
-    def variable(self) -> nnx.Variable[Any] | None:
-        return self.node.item if isinstance(self.node.item, nnx.Variable) else None
+    def variable(self) -> "nnx.Variable[Any] | None":
+        if is_variable(self.node.item):
+            return self.node.item
+        return None
 
     def restored(self, value: Value) -> Any:
         if isinstance(value, leaves.Opaque):
@@ -45,14 +50,14 @@ class Slot:
 
 def is_state(candidate: object) -> bool:
     """As opposed to a function that builds one. Either may be a callable pytree."""
-    if isinstance(candidate, nnx.Pytree | Mapping):
+    if is_module(candidate) or isinstance(candidate, Mapping):
         return True
     return not (jax.tree_util.all_leaves([candidate]) or leaves.is_function(candidate))
 
 
 class Flat:
     def __init__(self, state: object) -> None:
-        if not is_state(state) or isinstance(state, nnx.Variable):
+        if not is_state(state) or is_variable(state):
             raise StateError(
                 f"A state is a pytree or an nnx.Module, not a {type(state).__name__}. Put its "
                 "parts in a dict, or declare its class with `flax.struct.dataclass`."
@@ -60,7 +65,9 @@ class Flat:
         self.root = state
         try:
             self.kind = Pytree(state)
-            self.slots = [slot for node in self.kind.nodes for slot in _slots(node)]
+            self.slots: list[Slot] = []
+            for node in self.kind.nodes:
+                self.slots += _slots(node)
         except (RecursionError, TypeError, ValueError) as error:
             raise StateError(f"Flax cannot flatten this state. {summarize(error)}") from error
 
@@ -79,36 +86,56 @@ class Flat:
     def outline(self, contents: Sequence[Any], structure: Callable[[Any], Any]) -> Any:
         """The state's own tree around `contents`, with an `nnx.State` for each module.
 
-        A Variable that is left with nothing but None becomes None itself.
+        `structure` says what stands for a leaf that is no state. A Variable that is left with
+        nothing but None becomes None itself.
         """
-        kind, places = self.kind, {keys: at for at, keys in enumerate(self.kind.keys)}
-        modules: dict[int, dict[Any, Any]] = {
-            at: {} for at in kind.objects if isinstance(kind.leaves[at], nnx.Pytree)
-        }
-        new = [None if isinstance(x, nnx.Variable) else structure(x) for x in kind.leaves]
+        kind = self.kind
+        positions = {keys: position for position, keys in enumerate(kind.keys)}
+        outer = [structure(leaf) for leaf in kind.leaves]
+        module_nodes: dict[int, dict[Keys, Any]] = {}
+        for position, leaf in enumerate(kind.leaves):
+            if is_module(leaf):
+                module_nodes[position] = {}
+            elif is_variable(leaf):
+                outer[position] = None  # The second path of a tie has no node, and stays so.
+
         for node, item in zip(kind.nodes, self.nodes_with(contents), strict=True):
-            is_emptied = not jax.tree.leaves(item) and jax.tree.leaves(node.item)
-            depth = next(n for n in range(len(node.keys) + 1) if node.keys[:n] in places)
-            if (at := places[node.keys[:depth]]) in modules:
-                modules[at][node.keys[depth:]] = None if is_emptied else item
+            if not jax.tree.leaves(item) and jax.tree.leaves(node.item):
+                item = None
+            depth = 0
+            while node.keys[:depth] not in positions:
+                depth += 1
+            position = positions[node.keys[:depth]]
+            if position in module_nodes:
+                module_nodes[position][node.keys[depth:]] = item
             else:
-                new[at] = None if is_emptied else item
-        for at, nodes in modules.items():
-            new[at] = nnx.from_flat_state(nodes)
-        return jax.tree.unflatten(kind.treedef, new)
+                outer[position] = item
+        for position, nodes in module_nodes.items():
+            outer[position] = to_nnx_state(nodes)
+        return jax.tree.unflatten(kind.treedef, outer)
+
+
+def to_nnx_state(nodes: Mapping[Keys, Any]) -> Any:
+    from flax import nnx
+
+    return nnx.from_flat_state(nodes)
 
 
 def _slots(node: Node) -> list[Slot]:
-    path, item = tuple(map(str, node.keys)), node.item
-    held = item.get_raw_value() if isinstance(item, nnx.Variable) else item
+    path = tuple(map(str, node.keys))
+    held = node.item
+    if is_variable(held):
+        held = held.get_raw_value()
     if isinstance(held, jax.Array):
         return [Slot(path, node, held, held)]
     slots = []
     for keys, leaf in jax.tree.leaves_with_path(held):
-        inner, value = to_path(keys), leaf
+        leaf_path = path + to_path(keys)
+        value = leaf
         if generators.is_generator(leaf):
-            inner, value = (*inner, generators.algorithm(leaf)), generators.to_words(leaf)
+            leaf_path += (generators.algorithm(leaf),)
+            value = generators.to_words(leaf)
         elif not (leaves.is_numeric(leaf) or isinstance(leaf, leaves.Opaque)):
             value = leaves.Opaque(leaf)
-        slots.append(Slot(path + inner, node, leaf, value))
+        slots.append(Slot(leaf_path, node, leaf, value))
     return slots

@@ -28,48 +28,64 @@ def algorithm(generator: Generator) -> str:
 
 
 def to_words(generator: Generator) -> Array:
-    def encode(number: Any) -> bytes:
-        if isinstance(number, np.ndarray):
-            return number.tobytes()
-        if isinstance(number, float):
-            return struct.pack("<d", number)
-        return int(number).to_bytes(_INT_BYTES, "little")
-
     fields = _fields(_state(generator))
-    return np.frombuffer(b"".join(encode(owner[key]) for owner, key in fields), np.uint32).copy()
+    data = b"".join(_encode(owner[key]) for owner, key in fields)
+    return np.frombuffer(data, np.uint32).copy()
 
 
 def set_words(generator: Generator, words: Any) -> None:
-    data, state = np.asarray(words, np.uint32).tobytes(), _state(generator)
+    data = np.asarray(words, np.uint32).tobytes()
+    state = _state(generator)
     for owner, key in _fields(state):
-        old = owner[key]
-        if isinstance(old, np.ndarray):
-            owner[key], size = np.frombuffer(data, old.dtype, old.size).copy(), old.nbytes
-        elif isinstance(old, float):
-            owner[key], size = struct.unpack_from("<d", data)[0], 8
-        else:
-            owner[key], size = int.from_bytes(data[:_INT_BYTES], "little"), _INT_BYTES
+        size = len(_encode(owner[key]))
+        owner[key] = _decode(data[:size], like=owner[key])
         data = data[size:]
+    _set_state(generator, state)
+
+
+def _encode(field: Any) -> bytes:
+    if isinstance(field, np.ndarray):
+        return field.tobytes()
+    if isinstance(field, float):
+        return struct.pack("<d", field)
+    return int(field).to_bytes(_INT_BYTES, "little")
+
+
+def _decode(data: bytes, like: Any) -> Any:
+    if isinstance(like, np.ndarray):
+        return np.frombuffer(data, like.dtype, like.size).copy()
+    if isinstance(like, float):
+        return struct.unpack("<d", data)[0]
+    return int.from_bytes(data, "little")
+
+
+def _state(generator: Generator) -> Any:
+    """Nested dicts, as NumPy has them. Python's own state is put into the same form."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    version, key, gauss = generator.getstate()
+    return {
+        "version": version,
+        "key": np.array(key, np.uint32),
+        "has_gauss": gauss is not None,
+        "gauss": 0.0 if gauss is None else gauss,
+    }
+
+
+def _set_state(generator: Generator, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
-        spare = state["gauss"] if state["has_gauss"] else None
-        generator.setstate((state["version"], tuple(state["key"].tolist()), spare))
-
-
-def _state(generator: Generator) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    version, key, spare = generator.getstate()
-    gauss = {"has_gauss": spare is not None, "gauss": 0.0 if spare is None else spare}
-    return {"version": version, "key": np.array(key, np.uint32), **gauss}
+        gauss = state["gauss"] if state["has_gauss"] else None
+        generator.setstate((state["version"], tuple(state["key"].tolist()), gauss))
 
 
 def _fields(state: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where each number or array of a state lies: the dict that holds it, and its key there."""
     for key in sorted(state):
         if isinstance(state[key], dict):
             yield from _fields(state[key])

@@ -34,8 +34,13 @@ def validate(metrics: Metrics | None) -> Metrics:
 
 
 def capture(metrics: Metrics | None) -> dict[str, float]:
-    values = {name: np.asarray(value).item() for name, value in validate(metrics).items()}
-    return {name: x if isinstance(x, int) else float(x) for name, x in values.items()}
+    captured = {}
+    for name, value in validate(metrics).items():
+        number = np.asarray(value).item()
+        if not isinstance(number, int):
+            number = float(number)
+        captured[name] = number
+    return captured
 
 
 def _is_real(dtype: Any) -> bool:

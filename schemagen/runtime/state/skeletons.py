@@ -1,12 +1,10 @@
 """Builds the containers of the on-disk tree, with the number of a slot in place of each array."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 
 from schemagen.core import layouts
 from schemagen.core.errors import SchemaError, StateError, listing
@@ -18,14 +16,29 @@ from schemagen.core.spec import Role
 from schemagen.runtime.arrays.keypaths import to_path
 from schemagen.runtime.state.flat import Flat
 from schemagen.runtime.state.generators import is_generator
-from schemagen.runtime.state.kinds.base import child
+from schemagen.runtime.state.kinds.base import Keys, child
+from schemagen.runtime.state.nnx_types import is_nnx_state, is_variable
 
 
 class _Draft(NamedTuple):
+    """What a skeleton is built from. `leaves` and `places` have one item for each slot."""
+
     router: Router
     flat: Flat
     leaves: Sequence[Leaf]
+    places: list[Path | None]  # Where the layout puts each leaf, if it is written.
     type_name: Callable[[object], str]
+
+    def written_numbers(self) -> list[int | None]:
+        """The number of each slot, or None for one that is not written."""
+        return [number if place else None for number, place in enumerate(self.places)]
+
+    def nested_dicts(self) -> dict[Any, Any]:
+        tree: dict[Any, Any] = {}
+        for number, place in enumerate(self.places):
+            if place is not None:
+                _insert(tree, place, number)
+        return tree
 
 
 def arrange(
@@ -39,12 +52,17 @@ def arrange(
 
     Layout "linen" has no skeleton for a bare `nnx.State`, which it can read but not write.
     """
-    if obstacle := layout.obstacle(router.spec):
+    obstacle = layout.obstacle(router.spec)
+    if obstacle:
         raise SchemaError(f"Schema {router.spec.name!r}: {obstacle}.")
     roots = find_roots(router.spec, leaves)
-    places = [layout.place(x, roots, router.lineage) if x.is_written else None for x in leaves]
-    tree = _BUILDERS[layout](_Draft(router, flat, leaves, type_name), places)
-    return tuple(x._replace(disk=disk) for x, disk in zip(leaves, places, strict=True)), tree
+    places: list[Path | None] = [None] * len(leaves)
+    for number, leaf in enumerate(leaves):
+        if leaf.is_written:
+            places[number] = layout.place(leaf, roots, router.lineage)
+    skeleton = _BUILDERS[layout](_Draft(router, flat, leaves, places, type_name))
+    placed = tuple(leaf._replace(disk=place) for leaf, place in zip(leaves, places, strict=True))
+    return placed, skeleton
 
 
 def own_paths(flat: Flat) -> list[Path]:
@@ -57,68 +75,91 @@ def own_paths(flat: Flat) -> list[Path]:
 
 
 def _own_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
-    contents = [
-        {slot.path[-1]: number} if is_generator(slot.leaf) and number is not None else number
-        for slot, number in zip(flat.slots, numbers, strict=True)
-    ]
+    contents: list[Any] = []
+    for slot, number in zip(flat.slots, numbers, strict=True):
+        if number is not None and is_generator(slot.leaf):
+            algorithm = slot.path[-1]
+            contents.append({algorithm: number})
+        else:
+            contents.append(number)
     return flat.outline(contents, lambda structure: None)
 
 
-def _train_state(draft: _Draft, places: list[Path | None]) -> Any:
-    return _own_tree(draft.flat, (n if place else None for n, place in enumerate(places)))
+def _train_state(draft: _Draft) -> Any:
+    return _own_tree(draft.flat, draft.written_numbers())
 
 
-def _native(draft: _Draft, places: list[Path | None]) -> Any:
-    tree = _nest(zip(places, itertools.count()))
-    return {c.name: tree.get(c.name, {}) for c in draft.router.spec.collections if c.role.saved}
+def _native(draft: _Draft) -> Any:
+    tree = draft.nested_dicts()
+    collections = draft.router.spec.collections
+    names = [collection.name for collection in collections if collection.role.saved]
+    return {name: tree.get(name, {}) for name in names}
 
 
 class _Verbatim(NamedTuple):
+    """A subtree whose keys stay as they are."""
+
     pytree: Any
 
 
-def _maxtext(draft: _Draft, places: list[Path | None]) -> Any:
+def _maxtext(draft: _Draft) -> Any:
     """MaxText keeps NNX's integer keys, and makes a list of the top of the optimizer's chain."""
-    router, flat = draft.router, draft.flat
-    tree, roots = _nest(zip(places, itertools.count())), find_roots(router.spec, draft.leaves)
-    # It also keeps a Variable's own pytree, such as the empty moment of a masked parameter.
-    numbers = [number if place else None for number, place in enumerate(places)]
-    nested = {id(slot.node) for slot in flat.slots if is_generator(slot.leaf)}
-    for node, item in zip(flat.kind.nodes, flat.nodes_with(numbers), strict=True):
-        if not isinstance(item, nnx.Variable) or id(node) in nested:
-            continue
-        path = tuple(map(str, node.keys))
-        claims = router.claims(path, draft.type_name(item))
-        is_tree = not jax.tree_util.all_leaves([node.item.get_raw_value()])
-        if is_tree and len(claims) == 1 and (role := claims[0].collection.role).saved:
-            place = layouts.MAXTEXT.place(Leaf(path, (), "", role=role), roots, router.lineage)
-            inner = jax.tree.leaves(item)
-            if all(starts_with(places[number] or (), place) for number in inner):
-                _nest([(place, _Verbatim(item.get_raw_value()))], tree)
-
-    def numbered(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node.pytree if isinstance(node, _Verbatim) else node
-        integers = all(is_index(key) and str(int(key)) == key for key in node)
-        return {int(key) if integers else key: numbered(value) for key, value in node.items()}
-
-    tree = {key: numbered(value) for key, value in tree.items()}
+    tree = draft.nested_dicts()
+    for place, pytree in _pytrees_in_variables(draft).items():
+        _insert(tree, place, _Verbatim(pytree))
+    tree = {key: _with_integer_keys(value) for key, value in tree.items()}
     chain = tree.get("opt_state")
     if isinstance(chain, dict) and all(isinstance(key, int) for key in chain):
         tree["opt_state"] = [chain.get(index) for index in range(max(chain) + 1)]
     return tree
 
 
-def _linen(draft: _Draft, places: list[Path | None]) -> Any:
-    """Adds the moments' `params` level to `places`."""
-    has_optimizer = any(x.role in (Role.OPT_STATE, Role.STEP) for x in draft.leaves)
-    if isinstance(draft.flat.root, nnx.State) and has_optimizer:
+def _pytrees_in_variables(draft: _Draft) -> dict[Path, Any]:
+    """MaxText keeps a Variable's own pytree, such as the empty moment of a masked parameter."""
+    router, flat = draft.router, draft.flat
+    roots = find_roots(router.spec, draft.leaves)
+    with_generator = {id(slot.node) for slot in flat.slots if is_generator(slot.leaf)}
+    numbered_nodes = flat.nodes_with(draft.written_numbers())
+    pytrees = {}
+    for node, numbered in zip(flat.kind.nodes, numbered_nodes, strict=True):
+        if not is_variable(numbered) or id(node) in with_generator:
+            continue
+        if jax.tree_util.all_leaves([node.item.get_raw_value()]):
+            continue
+        path = tuple(map(str, node.keys))
+        claims = router.claims(path, draft.type_name(numbered))
+        if len(claims) != 1 or not claims[0].collection.role.saved:
+            continue
+        whole = Leaf(path, (), "", role=claims[0].collection.role)
+        place = layouts.MAXTEXT.place(whole, roots, router.lineage)
+        inner_places = [draft.places[number] for number in jax.tree.leaves(numbered)]
+        if all(starts_with(inner, place) for inner in inner_places):
+            pytrees[place] = numbered.get_raw_value()
+    return pytrees
+
+
+def _with_integer_keys(node: Any) -> Any:
+    if isinstance(node, _Verbatim):
+        return node.pytree
+    if not isinstance(node, dict):
+        return node
+    converted = {key: _with_integer_keys(value) for key, value in node.items()}
+    if all(is_index(key) and str(int(key)) == key for key in node):
+        return {int(key): value for key, value in converted.items()}
+    return converted
+
+
+def _linen(draft: _Draft) -> Any:
+    """Also adds the moments' `params` level to the draft's `places`."""
+    has_optimizer = any(leaf.role in (Role.OPT_STATE, Role.STEP) for leaf in draft.leaves)
+    if is_nnx_state(draft.flat.root) and has_optimizer:
         return None
-    tree = _nest(zip(places, itertools.count()))
-    if (optimizer := _linen_opt_state(draft)) is not None:
-        tree["opt_state"] = optimizer
+    tree = draft.nested_dicts()
+    opt_state = _linen_opt_state(draft)
+    if opt_state is not None:
+        tree["opt_state"] = opt_state
     for key_path, number in jax.tree.leaves_with_path(tree):
-        places[number] = to_path(key_path)
+        draft.places[number] = to_path(key_path)
     return tree
 
 
@@ -126,44 +167,55 @@ def _linen_opt_state(draft: _Draft) -> Any:
     """Optax's own structure, empty states included, with each parameter tree under "params"."""
     flat, leaves = draft.flat, draft.leaves
     root = find_roots(draft.router.spec, leaves).opt_state
-    numbers = {x.path: i for i, x in enumerate(leaves) if x.role is Role.OPT_STATE}
-    keys = next((flat.slots[i].node.keys[: len(root)] for i in numbers.values()), root)
+    unplaced = {}
+    for number, leaf in enumerate(leaves):
+        if leaf.role is Role.OPT_STATE:
+            unplaced[leaf.path] = number
+    root_keys: Keys = root
+    if unplaced:  # A node's keys have the integers that a path spells as strings.
+        first_slot = flat.slots[min(unplaced.values())]
+        root_keys = first_slot.node.keys[: len(root)]
     try:
-        live = functools.reduce(child, keys, flat.root)
+        live = functools.reduce(child, root_keys, flat.root)
     except (AttributeError, KeyError):
         return None  # A model alone.
 
-    def is_nnx(node: Any) -> bool:
-        return isinstance(node, nnx.State | nnx.Variable)
-
     def convert(path: Path, node: Any, in_params: bool) -> Any:
-        if isinstance(node, nnx.Variable):
+        if is_variable(node):
             node = node.get_raw_value()
-        if isinstance(node, nnx.State):
-            items = {str(k): convert((*path, str(k)), v, True) for k, v in node.items()}
-            return items if in_params else {"params": items}
+        if is_nnx_state(node):
+            items = {}
+            for key, value in node.items():
+                items[str(key)] = convert((*path, str(key)), value, in_params=True)
+            if in_params:
+                return items
+            return {"params": items}
         if jax.tree_util.all_leaves([node]):
-            number = numbers.pop(path, None)
-            return None if number is None or 0 in leaves[number].shape else number
+            number = unplaced.pop(path, None)
+            if number is None or 0 in leaves[number].shape:
+                return None
+            return number
         return jax.tree.map_with_path(
-            lambda more, item: convert(path + to_path(more), item, in_params), node, is_leaf=is_nnx
+            lambda keys, item: convert(path + to_path(keys), item, in_params),
+            node,
+            is_leaf=_is_state_or_variable,
         )
 
-    skeleton = convert(root, live, False)
-    if stray := [spell(path) for path in numbers if starts_with(path, root)]:
+    skeleton = convert(root, live, in_params=False)
+    stray = [spell(path) for path in unplaced if starts_with(path, root)]
+    if stray:
         raise StateError(f'Layout "linen" needs an optax state, unlike:{listing(stray)}', stray)
     return skeleton
 
 
-def _nest(items: Iterable[tuple[Path | None, Any]], tree: Any = None) -> Any:
-    tree = {} if tree is None else tree
-    for place, item in items:
-        if place is not None:
-            node = tree
-            for key in place[:-1]:
-                node = node.setdefault(key, {})
-            node[place[-1]] = item
-    return tree
+def _is_state_or_variable(node: object) -> bool:
+    return is_nnx_state(node) or is_variable(node)
+
+
+def _insert(tree: dict[Any, Any], place: Path, item: Any) -> None:
+    for key in place[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[place[-1]] = item
 
 
 _BUILDERS = {

@@ -24,7 +24,9 @@ def as_step(step: Any) -> int:
 
 
 def as_choice(step: Any) -> int | Best | None:
-    return step if step is None or isinstance(step, Best) else as_step(step)
+    if step is None or isinstance(step, Best):
+        return step
+    return as_step(step)
 
 
 def counted_steps(leaf: Leaf, value: Value) -> int:

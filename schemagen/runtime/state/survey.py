@@ -4,10 +4,9 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 
 from schemagen.core import layouts
 from schemagen.core.documents import MAX_DEPTH
@@ -25,6 +24,7 @@ from schemagen.runtime.state.flat import Flat, Slot
 from schemagen.runtime.state.kinds.base import Node
 from schemagen.runtime.state.kinds.pytree import is_train_state
 from schemagen.runtime.state.leaves import Opaque
+from schemagen.runtime.state.nnx_types import is_variable, is_variable_type
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,28 @@ class Survey:
         return replace(own, item=self.item)
 
 
+class _Outline(NamedTuple):
+    """All that routing depends on."""
+
+    root_type: type
+    leaves: list[Leaf]
+    node_depths: list[int]  # How much of each leaf's path leads to its Variable.
+
+
+class _Routed(NamedTuple):
+    outline: _Outline
+    inventory: Inventory
+
+
 class Rules:
+    """A schema, with the Variable types that it has met so far."""
+
     def __init__(self, spec: Spec, classes: Callable[[], Mapping[str, Any]] = dict) -> None:
         self.spec = spec
         self.lineage = dict(NNX_LINEAGE)
         self._load_classes = classes
         self._names: dict[type, str] = {}
-        self._routed: tuple[object, Inventory] | None = None  # A run saves one form over and over.
+        self._routed: _Routed | None = None  # A run saves one outline over and over.
 
     @functools.cached_property
     def _classes(self) -> Mapping[str, type]:
@@ -56,7 +71,7 @@ class Rules:
         except (AttributeError, ImportError) as error:
             raise SchemaError(f"Schema {self.spec.name!r} names an unknown type: {error}") from None
         for name, cls in classes.items():
-            if not (isinstance(cls, type) and issubclass(cls, nnx.Variable)):
+            if not is_variable_type(cls):
                 raise SchemaError(f"Schema {self.spec.name!r}: {name} is no nnx.Variable type.")
         return classes
 
@@ -67,11 +82,12 @@ class Rules:
         return Router(self.spec, self.lineage)
 
     def type_name(self, node: object) -> str:
-        if not isinstance(node, nnx.Variable):
+        if not is_variable(node):
             return ARRAY
         cls = node.type
         if cls not in self._names:
-            name, ancestry = class_name(cls), self._ancestry(cls)
+            name = class_name(cls)
+            ancestry = self._ancestry(cls)
             while self.lineage.setdefault(name, ancestry) != ancestry:
                 name += "'"  # Two local classes may share a name.
                 ancestry |= {name}
@@ -79,7 +95,7 @@ class Rules:
         return self._names[cls]
 
     def _ancestry(self, cls: type) -> frozenset[str]:
-        bases = [base for base in cls.__mro__ if issubclass(base, nnx.Variable)]
+        bases = [base for base in cls.__mro__ if is_variable_type(base)]
         # A script that is also imported by its module's name defines each class twice.
         origins = set(map(_origin, bases))
         aliases = (name for name, other in self._classes.items() if _origin(other) in origins)
@@ -88,7 +104,8 @@ class Rules:
     def collection_of(self, node: Node) -> str:
         """Of a Variable that holds no leaf."""
         leaf = Leaf(tuple(map(str, node.keys)), (), "", self.type_name(node.item))
-        self.router.refuse_lost(routed := self.router.assign([leaf], layouts.NATIVE))
+        routed = self.router.assign([leaf], layouts.NATIVE)
+        self.router.refuse_lost(routed)
         return routed[0].collection
 
     def list_leaves(self, flat: Flat) -> list[Leaf]:
@@ -97,23 +114,29 @@ class Rules:
 
     def route(self, flat: Flat) -> Inventory:
         """The leaves in their collections, not yet placed on disk."""
-        leaves, root = self.list_leaves(flat), type(flat.root)
-        form = root, leaves, [len(slot.node.keys) for slot in flat.slots]
-        if (routed := self._routed) is None or routed[0] != form:
-            routed = self._routed = form, self._route(flat, leaves)
-        return routed[1]
+        leaves = self.list_leaves(flat)
+        depths = [len(slot.node.keys) for slot in flat.slots]
+        outline = _Outline(type(flat.root), leaves, depths)
+        routed = self._routed
+        if routed is None or routed.outline != outline:
+            routed = _Routed(outline, self._route(flat, leaves))
+            self._routed = routed
+        return routed.inventory
 
     def _route(self, flat: Flat, leaves: list[Leaf]) -> Inventory:
         layout = layouts.named(self.spec.layout)
         if is_train_state(flat.root):
+            layout = layouts.TRAIN_STATE
             pairs = zip(leaves, skeletons.own_paths(flat), strict=True)
-            leaves, layout = [x._replace(disk=path) for x, path in pairs], layouts.TRAIN_STATE
+            leaves = [leaf._replace(disk=path) for leaf, path in pairs]
             if not self.router.is_written_for(leaves):
-                twins = as_nnx_twin(leaves, self.spec)
-                leaves, layout = [x._replace(type=ARRAY) for x in twins], layouts.AS_IS
-        self.router.refuse_lost(leaves := self.router.assign(leaves, layout))
-        leaves = [self._mark_inner(*pair) for pair in zip(flat.slots, leaves, strict=True)]
-        return Inventory(tuple(leaves), self.spec.name, self.spec.version, layout.name)
+                # The schema is for an NNX model, so the leaves take that model's paths.
+                layout = layouts.AS_IS
+                leaves = [leaf._replace(type=ARRAY) for leaf in as_nnx_twin(leaves, self.spec)]
+        leaves = self.router.assign(leaves, layout)
+        self.router.refuse_lost(leaves)
+        marked = tuple(map(self._mark_if_routed_apart, flat.slots, leaves))
+        return Inventory(marked, self.spec.name, self.spec.version, layout.name)
 
     def survey(self, flat: Flat, *, strict: bool = True) -> Survey:
         """`strict=False` leaves to `lint` the faults that it has rules for."""
@@ -127,16 +150,18 @@ class Rules:
             _refuse(self.explain_dropped(flat, leaves, newly_saved=False))
             faults = step_faults(leaves) + collisions(leaves, for_orbax=False)
             _refuse([text for _, text in faults])
-        return Survey(replace(inventory, leaves=leaves), tree, layouts.named(self.spec.layout).item)
+        item = layouts.named(self.spec.layout).item
+        return Survey(replace(inventory, leaves=leaves), tree, item)
 
     def warn_of_dropped(self, flat: Flat, leaves: Sequence[Leaf]) -> None:
-        if lost := self.explain_dropped(flat, leaves, newly_saved=True):
+        lost = self.explain_dropped(flat, leaves, newly_saved=True)
+        if lost:
             warn(f"These leaves are not saved, so a resume will reset them:{listing(lost)}")
 
     def explain_dropped(
         self, flat: Flat, leaves: Sequence[Leaf], *, newly_saved: bool
     ) -> list[str]:
-        """A line for each leaf that would be lost. Only a newly saved one may be."""
+        """A line for each leaf that would be lost. Only one that older steps lack may be."""
         lines = []
         for slot, leaf in zip(flat.slots, leaves, strict=True):
             if leaf.is_dropped and leaf.newly_saved is newly_saved:
@@ -149,14 +174,22 @@ class Rules:
     def _leaf(self, slot: Slot) -> Leaf:
         type_name = BARE_ARRAY if slot.bare else self.type_name(slot.node.item)
         weak = isinstance(slot.value, jax.Array) and getattr(slot.value, "weak_type", False)
-        form = describe(slot.value)
-        return Leaf(slot.path, *form, type_name, weak=weak, newly_saved=slot.node.newly_saved)
+        shape, dtype = describe(slot.value)
+        return Leaf(
+            slot.path, shape, dtype, type_name, weak=weak, newly_saved=slot.node.newly_saved
+        )
 
-    def _mark_inner(self, slot: Slot, leaf: Leaf) -> Leaf:
-        """Release 0.1 routed a Variable as a whole, whatever a selector said of a leaf in it."""
-        outer, claims = leaf.path[: len(slot.node.keys)], self.router.claims
-        differs = outer != leaf.path and claims(outer, leaf.type) != claims(leaf.path, leaf.type)
-        return leaf._replace(newly_saved=True) if differs and not leaf.is_dropped else leaf
+    def _mark_if_routed_apart(self, slot: Slot, leaf: Leaf) -> Leaf:
+        """Older steps may lack a leaf that is routed apart from the Variable that holds it.
+
+        Their writer routed a Variable as a whole, whatever a selector said of a leaf in it.
+        """
+        node_path = leaf.path[: len(slot.node.keys)]
+        if node_path == leaf.path or leaf.is_dropped:
+            return leaf
+        if self.router.claims(node_path, leaf.type) == self.router.claims(leaf.path, leaf.type):
+            return leaf
+        return leaf._replace(newly_saved=True)
 
 
 def _origin(cls: type) -> tuple[str, str]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from flax import nnx
 from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -35,9 +34,8 @@ class Target:
         """Every array moves to `mesh`. Without it, one that has no mesh takes the default."""
         if mesh is not None and not isinstance(mesh, Mesh):
             raise UsageError(f"`mesh` must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
-        ambient = jax.sharding.get_mesh()
-        self.mesh = mesh or default_mesh or (None if ambient.empty else ambient)
-        self._imposed = mesh is not None
+        self.mesh = mesh or default_mesh or _ambient_mesh()
+        self._is_mesh_imposed = mesh is not None
         self.factory: Callable[[], Any] | None = None
         self.traced: Traced | None = None
         self._survey: Survey | None = None
@@ -65,11 +63,9 @@ class Target:
 
     def called(self) -> "Target":
         """This target with real values, as its function builds them."""
-        return (
-            self
-            if self.traced is None
-            else Target(self.factory, default_mesh=self.mesh, traceable=False)
-        )
+        if self.traced is None:
+            return self
+        return Target(self.factory, default_mesh=self.mesh, traceable=False)
 
     def survey(self, rules: Rules) -> Survey:
         if self._survey is None:
@@ -77,7 +73,9 @@ class Target:
         return self._survey
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
+        if self.mesh is None:
+            return contextlib.nullcontext()
+        return jax.set_mesh(self.mesh)
 
     def _call(self) -> Any:
         assert self.factory is not None
@@ -90,66 +88,73 @@ class Target:
 
     @functools.cached_property
     def _placed(self) -> dict[int, Format]:
+        """Where the factory puts each slot's array, if it says."""
+        if self.traced is None:
+            return {}
         with self.scope():
-            return self.traced.placed if self.traced else {}
+            return self.traced.placed
 
     def sharding(self, number: int) -> Sharding | None:
         """Where a leaf goes. None means the host, or the default device without a commitment."""
-        value = (slot := self.flat.slots[number]).value
-        if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        slot = self.flat.slots[number]
+        if not isinstance(slot.value, jax.Array | jax.ShapeDtypeStruct):
             return None
-        own: Sharding | None = value.sharding
-        if (placed := self._placed.get(number)) is not None:
+        own: Sharding | None = slot.value.sharding
+        placed = self._placed.get(number)
+        if placed is not None:
             own = placed.sharding
-        concrete = isinstance(own, NamedSharding) and isinstance(own.mesh, Mesh)
         if self.mesh is None:
-            if isinstance(own, NamedSharding) and not concrete:
-                if any(own.spec):
-                    raise UsageError(
-                        f"{spell(slot.path)} is sharded on an abstract mesh; pass `mesh=`."
-                    )
-                return None
-            return own if concrete or getattr(value, "committed", True) else None
-        if (
-            isinstance(own, NamedSharding)
-            and concrete
-            and (own.mesh == self.mesh or not self._imposed)
-        ):
+            return _without_mesh(slot, own)
+
+        own_mesh = _concrete_mesh(own)
+        if own_mesh is not None and (own_mesh == self.mesh or not self._is_mesh_imposed):
             return own
-        spec = own.spec if isinstance(own, NamedSharding) else PartitionSpec()
-        if (not any(spec) and placed is None) or (not concrete and self.mesh.auto_axes):
+        spec = PartitionSpec()
+        if isinstance(own, NamedSharding):
+            spec = own.spec
+        is_unplaced = placed is None and not any(spec)
+        is_left_to_compiler = own_mesh is None and bool(self.mesh.auto_axes)
+        if is_unplaced or is_left_to_compiler:
             spec = _declared_spec(slot) or spec
-        try:
-            sharding = NamedSharding(self.mesh, spec)
-            if own is not None and own.memory_kind in placement.HOST_MEMORY:
-                sharding = sharding.with_memory_kind(own.memory_kind)
-            sharding.shard_shape(value.shape)
-        except ValueError as error:
-            message = f"{spell(slot.path)} does not fit the mesh. {summarize(error)}"
-            raise UsageError(message) from None
-        return sharding
+        return _on_mesh(slot, self.mesh, spec, own)
+
+    def place(self, values: Values) -> Values:
+        """Moves each slot's value to where that slot goes."""
+        placed = {}
+        for number, value in values.items():
+            placed[number] = placement.place(value, self.sharding(number))
+        return placed
 
     def _layout(self, number: int) -> Any:
         """The order of its axes in device memory, unless that is the usual one."""
         value = self.flat.slots[number].value
-        is_matrix = isinstance(value, jax.Array) and value.ndim > 1
-        own = self._placed.get(number) or (getattr(value, "format", None) if is_matrix else None)
-        order = getattr(own and own.layout, "major_to_minor", ())
-        return own.layout if own and list(order) != sorted(order) else None
+        own = self._placed.get(number)
+        if own is None and isinstance(value, jax.Array) and value.ndim > 1:
+            own = getattr(value, "format", None)
+        if own is None:
+            return None
+        order = list(getattr(own.layout, "major_to_minor", ()))
+        if order == sorted(order):
+            return None
+        return own.layout
 
     def initial(self, numbers: Sequence[int]) -> Values:
         """The initial values of those slots, each in its place."""
-        slots = self.flat.slots
-        if self.traced is not None:
-            with self.scope():
-                found = self.traced.compute(numbers)
+        if self.traced is None:
+            values = {number: self.flat.slots[number].value for number in numbers}
         else:
-            found = {number: slots[number].value for number in numbers}
-        return {n: placement.place(value, self.sharding(n)) for n, value in found.items()}
+            with self.scope():
+                values = self.traced.compute(numbers)
+        return self.place(values)
 
     def require_values(self, numbers: Sequence[int]) -> None:
-        slots = [] if self.traced else [self.flat.slots[number] for number in numbers]
-        absent = [spell(s.path) for s in slots if isinstance(s.value, jax.ShapeDtypeStruct)]
+        if self.traced is not None:
+            return
+        absent = []
+        for number in numbers:
+            slot = self.flat.slots[number]
+            if isinstance(slot.value, jax.ShapeDtypeStruct):
+                absent.append(spell(slot.path))
         if absent:
             raise StateError(
                 "These leaves need their initial value, which an abstract target does not have. "
@@ -161,7 +166,10 @@ class Target:
         """The restored state, from a value for every slot."""
         ordered = [found[number] for number in range(len(self.flat.slots))]
         for number, array in enumerate(ordered):
-            if isinstance(array, jax.Array) and (layout := self._layout(number)) is not None:
+            if not isinstance(array, jax.Array):
+                continue
+            layout = self._layout(number)
+            if layout is not None:
                 ordered[number] = jax.device_put(array, Format(layout, array.sharding))
         return self.flat.rebuild(ordered, in_place=self.traced is None)
 
@@ -180,14 +188,59 @@ def _require_no_arguments(factory: Callable[..., Any]) -> Callable[[], Any]:
     return factory
 
 
+def _ambient_mesh() -> Mesh | None:
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty:
+        return None
+    return mesh
+
+
+def _concrete_mesh(sharding: Sharding | None) -> Mesh | None:
+    """The sharding's mesh, if that has devices. An abstract mesh has only names and sizes."""
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+        return sharding.mesh
+    return None
+
+
+def _without_mesh(slot: Slot, own: Sharding | None) -> Sharding | None:
+    """In a target that has no mesh, an array stays where it is committed."""
+    if _concrete_mesh(own) is not None:
+        return own
+    if isinstance(own, NamedSharding):
+        if any(own.spec):
+            raise UsageError(f"{spell(slot.path)} is sharded on an abstract mesh; pass `mesh=`.")
+        return None
+    if getattr(slot.value, "committed", True):
+        return own
+    return None
+
+
+def _on_mesh(slot: Slot, mesh: Mesh, spec: PartitionSpec, own: Sharding | None) -> Sharding:
+    """An array that its `own` sharding keeps in host memory stays there."""
+    try:
+        sharding = NamedSharding(mesh, spec)
+        if own is not None and own.memory_kind in placement.HOST_MEMORY:
+            sharding = sharding.with_memory_kind(own.memory_kind)
+        sharding.shard_shape(slot.value.shape)
+    except ValueError as error:
+        raise UsageError(f"{spell(slot.path)} does not fit the mesh. {summarize(error)}") from None
+    return sharding
+
+
 def _declared_spec(slot: Slot) -> PartitionSpec | None:
-    declared = (
-        slot.variable.get_metadata("out_sharding", None) if slot.variable is not None else None
-    )
+    """How the metadata of the slot's Variable shards it."""
+    variable = slot.variable
+    if variable is None:
+        return None
+    declared = variable.get_metadata("out_sharding", None)
     if isinstance(declared, NamedSharding):
         return declared.spec
-    if not declared or slot.variable is None:
+    if not declared:
         return None
-    spec = nnx.spmd.get_var_pspec(slot.variable)
+    from flax import nnx
+
+    spec = nnx.spmd.get_var_pspec(variable)
     # A factored moment inherits the metadata of a parameter of higher rank.
-    return spec if spec is not None and len(spec) <= len(slot.value.shape) else None
+    if spec is None or len(spec) > len(slot.value.shape):
+        return None
+    return spec

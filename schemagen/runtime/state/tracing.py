@@ -3,88 +3,172 @@
 import functools
 import gc
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.experimental.layout import Format
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Literal
 from jax.interpreters import partial_eval
 from jax.sharding import Mesh
 from jax.tree_util import all_leaves
 
 from schemagen.core.inventory import Leaf
 from schemagen.core.moments import mirror
+from schemagen.core.paths import Path
 from schemagen.runtime.arrays.keypaths import key_name
 from schemagen.runtime.state import placing
 from schemagen.runtime.state.flat import Flat, Values, is_state
 from schemagen.runtime.state.kinds.base import Keys
-from schemagen.runtime.state.kinds.graph import data_attributes, is_nnx
+from schemagen.runtime.state.kinds.graph import data_attributes
 from schemagen.runtime.state.kinds.pytree import flatten_outer
 from schemagen.runtime.state.leaves import Opaque, is_structure
+from schemagen.runtime.state.nnx_types import is_module, is_nnx
 
-_INERT: tuple[type, ...] = (str, bytes, int, float, type, types.ModuleType, types.NoneType)
-_INERT += (np.ndarray, np.dtype, types.FrameType, types.BuiltinFunctionType)
-_WALKED = (*_INERT, nnx.Variable, nnx.Pytree)  # The walk over the graph sees those.
+# The search for traced values does not go into these.
+_INERT = (
+    str,
+    bytes,
+    int,
+    float,
+    type,
+    types.BuiltinFunctionType,
+    types.FrameType,
+    types.ModuleType,
+    types.NoneType,
+    np.ndarray,
+    np.dtype,
+    jax.Array,
+)
 _MAX_SEARCH_DEPTH = 24
 
 
 class Traced:
-    """A state whose arrays are `ShapeDtypeStruct`s. Host values are the real ones."""
+    """A state whose arrays are `ShapeDtypeStruct`s. Host values are the real ones.
+
+    Attributes:
+        program: the factory's trace, with one output for each array.
+        variables: the variable of the program that each slot's array is, unless it is a literal.
+    """
 
     flat: Flat
 
     def __init__(self, factory: Callable[[], object], mesh: Mesh | None) -> None:
-        self._outputs: dict[int, int] = {}  # From the number of a slot to that of an output.
+        self._mesh = mesh
+        self._outputs: list[int] = []  # The number of the slot that each output fills.
 
         def build() -> list[Any]:
             # Flattening here keeps ties and 64-bit host values, which returning the state loses.
-            state = factory()
-            bare = set(_rescue_bare_arrays(state))
-            self.flat = Flat(state)
+            self.flat = _flatten_under_trace(factory())
             for number, slot in enumerate(self.flat.slots):
-                if getattr(slot.variable, "hijax", False):
-                    raise TypeError("it makes hijax Variables")
-                slot.bare = slot.node.keys in bare
-                if isinstance(slot.value, Opaque):
-                    _refuse_tracers(slot.value.leaf, set(), inert=_INERT)
                 if isinstance(slot.value, jax.core.Tracer):
-                    self._outputs[number] = len(self._outputs)
+                    self._outputs.append(number)
             return [self.flat.slots[number].value for number in self._outputs]
 
         self.program, shapes = jax.make_jaxpr(build, return_shape=True)()
-        for number, shape in zip(self._outputs, shapes, strict=True):
+        self.variables: dict[int, Any] = {}
+        outvars = self.program.jaxpr.outvars
+        for number, shape, var in zip(self._outputs, shapes, outvars, strict=True):
             self.flat.slots[number].value = shape
-        self._mesh = mesh
-        pairs = zip(self._outputs, self.program.jaxpr.outvars, strict=True)
-        self.variables: dict[int, Any] = {
-            n: var for n, var in pairs if not isinstance(var, Literal)
-        }
+            if not isinstance(var, Literal):
+                self.variables[number] = var
 
     @functools.cached_property
     def placed(self) -> dict[int, Format]:
         """Where the factory puts each slot's array, if it says."""
         inferred = placing.infer(self.program.jaxpr, self.program.consts, self._mesh)
-        placed = {n: x for n, x in zip(self._outputs, inferred, strict=True) if x is not None}
-        return placed | _placed_alike(self.program.jaxpr, self.flat, self._outputs, placed)
+        placed = {}
+        for number, place in zip(self._outputs, inferred, strict=True):
+            if place is not None:
+                placed[number] = place
+        if not placed:
+            return {}
+        return placed | self._placed_alike(placed)
 
     def compute(self, numbers: Sequence[int]) -> Values:
         """The initial values of those slots."""
-        values = {number: self.flat.slots[number].value for number in numbers}
-        if traced := sorted(number for number in numbers if number in self._outputs):
-            used = [number in values for number in self._outputs]
-            jaxpr, _ = partial_eval.dce_jaxpr(self.program.jaxpr, used, instantiate=True)
-            # Op by op, like the factory itself: under `jit`, fusion may change the last bit.
-            results = jax.core.eval_jaxpr(jaxpr, self.program.consts)
-            seen = set()
-            for number, result in zip(traced, results, strict=True):
-                # Two leaves with one buffer could not both be donated.
-                fresh = isinstance(result, jax.Array) and id(result) not in seen
-                values[number] = result if fresh else jax.numpy.array(result)
-                seen.add(id(result))
-        return {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
+        values = {}
+        for number in numbers:
+            value = self.flat.slots[number].value
+            if isinstance(value, np.ndarray):
+                value = value.copy()
+            values[number] = value
+        wanted = [number for number in self._outputs if number in values]
+        if not wanted:
+            return values
+
+        is_used = [number in values for number in self._outputs]
+        jaxpr, _ = partial_eval.dce_jaxpr(self.program.jaxpr, is_used, instantiate=True)
+        # Op by op, like the factory itself: under `jit`, fusion may change the last bit.
+        results = jax.core.eval_jaxpr(jaxpr, self.program.consts)
+        seen = set()
+        for number, result in zip(wanted, results, strict=True):
+            if isinstance(result, jax.Array) and id(result) not in seen:
+                values[number] = result
+            else:  # Two leaves with one buffer could not both be donated.
+                values[number] = jax.numpy.array(result)
+            seen.add(id(result))
+        return values
+
+    def _placed_alike(self, placed: Mapping[int, Format]) -> dict[int, Format]:
+        """`zeros_like` keeps an array's place, but its trace shows plain zeros.
+
+        Such leaves are known as moments are: their paths mirror those of the arrays.
+        """
+        numbers = {}
+        leaves = {}
+        for number in self._outputs:
+            slot = self.flat.slots[number]
+            numbers[slot.path] = number
+            leaves[slot.path] = Leaf(slot.path, slot.value.shape, "")
+        fills = [leaves[self.flat.slots[number].path] for number in self._fills()]
+        unplaced = {leaf.path for leaf in fills if numbers[leaf.path] not in placed}
+
+        alike = {}
+        for top in {path[0] for path in unplaced}:
+            inside = [leaf for leaf in fills if leaf.path[0] == top]
+            outside = [leaf for leaf in leaves.values() if leaf.path[0] != top]
+            for fill, owner in _mirrored_pairs(inside, outside):
+                place = placed.get(numbers[owner])
+                if place is None or fill.path not in unplaced:
+                    continue
+                if leaves[owner].shape == fill.shape:
+                    alike[numbers[fill.path]] = Format(None, place.sharding)
+        return alike
+
+    def _fills(self) -> list[int]:
+        """The slots whose array is a broadcast, as zeros are. Scalars are left out."""
+        broadcasts = set()
+        for eqn in self.program.jaxpr.eqns:
+            if eqn.primitive.name == "broadcast_in_dim":
+                broadcasts.add(eqn.outvars[0])
+        fills = []
+        for number, var in self.variables.items():
+            if var in broadcasts and self.flat.slots[number].value.shape:
+                fills.append(number)
+        return fills
+
+
+def _mirrored_pairs(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[tuple[Leaf, Path]]:
+    """Each moment, with the path of each leaf that it may belong to."""
+    for tree in mirror(moments, owners):
+        for moment in tree.moments:
+            for owner in tree.owners(moment):
+                yield moment, owner
+
+
+def _flatten_under_trace(state: object) -> Flat:
+    """Raises a TypeError for a state that is of no use once its trace has ended."""
+    bare = set(_rescue_bare_arrays(state))
+    flat = Flat(state)
+    for slot in flat.slots:
+        if getattr(slot.variable, "hijax", False):
+            raise TypeError("it makes hijax Variables")
+        slot.bare = slot.node.keys in bare
+        if isinstance(slot.value, Opaque):
+            _refuse_tracers(slot.value.leaf, set(), enter_nnx=True)
+    return flat
 
 
 def _rescue_bare_arrays(state: object) -> Iterator[Keys]:
@@ -94,58 +178,54 @@ def _rescue_bare_arrays(state: object) -> Iterator[Keys]:
     """
     if not is_state(state):
         return
-    searched: set[int] = set()
     flat, treedef = flatten_outer(state)
-    _refuse_tracers([treedef, *(x for _, x in flat if not is_nnx(x) and is_structure(x))], searched)
-    modules = {tuple(map(key_name, keys)): x for keys, x in flat if isinstance(x, nnx.Pytree)}
+    modules = {}
+    structure = [treedef]
+    for path, leaf in flat:
+        if is_module(leaf):
+            modules[tuple(map(key_name, path))] = leaf
+        elif not is_nnx(leaf) and is_structure(leaf):
+            structure.append(leaf)
+    searched: set[int] = set()
+    _refuse_tracers(structure, searched)
+    if modules:
+        yield from _rescue_in_modules(modules, searched)
+
+
+def _rescue_in_modules(modules: Mapping[Keys, Any], searched: set[int]) -> Iterator[Keys]:
+    from flax import nnx
+
     roots = sorted(modules)
     graph: list[Any] = list(nnx.iter_graph([modules[keys] for keys in roots], graph=True))
     for path, node in graph:
-        if isinstance(node, nnx.Pytree) and not all_leaves([node]):  # Else nothing is static.
-            for name in sorted(vars(node).keys() - data_attributes(node)):
-                if isinstance(value := vars(node)[name], jax.core.Tracer):
-                    setattr(node, name, nnx.data(value))
-                    yield (*roots[path[0]], *path[1:], name)
-                elif not isinstance(value, _WALKED):
-                    _refuse_tracers(value, searched)
+        if not is_module(node) or all_leaves([node]):  # With `pytree=False`, nothing is static.
+            continue
+        for name in sorted(vars(node).keys() - data_attributes(node)):
+            value = vars(node)[name]
+            if isinstance(value, jax.core.Tracer):
+                setattr(node, name, nnx.data(value))
+                yield (*roots[path[0]], *path[1:], name)
+            else:
+                _refuse_tracers(value, searched)
 
 
-def _refuse_tracers(value: object, searched: set[int], inert: tuple[type, ...] = _WALKED) -> None:
+def _refuse_tracers(value: object, searched: set[int], *, enter_nnx: bool = False) -> None:
+    """Searches what `value` refers to. NNX objects are usually left to the walk over the graph."""
     level = [value]
     for _ in range(_MAX_SEARCH_DEPTH):
-        found, level = level, []
-        for item in found:
+        next_level: list[object] = []
+        for item in level:
             if isinstance(item, jax.core.Tracer):
                 raise TypeError("it keeps an array in a closure or a static attribute")
-            if isinstance(item, inert) or id(item) in searched or isinstance(item, jax.Array):
+            if isinstance(item, _INERT) or id(item) in searched:
+                continue
+            if is_nnx(item) and not enter_nnx:
                 continue
             searched.add(id(item))
             if isinstance(item, types.FunctionType):  # Its globals are not the factory's work.
-                level += [item.__closure__, item.__defaults__]
+                next_level += [item.__closure__, item.__defaults__]
             else:
-                level += gc.get_referents(item)
-
-
-def _placed_alike(
-    jaxpr: Jaxpr, flat: Flat, numbers: Iterable[int], placed: Mapping[int, Format]
-) -> dict[int, Format]:
-    """`zeros_like` keeps an array's place, but its trace shows plain zeros.
-
-    Such leaves are known as moments are: their paths mirror those of the arrays.
-    """
-    fills = {eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name == "broadcast_in_dim"}
-    leaves, zeros = {}, []
-    for number, var in zip(numbers, jaxpr.outvars, strict=True) if placed else ():
-        slot = flat.slots[number]
-        leaves[slot.path] = number, Leaf(slot.path, slot.value.shape, "")
-        if not isinstance(var, Literal) and var in fills and slot.value.shape:
-            zeros.append(leaves[slot.path][1])
-    alike = {}
-    for top in {leaf.path[0] for leaf in zeros if leaves[leaf.path][0] not in placed}:
-        others = [leaf for _, leaf in leaves.values() if leaf.path[0] != top]
-        for tree in mirror([leaf for leaf in zeros if leaf.path[0] == top], others):
-            for moment in (x for x in tree.moments if leaves[x.path][0] not in placed):
-                for number, owner in map(leaves.__getitem__, tree.owners(moment)):
-                    if number in placed and owner.shape == moment.shape:
-                        alike[leaves[moment.path][0]] = Format(None, placed[number].sharding)
-    return alike
+                next_level += gc.get_referents(item)
+        if not next_level:
+            return
+        level = next_level

@@ -19,9 +19,13 @@ from schemagen.runtime.state.target import Target
 
 
 def build(survey: Survey, value_of: Callable[[int, Leaf], Any]) -> Any:
+    """The skeleton, with `value_of(number, leaf)` for each leaf that is written."""
     require_writable(survey)
-    leaves = enumerate(survey.inventory.leaves)
-    return jax.tree.map({n: value_of(n, x) for n, x in leaves if x.disk}.get, survey.skeleton)
+    values = {}
+    for number, leaf in enumerate(survey.inventory.leaves):
+        if leaf.disk:
+            values[number] = value_of(number, leaf)
+    return jax.tree.map(values.get, survey.skeleton)
 
 
 def require_writable(survey: Survey) -> None:
@@ -56,15 +60,19 @@ def concrete_tree(flat: Flat, survey: Survey) -> Any:
     layout = survey.layout
 
     def encode(number: int, leaf: Leaf) -> Any:
-        value, dtype = flat.slots[number].value, encodings.disk_dtype(leaf, layout)
+        value = flat.slots[number].value
+        dtype = encodings.disk_dtype(leaf, layout)
         if not isinstance(value, jax.Array):
             return encodings.canonical(np.array(value)).view(dtype)
         if encodings.is_key(value) or value.dtype == dtype:
-            return value if layout.typed_keys else encodings.plain(value)
+            if layout.typed_keys:
+                return value
+            return encodings.plain(value)
         pieces = {}
         for region, shard in placement.local_shards(value).items():
             pieces[region] = np.array(placement.to_host(shard)).view(dtype)
-        return placement.to_device(pieces, leaf.shape, value.sharding if value.committed else None)
+        sharding = value.sharding if value.committed else None
+        return placement.to_device(pieces, leaf.shape, sharding)
 
     return build(survey, encode)
 
@@ -77,7 +85,8 @@ def abstract_tree(target: Target, survey: Survey) -> Any:
         form = jax.ShapeDtypeStruct(leaf.shape, encodings.disk_dtype(leaf, layout))
         if encodings.is_key(slot.value):
             form = jax.ShapeDtypeStruct(leaf.shape, slot.value.dtype)
-            form = form if layout.typed_keys else jax.eval_shape(encodings.plain, form)
+            if not layout.typed_keys:
+                form = jax.eval_shape(encodings.plain, form)
         elif layout.own_tree and leaf.dtype in dtypes.PYTHON_SCALARS:
             form = jax.eval_shape(lambda: jax.numpy.asarray(slot.value))  # As `jit` makes it.
         if placement.on_host(form):  # Given a sharding, Orbax would narrow it in silence.

@@ -4,9 +4,9 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
-from flax import nnx
 
 from schemagen.runtime.arrays.keypaths import key_name
+from schemagen.runtime.state.nnx_types import is_module
 
 Keys = tuple[Any, ...]  # A path as NNX has it: with integers and tuples among the strings.
 
@@ -16,7 +16,7 @@ class Node(NamedTuple):
 
     keys: Keys
     item: Any
-    newly_saved: bool = False  # See `Leaf.newly_saved`.
+    newly_saved: bool = False  # Older steps may lack it: see `Leaf.newly_saved`.
 
 
 class Kind(Protocol):
@@ -26,31 +26,44 @@ class Kind(Protocol):
         """The container, with an item in the place of each node."""
 
 
+def children(node: Any) -> dict[Any, Any]:
+    """The direct children of a pytree, by key."""
+    found = jax.tree.leaves_with_path(node, is_leaf=lambda item: item is not node)
+    return {key_name(path[0]): item for path, item in found if path}
+
+
 def child(node: Any, key: Any) -> Any:
-    if isinstance(node, Mapping) or (isinstance(node, list | tuple) and isinstance(key, int)):
+    if isinstance(node, Mapping):
         return node[key]
-    if isinstance(node, nnx.Pytree):
+    if isinstance(node, list | tuple) and isinstance(key, int):
+        return node[key]
+    if is_module(node):
         return getattr(node, str(key))
-    children = jax.tree.leaves_with_path(node, is_leaf=lambda item: item is not node)
-    return {key_name(path[0]): item for path, item in children}[key]
+    return children(node)[key]
 
 
 def assign(node: Any, keys: Keys, value: Any) -> Any:
     """Sets a leaf that is no Variable. Returns `node`, or its copy if that is immutable."""
     if not keys:
         return value
-    old = child(node, keys[0])
+    key = keys[0]
+    old = child(node, key)
     new = assign(old, keys[1:], value)
     if new is old:
         return node
-    if isinstance(node, nnx.Pytree):
-        setattr(node, str(keys[0]), new)
-    elif isinstance(node, MutableMapping | list):
-        node[keys[0]] = new
-    else:
-        return jax.tree.map_with_path(
-            lambda path, item: new if key_name(path[0]) == keys[0] else item,
-            node,
-            is_leaf=lambda item: item is not node,
-        )
-    return node
+    if is_module(node):
+        setattr(node, str(key), new)
+        return node
+    if isinstance(node, MutableMapping | list):
+        node[key] = new
+        return node
+    return _copy_with(node, key, new)
+
+
+def _copy_with(node: Any, key: Any, new: Any) -> Any:
+    def choose(path: Keys, old: Any) -> Any:
+        if key_name(path[0]) == key:
+            return new
+        return old
+
+    return jax.tree.map_with_path(choose, node, is_leaf=lambda item: item is not node)

@@ -6,86 +6,117 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
-from flax.training.train_state import TrainState
 
 from schemagen.runtime.arrays.keypaths import key_name
 from schemagen.runtime.state import leaves
 from schemagen.runtime.state.kinds.base import Keys, Kind, Node, child
-from schemagen.runtime.state.kinds.graph import Graph, is_nnx
+from schemagen.runtime.state.kinds.graph import Graph
+from schemagen.runtime.state.nnx_types import is_module, is_nnx, is_nnx_state, is_variable
 
 
 def is_train_state(state: object) -> bool:
-    """Whether this is a TrainState, or any pytree dataclass with the same three fields."""
+    """Whether this is a pytree dataclass with the three fields of Flax's TrainState."""
     fields = getattr(type(state), "__dataclass_fields__", {})
-    alike = fields.keys() >= {"step", "params", "opt_state"} and not isinstance(state, nnx.Pytree)
-    return isinstance(state, TrainState) or (alike and not jax.tree_util.all_leaves([state]))
+    if not fields.keys() >= {"step", "params", "opt_state"}:
+        return False
+    return not is_module(state) and not jax.tree_util.all_leaves([state])
 
 
 def flatten_outer(root: Any) -> tuple[list[tuple[Any, Any]], Any]:
     """Down to the NNX objects. At the root, a mapping need not be a pytree."""
-    is_plain_mapping = not is_nnx(root) and jax.tree_util.all_leaves([root])
-    return jax.tree.flatten_with_path(dict(root) if is_plain_mapping else root, is_leaf=is_nnx)
+    if not is_nnx(root) and jax.tree_util.all_leaves([root]):
+        root = dict(root)
+    return jax.tree.flatten_with_path(root, is_leaf=is_nnx)
 
 
 class Pytree(Kind):
+    """A state's outer tree, in which each NNX object counts as one leaf.
+
+    Attributes:
+        is_graph: whether NNX's transforms treat the root as one graph, and change it in place.
+        leaves: the leaves of the outer tree.
+        keys: the path of each of them.
+        objects: the positions in `leaves` of those that belong to the `Graph`.
+        nodes: the nodes of the `Graph`, and then the other leaves that are state.
+    """
+
     def __init__(self, root: Any) -> None:
         self._root = root
-        # NNX's transforms treat a module or a mapping as one graph, and change it in place.
-        # Any other root is a value: two of its fields may start as one `nnx.State`, and part.
-        is_record = dataclasses.is_dataclass(root) and not is_nnx(root)
-        is_value = isinstance(root, nnx.State) or is_record
-        self.is_graph = isinstance(root, nnx.Pytree | Mapping) and not is_value
+        self.is_graph = _is_graph(root)
         flat, self.treedef = flatten_outer(root)
         self.keys = [tuple(map(key_name, path)) for path, _ in flat]
         self.leaves = [leaf for _, leaf in flat]
 
-        shared = (nnx.Pytree, nnx.Variable) if self.is_graph else nnx.Pytree
-        objects = (at for at, leaf in enumerate(self.leaves) if isinstance(leaf, shared))
-        self.objects = sorted(objects, key=self.keys.__getitem__)  # A tie is at its first path.
-        self._graph = Graph([self.leaves[at] for at in self.objects])
-        self._loose = [
-            at
-            for at, leaf in enumerate(self.leaves)
-            if not isinstance(leaf, shared) and (is_nnx(leaf) or not leaves.is_structure(leaf))
-        ]
-        self.nodes = [
-            Node(self.keys[self.objects[keys[0]]] + keys[1:], item, newly_saved)
-            for keys, item, newly_saved in self._graph.nodes
-        ]
-        for keys, leaf in ((self.keys[at], self.leaves[at]) for at in self._loose):
-            self.nodes.append(Node(keys, leaf, self.is_graph and _is_newly_saved(root, keys, leaf)))
+        self.objects: list[int] = []
+        self._loose: list[int] = []
+        for position, leaf in enumerate(self.leaves):
+            if is_module(leaf) or (self.is_graph and is_variable(leaf)):
+                self.objects.append(position)
+            elif is_variable(leaf) or not leaves.is_structure(leaf):
+                self._loose.append(position)
+        self.objects.sort(key=self.keys.__getitem__)  # A tie is at its first path.
+        self._graph = Graph([self.leaves[position] for position in self.objects])
+
+        self.nodes = []
+        for node in self._graph.nodes:
+            object_keys = self.keys[self.objects[node.keys[0]]]
+            self.nodes.append(Node(object_keys + node.keys[1:], node.item, node.newly_saved))
+        for position in self._loose:
+            keys, leaf = self.keys[position], self.leaves[position]
+            newly_saved = self.is_graph and _older_steps_may_lack(root, keys, leaf)
+            self.nodes.append(Node(keys, leaf, newly_saved))
 
     def rebuild(self, items: Sequence[Any], in_place: bool) -> Any:
         """Modules change `in_place` wherever they are, and so do the containers of a graph."""
-        new, split = list(self.leaves), len(self._graph.nodes)
-        placed = [*self._graph.rebuild(items[:split], in_place), *items[split:]]
-        for at, item in zip(self.objects + self._loose, placed, strict=True):
-            new[at] = item
-        state = jax.tree.unflatten(self.treedef, new)
+        graph_size = len(self._graph.nodes)
+        objects = self._graph.rebuild(items[:graph_size], in_place)
+        new_leaves = list(self.leaves)
+        for position, item in zip(self.objects, objects, strict=True):
+            new_leaves[position] = item
+        for position, item in zip(self._loose, items[graph_size:], strict=True):
+            new_leaves[position] = item
+        state = jax.tree.unflatten(self.treedef, new_leaves)
         if not (in_place and self.is_graph):
             return state
         if not isinstance(self._root, MutableMapping) and type(state) is not type(self._root):
-            return type(self._root)(state)
-        return _pour(self._root, state)
+            return type(self._root)(state)  # A read-only mapping, which was flattened as a dict.
+        return _update_in_place(self._root, state)
 
 
-def _is_newly_saved(root: Any, keys: Keys, leaf: object) -> bool:
-    """Release 0.1 saved a graph's arrays, and refused the numbers in its plain containers."""
-    if isinstance(leaf, int | float | np.generic):
-        node = root
-        for key in keys[:-1]:
-            if not isinstance(node := child(node, key), dict | list | tuple):
-                return True
+def _is_graph(root: object) -> bool:
+    """A module or a mapping is a graph.
+
+    Any other root is a value: two of its fields may start as one `nnx.State`, and then differ.
+    """
+    if is_module(root):
+        return True
+    if is_nnx_state(root) or dataclasses.is_dataclass(root):
         return False
-    return not isinstance(leaf, leaves.ARRAYS)
+    return isinstance(root, Mapping)
 
 
-def _pour(old: Any, new: Any) -> Any:
+def _older_steps_may_lack(root: Any, keys: Keys, leaf: object) -> bool:
+    """Of a graph, older steps hold only the arrays.
+
+    None lacks a number that lies in plain containers, since such a state was refused.
+    """
+    if not isinstance(leaf, int | float | np.generic):
+        return not isinstance(leaf, leaves.ARRAYS)
+    container = root
+    for key in keys[:-1]:
+        container = child(container, key)
+        if not isinstance(container, dict | list | tuple):
+            return True
+    return False
+
+
+def _update_in_place(old: Any, new: Any) -> Any:
     """Fills the mutable containers of `old` with what `new` has, so that they stay the same."""
     if old is new or not isinstance(old, MutableMapping | list):
         return new
-    for key in range(len(old)) if isinstance(old, list) else list(old):
-        if (item := _pour(old[key], new[key])) is not old[key]:
+    keys = range(len(old)) if isinstance(old, list) else list(old)
+    for key in keys:
+        item = _update_in_place(old[key], new[key])
+        if item is not old[key]:
             old[key] = item
     return old
