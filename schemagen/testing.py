@@ -4,20 +4,29 @@ import inspect
 import tempfile
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
 
 from schemagen.core.errors import UsageError, count, listing
-from schemagen.core.paths import spell
+from schemagen.core.paths import Path, spell
 from schemagen.core.spec import Role
 from schemagen.runtime import Compiled
 from schemagen.runtime.arrays.encodings import plain
 from schemagen.runtime.state.flat import Flat, is_state
+from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 
 __all__ = ["assert_resumes"]
+
+
+class _LeafBits(NamedTuple):
+    form: str
+    data: bytes
+
+
+_Snapshot = dict[str, _LeafBits]  # By path.
 
 
 def assert_resumes(
@@ -45,43 +54,41 @@ def assert_resumes(
 
     >>> assert_resumes(job, make_state, train_step)
     """
-    compiled = next((x for x in vars(module).values() if isinstance(x, Compiled)), None)
-    if compiled is None or steps < 1:
+    rules = _rules_of(module)
+    if rules is None or steps < 1:
         raise UsageError("assert_resumes needs a generated module, and at least one step.")
     takes_step = _takes_two_arguments(train_step)
-    opened = Target(make_state, mesh, traceable=False)
+    target = Target(make_state, mesh, traceable=False)
 
     def train(state: Any, start: int) -> Any:
         for step in range(start, start + steps):
-            with opened.scope():
+            with target.scope():
                 result = train_step(state, step) if takes_step else train_step(state)
-            returned = (result, *result) if type(result) is tuple else (result,)
-            state = next((x for x in returned if _is_successor(x, state)), state)
+            state = _next_state(state, result)
         return state
 
-    def bits(state: Any) -> dict[str, tuple[str, bytes]]:
-        flat = Flat(state)
-        leaves = compiled.rules.survey(flat).inventory.leaves
-        if lost := compiled.rules.explain_dropped(flat, leaves, newly_saved=True):
-            raise AssertionError(f"A resume would reset these leaves:{listing(lost)}")
-        pairs = zip(leaves, flat.slots, strict=True)
-        return {
-            spell(leaf.path): (leaf.form, _to_bytes(slot.value))
-            for leaf, slot in pairs
-            if leaf.role is not Role.EPHEMERAL
-        }
-
-    first = opened.finish(opened.initial(range(len(opened.flat.slots))))
-    initial = bits(first)
-    uninterrupted = train(first, 0)
-    if bits(uninterrupted) == initial:
+    every_slot = range(len(target.flat.slots))
+    uninterrupted = target.finish(target.initial(every_slot))
+    at_start = _snapshot(rules, uninterrupted)
+    uninterrupted = train(uninterrupted, 0)
+    if _snapshot(rules, uninterrupted) == at_start:
         raise AssertionError("train_step changed no saved leaf, so a resume would prove nothing.")
     with tempfile.TemporaryDirectory() as directory:
         module.save(directory, uninterrupted, step=steps)
         resumed = module.restore(directory, make_state, mesh=mesh).state
-    _require_equal(bits(uninterrupted), bits(resumed), "right after the restore")
-    expected, actual = bits(train(uninterrupted, steps)), bits(train(resumed, steps))
+    expected = _snapshot(rules, uninterrupted)
+    _require_equal(expected, _snapshot(rules, resumed), "right after the restore")
+
+    expected = _snapshot(rules, train(uninterrupted, steps))
+    actual = _snapshot(rules, train(resumed, steps))
     _require_equal(expected, actual, f"{count(steps, 'step')} after the restore")
+
+
+def _rules_of(module: ModuleType) -> Rules | None:
+    for value in vars(module).values():
+        if isinstance(value, Compiled):
+            return value.rules
+    return None
 
 
 def _takes_two_arguments(function: Callable[..., Any]) -> bool:
@@ -92,20 +99,46 @@ def _takes_two_arguments(function: Callable[..., Any]) -> bool:
     return True
 
 
+def _next_state(state: Any, result: Any) -> Any:
+    """The state that a step returned, alone or in a tuple; else the one that it updated."""
+    candidates = [result]
+    if type(result) is tuple:
+        candidates += result
+    for candidate in candidates:
+        if _is_successor(candidate, state):
+            return candidate
+    return state
+
+
 def _is_successor(candidate: Any, state: Any) -> bool:
     """Tells a returned state from a returned dict of metrics."""
     if type(candidate) is not type(state) or not is_state(candidate):
         return False
-    old, new = ({slot.path[:2] for slot in Flat(x).slots} for x in (state, candidate))
-    return old <= new
+    return _top_paths(state) <= _top_paths(candidate)
 
 
-def _to_bytes(value: Any) -> bytes:
-    return np.asarray(plain(value)).tobytes()
+def _top_paths(state: Any) -> set[Path]:
+    return {slot.path[:2] for slot in Flat(state).slots}
 
 
-def _require_equal(expected: dict[str, Any], actual: dict[str, Any], when: str) -> None:
-    if differing := [p for p in expected | actual if expected.get(p) != actual.get(p)]:
+def _snapshot(rules: Rules, state: Any) -> _Snapshot:
+    """The bits of every leaf that is not Ephemeral."""
+    flat = Flat(state)
+    leaves = rules.survey(flat).inventory.leaves
+    lost = rules.explain_dropped(flat, leaves, newly_saved=True)
+    if lost:
+        raise AssertionError(f"A resume would reset these leaves:{listing(lost)}")
+    snapshot = {}
+    for leaf, slot in zip(leaves, flat.slots, strict=True):
+        if leaf.role is not Role.EPHEMERAL:
+            data = np.asarray(plain(slot.value)).tobytes()
+            snapshot[spell(leaf.path)] = _LeafBits(leaf.form, data)
+    return snapshot
+
+
+def _require_equal(expected: _Snapshot, actual: _Snapshot, when: str) -> None:
+    differing = [path for path in expected | actual if expected.get(path) != actual.get(path)]
+    if differing:
         raise AssertionError(
             f"The resumed and the uninterrupted run differ in {count(len(differing), 'leaf')}, "
             f"{when}. Training depends on something that is not saved: an Ephemeral leaf, or a "

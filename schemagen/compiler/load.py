@@ -15,6 +15,7 @@ from pydantic import PydanticUserError
 
 import schemagen
 from schemagen.compiler.project import Project
+from schemagen.compiler.typenames import is_python_name
 from schemagen.core.errors import SchemaError, did_you_mean, summarize
 from schemagen.core.spec import Collection, Spec
 from schemagen.schema import Options, Schema
@@ -26,40 +27,56 @@ class LoadedSchema:
     spec: Spec
     options: Options
     doc: str
-    lines: Mapping[str, int]  # Of each assignment in the class, and of the class under "".
+    class_line: int
+    field_lines: Mapping[str, int]  # Of each assignment in the class.
 
     @property
     def lock_file(self) -> Path:
         return self.file.with_suffix(".lock")
 
     def line_of(self, field: str) -> int:
-        return self.lines.get(field, self.lines[""])
+        return self.field_lines.get(field, self.class_line)
 
 
 class InvalidSchemaError(SchemaError):
     def __init__(self, file: Path, line: int, message: str) -> None:
         super().__init__(message)
-        self.file, self.line = file, line
+        self.file = file
+        self.line = line
 
 
 def load_schema(project: Project, file: Path) -> LoadedSchema:
     """Call this within `project.importable()`."""
-    if keyword.iskeyword(file.stem) or not file.stem.isidentifier():
-        cause = "a Python keyword" if keyword.iskeyword(file.stem) else "no Python identifier"
-        message = f"{file.stem!r} is {cause}, so its module could not be imported; rename the file"
-        raise InvalidSchemaError(file, 1, message)
+    _require_importable_name(file)
     try:
         tree = ast.parse(file.read_bytes(), str(file))
         module = _execute(project, file, tree)
     except (Exception, SystemExit) as error:
         raise _locate(project, file, error) from None
 
-    classes = {
-        value
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Schema)
-        if value.__module__ == module.__name__
-    }
+    cls = _schema_class(module, file)
+    class_line, field_lines = _lines(tree, cls.__name__)
+    if not any(field.default.role.saved for field in cls.model_fields.values()):
+        raise InvalidSchemaError(file, class_line, f"{cls.__name__} declares nothing to save")
+    doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
+    return LoadedSchema(file, lower(cls, file.stem), cls.options, doc, class_line, field_lines)
+
+
+def _require_importable_name(file: Path) -> None:
+    if is_python_name(file.stem):
+        return
+    cause = "a Python keyword" if keyword.iskeyword(file.stem) else "no Python identifier"
+    message = f"{file.stem!r} is {cause}, so its module could not be imported; rename the file"
+    raise InvalidSchemaError(file, 1, message)
+
+
+def _schema_class(module: types.ModuleType, file: Path) -> type[Schema]:
+    """The one that the file defines, as opposed to those that it imports."""
+    classes = set()
+    for value in vars(module).values():
+        is_schema = isinstance(value, type) and issubclass(value, Schema)
+        if is_schema and value.__module__ == module.__name__:
+            classes.add(value)
     if len(classes) != 1:
         found = ", ".join(sorted(cls.__name__ for cls in classes)) or "none"
         raise InvalidSchemaError(
@@ -68,28 +85,30 @@ def load_schema(project: Project, file: Path) -> LoadedSchema:
             f"a schema file defines one Schema subclass, and this one defines {found}. "
             "Files whose name starts with `_` are not compiled",
         )
-    (cls,) = classes
-    lines = _lines(tree, cls.__name__)
-    if not any(field.default.role.saved for field in cls.model_fields.values()):
-        raise InvalidSchemaError(file, lines[""], f"{cls.__name__} declares nothing to save")
-    doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
-    return LoadedSchema(file, lower(cls, file.stem), cls.options, doc, lines)
+    cls: type[Schema] = classes.pop()
+    return cls
 
 
 def lower(cls: type[Schema], name: str) -> Spec:
-    fields = ((key, field.default) for key, field in cls.model_fields.items())
-    collections = tuple(Collection(key, f.role, f.types, f.under, f.of) for key, f in fields)
+    collections = []
+    for field_name, field in cls.model_fields.items():
+        declared = field.default
+        collections.append(
+            Collection(field_name, declared.role, declared.types, declared.under, declared.of)
+        )
     options = cls.options
-    migrations = {v: tuple(options.migrations[v]) for v in sorted(options.migrations)}
+    migrations = {version: tuple(edits) for version, edits in sorted(options.migrations.items())}
     mappings = {key: tuple(entries) for key, entries in options.mappings.items()}
-    return Spec(name, collections, options.layout, options.version, migrations, mappings)
+    return Spec(name, tuple(collections), options.layout, options.version, migrations, mappings)
 
 
 def _execute(project: Project, file: Path, tree: ast.Module) -> types.ModuleType:
-    inside = file.is_relative_to(project.root)
-    parts = file.relative_to(project.root).with_suffix("").parts if inside else (file.stem,)
+    parts: tuple[str, ...] = (file.stem,)
+    if file.is_relative_to(project.root):
+        parts = file.relative_to(project.root).with_suffix("").parts
     module = types.ModuleType(".".join(parts))
-    module.__file__, module.__package__ = str(file), ".".join(parts[:-1])
+    module.__file__ = str(file)
+    module.__package__ = ".".join(parts[:-1])
     # Pydantic looks annotations up there. Another schema that imports this one gets its own copy.
     previous = sys.modules.get(module.__name__)
     sys.modules[module.__name__] = module
@@ -104,29 +123,31 @@ def _execute(project: Project, file: Path, tree: ast.Module) -> types.ModuleType
     return module
 
 
-def _lines(tree: ast.Module, class_name: str) -> dict[str, int]:
-    lines = {"": 1}
+def _lines(tree: ast.Module, class_name: str) -> tuple[int, dict[str, int]]:
+    """The line of the class, and that of each assignment in it."""
+    class_line = 1
+    field_lines = {}
     for node in tree.body:
-        if isinstance(node, ast.ClassDef) and node.name == class_name:
-            lines[""] = node.lineno
-            for statement in node.body:
-                match statement:
-                    case (
-                        ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)])
-                    ):
-                        lines[name] = statement.lineno
-    return lines
+        if not (isinstance(node, ast.ClassDef) and node.name == class_name):
+            continue
+        class_line = node.lineno
+        for statement in node.body:
+            match statement:
+                case ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]):
+                    field_lines[name] = statement.lineno
+    return class_line, field_lines
 
 
 def _locate(project: Project, file: Path, error: BaseException) -> InvalidSchemaError:
+    """Blames the innermost line of a schema that led to the error."""
     if isinstance(error, SyntaxError):
-        return InvalidSchemaError(
-            Path(error.filename or file), error.lineno or 1, f"syntax error: {error.msg}"
-        )
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = [frame for frame in frames if Path(frame.filename).is_relative_to(project.schemas)]
-    where = (Path(ours[-1].filename), ours[-1].lineno or 1) if ours else (file, 1)
-    return InvalidSchemaError(*where, _explain(error))
+        message = f"syntax error: {error.msg}"
+        return InvalidSchemaError(Path(error.filename or file), error.lineno or 1, message)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        source = Path(frame.filename)
+        if source.is_relative_to(project.schemas):
+            return InvalidSchemaError(source, frame.lineno or 1, _explain(error))
+    return InvalidSchemaError(file, 1, _explain(error))
 
 
 def _explain(error: BaseException) -> str:

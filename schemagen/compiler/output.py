@@ -29,7 +29,8 @@ class Change(NamedTuple):
         return f"this file is {state}; run `schemagen build`"
 
     def diff(self, name: str) -> str:
-        before, after = ((text or "").splitlines(keepends=True) for text in (self.old, self.new))
+        before = (self.old or "").splitlines(keepends=True)
+        after = (self.new or "").splitlines(keepends=True)
         return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
 
     def apply(self) -> None:
@@ -69,17 +70,26 @@ def pending_changes(project: Project, schemas: Sequence[LoadedSchema]) -> list[C
     changes = []
     for schema in schemas:
         file = project.generated / schema.file.name
-        old, new = read_text(file), emit(schema, _header(file.name))
+        old = read_text(file)
+        new = emit(schema, _header(file.name))
         if old != new:
-            changes.append(Change(file, old, new, old is not None and not _is_ours(file, old)))
+            foreign = old is not None and not _is_ours(file, old)
+            changes.append(Change(file, old, new, foreign))
 
     package = project.generated / "__init__.py"
     if schemas and not package.exists() and project.generated != project.root:
         changes.append(Change(package, None, _header(package.name) + "\n"))
-    current = {package.name, *(file.name for file in project.schema_files())}
+    return changes + _orphans(project)
+
+
+def _orphans(project: Project) -> list[Change]:
+    """The generated modules whose schema is gone."""
+    current = {file.name for file in project.schema_files()} | {"__init__.py"}
+    orphans = []
     for file in sorted(project.generated.glob("*.py")):
-        if file.name not in current and file.is_file():
-            old = read_text(file)
-            if old is not None and _is_ours(file, old):
-                changes.append(Change(file, old, None))
-    return changes
+        if file.name in current or not file.is_file():
+            continue
+        old = read_text(file)
+        if old is not None and _is_ours(file, old):
+            orphans.append(Change(file, old, None))
+    return orphans

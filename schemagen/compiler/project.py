@@ -3,7 +3,7 @@
 import importlib
 import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,8 @@ class Project:
     generated: Path
 
     def schema_files(self) -> list[Path]:
-        return sorted(p for p in self.schemas.glob("*.py") if not p.name.startswith(("_", ".")))
+        files = sorted(self.schemas.glob("*.py"))
+        return [file for file in files if not file.name.startswith(("_", "."))]
 
     def require_schemas(self) -> None:
         if not self.schema_files():
@@ -34,43 +35,55 @@ class Project:
             )
 
     def relative(self, path: Path) -> str:
-        return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+        if path.is_relative_to(self.root):
+            path = path.relative_to(self.root)
+        return path.as_posix()
 
     @contextmanager
     def importable(self) -> Iterator[None]:
         """Lets schemas and factories import from the root, and forgets those imports afterwards."""
         package = self.relative(self.schemas).partition("/")[0]
-        hidden = {
-            n: sys.modules.pop(n) for n in list(sys.modules) if _top(n) == package != "schemagen"
-        }
-        before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
+        hidden = _unload(package)
+        loaded_before = set(sys.modules)
+        bytecode_setting = sys.dont_write_bytecode
         # Bytecode goes stale in silence when a file changes twice within a second.
         sys.dont_write_bytecode = True
         sys.path.insert(0, str(self.root))
         importlib.invalidate_caches()
-        if package.isidentifier() and not (self.root / package / "__init__.py").exists():
+        folder = self.root / package
+        if package.isidentifier() and not (folder / "__init__.py").exists():
             # Else any installed package of the same name would win over this folder.
-            sys.modules.setdefault(package, ModuleType(package)).__path__ = [
-                str(self.root / package)
-            ]
+            module = sys.modules.setdefault(package, ModuleType(package))
+            module.__path__ = [str(folder)]
         try:
             yield
         finally:
             sys.path.remove(str(self.root))
-            sys.dont_write_bytecode = wrote_bytecode
-            added = sys.modules.keys() - before
-            tops = set(map(_top, added)) - {"schemagen"}
-            local = {
-                t for t in tops if (self.root / t).is_dir() or (self.root / f"{t}.py").is_file()
-            }
-            for name in added:
-                if _top(name) in local:
-                    del sys.modules[name]
+            sys.dont_write_bytecode = bytecode_setting
+            self._forget_own_modules(sys.modules.keys() - loaded_before)
             sys.modules.update(hidden)
 
+    def _forget_own_modules(self, names: Set[str]) -> None:
+        packages = set(map(_package_of, names)) - {"schemagen"}
+        own = set(filter(self._has_package, packages))
+        for name in names:
+            if _package_of(name) in own:
+                del sys.modules[name]
 
-def _top(module: str) -> str:
+    def _has_package(self, name: str) -> bool:
+        return (self.root / name).is_dir() or (self.root / f"{name}.py").is_file()
+
+
+def _package_of(module: str) -> str:
     return module.partition(".")[0]
+
+
+def _unload(package: str) -> dict[str, ModuleType]:
+    """Takes a package's modules out of `sys.modules`, and returns them. Never schemagen's own."""
+    if package == "schemagen":
+        return {}
+    names = [name for name in list(sys.modules) if _package_of(name) == package]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 def find_project(start: Path) -> Project:
@@ -86,8 +99,9 @@ def find_project(start: Path) -> Project:
 
 def project_at(root: Path) -> Project:
     pyproject = root / "pyproject.toml"
-    settings = read_settings(pyproject.read_bytes(), pyproject) if pyproject.is_file() else None
-    return configure(root, settings)
+    if not pyproject.is_file():
+        return configure(root, None)
+    return configure(root, read_settings(pyproject.read_bytes(), pyproject))
 
 
 def _has_schemas(folder: Path) -> bool:
@@ -103,9 +117,9 @@ def read_settings(data: bytes, origin: object) -> dict[str, str] | None:
         raise ProjectError(f"{origin} is not valid TOML: {error}") from None
     except RecursionError:
         raise ProjectError(f"{origin} is nested too deeply.") from None
-    settings = tools.get("schemagen") if isinstance(tools, dict) else None
-    if settings is None:
+    if not isinstance(tools, dict) or "schemagen" not in tools:
         return None
+    settings = tools["schemagen"]
     if not isinstance(settings, dict):
         raise ProjectError(f"{origin}: [tool.schemagen] must be a table")
     for key, value in settings.items():
@@ -118,7 +132,9 @@ def read_settings(data: bytes, origin: object) -> dict[str, str] | None:
 
 
 def configure(root: Path, settings: dict[str, str] | None) -> Project:
-    folders = {key: (root / text).resolve() for key, text in (_DEFAULTS | (settings or {})).items()}
-    if folders["schemas"] == folders["generated"]:
+    folders = _DEFAULTS | (settings or {})
+    schemas = (root / folders["schemas"]).resolve()
+    generated = (root / folders["generated"]).resolve()
+    if schemas == generated:
         raise ProjectError("[tool.schemagen] needs two different folders for schemas and generated")
-    return Project(root, **folders)
+    return Project(root, schemas, generated)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from schemagen.compiler.emit import render
 from schemagen.core import dtypes
@@ -24,10 +24,12 @@ USUAL = (
 
 
 def starter(name: str, collections: Sequence[Collection], factory: str | None) -> str:
+    roles = {collection.role.value for collection in collections}
+    words = re.split("_+", name)
     return render(
         "starter.py.jinja",
-        imports=sorted({"Options", "Schema", *(c.role.value for c in collections)}, key=str.lower),
-        class_name="".join(map(str.capitalize, re.split("_+", name))) + "State",
+        imports=sorted({"Options", "Schema", *roles}, key=str.lower),
+        class_name="".join(map(str.capitalize, words)) + "State",
         factory=factory,
         collections=collections,
     )
@@ -36,76 +38,143 @@ def starter(name: str, collections: Sequence[Collection], factory: str | None) -
 def fit(state: Sketch) -> list[Collection]:
     """Collections that route every leaf that can be saved."""
     leaves = [leaf for leaf in state.leaves if leaf.dtype != dtypes.OPAQUE]
-    optimizers, step = _optimizers(state, leaves)
-    owned = [*optimizers, *filter(None, [step])]
-    rest = [x for x in leaves if not any(starts_with(x.path, prefix) for prefix in owned)]
+    optimizers = _find_optimizers(state, leaves)
+    step = _find_step(state, leaves, optimizers)
+    taken = list(optimizers)
+    if step:
+        taken.append(step)
+    rest = [leaf for leaf in leaves if not _is_under(leaf.path, taken)]
 
     # Without an optimizer or a `model` beside it, the state is the model itself.
-    has_roots = bool(owned) or any(starts_with(leaf.path, MODEL) for leaf in rest)
-    roots: dict[Path, list[Leaf]] = defaultdict(list)
+    has_roots = bool(taken) or any(starts_with(leaf.path, MODEL) for leaf in rest)
+    by_root: dict[Path, list[Leaf]] = defaultdict(list)
     for leaf in rest:
-        roots[leaf.path[:1] if has_roots else ()].append(leaf)
-    typed = [root for root in roots if any(leaf.type != ARRAY for leaf in roots[root])]
-    moments = [x for x in leaves if any(starts_with(x.path, prefix) for prefix in optimizers)]
-    trees = mirror([x for x in moments if not dtypes.is_integer(x.dtype)], rest)
-    mirrored = {owner[:1] for tree in trees for x in tree.moments for owner in tree.owners(x)}
-    plain = [
-        r for r in roots if r not in typed and (r in mirrored or r in (MODEL, ("params",), ()))
-    ]
+        root = leaf.path[:1] if has_roots else ()
+        by_root[root].append(leaf)
 
-    collections = list(_variables(state, {root: roots[root] for root in typed}))
-    if plain:
-        collections.append(_declare("weights" if collections else "params", Role.PARAMS, (), plain))
+    weight_roots = {MODEL, ("params",), ()} | _optimized_roots(leaves, optimizers, rest)
+    modules = {}  # The roots that hold Variables.
+    plain_weights = []
+    for root, members in by_root.items():
+        if any(leaf.type != ARRAY for leaf in members):
+            modules[root] = members
+        elif root in weight_roots:
+            plain_weights.append(root)
+    others = [root for root in by_root if root not in plain_weights]
+
+    collections = _module_weights(state, modules)
+    if plain_weights:
+        name = "weights" if collections else "params"
+        collections.append(_declare(name, Role.PARAMS, (), plain_weights))
     if optimizers:
         collections.append(_declare("opt_state", Role.OPT_STATE, (), optimizers))
     if step:
         collections.append(_declare("step", Role.STEP, (), [step]))
-    if others := [root for root in roots if root not in plain]:
-        collections.append(_declare("nnx_aux" if typed else "aux", Role.AUX, (), others))
-    if typed:
-        collections.append(_declare("caches", Role.EPHEMERAL, _CACHES, typed))
+    if others:
+        name = "nnx_aux" if modules else "aux"
+        collections.append(_declare(name, Role.AUX, (), others))
+    if modules:
+        collections.append(_declare("caches", Role.EPHEMERAL, _CACHES, modules))
     return collections
 
 
-def _declare(name: str, role: Role, types: Sequence[str], under: Sequence[Path]) -> Collection:
+def _declare(name: str, role: Role, types: Sequence[str], under: Iterable[Path]) -> Collection:
     return Collection(name, role, tuple(types), tuple(spell(path) for path in under if path))
 
 
-def _optimizers(state: Sketch, leaves: Sequence[Leaf]) -> tuple[list[Path], Path | None]:
-    """Where the optimizers' states lie, and the leaf that counts the steps."""
-    integers = [leaf for leaf in leaves if dtypes.is_integer(leaf.dtype)]
-    # An nnx.Optimizer is known by its counter, the one leaf whose type is exactly OptState.
-    counters = [x.path for x in integers if x.type == "nnx.OptState" and x.path[-1] == "step"]
-    # Of several optimizers the first counts the steps; the other counters are plain state.
-    states = [(*path[:-1], "opt_state") for path in counters[:1]] + [x[:-1] for x in counters[1:]]
+def _is_under(path: Path, prefixes: Sequence[Path]) -> bool:
+    return any(starts_with(path, prefix) for prefix in prefixes)
+
+
+def _nnx_counters(leaves: Sequence[Leaf]) -> list[Path]:
+    """An nnx.Optimizer is known by its counter, the one leaf whose type is exactly OptState."""
+    counters = []
+    for leaf in leaves:
+        if (
+            leaf.type == "nnx.OptState"
+            and leaf.path[-1] == "step"
+            and dtypes.is_integer(leaf.dtype)
+        ):
+            counters.append(leaf.path)
+    return counters
+
+
+def _find_optimizers(state: Sketch, leaves: Sequence[Leaf]) -> list[Path]:
+    """Where the optimizers' states lie."""
+    optimizers = [counter[:-1] for counter in _nnx_counters(leaves)]
+    if optimizers:  # The first one's counter is the Step. The other counters are plain state.
+        optimizers[0] += ("opt_state",)
     for path in state.optax_states:
-        while path[1:] and is_index(path[-1]):  # A link of a chain.
+        while len(path) > 1 and is_index(path[-1]):  # A link of a chain.
             path = path[:-1]
-        if path not in states and any(starts_with(leaf.path, path) for leaf in leaves):
-            states.append(path)
-    fields = [x.path for x in integers if len(x.path) == 1 and x.shape == () and x.type == ARRAY]
-    counts = [x.path for x in integers if x.path[-1] == "count"]
-    counts = [path for path in counts if any(starts_with(path, prefix) for prefix in states)]
-    named = [x.path for x in integers if x.path == ("step",)]
-    lone = fields if len(fields) == 1 and state.optax_states else []
-    return states, next(iter(counters + named + lone + counts), None)
+        has_leaves = any(starts_with(leaf.path, path) for leaf in leaves)
+        if has_leaves and path not in optimizers:
+            optimizers.append(path)
+    return optimizers
 
 
-def _variables(state: Sketch, roots: Mapping[Path, Sequence[Leaf]]) -> Iterator[Collection]:
+def _find_step(state: Sketch, leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> Path | None:
+    """The leaf that most likely counts the steps."""
+    counters = _nnx_counters(leaves)
+    if counters:
+        return counters[0]
+    integers = [leaf for leaf in leaves if dtypes.is_integer(leaf.dtype)]
+    if any(leaf.path == ("step",) for leaf in integers):
+        return ("step",)
+    scalar_fields = []
+    for leaf in integers:
+        if len(leaf.path) == 1 and leaf.shape == () and leaf.type == ARRAY:
+            scalar_fields.append(leaf.path)
+    if len(scalar_fields) == 1 and state.optax_states:
+        return scalar_fields[0]
+    for leaf in integers:
+        if leaf.path[-1] == "count" and _is_under(leaf.path, optimizers):
+            return leaf.path
+    return None
+
+
+def _optimized_roots(
+    leaves: Sequence[Leaf], optimizers: Sequence[Path], candidates: Sequence[Leaf]
+) -> set[Path]:
+    """The roots of those `candidates` that an optimizer has moments for."""
+    moments = []
+    for leaf in leaves:
+        if _is_under(leaf.path, optimizers) and not dtypes.is_integer(leaf.dtype):
+            moments.append(leaf)
+    roots: set[Path] = set()
+    for tree in mirror(moments, candidates):
+        for moment in tree.moments:
+            roots.update(owner[:1] for owner in tree.owners(moment))
+    return roots
+
+
+def _module_weights(state: Sketch, modules: Mapping[Path, Sequence[Leaf]]) -> list[Collection]:
     """The Params. Where only adapters are trained, the rest of their module is a Frozen base."""
-    params = {
-        root: weights
-        for root, leaves in roots.items()
-        if (weights := [x for x in leaves if is_a(state.lineage, x.type, "nnx.Param")])
-    }
-    every = [leaf for weights in params.values() for leaf in weights]
-    trained = {leaf.type for leaf in every if leaf.path not in state.untrained}
-    idle = {leaf.type for leaf in every if leaf.path in state.untrained}
-    adapted = [root for root in params if root == MODEL or len(params) == 1]
-    if adapted and trained and idle and not trained & (idle | {"nnx.Param"}):
-        yield _declare("params", Role.PARAMS, sorted(trained), adapted)
-        yield _declare("base", Role.FROZEN, ["nnx.Param"], adapted)
-        if others := [root for root in params if root not in adapted]:
-            yield _declare("other_params", Role.PARAMS, ["nnx.Param"], others)
-    elif params:
-        yield _declare("params", Role.PARAMS, ["nnx.Param"], list(params))
+    roots = []
+    trained_types = set()
+    untrained_types = set()
+    for root, leaves in modules.items():
+        weights = [leaf for leaf in leaves if is_a(state.lineage, leaf.type, "nnx.Param")]
+        if weights:
+            roots.append(root)
+        for leaf in weights:
+            if leaf.path in state.untrained:
+                untrained_types.add(leaf.type)
+            else:
+                trained_types.add(leaf.type)
+    if not roots:
+        return []
+
+    adapted = [root for root in roots if root == MODEL or len(roots) == 1]
+    trains_some = bool(trained_types and untrained_types)
+    types_tell_which = trained_types.isdisjoint({"nnx.Param", *untrained_types})
+    if not (adapted and trains_some and types_tell_which):
+        return [_declare("params", Role.PARAMS, ["nnx.Param"], roots)]
+    collections = [
+        _declare("params", Role.PARAMS, sorted(trained_types), adapted),
+        _declare("base", Role.FROZEN, ["nnx.Param"], adapted),
+    ]
+    others = [root for root in roots if root not in adapted]
+    if others:
+        collections.append(_declare("other_params", Role.PARAMS, ["nnx.Param"], others))
+    return collections

@@ -247,13 +247,23 @@ def test_without_schemas_nothing_passes(project):
         assert (result.code, "schemagen init" in result.err) == (3, True)
 
 
+def is_variable_type(value):
+    return isinstance(value, type) and issubclass(value, nnx.Variable)
+
+
 def test_the_table_of_flax_types_is_true():
-    exported = [x for x in (*vars(nnx).values(), nnx.metrics.MetricState) if isinstance(x, type)]
-    actual = {
-        class_name(cls): {
-            class_name(base) for base in cls.__mro__ if issubclass(base, nnx.Variable)
-        }
-        for cls in exported
-        if issubclass(cls, nnx.Variable)
-    }
+    exported = [*vars(nnx).values(), nnx.metrics.MetricState]
+    actual = {}
+    for cls in filter(is_variable_type, exported):
+        bases = filter(is_variable_type, cls.__mro__)
+        actual[class_name(cls)] = set(map(class_name, bases))
     assert actual == NNX_LINEAGE
+
+
+def test_the_docstrings_say_what_the_schema_keeps_and_drops(project):
+    project.schema(FIELDS + 'base: Frozen = Frozen(under="teacher")')
+    project.ok("build")
+    module = project.load()
+    save = " ".join(module.save.__doc__.split())
+    assert "Of base it keeps only the checksums. It drops caches. Args: directory:" in save
+    assert "The target supplies caches." in " ".join(module.restore.__doc__.split())

@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 from schemagen.core import dtypes
 from schemagen.core.inventory import Leaf
 from schemagen.core.moments import mirror, moment_trees
+from schemagen.core.paths import Path
 from schemagen.core.spec import MODEL, Role, Spec
 from schemagen.runtime.state import jaxprs
 from schemagen.runtime.state.flat import Values
@@ -45,7 +46,7 @@ def derive(target: Target, spec: Spec, leaves: Sequence[Leaf], loaded: Values) -
 
 def _originals(spec: Spec, leaves: Sequence[Leaf]) -> set[int]:
     """The weights that are trained. A copy follows them, and they never follow a copy."""
-    optimized = set()
+    optimized: set[Path] = set()
     for tree in moment_trees(leaves, spec):
         if len(tree.roots) == 1:
             optimized.update(tree.owners(moment)[0] for moment in tree.moments)

@@ -80,7 +80,7 @@ def _put(where: Any, before: Placed, mesh: Mesh | None) -> Placed:
     return Format(layout, where)
 
 
-def _in_memory_space(space: jax.memory.Space, before: Placed, mesh: Mesh | None) -> Sharding | None:
+def _in_memory_space(space: Any, before: Placed, mesh: Mesh | None) -> Sharding | None:
     sharding = before.sharding if before else placement.replicated(mesh)
     if sharding is None:
         return None

@@ -132,7 +132,7 @@ def _pytrees_in_variables(draft: _Draft) -> dict[Path, Any]:
             continue
         whole = Leaf(path, (), "", role=claims[0].collection.role)
         place = layouts.MAXTEXT.place(whole, roots, router.lineage)
-        inner_places = [draft.places[number] for number in jax.tree.leaves(numbered)]
+        inner_places = [draft.places[number] or () for number in jax.tree.leaves(numbered)]
         if all(starts_with(inner, place) for inner in inner_places):
             pytrees[place] = numbered.get_raw_value()
     return pytrees

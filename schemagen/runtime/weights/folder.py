@@ -21,9 +21,18 @@ from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published import hub, names
 from schemagen.runtime.store.published.sources import locate_weights
 
+# The files beside the weights that `like=` copies.
 COMPANIONS = (
-    *("config.json", "*_config.json", "tokenizer*", "vocab.*", "merges.txt", "*.model"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "*.tiktoken"),
+    "config.json",
+    "*_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "*.tiktoken",
 )
 _OTHER_WEIGHTS = ("pytorch_model*.bin", "flax_model*.msgpack", "tf_model*.h5")
 
@@ -158,7 +167,8 @@ def _files_in_journal(journal: Place, entries: Mapping[str, bool]) -> set[str]:
     listed = journal.read_json().get("files")
     if not isinstance(listed, list):
         raise DamageError(f"{journal} is damaged: it lists no files.")
-    return {name for name, is_folder in entries.items() if not is_folder and name in listed}
+    files = [name for name, is_folder in entries.items() if not is_folder]
+    return {name for name in files if name in listed}
 
 
 def _declare_dtype(data: bytes, dtype: str, file: Place) -> bytes:

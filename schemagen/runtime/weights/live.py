@@ -9,6 +9,7 @@ from jax.experimental import multihost_utils
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.entries import choose
 from schemagen.core.mappings.resolution import resolve_mapping
+from schemagen.core.paths import Path
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement, regions
 from schemagen.runtime.arrays.regions import Array, Region
@@ -22,17 +23,17 @@ from schemagen.runtime.weights.export import Export, Settings
 def export_state(
     rules: Rules, directory: Directory, state: object, mapping: str | None, settings: Settings
 ) -> None:
-    def prepare() -> tuple[Export, dict[tuple[str, ...], Any]]:
-        leaves = rules.survey(flat := Flat(state)).inventory.leaves
+    def prepare() -> tuple[Export, dict[Path, Any]]:
+        flat = Flat(state)
+        leaves = rules.survey(flat).inventory.leaves
         entries = rules.spec.mappings[choose(rules.spec.mappings, mapping)]
         export = Export(resolve_mapping(entries, leaves), settings)
         trees.require_concrete(flat.slots, leaves)
-        return export, {
-            leaf.path: slot.value for leaf, slot in zip(leaves, flat.slots, strict=True)
-        }
+        values = {leaf.path: slot.value for leaf, slot in zip(leaves, flat.slots, strict=True)}
+        return export, values
 
     export, values = hosts.main.each(prepare)
-    gather = export.by_whole_leaves(
+    from_all_hosts = export.by_whole_leaves(
         lambda leaf: multihost_utils.process_allgather(values[leaf.path], tiled=True)
     )
 
@@ -40,8 +41,9 @@ def export_state(
         value = values[leaf.path]
         if not isinstance(value, jax.Array):
             return np.asarray(np.asarray(value)[regions.to_index(region)])
-        is_here = value.is_fully_addressable or value.is_fully_replicated
-        return _from_devices(value, region) if is_here else gather(leaf, region)
+        if value.is_fully_addressable or value.is_fully_replicated:
+            return _from_devices(value, region)
+        return from_all_hosts(leaf, region)
 
     with jax.set_mesh(None):
         export.write(directory, fetch, hosts.main)
@@ -49,13 +51,29 @@ def export_state(
 
 def _from_devices(value: jax.Array, region: Region) -> Array:
     """Slices on the device, so that JAX keeps no copy of the whole leaf on the host."""
-    piece = np.empty([stop - start for start, stop in region], value.dtype)
+    piece = np.empty(_shape_of(region), value.dtype)
     for held, shard in placement.local_shards(value).items():
-        overlap = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(held, region, strict=True))
-        if all(start < stop for start, stop in overlap):
-            starts = [start - at for (start, _), (at, _) in zip(overlap, held, strict=True)]
-            part = jax.lax.dynamic_slice(shard, starts, [stop - start for start, stop in overlap])
-            if overlap == region:
-                return np.asarray(part)
-            piece[regions.index_within(overlap, region)] = part
+        overlap = _overlap(held, region)
+        if overlap is None:
+            continue
+        offsets = [start - origin for (start, _), (origin, _) in zip(overlap, held, strict=True)]
+        part = jax.lax.dynamic_slice(shard, offsets, _shape_of(overlap))
+        if overlap == region:
+            return np.asarray(part)
+        piece[regions.index_within(overlap, region)] = part
     return piece
+
+
+def _shape_of(region: Region) -> list[int]:
+    return [stop - start for start, stop in region]
+
+
+def _overlap(first: Region, second: Region) -> Region | None:
+    bounds = []
+    for (first_start, first_stop), (second_start, second_stop) in zip(first, second, strict=True):
+        start = max(first_start, second_start)
+        stop = min(first_stop, second_stop)
+        if start >= stop:
+            return None
+        bounds.append((start, stop))
+    return tuple(bounds)

@@ -45,7 +45,9 @@ def test_a_function_a_live_state_and_an_abstract_one_restore(kind, job, tmp_path
     assert_equal(live, kind.other())
     (item,) = (path for path in (tmp_path / "3").iterdir() if path.is_dir())
     on_disk = tree_leaves(plain_orbax.read_tree(item))
-    assert on_disk and not [path for path in on_disk if "scratch" in path or "teacher" in path]
+    assert on_disk
+    for path in on_disk:
+        assert "scratch" not in path and "teacher" not in path
 
 
 @pytest.mark.filterwarnings("ignore:With one host")

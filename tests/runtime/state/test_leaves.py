@@ -138,19 +138,31 @@ def nest(inner):
 LEAVES = st.sampled_from([*STATE, *STATE, *STRUCTURE, *OTHER])
 
 
+class Found(NamedTuple):
+    path: str
+    kind: str
+    leaf: object
+
+
 def build(plan, seed):
+    """A plan is the name of a leaf, or that of a container with the plans of its two children."""
     if isinstance(plan, str):
         return MAKERS[plan](seed)
-    return CONTAINERS[plan[0]][0](build(plan[1], seed), build(plan[2], seed))
+    container, first, second = plan
+    make, _ = CONTAINERS[container]
+    return make(build(first, seed), build(second, seed))
 
 
 def walk(plan, state, path=()):
     if isinstance(plan, str):
-        yield "/".join(path), plan, state
+        yield Found("/".join(path), plan, state)
         return
-    for inner, key in zip(plan[1:], CONTAINERS[plan[0]][1], strict=True):
-        by_name = plan[0] in ("namedtuple", "dataclass", "module")
-        yield from walk(inner, getattr(state, key) if by_name else state[key], (*path, str(key)))
+    container, *children = plan
+    _, keys = CONTAINERS[container]
+    by_name = container in ("namedtuple", "dataclass", "module")
+    for inner, key in zip(children, keys, strict=True):
+        child = getattr(state, key) if by_name else state[key]
+        yield from walk(inner, child, (*path, str(key)))
 
 
 def fingerprint(kind, leaf):
@@ -166,7 +178,7 @@ def fingerprint(kind, leaf):
 def test_each_leaf_is_exact_or_ephemeral_or_structure_or_named(plan, live, skip):
     plan = (plan[0], plan[1], ("tuple", plan[2], "array"))
     leaves = list(walk(plan, build(plan, 1)))
-    ephemeral = leaves[0][0] if skip else None
+    ephemeral = leaves[0].path if skip else None
     job = generate(
         "all: Aux = Aux()\n" + f"skip: Ephemeral = Ephemeral(under={ephemeral!r})" * skip
     )

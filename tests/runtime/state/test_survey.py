@@ -103,7 +103,11 @@ def test_an_ensemble_has_one_step(module, tmp_path):
 
         return nnx.vmap(member)(jax.random.split(jax.random.key(seed), 3))
 
-    nnx.vmap(lambda member: nudge(member, 3) and None)(state := make(1))
+    def train(member):
+        nudge(member, 3)
+
+    state = make(1)
+    nnx.vmap(train)(state)
     module.save(tmp_path, state)
     restored = module.restore(tmp_path, lambda: make(2))
     assert (restored.step, restored.path.name) == (3, "3")
