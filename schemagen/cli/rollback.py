@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from schemagen.cli import CLEAN
-from schemagen.runtime.state.steps import as_step
+from schemagen.core.steps import as_step
 from schemagen.runtime.store.run import Run
-from schemagen.runtime.tools.runs import roll_back
+from schemagen.runtime.tools.soundness import roll_back
 
 
 def run(arguments: Namespace) -> int:

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import NamedTuple
 
 from schemagen.checks.findings import FORMATS, Finding
 from schemagen.checks.subject import Subject
@@ -26,73 +27,101 @@ from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.listing import is_checkpoint
 from schemagen.runtime.store.readers import describe
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
-from schemagen.runtime.tools.verify import verify
+from schemagen.runtime.tools.soundness import Verifier
+
+
+class _Steps(NamedTuple):
+    committed: list[Place]
+    unfinished: list[Place]
+
+
+class _Result(NamedTuple):
+    stored: Inventory | None  # None if not even its leaves could be listed.
+    damage: list[str]
 
 
 def run(arguments: Namespace) -> int:
     project = project_of(arguments)
     subject = None if arguments.schema is None else _locked_schema(project, arguments.schema)
-    directory = Run(arguments.checkpoint)
-    steps, findings = [directory.find(None)], []
-    if not is_checkpoint(directory.place, entries := directory.place.list()):
-        found = sorted(directory.scan(entries or {}), key=lambda each: each.number)
-        steps = [each.place for each in found if each.is_committed]
-        unfinished = (each.place for each in found if not each.is_committed)
-        findings = [_finding(x, "unfinished-step", "it was never committed") for x in unfinished]
+    steps = _list_steps(Run(arguments.checkpoint))
+    findings = []
+    for step in steps.unfinished:
+        findings.append(_finding(step, "unfinished-step", "it was never committed"))
 
     # In text, the account of each step is the result. Other formats keep to the findings.
     account = sys.stdout if arguments.format == "text" else sys.stderr
-    unchecked = False
-    for step in steps:
+    verifier = Verifier()
+    is_unchecked = False
+    for step in steps.committed:
         try:
-            stored, damage = _check(step)
+            stored, damage = _check(verifier, step)
         except StepDeletedError as error:
             print(error, file=sys.stderr)
             continue
         findings += [_finding(step, "damaged", problem) for problem in damage]
         if stored is None:
             continue
-        written = [leaf for leaf in stored.leaves if leaf.disk]
-        unchecked |= stored.schema is None
+        is_unchecked |= stored.schema is None
         if not damage:
-            verdict = (
-                "match their checksums" if stored.schema else "can be read, but have no checksums"
-            )
-            print(f"{step}: {count(len(written), 'leaf')} {verdict}.", file=account)
-        if subject is not None:
-            try:
-                print(_plan(subject, stored), file=account)
-            except (SchemaError, VersionError, MismatchError) as error:
-                message, _, details = str(error).partition("\n")
-                findings.append(
-                    _finding(step, "does-not-restore", message)._replace(details=details)
-                )
-    if text := FORMATS[arguments.format](findings, project):
+            print(f"{step}: {_verdict(stored)}.", file=account)
+        if subject is None:
+            continue
+        try:
+            print(_plan(subject, stored), file=account)
+        except (SchemaError, VersionError, MismatchError) as error:
+            message, _, details = str(error).partition("\n")
+            findings.append(_finding(step, "does-not-restore", message, details))
+
+    text = FORMATS[arguments.format](findings, project)
+    if text:
         print(text)
     if any(finding.severity == "error" for finding in findings):
         return FINDINGS
-    return COULD_NOT_RUN if unchecked else CLEAN
+    return COULD_NOT_RUN if is_unchecked else CLEAN
 
 
-def _check(step: Place) -> tuple[Inventory | None, list[str]]:
+def _list_steps(directory: Run) -> _Steps:
+    latest = directory.find(None)
+    entries = directory.place.list()
+    if is_checkpoint(directory.place, entries):
+        return _Steps([latest], [])
+    steps = _Steps([], [])
+    for found in sorted(directory.scan(entries or {}), key=lambda found: found.number):
+        group = steps.committed if found.is_committed else steps.unfinished
+        group.append(found.place)
+    return steps
+
+
+def _check(verifier: Verifier, step: Place) -> _Result:
     stored = None
     try:
-        stored = (checkpoint := describe(step)).manifest.inventory
-        damage = verify(step, checkpoint)
+        manifest = describe(step).manifest
+        stored = manifest.inventory
+        damage = verifier.damage(step, manifest)
     except DamageError as error:
         damage = [str(error)]
     if damage:
         require_undeleted(step, patient=True)
-    return stored, damage
+    return _Result(stored, damage)
 
 
-def _finding(step: Place, rule: str, message: str) -> Finding:
-    return Finding(step.url if step.is_remote else Path(step.url), 1, rule, message)
+def _verdict(stored: Inventory) -> str:
+    written = count(sum(leaf.disk is not None for leaf in stored.leaves), "leaf")
+    if stored.schema is None:
+        return f"{written} can be read, but have no checksums"
+    return f"{written} match their checksums"
+
+
+def _finding(step: Place, rule: str, message: str, details: str = "") -> Finding:
+    return Finding(step.url if step.is_remote else Path(step.url), 1, rule, message, details)
 
 
 def _locked_schema(project: Project, name: str) -> Subject:
     subject = require_schema(project, name)
-    if reason := subject.outdated_leaves() or (subject.lock is None and "it names no factory"):
+    reason = subject.outdated_leaves()
+    if not reason and subject.lock is None:
+        reason = "it names no factory"
+    if reason:
         raise ProjectError(f"Cannot plan against {name!r}: {reason}. Run `schemagen lock`.")
     return subject
 

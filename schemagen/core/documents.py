@@ -4,33 +4,34 @@ Both are JSON from outside, so everything is validated, and nothing they name is
 """
 
 import base64
+import functools
 import hashlib
 import json
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from schemagen.core import dtypes
 from schemagen.core.errors import DamageError, UsageError, VersionError
+from schemagen.core.fields import MAX_BYTES as MAX_BYTES
+from schemagen.core.fields import MAX_DEPTH as MAX_DEPTH
+from schemagen.core.fields import Json as Json
+from schemagen.core.fields import get_field, require_strings
+from schemagen.core.fields import parse_json as parse_json
+from schemagen.core.history import History
 from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.notes import Notes, decode_notes, encode_notes
 from schemagen.core.paths import parse, sort_key, spell
-from schemagen.core.retention import Best, Policy
+from schemagen.core.retention import Checksums, Facts
 from schemagen.core.spec import Role, Spec
 from schemagen.core.vartypes import NNX_LINEAGE, Lineage
 
 MANIFEST_FORMAT = 1
 LOCK_FORMAT = 1
 
-MAX_BYTES = 128 * 2**20
-MAX_DEPTH = 100  # Of a path, of a shape, and of a JSON value among the extras.
-
-T = TypeVar("T")
-Json = dict[str, Any]
-
 _CHECKSUM = re.compile(r"[0-9a-f]{16}")
-_MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 _DTYPES = frozenset({*dtypes.BITS, *dtypes.PYTHON_SCALARS, dtypes.OPAQUE})
 _KEY_DTYPE = re.compile(r"key<.*>", re.DOTALL)  # Of any implementation.
 _ROLES = {role.value: role for role in Role}
@@ -46,22 +47,30 @@ class Extra:
 
 
 @dataclass(frozen=True)
-class Notes:
-    """What a step says of its place in the run."""
-
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    has_nan: bool | None = None  # In Params or OptState. None if the writer did not look.
-    applied: tuple[str, ...] = ()  # The edits that it descends from, as text.
-    holder: str = ""  # An earlier step of the run, which has the values of its Frozen leaves.
-    policy: Policy | None = None  # Of the manager that wrote it.
-    rollbacks: tuple[str, ...] = ()  # Later steps that were rolled back before it was saved.
-
-
-@dataclass(frozen=True)
 class Manifest:
     inventory: Inventory
     extras: Mapping[str, Extra] = field(default_factory=dict)
-    notes: Notes = Notes()
+    notes: Notes = field(default_factory=Notes)
+    history: History = field(default_factory=History)
+
+    def facts(self, step: int) -> Facts:
+        frozen = {leaf.path: leaf.checksum for leaf in self.inventory.with_role(Role.FROZEN)}
+        unheld = frozen.keys() - self.history.holders.keys()
+        return Facts(
+            step,
+            self.notes.metrics,
+            self.notes.has_nan,
+            self.notes.has_new_infinity,
+            needs=self.history.needed_steps,
+            frozen=_shared(frozenset(frozen.items())),
+            base=_shared(frozenset((path, frozen[path]) for path in unheld)),
+        )
+
+
+@functools.lru_cache(16)
+def _shared(checksums: Checksums) -> Checksums:
+    """One copy for the thousands of steps of a run."""
+    return checksums
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ def encode_manifest(manifest: Manifest) -> Json:
         "leaves": [_encode_leaf(leaf) for leaf in manifest.inventory.leaves],
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
         "complete": manifest.inventory.complete,
-        "notes": asdict(manifest.notes),
+        "notes": encode_notes(manifest.notes, manifest.history),
     }
     return {**body, "digest": digest(body)}
 
@@ -97,12 +106,13 @@ def decode_manifest(document: object, origin: str) -> Manifest:
         body = dict(_check_format(document, MANIFEST_FORMAT, origin))
         if body.pop("digest", None) != digest(body):
             raise ValueError("it does not match its digest")
-        extras = {name: _decode_extra(row) for name, row in _get(body, "extras", dict).items()}
+        extras = {name: _decode_extra(row) for name, row in get_field(body, "extras", dict).items()}
         inventory = replace(_decode_inventory(body), complete=body.get("complete") is True)
         for leaf in inventory.leaves:
             if leaf.checksum is None:
                 raise ValueError(f"{spell(leaf.path)} has no checksum")
-        manifest = Manifest(inventory, extras, _decode_notes(body.get("notes")))
+        notes, history = decode_notes(body.get("notes"), inventory)
+        manifest = Manifest(inventory, extras, notes, history)
         _require_within_limits(manifest)
         return manifest
     except (ValueError, RecursionError) as error:
@@ -134,29 +144,21 @@ def encode_lock(lock: Lock) -> str:
 def decode_lock(data: bytes, origin: str) -> Lock:
     try:
         body = _check_format(parse_json(data), LOCK_FORMAT, origin)
-        lineage = {n: {n, *_strings(bases)} for n, bases in _get(body, "types", dict).items()}
-        history = {int(v): _strings(edits) for v, edits in _get(body, "migrations", dict).items()}
+        lineage = {
+            n: {n, *require_strings(bases)} for n, bases in get_field(body, "types", dict).items()
+        }
+        history = {
+            int(v): require_strings(edits)
+            for v, edits in get_field(body, "migrations", dict).items()
+        }
         return Lock(
-            _decode_inventory(body), {**lineage, **NNX_LINEAGE}, history, _get(body, "factory", str)
+            _decode_inventory(body),
+            {**lineage, **NNX_LINEAGE},
+            history,
+            get_field(body, "factory", str),
         )
     except ValueError as error:
         raise DamageError(f"{origin} is unreadable: {error}") from None
-
-
-def parse_json(data: bytes) -> Any:
-    """Raises ValueError for anything but JSON within the limits."""
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-    text = data.decode("utf-8-sig")
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    except ValueError:
-        if marker := _MERGE_MARKER.search(text):
-            line = text.count("\n", 0, marker.start()) + 1
-            raise ValueError(f"it has a merge conflict marker on line {line}") from None
-        raise
 
 
 def _require_within_limits(manifest: Manifest) -> None:
@@ -172,7 +174,7 @@ def _require_within_limits(manifest: Manifest) -> None:
 def _check_format(document: object, supported: int, origin: str) -> Json:
     if not isinstance(document, dict):
         raise ValueError("it is no JSON object")
-    found = _get(document, "format", int)
+    found = get_field(document, "format", int)
     if found > supported:
         raise VersionError(
             f"{origin} has format {found}, and this schemagen reads up to format {supported}. "
@@ -212,81 +214,61 @@ def _encode_leaf(leaf: Leaf) -> Json:
 
 
 def _decode_inventory(body: Json) -> Inventory:
-    declared = _get(body, "collections", dict)
-    if not _ROLES.keys() >= set(_strings(list(declared.values()))):
+    declared = get_field(body, "collections", dict)
+    if not _ROLES.keys() >= set(require_strings(list(declared.values()))):
         raise ValueError("a collection has an unknown role")
     roles = {name: _ROLES[role] for name, role in declared.items()}
-    leaves = tuple(_decode_leaf(row, roles) for row in _get(body, "leaves", list))
+    leaves = tuple(_decode_leaf(row, roles) for row in get_field(body, "leaves", list))
     if len({leaf.path for leaf in leaves}) < len(leaves):
         raise ValueError("it lists a path twice")
-    if (version := _get(body, "version", int)) < 1:
+    version = get_field(body, "version", int)
+    if version < 1:
         raise ValueError(f"there is no schema version {version}")
-    return Inventory(leaves, _get(body, "schema", str), version, _get(body, "layout", str))
+    return Inventory(
+        leaves, get_field(body, "schema", str), version, get_field(body, "layout", str)
+    )
 
 
 def _decode_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
-    # Few calls and no helpers: this is most of the time that `lint` takes.
     try:
-        path, shape, dtype, kind = row["path"], row["shape"], row["dtype"], row["type"]
-        collection, disk, checksum = row["collection"], row.get("disk"), row.get("checksum")
-        valid = type(dtype) is type(kind) is str and type(shape) is list and disk != ""
-        for size in shape:
-            valid = valid and type(size) is int and 0 <= size < 2**63
-        if valid and (checksum is None or _CHECKSUM.fullmatch(checksum)):
-            # Counted before they are parsed, so that a huge path is refused quickly.
-            slashes = max(path.count("/"), (disk or "").count("/"))
-            if slashes >= MAX_DEPTH or len(shape) > MAX_DEPTH:
-                raise ValueError(f"a path or shape is deeper than the limit of {MAX_DEPTH}")
-            if dtype not in _DTYPES and not _KEY_DTYPE.fullmatch(dtype):
-                raise ValueError(f"the leaf {path[:200]!r} has the unknown dtype {dtype[:40]!r}")
-            path, disk = parse(path), None if disk is None else parse(disk)
-            checksum = checksum and int(checksum, 16)
-            role, weak = roles[collection], row.get("weak") is True
-            return Leaf(path, tuple(shape), dtype, kind, collection, role, disk, checksum, weak)
+        return _parse_leaf(row, roles)
     except (KeyError, TypeError, AttributeError):
-        pass
-    name = row.get("path") if isinstance(row, dict) else None
-    raise ValueError(f"the leaf {name[:200] if isinstance(name, str) else '?'!r} is malformed")
+        name = row.get("path") if isinstance(row, dict) else None
+    shown = name[:200] if isinstance(name, str) else "?"
+    raise ValueError(f"the leaf {shown!r} is malformed")
+
+
+def _parse_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
+    """It makes few calls, since this is most of the time that `lint` takes."""
+    path, shape, dtype, kind = row["path"], row["shape"], row["dtype"], row["type"]
+    collection, disk, checksum = row["collection"], row.get("disk"), row.get("checksum")
+    if type(dtype) is not str or type(kind) is not str or type(shape) is not list or disk == "":
+        raise TypeError
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 2**63:
+            raise TypeError
+    if checksum is not None:
+        if not _CHECKSUM.fullmatch(checksum):
+            raise TypeError
+        checksum = int(checksum, 16)
+    # Counted before they are parsed, so that a huge path is refused quickly.
+    slashes = max(path.count("/"), (disk or "").count("/"))
+    if slashes >= MAX_DEPTH or len(shape) > MAX_DEPTH:
+        raise ValueError(f"a path or shape is deeper than the limit of {MAX_DEPTH}")
+    if dtype not in _DTYPES and not _KEY_DTYPE.fullmatch(dtype):
+        raise ValueError(f"the leaf {path[:200]!r} has the unknown dtype {dtype[:40]!r}")
+    if disk is not None:
+        disk = parse(disk)
+    role, weak = roles[collection], row.get("weak") is True
+    return Leaf(parse(path), tuple(shape), dtype, kind, collection, role, disk, checksum, weak)
 
 
 def _decode_extra(row: object) -> Extra:
-    if not isinstance(row, dict) or not _get(row, "states", list):
+    if not isinstance(row, dict) or not get_field(row, "states", list):
         raise ValueError("an extra is malformed")
     if row.get("kind") == "bytes":
-        for state in _strings(row["states"]):
+        for state in require_strings(row["states"]):
             base64.b64decode(state, validate=True)
     elif row.get("kind") not in ("value", "iterator"):
         raise ValueError("an extra is of an unknown kind")
-    return Extra(_get(row, "kind", str), row["states"], _get(row, "per_host", bool))
-
-
-def _decode_notes(row: Any) -> Notes:
-    if row is None:
-        return Notes()
-    try:
-        metrics, has_nan, policy = row["metrics"], row["has_nan"], row["policy"]
-        if policy is not None:
-            policy = Policy(**policy | {"keep_best": tuple(Best(**x) for x in policy["keep_best"])})
-        if all(type(x) in (int, float) for x in metrics.values()) and has_nan in (
-            None,
-            True,
-            False,
-        ):
-            applied, rollbacks = (tuple(_strings(row[key])) for key in ("applied", "rollbacks"))
-            return Notes(metrics, has_nan, applied, _get(row, "holder", str), policy, rollbacks)
-    except (AttributeError, KeyError, TypeError, UsageError):
-        pass
-    raise ValueError("its notes are malformed")
-
-
-def _get(row: Json, key: str, kind: type[T]) -> T:
-    value = row.get(key)
-    if type(value) is not kind:
-        raise ValueError(f"{key!r} is missing, or is no {kind.__name__}")
-    return value
-
-
-def _strings(values: object) -> list[str]:
-    if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
-        raise ValueError("expected a list of strings")
-    return list(values)
+    return Extra(get_field(row, "kind", str), row["states"], get_field(row, "per_host", bool))

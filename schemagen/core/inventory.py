@@ -22,8 +22,8 @@ class Leaf(NamedTuple):
     checksum: int | None = None
     weak: bool = False  # JAX's weak type, which decides how the value promotes.
     spare: bool = False  # Another writer's leaf that a restore may leave unread.
-    # Release 0.1 neither saved nor routed it by its own path, so its checkpoints and schemas
-    # may disagree with today's. That is forgiven, with a warning.
+    # A step that is not `complete` may lack this leaf, or hold it although it is Ephemeral, and
+    # an old schema may have no selector for it. Each is forgiven, with a warning.
     newly_saved: bool = False
 
     @property
@@ -52,11 +52,14 @@ class Inventory:
     schema: str | None = None
     version: int = 1
     layout: str = "native"
-    complete: bool = True  # False where release 0.1 wrote it: see `Leaf.newly_saved`.
+    complete: bool = True  # False for a step from before the `newly_saved` leaves were saved.
 
     @property
     def saved_bytes(self) -> int:
         return sum(leaf.byte_size for leaf in self.leaves if leaf.disk)
+
+    def with_role(self, role: Role) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.role is role]
 
     def persistent(self) -> "Inventory":
         """What a checkpoint of this state lists."""
@@ -77,8 +80,10 @@ def step_faults(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:
     """The leaves of the Step collection that keep it from being one count."""
     steps = [leaf for leaf in leaves if leaf.role is Role.STEP]
     among = f", among {len(steps)} leaves" if len(steps) > 1 else ""
-    return [
-        (leaf, f"a Step is one integer, but it holds {spell(leaf.path)}, {leaf.form}{among}")
-        for leaf in steps
-        if among or 0 in leaf.shape or not dtypes.is_integer(leaf.dtype)
-    ]
+    faults = []
+    for leaf in steps:
+        is_count = 0 not in leaf.shape and dtypes.is_integer(leaf.dtype)
+        if among or not is_count:
+            held = f"{spell(leaf.path)}, {leaf.form}{among}"
+            faults.append((leaf, f"a Step is one integer, but it holds {held}"))
+    return faults

@@ -1,7 +1,7 @@
 """The planner: compares what is stored with what is wanted, before any array is read."""
 
 import enum
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,6 +43,10 @@ class Load(NamedTuple):
     cast: bool = False  # Whether a Cast allows the conversion to lose precision.
     resized: bool = False
 
+    @property
+    def is_migrated(self) -> bool:
+        return self.resized or bool(self.source.parts) or self.source.leaf.path != self.wanted.path
+
 
 @dataclass(frozen=True)
 class Request:
@@ -76,42 +80,40 @@ class Plan:
 
     @property
     def ignored(self) -> list[Path]:
-        read = {leaf.path for load in self.loads for leaf in load.source.stored()}
-        read |= {source.leaf.path for source in self.frozen.values() if source}
+        read = {source.leaf.path for source in self.frozen.values() if source}
+        for load in self.loads:
+            read.update(leaf.path for leaf in load.source.stored())
         return [leaf.path for leaf in self.request.stored.leaves if leaf.path not in read]
 
     @property
     def migrated(self) -> list[Path]:
-        return [
-            x.wanted.path
-            for x in self.loads
-            if x.resized or x.source.parts or x.source.leaf.path != x.wanted.path
-        ]
+        return [load.wanted.path for load in self.loads if load.is_migrated]
 
     @property
     def cast(self) -> list[Path]:
-        dtype = {x.path: x.dtype for x in self.request.wanted.leaves} if self.frozen else {}
-        frozen = [path for path, x in self.frozen.items() if x and x.leaf.dtype != dtype[path]]
-        return [load.wanted.path for load in self.loads if load.cast] + frozen
+        paths = [load.wanted.path for load in self.loads if load.cast]
+        if not self.frozen:
+            return paths
+        wanted = {leaf.path: leaf.dtype for leaf in self.request.wanted.leaves}
+        for path, source in self.frozen.items():
+            if source is not None and source.leaf.dtype != wanted[path]:
+                paths.append(path)
+        return paths
 
     def paths_with(self, *faults: Fault) -> list[Path]:
-        return [p.path for p in self.problems if p.fault in faults and p.path is not None]
+        paths = []
+        for problem in self.problems:
+            if problem.fault in faults and problem.path is not None:
+                paths.append(problem.path)
+        return paths
 
 
 def plan(request: Request) -> Plan:
     stored, wanted = request.stored.leaves, request.wanted.persistent().leaves
     migrated = migrate(stored, wanted, request.edits, request.spec)
     result = Plan(request, migrated.sources)
-
-    # A target for `only` may lack the very collection that an Add is about.
-    whole = request.only is None and request.part is None
-    idle = [edit for edit in migrated.idle if whole or not _adds_elsewhere(edit, request)]
-    explained = [
-        explain_idle(edit, (x.path for x in stored), (x.path for x in wanted))
-        for edit in idle[:_MAX_EXPLAINED_EDITS]
-    ]
-    explained += [f"{edit} matches nothing" for edit in idle[_MAX_EXPLAINED_EDITS:]]
-    result.problems.extend(Problem(Fault.EDIT, None, text) for text in explained + migrated.errors)
+    for text in _explain_idle(request, migrated.idle) + migrated.errors:
+        result.problems.append(Problem(Fault.EDIT, None, text))
 
     for leaf in wanted:
         if request.asks_for(leaf):
@@ -125,6 +127,19 @@ def plan(request: Request) -> Plan:
         if target is None or target.role is Role.EPHEMERAL:
             _plan_unwanted(result, path, source, target)
     return result
+
+
+def _explain_idle(request: Request, idle: Sequence[Edit]) -> list[str]:
+    """A line for each edit that matched nothing, and should have."""
+    if request.only is not None or request.part is not None:
+        # Such a target may lack the very collection that an Add is about.
+        idle = [edit for edit in idle if not _adds_elsewhere(edit, request)]
+    lines = []
+    for edit in idle[:_MAX_EXPLAINED_EDITS]:
+        stored = (leaf.path for leaf in request.stored.leaves)
+        wanted = (leaf.path for leaf in request.wanted.persistent().leaves)
+        lines.append(explain_idle(edit, stored, wanted))
+    return lines + [f"{edit} matches nothing" for edit in idle[_MAX_EXPLAINED_EDITS:]]
 
 
 def _leave_unloaded(result: Plan, leaf: Leaf) -> None:
@@ -142,63 +157,79 @@ def _adds_elsewhere(edit: Edit, request: Request) -> bool:
 
 
 def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
-    stored = result.request.stored
-    foreign = stored.schema is None
+    request = result.request
     source = result.sources.get(leaf.path)
     if source is None:
-        if added:
-            _leave_unloaded(result, leaf)
-        elif (
-            foreign or layouts.named(stored.layout).passes_through
-        ) and 0 in leaf.shape:  # Orbax cannot have stored it.
-            result.loads.append(Load(leaf, Source(leaf._replace(disk=None), leaf.shape)))
-        elif foreign and leaf.role is Role.FROZEN and result.request.part is None:
-            result.frozen[leaf.path] = None
-        elif (foreign and leaf.role is Role.AUX) or _may_differ(stored, leaf):
-            result.initialized.append(leaf.path)
-            result.forgiven_absent.append(leaf.path)
-        else:
-            result.problems.append(Problem(Fault.ADDED, leaf.path, leaf.form))
+        _plan_absent(result, leaf, added)
         return
+    has_values = source.leaf.role is not Role.FROZEN or request.stored.schema is None
+    is_base = request.part is not None
+    if not has_values and added and (is_base or leaf.role is not Role.FROZEN):
+        _leave_unloaded(result, leaf)
+    elif not has_values and is_base:
+        detail = "it was Frozen, so only its checksum is stored"
+        result.problems.append(Problem(Fault.ADDED, leaf.path, detail))
+    else:
+        _plan_present(result, leaf, source, has_values)
 
+
+def _plan_absent(result: Plan, leaf: Leaf, added: bool) -> None:
+    stored = result.request.stored
+    is_foreign = stored.schema is None
+    if added:
+        _leave_unloaded(result, leaf)
+    elif 0 in leaf.shape and _is_stored_whole(stored):  # Orbax cannot have stored it.
+        result.loads.append(Load(leaf, Source(leaf._replace(disk=None), leaf.shape)))
+    elif is_foreign and leaf.role is Role.FROZEN and result.request.part is None:
+        result.frozen[leaf.path] = None
+    elif (is_foreign and leaf.role is Role.AUX) or _may_differ(stored, leaf):
+        result.initialized.append(leaf.path)
+        result.forgiven_absent.append(leaf.path)
+    else:
+        result.problems.append(Problem(Fault.ADDED, leaf.path, leaf.form))
+
+
+def _plan_present(result: Plan, leaf: Leaf, source: Source, has_values: bool) -> None:
+    is_foreign = result.request.stored.schema is None
     dtype = source.leaf.dtype
-    has_values = source.leaf.role is not Role.FROZEN or foreign
-    if not has_values and (leaf.role is not Role.FROZEN or result.request.part is not None):
-        if added:
-            _leave_unloaded(result, leaf)
-        else:
-            detail = "it was Frozen, so only its checksum is stored"
-            result.problems.append(Problem(Fault.ADDED, leaf.path, detail))
-        return
-
-    same_bits = foreign and (source.shape, dtype) == dtypes.raw_form(leaf.shape, leaf.dtype)
-    any_step = foreign and leaf.role is Role.STEP and dtypes.is_integer(dtype)
+    same_bits = is_foreign and (source.shape, dtype) == dtypes.raw_form(leaf.shape, leaf.dtype)
+    any_step = is_foreign and leaf.role is Role.STEP and dtypes.is_integer(dtype)
     same_type = same_bits or any_step or dtypes.interchangeable(dtype, leaf.dtype)
     # A base may be converted without a Cast where the run's checksum will prove the result.
     may_cast = leaf.dtype in source.casts or leaf.checksum is not None
     cast = not same_type and may_cast and not dtypes.is_key(dtype)
-    fault = None
     reshaped = source.shape != leaf.shape and not same_bits
     resized = reshaped and source.resizable and has_values and len(source.shape) == len(leaf.shape)
-    if reshaped and not resized:
-        fault = (
-            Fault.RETYPED if dtypes.is_key(dtype) != dtypes.is_key(leaf.dtype) else Fault.RESHAPED
-        )
-    elif not (same_type or cast):
-        fault = Fault.RETYPED
 
-    if fault is not None:
-        detail = f"stored {dtypes.describe(source.shape, dtype)}, wanted {leaf.form}"
-        if fault is Fault.RESHAPED and source.resizable:
-            detail += "; Resize keeps the number of axes" if has_values else "; it is Frozen"
-        result.problems.append(Problem(fault, leaf.path, detail))
+    if reshaped and not resized:
+        result.problems.append(_other_shape(leaf, source, has_values))
+    elif not (same_type or cast):
+        result.problems.append(Problem(Fault.RETYPED, leaf.path, _both_forms(leaf, source)))
     elif has_values:
         result.loads.append(Load(leaf, source, cast, resized))
     elif source.parts:
         detail = "the checksum of a Frozen leaf cannot be restacked; Drop and Add it"
         result.problems.append(Problem(Fault.EDIT, leaf.path, detail))
-    else:
+    else:  # Whether it is still Frozen or not, its values lie elsewhere.
         result.frozen[leaf.path] = source
+
+
+def _both_forms(leaf: Leaf, source: Source) -> str:
+    return f"stored {dtypes.describe(source.shape, source.leaf.dtype)}, wanted {leaf.form}"
+
+
+def _other_shape(leaf: Leaf, source: Source, has_values: bool) -> Problem:
+    detail = _both_forms(leaf, source)
+    if dtypes.is_key(source.leaf.dtype) != dtypes.is_key(leaf.dtype):
+        return Problem(Fault.RETYPED, leaf.path, detail)
+    if source.resizable:
+        detail += "; Resize keeps the number of axes" if has_values else "; it is Frozen"
+    return Problem(Fault.RESHAPED, leaf.path, detail)
+
+
+def _is_stored_whole(stored: Inventory) -> bool:
+    """Whether no schema's roles chose what the checkpoint holds."""
+    return stored.schema is None or layouts.named(stored.layout).passes_through
 
 
 def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
@@ -209,19 +240,18 @@ def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | N
     request = result.request
     if request.part is not None or not _is_requested(request, path, source.leaf, ephemeral):
         return
-    is_foreign = request.stored.schema is None
-    stored_whole = is_foreign or layouts.named(request.stored.layout).passes_through
-    if (is_foreign and source.leaf.spare) or (
-        ephemeral and (stored_whole or _may_differ(request.stored, ephemeral))
-    ):
+    if request.stored.schema is None and source.leaf.spare:
         result.forgiven_spare.append(path)
-    elif ephemeral:
-        detail = f"it now belongs to the Ephemeral collection {ephemeral.collection!r}"
-        detail = "it now belongs to no collection" if ephemeral.is_dropped else detail
-        result.problems.append(Problem(Fault.UNSAVED, path, detail))
-    else:
+    elif ephemeral is None:
         detail = dtypes.describe(source.shape, source.leaf.dtype)
         result.problems.append(Problem(Fault.REMOVED, path, detail))
+    elif _is_stored_whole(request.stored) or _may_differ(request.stored, ephemeral):
+        result.forgiven_spare.append(path)
+    elif ephemeral.is_dropped:
+        result.problems.append(Problem(Fault.UNSAVED, path, "it now belongs to no collection"))
+    else:
+        detail = f"it now belongs to the Ephemeral collection {ephemeral.collection!r}"
+        result.problems.append(Problem(Fault.UNSAVED, path, detail))
 
 
 def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | None) -> bool:
@@ -236,9 +266,9 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
     # A model that was trained whole is wanted whole, though it may be Frozen now.
     weights = (Role.PARAMS, Role.FROZEN)
     roles = weights if leaf.role in weights else (leaf.role,)
-    return any(
-        c.name in request.only
-        and (leaf.role is None or c.role in roles)
-        and any(covers(prefix, path) for prefix in c.prefixes)
-        for c in collections
-    )
+    for collection in collections:
+        has_role = leaf.role is None or collection.role in roles
+        is_under = any(covers(prefix, path) for prefix in collection.prefixes)
+        if collection.name in request.only and has_role and is_under:
+            return True
+    return False

@@ -145,14 +145,3 @@ def _is_surely_finite(piece: Array) -> bool:
         largest_negative = int(piece.view(np.uint16).max()) - _SIGN_BIT
         return max(largest_positive, largest_negative) < infinity
     return False
-
-
-def has_nan(piece: Array) -> bool:
-    """A maximum needs no temporary array, and is several times faster than `isnan`."""
-    if not piece.size or piece.dtype.kind in "biu":
-        return False
-    if (infinity := _INFINITY_BITS.get(piece.dtype.name)) is not None:
-        positive, either = (int(piece.view(kind).max()) for kind in (np.int16, np.uint16))
-        return positive > infinity or either > 0x8000 + infinity
-    is_native = piece.dtype in (np.float32, np.float64)
-    return bool(np.isnan(piece.max()) if is_native else np.isnan(piece).any())

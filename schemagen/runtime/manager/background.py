@@ -64,7 +64,8 @@ class Background:
     def wait(self) -> None:
         """Waits for the save in flight, and raises its error, once."""
         self.join()
-        error, self._error, self._thread, self._alarm = self._error, None, None, None
+        error = self._error
+        self._error = self._thread = self._alarm = None
         _unsettled.discard(self)
         if error is not None:
             raise error
@@ -77,9 +78,8 @@ def _exit_if_a_save_failed() -> None:
         try:
             background.wait()
         except (Exception, KeyboardInterrupt) as error:
-            print(
-                f"schemagen: the last save failed. {str(error) or 'Interrupted.'}", file=sys.stderr
-            )
+            cause = str(error) or "Interrupted."
+            print(f"schemagen: the last save failed. {cause}", file=sys.stderr)
             failed = True
     if failed:  # An exit handler has no other way to change the exit code.
         sys.stdout.flush()

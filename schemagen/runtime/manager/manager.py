@@ -2,46 +2,46 @@
 
 import functools
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Generic, Self
+from typing import Generic, Self
 
 import jax
 from jax.sharding import Mesh
 
-from schemagen.core.documents import Notes
+from schemagen.core import history
 from schemagen.core.edits import Edit
 from schemagen.core.errors import SchemagenError, StepError, UsageError, warn
+from schemagen.core.history import History
 from schemagen.core.inventory import Inventory
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
 from schemagen.core.retention import Best, Policy, require_positive
+from schemagen.core.steps import as_choice, as_step
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import gc_pause
 from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.hosts import interrupts, memory
 from schemagen.runtime.manager.background import Background
-from schemagen.runtime.manager.emergency import EmergencyTier
 from schemagen.runtime.manager.preemption import Watch
-from schemagen.runtime.manager.resume import Resumed, Rollbacks, Search, by_step, roll_back
+from schemagen.runtime.manager.resume import Resumed, restore_exactly, resume_or_start
 from schemagen.runtime.manager.schedule import Due, Schedule
-from schemagen.runtime.manager.tiers import PersistentTier, Tier
-from schemagen.runtime.restore.base import Base
+from schemagen.runtime.manager.storage import Storage
+from schemagen.runtime.restore.base import Base, as_base
+from schemagen.runtime.restore.options import RestoreOptions
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored, S
+from schemagen.runtime.save import lineage
 from schemagen.runtime.save.drafts import Destination
-from schemagen.runtime.save.saver import Saver
+from schemagen.runtime.save.saver import Offer, Saver
 from schemagen.runtime.save.write import Save
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.metrics import Metrics, validate
-from schemagen.runtime.state.steps import as_choice, as_step
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.pruner import Pruner
 from schemagen.runtime.store.run import Run
-from schemagen.runtime.store.steps import resolve_step
 
 
 class Manager(Generic[S]):
@@ -76,49 +76,40 @@ class Manager(Generic[S]):
         commit_file: bool = False,
         host_memory: int | None = None,
     ) -> None:
-        def inspect() -> tuple[Schedule, Policy, Run, Target]:
-            require_positive(host_memory=1 if host_memory is None else host_memory)
-            bests: tuple[Any, ...] = (
-                tuple(keep_best) if isinstance(keep_best, list | tuple) else (keep_best,)
-            )
-            policy = Policy(keep, keep_every, () if keep_best is None else bests)
-            schedule = Schedule(every, every_seconds, local_every)
+        def check() -> tuple[Run, Target]:
+            if host_memory is not None:
+                require_positive(host_memory=host_memory)
+            self._policy = Policy.of(keep, keep_every, keep_best)
+            self._schedule = Schedule(every, every_seconds, local_every)
             run, opened = Run(directory, commit_file), Target(target, mesh)
             opened.survey(rules)
-            return schedule, policy, run, opened
+            return run, opened
 
-        self._schedule, policy, run, opened = hosts.main.each(inspect)
+        run, opened = hosts.main.each(check)
         survey = opened.survey(rules)
-        main = Destination.of(run, survey.layout, compress)
-        self._local: EmergencyTier | None = None
-        if local_directory is not None:
-            local = hosts.main.each(lambda: EmergencyTier(local_directory, main, opened, rules))
-            main = main._replace(layout=local.layout)
-            if local.has_writers:
-                self._local = local
-                next(local.scan(), None)
-            else:
-                cause = "one host" if jax.process_count() == 1 else "one replica"
-                warn(f"With {cause} there is no local tier, so {local.run.place} stays empty.")
         can_restore = functools.partial(_can_restore, rules, survey.inventory)
-        self._persistent = PersistentTier(main, Pruner(run, policy, can_restore))
-        self._tiers: list[Tier] = [*filter(None, [self._local]), self._persistent]
+        pruner = Pruner(run, self._policy, can_restore)
+        destination = Destination(run, survey.layout, bool(compress), pruner)
+        self._storage = Storage(destination, local_directory, opened, rules)
         budget = memory.default_budget(hosts.main)
         self._host_memory = host_memory or budget
+
         self._rules = rules
         self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
-        self._notes = Notes(policy=policy)
-        self._resumed_with: dict[str, Any] = {}  # For a rollback.
-        self._saver = Saver(rules, survey.inventory)
-        self._arena = Arena()  # Only one save is in flight at a time.
         # A trace is worth keeping for the restore to come. A live target may change until then.
         self._unused_target = opened if opened.factory else None
+        self._history: History | None = None  # None until it has resumed or saved.
+        self._resumed_with = RestoreOptions()  # A rollback restores in the same way.
+
+        self._saver = Saver(rules, survey.inventory)
+        self._arena = Arena()  # Only one save is in flight at a time.
+        self._in_flight: Save | None = None
+        self._invalid_metrics: UsageError | None = None
         self._background = Background()
         weakref.finalize(self, self._background.join)
         self._watch: Watch | None = Watch()
-        self._schedule.restart_clock()
         self._preempted = False
-        self._invalid_metrics: UsageError | None = None
+        self._schedule.restart_clock()
 
     @property
     def preempted(self) -> bool:
@@ -161,72 +152,19 @@ class Manager(Generic[S]):
         is_time = self._schedule.tick()
         step = self._check_step(step, state)
         due = self._schedule.due(
-            step, is_time=is_time, forced=force or preempting, has_local=bool(self._local)
+            step, is_time=is_time, forced=force or preempting, has_local=self._storage.has_local
         )
-        if any(due):
+        if due.anywhere:
             self.wait()
-            error, self._invalid_metrics = self._invalid_metrics, None
-            if error is not None:
-                hosts.main.fail(error)
-            self._unused_target = None
             # An interrupt here could leave a step claimed, and never written.
             with interrupts.deferred(), gc_pause.paused():
-                self._start_save(state, step, extras, metrics, due)
-        elif metrics and (late := self._schedule.late_metrics(step, metrics)):
-            warn(f"Step {step} is saved already, without {', '.join(late)}. Evaluate, then save.")
+                self._start_save(Offer(state, step, extras, metrics), due)
+        elif metrics:
+            self._warn_of_late(step, metrics)
         if preempting:
             self.wait()
             self._preempted = True
-        return any(due)
-
-    def _check_metrics(self, metrics: Metrics | None) -> Metrics:
-        """Other hosts hear nothing at a step that is not due, so there the error has to wait."""
-        try:
-            return validate(metrics)
-        except UsageError as error:
-            if jax.process_count() == 1:
-                raise
-            self._invalid_metrics = self._invalid_metrics or error
-            return {}
-
-    def _check_step(self, step: int | None, state: object) -> int:
-        if step is None:
-            return hosts.main.each(lambda: self._saver.read_step(state))
-        try:
-            return as_step(step)
-        except UsageError as error:
-            hosts.main.fail(error)
-
-    def _start_save(
-        self, state: object, step: int, extras: Extras | None, metrics: Metrics, due: Due
-    ) -> None:
-        notes, local = replace(self._notes, metrics=metrics), self._local
-        pending = self._saver.prepare(
-            state, step, extras, notes, local.shardings if local else None
-        )
-        destinations = [self._persistent.destination()] if due.durable else []
-        own = [local.destination()] if local and due.local else []
-        try:
-            save = Save(
-                pending, [*destinations, *own], arena=self._arena, host_memory=self._host_memory
-            )
-        except StepError as error:
-            if self._schedule.last is None or self._schedule.last[0] >= step:
-                raise
-            last = self._schedule.last[0]
-            raise StepError(
-                f"{error} To go on from step {last}, call `rollback({last})`."
-            ) from None
-
-        def job(channel: hosts.Channel) -> None:
-            save.finish(channel)
-            if local and due.local:
-                local.latest = step
-
-        self._background.start(job)
-        self._schedule.last, self._schedule.measured = (step, due.durable), (step, {*metrics})
-        if due.durable:
-            self._schedule.restart_clock()
+        return due.anywhere
 
     def restore(
         self,
@@ -238,6 +176,9 @@ class Manager(Generic[S]):
         extras: Extras | None = None,
     ) -> Restored[S]:
         """Restores one step and never another, and changes nothing on disk.
+
+        If the manager has neither resumed nor saved yet, the run goes on from that step. Later it
+        is only a look, as to evaluate, and changes nothing that the manager records or schedules.
 
         Args:
             step: a number or a `Best`. The default is the latest.
@@ -255,15 +196,18 @@ class Manager(Generic[S]):
             MismatchError: the step does not fit the target.
             StorageError: the storage is out of reach.
         """
-        choice = hosts.main.each(lambda: as_choice(step))
-        restore = self._start_restore(only=only, edits=edits, base=base, extras=extras)
-        before, restored = self._notes, self._restore_exactly(restore, choice)
-        # It may be only to evaluate, so the state that is saved next may still have its history.
-        applied = (Counter(before.applied) | Counter(restore.applied)).elements()
-        self._notes = replace(
-            before, applied=tuple(applied), holder=restore.holder or before.holder
-        )
-        return restored
+
+        def parse() -> RestoreOptions:
+            spec = self._rules.spec
+            options = RestoreOptions.parse(spec, only=only, edits=edits, base=base, extras=extras)
+            return replace(options, is_resume=self._history is None)
+
+        choice, options = hosts.main.each(lambda: (as_choice(step), parse()))
+        restore = self._start_restore(options)
+        resumed = restore_exactly(restore, self._storage.persistent, self._storage.tiers, choice)
+        if options.is_resume:
+            self._go_on_from(resumed, options)
+        return resumed.outcome.restored
 
     def rollback(
         self,
@@ -289,15 +233,21 @@ class Manager(Generic[S]):
             CheckpointNotFoundError: there is no such step. Nothing was moved.
             DamageError: the step is damaged. Nothing was moved.
         """
-        choice = hosts.main.each(lambda: step if isinstance(step, Best) else as_step(step))
-        options = self._resumed_with | ({} if base is None else {"base": base})
-        restore = self._start_restore(**options, extras=extras)
-        restored = self._restore_exactly(restore, choice)
-        assert self._schedule.last is not None
+
+        def parse() -> tuple[int | Best, RestoreOptions]:
+            choice = step if isinstance(step, Best) else as_step(step)
+            given = RestoreOptions.parse(self._rules.spec, extras=extras)
+            options = replace(self._resumed_with, only=None, extras=given.extras, is_resume=True)
+            return choice, replace(options, base=as_base(base) or options.base)
+
+        choice, options = hosts.main.each(parse)
+        restore = self._start_restore(options)
+        resumed = restore_exactly(restore, self._storage.persistent, self._storage.tiers, choice)
+        assert resumed.step is not None
         with interrupts.deferred():
-            roll_back(self._tiers, self._schedule.last[0])
-        self._follow_rollbacks(move=False)
-        return restored
+            self._storage.roll_back(resumed.step.number)
+        lineage.remember(self._storage.run, self._go_on_from(resumed, options))
+        return resumed.outcome.restored
 
     def restore_or_init(
         self,
@@ -330,30 +280,25 @@ class Manager(Generic[S]):
             MismatchError: the step does not fit the target.
             StorageError: the storage is out of reach.
         """
-        choice = hosts.main.each(lambda: as_choice(step))
-        options = {"base": base, "start": init_from, "edits_apply_once": True}
-        restore = self._start_restore(only=only, edits=edits, extras=extras, **options)
-        self._resumed_with = options | {"edits": restore.edits}
-        self._follow_rollbacks(move=True)
-        number = hosts.main.first(lambda: resolve_step(self._persistent.run, choice))
-        while True:
-            resumed = (search := Search(restore, self._persistent)).first_whole(
-                by_step(self._tiers), number
+
+        def parse() -> RestoreOptions:
+            options = RestoreOptions.parse(
+                self._rules.spec,
+                only=only,
+                edits=edits,
+                base=base,
+                extras=extras,
+                init_from=init_from,
             )
-            if not search.is_overtaken():
-                break
-        if resumed is not None:
-            search.clear_the_way(resumed)
-            return self._go_on_from(resumed, restore)
-        if number is not None and hosts.main.first(self._latest_step) is not None:
-            raise search.not_found(number)
-        restored: Restored[S] = search.begin()
-        self._schedule.last, self._notes = (
-            None,
-            replace(self._notes, applied=restore.applied, holder=restore.holder),
-        )
-        self._schedule.restart_clock()
-        return restored
+            return replace(options, edits_apply_once=True, is_resume=True)
+
+        choice, options = hosts.main.each(lambda: (as_choice(step), parse()))
+        restore = self._start_restore(options)
+        self._resumed_with = options
+        self._storage.follow_rollbacks()
+        resumed = resume_or_start(restore, self._storage.persistent, self._storage.tiers, choice)
+        lineage.remember(self._storage.run, self._go_on_from(resumed, options))
+        return resumed.outcome.restored
 
     def wait(self) -> None:
         """Returns once the save in flight is committed.
@@ -364,8 +309,10 @@ class Manager(Generic[S]):
         try:
             self._background.wait()
         except Exception:
-            self._schedule.last = None
+            self._schedule.last = self._in_flight = None
             raise
+        if self._in_flight is not None:
+            self._history, self._in_flight = self._in_flight.history, None
 
     def latest_step(self) -> int | None:
         """Waits for the save in flight.
@@ -377,7 +324,7 @@ class Manager(Generic[S]):
             StorageError: the save failed, or the storage is out of reach.
         """
         self.wait()
-        return self._latest_step()
+        return self._storage.latest_step()
 
     def close(self) -> None:
         """Waits for the save in flight, and gives SIGTERM back, with any that came too late.
@@ -398,15 +345,65 @@ class Manager(Generic[S]):
             raise UsageError("This manager is closed.")
         return self._watch
 
-    def _start_restore(self, **options: Any) -> Restore:
+    def _check_metrics(self, metrics: Metrics | None) -> Metrics:
+        """Other hosts hear nothing at a step that is not due, so there the error has to wait."""
+        try:
+            return validate(metrics)
+        except UsageError as error:
+            if jax.process_count() == 1:
+                raise
+            self._invalid_metrics = self._invalid_metrics or error
+            return {}
+
+    def _check_step(self, step: int | None, state: object) -> int:
+        if step is None:
+            return hosts.main.each(lambda: self._saver.read_step(state))
+        try:
+            return as_step(step)
+        except UsageError as error:
+            hosts.main.fail(error)
+
+    def _warn_of_late(self, step: int, metrics: Metrics) -> None:
+        late = self._schedule.late_metrics(step, metrics)
+        if late:
+            warn(f"Step {step} is saved already, without {', '.join(late)}. Evaluate, then save.")
+
+    def _start_save(self, offer: Offer, due: Due) -> None:
+        error, self._invalid_metrics = self._invalid_metrics, None
+        if error is not None:
+            hosts.main.fail(error)
+        self._unused_target = None
+        so_far = self._history or lineage.latest_history(self._storage.run)
+        so_far = history.under_policy(so_far, self._policy)
+        pending = self._saver.prepare(offer, so_far, self._storage.shardings)
+        destinations = self._storage.destinations(due)
+        try:
+            save = Save(pending, destinations, arena=self._arena, host_memory=self._host_memory)
+        except StepError as error:
+            last = self._schedule.last
+            if last is None or last.number >= offer.step:
+                raise
+            mend = f"To go on from step {last.number}, call `rollback({last.number})`."
+            raise StepError(f"{error} {mend}") from None
+        self._background.start(functools.partial(self._storage.finish, save, due))
+        self._history, self._in_flight = so_far, save
+        self._schedule.record_save(offer.step, due, offer.metrics or ())
+
+    def _start_restore(self, options: RestoreOptions) -> Restore:
         self._require_open()
         self.wait()
-        self._saver.forget_frozen()
         self._arena.release()
         unused, self._unused_target = self._unused_target, None
-        return hosts.main.each(
-            lambda: Restore(self._rules, unused or self._open_target(), **options)
-        )
+        options = replace(options, run=self._storage.run.place)
+        return hosts.main.each(lambda: Restore(self._rules, unused or self._open_target(), options))
+
+    def _go_on_from(self, resumed: Resumed, options: RestoreOptions) -> History:
+        outcome = resumed.outcome
+        self._schedule.go_on_from(resumed.step)
+        self._history = history.after_rollback(outcome.history, self._storage.rolled_back())
+        if options.only is None and outcome.stored is not None:
+            self._storage.persistent.pruner.adopt(outcome.stored)
+        return self._history
 
     def _close(self, is_failing: bool) -> None:
         answered = True  # A signal that was handed on would end the process before an error shows.
@@ -422,31 +419,6 @@ class Manager(Generic[S]):
             if watch is not None:
                 self._schedule.close()
                 watch.close(answered)
-
-    def _follow_rollbacks(self, *, move: bool) -> None:
-        if self._local is not None:
-            rollbacks = Rollbacks.of(self._persistent)
-            if move:
-                rollbacks.follow(self._local)
-            self._notes = replace(self._notes, rollbacks=rollbacks.aside)
-
-    def _go_on_from(self, resumed: Resumed, restore: Restore) -> Restored[S]:
-        self._schedule.last = (resumed.step, resumed.is_durable)
-        self._schedule.restart_clock()
-        self._notes = replace(self._notes, applied=restore.applied, holder=restore.holder)
-        if restore.only is None and restore.inventory is not None:
-            self._persistent.pruner.adopt(restore.inventory)
-        return resumed.restored
-
-    def _latest_step(self) -> int | None:
-        found = self._persistent.run.latest()
-        steps = (found.number if found else None, self._local.latest if self._local else None)
-        return max((step for step in steps if step is not None), default=None)
-
-    def _restore_exactly(self, restore: Restore, step: int | Best | None) -> Restored[S]:
-        search = Search(restore, self._persistent)
-        resumed = search.in_any_tier(self._tiers, step) if self._local else search.in_the_run(step)
-        return self._go_on_from(resumed, restore)
 
 
 def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:

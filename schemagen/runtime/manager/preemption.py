@@ -41,13 +41,14 @@ class Watch:
         self.notice = hosts.Notice(hosts.main.fork())
         self._process = os.getpid()
         _watches.add(self)
-        if not _is_installed():
-            if threading.current_thread() is threading.main_thread():
-                python = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-                _displaced = _Handler(python, _get_handler(signal.SIGTERM))
-                signal.signal(signal.SIGTERM, _on_sigterm)
-            else:
-                warn("The manager was opened outside the main thread, so it cannot catch SIGTERM.")
+        if _is_installed():
+            return
+        if threading.current_thread() is not threading.main_thread():
+            warn("The manager was opened outside the main thread, so it cannot catch SIGTERM.")
+            return
+        python = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+        _displaced = _Handler(python, _get_handler(signal.SIGTERM))
+        signal.signal(signal.SIGTERM, _on_sigterm)
 
     def close(self, answered: bool) -> None:
         """A signal that no save has `answered` goes to whoever would have had it."""

@@ -1,6 +1,8 @@
 """What a tier is, and the persistent one: a run's directory, which all hosts share."""
 
-from collections.abc import Iterator
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from schemagen.runtime import hosts
@@ -14,14 +16,14 @@ from schemagen.runtime.store.run import Run
 class StoredStep(NamedTuple):
     """One copy of a step."""
 
-    step: int
+    number: int
     copy: Copy
     status: Status
     tier: "Tier"
 
     @property
     def found(self) -> Found:
-        return Found(self.step, self.copy.place, self.status)
+        return Found(self.number, self.copy.place, self.status)
 
 
 class Tier(Protocol):
@@ -36,19 +38,30 @@ class Tier(Protocol):
         """None on a host that does not write to it."""
 
 
+def by_step(tiers: Sequence[Tier]) -> Iterator[list[StoredStep]]:
+    """The copies of each step, newest step first, and within it in the order of `tiers`."""
+    merged = heapq.merge(*(tier.scan() for tier in tiers), key=lambda stored: -stored.number)
+    for _, copies in itertools.groupby(merged, lambda stored: stored.number):
+        yield list(copies)
+
+
 class PersistentTier(Tier):
-    def __init__(self, destination: Destination, pruner: Pruner) -> None:
+    def __init__(self, destination: Destination) -> None:
+        assert destination.pruner is not None
         self.run: Run = destination.run
-        self.pruner = pruner
-        self._destination = destination._replace(retention=pruner)
-        hosts.main.first(lambda: pruner.learn(self.run.entries()))
+        self.pruner: Pruner = destination.pruner
+        self._destination = destination
+        hosts.main.first(lambda: self.pruner.learn(self.run.entries()))
 
     def scan(self) -> Iterator[StoredStep]:
         def steps() -> Iterator[Found]:
             yield from self.run.scan(self.run.entries())
 
         on_first_host = steps()
-        while found := hosts.main.first(lambda: next(on_first_host, None)):
+        while True:
+            found = hosts.main.first(lambda: next(on_first_host, None))
+            if found is None:
+                return
             yield StoredStep(found.number, Copy(found.place), found.status, self)
 
     def set_aside(self, copy: Copy, reason: str) -> str:

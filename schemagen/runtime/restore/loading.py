@@ -2,229 +2,248 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
-from schemagen.core import dtypes
 from schemagen.core.errors import DamageError, MismatchError, listing
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Plan
-from schemagen.core.sources import Source
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums, encodings, regions
 from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.regions import Array, Pieces, Region
-from schemagen.runtime.arrays.threads import BYTES_IN_FLIGHT, map_ahead
+from schemagen.runtime.arrays.threads import BYTES_IN_FLIGHT, batches, map_ahead
 from schemagen.runtime.hosts.replicas import Replica
 from schemagen.runtime.restore.broadcast import broadcast
+from schemagen.runtime.restore.composing import PieceOf, compose, needs, shape_of, unstacks
 from schemagen.runtime.restore.origins import Origin
 from schemagen.runtime.restore.tasks import Task, adopt, make_tasks
 from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.readers.base import Checked, Reader, Want, mismatches, read_whole
+from schemagen.runtime.store.readers.base import Checked, Want, mismatches
 
 # Small leaves are handed to a thread in batches of about this size.
-_BATCH_BYTES, _BATCH_LEAVES = 1 << 20, 32
+_BATCH_BYTES = 1 << 20
+_BATCH_LEAVES = 32
+
+
+class Loaded(NamedTuple):
+    values: Values
+    wrong: list[str]  # The leaves that are not what the run was trained on.
 
 
 @dataclass
 class _Findings:
     """What one host saw while it read."""
 
-    stored: dict[Path, checksums.Sums]
+    stored: dict[Path, checksums.Sums] = field(default_factory=dict)
     trained: dict[Path, checksums.Sums] = field(default_factory=dict)
     overflows: list[str] = field(default_factory=list)
 
 
 def load(
     origin: Origin, plan: Plan, target: Target, trained: Mapping[Path, Leaf] | None = None
-) -> tuple[Values, list[str]]:
-    """The values, and the paths of those that do not match their leaf in `trained`."""
-    tasks = hosts.main.each(lambda: make_tasks(target, plan, trained or {}))
-    replica = origin.copy.replica if origin.copy else None
-    found: Values = {}
-    findings = _Findings({})
-
-    def open_reader() -> Checked:
-        checked = Checked(reader := origin.open(), findings.stored)
-        found.update((t.number, x) for t in tasks if (x := adopt(t, reader)) is not None)
-        return checked
-
-    def read() -> _Findings:
-        if replica is None:
-            checked = open_reader()
-            unread = [task for task in tasks if task.number not in found]
-            with progress(origin.name, sum(x.load.wanted.byte_size for x in unread)) as advance:
-                for task, pieces in _read_pieces(checked, unread, findings):
-                    found[task.number] = task.assemble(pieces)
-                    advance(task.load.wanted.byte_size)
-        return findings
-
-    def read_and_broadcast(source: Replica, group: list[Task], checked: Checked | None) -> None:
-        def read_group() -> dict[int, Pieces]:
-            return (
-                {t.number: x for t, x in _read_pieces(checked, group, findings)} if checked else {}
-            )
-
-        held = hosts.main.each(read_group)
-        found.update((t.number, t.assemble(x)) for t, x in broadcast(source, group, held))
+) -> Loaded:
+    """For a base, `trained` has the leaves as the run knew them."""
+    expected = trained or {}
+    loading = _Loading(origin, hosts.main.each(lambda: make_tasks(target, plan, expected)))
 
     def check(results: list[_Findings]) -> list[str]:
-        stored = {x.path: x for load in plan.loads for x in load.source.stored()}
-        if damaged := mismatches(stored, [each.stored for each in results]):
-            damage = [f"{path} does not match its checksum" for path in damaged]
-            raise DamageError(f"{origin.name} is damaged:{listing(damage)}", damage)
-        if overflows := [line for each in results for line in each.overflows]:
-            raise MismatchError(
-                f"{origin.name} cannot be converted:{listing(overflows)}", overflows
-            )
-        return mismatches(trained or {}, [each.trained for each in results])
+        _require_intact(origin.name, plan, results)
+        return mismatches(expected, [findings.trained for findings in results])
 
     try:
-        if replica is not None:
-            holds = jax.process_index() in replica.hosts
-            checked = hosts.main.each(lambda: open_reader() if holds else None)
-            for group in filter(None, _batches(tasks, BYTES_IN_FLIGHT, len(tasks))):
-                read_and_broadcast(replica, group, checked)
-        return found, hosts.main.agree(read, check)
+        if origin.copy is not None and origin.copy.replica is not None:
+            loading.read_and_broadcast(origin.copy.replica)
+            return Loaded(loading.values, hosts.main.agree(lambda: loading.findings, check))
+        return Loaded(loading.values, hosts.main.agree(loading.read, check))
     except BaseException:
-        found.clear()  # Whoever keeps the error would keep a state on the devices.
+        loading.values.clear()  # Whoever keeps the error would keep a state on the devices.
         raise
 
 
-def read_source(name: str, reader: Reader, source: Source) -> Array:
-    """One whole leaf as the edits make it, for a caller that has no target."""
-    stored = dict(read_whole(name, reader, list(dict.fromkeys(source.stored()))))
-    return _compose(
-        source, regions.whole(source.shape), lambda x, at: stored[x][regions.to_index(at)]
-    )
+def _require_intact(name: str, plan: Plan, results: Sequence[_Findings]) -> None:
+    stored: dict[Path, Leaf] = {}
+    for each in plan.loads:
+        stored.update((leaf.path, leaf) for leaf in each.source.stored())
+    damaged = mismatches(stored, [findings.stored for findings in results])
+    if damaged:
+        damage = [f"{path} does not match its checksum" for path in damaged]
+        raise DamageError(f"{name} is damaged:{listing(damage)}", damage)
+    overflows = []
+    for findings in results:
+        overflows += findings.overflows
+    if overflows:
+        raise MismatchError(f"{name} cannot be converted:{listing(overflows)}", overflows)
 
 
-def _read_pieces(
-    reader: Checked, tasks: Sequence[Task], findings: _Findings
-) -> Iterator[tuple[Task, Pieces]]:
-    """This host's pieces of each task."""
-    widening = _widening(tasks)
+class _Loading:
+    """This host's part of one load."""
 
-    def widen(leaf: Leaf, region: Region) -> Region:
-        """All layers are read at once: each byte is read once, and the checksum is whole."""
-        axis = widening.get(leaf.path, -1)
-        return tuple((0, n) if axis in (None, i) else region[i] for i, n in enumerate(leaf.shape))
+    def __init__(self, origin: Origin, tasks: Sequence[Task]) -> None:
+        self._origin = origin
+        self._tasks = tasks
+        self._layer_axes = _layer_axes(tasks)
+        self.values: Values = {}
+        self.findings = _Findings()
 
-    def read_batch(batch: list[Task]) -> list[tuple[Task, Pieces]]:
-        wants = {
-            (leaf.path, wide): (leaf, wide)
-            for task in batch
-            for region in task.regions().values()
-            if not (task.load.resized and regions.is_empty(region))
-            for leaf, stored in _needs(task.load.source, region)
-            for wide in [widen(leaf, stored)]
-        }
+    def read(self) -> _Findings:
+        reader = self._open()
+        unread = [task for task in self._tasks if task.number not in self.values]
+        with progress(self._origin.name, _wanted_bytes(unread)) as advance:
+            for task, pieces in self._read_pieces(reader, unread):
+                self.values[task.number] = task.assemble(pieces)
+                advance(task.load.wanted.byte_size)
+        return self.findings
+
+    def read_and_broadcast(self, source: Replica) -> None:
+        """Only the hosts of `source` have the step."""
+        is_holder = jax.process_index() in source.hosts
+        reader = hosts.main.each(lambda: self._open() if is_holder else None)
+        for group in _batches(self._tasks, BYTES_IN_FLIGHT):
+            held = self._read_group(reader, group)
+            for task, pieces in broadcast(source, group, held):
+                self.values[task.number] = task.assemble(pieces)
+
+    def _open(self) -> Checked:
+        reader = self._origin.open()
+        for task in self._tasks:
+            array = adopt(task, reader)
+            if array is not None:
+                self.values[task.number] = array
+        return Checked(reader, self.findings.stored)
+
+    def _read_group(self, reader: Checked | None, group: Sequence[Task]) -> dict[int, Pieces]:
+        def read() -> dict[int, Pieces]:
+            if reader is None:
+                return {}
+            return {task.number: pieces for task, pieces in self._read_pieces(reader, group)}
+
+        return hosts.main.each(read)
+
+    def _read_pieces(self, reader: Checked, tasks: Sequence[Task]) -> Iterator[tuple[Task, Pieces]]:
+        def read(batch: list[Task]) -> list[tuple[Task, Pieces]]:
+            return self._read_batch(reader, batch)
+
+        work = _batches(tasks, _BATCH_BYTES, _BATCH_LEAVES)
+        for batch in map_ahead(read, work, reader.reader.threads, _local_bytes):
+            yield from batch
+
+    def _read_batch(self, reader: Checked, batch: list[Task]) -> list[tuple[Task, Pieces]]:
+        wants: dict[tuple[Path, Region], Want] = {}
+        for task in batch:
+            for leaf, region in _needs(task):
+                wide = self._widen(leaf, region)
+                wants[leaf.path, wide] = (leaf, wide)
         read = dict(zip(wants, reader.read(list(wants.values())), strict=True))
 
         def piece_of(leaf: Leaf, region: Region) -> Array:
-            if (wide := widen(leaf, region)) == region:
+            wide = self._widen(leaf, region)
+            if wide == region:
                 return read[leaf.path, wide]
             return np.array(read[leaf.path, wide][regions.index_within(region, wide)])
 
-        return [(task, convert(task, piece_of)) for task in batch]
+        return [(task, self._convert(task, piece_of)) for task in batch]
 
-    def convert(task: Task, piece_of: Callable[[Leaf, Region], Array]) -> Pieces:
+    def _widen(self, leaf: Leaf, region: Region) -> Region:
+        """All layers are read at once: each byte is read once, and the checksum is whole."""
+        region = region[: len(leaf.shape)]
+        if leaf.path not in self._layer_axes:
+            return region
+        axis = self._layer_axes[leaf.path]
+        if axis is None:
+            return regions.whole(leaf.shape)
+        return (*region[:axis], (0, leaf.shape[axis]), *region[axis + 1 :])
+
+    def _convert(self, task: Task, piece_of: PieceOf) -> Pieces:
         pieces = {}
         for region, stored in task.regions().items():
-            is_new = task.load.resized and regions.is_empty(stored)
-            piece = None if is_new else _compose(task.load.source, stored, piece_of)
+            piece = None
+            if not _is_new(task, stored):
+                piece = compose(task.load.source, stored, piece_of)
             try:
-                pieces[region] = _finish(task, region, stored, piece, findings)
+                pieces[region] = self._finish(task, region, stored, piece)
             except OverflowError as error:
-                findings.overflows.append(f"{spell(task.load.wanted.path)}: {error}")
-                pieces[region] = np.zeros([stop - start for start, stop in region], task.dtype)
+                self.findings.overflows.append(f"{spell(task.load.wanted.path)}: {error}")
+                pieces[region] = np.zeros(shape_of(region), task.dtype)
         return pieces
 
-    batches = _batches(tasks, _BATCH_BYTES, _BATCH_LEAVES)
-    for batch in map_ahead(read_batch, batches, reader.reader.threads, _local_bytes):
-        yield from batch
+    def _finish(self, task: Task, region: Region, stored: Region, piece: Array | None) -> Array:
+        """Converts and resizes a piece. A base's passes through the type that it was trained in."""
+        wanted, trained = task.load.wanted, task.trained
+        dtype = task.dtype if trained is None else encodings.numpy_dtype(trained.dtype)
+        if piece is not None:
+            piece = encodings.convert(piece, dtype, task.load.cast or trained is not None)
+        if piece is None or task.load.resized:
+            piece = task.resize(region, stored, piece).astype(dtype, copy=False)
+        if trained is not None:
+            sums = self.findings.trained.setdefault(wanted.path, {})
+            sums[region] = checksums.partial_sum(piece, region, wanted.shape)
+        return encodings.convert(piece, task.dtype, task.load.cast)
 
 
-def _finish(
-    task: Task, region: Region, stored: Region, piece: Array | None, findings: _Findings
-) -> Array:
-    """Converts and resizes a piece. A base's passes through the type that it was trained in."""
-    dtype = encodings.numpy_dtype(task.trained.dtype) if task.trained else task.dtype
-    if piece is not None:
-        piece = encodings.convert(piece, dtype, task.load.cast or task.trained is not None)
-    if piece is None or task.load.resized:
-        piece = task.resize(region, stored, piece).astype(dtype, copy=False)
-    if task.trained is not None:
-        sums = findings.trained.setdefault(task.load.wanted.path, {})
-        sums[region] = checksums.partial_sum(piece, region, task.load.wanted.shape)
-    return encodings.convert(piece, task.dtype, task.load.cast)
+def _is_new(task: Task, stored: Region) -> bool:
+    """Whether a region lies wholly in what a Resize has added."""
+    return task.load.resized and regions.is_empty(stored)
 
 
-def _parts(source: Source, region: Region) -> list[tuple[Source, Region]]:
-    axis = source.axis
-    if source.layer is not None:
-        return [
-            (source.parts[0], (*region[:axis], (source.layer, source.layer + 1), *region[axis:]))
-        ]
-    return [(x, region[:axis] + region[axis + 1 :]) for x in source.parts[slice(*region[axis])]]
+def _needs(task: Task) -> list[Want]:
+    wants = []
+    for stored in task.regions().values():
+        if not _is_new(task, stored):
+            wants += needs(task.load.source, stored)
+    return wants
 
 
-def _needs(source: Source, region: Region) -> list[Want]:
-    """The regions of stored leaves that make up a region of an edited one."""
-    if not source.parts:
-        return [(source.leaf, region)] if source.leaf.disk else []
-    return [want for part in _parts(source, region) for want in _needs(*part)]
+def _wanted_bytes(tasks: Sequence[Task]) -> int:
+    return sum(task.load.wanted.byte_size for task in tasks)
 
 
-def _compose(source: Source, region: Region, piece_of: Callable[[Leaf, Region], Array]) -> Array:
-    if source.parts:
-        pieces = [_compose(*part, piece_of) for part in _parts(source, region)]
-        axis = source.axis
-        return np.stack(pieces, axis) if source.layer is None else pieces[0].squeeze(axis)
-    if source.leaf.disk is None:  # Of size zero.
-        shape, _ = dtypes.raw_form(tuple(b - a for a, b in region), source.leaf.dtype)
-        return np.empty(shape, encodings.numpy_dtype(source.leaf.dtype))
-    return piece_of(source.leaf, region)
-
-
-def _local_bytes(batch: Sequence[Task]) -> int:
-    sizes = ((task.dtype.itemsize, region) for task in batch for region in task.regions().values())
-    return sum(width * math.prod(b - a for a, b in region) for width, region in sizes)
-
-
-def _batches(tasks: Sequence[Task], max_bytes: int, max_leaves: int) -> Iterator[list[Task]]:
-    """Keeps the layers of one stored array together."""
-    groups = collections.defaultdict(list)
+def _local_bytes(tasks: Sequence[Task]) -> int:
+    total = 0
     for task in tasks:
-        groups[task.load.source.leaf.path].append(task)
-    batch: list[Task] = []
-    size = 0
-    for group in groups.values():
-        batch += group
-        size += sum(task.load.wanted.byte_size for task in group)
-        if size >= max_bytes or len(batch) >= max_leaves:
-            yield batch
-            batch, size = [], 0
-    yield batch
+        for region in task.regions().values():
+            total += task.dtype.itemsize * math.prod(shape_of(region))
+    return total
 
 
-def _widening(tasks: Sequence[Task]) -> dict[Path, int | None]:
-    """For each unstacked array, the axis to read in full; None if it must be read whole."""
-    ways: dict[Path, set[tuple[int | None, Any]]] = collections.defaultdict(set)
+def _batches(
+    tasks: Sequence[Task], max_bytes: int, max_arrays: int | None = None
+) -> Iterator[list[Task]]:
+    """Keeps the layers of one stored array together."""
+    by_array = collections.defaultdict(list)
+    for task in tasks:
+        by_array[task.load.source.leaf.path].append(task)
+    for groups in batches(by_array.values(), _wanted_bytes, max_bytes, max_arrays):
+        yield [task for group in groups for task in group]
+
+
+class _Reading(NamedTuple):
+    """How one task reads a stacked array."""
+
+    axis: int | None
+    sharding: Sharding | None
+
+
+def _layer_axes(tasks: Sequence[Task]) -> dict[Path, int | None]:
+    """For each array that is unstacked, the axis to read in full; None if it must be read whole."""
+    readings: dict[Path, set[_Reading]] = collections.defaultdict(set)
     for task in tasks:
         source = task.load.source
-        if _unstacks(source):
-            direct = source.layer is not None and not source.parts[0].parts
-            for leaf in source.stored():
-                ways[leaf.path].add((source.axis if direct else None, task.sharding))
-    return {path: way.pop()[0] if len(way) == 1 else None for path, way in ways.items()}
-
-
-def _unstacks(source: Source) -> bool:
-    return source.layer is not None or any(map(_unstacks, source.parts))
+        if not unstacks(source):
+            continue
+        is_direct = source.layer is not None and not source.parts[0].parts
+        reading = _Reading(source.axis if is_direct else None, task.sharding)
+        for leaf in source.stored():
+            readings[leaf.path].add(reading)
+    axes: dict[Path, int | None] = dict.fromkeys(readings)
+    for path, ways in readings.items():
+        if len(ways) == 1:
+            axes[path] = ways.pop().axis
+    return axes

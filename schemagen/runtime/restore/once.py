@@ -10,14 +10,15 @@ from schemagen.core.edits import Edit
 from schemagen.core.errors import StateError
 from schemagen.core.mappings.entries import choose
 from schemagen.core.retention import Best
+from schemagen.core.steps import as_choice
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.restore.base import Base
+from schemagen.runtime.restore.options import RestoreOptions
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored
 from schemagen.runtime.state.extras import Extras
-from schemagen.runtime.state.steps import as_choice
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
@@ -37,13 +38,14 @@ def restore_step(
     base: Directory | Base | None = None,
     extras: Extras | None = None,
 ) -> Restored[Any]:
-    @functools.cache  # Once there is a step, so that a mistyped path costs no trace.
-    def restore() -> Restore:
-        options: dict[str, Any] = {"only": only, "edits": edits, "base": base, "extras": extras}
-        return hosts.main.each(lambda: Restore(rules, Target(target, mesh), **options))
+    def prepare() -> Restore:
+        options = RestoreOptions.parse(rules.spec, only=only, edits=edits, base=base, extras=extras)
+        return Restore(rules, Target(target, mesh), options)
 
+    # Only once there is a step, so that a mistyped path costs no trace.
+    restore = functools.cache(lambda: hosts.main.each(prepare))
     run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
-    return read_step(run, choice, lambda origin: restore().run(origin))
+    return read_step(run, choice, lambda origin: restore().run(origin)).restored
 
 
 def restore_tree(rules: Rules, tree: object, target: object) -> Any:
@@ -51,9 +53,10 @@ def restore_tree(rules: Rules, tree: object, target: object) -> Any:
     if not reader.arrays:
         raise StateError("The tree holds no arrays. Pass what your manager restored.")
     # It was restored against `abstract_partition(target, mesh=...)`, so it tells the mesh.
-    mesh = placement.first_mesh(getattr(x, "sharding", None) for x in reader.arrays.values())
-    restore = Restore(rules, Target(target, default_mesh=mesh))
-    return restore.run(Origin("The tree", reader.manifest, lambda: reader)).state
+    shardings = [getattr(array, "sharding", None) for array in reader.arrays.values()]
+    opened = Target(target, default_mesh=placement.first_mesh(shardings))
+    origin = Origin("The tree", reader.manifest, lambda: reader)
+    return Restore(rules, opened, RestoreOptions()).run(origin).restored.state
 
 
 def import_published(
@@ -65,4 +68,5 @@ def import_published(
     mesh: Mesh | None = None,
 ) -> Restored[Any]:
     start = Base(source, mapping=choose(rules.spec.mappings, mapping))
-    return hosts.main.each(lambda: Restore(rules, Target(target, mesh))).warm_start(start)
+    restore = hosts.main.each(lambda: Restore(rules, Target(target, mesh), RestoreOptions()))
+    return restore.warm_start(start).restored

@@ -1,16 +1,18 @@
 """Restores from one origin: plan, read, check, and only then touch the target."""
 
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
-from schemagen.core.documents import Manifest, Notes
+from schemagen.core import history
+from schemagen.core.documents import Manifest
 from schemagen.core.edits import Edit, not_yet_applied
-from schemagen.core.errors import UsageError, did_you_mean, log
+from schemagen.core.errors import MismatchError, UsageError, listing, log
 from schemagen.core.explain import mismatch_error
+from schemagen.core.history import History
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Plan, Request
@@ -21,158 +23,206 @@ from schemagen.runtime.arrays import gc_pause
 from schemagen.runtime.hosts import interrupts
 from schemagen.runtime.restore import base as bases
 from schemagen.runtime.restore.base import Base
+from schemagen.runtime.restore.frozen import FrozenLoader, FrozenValues
 from schemagen.runtime.restore.loading import load
+from schemagen.runtime.restore.options import RestoreOptions
 from schemagen.runtime.restore.origins import Origin
 from schemagen.runtime.restore.results import Report, Restored, warn_of_gaps
 from schemagen.runtime.state.deriving import derive
-from schemagen.runtime.state.extras import Extras, Resumption, validate
+from schemagen.runtime.state.extras import Resumption
 from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.steps import counted_steps
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.names import step_number
+
+
+class Outcome(NamedTuple):
+    restored: Restored[Any]
+    history: History  # Of the run, if it goes on from this state.
+    stored: Inventory | None = None  # Of the step that was read.
 
 
 class Restore:
     """One target and one set of options, which may be tried on several origins."""
 
-    def __init__(
-        self,
-        rules: Rules,
-        target: Target,
-        *,
-        only: Iterable[str] | None = None,
-        edits: Iterable[Edit] = (),
-        base: Directory | Base | None = None,
-        extras: Extras | None = None,
-        start: Directory | Base | None = None,
-        edits_apply_once: bool = False,
-    ) -> None:
-        self._edits_apply_once = edits_apply_once
-        self.rules, self.target = rules, target
+    def __init__(self, rules: Rules, target: Target, options: RestoreOptions) -> None:
+        self.rules = rules
+        self.target = target
+        self.options = options
         self.wanted = target.survey(rules).inventory
-        self.only = _validate_only(only, rules)
-        self.edits = bases.validate_edits(edits)
-        self.extras = validate(extras)
-        self.inventory: Inventory | None = None  # Of the origin that was restored.
-        self.applied = tuple(map(repr, self.edits))  # The edits that the state descends from.
-        self.holder = ""  # See `Notes`.
-        self.start = start if start is None or isinstance(start, Base) else Base(start)
-        self.base = base if base is None or isinstance(base, Base) else Base(base)
-        if base is not None and not rules.spec.with_role(Role.FROZEN):
-            raise UsageError(
-                f"`base=` fills Frozen leaves, and schema {rules.spec.name!r} has none."
-            )
+        self._frozen = FrozenLoader(rules.spec, self.wanted, target)
 
-    def run(self, origin: Origin, event: str = "Restored") -> Restored[Any]:
+    def run(self, origin: Origin, event: str = "Restored") -> Outcome:
         with gc_pause.paused():
             return self._run(origin, event)
 
-    def _run(self, origin: Origin, event: str) -> Restored[Any]:
-        start, path = time.perf_counter(), origin.copy.place if origin.copy else None
-        applied, holder = origin.manifest.notes.applied, origin.manifest.notes.holder
-        edits = not_yet_applied(self.edits, applied) if self._edits_apply_once else self.edits
-        plan = hosts.main.each(lambda: self._plan(origin, edits))
-        resumption = hosts.main.each(lambda: Resumption(origin.manifest.extras, self.extras, path))
-        found, _ = load(origin, plan, self.target)
-        step = self._step(found)
-        if path is not None:  # A tree in memory has no checksums, so Frozen leaves go unchecked.
-            if plan.frozen:
-                fallback = Base((path.parent / holder).url) if holder else self.start
-                found |= bases.frozen_values(plan, self.target, self.base, fallback, origin.name)
-            found |= bases.unrequested_values(plan, self.target, origin.name)
-        found = self._complete(found)
-        warn_of_gaps(plan, origin.name, resumption.unclaimed if self.only is None else [])
-        with interrupts.deferred():  # A live target changes wholly or not at all.
-            hosts.main.each(resumption.apply)
-            state = self.target.finish(found)
-        self.inventory, self.applied = origin.manifest.inventory, (*applied, *map(repr, edits))
-        holds_frozen = any(x.wanted.role is Role.FROZEN for x in plan.loads) and self.base is None
-        self.holder = path.name if path and holds_frozen else holder
-        if step is None:
-            step = (path and step_number(path.name)) or 0
-        log(event, step, origin.name, sum(load.wanted.byte_size for load in plan.loads), start)
-        changes = (plan.initialized, plan.ignored, plan.migrated, plan.cast)
-        return Restored(
-            state,
-            step,
-            epath.Path(path.url) if path else None,
-            resumption.values,
-            Report(*(tuple(map(spell, paths)) for paths in changes)),
-        )
-
-    def initialize(self) -> Restored[Any]:
+    def initialize(self) -> Outcome:
         """The state of a run that has no checkpoint yet."""
-        leaves = self.wanted.persistent().leaves
-        frozen = {x.path: None for x in leaves if x.role is Role.FROZEN and self.base is not None}
+        spec, base = self.rules.spec, self.options.base
+        if not spec.with_role(Role.FROZEN):
+            self._refuse_base()
+        frozen: dict[Path, None] = {}
+        if base is not None:
+            frozen = {leaf.path: None for leaf in self.wanted.with_role(Role.FROZEN)}
         self._require_values(self.wanted, frozen.keys())
         found: Values = {}
-        if self.base is not None and frozen:
-            found, _ = bases.load_base(self.base, self.rules.spec, self.wanted, self.target, frozen)
-            bases.warn_of_unused(self.base, self.rules.spec, self.wanted)
+        record = None
+        if base is not None and frozen:
+            found, _, record = self._frozen.from_base(frozen, base)
+            bases.warn_of_unused(base, spec, self.wanted)
+
         loaded = {self.wanted.leaves[number].path for number in found}
-        report = Report(initialized=tuple(spell(x.path) for x in leaves if x.path not in loaded))
+        rest = [leaf.path for leaf in self.wanted.persistent().leaves if leaf.path not in loaded]
         found = self._complete(found)
-        step = self._step(found) or 0
-        return Restored(self.target.finish(found), step, None, dict(self.extras), report)
+        restored = Restored(
+            state=self.target.finish(found),
+            step=self._step(found) or 0,
+            path=None,
+            extras=dict(self.options.extras),
+            report=Report(initialized=tuple(map(spell, rest))),
+        )
+        return Outcome(restored, history.after_start(self.options.edits, record))
 
-    def warm_start(self, start: Base) -> Restored[Any]:
+    def warm_start(self, start: Base) -> Outcome:
         """The state of a run that has no checkpoint yet, with the weights of another."""
-        other = Restore(self.rules, self.target, only=start.only, base=self.base)
-        skipped = {Role.EPHEMERAL, *([Role.FROZEN] if self.base else [])}
+        options = RestoreOptions.parse(self.rules.spec, only=start.only, base=self.options.base)
 
-        def read(origin: Origin) -> Restored[Any]:
-            if start.only is None:  # A mapping says itself which leaves it fills.
-                left = skipped | ({Role.OPT_STATE, Role.STEP} if origin.part is None else set())
-                other.only = frozenset(
-                    x.collection for x in other.wanted.leaves if x.role not in left
-                )
-            # The other run's data position, step and history of edits are not this run's.
-            manifest = Manifest(
-                origin.manifest.inventory, notes=Notes(holder=origin.manifest.notes.holder)
-            )
-            return other.run(origin._replace(manifest=manifest), "Warm start from")
+        def read(origin: Origin) -> Outcome:
+            only = options.only or self._warm_collections(is_mapped=origin.part is not None)
+            other = Restore(self.rules, self.target, replace(options, only=only))
+            # The other run's data position, step and edits are not this run's.
+            theirs = origin.manifest.history
+            whereabouts = History(holders=theirs.holders, base=theirs.base)
+            manifest = Manifest(origin.manifest.inventory, history=whereabouts)
+            outcome = other.run(origin._replace(manifest=manifest), "Warm start from")
+            record = outcome.history.base
+            if outcome.history.holders:  # Frozen values came from the other run itself.
+                record = bases.record_of(origin)
+            return Outcome(outcome.restored, history.after_start(self.options.edits, record))
 
-        restored = bases.read_base(start, self.rules.spec, self.wanted, read)
-        steps = {spell(leaf.path) for leaf in self.wanted.leaves if leaf.role is Role.STEP}
-        counts = steps.difference(restored.report.initialized)
-        return replace(restored, step=restored.step if counts else 0, extras=dict(self.extras))
+        outcome = bases.read_base(start, self.rules.spec, self.wanted, read)
+        restored = replace(outcome.restored, extras=dict(self.options.extras))
+        counters = {spell(leaf.path) for leaf in self.wanted.with_role(Role.STEP)}
+        if counters.issubset(restored.report.initialized):
+            restored = replace(restored, step=0)
+        return outcome._replace(restored=restored)
+
+    def _run(self, origin: Origin, event: str) -> Outcome:
+        start, manifest, options = time.perf_counter(), origin.manifest, self.options
+        place = origin.copy.place if origin.copy else None
+        edits = options.edits
+        if options.edits_apply_once:
+            edits = not_yet_applied(edits, manifest.history.applied)
+        plan = hosts.main.each(lambda: self._plan(origin, edits))
+        resumption = hosts.main.each(lambda: Resumption(manifest.extras, options.extras, place))
+
+        found, _ = load(origin, plan, self.target)
+        frozen = self._frozen_values(plan, origin)
+        step = self._step(found)
+        found = self._complete(found | frozen.values)
+        warn_of_gaps(plan, origin.name, resumption.unclaimed if options.only is None else [])
+        state = self._hand_over(found, resumption)
+
+        name = place.name if place else ""
+        if step is None:
+            step = step_number(name) or 0
+        log(event, step, origin.name, sum(each.wanted.byte_size for each in plan.loads), start)
+        path = epath.Path(place.url) if place else None
+        restored = Restored(state, step, path, resumption.values, Report.of(plan))
+        resumed = history.after_resume(
+            name, manifest.history, plan, edits=edits, holders=frozen.holders, base=frozen.base
+        )
+        return Outcome(restored, resumed, manifest.inventory)
 
     def _plan(self, origin: Origin, edits: tuple[Edit, ...]) -> Plan:
-        stored, has_base = origin.manifest.inventory, self.base is not None
-        request = Request(self.rules.spec, stored, self.wanted, origin.edits + edits, self.only)
-        plan = resolve(replace(request, part=origin.part, has_base=has_base))
+        request = Request(
+            self.rules.spec,
+            origin.manifest.inventory,
+            self.wanted,
+            origin.edits + edits,
+            only=self.options.only,
+            part=origin.part,
+            has_base=self.options.base is not None,
+        )
+        plan = resolve(request)
+        # A script that has unfrozen its base goes on passing it at each restart.
+        had_base = bool(plan.frozen) or origin.manifest.history.base is not None
+        if not (had_base or self.rules.spec.with_role(Role.FROZEN)):
+            self._refuse_base()
         if plan.problems:
             raise mismatch_error(plan, origin.name)
-        filled = {x.wanted.path for x in plan.loads if not x.resized}
-        filled |= set(plan.frozen if self.base else ())
+        if self.options.is_resume and not (self.options.base or self.options.init_from):
+            _require_holdable(plan, origin.name, has_edits=bool(edits))
+        filled = {each.wanted.path for each in plan.loads if not each.resized}
+        if origin.copy is not None:
+            filled |= plan.frozen.keys()
         self._require_values(plan.request.wanted, filled)
         return plan
 
+    def _frozen_values(self, plan: Plan, origin: Origin) -> FrozenValues:
+        frozen, options = FrozenValues(), self.options
+        if origin.copy is None:  # A tree in memory has no checksums to hold them against.
+            return frozen
+        if plan.frozen:
+            run = options.run or origin.copy.place.parent
+            frozen = self._frozen.load(plan.frozen, origin, run, options.base, options.init_from)
+        frozen.values |= self._frozen.unrequested(plan, origin.name)
+        return frozen
+
+    def _hand_over(self, found: Values, resumption: Resumption) -> Any:
+        """A live target and the iterators change wholly or not at all."""
+        with interrupts.deferred():
+            try:
+                hosts.main.each(resumption.apply)
+            except MismatchError:
+                resumption.undo()  # The one that failed may be another host's.
+                raise
+            return self.target.finish(found)
+
+    def _warm_collections(self, *, is_mapped: bool) -> frozenset[str]:
+        skipped = {Role.EPHEMERAL}
+        if self.options.base is not None:
+            skipped.add(Role.FROZEN)
+        if not is_mapped:  # A mapping says itself which leaves it fills.
+            skipped |= {Role.OPT_STATE, Role.STEP}
+        return frozenset(leaf.collection for leaf in self.wanted.leaves if leaf.role not in skipped)
+
+    def _refuse_base(self) -> None:
+        if self.options.base is not None:
+            name = self.rules.spec.name
+            raise UsageError(f"`base=` fills Frozen leaves, and schema {name!r} has none.")
+
     def _require_values(self, wanted: Inventory, filled: Set[Path]) -> None:
-        self.target.require_values([n for n, x in enumerate(wanted.leaves) if x.path not in filled])
+        unfilled = [number for number, leaf in enumerate(wanted.leaves) if leaf.path not in filled]
+        self.target.require_values(unfilled)
 
     def _complete(self, found: Values) -> Values:
         """Adds the initial value of every other slot, as it follows from the loaded weights."""
         spec, leaves = self.rules.spec, self.wanted.leaves
         found |= hosts.main.each(lambda: derive(self.target, spec, leaves, found))
-        missing = [number for number in range(len(self.wanted.leaves)) if number not in found]
+        missing = [number for number in range(len(leaves)) if number not in found]
         return found | hosts.main.each(lambda: self.target.initial(missing))
 
     def _step(self, found: Values) -> int | None:
-        steps = (n for n in found if self.wanted.leaves[n].role is Role.STEP)
-        return next((counted_steps(self.wanted.leaves[n], found[n]) for n in steps), None)
-
-
-def _validate_only(only: Iterable[str] | None, rules: Rules) -> frozenset[str] | None:
-    if only is None:
+        for number, value in found.items():
+            leaf = self.wanted.leaves[number]
+            if leaf.role is Role.STEP:
+                return counted_steps(leaf, value)
         return None
-    names = frozenset([only] if isinstance(only, str) else only)
-    known = [c.name for c in rules.spec.collections if c.role is not Role.EPHEMERAL]
-    for name in sorted(map(str, names.difference(known))):
-        hint = did_you_mean(name, known) or f"; choose from {', '.join(known)}"
-        raise UsageError(f"`only` names {name!r}, which is no stored collection{hint}")
-    if not names:
-        raise UsageError("`only` is empty, so nothing would be restored.")
-    return names
+
+
+def _require_holdable(plan: Plan, where: str, *, has_edits: bool) -> None:
+    """Later steps will read a newly Frozen leaf from this one, with the migrations alone."""
+    unholdable = []
+    for each in plan.loads:
+        is_remade = each.resized or (has_edits and bool(each.source.parts))
+        if is_remade and each.wanted.role is Role.FROZEN:
+            unholdable.append(spell(each.wanted.path))
+    if unholdable:
+        raise MismatchError(
+            f"These leaves of {where} would be reshaped and Frozen at once, so no step would hold "
+            "their values. Save one step with the edits, and freeze them then:"
+            + listing(unholdable),
+            unholdable,
+        )

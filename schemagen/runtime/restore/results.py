@@ -30,6 +30,15 @@ class Report:
     migrated: tuple[str, ...] = ()
     cast: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, plan: Plan) -> "Report":
+        return cls(
+            initialized=tuple(map(spell, plan.initialized)),
+            ignored=tuple(map(spell, plan.ignored)),
+            migrated=tuple(map(spell, plan.migrated)),
+            cast=tuple(map(spell, plan.cast)),
+        )
+
 
 @dataclass(frozen=True)
 class Restored(Generic[S]):
@@ -53,12 +62,14 @@ class Restored(Generic[S]):
 def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
     """One warning for all that a restore passed over without being told to."""
     notes = [f"{where} {plan.doubt}"] if plan.doubt else []
-    if absent := [*map(spell, plan.forgiven_absent)]:
+    if plan.forgiven_absent:
+        absent = [spell(path) for path in plan.forgiven_absent]
         lacking = set(plan.forgiven_absent)
-        names = sorted({x.collection for x in plan.request.wanted.leaves if x.path in lacking})
-        lacks = f"{count(len(absent), 'leaf')} of {', '.join(names)}"
+        names = {leaf.collection for leaf in plan.request.wanted.leaves if leaf.path in lacking}
+        lacks = f"{count(len(absent), 'leaf')} of {', '.join(sorted(names))}"
         notes.append(f"{where} lacks {lacks}, left at the initial value:{listing(absent, 8)}")
-    if spare := [*map(spell, plan.forgiven_spare)]:
+    if plan.forgiven_spare:
+        spare = [spell(path) for path in plan.forgiven_spare]
         holds = count(len(spare), "leaf")
         notes.append(f"{where} holds {holds} that the target does not load:{listing(spare, 8)}")
     if unclaimed:

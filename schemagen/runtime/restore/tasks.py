@@ -42,7 +42,8 @@ class Task(NamedTuple):
         wanted, source = self.load.wanted, self.load.source
         local = regions.local_regions(wanted.shape, self.sharding)
         if not self.load.resized:  # Another writer's key data has one more axis than the key.
-            return {x: x + regions.whole(source.shape[len(wanted.shape) :]) for x in local}
+            words = regions.whole(source.shape[len(wanted.shape) :])
+            return {region: region + words for region in local}
         if any(map(operator.gt, source.shape, wanted.shape)):  # The checksum needs what is cut off.
             return dict.fromkeys(local, regions.whole(source.shape))
         return {region: regions.clip(region, source.shape) for region in local}
@@ -53,9 +54,8 @@ class Task(NamedTuple):
         result = np.array(placement.to_host(initial), self.dtype)
         if piece is not None:
             overlap = regions.clip(region, self.load.source.shape)
-            result[regions.index_within(overlap, region)] = piece[
-                regions.index_within(overlap, stored)
-            ]
+            kept = piece[regions.index_within(overlap, stored)]
+            result[regions.index_within(overlap, region)] = kept
         return result
 
     def assemble(self, pieces: Pieces) -> Any:
@@ -72,36 +72,40 @@ class Task(NamedTuple):
         else:
             key_dtype = like.dtype if encodings.is_key(like) else None
             array = placement.to_device(pieces, like.shape, self.sharding, key_dtype)
-        return (
-            placement.weaken(array) if self.load.source.leaf.weak and not self.load.cast else array
-        )
+        if self.load.source.leaf.weak and not self.load.cast:
+            return placement.weaken(array)
+        return array
 
 
 def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list[Task]:
     numbers = {leaf.path: number for number, leaf in enumerate(plan.request.wanted.leaves)}
-    initial = target.initial([numbers[x.wanted.path] for x in plan.loads if x.resized])
+    initial = target.initial([numbers[load.wanted.path] for load in plan.loads if load.resized])
     tasks = []
     for load in plan.loads:
-        slot = target.flat.slots[number := numbers[load.wanted.path]]
-        tasks.append(
-            Task(
-                number,
-                slot,
-                load,
-                target.sharding(number),
-                trained.get(load.wanted.path),
-                initial.get(number),
-            )
+        number = numbers[load.wanted.path]
+        task = Task(
+            number=number,
+            slot=target.flat.slots[number],
+            load=load,
+            sharding=target.sharding(number),
+            trained=trained.get(load.wanted.path),
+            initial=initial.get(number),
         )
+        tasks.append(task)
     return tasks
 
 
 def adopt(task: Task, reader: Reader) -> jax.Array | None:
     """The reader's own array in its place, if it needs no trip through the host."""
-    wanted, source, _, resized = task.load
-    array = None if source.parts or resized else reader.resident(source.leaf)
+    wanted, source = task.load.wanted, task.load.source
+    if source.parts or task.load.resized:
+        return None
+    array = reader.resident(source.leaf)
     if array is None or on_host(task.slot.value):
         return None
     if dtypes.is_key(wanted.dtype) and not encodings.is_key(array):
         array = jax.random.wrap_key_data(array, dtype=task.slot.value.dtype)
-    return placement.place(array, task.sharding) if str(array.dtype) == wanted.dtype else None
+    if str(array.dtype) != wanted.dtype:
+        return None
+    placed: jax.Array = placement.place(array, task.sharding)
+    return placed

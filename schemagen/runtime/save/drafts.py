@@ -4,7 +4,7 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,68 +14,53 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.layouts import Layout
 from schemagen.core.layouts.base import AUX_KEY, array_name
 from schemagen.runtime.arrays import encodings, placement
-from schemagen.runtime.save.saver import Pending
+from schemagen.runtime.save.pending import Pending
 from schemagen.runtime.save.snapshot import Shard
 from schemagen.runtime.state.flat import Value
 from schemagen.runtime.store import leftovers, names, retries, writer
-from schemagen.runtime.store.backends.base import Entries
 from schemagen.runtime.store.commits import Staging
+from schemagen.runtime.store.pruner import Pruner
 from schemagen.runtime.store.readers import zarr
 from schemagen.runtime.store.run import Run
 
 _VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host another's file.
 
 
-class Retention(Protocol):
-    def make_room(self) -> None:
-        """Runs before a save, and finishes the deletions that were cut short."""
-
-    def tidy(self, step: int, manifest: Manifest, entries: Entries) -> None:
-        """Runs after a commit, given the run's `entries` from just before it."""
-
-
 class Destination(NamedTuple):
     run: Run
     layout: Layout
     compress: bool
-    retention: Retention | None = None
+    pruner: Pruner | None = None
     shared: bool = True  # Whether all hosts write it together. Otherwise it is this host's own.
     files: Mapping[str, object] | None = None  # More JSON files for the step.
-
-    @classmethod
-    def of(cls, run: Run, layout: Layout, compress: bool | None) -> "Destination":
-        # Zstd saves about a tenth of the bytes, which only a slow network makes worth its time.
-        return cls(run, layout, bool(compress))
 
 
 class Draft:
     def __init__(self, pending: Pending, destination: Destination) -> None:
-        self.destination, self._pending = destination, pending
-        self._start = time.perf_counter()
+        self.destination = destination
         self.staging: Staging | None = None
+        self._pending = pending
+        self._start = time.perf_counter()
         self._is_led_here = not destination.shared or jax.process_index() == 0
-        layout, tree = destination.layout, pending.survey.skeleton
-        pairs = enumerate(zip(pending.survey.inventory.leaves, pending.values, strict=True))
-        self._forms = {n: _form(leaf, value, layout) for n, (leaf, value) in pairs if leaf.disk}
-        self._items = {layout.item: tree}
-        if layout.aux_item and AUX_KEY in tree and len(tree) > 1:
-            rest = {key: node for key, node in tree.items() if key != AUX_KEY}
-            self._items = {AUX_KEY: tree[AUX_KEY], layout.item: rest}
-        self._samples: dict[str, zarr.Slice] = {}  # A small piece of each item, to read back.
         self._sees_claim = self._is_led_here
+        self._items = _items(pending.survey.skeleton, destination.layout)
+        self._samples: dict[str, zarr.Slice] = {}  # A small piece of each item, to read back.
+        self._arrays: dict[int, writer.ZarrArray] = {}
+        for number, leaf in enumerate(pending.survey.inventory.leaves):
+            if leaf.disk is not None:
+                self._arrays[number] = _array(leaf, pending.values[number], destination.layout)
 
-    def claim(self) -> Staging | None:
+    def claim(self) -> None:
         if not self._is_led_here:
-            return None
+            return
         run, step = self.destination.run, self._pending.step
         entries = run.entries()
         latest = run.require_new(step, entries)
         number = latest.number if latest else -1
         leftovers.clear_before_save(run, entries, number, is_local=not self.destination.shared)
-        if self.destination.retention is not None:
-            self.destination.retention.make_room()
+        if self.destination.pruner is not None:
+            self.destination.pruner.make_room()
         self.staging = run.commits.claim(run.place / str(step), is_first=latest is None)
-        return self.staging
 
     def require_shared(self) -> None:
         """Before this host writes: what it wrote to a disk of its own would be lost."""
@@ -96,8 +81,8 @@ class Draft:
         """The hosts that hold a region take turns to write it."""
         if not self.destination.shared or jax.process_count() == 1:
             return True
-        form = self._forms[shard.number]
-        holders = placement.holders(form.sharding, form.shape, len(shard.region))[shard.region]
+        array = self._arrays[shard.number]
+        holders = placement.holders(array.sharding, array.shape, len(shard.region))[shard.region]
         return holders[shard.number % len(holders)] == jax.process_index()
 
     @contextlib.contextmanager
@@ -105,21 +90,26 @@ class Draft:
         """The shards are written while the block runs."""
         assert self.staging is not None
         self.require_shared()
-        leaves, main = self._pending.survey.inventory.leaves, self.destination.layout.item
-        pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._items}
-        for number, region, data in filter(self.takes, shards):
-            form, disk = self._forms[number], leaves[number].disk or ()
-            apart = len(pieces) > 1 and disk[0] == AUX_KEY
-            piece = writer.Piece(array_name(disk[apart:]), form, region, data.view(form.dtype))
-            pieces[AUX_KEY if apart else main].append(piece)
         with contextlib.ExitStack() as writes:  # Each is awaited, even if another fails.
-            for item, rows in pieces.items():
+            for item, pieces in self._pieces(shards).items():
                 part = self.staging.folder / item / self.staging.part(jax.process_index())
-                writes.callback(writer.write_part(part, rows, self.destination.compress))
-                for name, form, region, _ in sorted(rows, key=lambda row: row.data.nbytes)[:1]:
-                    corner = tuple((start, start + 1) for start, _ in region)
-                    self._samples[item] = (name, form.shape[: len(region)], corner)
+                writes.callback(writer.write_part(part, pieces, self.destination.compress))
+                if pieces:
+                    self._samples[item] = _sample(pieces)
             yield
+
+    def _pieces(self, shards: Sequence[Shard]) -> dict[str, list[writer.Piece]]:
+        """Those that this host writes, by item."""
+        leaves = self._pending.survey.inventory.leaves
+        pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._items}
+        for shard in filter(self.takes, shards):
+            array = self._arrays[shard.number]
+            item, disk = self.destination.layout.item, leaves[shard.number].disk or ()
+            if AUX_KEY in self._items and disk[0] == AUX_KEY:
+                item, disk = AUX_KEY, disk[1:]
+            data = shard.data.view(array.dtype)
+            pieces[item].append(writer.Piece(array_name(disk), array, shard.region, data))
+        return pieces
 
     def write_iterators(self) -> None:
         assert self.staging is not None
@@ -131,22 +121,9 @@ class Draft:
         if not self._is_led_here:
             return
         assert self.staging is not None and manifest is not None
-        staging, destination, step = self.staging, self.destination, self._pending.step
-        run = destination.run
-        writers = range(jax.process_count()) if destination.shared else [jax.process_index()]
-        files = {name: json.dumps(x).encode() for name, x in (destination.files or {}).items()}
-        files[names.STEP_METADATA] = self._metadata(manifest)
-        staging.confirm()
-        for item, tree in self._items.items():
-            parts = [staging.part(host) for host in writers]
-            writer.write_index(
-                staging.folder / item, parts, tree, self._forms, destination.compress
-            )
-            sample = self._samples.get(item)
-            writer.require_readable(
-                staging.folder / item, tree, self._forms, sample, is_local=not destination.shared
-            )
-        staging.folder.write(files)
+        staging, step = self.staging, self._pending.step
+        run, pruner = self.destination.run, self.destination.pruner
+        self._complete(staging, manifest)
         entries = run.entries()
         previous = run.require_new(step, entries)
         run.commits.commit(staging)
@@ -155,28 +132,48 @@ class Draft:
             with retries.at_once():
                 run.place.parent.sync()
         log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
-        if destination.retention is not None:
-            destination.retention.tidy(step, manifest, entries)
+        if pruner is not None:
+            pruner.tidy(step, manifest, entries)
         leftovers.clear_after_commit(run, entries, previous.number if previous else -1, step)
 
+    def _complete(self, staging: Staging, manifest: Manifest) -> None:
+        """Writes all that the step still lacks, and checks it as a reader would."""
+        destination = self.destination
+        files = {names.STEP_METADATA: self._metadata(manifest)}
+        for name, document in (destination.files or {}).items():
+            files[name] = json.dumps(document).encode()
+        writers = range(jax.process_count()) if destination.shared else [jax.process_index()]
+        parts = [staging.part(host) for host in writers]
+        staging.confirm()
+        for name, tree in self._items.items():
+            item, sample = staging.folder / name, self._samples.get(name)
+            writer.write_index(item, parts, tree, self._arrays, destination.compress)
+            writer.require_readable(
+                item, tree, self._arrays, sample, is_local=not destination.shared
+            )
+        staging.folder.write(files)
+
     def _metadata(self, manifest: Manifest) -> bytes:
-        now, iterators = time.time_ns(), self._pending.iterators.handlers
         document = encode_manifest(manifest)
         try:
             decode_manifest(document, "Its manifest")
         except DamageError as error:
             message = f"Step {self._pending.step} could not be restored, so it was not saved."
             raise StateError(f"{message} {error}") from None
+        handlers = dict.fromkeys(self._items, writer.HANDLER)
+        if self.destination.shared:
+            handlers |= self._pending.iterators.handlers
+        now = time.time_ns()
         metadata = {
-            "item_handlers": dict.fromkeys(self._items, writer.HANDLER)
-            | (iterators if self.destination.shared else {}),
+            "item_handlers": handlers,
             "metrics": {},
             "performance_metrics": {},
             "init_timestamp_nsecs": now,
             "commit_timestamp_nsecs": now,
             "custom_metadata": {names.OUR_KEY: document},
         }
-        if len(data := json.dumps(metadata).encode()) > MAX_BYTES:
+        data = json.dumps(metadata).encode()
+        if len(data) > MAX_BYTES:
             raise UsageError(f"The manifest is larger than the limit of {MAX_BYTES >> 20} MiB.")
         return data
 
@@ -191,13 +188,28 @@ class Draft:
                 run.require_new(self._pending.step, run.entries())
 
 
-def _form(leaf: Leaf, value: Value, layout: Layout) -> writer.ZarrArray:
+def _items(tree: Any, layout: Layout) -> dict[str, Any]:
+    """The tree of each Orbax item."""
+    if not (layout.aux_item and AUX_KEY in tree and len(tree) > 1):
+        return {layout.item: tree}
+    rest = {key: node for key, node in tree.items() if key != AUX_KEY}
+    return {AUX_KEY: tree[AUX_KEY], layout.item: rest}
+
+
+def _array(leaf: Leaf, value: Value, layout: Layout) -> writer.ZarrArray:
     shape, sharding, impl = leaf.shape, None, None
     if isinstance(value, jax.Array):
         sharding = placement.replicated(None) if placement.is_host_local(value) else value.sharding
         if encodings.is_key(value):
             shape += encodings.key_words(value.dtype)
             impl = str(jax.random.key_impl(value)) if layout.typed_keys else None
-    form = writer.ZarrArray(shape, encodings.disk_dtype(leaf, layout), sharding, impl)
-    writer.require_writable(form, leaf.path)
-    return form
+    array = writer.ZarrArray(shape, encodings.disk_dtype(leaf, layout), sharding, impl)
+    writer.require_writable(array, leaf.path)
+    return array
+
+
+def _sample(pieces: Sequence[writer.Piece]) -> zarr.Slice:
+    """One element of the smallest piece."""
+    name, array, region, _ = min(pieces, key=lambda piece: piece.data.nbytes)
+    corner = tuple((start, start + 1) for start, _ in region)
+    return name, array.shape[: len(region)], corner

@@ -1,15 +1,15 @@
 """The `save` function: one step, without a manager."""
 
-from schemagen.core.documents import Notes
+from schemagen.core.steps import as_step
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import gc_pause
 from schemagen.runtime.hosts import interrupts, memory
 from schemagen.runtime.save.drafts import Destination
-from schemagen.runtime.save.saver import Saver
+from schemagen.runtime.save.lineage import latest_history
+from schemagen.runtime.save.saver import Offer, Saver
 from schemagen.runtime.save.write import Save
 from schemagen.runtime.state.extras import Extras
-from schemagen.runtime.state.metrics import Metrics, validate
-from schemagen.runtime.state.steps import as_step
+from schemagen.runtime.state.metrics import Metrics
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.run import Run
@@ -29,10 +29,8 @@ def save_step(
     saver = Saver(rules)
     run = hosts.main.each(lambda: Run(directory, commit_file))
     number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
-    pending = saver.prepare(
-        state, number, extras, Notes(hosts.main.each(lambda: validate(metrics)))
-    )
-    destination = Destination.of(run, pending.survey.layout, compress)
+    pending = saver.prepare(Offer(state, number, extras, metrics), latest_history(run))
+    destination = Destination(run, pending.survey.layout, bool(compress))
     host_memory = memory.default_budget(hosts.main)
     with interrupts.deferred(), gc_pause.paused():
         save = Save(pending, [destination], arena=None, host_memory=host_memory)

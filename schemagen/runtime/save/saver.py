@@ -1,77 +1,65 @@
-"""Checks a state before it is saved, and seals the manifest once the hosts have their sums."""
+"""Checks a state before it is saved."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Sharding
 
-from schemagen.core.documents import Manifest, Notes
+from schemagen.core.dtypes import Shape
 from schemagen.core.errors import MismatchError, StateError, UsageError, listing
 from schemagen.core.explain import group_problems
+from schemagen.core.history import History, changed_frozen
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
+from schemagen.core.steps import as_step
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums, encodings, placement
-from schemagen.runtime.arrays.checksums import checksum_in_place
-from schemagen.runtime.state import extras, metrics, trees
-from schemagen.runtime.state.flat import Flat, Value
-from schemagen.runtime.state.steps import as_step, counted_steps
+from schemagen.runtime.save.frozen import FrozenSums, sum_up
+from schemagen.runtime.save.pending import Pending
+from schemagen.runtime.state import trees
+from schemagen.runtime.state.extras import Extras, capture, grain_items
+from schemagen.runtime.state.flat import Flat
+from schemagen.runtime.state.metrics import Metrics
+from schemagen.runtime.state.metrics import capture as capture_metrics
+from schemagen.runtime.state.steps import counted_steps
 from schemagen.runtime.state.survey import Rules, Survey
 
-
-class Share(NamedTuple):
-    """One host's part of the manifest."""
-
-    sums: Mapping[int, checksums.Sums]
-    extras: extras.Captured
-    with_nan: set[int]  # The numbers of slots.
+_Outline = list[tuple[Path, Shape, str, str]]
+_FrozenShare = dict[Path, checksums.Sums]
 
 
-@dataclass
-class Pending:
-    """A save that is checked and ready to be written."""
+class Offer(NamedTuple):
+    """What a call of `save` was given."""
+
+    state: object
+    step: int
+    extras: Extras | None
+    metrics: Metrics | None
+
+
+class _Intent(NamedTuple):
+    """What all hosts must have in common."""
 
     step: int
-    survey: Survey
-    values: list[Value]
-    frozen: Mapping[int, checksums.Sums]
-    iterators: extras.GrainItems
-    extras: extras.Captured
-    notes: Notes
-
-    def seal(self, shares: Sequence[Share]) -> Manifest:
-        inventory = self.survey.inventory
-        totals = [
-            checksums.total(share.sums.get(number, {}) for share in shares)
-            for number in range(len(inventory.leaves))
-        ]
-        leaves = tuple(
-            x._replace(checksum=c) for x, c in zip(inventory.leaves, totals, strict=True)
-        )
-        if diverged := [spell(leaf.path) for leaf in leaves if leaf.checksum is None]:
-            raise StateError(
-                f"Step {self.step} was not saved: these leaves are replicated, yet differ between "
-                "hosts, and only one host's value would be kept. Shard them, or pass them in "
-                f"`extras`.{listing(diverged)}",
-                diverged,
-            )
-        sealed = replace(inventory, leaves=leaves).persistent()
-        notes = replace(self.notes, has_nan=any(share.with_nan for share in shares))
-        return Manifest(sealed, extras.combine([share.extras for share in shares]), notes)
+    structure: str
 
 
 class Saver:
     """Prepares saves. Given `target`, it refuses a state that the target could not restore."""
 
     def __init__(self, rules: Rules, target: Inventory | None = None) -> None:
-        self._rules, self._target = rules, target
+        self._rules = rules
+        self._target = target
         self._accepted = None if target is None else _outline(target)
-        self._frozen: dict[Path, checksums.Sums] = {}
         self._warned_of: set[Path] = set()
+        self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
+        if target is not None:  # A manager saves again, so remembering is worth its cost.
+            self._sum_frozen = FrozenSums().of
 
     def read_step(self, state: object) -> int:
         flat = Flat(state)
@@ -83,97 +71,135 @@ class Saver:
             f"This state has no Step in schema {self._rules.spec.name!r}; pass `step=`."
         )
 
-    def forget_frozen(self) -> None:
-        self._frozen = {}
-
     def prepare(
-        self,
-        state: object,
-        step: int,
-        given_extras: extras.Extras | None,
-        notes: Notes,
-        shardings: Mapping[Path, Any] | None = None,
+        self, offer: Offer, history: History, shardings: Mapping[Path, Sharding] | None = None
     ) -> Pending:
         """With `shardings`, arrays move there first."""
-        survey, arrays = hosts.main.each(lambda: self._check(state))
-        leaves = survey.inventory.leaves
-        hosts.main.agree(
-            lambda: (step, hosts.fingerprint(_outline(survey.inventory))), _require_same
-        )
+        survey, values = hosts.main.each(lambda: self._check(offer.state))
+        inventory = survey.inventory
+
+        def intent() -> _Intent:
+            return _Intent(offer.step, hosts.fingerprint(_outline(inventory)))
 
         def take() -> Pending:
-            placed = [
-                placement.place(value, shardings.get(leaf.path))
-                if shardings and leaf.disk
-                else value
-                for leaf, value in zip(leaves, arrays, strict=True)
-            ]
-            frozen = {n: leaf.path for n, leaf in enumerate(leaves) if leaf.role is Role.FROZEN}
-            if new := {n: arrays[n] for n, path in frozen.items() if path not in self._frozen}:
-                self._frozen |= {frozen[n]: sums for n, sums in checksum_in_place(new).items()}
-            sums = {n: self._frozen[path] for n, path in frozen.items()}
             return Pending(
-                step,
-                survey,
-                placed,
-                sums,
-                extras.grain_items(given_extras),
-                extras.capture(given_extras),
-                replace(notes, metrics=metrics.capture(notes.metrics)),
+                step=offer.step,
+                survey=survey,
+                values=_placed(inventory, values, shardings) if shardings else values,
+                iterators=grain_items(offer.extras),
+                extras=capture(offer.extras),
+                metrics=capture_metrics(offer.metrics),
+                history=history,
             )
 
-        return hosts.main.each(take)
+        hosts.main.agree(intent, _require_same)
+        pending = hosts.main.each(take)
+        if inventory.with_role(Role.FROZEN):
+            self._add_frozen_checksums(pending)
+        return pending
+
+    def _add_frozen_checksums(self, pending: Pending) -> None:
+        inventory = pending.survey.inventory
+        frozen = {}
+        for leaf, value in zip(inventory.leaves, pending.values, strict=True):
+            if leaf.role is Role.FROZEN:
+                frozen[leaf.path] = value
+
+        def add_up(shares: list[_FrozenShare]) -> None:
+            totals = {}
+            for path in frozen:
+                totals[path] = checksums.total(share[path] for share in shares)
+            pending.frozen = totals
+            _require_unchanged(pending)
+
+        hosts.main.agree(lambda: self._sum_frozen(frozen), add_up)
 
     def _check(self, state: object) -> tuple[Survey, list[Any]]:
         flat = Flat(state)
         survey = self._rules.survey(flat)
-        trees.require_writable(survey)
-        trees.require_distinct_names(survey.inventory.leaves)
-        trees.require_concrete(flat.slots, survey.inventory.leaves)
-        if not any(leaf.disk for leaf in survey.inventory.leaves):
-            raise StateError("This state has no array to save.")
-        if self._target is not None and (outline := _outline(survey.inventory)) != self._accepted:
-            plan = resolve(Request(self._rules.spec, survey.inventory.persistent(), self._target))
-            if plan.problems:
-                raise MismatchError(
-                    "The manager's target could not restore a checkpoint of this state, so it was "
-                    f"not saved. Build both in the same way.{group_problems(plan)}",
-                    map(str, plan.problems),
-                )
-            self._accepted = outline
         leaves = survey.inventory.leaves
+        trees.require_writable(survey)
+        trees.require_distinct_names(leaves)
+        trees.require_concrete(flat.slots, leaves)
+        if not any(leaf.disk for leaf in leaves):
+            raise StateError("This state has no array to save.")
+        self._require_restorable(survey.inventory)
         for slot, leaf in zip(flat.slots, leaves, strict=True):
             if leaf.role is Role.STEP and leaf.shape:
                 counted_steps(leaf, slot.value)
-        if not self._warned_of >= (dropped := {x.path for x in leaves if x.is_dropped}):
+        dropped = {leaf.path for leaf in leaves if leaf.is_dropped}
+        if not dropped <= self._warned_of:
             self._rules.warn_of_dropped(flat, leaves)
             self._warned_of |= dropped
-        arrays = [slot.value for slot in flat.slots]
-        self._check_python_integers(survey, arrays)
-        return survey, arrays
+        values = [slot.value for slot in flat.slots]
+        self._check_python_integers(survey.inventory, values)
+        return survey, values
 
-    def _check_python_integers(self, survey: Survey, arrays: Sequence[Any]) -> None:
+    def _require_restorable(self, inventory: Inventory) -> None:
+        if self._target is None:
+            return
+        outline = _outline(inventory)
+        if outline == self._accepted:
+            return
+        plan = resolve(Request(self._rules.spec, inventory.persistent(), self._target))
+        if plan.problems:
+            raise MismatchError(
+                "The manager's target could not restore a checkpoint of this state, so it was "
+                f"not saved. Build both in the same way.{group_problems(plan)}",
+                map(str, plan.problems),
+            )
+        self._accepted = outline
+
+    def _check_python_integers(self, inventory: Inventory, values: Sequence[Any]) -> None:
         """One may have outgrown the width that the target gives it."""
-        pairs = zip(survey.inventory.leaves, arrays, strict=True)
-        numbers = {x.path: value for x, value in pairs if x.dtype == "int" and x.disk}
-        for leaf in self._target.leaves if numbers and self._target else ():
-            if leaf.path in numbers:
-                try:
-                    encodings.convert(
-                        np.array(numbers[leaf.path]), encodings.numpy_dtype(leaf.dtype), False
-                    )
-                except OverflowError as error:
-                    raise MismatchError(
-                        f"The manager's target could not restore {spell(leaf.path)}: {error}."
-                    ) from None
+        integers = {}
+        for leaf, value in zip(inventory.leaves, values, strict=True):
+            if leaf.dtype == "int" and leaf.disk:
+                integers[leaf.path] = np.array(value)
+        if self._target is None or not integers:
+            return
+        for leaf in self._target.leaves:
+            if leaf.path not in integers:
+                continue
+            try:
+                encodings.convert(integers[leaf.path], encodings.numpy_dtype(leaf.dtype), False)
+            except OverflowError as error:
+                raise MismatchError(
+                    f"The manager's target could not restore {spell(leaf.path)}: {error}."
+                ) from None
 
 
-def _outline(inventory: Inventory) -> list[tuple[Any, ...]]:
-    return [(x.path, x.shape, x.dtype, x.collection) for x in inventory.persistent().leaves]
+def _outline(inventory: Inventory) -> _Outline:
+    leaves = inventory.persistent().leaves
+    return [(leaf.path, leaf.shape, leaf.dtype, leaf.collection) for leaf in leaves]
 
 
-def _require_same(saves: list[tuple[int, str]]) -> None:
-    if len({step for step, _ in saves}) > 1:
-        raise UsageError(f"The hosts are saving different steps: {[step for step, _ in saves]}.")
-    if len(set(saves)) > 1:
+def _placed(
+    inventory: Inventory, values: Sequence[Any], shardings: Mapping[Path, Sharding]
+) -> list[Any]:
+    pairs = zip(inventory.leaves, values, strict=True)
+    return [placement.place(value, shardings.get(leaf.path)) for leaf, value in pairs]
+
+
+def _require_same(intents: list[_Intent]) -> None:
+    steps = [intent.step for intent in intents]
+    if len(set(steps)) > 1:
+        raise UsageError(f"The hosts are saving different steps: {steps}.")
+    if len(set(intents)) > 1:
         raise StateError("The hosts are saving states of different structure.")
+
+
+def _require_unchanged(pending: Pending) -> None:
+    inventory = pending.survey.inventory
+    frozen = inventory.with_role(Role.FROZEN)
+    leaves = tuple(leaf._replace(checksum=pending.frozen[leaf.path]) for leaf in frozen)
+    changed = changed_frozen(pending.history, replace(inventory, leaves=leaves))
+    if changed:
+        paths = [spell(path) for path in changed]
+        raise StateError(
+            f"Step {pending.step} was not saved: these Frozen leaves have changed since the step "
+            "before, and a step holds no Frozen values. If they are trained or updated, make them "
+            "Params or Aux. To swap the base, resume with a Drop and an Add of their paths."
+            + listing(paths),
+            paths,
+        )

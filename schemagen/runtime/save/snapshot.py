@@ -3,7 +3,7 @@
 This is the only module whose behaviour depends on the platform.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,20 +28,6 @@ class Shard(NamedTuple):
 
 def is_on_accelerator(value: Any) -> bool:
     return isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
-
-
-def batches(shards: Iterable[Shard], limit: int) -> Iterator[list[Shard]]:
-    """Each has up to `limit` bytes, or one shard."""
-    batch: list[Shard] = []
-    size = 0
-    for shard in shards:
-        if batch and size + shard.nbytes > limit:
-            yield batch
-            batch, size = [], 0
-        batch.append(shard)
-        size += shard.nbytes
-    if batch:
-        yield batch
 
 
 def fetch(shards: Sequence[Shard], arena: regions.Arena | None = None) -> list[Shard]:

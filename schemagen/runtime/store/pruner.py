@@ -1,15 +1,14 @@
 """Deletes the steps that retention lets go, and only those that are provably this run's."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from schemagen.core.documents import Manifest
-from schemagen.core.errors import SchemagenError, VersionError, log, warn
+from schemagen.core.errors import SchemagenError, VersionError, listing, log, warn
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import is_index
-from schemagen.core.retention import Facts, Policy, retain
-from schemagen.core.spec import Role
+from schemagen.core.retention import Facts, FormerPolicy, Policy, retain
 from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store import retries
 from schemagen.runtime.store.backends.base import Entries
@@ -24,24 +23,45 @@ class _Record(NamedTuple):
     facts: Facts
     outline: int  # Equal for steps of the same leaves.
     nbytes: int
-    frozen: frozenset[int | None]  # The checksums of its base.
+
+    @classmethod
+    def of(cls, step: int, manifest: Manifest) -> "_Record":
+        inventory = manifest.inventory
+        return cls(manifest.facts(step), _outline(inventory), inventory.saved_bytes)
+
+    def is_like(self, other: "_Record") -> bool:
+        same_leaves = self.outline == other.outline and self.nbytes == other.nbytes
+        return same_leaves and self.facts.frozen == other.facts.frozen
 
 
 class Pruner:
     """It reads each step once, so that a save costs the same however long the run is."""
 
-    def __init__(self, run: Run, policy: Policy, can_restore: Callable[[Inventory], bool]) -> None:
-        self._run, self._policy, self._can_restore = run, policy, can_restore
+    def __init__(
+        self,
+        run: Run,
+        policy: Policy,
+        can_restore: Callable[[Inventory], bool] = lambda inventory: True,
+        *,
+        is_local: bool = False,
+    ) -> None:
+        """On a host's own disk, the run's history keeps nothing: its steps lie elsewhere."""
+        self._run = run
+        self._policy = policy
+        self._can_restore = can_restore
+        self._is_local = is_local
         self._records: dict[str, _Record | None] = {}  # None for what is not to be touched.
-        self._fits: dict[int, bool] = {}
+        self._fits: dict[int, bool] = {}  # By outline.
         self._half_deleted: set[str] = set()
+        self._has_warned = False
 
     def learn(self, entries: Entries, threads: int = READERS) -> None:
         if self._policy.keeps_all:
             return
         for name in self._records.keys() - entries.keys():
             self.forget(name)
-        new = [x for x in entries.keys() - self._records.keys() if is_index(x) and entries[x]]
+        unknown = entries.keys() - self._records.keys()
+        new = [name for name in unknown if is_index(name) and entries[name]]
         self._records |= zip(new, map_ahead(self._read, new, threads), strict=True)
 
     def adopt(self, inventory: Inventory) -> None:
@@ -53,74 +73,99 @@ class Pruner:
         self._half_deleted.discard(name)
 
     def make_room(self) -> None:
+        """Before a save: finishes the deletions that were cut short."""
         for name in sorted(self._half_deleted):
             self.forget(name)
-            self._read(name)  # Somebody may have put something else there since.
-            if name in self._half_deleted:
+            if self._is_half_deleted(name):  # Somebody may have put something else there since.
                 with retries.at_once():
                     remove_claim_last(self._run.place / name)
-                self.forget(name)
 
     def tidy(self, step: int, manifest: Manifest, entries: Entries) -> None:
         """After a commit, given the run's `entries` from just before it."""
+        if self._policy.keeps_all:
+            return
+        self.forget(str(step))
+        self._records[str(step)] = _Record.of(step, manifest)
+        self.adopt(manifest.inventory)
         try:
-            if not self._policy.keeps_all:
-                self.forget(str(step))
-                self._records[str(step)] = record = _record(step, manifest)
-                self._fits[record.outline] = True
-                self.learn(entries | {str(step): True}, threads=0)
-                self._delete_old(step, record.frozen)
+            self.learn(entries | {str(step): True}, threads=0)
+            self.make_room()
+            former = () if self._is_local else manifest.history.former_policies
+            for name, record in self._doomed(step, former).items():
+                self._delete(name, record)
         except SchemagenError as error:  # The new step is safe, so this is no failed save.
             warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
 
-    def _delete_old(self, latest: int, frozen: frozenset[int | None]) -> None:
-        # A step with other Frozen leaves has another base, or holds the values of this one.
-        ours = {
-            name: record
-            for name, record in self._records.items()
-            if record and self._fits[record.outline] and record.facts.step <= latest
-            if record.frozen == frozen
-        }
-        kept = retain([record.facts for record in ours.values()], self._policy)
-        doomed = {name for name, record in ours.items() if record.facts.step not in kept}
-        if doomed and (typo := self._policy.misspelling([x.facts for x in ours.values()])):
+    def _doomed(self, latest: int, former: Sequence[FormerPolicy]) -> dict[str, _Record]:
+        """Newest first, so that a kill leaves no step without the one that it needs."""
+        records = {name: record for name, record in self._records.items() if record is not None}
+        steps = [self._facts(record, latest) for record in records.values()]
+        kept = retain(steps, self._policy, former)
+        if former and not self._has_warned:
+            self._warn_of_spared(kept, retain(steps, self._policy))
+        doomed = {}
+        for name in sorted(records, key=int, reverse=True):
+            if int(name) not in kept:
+                doomed[name] = records[name]
+        typo = self._policy.misspelling([facts for facts in steps if facts.is_ours])
+        if doomed and typo:
             warn(f"{typo} No step of {self._run.place} is deleted until one has it.")
-            doomed = set()
-        for name in sorted(doomed | {x for x in self._half_deleted if int(x) < latest}, key=int):
-            start, step = time.perf_counter(), self._run.place / name
-            self.forget(name)  # If this fails, the next save looks at it anew.
-            now = self._read(name)  # Somebody may have put something else there since.
-            if not (
-                name in self._half_deleted or (now and name in ours and now[1:] == ours[name][1:])
-            ):
-                continue
-            self.forget(name)
+            return {}
+        return doomed
+
+    def _facts(self, record: _Record, latest: int) -> Facts:
+        facts = record.facts
+        if self._is_local:
+            facts = facts._replace(needs=frozenset(), base=frozenset())
+        return facts._replace(is_ours=self._fits[record.outline] and facts.step <= latest)
+
+    def _warn_of_spared(self, kept: dict[int, list[str]], wanted: dict[int, list[str]]) -> None:
+        spared = [f"{step}: {', '.join(kept[step])}" for step in sorted(kept.keys() - wanted)]
+        if spared:
+            self._has_warned = True
+            warn(
+                f"These steps of {self._run.place} stay, since an earlier manager kept them by a "
+                "`keep_best` or `keep_every` that this one lacks. Pass that option again, or "
+                f"delete them:{listing(spared, 8)}"
+            )
+
+    def _delete(self, name: str, record: _Record) -> None:
+        start, step = time.perf_counter(), self._run.place / name
+        self.forget(name)  # If this fails, the next save looks at it anew.
+        now = self._read(name)  # Somebody may have put something else there since.
+        if now is not None and now.is_like(record):
             self._run.commits.delete(step)
-            log("Deleted", int(name), step, ours[name].nbytes if name in ours else 0, start)
+            log("Deleted", int(name), step, record.nbytes, start)
+
+    def _is_half_deleted(self, name: str) -> bool:
+        step = self._run.place / name
+        claim = read_claim(step)
+        if claim is None or not claim.is_deleting:
+            return False
+        return self._run.commits.status(step) is Status.UNFINISHED
 
     def _read(self, name: str) -> _Record | None:
         step = self._run.place / name
-        if (status := self._run.commits.status(step)) is not Status.COMMITTED:
-            if status is Status.UNFINISHED and (claim := read_claim(step)) and claim.is_deleting:
+        status = self._run.commits.status(step)
+        if status is not Status.COMMITTED:
+            if status is Status.UNFINISHED and self._is_half_deleted(name):
                 self._half_deleted.add(name)
             return None
         try:
-            _, manifest = read_info(Found(int(name), step, status)) or (None, None)
+            described = read_info(Found(int(name), step, status))
         except VersionError:
             return None
+        if described is None:
+            return None
+        _, manifest = described
         if manifest is None:
             return None
-        if (record := _record(int(name), manifest)).outline not in self._fits:
+        record = _Record.of(int(name), manifest)
+        if record.outline not in self._fits:
             self._fits[record.outline] = self._can_restore(manifest.inventory)
         return record
 
 
-def _record(step: int, manifest: Manifest) -> _Record:
-    facts = Facts(step, manifest.notes.metrics, manifest.notes.has_nan)
-    frozen = frozenset(x.checksum for x in manifest.inventory.leaves if x.role is Role.FROZEN)
-    return _Record(facts, _outline(manifest.inventory), manifest.inventory.saved_bytes, frozen)
-
-
 def _outline(inventory: Inventory) -> int:
-    leaves = frozenset((x.path, x.shape, x.dtype) for x in inventory.leaves)
+    leaves = frozenset((leaf.path, leaf.shape, leaf.dtype) for leaf in inventory.leaves)
     return hash((inventory.schema, inventory.version, leaves))

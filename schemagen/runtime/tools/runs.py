@@ -1,44 +1,49 @@
-"""A run as a whole: an overview of its steps, and going back to one of them."""
+"""A run as a whole: its steps, and why each is kept."""
 
 from typing import NamedTuple
 
-from schemagen.core.errors import DamageError, listing
-from schemagen.core.retention import Policy, retain
-from schemagen.runtime.store import names, readers
-from schemagen.runtime.store.listing import Status
+from schemagen.core.history import History
+from schemagen.core.retention import Facts, Policy, retain
+from schemagen.runtime.arrays.threads import map_ahead
+from schemagen.runtime.store import names
+from schemagen.runtime.store.listing import Found
 from schemagen.runtime.store.run import Run
-from schemagen.runtime.store.steps import StepInfo, list_steps
-from schemagen.runtime.tools.verify import verify
+from schemagen.runtime.store.steps import READERS, StepInfo, read_info
+
+
+class Row(NamedTuple):
+    info: StepInfo
+    facts: Facts
+    reasons: list[str]  # Why it is kept. None are left for a step that is due for deletion.
 
 
 class Overview(NamedTuple):
-    steps: list[tuple[StepInfo, list[str]]]  # Each with the reasons why it is kept.
+    steps: list[Row]
     unfinished: list[str]
     set_aside: list[str]
 
 
-def overview(run: Run, policy: Policy) -> Overview:
-    steps = list_steps(run)
-    reasons = retain([info.facts for info in steps if info.is_ours], policy)
-    other = {True: ["due for deletion, if it fits the model"], False: ["not schemagen's to delete"]}
-    entries, committed = run.entries(), {info.path.name for info in steps}
-    unlisted = {name: kind for name, kind in entries.items() if name not in committed}
-    unfinished = [x.place.name for x in run.scan(unlisted) if not x.is_committed]
+def overview(run: Run, history: History) -> Overview:
+    """`history` is the latest step's, whose policy decides."""
+    entries = run.entries()
+    found = list(run.scan(entries))
+    committed = [step for step in reversed(found) if step.is_committed]
+    rows = [row for row in map_ahead(_read_row, committed, READERS) if row is not None]
+    kept = retain([row.facts for row in rows], history.policy or Policy(), history.former_policies)
+    unfinished = [step.place.name for step in found if not step.is_committed]
+    unfinished += [name for name in entries if names.STAGING.fullmatch(name)]
     return Overview(
-        [
-            (info, (info.is_ours and reasons.get(info.step)) or other[info.is_ours])
-            for info in steps
-        ],
-        sorted(unfinished + [name for name in entries if names.STAGING.fullmatch(name)]),
-        sorted(name for name in entries if names.ASIDE.fullmatch(name)),
+        steps=[row._replace(reasons=kept.get(row.facts.step, [])) for row in rows],
+        unfinished=sorted(unfinished),
+        set_aside=sorted(name for name in entries if names.ASIDE.fullmatch(name)),
     )
 
 
-def roll_back(run: Run, step: int) -> list[str]:
-    """Sets the later steps aside, once `step` has proved whole. Returns their new names."""
-    entries, place = run.entries(), run.find(step)
-    if damage := verify(place, readers.describe(place)):
-        raise DamageError(f"{place} is damaged, so nothing was moved:{listing(damage)}", damage)
-    later = [x for x in run.scan(entries, step + 1) if x.status is not Status.UNPROVEN]
-    # Oldest first, so that a kill leaves the run at its old latest step or at the new one.
-    return [run.commits.set_aside(found.place, names.ROLLED_BACK) for found in reversed(later)]
+def _read_row(found: Found) -> Row | None:
+    described = read_info(found)
+    if described is None:
+        return None
+    info, manifest = described
+    if manifest is None:
+        return Row(info, Facts(found.number, {}, None, is_ours=False), [])
+    return Row(info, manifest.facts(found.number), [])

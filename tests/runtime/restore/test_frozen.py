@@ -8,7 +8,6 @@ from flax import nnx
 
 import schemagen
 from schemagen import Add, Base, Cast, Rename
-from schemagen.runtime.save import saver as saving
 from tests.support import plain_orbax
 from tests.support.project import FIELDS, generate
 from tests.support.states import (
@@ -136,18 +135,10 @@ def test_a_tree_without_a_manifest_needs_the_base(lora, base, tmp_path):
 
 
 def test_unfreezing_needs_the_values(lora, module, tmp_path):
-    lora.save(tmp_path, make_lora())
+    lora.save(tmp_path, state := train(make_lora(1), 0, 2))
     with pytest.raises(schemagen.MismatchError, match="only its checksum is stored"):
         module.restore(tmp_path, make_lora)
-
-
-def test_the_base_is_checksummed_once_per_manager(lora, base, tmp_path, monkeypatch):
-    calls, real = [], saving.checksum_in_place
-    monkeypatch.setattr(
-        saving, "checksum_in_place", lambda arrays: calls.append(len(arrays)) or real(arrays)
-    )
-    run_lora(lora, tmp_path, base, 3)
-    assert calls == [8]
+    assert_same(module.restore(tmp_path, lambda: make_lora(1)).state, state)
 
 
 def small(weight, adapter=1.0):

@@ -1,0 +1,96 @@
+"""What `show` says of a step, and of the run that it is the latest of."""
+
+from schemagen.cli._tables import Page, group_leaves, size, table, tree
+from schemagen.core.documents import Json, Manifest
+from schemagen.core.history import History
+from schemagen.core.spec import Role
+from schemagen.runtime import hosts
+from schemagen.runtime.restore.origins import read_step
+from schemagen.runtime.store.listing import is_checkpoint
+from schemagen.runtime.store.run import Run
+from schemagen.runtime.tools.runs import Row, overview
+
+_DUE = "due for deletion, if it fits the model"
+
+
+def show_checkpoint(directory: str, with_leaves: bool) -> Page:
+    run = Run(directory)
+    origin = read_step(run, None, lambda origin: origin, hosts.alone)
+    page = _step(origin.name, origin.manifest, with_leaves)
+    if is_checkpoint(run.place, run.place.list()):
+        return page
+    steps = _steps(run, origin.manifest.history)
+    return Page(page.document | steps.document, page.lines + steps.lines)
+
+
+def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
+    stored, history = manifest.inventory, manifest.history
+    groups = group_leaves(stored.leaves, with_leaves)
+    holders = sorted({holder.step for holder in history.holders.values()})
+    document: Json = {
+        "path": path,
+        "schema": stored.schema,
+        "version": stored.version,
+        "layout": stored.layout,
+        "collections": groups,
+        "extras": list(manifest.extras),
+        "base": history.base._asdict() if history.base else None,
+        "holders": holders,
+    }
+    heading = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"
+    if stored.schema is None:
+        heading = "no manifest; paths are those on disk"
+    lines = [f"{path}: {heading}", *tree(groups)]
+    if history.base is not None and stored.with_role(Role.FROZEN):
+        lines.append(f"Base: {history.base}")
+    lines += _listed("Frozen values lie in step", holders)
+    lines += _listed("Extras", list(manifest.extras))
+    return Page(document, lines)
+
+
+def _steps(run: Run, history: History) -> Page:
+    found = overview(run, history)
+    document = {
+        "steps": [_as_json(row) for row in found.steps],
+        "unfinished": found.unfinished,
+        "set_aside": found.set_aside,
+    }
+    heading = ["Step", "Time (UTC)", "Size", "Metrics", "Kept as"]
+    lines = table([heading, *map(_as_cells, found.steps)])
+    lines += _listed("Unfinished", found.unfinished)
+    lines += _listed("Set aside", found.set_aside)
+    return Page(document, lines)
+
+
+def _as_json(row: Row) -> Json:
+    return {
+        "step": row.info.step,
+        "path": str(row.info.path),
+        "time": row.info.time.isoformat(timespec="seconds"),
+        "nbytes": row.info.nbytes,
+        "metrics": row.info.metrics,
+        "has_nan": row.facts.has_nan,
+        "has_new_infinity": row.facts.has_new_infinity,
+        "kept": row.reasons or [_DUE],
+    }
+
+
+def _as_cells(row: Row) -> list[str]:
+    metrics = [f"{name}={value:.6g}" for name, value in row.info.metrics.items()]
+    if row.facts.has_nan:
+        metrics.append("(NaN in the state)")
+    elif row.facts.has_new_infinity:
+        metrics.append("(a new infinity in the state)")
+    return [
+        str(row.info.step),
+        row.info.time.strftime("%Y-%m-%d %H:%M:%S"),
+        size(row.info.nbytes),
+        " ".join(metrics),
+        ", ".join(row.reasons) or _DUE,
+    ]
+
+
+def _listed(label: str, names: list[str]) -> list[str]:
+    if not names:
+        return []
+    return [f"{label}: {', '.join(names)}"]

@@ -1,0 +1,66 @@
+"""Finds the steps of a run that hold the values of another step's Frozen leaves."""
+
+import functools
+from collections.abc import Mapping
+
+from schemagen.core import history
+from schemagen.core.documents import Manifest
+from schemagen.core.errors import DamageError
+from schemagen.core.history import History, Holder
+from schemagen.core.inventory import Leaf
+from schemagen.core.paths import Path
+from schemagen.runtime.store import readers
+from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.listing import Status
+from schemagen.runtime.store.run import Run
+
+
+def find_holders(run: Place, manifest: Manifest, frozen: Mapping[Path, Leaf]) -> dict[Path, Holder]:
+    """`frozen` has leaves of the manifest, under any paths. Those without a holder are left out."""
+
+    @functools.cache
+    def history_of(step: str) -> History | None:
+        found = manifest_of(run, step)
+        return None if found is None else history.as_of(step, found.history, found.inventory)
+
+    def trace(holder: Holder | None, leaf: Leaf) -> Holder | None:
+        """An older step names one holder for all, which may have had this leaf Frozen too."""
+        visited = set()
+        while holder is not None and holder.disk is None and holder.step not in visited:
+            visited.add(holder.step)
+            earlier = history_of(holder.step)
+            if earlier is None or earlier.parent is None:
+                break
+            if earlier.parent.counterpart(leaf) is None:
+                break
+            holder = history.holder_of(earlier, leaf)
+        return holder
+
+    if not manifest.history.holders:
+        return {}
+    own = history.as_of("", manifest.history, manifest.inventory)
+    holders = {}
+    for path, leaf in frozen.items():
+        holder = trace(history.holder_of(own, leaf), leaf)
+        if holder is not None:
+            holders[path] = holder
+    return holders
+
+
+def manifest_of(run: Place, step: str) -> Manifest | None:
+    """None if it is gone, or if its manifest is damaged. Another writer's has no checksums."""
+    place = run / step
+    is_folder = place.list() is not None
+    if Run(run.url).commits.status(place, is_folder) is not Status.COMMITTED:
+        return None
+    try:
+        return readers.describe(place).manifest
+    except DamageError:
+        return None
+
+
+def by_step(holders: Mapping[Path, Holder]) -> dict[str, dict[Path, Holder]]:
+    groups: dict[str, dict[Path, Holder]] = {}
+    for path, holder in holders.items():
+        groups.setdefault(holder.step, {})[path] = holder
+    return groups

@@ -1,0 +1,27 @@
+"""A state of three small leaves, and a schema for each choice of those that are Frozen."""
+
+import numpy as np
+
+from tests.support.project import generate
+
+LEAVES = ("a", "b", "c")
+UNTRAINED = {"a": 101, "b": 102, "c": 103}
+
+
+def job(*frozen):
+    roles = {name: "Frozen" if name in frozen else "Params" for name in LEAVES}
+    return generate("\n".join(f'{n}: {role} = {role}(under="{n}")' for n, role in roles.items()))
+
+
+def values(seed):
+    return np.random.default_rng(seed).standard_normal(512, np.float32)
+
+
+def state(**seeds):
+    """Each leaf has the values of its seed."""
+    return {name: values(seed) for name, seed in (UNTRAINED | seeds).items()}
+
+
+def assert_holds(actual, **seeds):
+    differing = [name for name, x in state(**seeds).items() if not np.array_equal(actual[name], x)]
+    assert differing == [], seeds
