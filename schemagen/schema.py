@@ -63,21 +63,17 @@ class Options(BaseModel):
     mappings: Mapping[str, Sequence[Any]] = Field(default_factory=dict)
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
-        for name in settings.keys() - Options.model_fields.keys():
-            raise SchemaError(f"Options has no {name!r}{did_you_mean(name, Options.model_fields)}")
-        layout, layouts = settings.get("layout", "native"), get_args(LayoutName)
-        if layout not in layouts:
-            hint = did_you_mean(str(layout), layouts) or f"; choose from {', '.join(layouts)}"
-            raise SchemaError(f"unknown layout {layout!r}{hint}")
+        for name in settings:
+            if name not in Options.model_fields:
+                hint = did_you_mean(name, Options.model_fields)
+                raise SchemaError(f"Options has no {name!r}{hint}")
+        _check_layout(settings.get("layout", "native"))
         with _as_schema_error("Options"):
             super().__init__(**settings)
         if self.factory is not None and not _FACTORY.fullmatch(self.factory):
             raise SchemaError(f'factory must read "module:function", not {self.factory!r}')
         for name, entries in self.mappings.items():
-            for entry in (x for x in entries if not isinstance(x, Entry)):
-                raise SchemaError(
-                    f"mapping {name!r} is a list of Tensor, Skip, Lora, Add and Cast, not {entry!r}"
-                )
+            _check_entries(name, entries)
 
 
 @dataclass(frozen=True, init=False)
@@ -100,14 +96,11 @@ class Selection:
         self._select(types, under)
 
     def _select(self, types: Sequence[object], under: object, of: str | None = None) -> None:
-        prefixes = [] if under is None else under if isinstance(under, list | tuple) else [under]
-        if under is not None and not prefixes:
-            raise SchemaError("`under` is an empty list; leave it out to select from the root")
-        vars(self).update(
-            types=tuple(map(_type_name, types)),
-            under=tuple(spell(parse_pattern(prefix)) for prefix in prefixes),
-            of=None if of is None else spell(parse_pattern(of)),
-        )
+        prefixes = _prefixes(under)
+        # The class is frozen, so its fields cannot be assigned in the usual way.
+        object.__setattr__(self, "types", tuple(map(_type_name, types)))
+        object.__setattr__(self, "under", tuple(map(_normal_path, prefixes)))
+        object.__setattr__(self, "of", None if of is None else _normal_path(of))
 
 
 class Params(Selection):
@@ -252,33 +245,12 @@ class Schema(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        settings: dict[str, Any] = {}
-        for base in reversed(cls.__mro__):
-            own = vars(base).get("options", Schema.options)
-            if not isinstance(own, Options):
-                raise SchemaError(f"`options` must be an Options(...), not {own!r}")
-            settings |= {name: getattr(own, name) for name in own.model_fields_set}
-        cls.options = Options(**settings)
-
-        for name, declared in cls.model_fields.items():
-            value, annotation = declared.default, declared.annotation
-            if name == "options":
-                raise SchemaError("`options` takes no annotation: write `options = Options(...)`")
-            _check_field_name(name)
-            if not isinstance(value, Selection):
-                example = f'{name}: Aux = Aux(under="model")'
-                raise SchemaError(
-                    f"the field {name!r} needs a role as its value, as in `{example}`"
-                )
-            if not (isinstance(annotation, type) and isinstance(value, annotation)):
-                written = getattr(
-                    annotation, "__forward_arg__", getattr(annotation, "__name__", "")
-                )
-                raise SchemaError(
-                    f"the field {name!r} is annotated {written or annotation}, but its value is "
-                    f"{type(value).__name__}(...); did you mean {type(value).__name__!r}?"
-                )
-        steps = [name for name, f in cls.model_fields.items() if isinstance(f.default, Step)]
+        cls.options = _inherited_options(cls)
+        steps = []
+        for name, field in cls.model_fields.items():
+            _check_field(name, field.annotation, field.default)
+            if isinstance(field.default, Step):
+                steps.append(name)
         if len(steps) > 1:
             raise SchemaError(
                 f"{' and '.join(steps)} are each a Step, but only one can name the checkpoint. "
@@ -286,9 +258,73 @@ class Schema(BaseModel):
             )
 
 
+def _check_layout(layout: object) -> None:
+    layouts = get_args(LayoutName)
+    if layout not in layouts:
+        hint = did_you_mean(str(layout), layouts) or f"; choose from {', '.join(layouts)}"
+        raise SchemaError(f"unknown layout {layout!r}{hint}")
+
+
+def _check_entries(mapping: str, entries: Sequence[object]) -> None:
+    for entry in entries:
+        if not isinstance(entry, Entry):
+            raise SchemaError(
+                f"mapping {mapping!r} is a list of Tensor, Skip, Lora, Add and Cast, not {entry!r}"
+            )
+
+
+def _prefixes(under: object) -> Sequence[object]:
+    if under is None:
+        return []
+    if not isinstance(under, list | tuple):
+        return [under]
+    if not under:
+        raise SchemaError("`under` is an empty list; leave it out to select from the root")
+    return under
+
+
+def _normal_path(text: object) -> str:
+    return spell(parse_pattern(text))
+
+
+def _inherited_options(schema: type[Schema]) -> Options:
+    """Each setting has the value of the nearest class that sets it."""
+    settings: dict[str, Any] = {}
+    for base in reversed(schema.__mro__):
+        own = vars(base).get("options", Schema.options)
+        if not isinstance(own, Options):
+            raise SchemaError(f"`options` must be an Options(...), not {own!r}")
+        for name in own.model_fields_set:
+            settings[name] = getattr(own, name)
+    return Options(**settings)
+
+
+def _check_field(name: str, annotation: object, value: object) -> None:
+    if name == "options":
+        raise SchemaError("`options` takes no annotation: write `options = Options(...)`")
+    _check_field_name(name)
+    if not isinstance(value, Selection):
+        example = f'{name}: Aux = Aux(under="model")'
+        raise SchemaError(f"the field {name!r} needs a role as its value, as in `{example}`")
+    if not (isinstance(annotation, type) and isinstance(value, annotation)):
+        role = type(value).__name__
+        raise SchemaError(
+            f"the field {name!r} is annotated {_as_written(annotation)}, but its value is "
+            f"{role}(...); did you mean {role!r}?"
+        )
+
+
+def _as_written(annotation: object) -> str:
+    if hasattr(annotation, "__forward_arg__"):  # A name that could not be resolved.
+        return str(annotation.__forward_arg__)
+    return str(getattr(annotation, "__name__", annotation))
+
+
 def _check_field_name(name: str) -> None:
-    if keyword.iskeyword(name) or not name.isidentifier():
-        reason = "is a Python keyword" if keyword.iskeyword(name) else "is no Python identifier"
+    if keyword.iskeyword(name):
+        reason = "is a Python keyword"
+    elif not name.isidentifier():
+        reason = "is no Python identifier"
     elif name in _RESERVED:
         reason = "clashes with a name in the generated module"
     elif name.startswith("_"):
@@ -315,5 +351,8 @@ def _as_schema_error(subject: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+        problems = []
+        for details in error.errors():
+            location = ".".join(map(str, details["loc"]))
+            problems.append(f"{location}: {details['msg']}")
         raise SchemaError(f"{subject}: {'; '.join(problems)}", problems) from None

@@ -1,5 +1,6 @@
 """Reads the schemas' locks as they were at a git ref. Nothing from there is ever run."""
 
+import io
 import os
 import subprocess
 from pathlib import Path, PurePosixPath
@@ -22,49 +23,65 @@ def read_baseline(project: Project, ref: str) -> dict[str, bytes | None]:
             f"Cannot read the ref {ref!r}. In a shallow clone, fetch it first. {error}"
         ) from None
 
+    folder = _schemas_folder(project.root, commit, ref)
+    names = []
+    lock_blobs = {}
+    for path, blob in _blobs(project.root, commit, f"{folder}/").items():
+        if path.suffix == ".lock":
+            lock_blobs[path.stem] = blob
+        elif path.suffix == ".py" and not path.name.startswith(("_", ".")):
+            names.append(path.stem)
+    contents = _read(project.root, list(lock_blobs.values()))
+    locks = dict(zip(lock_blobs, contents, strict=True))
+    return {name: locks.get(name) for name in names}
+
+
+def _schemas_folder(root: Path, commit: str, ref: str) -> str:
+    """Where the schemas lay at that commit, from `root`."""
+    blobs = list(_blobs(root, commit, "pyproject.toml").values())
     settings = None
-    for blob in _blobs(project.root, commit, "pyproject.toml").values():
-        settings = read_settings(_read(project.root, [blob])[0], f"pyproject.toml at {ref}")
-    folder = os.path.relpath(configure(project.root, settings).schemas, project.root)
-    files = _blobs(project.root, commit, f"{folder}/")
-    names = [p.stem for p in files if p.suffix == ".py" and not p.name.startswith(("_", "."))]
-    locks = {path.stem: blob for path, blob in files.items() if path.suffix == ".lock"}
-    contents = dict(zip(locks, _read(project.root, list(locks.values())), strict=True))
-    return {name: contents.get(name) for name in names}
+    if blobs:
+        (pyproject,) = _read(root, blobs)
+        settings = read_settings(pyproject, f"pyproject.toml at {ref}")
+    return os.path.relpath(configure(root, settings).schemas, root)
 
 
 def _blobs(root: Path, commit: str, path: str) -> dict[PurePosixPath, str]:
+    """The object id of each file at `path`."""
+    listing = _git(root, "ls-tree", "-z", "-l", commit, "--", path)
     blobs = {}
-    for entry in _git(root, "ls-tree", "-z", "-l", commit, "--", path).split(b"\0")[:-1]:
+    for entry in listing.split(b"\0")[:-1]:
         fields, _, name = os.fsdecode(entry).partition("\t")
-        _, kind, blob, size = fields.split()
-        if kind == "blob":
-            if int(size) > MAX_BYTES and name.endswith((".lock", ".toml")):
-                raise ProjectError(
-                    f"{name} at {commit} is over the limit of {MAX_BYTES >> 20} MiB."
-                )
-            blobs[PurePosixPath(name)] = blob
+        _mode, kind, blob, size = fields.split()
+        if kind != "blob":
+            continue
+        if int(size) > MAX_BYTES and name.endswith((".lock", ".toml")):
+            raise ProjectError(f"{name} at {commit} is over the limit of {MAX_BYTES >> 20} MiB.")
+        blobs[PurePosixPath(name)] = blob
     return blobs
 
 
 def _read(root: Path, blobs: list[str]) -> list[bytes]:
-    output = _git(root, "cat-file", "--batch", stdin="".join(f"{b}\n" for b in blobs).encode())
-    contents, position = [], 0
+    request = "".join(f"{blob}\n" for blob in blobs)
+    # For each, git prints a line that ends in its size, then its content and a newline.
+    output = io.BytesIO(_git(root, "cat-file", "--batch", stdin=request.encode()))
+    contents = []
     for blob in blobs:
-        start = output.index(b"\n", position) + 1
-        size = output[position:start].split()[-1]
+        size = output.readline().split()[-1]
         if not size.isdigit():
             raise ProjectError(f"git lacks the object {blob}.")
-        contents.append(output[start : start + int(size)])
-        position = start + int(size) + 1
+        contents.append(output.read(int(size)))
+        output.readline()
     return contents
 
 
 def _git(root: Path, *arguments: str, stdin: bytes = b"") -> bytes:
     # A git hook sets GIT_DIR, which would make git take `root` for the top of the work tree.
-    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE")}
+    env = dict(os.environ)
+    env.pop("GIT_DIR", None)
+    env.pop("GIT_WORK_TREE", None)
+    command = ["git", "--literal-pathspecs", *arguments]
     try:
-        command = ["git", "--literal-pathspecs", *arguments]
         result = subprocess.run(command, cwd=root, env=env, input=stdin, capture_output=True)
     except OSError as error:
         raise ProjectError(f"Cannot run git: {error}") from None

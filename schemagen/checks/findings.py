@@ -26,20 +26,26 @@ class Finding(NamedTuple):
 def as_text(findings: Sequence[Finding], project: Project) -> str:
     lines = []
     for finding in findings:
-        message = finding.message + (" (warning)" if finding.severity == "warning" else "")
-        line = f"{_location(finding, project)}:{finding.line}: {finding.rule} {message}"
-        lines.append(printable(line))
-        lines += map(printable, finding.details.split("\n") if finding.details else ())
-    return "\n".join(lines)
+        line = f"{_location(finding, project)}:{finding.line}: {finding.rule} {finding.message}"
+        if finding.severity == "warning":
+            line += " (warning)"
+        lines.append(line)
+        if finding.details:
+            lines += finding.details.split("\n")
+    return "\n".join(map(printable, lines))
 
 
 def printable(text: str) -> str:
     """A user's text must neither start a line of its own nor steer the terminal."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def as_json(findings: Sequence[Finding], project: Project) -> str:
@@ -58,25 +64,33 @@ def as_json(findings: Sequence[Finding], project: Project) -> str:
 
 
 def as_github(findings: Sequence[Finding], project: Project) -> str:
-    folders = (project.root, *project.root.parents)
-    repository = next((folder for folder in folders if (folder / ".git").exists()), project.root)
     lines = []
     for severity in ("error", "warning"):
-        if (hidden := sum(x.severity == severity for x in findings) - _ANNOTATIONS_SHOWN) > 0:
+        total = sum(finding.severity == severity for finding in findings)
+        if total > _ANNOTATIONS_SHOWN:
             lines.append(
                 f"::notice::GitHub shows {_ANNOTATIONS_SHOWN} {severity}s. "
-                f"{hidden} more are in this step's log."
+                f"{total - _ANNOTATIONS_SHOWN} more are in this step's log."
             )
-    for finding in findings:
-        file = finding.file
-        if isinstance(file, Path) and file.is_relative_to(repository):
-            file = file.relative_to(repository)
-        name = _escape(str(file)).replace(":", "%3A").replace(",", "%2C")
-        text = _escape(f"{finding.message}\n{finding.details}".rstrip())
-        lines.append(
-            f"::{finding.severity} file={name},line={finding.line},title={finding.rule}::{text}"
-        )
+    repository = _repository_root(project)
+    lines += [_annotation(finding, repository) for finding in findings]
     return "\n".join(lines)
+
+
+def _repository_root(project: Project) -> Path:
+    for folder in (project.root, *project.root.parents):
+        if (folder / ".git").exists():
+            return folder
+    return project.root
+
+
+def _annotation(finding: Finding, repository: Path) -> str:
+    file = finding.file
+    if isinstance(file, Path) and file.is_relative_to(repository):
+        file = file.relative_to(repository)
+    name = _escape(str(file)).replace(":", "%3A").replace(",", "%2C")
+    text = _escape(f"{finding.message}\n{finding.details}".rstrip())
+    return f"::{finding.severity} file={name},line={finding.line},title={finding.rule}::{text}"
 
 
 def _location(finding: Finding, project: Project) -> str:

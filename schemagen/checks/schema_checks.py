@@ -10,7 +10,7 @@ from schemagen.compiler.typenames import why_unknown
 from schemagen.core import layouts
 from schemagen.core.errors import did_you_mean
 from schemagen.core.paths import covers, overlap
-from schemagen.core.routing import Selector
+from schemagen.core.routing import Router, Selector
 from schemagen.core.spec import MODEL, Role, describe_selector
 
 _OPTIMIZER_ROLES = (Role.OPT_STATE, Role.STEP)
@@ -20,7 +20,8 @@ def unknown_types(subject: Subject) -> Iterator[Finding]:
     for collection in subject.spec.collections:
         for name in collection.types:
             # The lock vouches for a type whose package is not installed where CI lints.
-            if reason := why_unknown(name, vouched=name not in subject.new_types):
+            reason = why_unknown(name, vouched=name not in subject.new_types)
+            if reason:
                 yield subject.at(collection.name, "unknown-type", reason)
 
 
@@ -34,9 +35,11 @@ def unknown_rules(subject: Subject) -> Iterator[Finding]:
 def clashing_selectors(subject: Subject) -> Iterator[Finding]:
     for first, second in itertools.combinations(subject.router.selectors, 2):
         later = max(first.collection.name, second.collection.name, key=subject.schema.line_of)
-        if (first.type, first.prefix) == (second.type, second.prefix):
+        if first.type == second.type and first.prefix == second.prefix:
             yield subject.at(later, "duplicate-selector", f"{first} and {second} are the same")
-        elif first.collection != second.collection and (both := _crossing(subject, first, second)):
+            continue
+        both = _crossing(subject, first, second)
+        if both:
             shared = describe_selector(both.type, both.prefix)
             message = f"neither {first} nor {second} wins for {shared}; make one that narrow"
             yield subject.at(later, "crossing-selectors", message)
@@ -45,6 +48,26 @@ def clashing_selectors(subject: Subject) -> Iterator[Finding]:
 def _crossing(subject: Subject, first: Selector, second: Selector) -> Selector | None:
     """What both select, if neither they nor a third selector decide who gets it."""
     router = subject.router
+    if first.collection == second.collection:
+        return None
+    both = _intersection(router, first, second)
+    if both is None:
+        return None
+    # An optimizer holds only its own types, so `Params("nnx.Param")` never meets it.
+    in_optimizer = _selects_an_optimizer(first) or _selects_an_optimizer(second)
+    if in_optimizer and both.type and "nnx.OptState" not in router.lineage.get(both.type, ()):
+        return None
+    for winner in router.selectors:
+        is_narrowest = router.within(winner, first) and router.within(winner, second)
+        if is_narrowest and router.within(both, winner):
+            return None
+    # A lock shows whether the tie is real today, and `lock` refuses it once it becomes so.
+    if subject.is_routed and not _has_tied_leaf(subject, both):
+        return None
+    return both
+
+
+def _intersection(router: Router, first: Selector, second: Selector) -> Selector | None:
     if not overlap(first.prefix, second.prefix):
         return None
     if router.has_type(first.type, second):
@@ -53,56 +76,57 @@ def _crossing(subject: Subject, first: Selector, second: Selector) -> Selector |
         type_name = second.type
     else:
         return None
-    # An optimizer holds only its own types, so `Params("nnx.Param")` never meets it.
-    in_optimizer = any(
-        s.collection.role in _OPTIMIZER_ROLES and not s.type for s in (first, second)
-    )
-    if in_optimizer and type_name and "nnx.OptState" not in router.lineage.get(type_name, ()):
-        return None
-    pairs = itertools.zip_longest(first.prefix, second.prefix, fillvalue="*")
-    both = Selector(
-        first.collection, type_name, tuple(b if "*" in a and b != "*" else a for a, b in pairs)
-    )
-    decided = any(
-        router.within(both, s) and router.within(s, first) and router.within(s, second)
-        for s in router.selectors
-    )
-    if decided:
-        return None
-    # A lock shows whether the tie is real today, and `lock` refuses it once it becomes so.
-    tied = (x for x in subject.leaves if x.role is None and covers(both.prefix, x.path))
-    return (
-        both if not subject.is_routed or any(router.has_type(x.type, both) for x in tied) else None
-    )
+    prefix = []
+    for segment, other in itertools.zip_longest(first.prefix, second.prefix, fillvalue="*"):
+        if "*" in segment and other != "*":
+            segment = other
+        prefix.append(segment)
+    return Selector(first.collection, type_name, tuple(prefix))
+
+
+def _selects_an_optimizer(selector: Selector) -> bool:
+    return selector.collection.role in _OPTIMIZER_ROLES and not selector.type
+
+
+def _has_tied_leaf(subject: Subject, selector: Selector) -> bool:
+    for leaf in subject.leaves:
+        if leaf.role is not None:
+            continue
+        if covers(selector.prefix, leaf.path) and subject.router.has_type(leaf.type, selector):
+            return True
+    return False
 
 
 def ephemeral_catch_all(subject: Subject) -> Iterator[Finding]:
-    selectors = subject.router.selectors
-    for selector in selectors:
-        if selector.collection.role is Role.EPHEMERAL and selector.type in (None, "nnx.Variable"):
-            holds_saved = any(
-                other.collection.role.saved
-                and subject.router.within(other._replace(type=selector.type), selector)
-                for other in selectors
+    for selector in subject.router.selectors:
+        if selector.collection.role is Role.EPHEMERAL and _catches_all(subject.router, selector):
+            message = (
+                f"{selector} would lose any new Variable in silence; name the types, as in "
+                'Ephemeral("nnx.Cache"), and let Aux catch the rest'
             )
-            if holds_saved or selector.prefix in ((), ("*",), MODEL):
-                yield subject.at(
-                    selector.collection.name,
-                    "ephemeral-catch-all",
-                    f"{selector} would lose any new Variable in silence; name the types, as in "
-                    'Ephemeral("nnx.Cache"), and let Aux catch the rest',
-                )
+            yield subject.at(selector.collection.name, "ephemeral-catch-all", message)
+
+
+def _catches_all(router: Router, selector: Selector) -> bool:
+    """Whether it takes every type, in a place where state that matters may be added."""
+    if selector.type not in (None, "nnx.Variable"):
+        return False
+    if selector.prefix in ((), ("*",), MODEL):
+        return True
+    saved = [other for other in router.selectors if other.collection.role.saved]
+    return any(covers(selector.prefix, other.prefix) for other in saved)
 
 
 def optimizer_without_step(subject: Subject) -> Iterator[Finding]:
-    if not subject.spec.with_role(Role.STEP):
-        for collection in subject.spec.with_role(Role.OPT_STATE)[:1]:
-            message = 'nothing says which step a resume is at; add `step: Step = Step(under="...")`'
-            yield subject.at(collection.name, "optimizer-without-step", message)
+    optimizers = subject.spec.with_role(Role.OPT_STATE)
+    if optimizers and not subject.spec.with_role(Role.STEP):
+        message = 'nothing says which step a resume is at; add `step: Step = Step(under="...")`'
+        yield subject.at(optimizers[0].name, "optimizer-without-step", message)
 
 
 def layout_cannot_hold(subject: Subject) -> Iterator[Finding]:
-    if obstacle := layouts.named(subject.spec.layout).obstacle(subject.spec):
+    obstacle = layouts.named(subject.spec.layout).obstacle(subject.spec)
+    if obstacle:
         yield subject.at("options", "layout-cannot-hold", obstacle)
 
 

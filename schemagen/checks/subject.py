@@ -21,22 +21,31 @@ _MAX_LEAF_FINDINGS = 25
 
 class Subject:
     def __init__(self, schema: LoadedSchema) -> None:
-        self.schema, self.spec = schema, schema.spec
+        self.schema = schema
+        self.spec = schema.spec
+        self.lock_bytes = b""
         self.lock: Lock | None = None
         self.lock_error: str | None = None
         if schema.lock_file.exists():
-            with schema.lock_file.open("rb") as file:
-                self.lock_bytes = file.read(min(schema.lock_file.stat().st_size, MAX_BYTES) + 1)
-            try:
-                self.lock = decode_lock(self.lock_bytes, "the lock")
-            except DamageError as error:
-                self.lock_error = f"{error}. Run `schemagen lock` to write it again"
+            self._read_lock()
         self.router = Router(self.spec, self.lock.lineage if self.lock else NNX_LINEAGE)
+
+    def _read_lock(self) -> None:
+        # One byte over the limit is enough for the decoder to refuse it.
+        size = min(self.schema.lock_file.stat().st_size, MAX_BYTES) + 1
+        with self.schema.lock_file.open("rb") as file:
+            self.lock_bytes = file.read(size)
+        try:
+            self.lock = decode_lock(self.lock_bytes, "the lock")
+        except DamageError as error:
+            self.lock_error = f"{error}. Run `schemagen lock` to write it again"
 
     @functools.cached_property
     def new_types(self) -> list[str]:
         """Types that the schema names and the lock does not know, so that it cannot route."""
-        named = {name for collection in self.spec.collections for name in collection.types}
+        named: set[str] = set()
+        for collection in self.spec.collections:
+            named.update(collection.types)
         return sorted(named - self.router.lineage.keys())
 
     @property
@@ -49,18 +58,27 @@ class Subject:
     @functools.cached_property
     def leaves(self) -> Sequence[Leaf]:
         """The lock's leaves under today's selectors. One that cannot be routed has no role."""
-        if self.lock is None or not self.is_routed:
-            return self.lock.inventory.leaves if self.lock else ()
+        if self.lock is None:
+            return ()
         locked = self.lock.inventory
+        if not self.is_routed:
+            return locked.leaves
         routed = self.router.assign(locked.leaves, layouts.named(locked.layout))
-        pairs = zip(locked.leaves, routed, strict=True)
-        return [old if old is new or old == new else new._replace(disk=None) for old, new in pairs]
+        leaves = []
+        for old, new in zip(locked.leaves, routed, strict=True):
+            if old is new or old == new:
+                leaves.append(old)
+            else:  # In another collection, it may have another place on disk.
+                leaves.append(new._replace(disk=None))
+        return leaves
 
     def outdated_leaves(self) -> str | None:
         """Why the lock may no longer list this schema's leaves as they are."""
         factory = self.schema.options.factory
         if self.lock is None:
-            return "there is no lock" if factory and not self.lock_error else None
+            if factory and not self.lock_error:
+                return "there is no lock"
+            return None
         locked = self.lock.inventory
         if self.lock.factory != factory:
             return f"the lock traces {self.lock.factory}, but the factory is now {factory}"
@@ -77,11 +95,10 @@ class Subject:
     def outdated_history(self) -> str | None:
         if self.lock is None:
             return None
-        same = (self.lock.inventory.version, self.lock.history) == (
-            self.spec.version,
-            history_of(self.spec),
-        )
-        return None if same else "the lock has another version or other migrations than the schema"
+        same_version = self.lock.inventory.version == self.spec.version
+        if same_version and self.lock.history == history_of(self.spec):
+            return None
+        return "the lock has another version or other migrations than the schema"
 
     def at(self, field: str, rule: str, message: str) -> Finding:
         """A finding on a field's line of the schema."""
@@ -103,7 +120,9 @@ class Subject:
 
     @functools.cached_property
     def _lines(self) -> dict[tuple[str, ...], int]:
-        first = self.lock_bytes.count(b"\n", 0, self.lock_bytes.find(b'"leaves": [')) + 2
+        """A lock has one line for each leaf, below the line that opens their list."""
+        opening = self.lock_bytes.find(b'"leaves": [')
+        first = self.lock_bytes.count(b"\n", 0, opening) + 2
         return {leaf.path: first + number for number, leaf in enumerate(self.leaves)}
 
     def without_ignored(self, findings: Iterable[Finding]) -> list[Finding]:

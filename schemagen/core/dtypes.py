@@ -6,7 +6,8 @@ Shape = tuple[int, ...]
 
 BITS = {
     "bool": 8,
-    **{f"{kind}{bits}": bits for kind in ("int", "uint") for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"int{bits}": bits for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"uint{bits}": bits for bits in (2, 4, 8, 16, 32, 64)},
     "float4_e2m1fn": 4,
     **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
     **dict.fromkeys(("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn"), 8),
@@ -48,21 +49,24 @@ def interchangeable(stored: str, wanted: str) -> bool:
         return stored.startswith("complex") and wanted.startswith("complex")
     if wanted == "float":
         return is_floating(stored)
-    return stored == wanted or (
-        "int" in (stored, wanted) and is_integer(stored) and is_integer(wanted)
-    )
+    if "int" in (stored, wanted):
+        return is_integer(stored) and is_integer(wanted)
+    return stored == wanted
 
 
 def raw_form(shape: Shape, dtype: str) -> tuple[Shape, str]:
     """The plain array that holds the same bits."""
     if dtype in _KEY_WORDS:
         return (*shape, _KEY_WORDS[dtype]), "uint32"
-    return shape, "uint8" if dtype in STORED_AS_BYTES else dtype
+    if dtype in STORED_AS_BYTES:
+        return shape, "uint8"
+    return shape, dtype
 
 
 def byte_size(shape: Shape, dtype: str) -> int:
     shape, dtype = raw_form(shape, dtype)
-    return math.prod(shape) * max(BITS.get(PYTHON_SCALARS.get(dtype, dtype), 64) // 8, 1)
+    bits = BITS.get(PYTHON_SCALARS.get(dtype, dtype), 64)
+    return math.prod(shape) * max(bits // 8, 1)
 
 
 def is_too_large(shape: Shape) -> bool:
@@ -76,8 +80,10 @@ def describe(shape: Shape, dtype: str) -> str:
 
 def widens(stored: str, wanted: str) -> bool:
     """Whether `wanted` holds every value of `stored` exactly."""
-    if stored in BITS and wanted in BITS and is_integer(stored) and is_integer(wanted):
-        return BITS[wanted] > BITS[stored] and (stored[0] == "u" or wanted[0] != "u")
-    if not (is_floating(stored) and wanted in ("bfloat16", "float16", "float32", "float64")):
+    if stored not in BITS or wanted not in BITS or BITS[wanted] <= BITS[stored]:
         return False
-    return BITS[wanted] > BITS.get(stored, 64) and (stored, wanted) != ("float8_e8m0fnu", "float16")
+    if is_integer(stored) and is_integer(wanted):
+        return stored.startswith("uint") or not wanted.startswith("uint")
+    if stored == "float8_e8m0fnu" and wanted == "float16":  # Its exponent has more bits.
+        return False
+    return is_floating(stored) and wanted in ("bfloat16", "float16", "float32", "float64")

@@ -33,7 +33,13 @@ class Edit:
 
     def arguments(self) -> list[str]:
         """The Python source of each argument."""
-        return [quote(v) if isinstance(v, str) else f"{k}={v!r}" for k, v in vars(self).items()]
+        arguments = []
+        for name, value in vars(self).items():
+            if isinstance(value, str):
+                arguments.append(quote(value))
+            else:
+                arguments.append(f"{name}={value!r}")
+        return arguments
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.arguments())})"

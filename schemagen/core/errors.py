@@ -7,6 +7,7 @@ import os
 import time
 import warnings
 from collections.abc import Iterable, Sequence
+from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -71,16 +72,24 @@ class SchemagenWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warns, and blames the nearest caller outside schemagen and generated code."""
-    level, frame = 1, inspect.currentframe()
-    while frame and (frame.f_code.co_filename.startswith(_PACKAGE) or "_SCHEMA" in frame.f_globals):
-        level, frame = level + 1, frame.f_back
+    level = 1
+    frame = inspect.currentframe()
+    while frame and _is_ours(frame):
+        level += 1
+        frame = frame.f_back
     warnings.warn(message, SchemagenWarning, stacklevel=level)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    is_generated = "_SCHEMA" in frame.f_globals
+    return is_generated or frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 def log(event: str, step: int, where: object, size: int, start: float) -> None:
     """`start` is a reading of `time.perf_counter`."""
-    message, seconds = "%s step %d at %s: %d bytes in %.3f s", time.perf_counter() - start
-    logging.getLogger("schemagen").info(message, event, step, where, size, seconds)
+    seconds = time.perf_counter() - start
+    logger = logging.getLogger("schemagen")
+    logger.info("%s step %d at %s: %d bytes in %.3f s", event, step, where, size, seconds)
 
 
 def listing(lines: Sequence[str], limit: int = 20) -> str:
@@ -94,13 +103,17 @@ def listing(lines: Sequence[str], limit: int = 20) -> str:
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Returns `; did you mean 'x'?`, or nothing if no choice is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)
-    return f"; did you mean {close[0]!r}?" if close else ""
+    if not close:
+        return ""
+    return f"; did you mean {close[0]!r}?"
 
 
 def count(number: int, noun: str) -> str:
     if number == 1:
         return f"1 {noun}"
-    return f"{number:,} {'leaves' if noun == 'leaf' else noun + 's'}"
+    if noun == "leaf":
+        return f"{number:,} leaves"
+    return f"{number:,} {noun}s"
 
 
 def summarize(error: BaseException) -> str:
@@ -108,4 +121,6 @@ def summarize(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     # TensorStore appends its whole spec and stack in brackets.
     text = first_line.partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
-    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+    if not text:
+        return type(error).__name__
+    return f"{type(error).__name__}: {text[:300]}"

@@ -10,24 +10,47 @@ from schemagen.core.suggest import grown, suggest
 _SCREEN = 30
 
 
+_NOTES = {
+    Unstack: "The checkpoint has scanned (stacked) layers, and the target does not. ",
+    Stack: "The target has scanned (stacked) layers, and the checkpoint does not. ",
+    Resize: "Resize keeps each value at its index, and initialises the rest. ",
+    Drop: "Drop discards stored values. ",
+}
+
+
 def group_problems(failed: Plan) -> str:
-    groups = {f: [str(p) for p in failed.problems if p.fault is f] for f in Fault}
-    groups = {fault: lines for fault, lines in groups.items() if lines}
-    limit = _SCREEN if len(failed.problems) <= _SCREEN else _SCREEN // len(groups)
+    groups = {}
+    for fault in Fault:
+        lines = [str(problem) for problem in failed.problems if problem.fault is fault]
+        if lines:
+            groups[fault] = lines
+    limit = _SCREEN
+    if len(failed.problems) > _SCREEN:
+        limit = _SCREEN // len(groups)
     return "".join(f"\n{fault.value}:{listing(lines, limit)}" for fault, lines in groups.items())
 
 
 def mismatch_error(failed: Plan, where: str) -> MismatchError:
     message = f"{where} does not fit the target: {count(len(failed.problems), 'problem')}."
     message += group_problems(failed)
-    unsettled = any(p.fault in (Fault.EDIT, Fault.AMBIGUOUS) for p in failed.problems)
-    if edits := [] if unsettled else suggest(failed):
-        message += (
-            f"\n{describe_edits(edits)}If that is what changed, declare these edits as a "
-            "migration in the schema, or pass them as `edits=`:"
-            + listing([f"{edit}," for edit in edits], 12)
-        )
-    return MismatchError("\n".join([message, *reshape_advice(failed)]), map(str, failed.problems))
+    message += _edit_advice(failed)
+    for advice in reshape_advice(failed):
+        message += f"\n{advice}"
+    return MismatchError(message, map(str, failed.problems))
+
+
+def _edit_advice(failed: Plan) -> str:
+    # With a bad edit or two readings, it is not yet clear what differs.
+    if any(problem.fault in (Fault.EDIT, Fault.AMBIGUOUS) for problem in failed.problems):
+        return ""
+    edits = suggest(failed)
+    if not edits:
+        return ""
+    lines = [f"{edit}," for edit in edits]
+    return (
+        f"\n{describe_edits(edits)}If that is what changed, declare these edits as a "
+        f"migration in the schema, or pass them as `edits=`:{listing(lines, 12)}"
+    )
 
 
 def reshape_advice(failed: Plan) -> list[str]:
@@ -40,10 +63,8 @@ def reshape_advice(failed: Plan) -> list[str]:
 
 
 def describe_edits(edits: Sequence[Edit]) -> str:
-    notes = {
-        Unstack: "The checkpoint has scanned (stacked) layers, and the target does not. ",
-        Stack: "The target has scanned (stacked) layers, and the checkpoint does not. ",
-        Resize: "Resize keeps each value at its index, and initialises the rest. ",
-        Drop: "Drop discards stored values. ",
-    }
-    return "".join(note for kind, note in notes.items() if any(isinstance(e, kind) for e in edits))
+    text = ""
+    for kind, note in _NOTES.items():
+        if any(isinstance(edit, kind) for edit in edits):
+            text += note
+    return text

@@ -29,15 +29,22 @@ class MomentTree(NamedTuple):
 
 
 def moment_trees(leaves: Sequence[Leaf], spec: Spec) -> list[MomentTree]:
-    moments = [x for x in leaves if x.role is Role.OPT_STATE and not _is_counter(x)]
-    owners = [
-        leaf
-        for leaf in leaves
-        if leaf.role not in (Role.OPT_STATE, Role.STEP)
-        and not (leaf.spare or is_key(leaf.dtype) or leaf.type == "nnx.RngCount")
-    ]
+    moments = []
+    owners = []
+    for leaf in leaves:
+        if leaf.role is Role.OPT_STATE:
+            if not _is_counter(leaf):
+                moments.append(leaf)
+        elif _may_have_moments(leaf):
+            owners.append(leaf)
     weights = {leaf.path for leaf in owners if leaf.role is Role.PARAMS}
-    return [_settle(tree, spec, weights) for tree in mirror(moments, owners)]
+    return [_narrow_roots(tree, spec, weights) for tree in mirror(moments, owners)]
+
+
+def _may_have_moments(leaf: Leaf) -> bool:
+    if leaf.role is Role.STEP or leaf.spare:
+        return False
+    return not is_key(leaf.dtype) and leaf.type != "nnx.RngCount"
 
 
 def _is_counter(leaf: Leaf) -> bool:
@@ -45,53 +52,88 @@ def _is_counter(leaf: Leaf) -> bool:
     return leaf.type == "nnx.OptArray" or (leaf.type == ARRAY and is_integer(leaf.dtype))
 
 
+class _Owners:
+    """The leaves that moments may mirror, indexed by how their paths end."""
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        self._shapes = {leaf.path: leaf.shape for leaf in leaves}
+        self._roots_by_length: dict[int, dict[Path, list[Path]]] = {}  # Filled on demand.
+
+    def roots_of(self, suffix: Path) -> list[Path]:
+        """The paths under which a leaf lies at `suffix`."""
+        length = len(suffix)
+        if length not in self._roots_by_length:
+            by_suffix = defaultdict(list)
+            for path in self._shapes:
+                by_suffix[path[-length:]].append(path[:-length])
+            self._roots_by_length[length] = by_suffix
+        roots = self._roots_by_length[length].get(suffix, [])
+        if len(roots) > _MAX_CANDIDATES:
+            return []
+        return roots
+
+    def agreement(self, root: Path, moments: Sequence[Leaf], depth: int) -> int | None:
+        """How many moments have their owner's shape; None if one has no owner under `root`."""
+        same_shape = 0
+        for moment in moments:
+            shape = self._shapes.get(root + moment.path[depth:])
+            if shape is None:
+                return None
+            if shape == moment.shape:
+                same_shape += 1
+        return same_shape
+
+    def best_roots(self, moments: Sequence[Leaf], depth: int, suffix: Path) -> tuple[Path, ...]:
+        """The roots that have an owner for every moment, one of which lies at `suffix`."""
+        # Shapes only rank the candidates: a factored moment has another shape than its owner.
+        by_agreement = defaultdict(list)
+        for root in self.roots_of(suffix):
+            agreement = self.agreement(root, moments, depth)
+            if agreement is not None:
+                by_agreement[agreement].append(root)
+        if not by_agreement:
+            return ()
+        return tuple(by_agreement[max(by_agreement)])
+
+
 def mirror(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[MomentTree]:
     """The largest subtrees of `moments` whose paths all recur under one root of `owners`."""
-    shapes = {leaf.path: leaf.shape for leaf in owners}
-    by_suffix: dict[int, dict[Path, list[Path]]] = {}
-
-    def roots_of(suffix: Path) -> list[Path]:
-        if (size := len(suffix)) not in by_suffix:
-            by_suffix[size] = defaultdict(list)
-            for path in shapes:
-                by_suffix[size][path[-size:]].append(path[:-size])
-        roots = by_suffix[size].get(suffix, [])
-        return roots if len(roots) <= _MAX_CANDIDATES else []
-
-    pending = [(0, moments)] if moments else []
+    if not moments:
+        return
+    index = _Owners(owners)
+    pending = [(0, moments)]
     while pending:
         depth, group = pending.pop()
-        probe = max(group, key=lambda leaf: len(leaf.path)).path
-        if len(probe) <= depth:
+        longest = max(group, key=lambda leaf: len(leaf.path)).path
+        if len(longest) <= depth:
             continue
-        # Shapes only rank the candidates: a factored moment has another shape than its owner.
-        agreement = {
-            root: sum(shapes[root + leaf.path[depth:]] == leaf.shape for leaf in group)
-            for root in roots_of(probe[depth:])
-            if all(root + leaf.path[depth:] in shapes for leaf in group)
-        }
-        if agreement:
-            best = max(agreement.values())
-            roots = tuple(root for root, score in agreement.items() if score == best)
-            yield MomentTree(probe[:depth], roots, group)
+        roots = index.best_roots(group, depth, longest[depth:])
+        if roots:
+            yield MomentTree(longest[:depth], roots, group)
             continue
         children = defaultdict(list)
         for leaf in group:
             if len(leaf.path) > depth:
                 children[leaf.path[depth]].append(leaf)
-        pending += [(depth + 1, child) for child in children.values()]
+        for child in children.values():
+            pending.append((depth + 1, child))
 
 
-def _settle(tree: MomentTree, spec: Spec, weights: Set[Path]) -> MomentTree:
-    """Narrows alike modules to the one that the schema says is optimized."""
-    optimizers = spec.with_role(Role.OPT_STATE)
-    name = tree.moments[0].collection
-    declared = [parse_pattern(c.of) for c in optimizers if c.name == name and c.of is not None]
-    if not declared and sum(len(c.prefixes) for c in optimizers) == 1:
-        declared = [root for root in (MODEL, ("params",)) if root in tree.roots]
-    if declared and declared[0] in tree.roots:
-        return tree._replace(roots=(declared[0],))
+def _narrow_roots(tree: MomentTree, spec: Spec, weights: Set[Path]) -> MomentTree:
+    """Narrows alike modules to the one that the schema says is optimized, or else to Params."""
+    for root in _declared_roots(spec, tree.moments[0].collection):
+        if root in tree.roots:
+            return tree._replace(roots=(root,))
     owners = zip(tree.roots, tree.owners(tree.moments[0]), strict=True)
-    return tree._replace(
-        roots=tuple(root for root, owner in owners if owner in weights) or tree.roots
-    )
+    trained = tuple(root for root, owner in owners if owner in weights)
+    return tree._replace(roots=trained or tree.roots)
+
+
+def _declared_roots(spec: Spec, collection_name: str) -> list[Path]:
+    """The module that an optimizer names with `of=`. A sole optimizer trains the model."""
+    for collection in spec.with_role(Role.OPT_STATE):
+        if collection.name == collection_name and collection.of is not None:
+            return [parse_pattern(collection.of)]
+    if len(spec.prefixes_of(Role.OPT_STATE)) == 1:
+        return [MODEL, ("params",)]
+    return []

@@ -20,17 +20,28 @@ _ESCAPE = re.compile(r"%(25|2F|7F|[01][0-9A-F])")
 def spell(path: Path) -> str:
     if all(path) and not _NEEDS_ESCAPE.search("".join(path)):
         return "/".join(path)
-    return "/".join(_NEEDS_ESCAPE.sub(lambda m: f"%{ord(m[0]):02X}", key) or "%" for key in path)
+    return "/".join(map(_escape, path))
 
 
 def parse(text: str) -> Path:
     """The inverse of `spell`."""
+    if text == "":
+        return ()
     if "%" not in text:
-        return tuple(text.split("/")) if text != "" else ()
-    return tuple(
-        "" if key == "%" else _ESCAPE.sub(lambda m: chr(int(m[1], 16)), key)
-        for key in text.split("/")
-    )
+        return tuple(text.split("/"))
+    return tuple(map(_unescape, text.split("/")))
+
+
+def _escape(key: str) -> str:
+    if key == "":
+        return "%"
+    return _NEEDS_ESCAPE.sub(lambda found: f"%{ord(found[0]):02X}", key)
+
+
+def _unescape(key: str) -> str:
+    if key == "%":
+        return ""
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), key)
 
 
 def parse_pattern(text: object) -> Path:
@@ -61,7 +72,13 @@ def is_index(segment: str) -> bool:
 
 def sort_key(path: Path) -> tuple[tuple[int, str], ...]:
     """Orders `layers/2` before `layers/10`."""
-    return tuple((int(key) if is_index(key) else -1, key) for key in path)
+    return tuple(map(_segment_order, path))
+
+
+def _segment_order(segment: str) -> tuple[int, str]:
+    if is_index(segment):
+        return int(segment), segment
+    return -1, segment
 
 
 def starts_with(path: Path, prefix: Path) -> bool:
@@ -84,7 +101,8 @@ def capture(pattern: Path, path: Path) -> Path | None:
     captured = []
     for wanted, segment in zip(pattern, path, strict=False):
         if "*" in wanted:
-            if (text := capture_segment(wanted, segment)) is None:
+            text = capture_segment(wanted, segment)
+            if text is None:
                 return None
             captured.append(text)
         elif wanted != segment:
@@ -97,16 +115,27 @@ def covers(pattern: Path, other: Path) -> bool:
     return capture(pattern, other) is not None
 
 
+def any_covers(patterns: Iterable[Path], path: Path) -> bool:
+    return any(covers(pattern, path) for pattern in patterns)
+
+
 def overlap(first: Path, second: Path) -> bool:
     """Whether some path lies under both patterns."""
-    pairs = zip(first, second, strict=False)
-    return all(covers((a,), (b,)) or covers((b,), (a,)) for a, b in pairs)
+    for one, other in zip(first, second, strict=False):
+        if not covers((one,), (other,)) and not covers((other,), (one,)):
+            return False
+    return True
 
 
 def fill(pattern: Path, captured: Iterable[str]) -> Path:
     """Replaces each `*` in turn, for as long as `captured` lasts."""
     texts = iter(captured)
-    return tuple(key.replace("*", next(texts, "*")) if "*" in key else key for key in pattern)
+    filled = []
+    for segment in pattern:
+        if "*" in segment:
+            segment = segment.replace("*", next(texts, "*"))
+        filled.append(segment)
+    return tuple(filled)
 
 
 def count_wildcards(pattern: Path) -> int:

@@ -39,7 +39,8 @@ class PathTree(Generic[T]):
             path, node = pending.pop()
             for item in node.here:
                 yield path, item
-            pending.extend(((*path, key), child) for key, child in reversed(node.children.items()))
+            for key, child in reversed(node.children.items()):
+                pending.append(((*path, key), child))
 
     def below(self, prefix: Path) -> Iterator[tuple[Path, T]]:
         node = self
@@ -51,21 +52,28 @@ class PathTree(Generic[T]):
 
     def take(self, pattern: Path) -> list[Match[T]]:
         """Removes and returns what lies under `pattern`."""
-        level: list[tuple[Path, Path, PathTree[T]]] = [((), (), self)]
+        subtrees: list[Match[PathTree[T]]] = [Match((), (), self)]
         for segment in pattern:
-            level = [
-                ((*path, key), captured + text, node.children[key])
-                for path, captured, node in level
-                for key, text in node._matching_children(segment)
-            ]
+            children: list[Match[PathTree[T]]] = []
+            for subtree in subtrees:
+                children += _matching_children(subtree, segment)
+            subtrees = children
         taken = []
-        for prefix, captured, node in level:
-            taken += [Match(path, captured, item) for path, item in node.items(prefix)]
-            node.children, node.here = {}, []
+        for prefix, captured, node in subtrees:
+            for path, item in node.items(prefix):
+                taken.append(Match(path, captured, item))
+            node.children = {}
+            node.here = []
         return taken
 
-    def _matching_children(self, segment: str) -> list[tuple[str, Path]]:
-        if "*" not in segment:
-            return [(segment, ())] if segment in self.children else []
-        texts = ((key, capture_segment(segment, key)) for key in self.children)
-        return [(key, (text,)) for key, text in texts if text is not None]
+
+def _matching_children(parent: Match[PathTree[T]], segment: str) -> Iterator[Match[PathTree[T]]]:
+    path, captured, node = parent
+    if "*" not in segment:
+        if segment in node.children:
+            yield Match((*path, segment), captured, node.children[segment])
+        return
+    for key, child in node.children.items():
+        text = capture_segment(segment, key)
+        if text is not None:
+            yield Match((*path, key), (*captured, text), child)

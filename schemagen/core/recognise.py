@@ -6,7 +6,7 @@ once for each way in which it could be meant. The planner then decides which way
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from schemagen.core import dtypes
@@ -15,6 +15,7 @@ from schemagen.core.layouts.base import AUX_KEY, Roots, find_roots
 from schemagen.core.moments import mirror
 from schemagen.core.paths import Path, covers, is_index, starts_with
 from schemagen.core.pathtree import PathTree
+from schemagen.core.routing import Selector
 from schemagen.core.spec import Role, Spec
 from schemagen.core.vartypes import ARRAY
 
@@ -31,80 +32,105 @@ class _Context(NamedTuple):
     roots: Roots
 
 
-_Recognised = Iterator[tuple[str, list[Leaf]]]
+class _Candidate(NamedTuple):
+    """The stored leaves at their logical paths, if the tree has this form."""
+
+    form: str
+    leaves: list[Leaf]
 
 
 def readings(tree: Sequence[Leaf], wanted: Inventory, spec: Spec) -> Iterator[Reading]:
     """The distinct readings of `tree`, whose leaves have their disk path as `path`."""
-    context = _Context(spec, {x.path: x for x in wanted.leaves}, find_roots(spec, wanted.leaves))
+    by_path = {leaf.path: leaf for leaf in wanted.leaves}
+    context = _Context(spec, by_path, find_roots(spec, wanted.leaves))
     tree = _mark_rng_state(tree)
     seen = set()
     for recogniser in _RECOGNISERS:
-        for form, leaves in recogniser(tree, context):
-            if (paths := tuple(leaf.path for leaf in leaves)) not in seen:
+        for candidate in recogniser(tree, context):
+            paths = tuple(leaf.path for leaf in candidate.leaves)
+            if paths not in seen:
                 seen.add(paths)
-                yield _finish(form, leaves, context)
+                yield _label(candidate, context)
 
 
 def as_nnx_twin(leaves: Sequence[Leaf], spec: Spec) -> list[Leaf]:
     """A TrainState's leaves, with the paths and roles that they would have in NNX."""
     context = _Context(spec, {}, find_roots(spec, ()))
-    tree = [x._replace(path=x.disk or x.path, disk=x.disk or x.path, role=None) for x in leaves]
-    twins = _finish("", next(_linen(tree, context), ("", tree))[1], context).inventory.leaves
-    pairs = zip(leaves, twins, strict=True)
-    return [x._replace(path=twin.path, role=twin.role or Role.AUX) for x, twin in pairs]
+    tree = []
+    for leaf in leaves:
+        place = leaf.disk or leaf.path
+        tree.append(leaf._replace(path=place, disk=place, role=None))
+    likeliest = next(_linen(tree, context), _Candidate("a tree without params", tree))
+    in_nnx = _label(likeliest, context).inventory.leaves
+
+    twins = []
+    for leaf, twin in zip(leaves, in_nnx, strict=True):
+        twins.append(leaf._replace(path=twin.path, role=twin.role or Role.AUX))
+    return twins
 
 
 def as_own_tree(leaves: Sequence[Leaf], wanted: Sequence[Leaf]) -> list[Leaf]:
     """The inverse, for stored leaves. One of size zero has no place on disk to tell its path."""
-    places = {leaf.disk: leaf.path for leaf in wanted}
-    suffix = ("value",) if any(leaf.type != ARRAY for leaf in wanted) else None
-    return [
-        x._replace(path=places.get(x.disk) or (x.disk[:-1] if x.disk[-1:] == suffix else x.disk))
-        for x in leaves
-        if x.disk
-    ]
+    wanted_paths = {leaf.disk: leaf.path for leaf in wanted}
+    has_variables = any(leaf.type != ARRAY for leaf in wanted)
+    result = []
+    for leaf in leaves:
+        if not leaf.disk:
+            continue
+        path = leaf.disk
+        if has_variables and path[-1] == "value":
+            path = path[:-1]
+        result.append(leaf._replace(path=wanted_paths.get(leaf.disk) or path))
+    return result
 
 
-def _own_layout(tree: Sequence[Leaf], context: _Context) -> _Recognised:
+def _own_layout(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
     """What `to_checkpoint` gives for this very target, saved by the trainer's own manager."""
     places = {leaf.disk: leaf.path for leaf in context.wanted.values()}
     if all(leaf.path in places for leaf in tree):
-        yield "this schema's tree", [leaf._replace(path=places[leaf.path]) for leaf in tree]
+        leaves = [leaf._replace(path=places[leaf.path]) for leaf in tree]
+        yield _Candidate("this schema's tree", leaves)
 
 
-def _native(tree: Sequence[Leaf], context: _Context) -> _Recognised:
+def _native(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
     """One subtree per collection, of a state that has changed since."""
-    collections = {c.name: c for c in context.spec.collections}
-    if all(leaf.path[0] in collections for leaf in tree):
-        leaves = []
-        for leaf in tree:
-            collection = collections[leaf.path[0]]
-            path = leaf.path[1:] or (
-                context.roots.step if collection.role is Role.STEP else leaf.path
-            )
-            spare = leaf.spare or collection.name == AUX_KEY
-            leaves.append(leaf._replace(path=path, role=collection.role, spare=spare))
-        yield "the native layout", leaves
+    collections = {collection.name: collection for collection in context.spec.collections}
+    if not all(leaf.path[0] in collections for leaf in tree):
+        return
+    leaves = []
+    for leaf in tree:
+        collection = collections[leaf.path[0]]
+        if len(leaf.path) > 1:
+            path = leaf.path[1:]
+        elif collection.role is Role.STEP:
+            path = context.roots.step
+        else:
+            path = leaf.path
+        spare = leaf.spare or collection.name == AUX_KEY
+        leaves.append(leaf._replace(path=path, role=collection.role, spare=spare))
+    yield _Candidate("the native layout", leaves)
 
 
-def _linen(tree: Sequence[Leaf], context: _Context) -> _Recognised:
+def _linen(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
     """A Linen TrainState, a dict of Linen variables, or MaxText's tree."""
-    variables = [leaf for leaf in tree if leaf.path[0] == "params" and len(leaf.path) > 1]
+    variables = [leaf for leaf in tree if _lies_below(leaf, ("params",))]
     if not variables:
         return
-    split_names = _name_splitter(context)
-    if any(leaf.path[1] == "params" and len(leaf.path) > 2 for leaf in variables):
-        tree_without_level = _drop_collection_level(tree, variables)
-        wrapped = [_from_linen(leaf, context.roots, True) for leaf in tree_without_level]
-        yield 'Linen with params={"params": ...}', split_names(wrapped)
-    yield (
-        "Linen with bare params",
-        split_names([_from_linen(x, context.roots, False) for x in tree]),
-    )
+    lists = _ListNames(context.wanted)
+    if any(_lies_below(leaf, ("params", "params")) for leaf in variables):
+        without_level = _drop_collection_level(tree, variables)
+        leaves = [_from_linen(leaf, context.roots, wrapped=True) for leaf in without_level]
+        yield _Candidate('Linen with params={"params": ...}', lists.split_all(leaves))
+    leaves = [_from_linen(leaf, context.roots, wrapped=False) for leaf in tree]
+    yield _Candidate("Linen with bare params", lists.split_all(leaves))
 
 
-def _from_linen(leaf: Leaf, roots: Roots, wrapped: bool) -> Leaf:
+def _lies_below(leaf: Leaf, prefix: Path) -> bool:
+    return len(leaf.path) > len(prefix) and starts_with(leaf.path, prefix)
+
+
+def _from_linen(leaf: Leaf, roots: Roots, *, wrapped: bool) -> Leaf:
+    """`wrapped` says that `params` holds Linen's collections, and not the weights themselves."""
     top, rest = leaf.path[0], leaf.path[1:]
     if top == "params" and wrapped and len(rest) > 1:
         role = Role.PARAMS if rest[0] == "params" else Role.AUX
@@ -128,62 +154,83 @@ def _from_optimizer(leaf: Leaf, roots: Roots) -> Leaf:
 
 def _drop_collection_level(tree: Sequence[Leaf], variables: Sequence[Leaf]) -> list[Leaf]:
     """Moments that mirror all of `params` repeat its level of collections; NNX has none."""
+    opt_state = [leaf for leaf in tree if leaf.path[0] == "opt_state"]
     replaced = {}
-    for prefix, roots, moments in mirror([x for x in tree if x.path[0] == "opt_state"], variables):
-        if ("params",) in roots:
-            for leaf in moments:
-                collection, *rest = leaf.path[len(prefix) :]
-                spare = collection != "params"
-                replaced[leaf.path] = leaf._replace(path=(*prefix, *rest), spare=spare)
+    for found in mirror(opt_state, variables):
+        if ("params",) not in found.roots:
+            continue
+        for leaf in found.moments:
+            collection, *rest = leaf.path[len(found.prefix) :]
+            spare = collection != "params"
+            replaced[leaf.path] = leaf._replace(path=(*found.prefix, *rest), spare=spare)
     return [replaced.get(leaf.path, leaf) for leaf in tree]
 
 
-def _name_splitter(context: _Context) -> Callable[[list[Leaf]], list[Leaf]]:
+class _ListNames:
     """Linen's `layers_0` is NNX's `layers/0`, wherever the target has a list of that name."""
-    lists, names = set[str](), set[str]()
-    for path in context.wanted:
-        names.update(path)
-        lists.update(a for a, b in itertools.pairwise(path) if is_index(b))
-    target = PathTree((path, None) for path in context.wanted)
 
-    def split(path: Path) -> Path:
-        result: Path = ()
-        node: PathTree[None] | None = target
+    def __init__(self, wanted: Collection[Path]) -> None:
+        self._target = PathTree((path, None) for path in wanted)
+        self._all_keys: set[str] = set()
+        self._lists: set[str] = set()
+        for path in wanted:
+            self._all_keys.update(path)
+            for parent, child in itertools.pairwise(path):
+                if is_index(child):
+                    self._lists.add(parent)
+
+    def split_all(self, leaves: Sequence[Leaf]) -> list[Leaf]:
+        return [leaf._replace(path=self._split_path(leaf.path)) for leaf in leaves]
+
+    def _split_path(self, path: Path) -> Path:
+        result = []
+        node: PathTree[None] | None = self._target
         for key in path:
-            name, _, index = key.rpartition("_")
-            # Off the target's paths (under a name that an edit will change), any such list counts.
-            known = key in node.children if node else key in names
-            keys = (name, index) if name in lists and is_index(index) and not known else (key,)
-            for each in keys:
-                node = node.children.get(each) if node else None
-            result += keys
-        return result
+            for segment in self._split_key(key, node):
+                result.append(segment)
+                if node is not None:
+                    node = node.children.get(segment)
+        return tuple(result)
 
-    return lambda leaves: [leaf._replace(path=split(leaf.path)) for leaf in leaves]
+    def _split_key(self, key: str, node: PathTree[None] | None) -> Path:
+        """`node` is None off the target's paths, as under a name that an edit will change."""
+        known_keys = self._all_keys if node is None else node.children
+        name, _, index = key.rpartition("_")
+        if key not in known_keys and name in self._lists and is_index(index):
+            return (name, index)
+        return (key,)
 
 
-def _nnx(tree: Sequence[Leaf], context: _Context) -> _Recognised:
+def _nnx(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
     """Plain `nnx.state` of a training state, of an optimizer that owns its model, or of a model."""
-    spellings = [("nnx.state", list(tree))]
+    spellings = []
     if any(leaf.path[-1] == "value" for leaf in tree):
         bare = [leaf._replace(path=_without_value(leaf.path, context)) for leaf in tree]
-        spellings.insert(0, ("nnx.state with the `value` suffix", bare))
+        spellings.append(_Candidate("nnx.state with the `value` suffix", bare))
+    spellings.append(_Candidate("nnx.state", list(tree)))
+
     model = context.roots.model
-    for form, leaves in spellings:
-        yield form, leaves
-        tops = {leaf.path[0] for leaf in leaves}
+    for whole in spellings:
+        yield whole
+        tops = {leaf.path[0] for leaf in whole.leaves}
         if "model" in tops and tops & {"opt_state", "step"}:
-            yield f"{form}, of an optimizer", [_from_optimizer(x, context.roots) for x in leaves]
+            leaves = [_from_optimizer(leaf, context.roots) for leaf in whole.leaves]
+            yield _Candidate(f"{whole.form}, of an optimizer", leaves)
         elif model and model[0] not in tops:
-            yield f"{form}, of a model", [x._replace(path=model + x.path) for x in leaves]
+            leaves = [leaf._replace(path=model + leaf.path) for leaf in whole.leaves]
+            yield _Candidate(f"{whole.form}, of a model", leaves)
 
 
 def _without_value(path: Path, context: _Context) -> Path:
     if len(path) > 1 and path[-1] == "value":
         return path[:-1]
     # A Variable that holds a pytree has the suffix in the middle; a bare array has none.
-    inner = (path[:i] + path[i + 1 :] for i, key in enumerate(path) if key == "value")
-    return next((candidate for candidate in inner if candidate in context.wanted), path)
+    for position, key in enumerate(path):
+        if key == "value":
+            shorter = path[:position] + path[position + 1 :]
+            if shorter in context.wanted:
+                return shorter
+    return path
 
 
 _RECOGNISERS = (_own_layout, _linen, _nnx, _native)
@@ -191,38 +238,62 @@ _RECOGNISERS = (_own_layout, _linen, _nnx, _native)
 
 def _mark_rng_state(tree: Sequence[Leaf]) -> list[Leaf]:
     """RNG state is any PRNG key, and each stream: a `key` beside a `count`."""
-    by_path = {leaf.path: leaf for leaf in tree}
-    rng_state = {leaf.path for leaf in tree if dtypes.is_key(leaf.dtype)}
-    for path, leaf in by_path.items():
-        suffix = path[-1:] if path[-1] == "value" else ()
-        stream = path[: -1 - len(suffix)]
-        count = by_path.get((*stream, "count", *suffix))
-        is_key = leaf.dtype == "uint32" or dtypes.is_key(leaf.dtype)
-        if is_key and path == (*stream, "key", *suffix) and count and count.dtype == "uint32":
-            rng_state |= {path, count.path}
+    dtype_at = {leaf.path: leaf.dtype for leaf in tree}
+    rng_state = set()
+    for leaf in tree:
+        if dtypes.is_key(leaf.dtype):
+            rng_state.add(leaf.path)
+        elif leaf.dtype != "uint32":  # Key data is.
+            continue
+        count = _count_beside(leaf.path)
+        if count is not None and dtype_at.get(count) == "uint32":
+            rng_state |= {leaf.path, count}
     return [leaf._replace(spare=leaf.path in rng_state) for leaf in tree]
 
 
-def _finish(form: str, leaves: list[Leaf], context: _Context) -> Reading:
-    """Labels each leaf as the target and the schema do."""
-    claims = Counter(leaf.path for leaf in leaves)
-    roots = [
-        (prefix, c)
-        for c in context.spec.collections
-        if c.role in (Role.STEP, Role.OPT_STATE) and c.under
-        for prefix in c.prefixes
-    ]
-    roots.sort(key=lambda root: -len(root[0]))
-    labelled, contested = [], {}
-    for leaf in leaves:
+def _count_beside(key: Path) -> Path | None:
+    """Where a stream's count would lie, if this is the path of its key."""
+    if key[-1] == "key":
+        return (*key[:-1], "count")
+    if key[-2:] == ("key", "value"):
+        return (*key[:-2], "count", "value")
+    return None
+
+
+def _label(candidate: _Candidate, context: _Context) -> Reading:
+    """Gives each leaf the type, role and collection that the target or the schema has for it."""
+    claims = Counter(leaf.path for leaf in candidate.leaves)
+    selectors = _optimizer_selectors(context.spec)
+    labelled = []
+    contested = {}
+    for leaf in candidate.leaves:
         if claims[leaf.path] > 1 and leaf.disk is not None:
             contested[leaf.disk] = leaf.path
             leaf = leaf._replace(path=leaf.disk, spare=False, role=None)
-        elif twin := context.wanted.get(leaf.path):
-            leaf = leaf._replace(type=twin.type, role=twin.role, collection=twin.collection)
-        elif owner := next((c for prefix, c in roots if covers(prefix, leaf.path)), None):
-            leaf = leaf._replace(role=owner.role, collection=owner.name)
-        elif leaf.role is None and starts_with(leaf.path, context.roots.opt_state[:1] or ("",)):
-            leaf = leaf._replace(role=Role.OPT_STATE)
+        elif leaf.path in context.wanted:
+            wanted = context.wanted[leaf.path]
+            leaf = leaf._replace(type=wanted.type, role=wanted.role, collection=wanted.collection)
+        else:
+            leaf = _label_unwanted(leaf, selectors, context.roots)
         labelled.append(leaf)
-    return Reading(form, Inventory(tuple(labelled)), contested)
+    return Reading(candidate.form, Inventory(tuple(labelled)), contested)
+
+
+def _optimizer_selectors(spec: Spec) -> list[Selector]:
+    """The paths that the schema gives to Step and OptState, the longest first."""
+    selectors = []
+    for collection in spec.collections:
+        if collection.role in (Role.STEP, Role.OPT_STATE) and collection.under:
+            selectors += [Selector(collection, None, prefix) for prefix in collection.prefixes]
+    return sorted(selectors, key=lambda selector: len(selector.prefix), reverse=True)
+
+
+def _label_unwanted(leaf: Leaf, selectors: Sequence[Selector], roots: Roots) -> Leaf:
+    """The target lacks this leaf, so only its path can tell whether it is an optimizer's."""
+    for selector in selectors:
+        if covers(selector.prefix, leaf.path):
+            return leaf._replace(role=selector.collection.role, collection=selector.collection.name)
+    optimizer = roots.opt_state[:1]
+    if leaf.role is None and optimizer and starts_with(leaf.path, optimizer):
+        return leaf._replace(role=Role.OPT_STATE)
+    return leaf

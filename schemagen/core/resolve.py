@@ -3,160 +3,219 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from schemagen.core import layouts
 from schemagen.core.edits import Edit, Rename
 from schemagen.core.errors import SchemaError, VersionError
 from schemagen.core.inventory import Inventory
-from schemagen.core.paths import Path, spell
+from schemagen.core.paths import Path, spell, starts_with
 from schemagen.core.plan import Fault, Plan, Problem, Request, plan
 from schemagen.core.recognise import Reading, as_nnx_twin, as_own_tree, readings
+from schemagen.core.spec import Spec
+
+_Chain = tuple[Edit, ...]  # The edits of all migrations since some version.
+
+
+class _Fit(NamedTuple):
+    """A plan without problems, and the form of tree that it takes the checkpoint for."""
+
+    form: str
+    plan: Plan
+
+
+class _Cost(NamedTuple):
+    """Compared field by field. Of plans that work, the one that loads the most costs the least."""
+
+    fails: bool
+    faults: int
+    unloaded: int
+
+
+class _Disagreement(NamedTuple):
+    """A wanted path, and the two places on disk that it could be loaded from."""
+
+    path: Path
+    chosen: Path
+    other: Path
 
 
 def resolve(request: Request) -> Plan:
     """Plans a restore. The schema's migrations run before the request's own edits."""
-    histories, failed = list(_histories(request)), []
-    for attempt in _attempts(request, histories):
+    failed = []
+    for attempt in _attempts(request, _migration_chains(request)):
         if not attempt.problems:
             return attempt
         failed.append(attempt)
     return failed[0]
 
 
-def _attempts(request: Request, histories: list[tuple[Edit, ...]]) -> Iterator[Plan]:
-    """A TrainState's leaves have two spellings: their own, and that of its NNX twin."""
+def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
+    """A TrainState's leaves have two spellings: their own, and the one that NNX would give them."""
     stored, wanted = request.stored, request.wanted
-    theirs, ours = layouts.named(stored.layout), layouts.named(wanted.layout)
+    stored_layout = layouts.named(stored.layout)
+    wanted_layout = layouts.named(wanted.layout)
 
-    def twin(inventory: Inventory) -> Inventory:
-        if layouts.named(inventory.layout) is not layouts.TRAIN_STATE:
-            return inventory
-        pairs = zip(inventory.leaves, as_nnx_twin(inventory.leaves, request.spec), strict=True)
-        return replace(inventory, leaves=tuple(x._replace(path=y.path) for x, y in pairs))
+    if stored.schema is None or (stored_layout.passes_through and not wanted_layout.own_tree):
+        yield _best_reading(request, chains)
+        return
+    if wanted_layout.passes_through:
+        yield _best_plan(replace(request, stored=_with_nnx_paths(stored, request.spec)), chains)
+        return
 
-    if stored.schema is None or (theirs.passes_through and not ours.own_tree):
-        yield _best_reading(request, histories)
-    elif ours.passes_through:
-        yield _best_plan(replace(request, stored=twin(stored)), histories)
+    if stored_layout.passes_through:
+        leaves = tuple(as_own_tree(stored.leaves, wanted.leaves))
+        yield _best_plan(replace(request, stored=replace(stored, leaves=leaves)), chains)
     else:
-        if theirs.passes_through:
-            leaves = tuple(as_own_tree(stored.leaves, wanted.leaves))
-            yield _best_plan(replace(request, stored=replace(stored, leaves=leaves)), histories)
-        else:
-            yield _best_plan(request, histories)
-        if ours.own_tree and (any(histories) or request.edits or not theirs.own_tree):
-            yield _best_plan(replace(request, stored=twin(stored), wanted=twin(wanted)), histories)
-        elif theirs.own_tree and not ours.own_tree:
-            yield _best_reading(request, histories)
+        yield _best_plan(request, chains)
+
+    # The paths did not fit as they are. If either side is a TrainState, its other spelling may.
+    has_edits = any(chains) or bool(request.edits)
+    if wanted_layout.own_tree and (has_edits or not stored_layout.own_tree):
+        stored = _with_nnx_paths(stored, request.spec)
+        wanted = _with_nnx_paths(wanted, request.spec)
+        yield _best_plan(replace(request, stored=stored, wanted=wanted), chains)
+    elif stored_layout.own_tree and not wanted_layout.own_tree:
+        yield _best_reading(request, chains)
 
 
-def _best_reading(request: Request, histories: list[tuple[Edit, ...]]) -> Plan:
-    stored = request.stored
-    tree = [leaf._replace(path=leaf.disk, role=None) for leaf in stored.leaves if leaf.disk]
-    fitting: list[tuple[Reading, Plan]] = []
-    failing = []
-    for reading in readings(tree, request.wanted, request.spec):
-        attempt = _best_plan(replace(request, stored=reading.inventory), histories)
+def _with_nnx_paths(inventory: Inventory, spec: Spec) -> Inventory:
+    if layouts.named(inventory.layout) is not layouts.TRAIN_STATE:
+        return inventory
+    pairs = zip(inventory.leaves, as_nnx_twin(inventory.leaves, spec), strict=True)
+    leaves = tuple(leaf._replace(path=twin.path) for leaf, twin in pairs)
+    return replace(inventory, leaves=leaves)
+
+
+def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
+    """Plans with each way to read the stored tree, and takes the cheapest."""
+    on_disk = [
+        leaf._replace(path=leaf.disk, role=None) for leaf in request.stored.leaves if leaf.disk
+    ]
+    fits = []
+    failed = []
+    for reading in readings(on_disk, request.wanted, request.spec):
+        attempt = _best_plan(replace(request, stored=reading.inventory), chains)
         attempt = _with_contests(attempt, reading)
         if attempt.problems:
-            failing.append(attempt)
+            failed.append(attempt)
         else:
-            fitting.append((reading, attempt))
-    if not fitting:
-        return min(failing, key=_cost)
+            fits.append(_Fit(reading.form, attempt))
+    if not fits:
+        return min(failed, key=_cost)
 
-    fitting.sort(key=lambda pair: _cost(pair[1]))
-    (reading, best), *others = fitting
-    for rival_reading, rival in others:
-        if difference := _unsettled_difference(best, rival):
-            path, mine, theirs = difference
+    best, *rivals = sorted(fits, key=lambda fit: _cost(fit.plan))
+    for rival in rivals:
+        found = _disagreement(best.plan, rival.plan)
+        if found:
             detail = (
-                f"it is {spell(mine)} as {reading.form}, and {spell(theirs)} as "
-                f"{rival_reading.form}. {_settle(mine, theirs, path)}"
+                f"it is {spell(found.chosen)} as {best.form}, and {spell(found.other)} as "
+                f"{rival.form}. {_advice(found)}"
             )
-            return replace(best, problems=[Problem(Fault.AMBIGUOUS, path, detail)])
-    return best
+            return replace(best.plan, problems=[Problem(Fault.AMBIGUOUS, found.path, detail)])
+    return best.plan
 
 
-def _histories(request: Request) -> Iterator[tuple[Edit, ...]]:
+def _migration_chains(request: Request) -> list[_Chain]:
     """The chains of migrations that may lead from the checkpoint to today, likeliest first."""
     spec, stored = request.spec, request.stored
     if stored.schema == spec.name:
-        if stored.version > spec.version:
-            raise VersionError(
-                f"The checkpoint was written by version {stored.version} of schema {spec.name!r}, "
-                f"which is later than this code's version {spec.version}. Run the newer code."
-            )
-        if gaps := spec.migration_gaps(stored.version):
-            raise SchemaError(
-                f"The checkpoint has version {stored.version} of schema {spec.name!r}, which has "
-                f"no migration to version {gaps[0]}. Add `{gaps[0]}: [...]` to its migrations."
-            )
-        yield spec.edits_since(stored.version)
-    elif stored.schema is not None:  # It shares our history only if one schema extends the other.
-        yield from dict.fromkeys([spec.edits_since(stored.version), ()])
-    else:  # Another writer records no version.
-        versions = sorted({spec.version, *(v - 1 for v in spec.migrations)}, reverse=True)
-        yield from dict.fromkeys(map(spec.edits_since, versions))
+        _require_migrations(spec, stored.version)
+        return [spec.edits_since(stored.version)]
+    if stored.schema is None:  # Another writer records no version, so it may have any.
+        versions = {spec.version} | {version - 1 for version in spec.migrations}
+        chains = [spec.edits_since(version) for version in sorted(versions, reverse=True)]
+    else:  # Another schema shares our migrations only if one extends the other.
+        chains = [spec.edits_since(stored.version), ()]
+    return list(dict.fromkeys(chains))
 
 
-def _best_plan(request: Request, histories: list[tuple[Edit, ...]]) -> Plan:
-    attempts = (plan(replace(request, edits=history + request.edits)) for history in histories)
-    best, *others = sorted(attempts, key=_cost)
-    for rival in others:
-        if difference := _unsettled_difference(best, rival):
-            path, mine, theirs = map(spell, difference)
+def _require_migrations(spec: Spec, stored_version: int) -> None:
+    if stored_version > spec.version:
+        raise VersionError(
+            f"The checkpoint was written by version {stored_version} of schema {spec.name!r}, "
+            f"which is later than this code's version {spec.version}. Run the newer code."
+        )
+    gaps = spec.migration_gaps(stored_version)
+    if gaps:
+        raise SchemaError(
+            f"The checkpoint has version {stored_version} of schema {spec.name!r}, which has "
+            f"no migration to version {gaps[0]}. Add `{gaps[0]}: [...]` to its migrations."
+        )
+
+
+def _best_plan(request: Request, chains: list[_Chain]) -> Plan:
+    """Plans with each chain of migrations, and takes the cheapest."""
+    attempts = [plan(replace(request, edits=chain + request.edits)) for chain in chains]
+    best, *rivals = sorted(attempts, key=_cost)
+    for rival in rivals:
+        found = _disagreement(best, rival)
+        if found:
             doubt = (
-                f"has no version of this schema, and fits more than one. {path} was loaded from "
-                f"{mine}; under other migrations it would be {theirs}. If so, pass those edits."
+                f"has no version of this schema, and fits more than one. {spell(found.path)} was "
+                f"loaded from {spell(found.chosen)}; under other migrations it would be "
+                f"{spell(found.other)}. If so, pass those edits."
             )
             return replace(best, doubt=doubt)
     return best
 
 
-def _cost(attempt: Plan) -> tuple[int, int, int]:
-    """Of plans that can be carried out, the one that loads the most costs the least."""
-    astray = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
+def _cost(attempt: Plan) -> _Cost:
+    # A leaf that was found but differs says more about the reading than one that was not.
+    unpaired = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
+    faults = len(attempt.problems) + 2 * len(unpaired)
     unloaded = len(attempt.initialized) + len(attempt.forgiven_spare)
     unloaded += sum(source is None for source in attempt.frozen.values())
-    # A leaf that was found but differs says more about the reading than one that was not.
-    return bool(attempt.problems), len(attempt.problems) + 2 * len(astray), unloaded
+    return _Cost(bool(attempt.problems), faults, unloaded)
 
 
 def _with_contests(attempt: Plan, reading: Reading) -> Plan:
     """Where two stored leaves claim one path, says so instead of listing three strays."""
-    rivals = defaultdict(list)
+    claimants = defaultdict(list)
     for disk, path in reading.contested.items():
-        rivals[path].append(disk)
-    unsettled = {
-        p: disks for p, disks in rivals.items() if any(d in attempt.sources for d in disks)
-    }
-    strays = {*unsettled, *(disk for disks in unsettled.values() for disk in disks)}
-    problems = [problem for problem in attempt.problems if problem.path not in strays]
-    for path, (first, second, *_) in unsettled.items():
+        claimants[path].append(disk)
+
+    strays = set()
+    contests = []
+    for path, disks in claimants.items():
+        if not any(disk in attempt.sources for disk in disks):  # Edits have settled it.
+            continue
+        strays.update([path, *disks])
+        found = _Disagreement(path, disks[0], disks[1])
         detail = (
-            f"both {spell(first)} and {spell(second)} could be it. {_settle(first, second, path)}"
+            f"both {spell(found.chosen)} and {spell(found.other)} could be it. {_advice(found)}"
         )
-        problems.append(Problem(Fault.AMBIGUOUS, path, detail))
-    return replace(attempt, problems=problems)
+        contests.append(Problem(Fault.AMBIGUOUS, path, detail))
+    problems = [problem for problem in attempt.problems if problem.path not in strays]
+    return replace(attempt, problems=problems + contests)
 
 
-def _settle(chosen: Path, other: Path, path: Path) -> str:
-    while chosen[1:] and other[1:] and path[1:] and chosen[-1] == other[-1] == path[-1]:
-        if chosen[:-1] == other[: len(chosen) - 1] or other[:-1] == chosen[: len(other) - 1]:
-            break
-        chosen, other, path = chosen[:-1], other[:-1], path[:-1]
-    rename = Rename(spell(chosen), spell(path))
-    return f'For the first, pass edits=[Drop("{spell(other)}"), {rename}]'
+def _advice(found: _Disagreement) -> str:
+    """The edits that settle a disagreement, for as wide a prefix as is safe."""
+    while _holds_for_parents(found):
+        found = _Disagreement(found.path[:-1], found.chosen[:-1], found.other[:-1])
+    rename = Rename(spell(found.chosen), spell(found.path))
+    return f'For the first, pass edits=[Drop("{spell(found.other)}"), {rename}]'
 
 
-def _unsettled_difference(first: Plan, second: Plan) -> tuple[Path, Path, Path] | None:
-    """For plans of equal cost: a wanted path, and the two places that they would load it from."""
-    if _cost(first) != _cost(second):
+def _holds_for_parents(found: _Disagreement) -> bool:
+    path, chosen, other = found
+    if min(len(path), len(chosen), len(other)) < 2:
+        return False
+    if not path[-1] == chosen[-1] == other[-1]:
+        return False
+    # An edit of a parent that holds both would take both.
+    return not starts_with(other, chosen[:-1]) and not starts_with(chosen, other[:-1])
+
+
+def _disagreement(best: Plan, rival: Plan) -> _Disagreement | None:
+    """The first leaf that two plans of equal cost would load from different places."""
+    if _cost(best) != _cost(rival):
         return None
-    theirs = {load.wanted.path: load.source.leaf.disk for load in second.loads}
-    for wanted, source, *_ in first.loads:
-        mine, other = source.leaf.disk, theirs.get(wanted.path)
-        if mine and other and mine != other:
-            return wanted.path, mine, other
+    rival_places = {load.wanted.path: load.source.leaf.disk for load in rival.loads}
+    for load in best.loads:
+        chosen = load.source.leaf.disk
+        other = rival_places.get(load.wanted.path)
+        if chosen and other and chosen != other:
+            return _Disagreement(load.wanted.path, chosen, other)
     return None

@@ -68,22 +68,33 @@ def apply_edit(sources: Sources, edit: Edit, patterns: Patterns, errors: list[st
 
 
 def _axis(wanted: int, rank: int) -> int:
-    return max(wanted + rank, 0) if wanted < 0 else min(wanted, rank - 1)
+    """The axis nearest to `wanted` that an array of this rank has."""
+    if wanted < 0:
+        return max(wanted + rank, 0)
+    return min(wanted, rank - 1)
+
+
+def _layer_number(layer: Match[Source]) -> int:
+    return int(layer.captured[-1])
 
 
 def _stack(edit: Stack, layers: list[Match[Source]], errors: list[str]) -> Source:
-    layers.sort(key=lambda layer: int(layer.captured[-1]))
+    layers = sorted(layers, key=_layer_number)
     parts = tuple(layer.item for layer in layers)
-    first, where = parts[0], spell(layers[0].path)
-    if [int(layer.captured[-1]) for layer in layers] != list(range(len(layers))):
+    first = parts[0]
+    where = spell(layers[0].path)
+    if list(map(_layer_number, layers)) != list(range(len(layers))):
         errors.append(f"{edit}: the layers of {where} are not numbered 0 to {len(layers) - 1}")
-    if any((p.shape, p.leaf.dtype) != (first.shape, first.leaf.dtype) for p in parts):
+    if any(part.shape != first.shape or part.leaf.dtype != first.leaf.dtype for part in parts):
         errors.append(f"{edit}: the layers of {where} differ in shape or dtype")
     axis = _axis(edit.axis, len(first.shape) + 1)
-    shape = (*first.shape[:axis], len(parts), *first.shape[axis:])
-    casts = frozenset.intersection(*(part.casts for part in parts))
     return Source(
-        first.leaf, shape, parts, axis, None, casts, all(part.resizable for part in parts)
+        leaf=first.leaf,
+        shape=(*first.shape[:axis], len(parts), *first.shape[axis:]),
+        parts=parts,
+        axis=axis,
+        casts=frozenset.intersection(*(part.casts for part in parts)),
+        resizable=all(part.resizable for part in parts),
     )
 
 
@@ -93,7 +104,5 @@ def _unstack(edit: Unstack, path: Path, source: Source, errors: list[str]) -> li
         errors.append(f"{edit}: {spell(path)} of shape {source.shape} has no axis of layers")
         return []
     shape = source.shape[:axis] + source.shape[axis + 1 :]
-    return [
-        Source(source.leaf, shape, (source,), axis, index, source.casts, source.resizable)
-        for index in range(source.shape[axis])
-    ]
+    any_layer = source._replace(shape=shape, parts=(source,), axis=axis)
+    return [any_layer._replace(layer=number) for number in range(source.shape[axis])]

@@ -43,13 +43,18 @@ class Collection:
 
     @property
     def prefixes(self) -> tuple[Path, ...]:
-        return tuple(map(parse_pattern, self.under)) or ((),)
+        if not self.under:
+            return ((),)
+        return tuple(map(parse_pattern, self.under))
 
     def __str__(self) -> str:
         """The line that declares this collection."""
         arguments = [quote(name) for name in self.types]
-        if paths := ", ".join(map(quote, self.under)):
-            arguments.append(f"under={paths}" if len(self.under) == 1 else f"under=[{paths}]")
+        paths = ", ".join(map(quote, self.under))
+        if len(self.under) == 1:
+            arguments.append(f"under={paths}")
+        elif self.under:
+            arguments.append(f"under=[{paths}]")
         return f"{self.name}: {self.role.value} = {self.role.value}({', '.join(arguments)})"
 
 
@@ -65,14 +70,23 @@ class Spec:
     def with_role(self, role: Role) -> list[Collection]:
         return [collection for collection in self.collections if collection.role is role]
 
+    def prefixes_of(self, role: Role) -> list[Path]:
+        prefixes: list[Path] = []
+        for collection in self.with_role(role):
+            prefixes += collection.prefixes
+        return prefixes
+
     def migration_gaps(self, since: int = 1) -> list[int]:
         """The first few versions after `since` that no migration leads to."""
         last = min(self.version, since + len(self.migrations) + 5)
-        return [v for v in range(since + 1, last + 1) if v not in self.migrations]
+        return [version for version in range(since + 1, last + 1) if version not in self.migrations]
 
     def edits_since(self, version: int) -> tuple[Edit, ...]:
-        later = sorted(v for v in self.migrations if version < v <= self.version)
-        return tuple(edit for v in later for edit in self.migrations[v])
+        edits: list[Edit] = []
+        for later in sorted(self.migrations):
+            if version < later <= self.version:
+                edits += self.migrations[later]
+        return tuple(edits)
 
 
 def describe_selector(type_name: str | None, prefix: Path) -> str:

@@ -1,9 +1,11 @@
 """Suggests the edits that would mend a failed plan. They are printed, never applied."""
 
+import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from schemagen.core import dtypes
 from schemagen.core.dtypes import Shape
@@ -13,7 +15,7 @@ from schemagen.core.moments import moment_trees
 from schemagen.core.paths import Path, is_index, sort_key, spell, starts_with
 from schemagen.core.pathtree import PathTree
 from schemagen.core.plan import Fault, Plan, plan
-from schemagen.core.spec import Role
+from schemagen.core.spec import Role, Spec
 
 # Keeps the search linear where thousands of leaves look alike.
 _MAX_PARTNERS = 8
@@ -26,76 +28,90 @@ class _Difference:
         self.plan = failed
         self.wanted = {leaf.path: leaf for leaf in failed.request.wanted.persistent().leaves}
         self.optimizer = optimizer
-        self.added = self._select([*failed.paths_with(Fault.ADDED), *failed.forgiven_absent], True)
-        self.removed = self._select([*failed.paths_with(Fault.REMOVED), *failed.forgiven_spare])
 
-    def _select(self, paths: list[Path], wanted: bool = False) -> dict[Path, Leaf]:
-        leaves = (
-            (p, self.wanted[p] if wanted else self.stored(p)) for p in sorted(paths, key=sort_key)
-        )
-        return {path: leaf for path, leaf in leaves if self.concerns(leaf)}
+        self.added: dict[Path, Leaf] = {}
+        for path in sorted(failed.paths_with(Fault.ADDED) + failed.forgiven_absent, key=sort_key):
+            if self.concerns(self.wanted[path]):
+                self.added[path] = self.wanted[path]
+        self.removed: dict[Path, Leaf] = {}
+        for path in sorted(failed.paths_with(Fault.REMOVED) + failed.forgiven_spare, key=sort_key):
+            leaf = self.stored(path)
+            if self.concerns(leaf):
+                self.removed[path] = leaf
 
     def concerns(self, leaf: Leaf) -> bool:
         return (leaf.role is Role.OPT_STATE) == self.optimizer
 
-    def moment_kinds(self) -> list[dict[Path, str]]:
-        """For each side, the name of each moment's tree: Adam's `mu` is not Adafactor's `v`."""
-        stored = [self.stored(path)._replace(path=path) for path in self.plan.sources]
-        return [
-            {
-                moment.path: next((key for key in reversed(tree.prefix) if not is_index(key)), "")
-                for tree in moment_trees(leaves, self.plan.request.spec)
-                for moment in tree.moments
-            }
-            for leaves in (stored, list(self.wanted.values()))
-        ]
-
     def stored(self, path: Path) -> Leaf:
+        """The stored leaf that the edits so far have brought to `path`."""
         source = self.plan.sources[path]
         return source.leaf._replace(shape=source.shape)
 
 
 def suggest(failed: Plan) -> list[Edit]:
     """Parameters come first in each phase, since their edits carry the moments along."""
+    phases: list[list[Callable[[_Difference], Iterator[Edit]]]] = [
+        [_restacks, _renames],
+        [_resizes, _casts],
+        [_drops],
+        [_adds],
+    ]
     edits: list[Edit] = []
     current = failed
-    phases: tuple[Callable[[_Difference], Iterator[Edit]], ...]
-    for phases in ((_restacks, _renames), (_resizes, _casts), (_drops,), (_adds,)):
-        for optimizer in (False, True):
-            for phase in phases:
-                if current.problems and (found := list(phase(_Difference(current, optimizer)))):
-                    edits += found
-                    current = plan(replace(failed.request, edits=(*failed.request.edits, *edits)))
+    for phase in phases:
+        for optimizer, find_edits in itertools.product((False, True), phase):
+            if not current.problems:
+                return edits
+            found = list(find_edits(_Difference(current, optimizer)))
+            if found:
+                edits += found
+                current = plan(replace(failed.request, edits=(*failed.request.edits, *edits)))
     return edits
 
 
-def _layerings(path: Path) -> Iterator[tuple[Path, Path]]:
-    """Each way to read `path` as one of numbered layers: (pattern of layers, stacked prefix)."""
-    for i, key in enumerate(path):
+class _Layering(NamedTuple):
+    layers: Path  # A pattern, whose `*` is the layer's number.
+    stacked: Path
+
+
+def _layerings(path: Path) -> Iterator[_Layering]:
+    """Each way to read `path` as lying in one of numbered layers: `layers/0`, or `layers_0`."""
+    for position, key in enumerate(path):
         name, _, index = key.rpartition("_")
-        if is_index(index):
-            pattern = f"{name}_*" if name else "*"
-            yield (*path[:i], pattern), (*path[:i], name) if name else path[:i]
+        if not is_index(index):
+            continue
+        parent = path[:position]
+        if name:
+            yield _Layering((*parent, f"{name}_*"), (*parent, name))
+        else:
+            yield _Layering((*parent, "*"), parent)
 
 
 def _restacks(difference: _Difference) -> Iterator[Edit]:
-    for layers, stacks in (
-        (difference.removed, difference.added),
-        (difference.added, difference.removed),
-    ):
-        groups: dict[tuple[Path, Path], dict[Path, list[Shape]]] = defaultdict(dict)
-        for path, leaf in layers.items():
-            for many, one in _layerings(path):
-                if (stacked := one + path[len(many) :]) in stacks:
-                    groups[many, one].setdefault(stacked, []).append(leaf.shape)
-        for (many, one), members in groups.items():
-            pairs = [(shapes, stacks[path].shape) for path, shapes in members.items()]
-            axes = range(max(len(stacked) for _, stacked in pairs))
-            axis = next((a for a in axes if all(_stacks_on(a, *pair) for pair in pairs)), None)
-            if axis is not None and layers is difference.removed:
-                yield Stack(spell(many), spell(one), axis)
-            elif axis is not None:
-                yield Unstack(spell(one), spell(many), axis)
+    for layering, axis in _stackings(difference.removed, difference.added).items():
+        yield Stack(spell(layering.layers), spell(layering.stacked), axis)
+    for layering, axis in _stackings(difference.added, difference.removed).items():
+        yield Unstack(spell(layering.stacked), spell(layering.layers), axis)
+
+
+def _stackings(layers: Mapping[Path, Leaf], stacks: Mapping[Path, Leaf]) -> dict[_Layering, int]:
+    """Each layering that turns some of `layers` into `stacks`, with the axis that does it."""
+    # For each layering, the shapes of the layers that would make up each stacked leaf.
+    groups: dict[_Layering, dict[Path, list[Shape]]] = defaultdict(dict)
+    for path, leaf in layers.items():
+        for layering in _layerings(path):
+            stacked = layering.stacked + path[len(layering.layers) :]
+            if stacked in stacks:
+                groups[layering].setdefault(stacked, []).append(leaf.shape)
+
+    axes = {}
+    for layering, members in groups.items():
+        rank = max(len(stacks[path].shape) for path in members)
+        for axis in range(rank):
+            if all(_stacks_on(axis, members[path], stacks[path].shape) for path in members):
+                axes[layering] = axis
+                break
+    return axes
 
 
 def _stacks_on(axis: int, layers: list[Shape], stacked: Shape) -> bool:
@@ -103,92 +119,166 @@ def _stacks_on(axis: int, layers: list[Shape], stacked: Shape) -> bool:
     return stacked == (*layers[0][:axis], len(layers), *layers[0][axis:])
 
 
+class _Move(NamedTuple):
+    old: Path
+    new: Path
+
+    def destination(self, path: Path) -> Path:
+        return self.new + path[len(self.old) :]
+
+
+class _Kind(NamedTuple):
+    """What a rename leaves as it is."""
+
+    shape: Shape
+    dtype: str
+
+
 def _renames(difference: _Difference) -> Iterator[Edit]:
+    return _RenameSearch(difference).renames()
+
+
+class _RenameSearch:
     """Pairs look-alike leaves, and renames the shortest prefix under which all pair up."""
-    removed, added = difference.removed, difference.added
-    stored = PathTree((path, None) for path in difference.plan.sources)
-    partners: dict[object, list[Path]] = defaultdict(list)
-    kinds, by_kind = Counter(map(_kind, removed.values())), defaultdict(list)
-    for path, leaf in reversed(added.items()):
-        by_kind[_kind(leaf)].append(path)
+
+    def __init__(self, difference: _Difference) -> None:
+        self._optimizer = difference.optimizer
+        self._removed = dict(difference.removed)
+        self._added = dict(difference.added)
+        self._stored = PathTree((path, None) for path in difference.plan.sources)
+        self._refused: set[_Move] = set()
+
+        self._removed_of_kind = Counter(map(_kind, self._removed.values()))
+        self._added_of_kind: dict[_Kind, list[Path]] = defaultdict(list)
+        # Each list ends with its first path, since those that are paired are popped off.
+        self._added_by_likeness: dict[object, list[Path]] = defaultdict(list)
+        for path, leaf in reversed(self._added.items()):
+            self._added_of_kind[_kind(leaf)].append(path)
+            for likeness in _likenesses(path, leaf):
+                self._added_by_likeness[likeness].append(path)
+
+        self._stored_moments: dict[Path, str] = {}
+        self._wanted_moments: dict[Path, str] = {}
+        if difference.optimizer:
+            spec = difference.plan.request.spec
+            stored = [
+                difference.stored(path)._replace(path=path) for path in difference.plan.sources
+            ]
+            self._stored_moments = _moment_names(stored, spec)
+            self._wanted_moments = _moment_names(list(difference.wanted.values()), spec)
+
+    def renames(self) -> Iterator[Edit]:
+        for path in list(self._removed):
+            if path not in self._removed:  # An earlier rename has taken it along.
+                continue
+            move = self._find_move(path)
+            if move:
+                self._apply(move)
+                yield Rename(spell(move.old), spell(move.new))
+
+    def _find_move(self, path: Path) -> _Move | None:
+        for partner in self._partners(path):
+            for move in _moves(path, partner):
+                if move not in self._refused and self._pairs_up(move):
+                    return move
+                self._refused.add(move)
+        return None
+
+    def _partners(self, path: Path) -> Iterator[Path]:
+        """The added leaves that a removed one may have become, the likeliest first."""
+        leaf = self._removed[path]
         for likeness in _likenesses(path, leaf):
-            partners[likeness].append(path)
-
-    was, now = difference.moment_kinds() if difference.optimizer else ({}, {})
-
-    def candidates(path: Path) -> Iterator[tuple[Path, Path]]:
-        for likeness in _likenesses(path, removed[path]):
-            alike = partners.get(likeness, [])
-            while alike and alike[-1] not in added:
+            alike = self._added_by_likeness.get(likeness, [])
+            while alike and alike[-1] not in self._added:
                 alike.pop()
-            for partner in reversed(alike[-_MAX_PARTNERS:]):
-                yield from _prefix_pairs(path, partner)
-        # Nothing in the names agrees, but it is the only matrix of its shape on either side.
-        kind = _kind(removed[path])
-        if len(removed[path].shape) > 1 and kinds[kind] == 1 == len(by_kind[kind]):
-            yield from _prefix_pairs(path, by_kind[kind][0])
+            yield from reversed(alike[-_MAX_PARTNERS:])
+        # Nothing in the names agrees, but it may be the only matrix of its shape on either side.
+        kind = _kind(leaf)
+        is_alone = self._removed_of_kind[kind] == 1 and len(self._added_of_kind[kind]) == 1
+        if is_alone and len(leaf.shape) > 1:
+            yield self._added_of_kind[kind][0]
 
-    def pairs_up(old: Path, new: Path) -> bool:
-        return all(
-            path in removed
-            and (twin := added.get(new + path[len(old) :])) is not None
-            and twin.shape == removed[path].shape
-            and (
-                not difference.optimizer
-                or was.get(path, path[-1]) == now.get(twin.path, twin.path[-1])
-            )
-            for path, _ in stored.below(old)
-        )
+    def _pairs_up(self, move: _Move) -> bool:
+        """Whether every leaf that would move is unpaired, and would land on one like it."""
+        for path, _ in self._stored.below(move.old):
+            destination = move.destination(path)
+            if path not in self._removed or destination not in self._added:
+                return False
+            if self._removed[path].shape != self._added[destination].shape:
+                return False
+            if self._optimizer and not self._is_same_moment(path, destination):
+                return False
+        return True
 
-    refused: set[tuple[Path, Path]] = set()
-    for path in list(removed):
-        for old, new in candidates(path) if path in removed else ():
-            if (old, new) not in refused and pairs_up(old, new):
-                for moved, _, _ in stored.take(old):
-                    destination = new + moved[len(old) :]
-                    stored.put(destination, None)
-                    del removed[moved], added[destination]
-                yield Rename(spell(old), spell(new))
-                break
-            refused.add((old, new))
+    def _is_same_moment(self, stored: Path, wanted: Path) -> bool:
+        """Adam's `mu` is not Adafactor's `v`, whatever their shapes."""
+        stored_name = self._stored_moments.get(stored, stored[-1])
+        wanted_name = self._wanted_moments.get(wanted, wanted[-1])
+        return stored_name == wanted_name
+
+    def _apply(self, move: _Move) -> None:
+        for found in self._stored.take(move.old):
+            destination = move.destination(found.path)
+            self._stored.put(destination, None)
+            del self._removed[found.path]
+            del self._added[destination]
 
 
-def _kind(leaf: Leaf) -> tuple[Shape, str]:
-    return leaf.shape, "float" if dtypes.is_floating(leaf.dtype) else leaf.dtype
+def _moment_names(leaves: Sequence[Leaf], spec: Spec) -> dict[Path, str]:
+    """For each moment, the name of its tree, such as "mu"."""
+    names = {}
+    for tree in moment_trees(leaves, spec):
+        keys = [key for key in tree.prefix if not is_index(key)]
+        name = keys[-1] if keys else ""
+        for moment in tree.moments:
+            names[moment.path] = name
+    return names
+
+
+def _kind(leaf: Leaf) -> _Kind:
+    if dtypes.is_floating(leaf.dtype):
+        return _Kind(leaf.shape, "float")
+    return _Kind(leaf.shape, leaf.dtype)
 
 
 def _likenesses(path: Path, leaf: Leaf) -> Iterator[object]:
     """Keys that a renamed leaf shares with its old self, the most telling first."""
     kind = _kind(leaf)
-    for i in range(len(path) - 1):
-        yield kind, path[:i], path[i + 1 :]  # One segment differs.
-    for i in range(len(path)):
-        yield kind, path[i:]
+    for position in range(len(path) - 1):
+        yield kind, path[:position], path[position + 1 :]  # One segment differs.
+    for position in range(len(path)):
+        yield kind, path[position:]  # They end alike.
     yield kind, "sibling", path[:-1]
 
 
-def _prefix_pairs(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
+def _moves(old: Path, new: Path) -> Iterator[_Move]:
     """The renames that take `old` to `new`, the widest first."""
-    shared = 0
+    shared = 0  # How many segments they end in alike.
     while shared < min(len(old), len(new)) and old[-1 - shared] == new[-1 - shared]:
         shared += 1
-    for cut in range(shared, -1, -1):
-        a, b = old[: len(old) - cut], new[: len(new) - cut]
+    for cut in range(shared, 0, -1):
+        move = _Move(old[:-cut], new[:-cut])
+        is_nested = starts_with(move.old, move.new) or starts_with(move.new, move.old)
         # `opt_state/0` to `opt_state/1/0` says more than `opt_state` to `opt_state/1`.
-        if not (cut and (starts_with(a, b) or starts_with(b, a)) and is_index(old[len(a)])):
-            yield a, b
+        if is_nested and is_index(old[-cut]):
+            continue
+        yield move
+    yield _Move(old, new)
 
 
 def grown(failed: Plan) -> list[Path]:
     """The reshaped leaves of which a Resize would keep every value."""
     wanted = {leaf.path: leaf.shape for leaf in failed.request.wanted.leaves}
-    return [
-        path
-        for path in failed.paths_with(Fault.RESHAPED)
-        if (source := failed.sources[path]).leaf.role is not Role.FROZEN
-        and len(source.shape) == len(wanted[path])
-        and all(map(operator.le, source.shape, wanted[path]))
-    ]
+    paths = []
+    for path in failed.paths_with(Fault.RESHAPED):
+        source = failed.sources[path]
+        if source.leaf.role is not Role.FROZEN and _fits_inside(source.shape, wanted[path]):
+            paths.append(path)
+    return paths
+
+
+def _fits_inside(inner: Shape, outer: Shape) -> bool:
+    return len(inner) == len(outer) and all(map(operator.le, inner, outer))
 
 
 def _resizes(difference: _Difference) -> Iterator[Edit]:
@@ -222,10 +312,14 @@ def _widest(chosen: list[Path], everything: list[Path]) -> list[str]:
     """The shortest prefixes that cover `chosen` and nothing else."""
     if not chosen:
         return []
-    others = set(everything).difference(chosen)
-    taken = {path[:i] for path in others for i in range(1, len(path) + 1)}
-    prefixes = (
-        next((path[:i] for i in range(1, len(path)) if path[:i] not in taken), path)
-        for path in sorted(chosen, key=sort_key)
-    )
+    too_wide = set()
+    for path in set(everything).difference(chosen):
+        for length in range(1, len(path) + 1):
+            too_wide.add(path[:length])
+    prefixes = []
+    for path in sorted(chosen, key=sort_key):
+        length = 1
+        while length < len(path) and path[:length] in too_wide:
+            length += 1
+        prefixes.append(path[:length])
     return [spell(prefix) for prefix in dict.fromkeys(prefixes)]

@@ -27,7 +27,11 @@ _NNX_BASES = {
 
 
 def _ancestry(name: str) -> frozenset[str]:
-    return frozenset({name}) | (_ancestry(_NNX_BASES[name]) if name in _NNX_BASES else set())
+    names = {name}
+    while name in _NNX_BASES:
+        name = _NNX_BASES[name]
+        names.add(name)
+    return frozenset(names)
 
 
 NNX_LINEAGE: Lineage = {name: _ancestry(name) for name in ("nnx.Variable", *_NNX_BASES)}
@@ -36,8 +40,10 @@ _BY_CLASS_NAME = {name.rpartition(".")[2]: name for name in NNX_LINEAGE}
 
 def canonical_name(dotted: str) -> str:
     """Names Flax's types `nnx.Param`, wherever a version of Flax defines them."""
-    short = _BY_CLASS_NAME.get(dotted.rpartition(".")[2])
-    return short if short and dotted.startswith(("flax.nnx.", "nnx.")) else dotted
+    if not dotted.startswith(("flax.nnx.", "nnx.")):
+        return dotted
+    _, _, name = dotted.rpartition(".")
+    return _BY_CLASS_NAME.get(name, dotted)
 
 
 def class_name(cls: type) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from schemagen.core.inventory import Leaf
-from schemagen.core.paths import Path, covers, spell, starts_with
+from schemagen.core.paths import Path, spell, starts_with
 from schemagen.core.spec import MODEL, Role, Spec
 from schemagen.core.vartypes import Lineage
 
@@ -35,7 +35,7 @@ class Layout:
         """Why the layout cannot hold this schema, if it cannot."""
         if not self.one_model:
             return None
-        optimizers = [p for c in spec.with_role(Role.OPT_STATE) for p in c.prefixes]
+        optimizers = spec.prefixes_of(Role.OPT_STATE)
         if len(optimizers) > 1 or any("*" in prefix for prefix in optimizers):
             cause = "it has room for one optimizer, at one path"
         elif not spec.with_role(Role.PARAMS):
@@ -48,28 +48,55 @@ class Layout:
 
 
 def _model_roots(spec: Spec) -> list[Path]:
-    declared = spec.with_role(Role.PARAMS) or spec.with_role(Role.FROZEN)
-    roots = sorted({prefix[:1] for c in declared for prefix in c.prefixes})
-    return [MODEL] if MODEL in roots or ("*",) in roots else roots
+    """The top-level paths under which the schema selects weights. There is at least one."""
+    prefixes = spec.prefixes_of(Role.PARAMS) or spec.prefixes_of(Role.FROZEN)
+    roots = {prefix[:1] for prefix in prefixes}
+    if not roots or MODEL in roots or ("*",) in roots:
+        return [MODEL]
+    return sorted(roots)
 
 
 def find_roots(spec: Spec, leaves: Sequence[Leaf]) -> Roots:
-    model = next(iter(_model_roots(spec)), MODEL)
-    weights = [leaf.path for leaf in leaves if leaf.role in (Role.PARAMS, Role.FROZEN)]
-    has_optimizer = any(leaf.role is Role.OPT_STATE or leaf.role is Role.STEP for leaf in leaves)
-    if not model and has_optimizer and any(covers(MODEL, path) for path in weights):
-        model = MODEL
+    return Roots(_model_root(spec, leaves), _opt_state_root(spec, leaves), _step_path(spec, leaves))
 
+
+def _model_root(spec: Spec, leaves: Sequence[Leaf]) -> Path:
+    declared = _model_roots(spec)[0]
+    if declared:
+        return declared
+    # The schema selects weights everywhere, so the state is the model, unless it has an optimizer.
+    has_optimizer = any(leaf.role in (Role.OPT_STATE, Role.STEP) for leaf in leaves)
+    weights = [leaf for leaf in leaves if leaf.role in (Role.PARAMS, Role.FROZEN)]
+    if has_optimizer and any(starts_with(leaf.path, MODEL) for leaf in weights):
+        return MODEL
+    return ()
+
+
+def _opt_state_root(spec: Spec, leaves: Sequence[Leaf]) -> Path:
+    """The first of the usual places that holds every moment."""
+    prefixes = spec.prefixes_of(Role.OPT_STATE)
+    candidates: list[Path]
+    if not prefixes or not prefixes[0]:
+        candidates = [("optimizer", "opt_state"), ("opt_state",)]
+    elif prefixes[0][-1] == "opt_state":
+        candidates = [prefixes[0]]
+    else:
+        candidates = [(*prefixes[0], "opt_state"), prefixes[0]]
     moments = [leaf.path for leaf in leaves if leaf.role is Role.OPT_STATE]
-    declared = next((c.prefixes[0] for c in spec.with_role(Role.OPT_STATE)), ())
-    candidates = [(*declared, "opt_state"), declared]
-    if not declared or declared[-1] == "opt_state":
-        candidates.insert(0, declared or ("optimizer", "opt_state"))
-    holding = (root for root in candidates if all(starts_with(path, root) for path in moments))
+    for root in candidates:
+        if all(starts_with(path, root) for path in moments):
+            return root
+    return ()
 
-    steps = [leaf.path for leaf in leaves if leaf.role is Role.STEP]
-    steps += [c.prefixes[0] for c in spec.with_role(Role.STEP) if c.under]
-    return Roots(model, next(holding, ()), steps[0] if steps else ("optimizer", "step"))
+
+def _step_path(spec: Spec, leaves: Sequence[Leaf]) -> Path:
+    for leaf in leaves:
+        if leaf.role is Role.STEP:
+            return leaf.path
+    for collection in spec.with_role(Role.STEP):
+        if collection.under:
+            return collection.prefixes[0]
+    return ("optimizer", "step")
 
 
 def array_name(disk: Path) -> str:
@@ -85,11 +112,13 @@ def collisions(leaves: Sequence[Leaf], *, for_orbax: bool = True) -> list[tuple[
     owners: dict[str, Leaf] = {}
     found = []
     for leaf in leaves:
-        if leaf.disk is not None:
-            name = array_name(leaf.disk)
-            if for_orbax:
-                name = name.rstrip("/")
-            if (first := owners.setdefault(name, leaf)) is not leaf:
-                both = f"{spell(first.path)} and {spell(leaf.path)}"
-                found.append((leaf, f"{both} would both be stored as {name!r}; rename one"))
+        if leaf.disk is None:
+            continue
+        name = array_name(leaf.disk)
+        if for_orbax:
+            name = name.rstrip("/")
+        first = owners.setdefault(name, leaf)
+        if first is not leaf:
+            both = f"{spell(first.path)} and {spell(leaf.path)}"
+            found.append((leaf, f"{both} would both be stored as {name!r}; rename one"))
     return found

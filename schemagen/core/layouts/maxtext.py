@@ -9,11 +9,21 @@ from schemagen.core.vartypes import Lineage
 
 def _place(leaf: Leaf, roots: Roots, lineage: Lineage) -> Path:
     path = LINEN.place(leaf, roots, lineage)
-    # Only `mu` and `nu`, at the top of the chain, get the level.
-    depth = 3 if path[1:] and is_index(path[1]) else 2
-    if path[0] == "opt_state" and len(path) > depth and path[depth - 1] in ("mu", "nu"):
+    if path[0] == "batch_stats":
+        return (AUX_KEY, *leaf.path)
+    if path[0] == "opt_state":
+        return _with_params_level(path)
+    return path
+
+
+def _with_params_level(path: Path) -> Path:
+    """Only `mu` and `nu` get the level, and only at the top of the optimizer's chain."""
+    depth = 2  # As in opt_state/mu.
+    if len(path) > 1 and is_index(path[1]):
+        depth = 3  # As in opt_state/0/mu.
+    if len(path) > depth and path[depth - 1] in ("mu", "nu"):
         return (*path[:depth], "params", *path[depth:])
-    return (AUX_KEY, *leaf.path) if path[0] == "batch_stats" else path
+    return path
 
 
 MAXTEXT = Layout("maxtext", _place, one_model=True, typed_keys=True)

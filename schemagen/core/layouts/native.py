@@ -8,7 +8,9 @@ from schemagen.core.vartypes import Lineage
 
 
 def _place(leaf: Leaf, roots: Roots, lineage: Lineage) -> Path:
-    return (leaf.collection,) if leaf.role is Role.STEP else (leaf.collection, *leaf.path)
+    if leaf.role is Role.STEP:
+        return (leaf.collection,)
+    return (leaf.collection, *leaf.path)
 
 
 NATIVE = Layout("native", _place, item="state")

@@ -19,5 +19,5 @@ def _place(leaf: Leaf, *_: object) -> Path:
 
 # Under a schema that was written for it.
 TRAIN_STATE = Layout("train-state", _place, typed_keys=True, own_tree=True)
-# Under any other, such as an NNX one. Its leaves then have the paths of its NNX twin.
+# Under any other, such as an NNX one. Its leaves then have the paths that NNX would give them.
 AS_IS = Layout("as-is", _place, typed_keys=True, own_tree=True, passes_through=True)

@@ -23,8 +23,8 @@ class Declared:
 
     def __repr__(self) -> str:
         text = ", ".join(self.arguments())
-        for block, line in ((",\n    ", ", "), (",\n", ""), ("\n    ", "")):
-            text = text.replace(block, line)
+        # A long list has a line for each value. Here they all go on one.
+        text = text.replace(",\n    ", ", ").replace(",\n", "").replace("\n    ", "")
         return f"{type(self).__name__}({text})"
 
     def __eq__(self, other: object) -> bool:
@@ -62,32 +62,47 @@ class Tensor(Declared):
         pattern: str | None = None,
         **axes: int | Sequence[str | int] | Mapping[str, str] | Mapping[int, str | int],
     ) -> None:
+        self.sizes: dict[str, int] = {}
+        # For each limited variable, from its values in the name to those in the path.
+        self.values: dict[str, dict[str, str]] = {}
         with _blaming(f"Tensor({name!r}, ...)"):
-            self.sizes = {key: size for key, size in axes.items() if isinstance(size, int)}
-            # For each limited variable, from its values in the name to those in the path.
-            self.values = {k: _translation(k, v) for k, v in axes.items() if k not in self.sizes}
+            for key, given in axes.items():
+                if isinstance(given, int):
+                    self.sizes[key] = given
+                else:
+                    self.values[key] = _translation(key, given)
+            path_values = {key: list(values.values()) for key, values in self.values.items()}
             self.name = Template(name, self.values)
-            self.path = _path(path, {key: list(x.values()) for key, x in self.values.items()})
-            named, placed = self.name.variables, self.path.variables
-            self.stacked = tuple(x for x in named if x not in placed)
-            self.split = tuple(x for x in placed if x not in named)
-            self._text = pattern
-            self.pattern = parse_axes(
-                "... -> ..." if pattern is None else pattern, self.split, self.stacked
-            )
-            known = {*axes_of(self.pattern.left), *axes_of(self.pattern.right)}
-            for key, size in self.sizes.items():
-                if key not in known or isinstance(size, bool) or size < 1:
-                    hint = did_you_mean(key, known - {key})
-                    raise SchemaError(f"{key}={size} is not the size of an axis{hint}")
-            for key in self.values.keys() - {*named, *placed}:
+            self.path = _path(path, path_values)
+            self.stacked = _variables_only_in(self.name, self.path)
+            self.split = _variables_only_in(self.path, self.name)
+
+            self._given_pattern = pattern
+            if pattern is None:
+                pattern = "... -> ..."
+            self.pattern = parse_axes(pattern, self.split, self.stacked)
+            self._check_keywords()
+
+    def _check_keywords(self) -> None:
+        axes = {*axes_of(self.pattern.left), *axes_of(self.pattern.right)}
+        for key, size in self.sizes.items():
+            if key not in axes or isinstance(size, bool) or size < 1:
+                hint = did_you_mean(key, axes - {key})
+                raise SchemaError(f"{key}={size} is not the size of an axis{hint}")
+        for key in self.values:
+            if key not in self.name.variables and key not in self.path.variables:
                 raise SchemaError(f"{key}= lists values, but neither name nor path has {{{key}}}")
 
     def arguments(self) -> list[str]:
         """The Python source of each argument."""
-        texts = [self.name.text, self.path.text, *filter(None, [self._text])]
-        keywords = {key: _source(values) for key, values in self.values.items()} | self.sizes
-        return [*map(quote, texts), *(f"{key}={value}" for key, value in keywords.items())]
+        arguments = [quote(self.name.text), quote(self.path.text)]
+        if self._given_pattern:
+            arguments.append(quote(self._given_pattern))
+        for key, values in self.values.items():
+            arguments.append(f"{key}={_source(values)}")
+        for key, size in self.sizes.items():
+            arguments.append(f"{key}={size}")
+        return arguments
 
 
 class Skip(Declared):
@@ -130,8 +145,10 @@ class Lora(Declared):
 
     def __init__(self, kernel: str, *, a: str, b: str, scale: float = 1.0) -> None:
         with _blaming(f"Lora({kernel!r}, ...)"):
-            self.kernel, self.a, self.b = _path(kernel), _path(a), _path(b)
-            if len({frozenset(x.variables) for x in (self.kernel, self.a, self.b)}) > 1:
+            self.kernel = _path(kernel)
+            self.a = _path(a)
+            self.b = _path(b)
+            if not set(self.kernel.variables) == set(self.a.variables) == set(self.b.variables):
                 raise SchemaError("kernel, a and b need the same variables")
             if not isinstance(scale, int | float) or not math.isfinite(scale):
                 raise SchemaError(f"scale is a finite number, not {scale!r}")
@@ -139,8 +156,12 @@ class Lora(Declared):
 
     def arguments(self) -> list[str]:
         """The Python source of each argument."""
-        kernel, a, b = (quote(x.text) for x in (self.kernel, self.a, self.b))
-        return [kernel, f"a={a}", f"b={b}", f"scale={self.scale!r}"]
+        return [
+            quote(self.kernel.text),
+            f"a={quote(self.a.text)}",
+            f"b={quote(self.b.text)}",
+            f"scale={self.scale!r}",
+        ]
 
 
 Entry = Tensor | Skip | Lora | Add | Cast
@@ -153,11 +174,13 @@ def choose(mappings: Mapping[str, Sequence[Entry]], name: str | None) -> str:
             'The schema has no mapping. Declare one in `Options(mappings={"hf": [...]})`; '
             "`schemagen map SOURCE --schema NAME` prints a draft."
         )
-    if name is None and len(mappings) == 1:
-        return next(iter(mappings))
-    if not isinstance(name, str) or name not in mappings:
-        problem = "several mappings" if name is None else f"no mapping {name!r}"
-        raise UsageError(f"The schema has {problem}; choose from {', '.join(mappings)}.")
+    names = list(mappings)
+    if name is None:
+        if len(names) > 1:
+            raise UsageError(f"The schema has several mappings; choose from {', '.join(names)}.")
+        return names[0]
+    if name not in names:
+        raise UsageError(f"The schema has no mapping {name!r}; choose from {', '.join(names)}.")
     return name
 
 
@@ -170,28 +193,44 @@ def _blaming(entry: str) -> Iterator[None]:
 
 
 def _path(text: object, limits: Mapping[str, Sequence[str]] | None = None) -> Template:
-    return Template(text.strip("/") if isinstance(text, str) else text, limits)
+    if isinstance(text, str):
+        text = text.strip("/")
+    return Template(text, limits)
+
+
+def _variables_only_in(template: Template, other: Template) -> tuple[str, ...]:
+    return tuple(name for name in template.variables if name not in other.variables)
 
 
 def _translation(key: str, given: object) -> dict[str, str]:
-    if isinstance(given, list | tuple | range) and given[MAX_VALUES:]:
-        raise SchemaError(f"{key}= has more than the limit of {MAX_VALUES:,} values")
+    """From a variable's values in the name to those in the path."""
+    in_name: list[object] = []
+    in_path: list[object] = []
     if isinstance(given, Mapping):
-        pairs = list(given.items())
-    else:
-        pairs = [(x, x) for x in given] if isinstance(given, list | tuple | range) else []
-    if not pairs or not all(isinstance(x, str | int) for pair in pairs for x in pair):
+        in_name = list(given.keys())
+        in_path = list(given.values())
+    elif isinstance(given, list | tuple | range):
+        if given[MAX_VALUES:]:  # `len` overflows on a huge range.
+            raise SchemaError(f"{key}= has more than the limit of {MAX_VALUES:,} values")
+        in_name = in_path = list(given)
+    if not in_name or not all(isinstance(value, str | int) for value in in_name + in_path):
         raise SchemaError(f"{key}= takes a size, or a list or dict of strings, not {given!r}")
-    translation = {str(named): str(placed) for named, placed in pairs}
-    if len(set(translation.values())) < len(pairs):
+    translation = dict(zip(map(str, in_name), map(str, in_path), strict=True))
+    if len(set(translation.values())) < len(in_name):
         raise SchemaError(f"{key}= has a value twice")
     return translation
 
 
 def _source(values: Mapping[str, str]) -> str:
-    is_list = all(named == placed for named, placed in values.items())
-    items = [quote(k) if is_list else f"{quote(k)}: {quote(v)}" for k, v in values.items()]
-    text = ", ".join(items)
-    if len(text) > _SHORT:
-        text = "".join(f"\n    {item}," for item in items) + "\n"
-    return f"[{text}]" if is_list else f"{{{text}}}"
+    """A translation as Python source: a list if it changes no value, and else a dict."""
+    if list(values.keys()) == list(values.values()):
+        return "[" + _join([quote(value) for value in values]) + "]"
+    items = [f"{quote(in_name)}: {quote(in_path)}" for in_name, in_path in values.items()]
+    return "{" + _join(items) + "}"
+
+
+def _join(items: Sequence[str]) -> str:
+    line = ", ".join(items)
+    if len(line) <= _SHORT:
+        return line
+    return "".join(f"\n    {item}," for item in items) + "\n"

@@ -2,8 +2,8 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import NamedTuple, TypeVar
 
 from schemagen.core import dtypes
 from schemagen.core.dtypes import Shape
@@ -13,11 +13,19 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.draft import generalize
 from schemagen.core.mappings.entries import Entry, Skip, Tensor
 from schemagen.core.mappings.pairing import Pairing
-from schemagen.core.mappings.resolution import Resolution, prefix_of, require_fit, resolve_mapping
-from schemagen.core.paths import Path, covers, spell
+from schemagen.core.mappings.resolution import (
+    Resolution,
+    absent_ties,
+    prefix_of,
+    require_fit,
+    resolve_mapping,
+)
+from schemagen.core.paths import Path, any_covers, spell
 from schemagen.core.pathtree import PathTree
 
 _MAX_EXPLAINED = 50
+
+_EditT = TypeVar("_EditT", bound=Edit)
 
 
 class Form(NamedTuple):
@@ -31,6 +39,14 @@ class Pairings(NamedTuple):
     edits: tuple[Edit, ...]  # For the planner.
 
 
+class _Edited(NamedTuple):
+    """The wanted leaves that the caller's edits cover."""
+
+    added: set[Path]
+    dropped: set[Path]
+    resized: set[Path]
+
+
 def match(
     entries: Sequence[Entry],
     wanted: Sequence[Leaf],
@@ -38,112 +54,204 @@ def match(
     where: str,
     edits: Sequence[Edit] = (),
 ) -> Pairings:
+    """Pairs each wanted leaf with its tensors, or raises one error that lists every problem."""
+    _check_edits(edits, wanted)
+    edited = _Edited(
+        added=_covered(_of_kind(Add, edits), wanted),
+        dropped=_covered(_of_kind(Drop, edits), wanted),
+        resized=_covered(_of_kind(Resize, edits), wanted),
+    )
+    resolution = resolve_mapping(entries, wanted)
+    if edited.resized:
+        resized = _with_stored_shapes(wanted, edited.resized, resolution, tensors)
+        resolution = resolve_mapping(entries, resized)
+    resolution.unmapped = [leaf for leaf in resolution.unmapped if leaf.path not in edited.added]
+
+    problems = list(resolution.problems)
+    pairings = _pairings_to_read(resolution, tensors, edited)
+    leaves = []
+    for path, tied in pairings.items():
+        if path not in edited.dropped:
+            problems += _misfits(tied, tensors)
+        leaves.append(_stored_leaf(tied, tensors, problems))
+
+    declared_casts = _of_kind(Cast, [*entries, *edits])
+    casts = _casts(leaves, resolution.leaves, declared_casts, edited.dropped, problems)
+    if not resolution.misfits:  # An entry that does not fit leaves its tensors without a leaf.
+        problems += unaccounted(resolution, tensors)
+    require_fit(list(dict.fromkeys(problems)), where)
+
+    other_edits = [edit for edit in edits if not isinstance(edit, Cast)]
+    return Pairings(tuple(leaves), pairings, (*casts, *other_edits))
+
+
+def _check_edits(edits: Sequence[Edit], wanted: Sequence[Leaf]) -> None:
     for edit in edits:
         if not isinstance(edit, Add | Cast | Drop | Resize):
             raise UsageError(f"{edit} cannot go with a mapping; change the mapping instead.")
+    for cast in _of_kind(Cast, edits):
+        if not _covered([cast], wanted):
+            raise UsageError(f"{cast} matches no leaf of the target.")
 
-    reach = {
-        k: _covered([x for x in edits if isinstance(x, k)], wanted) for k in (Add, Drop, Resize)
-    }
+
+def _of_kind(kind: type[_EditT], declared: Iterable[object]) -> list[_EditT]:
+    return [edit for edit in declared if isinstance(edit, kind)]
+
+
+def _covered(edits: Sequence[Edit], leaves: Sequence[Leaf]) -> set[Path]:
+    covered: set[Path] = set()
+    if not edits:
+        return covered
+    remaining = PathTree((leaf.path, leaf) for leaf in leaves)
     for edit in edits:
-        if isinstance(edit, Cast) and not _covered([edit], wanted):
-            raise UsageError(f"{edit} matches no leaf of the target.")
+        covered.update(found.path for found in remaining.take(prefix_of(edit)))
+    return covered
 
-    def covered(kind: type[Add | Drop | Resize], leaf: Leaf) -> bool:
-        return leaf.path in reach[kind]
 
-    resolution = resolve_mapping(entries, wanted)
-    if any(isinstance(edit, Resize) for edit in edits):
-        shapes = {
-            path: first.leaf_shape_for(tensors[name].shape)
-            for path, (first, *_) in resolution.pairings.items()
-            for name in list(first.tensors.values())[:1]
-            if name in tensors and covered(Resize, first.leaf)
-        }
-        resolution = resolve_mapping(
-            entries, [x._replace(shape=shapes.get(x.path, x.shape)) for x in wanted]
-        )
-    resolution.unmapped = [leaf for leaf in resolution.unmapped if not covered(Add, leaf)]
+def _with_stored_shapes(
+    wanted: Sequence[Leaf], resized: Set[Path], resolution: Resolution, tensors: Mapping[str, Form]
+) -> list[Leaf]:
+    """The wanted leaves, of which the `resized` ones have the shape that their tensors give."""
+    leaves = []
+    for leaf in wanted:
+        if leaf.path in resized and leaf.path in resolution.pairings:
+            pairing = resolution.pairings[leaf.path][0]
+            names = list(pairing.tensors.values())
+            if names and names[0] in tensors:
+                leaf = leaf._replace(shape=pairing.leaf_shape_for(tensors[names[0]].shape))
+        leaves.append(leaf)
+    return leaves
 
-    problems, leaves, pairings = resolution.problems, [], {}
+
+def _pairings_to_read(
+    resolution: Resolution, tensors: Mapping[str, Form], edited: _Edited
+) -> dict[Path, list[Pairing]]:
+    pairings = {}
     for path, tied in resolution.pairings.items():
-        # Files leave out one of two tied tensors.
-        held = [x for x in tied if any(name in tensors for name in x.tensors.values())]
-        if not held and covered(Add, tied[0].leaf) and not covered(Drop, tied[0].leaf):
-            continue
-        pairings[path] = held = held or tied[:1]
-        kinds = {
-            tensors[name].dtype for x in held for name in x.tensors.values() if name in tensors
-        }
-        if not covered(Drop, held[0].leaf):
-            problems += [problem for pairing in held for problem in _faults(pairing, tensors)]
-        if len(kinds) > 1:
-            problems.append(f"{spell(path)}: its tensors mix {' and '.join(sorted(kinds))}")
-        leaf = held[0].leaf  # Even if it is Frozen here, the files hold its values.
-        leaves.append(Leaf(path, leaf.shape, min(kinds, default=""), role=None, disk=path))
+        if _stored_dtypes(tied, tensors):
+            absent = absent_ties(tied, tensors)
+            pairings[path] = [pairing for pairing in tied if pairing not in absent]
+        elif path not in edited.added or path in edited.dropped:
+            # The files have nothing for this leaf. One pairing is enough to say what they lack.
+            pairings[path] = tied[:1]
+    return pairings
 
-    types = {leaf.path: leaf.dtype for leaf in resolution.leaves}
-    casts = [(prefix_of(x), x.dtype) for x in (*entries, *edits) if isinstance(x, Cast)]
-    allowed = []
-    for leaf in leaves:
-        dtype = types[leaf.path]
+
+def _stored_dtypes(tied: Sequence[Pairing], tensors: Mapping[str, Form]) -> list[str]:
+    found = set()
+    for pairing in tied:
+        for name in pairing.tensors.values():
+            if name in tensors:
+                found.add(tensors[name].dtype)
+    return sorted(found)
+
+
+def _stored_leaf(tied: Sequence[Pairing], tensors: Mapping[str, Form], problems: list[str]) -> Leaf:
+    """A leaf as the files hold it. It has no role, for they hold even a Frozen leaf's values."""
+    leaf = tied[0].leaf
+    found = _stored_dtypes(tied, tensors)
+    if len(found) > 1:
+        problems.append(f"{spell(leaf.path)}: its tensors mix {' and '.join(found)}")
+    return Leaf(leaf.path, leaf.shape, min(found, default=""), role=None, disk=leaf.path)
+
+
+def _casts(
+    stored: Sequence[Leaf],
+    wanted: Sequence[Leaf],
+    declared: Sequence[Cast],
+    dropped: Set[Path],
+    problems: list[str],
+) -> list[Cast]:
+    """A Cast for each leaf that needs one, if that loses nothing or the user has allowed it."""
+    wanted_dtypes = {leaf.path: leaf.dtype for leaf in wanted}
+    may_round_to = defaultdict(list)
+    for cast in declared:
+        may_round_to[cast.dtype].append(prefix_of(cast))
+
+    casts = []
+    for leaf in stored:
+        dtype = wanted_dtypes[leaf.path]
         if not leaf.dtype or dtypes.interchangeable(leaf.dtype, dtype):
             continue
         cast = Cast(spell(leaf.path), dtypes.PYTHON_SCALARS.get(dtype, dtype))
-        if dtypes.widens(leaf.dtype, dtype) or any(
-            covers(prefix, leaf.path) for prefix, to in casts if to == dtype
-        ):
-            allowed.append(cast)
-        elif not covered(Drop, leaf):
+        if dtypes.widens(leaf.dtype, dtype) or any_covers(may_round_to[dtype], leaf.path):
+            casts.append(cast)
+        elif leaf.path not in dropped:
             problems.append(
                 f"{spell(leaf.path)} is {dtype}, which cannot hold every {leaf.dtype} of its "
                 f"tensor; if rounding is meant, add `{cast}`"
             )
-    if not resolution.misfits:  # An entry that does not fit leaves its tensors without a leaf.
-        problems += unaccounted(resolution, tensors)
-    require_fit(list(dict.fromkeys(problems)), where)
-    return Pairings(
-        tuple(leaves), pairings, (*allowed, *(x for x in edits if not isinstance(x, Cast)))
-    )
+    return casts
 
 
-def _covered(edits: Iterable[Edit], leaves: Sequence[Leaf]) -> set[Path]:
-    remaining = PathTree((leaf.path, leaf) for leaf in leaves)
-    return {found.path for edit in edits for found in remaining.take(prefix_of(edit))}
+def _misfits(tied: Sequence[Pairing], tensors: Mapping[str, Form]) -> list[str]:
+    misfits = []
+    for pairing in tied:
+        misfit = _missing_tensors(pairing, tensors) or _wrong_shape(pairing, tensors)
+        if misfit:
+            misfits.append(misfit)
+    return misfits
 
 
-def _faults(pairing: Pairing, tensors: Mapping[str, Form]) -> list[str]:
-    path, names = spell(pairing.leaf.path), pairing.tensors.values()
-    if missing := [name for name in names if name not in tensors]:
-        more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        unlisted = [x for x in pairing.entry.stacked if x not in pairing.entry.values]
-        hint = (
-            f"; if they do not count from 0, list them as {unlisted[0]}=[...]" if unlisted else ""
-        )
-        return [f"{path} needs the tensor {missing[0]}{more}, which the files lack{hint}"]
-    return [
-        f"{name} is {dtypes.describe(*tensors[name])}, but {pairing.entry} needs "
-        f"{list(pairing.shape)} for {path}, {pairing.leaf.form}"
-        for name in names
-        if tensors[name].shape != pairing.shape
-    ][:1]
+def _missing_tensors(pairing: Pairing, tensors: Mapping[str, Form]) -> str | None:
+    missing = [name for name in pairing.tensors.values() if name not in tensors]
+    if not missing:
+        return None
+    message = f"{spell(pairing.leaf.path)} needs the tensor {missing[0]}"
+    if len(missing) > 1:
+        message += f" and {len(missing) - 1} more"
+    message += ", which the files lack"
+    for variable in pairing.entry.stacked:
+        if variable not in pairing.entry.values:
+            return f"{message}; if they do not count from 0, list them as {variable}=[...]"
+    return message
+
+
+def _wrong_shape(pairing: Pairing, tensors: Mapping[str, Form]) -> str | None:
+    for name in pairing.tensors.values():
+        form = tensors[name]
+        if form.shape != pairing.shape:
+            return (
+                f"{name} is {dtypes.describe(form.shape, form.dtype)}, but {pairing.entry} needs "
+                f"{list(pairing.shape)} for {spell(pairing.leaf.path)}, {pairing.leaf.form}"
+            )
+    return None
 
 
 def unaccounted(resolution: Resolution, names: Iterable[str]) -> list[str]:
     """Each kind of tensor that no entry takes, with the nearest entry and the line to add."""
-    claimed, kinds = resolution.by_tensor(), defaultdict(list)
+    claimed = resolution.by_tensor()
+    strays_by_kind = defaultdict(list)
     for name in names:
         if name not in claimed and not resolution.skip_of(name):
-            kinds[generalize(name, ".")].append(name)
-    entries = {x.name.text: x for x in resolution.entries if isinstance(x, Tensor | Skip)}
-    lines = []
-    for number, (kind, (name, *more)) in enumerate(kinds.items()):
-        line = f"{name}{f' and {len(more)} more like it' if more else ''}: no leaf takes it"
-        if number < _MAX_EXPLAINED:
-            matching = [text for text, x in entries.items() if x.name.match(name) is not None]
-            for text in matching[:1] or difflib.get_close_matches(kind, entries, n=1, cutoff=0):
-                line += f"; the nearest entry is {entries[text]}"
-                line += ", but the state has no place for this one" if matching else ""
-            line += f". Map it, or add `{Skip(name if matching else kind)}`"
+            strays_by_kind[generalize(name, ".")].append(name)
+
+    entries: dict[str, Tensor | Skip] = {}
+    for entry in resolution.entries:
+        if isinstance(entry, Tensor | Skip):
+            entries[entry.name.text] = entry
+
+    lines: list[str] = []
+    for kind, strays in strays_by_kind.items():
+        line = strays[0]
+        if len(strays) > 1:
+            line += f" and {len(strays) - 1} more like it"
+        line += ": no leaf takes it"
+        if len(lines) < _MAX_EXPLAINED:
+            line += _advice_for_stray(strays[0], kind, entries)
         lines.append(line)
     return lines
+
+
+def _advice_for_stray(name: str, kind: str, entries: Mapping[str, Tensor | Skip]) -> str:
+    for entry in entries.values():
+        if entry.name.match(name) is not None:
+            return (
+                f"; the nearest entry is {entry}, but the state has no place for this one. "
+                f"Map it, or add `{Skip(name)}`"
+            )
+    advice = f". Map it, or add `{Skip(kind)}`"
+    nearest = difflib.get_close_matches(kind, entries, n=1, cutoff=0)
+    if nearest:
+        return f"; the nearest entry is {entries[nearest[0]]}{advice}"
+    return advice

@@ -1,5 +1,6 @@
 """Patterns in einops' notation, solved from a leaf's shape alone, so that lint needs no file."""
 
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -24,15 +25,12 @@ class Pattern(NamedTuple):
 
     def for_rank(self, rank: int) -> "Pattern":
         """Without `...`, for a leaf of so many axes."""
-        named = sum(group != (_REST,) for group in self.right)
-        if rank < named or (rank > named and named == len(self.right)):
+        has_rest = (_REST,) in self.right
+        named = len(self.right) - self.right.count((_REST,))
+        if rank < named or (rank > named and not has_rest):
             raise MisfitError(f"the pattern gives {named} axes, and the leaf has {rank}")
-        rest = [(f"...{number}",) for number in range(rank - named)]
-        left, right = (
-            tuple(x for group in side for x in (rest if group == (_REST,) else [group]))
-            for side in self
-        )
-        return Pattern(left, right)
+        rest = tuple((f"...{number}",) for number in range(rank - named))
+        return Pattern(_replace_rest(self.left, rest), _replace_rest(self.right, rest))
 
     def solve(self, shape: Shape, given: Mapping[str, int]) -> dict[str, int]:
         """The size of each axis on the right."""
@@ -42,40 +40,63 @@ class Pattern(NamedTuple):
             unknown = [axis for axis in group if axis not in given]
             if len(unknown) > 1:
                 raise MisfitError(
-                    f"the shape cannot tell {' from '.join(unknown[:2])}; give one as a keyword, "
+                    f"the shape cannot tell {unknown[0]} from {unknown[1]}; give one as a keyword, "
                     f"such as {unknown[0]}=2"
                 )
-            if size % known if unknown else size != known:
-                kind = "a multiple of " if unknown else ""
-                raise MisfitError(f"({' '.join(group)}) is {size} in the leaf, not {kind}{known}")
-            sizes |= {axis: given.get(axis, size // known) for axis in group}
+            if unknown and size % known != 0:
+                raise MisfitError(
+                    f"({' '.join(group)}) is {size} in the leaf, not a multiple of {known}"
+                )
+            if not unknown and size != known:
+                raise MisfitError(f"({' '.join(group)}) is {size} in the leaf, not {known}")
+            for axis in group:
+                sizes[axis] = given.get(axis, size // known)
         return sizes
 
 
+def _replace_rest(side: Side, rest: Side) -> Side:
+    if (_REST,) not in side:
+        return side
+    position = side.index((_REST,))
+    return side[:position] + rest + side[position + 1 :]
+
+
 def axes_of(side: Side) -> list[str]:
-    return [axis for group in side for axis in group]
+    return list(itertools.chain.from_iterable(side))
 
 
 def parse_axes(text: object, split: Sequence[str], stacked: Sequence[str]) -> Pattern:
     """`split` belongs on the left alone, and `stacked` on the right alone."""
     if not isinstance(text, str) or text.count("->") != 1:
         raise SchemaError(f'a pattern reads like "o i -> i o", not {text!r}')
-    pattern = Pattern(*map(_parse_side, text.split("->")))
-    left, right = map(axes_of, pattern)
-    for name, axes, other, own in (("left", left, right, split), ("right", right, left, stacked)):
-        for axis in axes:
-            if axes.count(axis) > 1:
-                raise SchemaError(f"the pattern has {axis} twice on its {name}")
-            if axis not in other and axis not in own:
-                raise SchemaError(f"the pattern has {axis} only on its {name}")
-        for variable in own:
-            if variable not in axes or variable in other:
-                raise SchemaError(
-                    f"{{{variable}}} is only in the {'path' if name == 'left' else 'name'}, so the "
-                    f"pattern needs the axis {variable} on its {name} alone, as in "
-                    + (f'"{variable} ... -> ..."' if name == "left" else f'"... -> {variable} ..."')
-                )
+    left_text, right_text = text.split("->")
+    pattern = Pattern(_parse_side(left_text), _parse_side(right_text))
+    left = axes_of(pattern.left)
+    right = axes_of(pattern.right)
+
+    _check_axes("left", left, allowed=[*right, *split])
+    for variable in split:
+        if variable not in left or variable in right:
+            raise SchemaError(
+                f"{{{variable}}} is only in the path, so the pattern needs the axis {variable} "
+                f'on its left alone, as in "{variable} ... -> ..."'
+            )
+    _check_axes("right", right, allowed=[*left, *stacked])
+    for variable in stacked:
+        if variable not in right or variable in left:
+            raise SchemaError(
+                f"{{{variable}}} is only in the name, so the pattern needs the axis {variable} "
+                f'on its right alone, as in "... -> {variable} ..."'
+            )
     return pattern
+
+
+def _check_axes(side: str, axes: Sequence[str], allowed: Sequence[str]) -> None:
+    for axis in axes:
+        if axes.count(axis) > 1:
+            raise SchemaError(f"the pattern has {axis} twice on its {side}")
+        if axis not in allowed:
+            raise SchemaError(f"the pattern has {axis} only on its {side}")
 
 
 def _parse_side(text: str) -> Side:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from schemagen.core.mappings.entries import Entry, Lora, Skip, Tensor
 from schemagen.core.mappings.pairing import Pairing, Part, pair
 from schemagen.core.mappings.patterns import MisfitError
 from schemagen.core.mappings.templates import VARIABLE
-from schemagen.core.paths import Path, covers, parse_pattern, spell
+from schemagen.core.paths import Path, any_covers, covers, parse_pattern, spell
 from schemagen.core.spec import Role
 
 WEIGHTS = (Role.PARAMS, Role.FROZEN)
@@ -27,6 +27,13 @@ class Adapter(NamedTuple):
     batch: int  # How many leading axes, such as scanned layers, all three leaves share.
 
 
+class Claim(NamedTuple):
+    """The part that one tensor plays in a pairing."""
+
+    pairing: Pairing
+    position: tuple[int, ...]  # Along each stacked axis.
+
+
 @dataclass
 class Resolution:
     entries: Sequence[Entry]
@@ -37,17 +44,20 @@ class Resolution:
     misfits: list[str] = field(default_factory=list)
     unused: list[Entry] = field(default_factory=list)
 
-    def by_tensor(self) -> dict[str, list[tuple[Pairing, tuple[int, ...]]]]:
-        """For each tensor, the pairings that it takes part in, with its index in each."""
+    def by_tensor(self) -> dict[str, list[Claim]]:
+        """For each tensor, the pairings that it takes part in."""
         claims = defaultdict(list)
-        for pairing in (x for pairings in self.pairings.values() for x in pairings):
-            for index, name in pairing.tensors.items():
-                claims[name].append((pairing, index))
+        for tied in self.pairings.values():
+            for pairing in tied:
+                for position, name in pairing.tensors.items():
+                    claims[name].append(Claim(pairing, position))
         return dict(claims)
 
     def skip_of(self, name: str) -> Skip | None:
-        skips = (entry for entry in self.entries if isinstance(entry, Skip))
-        return next((skip for skip in skips if skip.name.match(name) is not None), None)
+        for entry in self.entries:
+            if isinstance(entry, Skip) and entry.name.match(name) is not None:
+                return entry
+        return None
 
     @property
     def problems(self) -> list[str]:
@@ -86,7 +96,8 @@ def prefix_of(edit: Edit) -> Path:
 
 
 def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolution:
-    leaves = [x for x in leaves if x.role is not Role.EPHEMERAL and not dtypes.is_key(x.dtype)]
+    """Finds the tensors and adapters of each leaf, and whatever does not fit."""
+    leaves = [leaf for leaf in leaves if _can_be_mapped(leaf)]
     result = Resolution(entries, leaves)
     spelled = {spell(leaf.path): leaf for leaf in leaves}
     adds = [prefix_of(entry) for entry in entries if isinstance(entry, Add)]
@@ -103,113 +114,156 @@ def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolut
             continue
         if not found:
             result.unused.append(entry)
+    added = _resolve_edits(result, mapped)
 
-    added = set()
-    for entry in entries:
-        if isinstance(entry, Add | Cast):
-            prefix = prefix_of(entry)
-            covered = {leaf.path for leaf in leaves if covers(prefix, leaf.path)}
-            if not covered:
-                result.unused.append(entry)
-            elif isinstance(entry, Add):
-                added |= covered
-                if covered <= mapped:
-                    result.misfits.append(f"{entry} covers only leaves that a Tensor maps")
     for path in sorted(factors & mapped):
         result.misfits.append(f"{spell(path)} is a factor of a Lora, and a Tensor maps it too")
     for path in sorted(result.adapters.keys() - mapped):
         result.misfits.append(f"{spell(path)} has a Lora, but no Tensor to merge it into")
+    result.misfits += _clashes(result)
+
     accounted = mapped | added | factors
-    result.unmapped = [x for x in leaves if x.role in WEIGHTS and x.path not in accounted]
-    _check_claims(result)
+    for leaf in leaves:
+        if leaf.role in WEIGHTS and leaf.path not in accounted:
+            result.unmapped.append(leaf)
     return result
 
 
+def _can_be_mapped(leaf: Leaf) -> bool:
+    return leaf.role is not Role.EPHEMERAL and not dtypes.is_key(leaf.dtype)
+
+
+def _resolve_edits(result: Resolution, mapped: Set[Path]) -> set[Path]:
+    """Checks each Add and Cast, and returns the leaves that an Add covers."""
+    added = set()
+    for entry in result.entries:
+        if not isinstance(entry, Add | Cast):
+            continue
+        prefix = prefix_of(entry)
+        covered = {leaf.path for leaf in result.leaves if covers(prefix, leaf.path)}
+        if not covered:
+            result.unused.append(entry)
+        elif isinstance(entry, Add):
+            added |= covered
+            if covered <= mapped:
+                result.misfits.append(f"{entry} covers only leaves that a Tensor maps")
+    return added
+
+
 def _pair_all(
-    result: Resolution, entry: Tensor, leaves: dict[str, Leaf], adds: Sequence[Path]
+    result: Resolution, entry: Tensor, leaves: Mapping[str, Leaf], adds: Sequence[Path]
 ) -> set[Path]:
     """Returns the leaves that the entry matches, whether or not it fits them."""
-    # An Add that spells out what this entry leaves open is an exception to it.
-    segments = entry.path.text.split("/")
-    exceptions = [
-        prefix
-        for prefix in adds
-        if any(VARIABLE.search(x) and "*" not in y for x, y in zip(segments, prefix, strict=False))
-    ]
-    groups = defaultdict(list)
+    exceptions = [prefix for prefix in adds if _is_exception(prefix, entry)]
+    matched = set()
+    splits = defaultdict(list)  # The leaves that share their tensors.
     for text, leaf in leaves.items():
         values = entry.path.match(text)
-        if values is not None and not any(covers(prefix, leaf.path) for prefix in exceptions):
-            carried = tuple(value for key, value in values.items() if key not in entry.split)
-            groups[carried].append(Part(leaf, values))
-    reasons: dict[str, str] = {}
-    for parts in groups.values():
+        if values is None or any_covers(exceptions, leaf.path):
+            continue
+        matched.add(leaf.path)
+        carried = tuple(value for variable, value in values.items() if variable not in entry.split)
+        splits[carried].append(Part(leaf, values))
+
+    misfit_by_cause: dict[str, str] = {}
+    for parts in splits.values():
         try:
             for pairing in pair(entry, parts):
                 result.pairings.setdefault(pairing.leaf.path, []).append(pairing)
         except MisfitError as error:
             where = f"{spell(parts[0].leaf.path)}, {parts[0].leaf.form}"
-            reasons.setdefault(str(error), f"{entry} does not fit {where}: {error}")
-    result.misfits += reasons.values()
-    return {part.leaf.path for parts in groups.values() for part in parts}
+            misfit_by_cause.setdefault(str(error), f"{entry} does not fit {where}: {error}")
+    result.misfits += misfit_by_cause.values()
+    return matched
 
 
-def _adapt_all(result: Resolution, entry: Lora, leaves: dict[str, Leaf]) -> set[Path]:
+def _is_exception(add: Path, entry: Tensor) -> bool:
+    """Whether an Add is more specific: `Add("layers/3")` is an exception to "layers/{l}/w"."""
+    for in_entry, in_add in zip(entry.path.text.split("/"), add, strict=False):
+        if VARIABLE.search(in_entry) and "*" not in in_add:
+            return True
+    return False
+
+
+def _adapt_all(result: Resolution, entry: Lora, leaves: Mapping[str, Leaf]) -> set[Path]:
     """Returns the factors that the entry matches."""
     factors = set()
     for text, kernel in leaves.items():
-        if (values := entry.kernel.match(text)) is None:
+        values = entry.kernel.match(text)
+        if values is None:
             continue
-        a, b = (leaves.get(factor.fill(values)) for factor in (entry.a, entry.b))
-        factors |= {leaf.path for leaf in (a, b) if leaf}
+        a = leaves.get(entry.a.fill(values))
+        b = leaves.get(entry.b.fill(values))
         if a and b:
-            adapters = result.adapters.setdefault(kernel.path, [])
-            if (batch := _batch_axes(kernel, a, b)) is None:
-                result.misfits.append(f"{entry}: {a.form} @ {b.form} is not {text}, {kernel.form}")
-            elif any((a, b) == (other.a, other.b) for other in adapters):
-                result.misfits.append(f"{entry} would merge the adapter of {text} a second time")
-            else:
-                adapters.append(Adapter(a, b, entry.scale, batch))
-        elif a or b:
-            result.misfits.append(f"{entry}: no leaf is {(entry.b if a else entry.a).fill(values)}")
+            factors |= {a.path, b.path}
+            _add_adapter(result, entry, kernel, a, b)
+        elif a:
+            factors.add(a.path)
+            result.misfits.append(f"{entry}: no leaf is {entry.b.fill(values)}")
+        elif b:
+            factors.add(b.path)
+            result.misfits.append(f"{entry}: no leaf is {entry.a.fill(values)}")
     return factors
 
 
+def _add_adapter(result: Resolution, entry: Lora, kernel: Leaf, a: Leaf, b: Leaf) -> None:
+    path = spell(kernel.path)
+    adapters = result.adapters.setdefault(kernel.path, [])
+    batch = _batch_axes(kernel, a, b)
+    if batch is None:
+        result.misfits.append(f"{entry}: {a.form} @ {b.form} is not {path}, {kernel.form}")
+    elif any(other.a == a and other.b == b for other in adapters):
+        result.misfits.append(f"{entry} would merge the adapter of {path} a second time")
+    else:
+        adapters.append(Adapter(a, b, entry.scale, batch))
+
+
 def _batch_axes(kernel: Leaf, a: Leaf, b: Leaf) -> int | None:
-    """A kernel may keep its heads apart where the factors do not."""
+    """How many leading axes the three share, if `a @ b` can be added to the kernel at all."""
+    if not dtypes.is_floating(kernel.dtype):
+        return None
     for batch in range(min(len(a.shape), len(b.shape)) - 1):
-        rest = kernel.shape[batch:]
-        sides = math.prod(a.shape[batch:-1]), math.prod(b.shape[batch + 1 :])
-        cuts = [(math.prod(rest[:cut]), math.prod(rest[cut:])) for cut in range(len(rest) + 1)]
-        shared = a.shape[:batch] == b.shape[:batch] == kernel.shape[:batch]
-        if shared and a.shape[-1] == b.shape[batch] and sides in cuts:
-            return batch if dtypes.is_floating(kernel.dtype) else None
+        same_batch = a.shape[:batch] == b.shape[:batch] == kernel.shape[:batch]
+        same_rank = a.shape[-1] == b.shape[batch]
+        rows = math.prod(a.shape[batch:-1])
+        columns = math.prod(b.shape[batch + 1 :])
+        if same_batch and same_rank and _flattens_to(kernel.shape[batch:], rows, columns):
+            return batch
     return None
 
 
-def _check_claims(result: Resolution) -> None:
-    """Sharing is deliberate only where two entries spell the shared side alike."""
-    clashes: dict[tuple[int, int], str] = {}
+def _flattens_to(shape: dtypes.Shape, rows: int, columns: int) -> bool:
+    """A kernel may keep its heads apart where the factors do not."""
+    for cut in range(len(shape) + 1):
+        if math.prod(shape[:cut]) == rows and math.prod(shape[cut:]) == columns:
+            return True
+    return False
 
-    def clash(first: Entry, second: Entry, what: str, side: str = "") -> None:
-        advice = f". To tie weights, give both the same {side}" if side else ""
-        clashes.setdefault(
-            (id(first), id(second)), f"{first} and {second} both claim {what}{advice}"
-        )
 
-    for name, ((first, _), *others) in result.by_tensor().items():
-        if skip := result.skip_of(name):
-            clash(first.entry, skip, name)
-        for other, _ in others:
-            is_split = other.entry is first.entry and other.window != first.window
-            if other.leaf is first.leaf or (other.entry is first.entry and not is_split):
-                clash(first.entry, other.entry, name)
+def _clashes(result: Resolution) -> list[str]:
+    """Two entries may share a tensor or a leaf only if they spell the shared side alike."""
+    clashes: dict[tuple[int, int], str] = {}  # One for each two entries.
+
+    def report(first: Entry, second: Entry, what: str) -> None:
+        clashes.setdefault((id(first), id(second)), f"{first} and {second} both claim {what}")
+
+    for name, claims in result.by_tensor().items():
+        first = claims[0].pairing
+        skip = result.skip_of(name)
+        if skip:
+            report(first.entry, skip, name)
+        for claim in claims[1:]:
+            other = claim.pairing
+            same_part = other.entry is first.entry and other.window == first.window
+            if other.leaf is first.leaf or same_part:
+                report(first.entry, other.entry, name)
             elif other.entry.name.outline != first.entry.name.outline:
-                clash(first.entry, other.entry, name, "name")
+                report(first.entry, other.entry, f"{name}. To tie weights, give both the same name")
             elif other.shape != first.shape:
-                clash(first.entry, other.entry, f"{name}, with different shapes")
+                report(first.entry, other.entry, f"{name}, with different shapes")
     for path, (first, *tied) in result.pairings.items():
         for other in tied:
             if other.entry.path.outline != first.entry.path.outline:
-                clash(first.entry, other.entry, spell(path), "path")
-    result.misfits += clashes.values()
+                advice = "To tie weights, give both the same path"
+                report(first.entry, other.entry, f"{spell(path)}. {advice}")
+    return list(clashes.values())
