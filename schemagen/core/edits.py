@@ -205,9 +205,11 @@ class Unstack(_Restack):
 
 def not_yet_applied(edits: Iterable[Edit], applied: Iterable[str]) -> tuple[Edit, ...]:
     """`applied` has the text of each edit that a step descends from."""
-    done, remaining = Counter(applied), []
+    done = Counter(applied)
+    remaining = []
     for edit in edits:
-        done[repr(edit)] -= 1
-        if done[repr(edit)] < 0:
+        if done[repr(edit)] > 0:
+            done[repr(edit)] -= 1
+        else:
             remaining.append(edit)
     return tuple(remaining)
