@@ -1,6 +1,8 @@
 """`schemagen init`."""
 
 import pkgutil
+import subprocess
+import sys
 
 import optax
 import pytest
@@ -54,3 +56,18 @@ def test_init_fits_a_factory(project, factory):
 
 def model_alone(seed=0):
     return nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
+
+
+@pytest.mark.slow
+def test_a_factory_that_imports_nnx_when_it_is_called_needs_no_mesh(project):
+    project.write(
+        "late.py",
+        "def make_state():\n"
+        "    import jax.numpy as jnp\n"
+        "    from flax import nnx\n"
+        "    return {'w': nnx.Param(jnp.ones(4), out_sharding=('data',))}\n",
+    )
+    command = [sys.executable, "-m", "schemagen", "init", "late:make_state"]
+    result = subprocess.run(command, cwd=project.root, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Params" in (project.root / "schemas/training.py").read_text()
