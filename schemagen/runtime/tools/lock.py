@@ -17,7 +17,7 @@ from schemagen.core.spec import Spec
 from schemagen.core.vartypes import NNX_LINEAGE
 from schemagen.runtime.arrays.keypaths import to_path
 from schemagen.runtime.state.flat import Flat
-from schemagen.runtime.state.kinds.graph import is_nnx
+from schemagen.runtime.state.nnx_types import is_nnx
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 
