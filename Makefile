@@ -64,6 +64,7 @@ newest:
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.weights
+	$(BIN)/python -m benchmarks.frozen
 	$(BIN)/python -m benchmarks.coordinator
 	tests/bucket/run $(BIN)/python -m benchmarks.life
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from schemagen.checks.findings import FORMATS, Finding
 from schemagen.cli import CLEAN, FINDINGS
-from schemagen.cli._output import print_json as print_json
 from schemagen.compiler.project import Project, find_project, project_at
 from schemagen.core.errors import DamageError, SchemaError, UsageError, did_you_mean
 

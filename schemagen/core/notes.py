@@ -31,12 +31,13 @@ def encode_notes(notes: Notes, history: History) -> Json:
     infinities = None
     if history.infinities is not None:
         infinities = {spell(path): count for path, count in history.infinities.items()}
+    base = history.base._asdict() if history.base else None
     return {
         **asdict(notes),
         "applied": history.applied,
         "holder": next(iter(holders), ""),  # For a reader that knows of only one.
         "holders": holders,
-        "base": history.base._asdict() if history.base else None,
+        "base": base,
         "policy": asdict(history.policy) if history.policy else None,
         "former_policies": former,
         "rollbacks": history.rollbacks,

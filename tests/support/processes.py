@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.project import REPOSITORY
+from tests.support.project import REPOSITORY, Result
 
 LAUNCH_SECONDS = 120
 
@@ -27,7 +27,7 @@ def run_alone(scenario, *arguments):
             out, err = process.communicate(timeout=LAUNCH_SECONDS)
         finally:
             process.kill()
-    return process.returncode, out, err
+    return Result(process.returncode, out, err)
 
 
 def run_hosts(scenario, *arguments, hosts=2, killed=False):

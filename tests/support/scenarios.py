@@ -152,7 +152,12 @@ def emergency_second_life(root):
             restored = manager.restore_or_init()
             exact = fingerprint(train(restored.state, restored.step, 8, manager)) == expected
             warned = sum(warning.category is schemagen.SchemagenWarning for warning in caught)
-            results[name] = [restored.step, exact, warned, manager.latest_step()]
+            results[name] = {
+                "step": restored.step,
+                "exact": exact,
+                "warnings": warned,
+                "latest": manager.latest_step(),
+            }
 
     # Orbax's own emergency manager reads both tiers.
     abstract = module.abstract_partition(other, mesh=mesh())
@@ -200,11 +205,11 @@ def emergency_changes(root):
         manager.save(state, step=7, extras={"host": HOST})
         restored = manager.restore()
         model = restored.state["model"]
-        results["migrated"] = [
-            int(model.count[...]),
-            int(model.tokens.get_value()),
-            restored.extras,
-        ]
+        results["migrated"] = {
+            "count": int(model.count[...]),
+            "tokens": int(model.tokens.get_value()),
+            "extras": restored.extras,
+        }
         results["made durable"] = manager.save(state, step=7, force=True)
 
     # Written by Orbax's manager alone, before there was `nnx_aux`.
@@ -222,21 +227,21 @@ def emergency_changes(root):
         restored = manager.restore_or_init()
     kernel = "model/stem/kernel"
     same = fingerprint(restored.state)[kernel] == fingerprint(state)[kernel]
-    results["no aux"] = [
-        restored.path.parent.name,
-        same,
-        "model/seen" in restored.report.initialized,
-    ]
+    results["no aux"] = {
+        "tier": restored.path.parent.name,
+        "exact": same,
+        "initialized": "model/seen" in restored.report.initialized,
+    }
 
     with open_tiers(Path(root).with_name("full")) as manager:
         with file_size_limit(8192) if HOST == 1 else contextlib.nullcontext():
             manager.save(state, step=1)
             results["failed write"] = outcome(manager.wait)
-        results["after failure"] = [
-            manager.latest_step(),
-            manager.save(state, step=1),
-            manager.latest_step(),
-        ]
+        results["after failure"] = {
+            "latest before": manager.latest_step(),
+            "saved": manager.save(state, step=1),
+            "latest after": manager.latest_step(),
+        }
     return results
 
 
@@ -284,7 +289,7 @@ def hosts_save_and_fail(root):
                 time.sleep(0.02)
                 if failure := outcome(lambda step=step: manager.save(state, step=step)):
                     break
-        results["failed write"] = [step, failure, manager.latest_step()]
+        results["failed write"] = {"step": step, "error": failure, "latest": manager.latest_step()}
 
     with module.open_manager(root / "preempted", sharded, mesh=mesh(), every=10_000) as manager:
         for step in range(7, 7000, 7):
@@ -294,7 +299,7 @@ def hosts_save_and_fail(root):
             manager.save(state, step=step)
             if manager.preempted:
                 break
-        results["preempted"] = [step, sorted(os.listdir(root / "preempted"))]
+        results["preempted"] = {"step": step, "saved": os.listdir(root / "preempted")}
 
     if HOST == 0:
         shutil.copytree(root / "run", root / "flipped")
@@ -346,8 +351,12 @@ def failed_write(root):
                 time.sleep(0.01)
                 if failure := outcome(lambda: manager.save(None, step=5)):
                     break
-        after = [manager.latest_step(), sorted(os.listdir(root))]
-        return [failure, *after, manager.save(numbered(4), step=4)]
+        return {
+            "error": failure,
+            "latest": manager.latest_step(),
+            "left": os.listdir(root),
+            "saved again": manager.save(numbered(4), step=4),
+        }
 
 
 def four_hosts(root):
@@ -374,7 +383,10 @@ def four_hosts(root):
         manager.save(state, step=101)
         for name, number in (("local", None), ("persistent", step)):
             restored = manager.restore(step=number)
-            results[name] = [restored.step, fingerprint(restored.state) == fingerprint(state)]
+            results[name] = {
+                "step": restored.step,
+                "exact": fingerprint(restored.state) == fingerprint(state),
+            }
     return results
 
 
@@ -428,7 +440,11 @@ def published_weights(root):
     try:
         module.export_weights(root / "out", state)
     except schemagen.UsageError as error:
-        return [exact, same, "already holds weights" in str(error)]
+        return {
+            "imported": exact,
+            "exported": same,
+            "refused": "already holds weights" in str(error),
+        }
     return None
 
 
@@ -462,11 +478,11 @@ def whole_life(root):
         for step in range(1, 8):
             manager.save(at(step), step=step, metrics={"loss": abs(step - 2)})
         restored = manager.rollback(schemagen.Best("loss"))
-        results["rolled back"] = [
-            restored.step,
-            fingerprint(restored.state) == fingerprint(at(2)),
-            manager.latest_step(),
-        ]
+        results["rolled back"] = {
+            "step": restored.step,
+            "exact": fingerprint(restored.state) == fingerprint(at(2)),
+            "latest": manager.latest_step(),
+        }
         for step in (3, 4, 5):
             manager.save(at(10 + step), step=step)
     if HOST == 0:
@@ -498,7 +514,7 @@ def interrupted(root, where):
     except KeyboardInterrupt:
         caught = True
     manager.wait()
-    return [caught, sorted(os.listdir(root))]
+    return {"caught": caught, "saved": os.listdir(root)}
 
 
 def forked_workers(root):
@@ -513,11 +529,11 @@ def forked_workers(root):
             worker.terminate()
         for worker in workers:
             worker.join(20)
-        return [
-            sorted({worker.exitcode for worker in workers}),
-            manager.save(numbered(2), step=2),
-            manager.preempted,
-        ]
+        return {
+            "exit codes": sorted({worker.exitcode for worker in workers}),
+            "saved": manager.save(numbered(2), step=2),
+            "preempted": manager.preempted,
+        }
 
 
 def killed_before_commit(root, commit_file):
@@ -531,7 +547,7 @@ def small_disk(root):
     results, folder = [], Path(root, "run")
     for commit_file in (False, True):
         module.save(folder, numbered(1, 1 << 24), step=1)
-        assert processes.run_alone("killed_before_commit", folder, commit_file)[0] == -9
+        assert processes.run_alone("killed_before_commit", folder, commit_file).code == -9
         target = numbered(0, 1 << 24)
         with module.open_manager(folder, target, keep=1, commit_file=commit_file) as manager:
             for step in range(manager.restore_or_init().step + 1, 4):
@@ -581,13 +597,13 @@ def real_machines(root):
 
         for host in (0, 1):
             metrics = {"loss": "high" if host == HOST else 1.0}
-            results[f"host {host}"] = [
-                save(2, metrics=metrics),
-                save(2.5 if host == HOST else 2),
-                save(1, metrics=metrics),
-                save(2),
-            ]
-        results["afterwards"] = [save(2), manager.latest_step()]
+            results[f"host {host}"] = {
+                "metrics": save(2, metrics=metrics),
+                "step": save(2.5 if host == HOST else 2),
+                "not due": save(1, metrics=metrics),
+                "next due": save(2),
+            }
+        results["afterwards"] = {"saved": save(2), "latest": manager.latest_step()}
     least = min(limit.nbytes for limit in memory.limits())
     results["share of memory"] = round(least / memory.default_budget(hosts_of_ours.main))
     return results
@@ -606,7 +622,7 @@ def demo_life(root, kill_after):
         module.save(root, restored.state, step=9)
         final = module.restore(root, other).state
     assert snapshot.is_on_accelerator(final["model"].table.get_value())
-    return [restored.step, fingerprint(final) == fingerprint(train(fresh(), 0, 8))]
+    return {"from": restored.step, "exact": fingerprint(final) == fingerprint(train(fresh(), 0, 8))}
 
 
 def late_sigterm(root):

@@ -57,6 +57,7 @@ class Saver:
         self._target = target
         self._accepted = None if target is None else _outline(target)
         self._warned_of: set[Path] = set()
+        self._warned_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
         if target is not None:  # A manager saves again, so remembering is worth its cost.
             self._sum_frozen = FrozenSums().of
@@ -87,7 +88,7 @@ class Saver:
                 survey=survey,
                 values=_placed(inventory, values, shardings) if shardings else values,
                 iterators=grain_items(offer.extras),
-                extras=capture(offer.extras),
+                extras=capture(offer.extras, self._warned_extras),
                 metrics=capture_metrics(offer.metrics),
                 history=history,
             )

@@ -29,19 +29,22 @@ def tiers(tmp_path_factory):
 
 def test_the_emergency_tier_resumes_bit_for_bit(tiers):
     first, second = run_hosts("emergency_second_life", tiers)
-    # The step resumed from; whether step 8 is exact; warnings; the latest step afterwards.
+
+    def resumed(step, warnings=0):
+        return {"step": step, "exact": True, "warnings": warnings, "latest": 8}
+
     assert (
         first
         == second
         == {
             "orbax 4": True,
             "orbax 6": True,
-            "intact": [6, True, 0, 8],
-            "wiped": [4, True, 0, 8],
-            "flipped": [4, True, 1, 8],
-            "manifest": [4, True, 1, 8],
-            "swapped": [6, True, 0, 8],
-            "only local": [6, True, 0, 8],
+            "intact": resumed(6),
+            "wiped": resumed(4),
+            "flipped": resumed(4, warnings=1),
+            "manifest": resumed(4, warnings=1),
+            "swapped": resumed(6),
+            "only local": resumed(6),
         }
     )
     assert (tiers.with_name("flipped") / "local1/6.damaged/state").is_dir()
@@ -55,11 +58,15 @@ def test_the_emergency_tier_with_changes_and_failures(tiers, tmp_path):
             assert (
                 results[name].startswith("MismatchError") and "model/stem/kernel" in results[name]
             )
-        assert results["migrated"] == [48, 6_000_000_000, {"host": host}]
+        assert results["migrated"] == {
+            "count": 48,
+            "tokens": 6_000_000_000,
+            "extras": {"host": host},
+        }
         assert results["made durable"] and (root / "run/7").is_dir()
-        assert results["no aux"] == [f"local{host}", True, True]
+        assert results["no aux"] == {"tier": f"local{host}", "exact": True, "initialized": True}
         assert results["failed write"].startswith("StorageError")
-        assert results["after failure"] == [None, True, 1]
+        assert results["after failure"] == {"latest before": None, "saved": True, "latest after": 1}
 
 
 @pytest.fixture(scope="module")
@@ -112,18 +119,17 @@ def test_an_error_on_one_host_is_raised_on_both(shared, name, error, detail):
 
 
 def test_a_failed_write_on_one_host_raises_at_the_same_call_on_both(shared):
-    (step, failure, latest), (other_step, other_failure, _) = (r["failed write"] for r in shared[1])
-    assert (step, latest) == (other_step, None)
-    assert failure.startswith("StorageError: On host 1") and other_failure.startswith(
-        "StorageError"
-    )
+    first, second = (results["failed write"] for results in shared[1])
+    assert (first["step"], first["latest"]) == (second["step"], None)
+    assert first["error"].startswith("StorageError: On host 1")
+    assert second["error"].startswith("StorageError")
 
 
 def test_sigterm_on_one_host_saves_the_same_step_on_both(shared):
     first, second = (results["preempted"] for results in shared[1])
     assert first == second
     # Host 0 may have passed step 35 by the time that it hears.
-    assert first in ([35, ["35"]], [42, ["42"]])
+    assert first in ({"step": 35, "saved": ["35"]}, {"step": 42, "saved": ["42"]})
 
 
 def test_closing_gives_jax_its_handler_back(shared):
@@ -134,7 +140,11 @@ def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
     results = run_hosts("four_hosts", tmp_path, hosts=4)
     (step,) = (int(path.name) for path in (tmp_path / "run").iterdir())
     assert step in (4, 5)
-    assert results == [{"local": [101, True], "persistent": [step, True]}] * 4
+    assert (
+        results
+        == [{"local": {"step": 101, "exact": True}, "persistent": {"step": step, "exact": True}}]
+        * 4
+    )
     assert sorted(x.parent.name for x in tmp_path.glob("local*/101")) == ["local2", "local3"]
     parts = (tmp_path / "run" / str(step)).glob("*/ocdbt.process_*")
     sizes = [sum(x.stat().st_size for x in part.rglob("d/*")) for part in parts]
@@ -147,7 +157,10 @@ def test_orbax_reads_what_two_hosts_wrote_with_a_target_and_without(tmp_path):
 
 
 def test_published_weights_on_two_hosts(tmp_path):
-    assert run_hosts("published_weights", tmp_path) == [[True] * 3] * 2
+    assert (
+        run_hosts("published_weights", tmp_path)
+        == [{"imported": True, "exported": True, "refused": True}] * 2
+    )
 
 
 def test_a_whole_life_on_two_hosts(tmp_path):
@@ -155,7 +168,7 @@ def test_a_whole_life_on_two_hosts(tmp_path):
     assert first == second and 1 < len(first.pop("timed")) < 20
     assert first == {
         "warm": True,
-        "rolled back": [2, True, 2],
+        "rolled back": {"step": 2, "exact": True, "latest": 2},
         "from a shell": 2,
         "after it": 3,
         "warned": ["rolled back", "NaN"],
@@ -177,11 +190,12 @@ def test_hosts_that_do_not_share_the_folder_are_told_and_lose_nothing(real_machi
 @pytest.mark.parametrize("culprit", ["host 0", "host 1"])
 def test_invalid_metrics_or_steps_on_one_host_raise_on_all(real_machines, culprit):
     for results in real_machines:
-        metrics, step, not_due, next_due = results[culprit]
+        calls = results[culprit]
+        metrics, step = calls["metrics"], calls["step"]
         assert metrics.startswith("UsageError") and "'loss' is a str" in metrics
         assert step.startswith("UsageError") and "not 2.5" in step
-        assert (not_due, next_due) == (False, metrics)
-        assert results["afterwards"] == [True, 2]
+        assert (calls["not due"], calls["next due"]) == (False, metrics)
+        assert results["afterwards"] == {"saved": True, "latest": 2}
 
 
 def test_hosts_on_one_machine_share_its_memory(real_machines):
@@ -192,4 +206,4 @@ def test_two_hosts_under_a_mesh_on_the_accelerator_side_resume_after_a_kill(tmp_
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests/support/accelerator"), os.pathsep)
     run_hosts("demo_life", tmp_path, 6, killed=True)
     first, second = run_hosts("demo_life", tmp_path, 0)
-    assert first == second and first in ([4, True], [6, True])
+    assert first == second and first["from"] in (4, 6) and first["exact"]

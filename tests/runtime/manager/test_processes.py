@@ -50,27 +50,30 @@ def test_an_exit_after_a_failed_save_is_not_zero(module, tmp_path):
 def test_a_failed_write_raises_at_the_next_call_and_keeps_the_last_good_step(module, tmp_path):
     code, out, err = processes.run_alone("failed_write", tmp_path)
     assert code == 0, err
-    failure, *rest = json.loads(out.removeprefix("RESULT"))
-    assert failure.startswith("StorageError: Cannot save step 4")
-    assert rest == [2, ["2"], True]
+    result = json.loads(out.removeprefix("RESULT"))
+    assert result.pop("error").startswith("StorageError: Cannot save step 4")
+    assert result == {"latest": 2, "left": ["2"], "saved again": True}
     assert_resumes_at(module, tmp_path, 4)
 
 
 @pytest.mark.parametrize("where", ["save", "wait"])
 def test_ctrl_c_that_is_caught_loses_no_save(module, tmp_path, where):
     code, out, err = processes.run_alone("interrupted", tmp_path, where)
-    assert (code, out) == (0, 'RESULT [true, ["1"]]\n'), err
+    assert (code, out) == (0, 'RESULT {"caught": true, "saved": ["1"]}\n'), err
     assert_resumes_at(module, tmp_path, 1, size=1 << 24)
 
 
 def test_terminate_ends_forked_workers(module, tmp_path):
     code, out, err = processes.run_alone("forked_workers", tmp_path)
-    assert (code, out) == (0, "RESULT [[-15], true, false]\n"), err
+    assert (code, out) == (
+        0,
+        'RESULT {"exit codes": [-15], "saved": true, "preempted": false}\n',
+    ), err
     assert_resumes_at(module, tmp_path, 2)
 
 
 def test_sigterm_after_the_last_save_ends_the_process_once_it_is_committed(module, tmp_path):
-    assert processes.run_alone("late_sigterm", tmp_path)[0] == -15
+    assert processes.run_alone("late_sigterm", tmp_path).code == -15
     assert_resumes_at(module, tmp_path, 1)
 
 

@@ -13,8 +13,6 @@ from schemagen.runtime.state.generators import is_generator
 from schemagen.runtime.state.kinds.base import Keys, Kind, Node, assign, children
 from schemagen.runtime.state.nnx_types import is_module, is_nnx, is_variable
 
-__all__ = ["Graph", "data_attributes", "is_nnx"]
-
 # As attributes these hide nothing: Flax has each as a leaf or as a static field.
 _PLAIN = frozenset(
     {*leaves.NUMBERS, str, type, types.NoneType, types.FunctionType, types.MethodType}
