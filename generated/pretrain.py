@@ -113,6 +113,7 @@ def save(
     step: int | None = None,
     extras: Mapping[str, object] | None = None,
     metrics: Mapping[str, object] | None = None,
+    config: object = None,
     compress: bool | None = None,
     commit_file: bool = False,
 ) -> None:
@@ -126,6 +127,7 @@ def save(
         step=step,
         extras=extras,
         metrics=metrics,
+        config=config,
         compress=compress,
         commit_file=commit_file,
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from schemagen.core.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
 from schemagen.core.errors import (
     CheckpointNotFoundError,
+    ConfigError,
     DamageError,
     MismatchError,
     RoutingError,
@@ -42,6 +43,7 @@ __all__ = [
     "Best",
     "Cast",
     "CheckpointNotFoundError",
+    "ConfigError",
     "DamageError",
     "Drop",
     "Edit",

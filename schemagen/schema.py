@@ -31,6 +31,7 @@ class _Settings(TypedDict, total=False):
     version: int
     migrations: Mapping[int, Sequence[Edit]]
     ignore: Sequence[str]
+    may_change: Sequence[str]
     mappings: Mapping[str, Sequence[object]]  # What a type checker makes of a mixed list.
 
 
@@ -43,6 +44,7 @@ class Options(BaseModel):
         version: the schema's version, which each checkpoint records.
         migrations: for each version, the edits that lead to it from the one before.
         ignore: names of the `lint` and `breaking` rules that do not apply to this schema.
+        may_change: keys of the run's config that may differ at a resume, such as "eval/every".
         mappings: by name, lists of entries that pair published tensors with leaves.
 
     Raises:
@@ -60,6 +62,7 @@ class Options(BaseModel):
     version: StrictInt = Field(default=1, ge=1)
     migrations: Mapping[StrictInt, Sequence[InstanceOf[Edit]]] = Field(default_factory=dict)
     ignore: Sequence[str] = ()
+    may_change: Sequence[str] = ()
     mappings: Mapping[str, Sequence[Any]] = Field(default_factory=dict)
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
@@ -72,6 +75,8 @@ class Options(BaseModel):
             super().__init__(**settings)
         if self.factory is not None and not _FACTORY.fullmatch(self.factory):
             raise SchemaError(f'factory must read "module:function", not {self.factory!r}')
+        for key in self.may_change:
+            parse_pattern(key)
         for name, entries in self.mappings.items():
             _check_entries(name, entries)
 

@@ -57,7 +57,7 @@ RULES = {
     "leaf-added": _breaking("Old checkpoints hold every leaf that is now wanted."),
     "leaf-removed": _breaking("Every leaf of old checkpoints is still wanted."),
     "leaf-no-longer-saved": _breaking("No saved leaf became Ephemeral."),
-    "leaf-frozen": _breaking("No saved leaf became Frozen, and so needs a base.", "warning"),
+    "leaf-frozen": _breaking("No saved leaf became Frozen, which new steps then lack.", "warning"),
     "leaf-reshaped": _breaking("No leaf changed its shape."),
     "leaf-retyped": _breaking("No leaf changed its dtype or PRNG implementation."),
     "invalid-edit": _breaking("The new migrations apply to old checkpoints."),

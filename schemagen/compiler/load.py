@@ -99,7 +99,15 @@ def lower(cls: type[Schema], name: str) -> Spec:
     options = cls.options
     migrations = {version: tuple(edits) for version, edits in sorted(options.migrations.items())}
     mappings = {key: tuple(entries) for key, entries in options.mappings.items()}
-    return Spec(name, tuple(collections), options.layout, options.version, migrations, mappings)
+    return Spec(
+        name,
+        tuple(collections),
+        layout=options.layout,
+        version=options.version,
+        migrations=migrations,
+        mappings=mappings,
+        may_change=tuple(options.may_change),
+    )
 
 
 def _execute(project: Project, file: Path, tree: ast.Module) -> types.ModuleType:

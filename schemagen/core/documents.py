@@ -20,7 +20,7 @@ from schemagen.core.fields import MAX_DEPTH as MAX_DEPTH
 from schemagen.core.fields import Json as Json
 from schemagen.core.fields import get_field, require_strings
 from schemagen.core.fields import parse_json as parse_json
-from schemagen.core.history import History
+from schemagen.core.history import History, Parent
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.notes import Notes, decode_notes, encode_notes
 from schemagen.core.paths import parse, sort_key, spell
@@ -53,8 +53,14 @@ class Manifest:
     notes: Notes = field(default_factory=Notes)
     history: History = field(default_factory=History)
 
+    def history_after(self, name: str, number: int = 0) -> History:
+        """For whoever goes on from this step, which lies in the folder `name`."""
+        parent = Parent(name, self.inventory, frozenset(self.extras), number)
+        return replace(self.history, parent=parent)
+
     def facts(self, step: int) -> Facts:
-        frozen = {leaf.path: leaf.checksum for leaf in self.inventory.with_role(Role.FROZEN)}
+        leaves = self.inventory.with_role(Role.FROZEN)
+        frozen = {leaf.path: leaf.checksum for leaf in leaves if 0 not in leaf.shape}
         unheld = frozen.keys() - self.history.holders.keys()
         return Facts(
             step,

@@ -46,6 +46,10 @@ class MismatchError(SchemagenError):
     """A checkpoint is whole, but does not fit the target."""
 
 
+class ConfigError(MismatchError):
+    """The config differs from the one that the step was saved with, or between hosts."""
+
+
 class VersionError(SchemagenError):
     """A checkpoint, lock or generated module comes from a version that this one cannot read."""
 

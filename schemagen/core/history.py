@@ -7,14 +7,18 @@ functions here.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from schemagen.core import configs
 from schemagen.core.dtypes import Shape
+from schemagen.core.fields import Json
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.paths import Path, is_index
 from schemagen.core.plan import Load, Plan
 from schemagen.core.retention import FormerPolicy, Policy
 from schemagen.core.spec import Role
+
+TRAINED = frozenset({Role.PARAMS, Role.OPT_STATE})  # Whose NaN and infinities are a divergence.
 
 
 class Holder(NamedTuple):
@@ -36,6 +40,15 @@ class BaseRecord(NamedTuple):
         return f"{self.location} (step {self.step})"
 
 
+class Accepted(NamedTuple):
+    """A guarded key of the config that was given another value."""
+
+    step: int  # The last that was trained with the old value.
+    key: Path
+    old: Any
+    new: Any
+
+
 @dataclass(frozen=True)
 class History:
     applied: tuple[str, ...] = ()  # The edits that the state descends from, as text.
@@ -46,6 +59,9 @@ class History:
     rollbacks: tuple[str, ...] = ()  # The later steps that were set aside before this one.
     # How many infinite values each leaf held before any divergence. None if nobody has counted.
     infinities: Mapping[Path, int] | None = None
+    outlines: tuple[str, ...] = ()  # Of the earlier steps, from before its leaves changed.
+    config: Json | None = None
+    accepted: tuple[Accepted, ...] = ()
     # The step that the next one follows. It is not stored, since a step is its own record of that.
     parent: "Parent | None" = field(default=None, compare=False, repr=False)
 
@@ -71,6 +87,8 @@ class _Content(NamedTuple):
 class Parent:
     step: str  # The name of its folder.
     inventory: Inventory  # A leaf has no checksum if the resume converted it.
+    extras: frozenset[str] = frozenset()  # Their names.
+    number: int = 0
 
     @cached_property
     def by_path(self) -> dict[Path, Leaf]:
@@ -92,18 +110,12 @@ class Parent:
         return self._by_content.get(_Content.of(leaf))
 
 
-def as_of(step: str, stored: History, inventory: Inventory) -> History:
-    """For a writer that goes on after a step without having restored it."""
-    return replace(stored, parent=Parent(step, inventory))
-
-
 def after_start(edits: Iterable[object], base: BaseRecord | None) -> History:
     """A new state has the form that `edits` would give an old one, so they count as applied."""
     return History(applied=tuple(map(repr, edits)), base=base)
 
 
 def after_resume(
-    step: str,
     stored: History,
     plan: Plan,
     *,
@@ -112,7 +124,8 @@ def after_resume(
     base: BaseRecord | None,
 ) -> History:
     """`holders` and `base` say where the values lay that the step has only checksums of."""
-    wanted = plan.request.wanted
+    assert stored.parent is not None
+    step, wanted = stored.parent.step, plan.request.wanted
     frozen = {leaf.path: leaf for leaf in wanted.leaves if leaf.role is Role.FROZEN}
     still_held = {path: holder for path, holder in holders.items() if path in frozen}
     checksums: dict[Path, int | None] = {}
@@ -127,15 +140,35 @@ def after_resume(
         if not source.parts and source.leaf.form == load.wanted.form:
             checksums[path] = source.leaf.checksum
 
-    leaves = [leaf._replace(checksum=checksums.get(leaf.path)) for leaf in wanted.leaves]
+    leaves = [leaf._replace(checksum=checksums.get(path)) for path, leaf in frozen.items()]
+    leaves += [load.wanted for load in plan.loads if _was_counted(load)]
+    outlines = stored.outlines
+    if plan.request.only is None and _has_changed(plan):
+        outlines = tuple(dict.fromkeys([*outlines, stored.parent.inventory.outline()]))
     return replace(
         stored,
         applied=(*stored.applied, *map(repr, edits)),
         holders=still_held,
         base=base or stored.base,
+        outlines=outlines,
         infinities=_at_new_paths(stored.infinities, plan.loads),
-        parent=Parent(step, replace(wanted, leaves=tuple(leaves))),
+        parent=replace(stored.parent, inventory=replace(wanted, leaves=tuple(leaves))),
     )
+
+
+def _was_counted(load: Load) -> bool:
+    """Whether the step knows how many infinite values the leaf holds now."""
+    roles = {load.wanted.role, load.source.leaf.role}
+    return roles <= TRAINED and not load.resized and not load.cast
+
+
+def _has_changed(plan: Plan) -> bool:
+    """Whether the next step may have other leaves than the one that was resumed from."""
+    stored, wanted = plan.request.stored, plan.request.wanted
+    if stored.schema is None:
+        return False
+    is_same_schema = (stored.schema, stored.version) == (wanted.schema, wanted.version)
+    return bool(plan.request.edits) or not is_same_schema
 
 
 def _at_new_paths(
@@ -151,6 +184,19 @@ def _at_new_paths(
     return moved
 
 
+def with_frozen_start(history: History, frozen: Inventory) -> History:
+    """A start has read these leaves from its base, so the first step must still have them."""
+    return replace(history, parent=Parent("", frozen))
+
+
+def with_retention_of(history: History, latest: History) -> History:
+    """The steps after the one that was resumed from stay, and so do the reasons to keep them."""
+    former = latest.former_policies
+    if latest.policy is not None and latest.parent is not None:
+        former += (FormerPolicy(latest.policy, latest.parent.number),)
+    return replace(history, policy=None, former_policies=former)
+
+
 def after_rollback(history: History, set_aside: Iterable[str]) -> History:
     """`history` is that of the step which the run went back to."""
     return replace(history, rollbacks=tuple(set_aside))
@@ -161,14 +207,32 @@ def under_policy(history: History, policy: Policy) -> History:
     if policy == history.policy:
         return history
     candidates = list(history.former_policies)
-    if history.policy is not None and history.parent and is_index(history.parent.step):
-        candidates.append(FormerPolicy(history.policy, int(history.parent.step)))
+    if history.policy is not None and history.parent is not None:
+        candidates.append(FormerPolicy(history.policy, history.parent.number))
     former = []
     for candidate in candidates:
         left_out = candidate.policy.left_out_of(policy)
         if left_out is not None:
             former.append(FormerPolicy(left_out, candidate.last_step))
     return replace(history, policy=policy, former_policies=tuple(former))
+
+
+def under_config(history: History, config: Json | None, may_change: Sequence[Path]) -> History:
+    """A writer takes over, and each guarded value that it changes is recorded."""
+    if config is None or config is history.config:
+        return history
+    accepted = list(history.accepted)
+    if history.config is not None and history.parent is not None:
+        for change in configs.compare(history.config, config, may_change).changed:
+            accepted.append(Accepted(history.parent.number, *change))
+    return replace(history, config=config, accepted=tuple(accepted))
+
+
+def lost_extras(history: History, extras: Iterable[str]) -> set[str]:
+    """Those that the step before had, and a new one lacks."""
+    if history.parent is None:
+        return set()
+    return set(history.parent.extras).difference(extras)
 
 
 def changed_frozen(history: History, inventory: Inventory) -> list[Path]:
@@ -186,6 +250,18 @@ def changed_frozen(history: History, inventory: Inventory) -> list[Path]:
         if before.checksum not in (None, leaf.checksum):
             changed.append(leaf.path)
     return changed
+
+
+def frozen_without_values(history: History, inventory: Inventory) -> list[Path]:
+    """The leaves that were saved until now, and are Frozen with values that no step has."""
+    if history.parent is None:
+        return []
+    paths = []
+    for leaf in inventory.with_role(Role.FROZEN):
+        before = history.parent.by_path.get(leaf.path)
+        if before is not None and before.disk is not None and holder_of(history, leaf) is None:
+            paths.append(leaf.path)
+    return paths
 
 
 def holder_of(history: History, leaf: Leaf) -> Holder | None:
@@ -206,13 +282,19 @@ def has_new_infinity(history: History, infinities: Mapping[Path, int]) -> bool:
     if history.infinities is None or history.parent is None:
         return False
     for path, count in infinities.items():
-        if path in history.parent.by_path and count > history.infinities.get(path, 0):
+        before = history.parent.by_path.get(path)
+        was_counted = before is not None and before.role in TRAINED
+        if was_counted and count > history.infinities.get(path, 0):
             return True
     return False
 
 
 def after_save(
-    history: History, step: int, inventory: Inventory, infinities: Mapping[Path, int]
+    history: History,
+    step: int,
+    inventory: Inventory,
+    extras: Iterable[str],
+    infinities: Mapping[Path, int],
 ) -> History:
     """What the new step stores. `inventory` has its checksums."""
     holders = {}
@@ -222,5 +304,5 @@ def after_save(
             holders[leaf.path] = holder
     if has_new_infinity(history, infinities):
         infinities = history.infinities or {}
-    parent = Parent(str(step), inventory)
+    parent = Parent(str(step), inventory, frozenset(extras), step)
     return replace(history, holders=holders, infinities=infinities, parent=parent)

@@ -1,5 +1,6 @@
 """The inventory: the leaves of a state, a lock or a checkpoint, without their values."""
 
+import hashlib
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -57,6 +58,11 @@ class Inventory:
     @property
     def saved_bytes(self) -> int:
         return sum(leaf.byte_size for leaf in self.leaves if leaf.disk)
+
+    def outline(self) -> str:
+        """A short text that is equal for steps of the same leaves, whatever their values."""
+        forms = sorted((leaf.path, leaf.shape, leaf.dtype) for leaf in self.persistent().leaves)
+        return hashlib.sha256(repr((self.schema, self.version, forms)).encode()).hexdigest()[:16]
 
     def with_role(self, role: Role) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.role is role]

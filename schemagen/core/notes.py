@@ -6,7 +6,7 @@ from typing import Any
 
 from schemagen.core.errors import UsageError
 from schemagen.core.fields import Json, get_field, get_optional, require_strings
-from schemagen.core.history import BaseRecord, History, Holder
+from schemagen.core.history import Accepted, BaseRecord, History, Holder
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import Path, parse, spell
 from schemagen.core.retention import Best, FormerPolicy, Policy
@@ -18,6 +18,7 @@ class Notes:
     metrics: Mapping[str, float] = field(default_factory=dict)
     has_nan: bool | None = None  # In Params or OptState. None if the writer did not look.
     has_new_infinity: bool = False
+    provenance: Json = field(default_factory=dict)
 
 
 def encode_notes(notes: Notes, history: History) -> Json:
@@ -42,7 +43,14 @@ def encode_notes(notes: Notes, history: History) -> Json:
         "former_policies": former,
         "rollbacks": history.rollbacks,
         "infinities": infinities,
+        "outlines": history.outlines,
+        "config": history.config,
+        "accepted": [describe_accepted(change) for change in history.accepted],
     }
+
+
+def describe_accepted(change: Accepted) -> Json:
+    return change._asdict() | {"key": spell(change.key)}
 
 
 def decode_notes(row: Any, inventory: Inventory) -> tuple[Notes, History]:
@@ -60,7 +68,8 @@ def _decode_notes(row: Json) -> Notes:
     if any(type(value) not in (int, float) for value in metrics.values()):
         raise ValueError("a metric is no number")
     has_new_infinity = get_optional(row, "has_new_infinity", bool) or False
-    return Notes(metrics, get_optional(row, "has_nan", bool), has_new_infinity)
+    provenance = get_optional(row, "provenance", dict) or {}
+    return Notes(metrics, get_optional(row, "has_nan", bool), has_new_infinity, provenance)
 
 
 def _decode_history(row: Json, inventory: Inventory) -> History:
@@ -77,7 +86,15 @@ def _decode_history(row: Json, inventory: Inventory) -> History:
         former_policies=tuple(former),
         rollbacks=tuple(require_strings(row["rollbacks"])),
         infinities=_decode_counts(get_optional(row, "infinities", dict)),
+        outlines=tuple(require_strings(row.get("outlines", ()))),
+        config=get_optional(row, "config", dict),
+        accepted=tuple(map(_decode_accepted, row.get("accepted", ()))),
     )
+
+
+def _decode_accepted(row: Json) -> Accepted:
+    key = parse(get_field(row, "key", str))
+    return Accepted(get_field(row, "step", int), key, row["old"], row["new"])
 
 
 def _decode_policy(row: Json) -> Policy:

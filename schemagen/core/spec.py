@@ -66,6 +66,7 @@ class Spec:
     version: int = 1
     migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)
     mappings: Mapping[str, tuple[Entry, ...]] = field(default_factory=dict)
+    may_change: tuple[str, ...] = ()  # Patterns of the config's keys.
 
     def with_role(self, role: Role) -> list[Collection]:
         return [collection for collection in self.collections if collection.role is role]

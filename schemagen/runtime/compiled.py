@@ -30,6 +30,7 @@ from schemagen.runtime.state.parts import merge, partition
 from schemagen.runtime.state.survey import Rules, Survey
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.steps import StepInfo
 from schemagen.runtime.weights.export import Settings
 from schemagen.runtime.weights.live import export_state
 
@@ -170,6 +171,7 @@ class Compiled(Generic[_Name, _Parts]):
         step: int | None = None,
         extras: Extras | None = None,
         metrics: Metrics | None = None,
+        config: object = None,
         compress: bool | None = None,
         commit_file: bool = False,
     ) -> None:
@@ -181,6 +183,7 @@ class Compiled(Generic[_Name, _Parts]):
             step: the step's number. The default is the value of the state's Step.
             extras: JSON values, data iterators and random generators, by name.
             metrics: numbers or scalar arrays by name, for `schemagen.Best`.
+            config: the run's settings, to store with the step. The default is the last step's.
             compress: whether to compress the arrays. The default is not to.
             commit_file: commit by a marker file, on a mount that cannot rename.
 
@@ -197,6 +200,7 @@ class Compiled(Generic[_Name, _Parts]):
             step=step,
             extras=extras,
             metrics=metrics,
+            config=config,
             compress=compress,
             commit_file=commit_file,
         )
@@ -280,6 +284,7 @@ class Compiled(Generic[_Name, _Parts]):
         target: Callable[[], _State],
         *,
         mesh: Mesh | None = None,
+        config: object = None,
         every: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = None,
@@ -290,6 +295,8 @@ class Compiled(Generic[_Name, _Parts]):
         compress: bool | None = None,
         commit_file: bool = False,
         host_memory: int | None = None,
+        signals: Iterable[str | int] = (),
+        on_commit: Callable[[StepInfo], object] | None = None,
     ) -> Manager[_State]: ...
     @overload
     def open_manager(
@@ -298,6 +305,7 @@ class Compiled(Generic[_Name, _Parts]):
         target: _State,
         *,
         mesh: Mesh | None = None,
+        config: object = None,
         every: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = None,
@@ -308,6 +316,8 @@ class Compiled(Generic[_Name, _Parts]):
         compress: bool | None = None,
         commit_file: bool = False,
         host_memory: int | None = None,
+        signals: Iterable[str | int] = (),
+        on_commit: Callable[[StepInfo], object] | None = None,
     ) -> Manager[_State]: ...
     def open_manager(
         self,
@@ -315,6 +325,7 @@ class Compiled(Generic[_Name, _Parts]):
         target: Callable[[], _State] | _State,
         *,
         mesh: Mesh | None = None,
+        config: object = None,
         every: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = None,
@@ -325,6 +336,8 @@ class Compiled(Generic[_Name, _Parts]):
         compress: bool | None = None,
         commit_file: bool = False,
         host_memory: int | None = None,
+        signals: Iterable[str | int] = (),
+        on_commit: Callable[[StepInfo], object] | None = None,
     ) -> Manager[_State]:
         """Opens a run, to resume it and to save it in the background.
 
@@ -332,6 +345,8 @@ class Compiled(Generic[_Name, _Parts]):
             directory: the run. It is created at the first save.
             target: a function that builds the state, or a state.
             mesh: the mesh to shard over.
+            config: the run's settings, which each step stores and each resume compares. It is
+                a mapping, dataclass, Pydantic model, Namespace, ConfigDict or OmegaConf.
             every: a step is due if it is a multiple of this. The default is 1, unless
                 `every_seconds` is given.
             every_seconds: a step is also due once this long has passed since the last.
@@ -346,6 +361,9 @@ class Compiled(Generic[_Name, _Parts]):
             host_memory: the bytes that a save in flight may hold. What does not fit is
                 written before `save` returns. The default is this host's share of a
                 quarter of the machine's memory.
+            signals: more signals that mean preemption, as SIGTERM does, by name or number.
+            on_commit: is called with the `StepInfo` of each step that is committed to
+                `directory`: on host 0, in a later call of the manager, by `close` at the latest.
 
         Returns:
             The manager. Use it in a `with` block, which waits for the last save.
@@ -359,6 +377,7 @@ class Compiled(Generic[_Name, _Parts]):
             directory,
             target,
             mesh=mesh,
+            config=config,
             every=every,
             every_seconds=every_seconds,
             keep=keep,
@@ -369,6 +388,8 @@ class Compiled(Generic[_Name, _Parts]):
             compress=compress,
             commit_file=commit_file,
             host_memory=host_memory,
+            signals=signals,
+            on_commit=on_commit,
         )
 
     @overload

@@ -5,6 +5,8 @@ import os
 import socket
 from pathlib import Path
 
+_START_TIME_FIELD = 19
+
 
 @functools.cache
 def kernel_id() -> str:
@@ -21,3 +23,13 @@ def process_space() -> str:
         return f"{kernel_id()} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
         return kernel_id()
+
+
+def start_time(process: int) -> str:
+    """It tells a process from an earlier one with its id, as in a container that has restarted."""
+    try:
+        status = Path(f"/proc/{process}/stat").read_text()
+    except OSError:
+        return ""
+    fields_after_name = status.rpartition(")")[2].split()
+    return fields_after_name[_START_TIME_FIELD]

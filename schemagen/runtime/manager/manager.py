@@ -1,8 +1,7 @@
 """The manager: resumes a run, and saves it in the background."""
 
 import functools
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Generic, Self
 
@@ -10,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from schemagen.core import history
+from schemagen.core.configs import parse_keys
 from schemagen.core.edits import Edit
 from schemagen.core.errors import SchemagenError, StepError, UsageError, warn
 from schemagen.core.history import History
@@ -20,25 +20,27 @@ from schemagen.core.retention import Best, Policy, require_positive
 from schemagen.core.steps import as_choice, as_step
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import gc_pause
-from schemagen.runtime.arrays.regions import Arena
-from schemagen.runtime.hosts import interrupts, memory
-from schemagen.runtime.manager.background import Background
-from schemagen.runtime.manager.preemption import Watch
+from schemagen.runtime.hosts import interrupts
+from schemagen.runtime.manager.loop import Loop
+from schemagen.runtime.manager.preemption import Watch, parse_signals
 from schemagen.runtime.manager.resume import Resumed, restore_exactly, resume_or_start
+from schemagen.runtime.manager.saving import OnCommit, Saving, require_callback
 from schemagen.runtime.manager.schedule import Due, Schedule
 from schemagen.runtime.manager.storage import Storage
 from schemagen.runtime.restore.base import Base, as_base
+from schemagen.runtime.restore.guard import ConfigGuard, warn_of_unaccepted
 from schemagen.runtime.restore.options import RestoreOptions
 from schemagen.runtime.restore.restore import Restore
 from schemagen.runtime.restore.results import Restored, S
-from schemagen.runtime.save import lineage
 from schemagen.runtime.save.drafts import Destination
+from schemagen.runtime.save.provenance import provenance
 from schemagen.runtime.save.saver import Offer, Saver
-from schemagen.runtime.save.write import Save
+from schemagen.runtime.state.configs import agree_on_config, may_change
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.metrics import Metrics, validate
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
+from schemagen.runtime.store import lineage
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.pruner import Pruner
 from schemagen.runtime.store.run import Run
@@ -50,12 +52,12 @@ class Manager(Generic[S]):
     Use it in a `with` block. On several hosts, each makes the same calls in the same order.
 
     >>> with job.open_manager("runs/doc", make_state, every=2) as manager:
-    ...     restored = manager.restore_or_init()
-    ...     for step in range(restored.step, 5):
-    ...         _ = train_step(restored.state, step)
-    ...         _ = manager.save(restored.state, step=step + 1)
+    ...     state = manager.restore_or_init().state
+    ...     for step in manager.until(5):
+    ...         _ = train_step(state, step)
+    ...         _ = manager.save(state)
     ...     manager.latest_step()
-    4
+    5
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Manager(Generic[S]):
         target: object,
         *,
         mesh: Mesh | None = None,
+        config: object = None,
         every: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = None,
@@ -75,24 +78,30 @@ class Manager(Generic[S]):
         compress: bool | None = None,
         commit_file: bool = False,
         host_memory: int | None = None,
+        signals: Iterable[str | int] = (),
+        on_commit: OnCommit | None = None,
     ) -> None:
-        def check() -> tuple[Run, Target]:
+        def check() -> tuple[Run, Target, frozenset[int]]:
+            require_callback(on_commit)
             if host_memory is not None:
                 require_positive(host_memory=host_memory)
             self._policy = Policy.of(keep, keep_every, keep_best)
             self._schedule = Schedule(every, every_seconds, local_every)
             run, opened = Run(directory, commit_file), Target(target, mesh)
             opened.survey(rules)
-            return run, opened
+            return run, opened, parse_signals(signals)
 
-        run, opened = hosts.main.each(check)
+        self._config = agree_on_config(config, rules.spec)
+        self._may_change = may_change(rules.spec)
+        run, opened, signal_numbers = hosts.main.each(check)
+        hosts.main.first(provenance)  # Now, since the checkout may change while the job runs.
         survey = opened.survey(rules)
         can_restore = functools.partial(_can_restore, rules, survey.inventory)
         pruner = Pruner(run, self._policy, can_restore)
         destination = Destination(run, survey.layout, bool(compress), pruner)
         self._storage = Storage(destination, local_directory, opened, rules)
-        budget = memory.default_budget(hosts.main)
-        self._host_memory = host_memory or budget
+        saver = Saver(rules, survey.inventory)
+        self._saving = Saving(saver, self._storage, host_memory, on_commit)
 
         self._rules = rules
         self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
@@ -101,20 +110,31 @@ class Manager(Generic[S]):
         self._history: History | None = None  # None until it has resumed or saved.
         self._resumed_with = RestoreOptions()  # A rollback restores in the same way.
 
-        self._saver = Saver(rules, survey.inventory)
-        self._arena = Arena()  # Only one save is in flight at a time.
-        self._in_flight: Save | None = None
+        self._loop = Loop()
         self._invalid_metrics: UsageError | None = None
-        self._background = Background()
-        weakref.finalize(self, self._background.join)
-        self._watch: Watch | None = Watch()
+        self._watch: Watch | None = Watch(signal_numbers)
         self._preempted = False
         self._schedule.restart_clock()
 
     @property
     def preempted(self) -> bool:
-        """True once SIGTERM has come and the step saved in answer is committed."""
+        """True once a signal of preemption has come, and the step saved in answer is committed."""
         return self._preempted
+
+    def until(self, last: int) -> Iterator[int]:
+        """Counts the steps of the training loop, from wherever the run stands.
+
+        Inside the loop, `save` takes the loop's step, and the last one is always due.
+
+        Args:
+            last: the number of the run's last step.
+
+        Yields:
+            `restored.number + 1` up to `last`. It ends early once a preemption is saved, and
+            after a `rollback` it goes on from that step.
+        """
+        self._require_open()
+        return self._loop.until(as_step(last), lambda: self._preempted)
 
     def save(
         self,
@@ -127,11 +147,12 @@ class Manager(Generic[S]):
     ) -> bool:
         """Starts a save if the step is due, after which the state may be changed or donated.
 
-        After SIGTERM any step is due, and the call returns once it is committed.
+        After a signal of preemption any step is due, and the call returns once it is committed.
 
         Args:
             state: the state to save.
-            step: its number. Without it, each call reads the state's Step from the device.
+            step: its number. Inside `until` the default is the loop's. Elsewhere it is the
+                state's Step, which each call then reads from the device.
             force: save even if the step is not due.
             extras: JSON values, data iterators and random generators, by name.
             metrics: numbers or scalar arrays by name, for `keep_best` and `Best`.
@@ -146,24 +167,29 @@ class Manager(Generic[S]):
         """
         watch = self._require_open()
         metrics = self._check_metrics(metrics)
-        if self._background.has_failed():
+        if self._saving.has_failed():
             self.wait()
         preempting = not self._preempted and watch.notice.is_due()
         is_time = self._schedule.tick()
         step = self._check_step(step, state)
         due = self._schedule.due(
-            step, is_time=is_time, forced=force or preempting, has_local=self._storage.has_local
+            step,
+            is_time=is_time,
+            forced=force or preempting or self._loop.is_at_end,
+            has_local=self._storage.has_local,
         )
+        self._loop.record_offer(step, is_saved=due.anywhere or self._schedule.has_passed(step))
         if due.anywhere:
-            self.wait()
+            self._finish_save_before()
             # An interrupt here could leave a step claimed, and never written.
             with interrupts.deferred(), gc_pause.paused():
                 self._start_save(Offer(state, step, extras, metrics), due)
         elif metrics:
             self._warn_of_late(step, metrics)
         if preempting:
-            self.wait()
+            self._wait()
             self._preempted = True
+        self._saving.announce()
         return due.anywhere
 
     def restore(
@@ -215,6 +241,7 @@ class Manager(Generic[S]):
         *,
         base: Directory | Base | None = None,
         extras: Extras | None = None,
+        accept: Iterable[str] | None = (),
     ) -> Restored[S]:
         """Goes back to a step, as after a spike in the loss, so that saving goes on from there.
 
@@ -225,11 +252,13 @@ class Manager(Generic[S]):
             step: a number or a `Best`.
             base: the checkpoint that holds the Frozen leaves, unless `restore_or_init` had it.
             extras: iterators and generators to set, and defaults for JSON values.
+            accept: the keys of the config that may differ from that step's.
 
         Returns:
             That step's state.
 
         Raises:
+            ConfigError: another key of the config differs. Nothing was moved.
             CheckpointNotFoundError: there is no such step. Nothing was moved.
             DamageError: the step is damaged. Nothing was moved.
         """
@@ -238,7 +267,8 @@ class Manager(Generic[S]):
             choice = step if isinstance(step, Best) else as_step(step)
             given = RestoreOptions.parse(self._rules.spec, extras=extras)
             options = replace(self._resumed_with, only=None, extras=given.extras, is_resume=True)
-            return choice, replace(options, base=as_base(base) or options.base)
+            chosen_base = as_base(base) or options.base
+            return choice, replace(options, base=chosen_base, guard=self._guard(accept))
 
         choice, options = hosts.main.each(parse)
         restore = self._start_restore(options)
@@ -246,7 +276,7 @@ class Manager(Generic[S]):
         assert resumed.step is not None
         with interrupts.deferred():
             self._storage.roll_back(resumed.step.number)
-        lineage.remember(self._storage.run, self._go_on_from(resumed, options))
+        self._go_on_from(resumed, options)
         return resumed.outcome.restored
 
     def restore_or_init(
@@ -258,6 +288,7 @@ class Manager(Generic[S]):
         base: Directory | Base | None = None,
         extras: Extras | None = None,
         init_from: Directory | Base | None = None,
+        accept: Iterable[str] | None = (),
     ) -> Restored[S]:
         """Restores the newest whole step, or initialises the state if there is no checkpoint.
 
@@ -271,11 +302,13 @@ class Manager(Generic[S]):
             base: the checkpoint that holds the Frozen leaves.
             extras: iterators and generators to set, and defaults for JSON values.
             init_from: another run to take the weights from, while this one has no checkpoint.
+            accept: the keys of the config that may differ at this start. The change is recorded.
 
         Returns:
             The state, its step, and a report of every leaf that was not simply loaded.
 
         Raises:
+            ConfigError: another key of the config differs. Nothing was read or moved.
             DamageError: there are steps, but none is whole. Nothing was moved.
             MismatchError: the step does not fit the target.
             StorageError: the storage is out of reach.
@@ -290,14 +323,16 @@ class Manager(Generic[S]):
                 extras=extras,
                 init_from=init_from,
             )
-            return replace(options, edits_apply_once=True, is_resume=True)
+            return replace(
+                options, guard=self._guard(accept), edits_apply_once=True, is_resume=True
+            )
 
         choice, options = hosts.main.each(lambda: (as_choice(step), parse()))
         restore = self._start_restore(options)
         self._resumed_with = options
         self._storage.follow_rollbacks()
         resumed = resume_or_start(restore, self._storage.persistent, self._storage.tiers, choice)
-        lineage.remember(self._storage.run, self._go_on_from(resumed, options))
+        self._go_on_from(resumed, options)
         return resumed.outcome.restored
 
     def wait(self) -> None:
@@ -306,13 +341,8 @@ class Manager(Generic[S]):
         Raises:
             StorageError: the save failed. Each failure is raised once.
         """
-        try:
-            self._background.wait()
-        except Exception:
-            self._schedule.last = self._in_flight = None
-            raise
-        if self._in_flight is not None:
-            self._history, self._in_flight = self._in_flight.history, None
+        self._wait()
+        self._saving.announce()
 
     def latest_step(self) -> int | None:
         """Waits for the save in flight.
@@ -327,7 +357,7 @@ class Manager(Generic[S]):
         return self._storage.latest_step()
 
     def close(self) -> None:
-        """Waits for the save in flight, and gives SIGTERM back, with any that came too late.
+        """Waits for the save in flight, and gives the signals back, with any that came too late.
 
         Raises:
             StorageError: the save failed.
@@ -356,8 +386,10 @@ class Manager(Generic[S]):
             return {}
 
     def _check_step(self, step: int | None, state: object) -> int:
+        if step is None and self._loop.step is not None:
+            return self._loop.step
         if step is None:
-            return hosts.main.each(lambda: self._saver.read_step(state))
+            return hosts.main.each(lambda: self._saving.saver.read_step(state))
         try:
             return as_step(step)
         except UsageError as error:
@@ -368,42 +400,65 @@ class Manager(Generic[S]):
         if late:
             warn(f"Step {step} is saved already, without {', '.join(late)}. Evaluate, then save.")
 
-    def _start_save(self, offer: Offer, due: Due) -> None:
-        error, self._invalid_metrics = self._invalid_metrics, None
-        if error is not None:
-            hosts.main.fail(error)
-        self._unused_target = None
-        so_far = self._history or lineage.latest_history(self._storage.run)
-        so_far = history.under_policy(so_far, self._policy)
-        pending = self._saver.prepare(offer, so_far, self._storage.shardings)
-        destinations = self._storage.destinations(due)
+    def _wait(self) -> None:
         try:
-            save = Save(pending, destinations, arena=self._arena, host_memory=self._host_memory)
+            self._history = self._saving.wait() or self._history
+        except Exception:
+            self._schedule.last = None
+            raise
+
+    def _finish_save_before(self) -> None:
+        """What fails here fails on one host alone, while the others go on to the next save."""
+        self._wait()
+        refusal, self._invalid_metrics = self._invalid_metrics, None
+        if refusal is not None:
+            hosts.main.fail(refusal)
+        try:
+            self._saving.announce()
+        except Exception as error:
+            hosts.main.fail(error)
+
+    def _start_save(self, offer: Offer, due: Due) -> None:
+        self._unused_target = None
+        run, spec = self._storage.run, self._rules.spec
+        before = self._history or hosts.main.each(lambda: lineage.latest_history(run, spec))
+        so_far = history.under_policy(before, self._policy)
+        so_far = history.under_config(so_far, self._config, self._may_change)
+        if self._history is not None:  # Only a resume by `restore` has left changes to record.
+            warn_of_unaccepted(so_far.accepted[len(before.accepted) :])
+        try:
+            self._saving.start(offer, so_far, due)
         except StepError as error:
             last = self._schedule.last
             if last is None or last.number >= offer.step:
                 raise
             mend = f"To go on from step {last.number}, call `rollback({last.number})`."
             raise StepError(f"{error} {mend}") from None
-        self._background.start(functools.partial(self._storage.finish, save, due))
-        self._history, self._in_flight = so_far, save
+        self._history = so_far
         self._schedule.record_save(offer.step, due, offer.metrics or ())
+
+    def _guard(self, accept: Iterable[str] | None) -> ConfigGuard:
+        return ConfigGuard(self._config, self._may_change + parse_keys(accept))
 
     def _start_restore(self, options: RestoreOptions) -> Restore:
         self._require_open()
         self.wait()
-        self._arena.release()
+        self._saving.release_memory()
         unused, self._unused_target = self._unused_target, None
         options = replace(options, run=self._storage.run.place)
         return hosts.main.each(lambda: Restore(self._rules, unused or self._open_target(), options))
 
-    def _go_on_from(self, resumed: Resumed, options: RestoreOptions) -> History:
-        outcome = resumed.outcome
+    def _go_on_from(self, resumed: Resumed, options: RestoreOptions) -> None:
+        outcome, run = resumed.outcome, self._storage.run
         self._schedule.go_on_from(resumed.step)
-        self._history = history.after_rollback(outcome.history, self._storage.rolled_back())
-        if options.only is None and outcome.stored is not None:
-            self._storage.persistent.pruner.adopt(outcome.stored)
-        return self._history
+        self._loop.go_on_from(outcome.restored.number)
+        so_far = history.after_rollback(outcome.history, self._storage.rolled_back())
+        if options.guard is not None:
+            so_far = history.under_config(so_far, self._config, self._may_change)
+        if resumed.step is None and so_far.base is not None:
+            frozen = self._saving.saver.frozen_inventory(outcome.restored.state)
+            so_far = history.with_frozen_start(so_far, frozen)
+        self._history = hosts.main.each(lambda: lineage.go_on_from(run, self._rules.spec, so_far))
 
     def _close(self, is_failing: bool) -> None:
         answered = True  # A signal that was handed on would end the process before an error shows.
@@ -412,9 +467,11 @@ class Manager(Generic[S]):
             error, self._invalid_metrics = self._invalid_metrics, None
             if error is not None and not is_failing:
                 raise error
+            if not is_failing:
+                self._loop.warn_of_unsaved()
             answered = is_failing or self._preempted
         finally:
-            self._arena.release()
+            self._saving.release_memory()
             watch, self._watch = self._watch, None
             if watch is not None:
                 self._schedule.close()

@@ -130,7 +130,7 @@ class _Search:
                 restore = Restore(restore.rules, called, restore.options)
             outcome = restore.initialize()
             size = restore.wanted.saved_bytes
-            log("Started", outcome.restored.step, self._run.place, size, began)
+            log("Started", outcome.restored.number, self._run.place, size, began)
         self.clear_the_way(None)
         return outcome
 
@@ -152,7 +152,7 @@ class _Search:
         for stored in self.unfinished:
             reason = names.DAMAGED
             if resumed is None or self._is_leftover(stored):
-                reason, note = names.UNFINISHED, "\nThe next save deletes what a killed save left."
+                reason, note = names.UNFINISHED, "\nLater saves delete what a killed save left."
             aside.append(stored.tier.set_aside(stored.copy, reason))
         if not aside:
             return

@@ -86,6 +86,9 @@ class Schedule:
             local=has_local and step % self._local_every == 0,
         )
 
+    def has_passed(self, step: int) -> bool:
+        return self.last is not None and step <= self.last.number
+
     def late_metrics(self, step: int, names: Iterable[str]) -> list[str]:
         """Those that come for a step which was just saved without them."""
         last = self.last

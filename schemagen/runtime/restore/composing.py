@@ -37,7 +37,7 @@ def compose(source: Source, region: Region, piece_of: PieceOf) -> Array:
         pieces = [compose(part.source, part.region, piece_of) for part in _parts(source, region)]
         if source.layer is None:
             return np.stack(pieces, source.axis)
-        return np.squeeze(pieces[0], source.axis)
+        return np.asarray(pieces[0].squeeze(source.axis))
     if source.leaf.disk is None:  # Of size zero.
         shape, _ = dtypes.raw_form(shape_of(region), source.leaf.dtype)
         return np.empty(shape, encodings.numpy_dtype(source.leaf.dtype))

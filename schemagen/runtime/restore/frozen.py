@@ -116,23 +116,30 @@ class FrozenLoader:
         """Without a `base`, the `fallback` serves if the target's own leaves are the wrong ones."""
         result = FrozenValues()
         lost = self._from_holders(frozen, origin.manifest, run, result)
-        rest = {path: source for path, source in frozen.items() if path not in result.holders}
+        rest = _without(frozen, result.holders)
         try:
             attempt = self._from_elsewhere(rest, origin.name, base, fallback)
         except (CheckpointNotFoundError, MismatchError) as error:
             raise _with_whereabouts(error, origin, lost) from None
         result.values |= attempt.values
-        result.base = attempt.base if rest else None
+        result.base = attempt.base
         return result
 
     def from_base(self, frozen: FrozenLeaves, base: Base) -> Attempt:
+        def read(origin: Origin) -> Attempt:
+            held = FrozenValues()  # The base may be a run that has frozen some of them itself.
+            if origin.copy is not None and origin.manifest.history.holders:
+                self._from_holders(frozen, origin.manifest, origin.copy.place.parent, held)
+            attempt = self._read(origin, _without(frozen, held.holders))
+            return attempt._replace(values=attempt.values | held.values)
+
         try:
-            return read_base(base, self.spec, self.wanted, lambda at: self._read(at, frozen))
+            return read_base(base, self.spec, self.wanted, read)
         except DamageError as error:
             raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
 
-    def unrequested(self, plan: Plan, where: str) -> Values:
-        """The target's own Frozen leaves, where `only` leaves them out and there is no base."""
+    def add_unrequested(self, plan: Plan, origin: Origin, run: Place, result: FrozenValues) -> None:
+        """The Frozen leaves that `only` leaves out: a holder's, or else the target's own."""
         frozen = {}
         for leaf in self.wanted.with_role(Role.FROZEN):
             if plan.request.asks_for(leaf) or leaf.path in plan.frozen:
@@ -140,14 +147,17 @@ class FrozenLoader:
             source = plan.sources.get(leaf.path)
             if source is not None and source.leaf.role is Role.FROZEN:
                 frozen[leaf.path] = source
-        attempt = self._from_target(frozen)
+        if not frozen:
+            return
+        self._from_holders(frozen, origin.manifest, run, result)
+        attempt = self._from_target(_without(frozen, result.holders))
+        result.values |= attempt.values
         if attempt.wrong:
             warn(
-                f"{where} was trained on a base, and the target's Frozen weights are not that "
-                "base. Pass its checkpoint as `base=`. These keep their initial value:"
+                f"{origin.name} was trained on a base, and the target's Frozen weights are not "
+                "that base. Pass its checkpoint as `base=`. These keep their initial value:"
                 + listing(attempt.wrong, 8)
             )
-        return attempt.values
 
     def _from_holders(
         self, frozen: FrozenLeaves, manifest: Manifest, run: Place, result: FrozenValues
@@ -155,7 +165,7 @@ class FrozenLoader:
         """Adds to `result`, and returns why any holder was of no use."""
         holders = hosts.main.first(lambda: find_holders(run, manifest, trained_leaves(frozen)))
         lost: dict[str, SchemagenError] = {}
-        for step, held in by_step(holders).items():
+        for step, held in by_step(holders):
             try:
                 result.values |= self._from_holder(run / step, held, frozen)
                 result.holders |= held
@@ -231,6 +241,10 @@ class FrozenLoader:
         return Attempt(
             values, hosts.main.agree(lambda: checksums.checksum_in_place(values), differing)
         )
+
+
+def _without(frozen: FrozenLeaves, held: Mapping[Path, Holder]) -> FrozenLeaves:
+    return {path: source for path, source in frozen.items() if path not in held}
 
 
 def _with_whereabouts(

@@ -21,6 +21,7 @@ from schemagen.runtime.restore.results import Restored
 from schemagen.runtime.state.extras import Extras
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
+from schemagen.runtime.store import lineage
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.readers.memory import TreeReader
 from schemagen.runtime.store.run import Run
@@ -45,7 +46,14 @@ def restore_step(
     # Only once there is a step, so that a mistyped path costs no trace.
     restore = functools.cache(lambda: hosts.main.each(prepare))
     run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
-    return read_step(run, choice, lambda origin: restore().run(origin)).restored
+
+    def read(origin: Origin) -> Restored[Any]:
+        outcome = restore().run(origin)
+        if only is None:
+            lineage.note_restore(run, rules.spec, outcome.history, origin.manifest.history)
+        return outcome.restored
+
+    return read_step(run, choice, read)
 
 
 def restore_tree(rules: Rules, tree: object, target: object) -> Any:

@@ -7,6 +7,7 @@ from schemagen.core.edits import Edit
 from schemagen.core.errors import UsageError, did_you_mean
 from schemagen.core.spec import Role, Spec
 from schemagen.runtime.restore.base import Base, as_base, validate_edits
+from schemagen.runtime.restore.guard import ConfigGuard
 from schemagen.runtime.state.extras import Extras, validate
 from schemagen.runtime.store.files import Directory, Place
 
@@ -18,6 +19,7 @@ class RestoreOptions:
     base: Base | None = None
     extras: Extras = field(default_factory=dict)
     init_from: Base | None = None
+    guard: ConfigGuard | None = None
     edits_apply_once: bool = False
     is_resume: bool = False  # Whether the run goes on from the restored state.
     run: Place | None = None  # Where the step's holders lie, if not beside it.

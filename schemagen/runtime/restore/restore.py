@@ -1,5 +1,6 @@
 """Restores from one origin: plan, read, check, and only then touch the target."""
 
+import copy
 import time
 from collections.abc import Set
 from dataclasses import replace
@@ -34,13 +35,17 @@ from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.steps import counted_steps
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.names import step_number
+from schemagen.runtime.store.names import ASIDE, step_number
 
 
 class Outcome(NamedTuple):
     restored: Restored[Any]
     history: History  # Of the run, if it goes on from this state.
-    stored: Inventory | None = None  # Of the step that was read.
+
+
+class _Planned(NamedTuple):
+    plan: Plan
+    edits: tuple[Edit, ...]  # Those of the caller that it applies.
 
 
 class Restore:
@@ -81,6 +86,7 @@ class Restore:
             path=None,
             extras=dict(self.options.extras),
             report=Report(initialized=tuple(map(spell, rest))),
+            number=0,
         )
         return Outcome(restored, history.after_start(self.options.edits, record))
 
@@ -102,19 +108,18 @@ class Restore:
             return Outcome(outcome.restored, history.after_start(self.options.edits, record))
 
         outcome = bases.read_base(start, self.rules.spec, self.wanted, read)
-        restored = replace(outcome.restored, extras=dict(self.options.extras))
+        restored = outcome.restored.updated(extras=dict(self.options.extras), number=0)
         counters = {spell(leaf.path) for leaf in self.wanted.with_role(Role.STEP)}
         if counters.issubset(restored.report.initialized):
-            restored = replace(restored, step=0)
+            restored = restored.updated(step=0)
         return outcome._replace(restored=restored)
 
     def _run(self, origin: Origin, event: str) -> Outcome:
         start, manifest, options = time.perf_counter(), origin.manifest, self.options
         place = origin.copy.place if origin.copy else None
-        edits = options.edits
-        if options.edits_apply_once:
-            edits = not_yet_applied(edits, manifest.history.applied)
-        plan = hosts.main.each(lambda: self._plan(origin, edits))
+        if options.guard is not None:
+            options.guard.require_unchanged(manifest.history.config, origin.name)
+        plan, edits = hosts.main.each(lambda: self._plan(origin))
         resumption = hosts.main.each(lambda: Resumption(manifest.extras, options.extras, place))
 
         found, _ = load(origin, plan, self.target)
@@ -122,20 +127,53 @@ class Restore:
         step = self._step(found)
         found = self._complete(found | frozen.values)
         warn_of_gaps(plan, origin.name, resumption.unclaimed if options.only is None else [])
+        if options.guard is not None:
+            options.guard.warn_of_unmatched(manifest.history.config, origin.name)
         state = self._hand_over(found, resumption)
 
         name = place.name if place else ""
-        if step is None:
-            step = step_number(name) or 0
-        log(event, step, origin.name, sum(each.wanted.byte_size for each in plan.loads), start)
-        path = epath.Path(place.url) if place else None
-        restored = Restored(state, step, path, resumption.values, Report.of(plan))
-        resumed = history.after_resume(
-            name, manifest.history, plan, edits=edits, holders=frozen.holders, base=frozen.base
+        number = _saved_under(name, step)
+        log(event, number, origin.name, sum(each.wanted.byte_size for each in plan.loads), start)
+        restored = Restored(
+            state=state,
+            step=number if step is None else step,
+            path=epath.Path(place.url) if place else None,
+            extras=resumption.values,
+            report=Report.of(plan),
+            number=number,
+            config=copy.deepcopy(manifest.history.config),
         )
-        return Outcome(restored, resumed, manifest.inventory)
+        stored = manifest.history_after(name, number)
+        resumed = history.after_resume(
+            stored, plan, edits=edits, holders=frozen.holders, base=frozen.base
+        )
+        return Outcome(restored, resumed)
 
-    def _plan(self, origin: Origin, edits: tuple[Edit, ...]) -> Plan:
+    def _plan(self, origin: Origin) -> _Planned:
+        edits = self.options.edits
+        if self.options.edits_apply_once:
+            edits = not_yet_applied(edits, origin.manifest.history.applied)
+        plan = self._resolve(origin, edits)
+        if plan.problems and edits != self.options.edits:
+            # The same edit is due again if a later one has undone it, as in freezing twice.
+            again = self._resolve(origin, self.options.edits)
+            if not again.problems:
+                plan, edits = again, self.options.edits
+        # A script that has unfrozen its base goes on passing it at each restart.
+        had_base = bool(plan.frozen) or origin.manifest.history.base is not None
+        if not (had_base or self.rules.spec.with_role(Role.FROZEN)):
+            self._refuse_base()
+        if plan.problems:
+            raise mismatch_error(plan, origin.name)
+        if self.options.is_resume:
+            _require_holdable(plan, origin.name, has_edits=bool(edits))
+        filled = {each.wanted.path for each in plan.loads if not each.resized}
+        if origin.copy is not None:
+            filled |= plan.frozen.keys()
+        self._require_values(plan.request.wanted, filled)
+        return _Planned(plan, edits)
+
+    def _resolve(self, origin: Origin, edits: tuple[Edit, ...]) -> Plan:
         request = Request(
             self.rules.spec,
             origin.manifest.inventory,
@@ -145,29 +183,16 @@ class Restore:
             part=origin.part,
             has_base=self.options.base is not None,
         )
-        plan = resolve(request)
-        # A script that has unfrozen its base goes on passing it at each restart.
-        had_base = bool(plan.frozen) or origin.manifest.history.base is not None
-        if not (had_base or self.rules.spec.with_role(Role.FROZEN)):
-            self._refuse_base()
-        if plan.problems:
-            raise mismatch_error(plan, origin.name)
-        if self.options.is_resume and not (self.options.base or self.options.init_from):
-            _require_holdable(plan, origin.name, has_edits=bool(edits))
-        filled = {each.wanted.path for each in plan.loads if not each.resized}
-        if origin.copy is not None:
-            filled |= plan.frozen.keys()
-        self._require_values(plan.request.wanted, filled)
-        return plan
+        return resolve(request)
 
     def _frozen_values(self, plan: Plan, origin: Origin) -> FrozenValues:
         frozen, options = FrozenValues(), self.options
         if origin.copy is None:  # A tree in memory has no checksums to hold them against.
             return frozen
+        run = options.run or origin.copy.place.parent
         if plan.frozen:
-            run = options.run or origin.copy.place.parent
             frozen = self._frozen.load(plan.frozen, origin, run, options.base, options.init_from)
-        frozen.values |= self._frozen.unrequested(plan, origin.name)
+        self._frozen.add_unrequested(plan, origin, run, frozen)
         return frozen
 
     def _hand_over(self, found: Values, resumption: Resumption) -> Any:
@@ -210,6 +235,15 @@ class Restore:
             if leaf.role is Role.STEP:
                 return counted_steps(leaf, value)
         return None
+
+
+def _saved_under(name: str, counted: int | None) -> int:
+    """A checkpoint whose name has no number has only its Step to tell."""
+    aside = ASIDE.fullmatch(name)
+    number = step_number(aside[1] if aside else name)
+    if number is not None:
+        return number
+    return counted or 0
 
 
 def _require_holdable(plan: Plan, where: str, *, has_edits: bool) -> None:

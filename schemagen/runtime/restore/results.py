@@ -1,8 +1,8 @@
 """What a restore tells its caller."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Generic
 
 from etils import epath
 from typing_extensions import TypeVar
@@ -46,17 +46,50 @@ class Restored(Generic[S]):
 
     Attributes:
         state: the state, of the target's kind.
-        step: the loaded Step leaf's value, else the directory's number, else 0.
+        step: the loaded Step leaf's value, else `number`. An optimizer that updates several
+            times in a step counts differently from the loop, so go on from `number`.
         path: the checkpoint that was read; None if the state was initialised from nothing.
         extras: the stored JSON values, and the iterators that were passed in.
         report: what was initialised, ignored, migrated or cast.
+        number: the number that the step was saved under; 0 after an initialisation or a warm start.
+        config: the config that the step stores, as nested dicts; None if there is none.
     """
 
     state: S = field(repr=False)
-    step: int
+    step: int = field(repr=False)
     path: epath.Path | None
     extras: dict[str, Any]
     report: Report
+    number: int = -1  # Stands for `step`, in one that a program has made itself.
+    config: dict[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.number < 0:
+            vars(self)["number"] = vars(self)["step"]
+
+    def updated(self, **changes: Any) -> "Restored[S]":
+        """A copy with other fields. Unlike `dataclasses.replace`, it does not read `step`."""
+        names = [each.name for each in fields(self)]
+        return Restored(**{name: vars(self)[name] for name in names} | changes)
+
+    if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a mistyped name.
+
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            if name == "step" and value not in (self.number, self.number + 1):
+                _warn_of_other_count(self, value)
+            return value
+
+
+def _warn_of_other_count(restored: Restored[Any], step: int) -> None:
+    if vars(restored).get("_has_warned"):
+        return
+    vars(restored)["_has_warned"] = True
+    warn(
+        f"`restored.step` is {step}, the value of the state's Step, but the run stands at step "
+        f"{restored.number}. A loop that goes on from it would skip or repeat steps. Use "
+        "`manager.until(...)` or `restored.number`."
+    )
 
 
 def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:

@@ -22,6 +22,7 @@ from schemagen.runtime.store.commits import Staging
 from schemagen.runtime.store.pruner import Pruner
 from schemagen.runtime.store.readers import zarr
 from schemagen.runtime.store.run import Run
+from schemagen.runtime.store.steps import StepInfo
 
 _VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host another's file.
 
@@ -39,6 +40,7 @@ class Draft:
     def __init__(self, pending: Pending, destination: Destination) -> None:
         self.destination = destination
         self.staging: Staging | None = None
+        self.committed: StepInfo | None = None  # On the host that has committed it.
         self._pending = pending
         self._start = time.perf_counter()
         self._is_led_here = not destination.shared or jax.process_index() == 0
@@ -57,7 +59,8 @@ class Draft:
         entries = run.entries()
         latest = run.require_new(step, entries)
         number = latest.number if latest else -1
-        leftovers.clear_before_save(run, entries, number, is_local=not self.destination.shared)
+        nbytes, is_local = self._pending.survey.inventory.saved_bytes, not self.destination.shared
+        leftovers.clear_before_save(run, entries, number, nbytes, is_local=is_local)
         if self.destination.pruner is not None:
             self.destination.pruner.make_room()
         self.staging = run.commits.claim(run.place / str(step), is_first=latest is None)
@@ -123,11 +126,13 @@ class Draft:
         assert self.staging is not None and manifest is not None
         staging, step = self.staging, self._pending.step
         run, pruner = self.destination.run, self.destination.pruner
-        self._complete(staging, manifest)
+        now = time.time_ns()
+        self._complete(staging, manifest, now)
         entries = run.entries()
         previous = run.require_new(step, entries)
         run.commits.commit(staging)
         self.staging = None
+        self.committed = StepInfo.of(step, staging.step, now / 1e9, manifest)
         if previous is None:  # The run's own folder may be new too.
             with retries.at_once():
                 run.place.parent.sync()
@@ -136,10 +141,10 @@ class Draft:
             pruner.tidy(step, manifest, entries)
         leftovers.clear_after_commit(run, entries, previous.number if previous else -1, step)
 
-    def _complete(self, staging: Staging, manifest: Manifest) -> None:
+    def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
         """Writes all that the step still lacks, and checks it as a reader would."""
         destination = self.destination
-        files = {names.STEP_METADATA: self._metadata(manifest)}
+        files = {names.STEP_METADATA: self._metadata(manifest, now)}
         for name, document in (destination.files or {}).items():
             files[name] = json.dumps(document).encode()
         writers = range(jax.process_count()) if destination.shared else [jax.process_index()]
@@ -153,7 +158,7 @@ class Draft:
             )
         staging.folder.write(files)
 
-    def _metadata(self, manifest: Manifest) -> bytes:
+    def _metadata(self, manifest: Manifest, now: int) -> bytes:
         document = encode_manifest(manifest)
         try:
             decode_manifest(document, "Its manifest")
@@ -163,7 +168,6 @@ class Draft:
         handlers = dict.fromkeys(self._items, writer.HANDLER)
         if self.destination.shared:
             handlers |= self._pending.iterators.handlers
-        now = time.time_ns()
         metadata = {
             "item_handlers": handlers,
             "metrics": {},

@@ -13,6 +13,7 @@ from schemagen.core.paths import Path, spell
 from schemagen.core.spec import Role
 from schemagen.runtime.arrays import checksums, encodings
 from schemagen.runtime.arrays.regions import Region
+from schemagen.runtime.save.provenance import provenance
 from schemagen.runtime.save.snapshot import Shard
 from schemagen.runtime.state import extras
 from schemagen.runtime.state.flat import Value
@@ -31,7 +32,7 @@ class Share:
     def add(self, shard: Shard, leaf: Leaf) -> None:
         number, region, piece = shard
         self.sums.setdefault(number, {})[region] = checksums.partial_sum(piece, region, leaf.shape)
-        if leaf.role not in (Role.PARAMS, Role.OPT_STATE):
+        if leaf.role not in history.TRAINED:
             return
         found = encodings.non_finite(piece)
         if found.has_nan:
@@ -58,9 +59,10 @@ class Pending:
             self.metrics,
             has_nan=any(share.with_nan for share in shares),
             has_new_infinity=history.has_new_infinity(self.history, infinities),
+            provenance=provenance(),
         )
         combined = extras.combine([share.extras for share in shares])
-        carried = history.after_save(self.history, self.step, inventory, infinities)
+        carried = history.after_save(self.history, self.step, inventory, combined, infinities)
         return Manifest(inventory, combined, notes, carried)
 
     def _with_checksums(self, shares: Sequence[Share]) -> Inventory:

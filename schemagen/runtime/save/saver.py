@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import Sharding
 
 from schemagen.core.dtypes import Shape
-from schemagen.core.errors import MismatchError, StateError, UsageError, listing
+from schemagen.core.errors import MismatchError, StateError, UsageError, listing, warn
 from schemagen.core.explain import group_problems
-from schemagen.core.history import History, changed_frozen
+from schemagen.core.history import History, changed_frozen, frozen_without_values, lost_extras
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Request
@@ -58,6 +58,7 @@ class Saver:
         self._accepted = None if target is None else _outline(target)
         self._warned_of: set[Path] = set()
         self._warned_extras: set[str] = set()
+        self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
         if target is not None:  # A manager saves again, so remembering is worth its cost.
             self._sum_frozen = FrozenSums().of
@@ -96,24 +97,44 @@ class Saver:
         hosts.main.agree(intent, _require_same)
         pending = hosts.main.each(take)
         if inventory.with_role(Role.FROZEN):
-            self._add_frozen_checksums(pending)
+            frozen = self._with_checksums(inventory, values, history)
+            pending.frozen = {leaf.path: leaf.checksum for leaf in frozen.leaves}
+        self._warn_of_lost_extras(pending)
         return pending
 
-    def _add_frozen_checksums(self, pending: Pending) -> None:
-        inventory = pending.survey.inventory
+    def _warn_of_lost_extras(self, pending: Pending) -> None:
+        lost = lost_extras(pending.history, pending.extras) - self._lost_extras
+        if lost and hosts.main.service.host == 0:
+            self._lost_extras |= lost
+            warn(
+                f"Step {pending.step} lacks extras that the step before had, so a resume from it "
+                f"would lose them: {', '.join(map(repr, sorted(lost)))}. Pass them to every `save`."
+            )
+
+    def frozen_inventory(self, state: object) -> Inventory:
+        """All hosts call it. On host 0, the state's Frozen leaves have their checksums."""
+        flat = Flat(state)
+        inventory = self._rules.survey(flat).inventory
+        return self._with_checksums(inventory, [slot.value for slot in flat.slots], History())
+
+    def _with_checksums(
+        self, inventory: Inventory, values: Sequence[Any], history: History
+    ) -> Inventory:
+        """Only the Frozen leaves. Raises if they are not those of the step before."""
         frozen = {}
-        for leaf, value in zip(inventory.leaves, pending.values, strict=True):
+        for leaf, value in zip(inventory.leaves, values, strict=True):
             if leaf.role is Role.FROZEN:
                 frozen[leaf.path] = value
+        leaves = inventory.with_role(Role.FROZEN)
 
         def add_up(shares: list[_FrozenShare]) -> None:
-            totals = {}
-            for path in frozen:
-                totals[path] = checksums.total(share[path] for share in shares)
-            pending.frozen = totals
-            _require_unchanged(pending)
+            for index, leaf in enumerate(leaves):
+                total = checksums.total(share[leaf.path] for share in shares)
+                leaves[index] = leaf._replace(checksum=total)
+            _require_unchanged(history, replace(inventory, leaves=tuple(leaves)))
 
         hosts.main.agree(lambda: self._sum_frozen(frozen), add_up)
+        return replace(inventory, leaves=tuple(leaves))
 
     def _check(self, state: object) -> tuple[Survey, list[Any]]:
         flat = Flat(state)
@@ -190,17 +211,19 @@ def _require_same(intents: list[_Intent]) -> None:
         raise StateError("The hosts are saving states of different structure.")
 
 
-def _require_unchanged(pending: Pending) -> None:
-    inventory = pending.survey.inventory
-    frozen = inventory.with_role(Role.FROZEN)
-    leaves = tuple(leaf._replace(checksum=pending.frozen[leaf.path]) for leaf in frozen)
-    changed = changed_frozen(pending.history, replace(inventory, leaves=leaves))
+def _require_unchanged(history: History, frozen: Inventory) -> None:
+    changed = [spell(path) for path in changed_frozen(history, frozen)]
     if changed:
-        paths = [spell(path) for path in changed]
         raise StateError(
-            f"Step {pending.step} was not saved: these Frozen leaves have changed since the step "
-            "before, and a step holds no Frozen values. If they are trained or updated, make them "
-            "Params or Aux. To swap the base, resume with a Drop and an Add of their paths."
-            + listing(paths),
-            paths,
+            "The state was not saved: these Frozen leaves have changed, and a step holds no Frozen "
+            "values. If they are trained or updated, make them Params or Aux. To swap the base, "
+            f"resume with a Drop and an Add of their paths.{listing(changed)}",
+            changed,
+        )
+    unheld = [spell(path) for path in frozen_without_values(history, frozen)]
+    if unheld:
+        warn(
+            "These leaves were saved until now, and are Frozen with other values than the latest "
+            "step has, so this step restores only with a `base=` that has them. To freeze trained "
+            f"values, first save them under the old schema:{listing(unheld, 8)}"
         )

@@ -12,11 +12,12 @@ from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.arrays.threads import batches
-from schemagen.runtime.save import lineage
 from schemagen.runtime.save.drafts import Destination, Draft
 from schemagen.runtime.save.pending import Pending, Share
 from schemagen.runtime.save.snapshot import Shard, fetch
+from schemagen.runtime.store import lineage
 from schemagen.runtime.store.commits import Staging
+from schemagen.runtime.store.steps import StepInfo
 
 _PASSING_BYTES = 1 << 28  # Of shards that are fetched, used and let go, at a time.
 
@@ -57,6 +58,14 @@ class Save:
     def history(self) -> History:
         """With this step in it, on host 0 and once it is finished."""
         return self._manifest.history if self._manifest else self._pending.history
+
+    @property
+    def committed(self) -> StepInfo | None:
+        """The step in the run's own directory, on host 0 and once it is committed."""
+        for draft in self._drafts:
+            if draft.destination.shared:
+                return draft.committed
+        return None
 
     def finish(self, channel: hosts.Channel) -> None:
         with self._abandoning_on_error():

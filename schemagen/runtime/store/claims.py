@@ -7,7 +7,7 @@ import secrets
 import time
 from dataclasses import asdict, dataclass, field
 
-from schemagen.runtime.hosts.machine import process_space
+from schemagen.runtime.hosts.machine import process_space, start_time
 from schemagen.runtime.store import names
 from schemagen.runtime.store.files import Place
 
@@ -22,6 +22,7 @@ class Claim:
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     machine: str = field(default_factory=process_space)
     process: int = field(default_factory=os.getpid)
+    started: str = field(default_factory=lambda: start_time(os.getpid()))
     is_first: bool = False  # Whether the run had no committed step.
     is_deleting: bool = False
     moving_to: str = ""  # The name under which the step is being set aside.
@@ -36,9 +37,15 @@ class Claim:
     def is_dead(self, step: Place) -> bool:
         if self.token in abandoned:
             return True
-        if self.is_from_here and not _runs(self.process):
+        if self.is_from_here and not self._runs():
             return True
         return has_expired(step)
+
+    def _runs(self) -> bool:
+        if not _exists(self.process):
+            return False
+        started = start_time(self.process)
+        return not (started and self.started) or started == self.started
 
 
 def has_expired(folder: Place) -> bool:
@@ -49,7 +56,8 @@ def has_expired(folder: Place) -> bool:
 def read_claim(step: Place) -> Claim | None:
     """None also for one that its writer was killed in the middle of."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
-        claim = Claim(**json.loads((step / names.CLAIM).read(_MAX_BYTES) or b""))
+        stored = json.loads((step / names.CLAIM).read(_MAX_BYTES) or b"")
+        claim = Claim(**{"started": ""} | stored)  # An older claim lacks that.
         aside = names.ASIDE.fullmatch(claim.moving_to)
         moves_this_step = aside is not None and aside[1] == step.name
         if type(claim.process) is int and (moves_this_step or not claim.moving_to):
@@ -57,7 +65,7 @@ def read_claim(step: Place) -> Claim | None:
     return None
 
 
-def _runs(process: int) -> bool:
+def _exists(process: int) -> bool:
     try:
         os.kill(process, 0)  # Signal 0 only asks.
     except ProcessLookupError:

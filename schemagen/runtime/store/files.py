@@ -104,6 +104,9 @@ class Place:
     def walk(self) -> dict[str, File]:
         return self.ask("list", lambda: self._backend.walk(self.url))
 
+    def has_room(self, nbytes: int) -> bool:
+        return self.ask("inspect", lambda: self._backend.has_room(self.url, nbytes))
+
     def is_link(self) -> bool:
         return self.ask("inspect", lambda: self._backend.is_link(self.url))
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from schemagen.core import history
 from schemagen.core.documents import Manifest
@@ -21,7 +22,7 @@ def find_holders(run: Place, manifest: Manifest, frozen: Mapping[Path, Leaf]) ->
     @functools.cache
     def history_of(step: str) -> History | None:
         found = manifest_of(run, step)
-        return None if found is None else history.as_of(step, found.history, found.inventory)
+        return None if found is None else found.history_after(step)
 
     def trace(holder: Holder | None, leaf: Leaf) -> Holder | None:
         """An older step names one holder for all, which may have had this leaf Frozen too."""
@@ -38,11 +39,11 @@ def find_holders(run: Place, manifest: Manifest, frozen: Mapping[Path, Leaf]) ->
 
     if not manifest.history.holders:
         return {}
-    own = history.as_of("", manifest.history, manifest.inventory)
+    own = manifest.history_after("")
     holders = {}
     for path, leaf in frozen.items():
         holder = trace(history.holder_of(own, leaf), leaf)
-        if holder is not None:
+        if holder is not None and holder.step:  # Else the step has the values itself.
             holders[path] = holder
     return holders
 
@@ -59,8 +60,15 @@ def manifest_of(run: Place, step: str) -> Manifest | None:
         return None
 
 
-def by_step(holders: Mapping[Path, Holder]) -> dict[str, dict[Path, Holder]]:
-    groups: dict[str, dict[Path, Holder]] = {}
+class Group(NamedTuple):
+    step: str
+    held: dict[Path, Holder]
+
+
+def by_step(holders: Mapping[Path, Holder]) -> list[Group]:
+    """The leaves of a step that only the migrations can find are a group of their own."""
+    groups: dict[tuple[str, bool], Group] = {}
     for path, holder in holders.items():
-        groups.setdefault(holder.step, {})[path] = holder
-    return groups
+        key = (holder.step, holder.disk is None)
+        groups.setdefault(key, Group(holder.step, {})).held[path] = holder
+    return list(groups.values())

@@ -1,5 +1,8 @@
 """What dead writers left in a run. It was never a checkpoint, and must not take one's room."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from schemagen.core.paths import is_index
 from schemagen.runtime.store import names, retries
 from schemagen.runtime.store.backends.base import Entries
@@ -19,55 +22,81 @@ def is_leftover(run: Run, step: Place) -> bool:
     return names.CLAIM in entries
 
 
-def clear_before_save(run: Run, entries: Entries, latest: int, *, is_local: bool) -> None:
-    """`latest` is the number of the latest committed step, or -1.
+def clear_before_save(
+    run: Run, entries: Entries, latest: int, nbytes: int, *, is_local: bool
+) -> None:
+    """`latest` is the number of the latest committed step, or -1. The save will write `nbytes`.
 
     On a host's own disk, a step is also unfinished if another host never committed its part.
     """
+    listed = list(entries)
     for name in entries:
-        if is_index(name):
-            if int(name) > latest and entries[name]:
-                _clear_in_place(run, run.place / name, is_superseded=False)
-            continue
-        aside = names.ASIDE.fullmatch(name)
-        staging = names.STAGING.fullmatch(name)
-        folder = run.place / name
-        with retries.at_once():  # Its writer may be at it too. A later save tries again.
+        if is_index(name) and int(name) > latest and entries[name]:
+            listed += _clear_in_place(run, run.place / name, is_superseded=False)
+    with retries.at_once():  # Their writers may be at them too. A later save tries again.
+        for name in listed:
+            staging = names.STAGING.fullmatch(name)
             if staging:
-                _clear_staging(run, folder, is_superseded=int(staging[1]) <= latest)
-            elif aside and aside[2] == names.UNFINISHED and is_index(aside[1]):
-                _clear_set_aside(run, folder, is_local)
+                _clear_staging(run, run.place / name, is_superseded=int(staging[1]) <= latest)
+        unfinished = _set_aside_unfinished(run, listed, is_local)
+        # The highest may be a whole step that lost only its marker, so it stays while it can.
+        may_stay = bool(unfinished) and not is_local and unfinished[-1].may_be_whole(after=latest)
+        if may_stay and run.place.has_room(2 * nbytes):  # With a margin, for the index and others.
+            unfinished.pop()
+        for leftover in unfinished:
+            remove_claim_last(leftover.folder)
 
 
 def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> None:
     """Whoever was writing a step up to `step` can no longer commit it."""
-    for name in entries:
-        if is_index(name):
-            if previous < int(name) < step and entries[name]:
-                with retries.at_once():
-                    _clear_in_place(run, run.place / name, is_superseded=True)
-            continue
-        staging = names.STAGING.fullmatch(name)
-        if staging and int(staging[1]) <= step:
-            with retries.at_once():
+    with retries.at_once():
+        for name in entries:
+            staging = names.STAGING.fullmatch(name)
+            if staging and int(staging[1]) <= step:
                 (run.place / name).remove()
+            elif is_index(name) and previous < int(name) < step and entries[name]:
+                _clear_in_place(run, run.place / name, is_superseded=True)
+        for leftover in _set_aside_unfinished(run, entries, is_local=False):
+            if leftover.number <= step:
+                remove_claim_last(leftover.folder)
 
 
-def _clear_in_place(run: Run, step: Place, *, is_superseded: bool) -> None:
+class _Unfinished(NamedTuple):
+    number: int
+    folder: Place
+
+    def may_be_whole(self, after: int) -> bool:
+        return self.number > after and _has_manifest(self.folder)
+
+
+def _has_manifest(folder: Place) -> bool:
+    return names.STEP_METADATA in (folder.list() or {})
+
+
+def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> list[_Unfinished]:
+    """Lowest first."""
+    found = []
+    for name in listed:
+        aside = names.ASIDE.fullmatch(name)
+        if aside is None or aside[2] != names.UNFINISHED or not is_index(aside[1]):
+            continue
+        if is_local or is_leftover(run, run.place / name):
+            found.append(_Unfinished(int(aside[1]), run.place / name))
+    return sorted(found)
+
+
+def _clear_in_place(run: Run, step: Place, *, is_superseded: bool) -> list[str]:
+    """Returns its new name, if it was set aside."""
     claim = read_claim(step)
     if claim is None or not (is_superseded or claim.is_dead(step)):
-        return
+        return []
     if not is_leftover(run, step):
-        return
-    if claim.moving_to:  # Half of a step that was being set aside, which may be a good one.
-        run.commits.set_aside(step, names.UNFINISHED)
-    else:
-        remove_claim_last(step)
-
-
-def _clear_set_aside(run: Run, folder: Place, is_local: bool) -> None:
-    if is_local or is_leftover(run, folder):
-        remove_claim_last(folder)
+        return []
+    # Half of a step that was being set aside may be a good one, and goes where its claim says.
+    if claim.moving_to or (_has_manifest(step) and not is_superseded):
+        return [run.commits.set_aside(step, names.UNFINISHED)]
+    remove_claim_last(step)
+    return []
 
 
 def _clear_staging(run: Run, folder: Place, *, is_superseded: bool) -> None:

@@ -21,13 +21,13 @@ from schemagen.runtime.store.steps import READERS, read_info
 
 class _Record(NamedTuple):
     facts: Facts
-    outline: int  # Equal for steps of the same leaves.
+    outline: str
     nbytes: int
 
     @classmethod
     def of(cls, step: int, manifest: Manifest) -> "_Record":
         inventory = manifest.inventory
-        return cls(manifest.facts(step), _outline(inventory), inventory.saved_bytes)
+        return cls(manifest.facts(step), inventory.outline(), inventory.saved_bytes)
 
     def is_like(self, other: "_Record") -> bool:
         same_leaves = self.outline == other.outline and self.nbytes == other.nbytes
@@ -51,7 +51,7 @@ class Pruner:
         self._can_restore = can_restore
         self._is_local = is_local
         self._records: dict[str, _Record | None] = {}  # None for what is not to be touched.
-        self._fits: dict[int, bool] = {}  # By outline.
+        self._fits: dict[str, bool] = {}  # By outline.
         self._half_deleted: set[str] = set()
         self._has_warned = False
 
@@ -63,10 +63,6 @@ class Pruner:
         unknown = entries.keys() - self._records.keys()
         new = [name for name in unknown if is_index(name) and entries[name]]
         self._records |= zip(new, map_ahead(self._read, new, threads), strict=True)
-
-    def adopt(self, inventory: Inventory) -> None:
-        """Steps like one that the manager wrote, or restored with edits, are this run's."""
-        self._fits[_outline(inventory)] = True
 
     def forget(self, name: str) -> None:
         self._records.pop(name, None)
@@ -85,14 +81,15 @@ class Pruner:
         if self._policy.keeps_all:
             return
         self.forget(str(step))
-        self._records[str(step)] = _Record.of(step, manifest)
-        self.adopt(manifest.inventory)
+        record = self._records[str(step)] = _Record.of(step, manifest)
+        # Steps like this one, or like one that it descends from, are this run's.
+        self._fits |= dict.fromkeys([record.outline, *manifest.history.outlines], True)
         try:
             self.learn(entries | {str(step): True}, threads=0)
             self.make_room()
             former = () if self._is_local else manifest.history.former_policies
-            for name, record in self._doomed(step, former).items():
-                self._delete(name, record)
+            for name, doomed in self._doomed(step, former).items():
+                self._delete(name, doomed)
         except SchemagenError as error:  # The new step is safe, so this is no failed save.
             warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
 
@@ -164,8 +161,3 @@ class Pruner:
         if record.outline not in self._fits:
             self._fits[record.outline] = self._can_restore(manifest.inventory)
         return record
-
-
-def _outline(inventory: Inventory) -> int:
-    leaves = frozenset((leaf.path, leaf.shape, leaf.dtype) for leaf in inventory.leaves)
-    return hash((inventory.schema, inventory.version, leaves))

@@ -1,5 +1,6 @@
 """What the committed steps of a run say of themselves."""
 
+import copy
 import datetime
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,9 @@ class StepInfo:
         time: when it was committed, in UTC.
         nbytes: the size of its arrays; of its files, if another writer made it.
         metrics: what `save` was given as `metrics=`.
+        config: the run's config at that step, as nested dicts. None if it has none.
+        provenance: its `script`, git `commit`, whether that was `dirty`, the `versions` of the
+            libraries and the `devices`, as far as they are known.
     """
 
     step: int
@@ -38,6 +42,22 @@ class StepInfo:
     metrics: dict[str, float]
     has_nan: bool | None = field(default=None, repr=False)
     is_ours: bool = field(default=False, repr=False)
+    config: Json | None = field(default=None, repr=False)
+    provenance: Json = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, step: int, place: Place, seconds: float, manifest: Manifest) -> "StepInfo":
+        return cls(
+            step,
+            epath.Path(place.url),
+            datetime.datetime.fromtimestamp(seconds, datetime.UTC),
+            nbytes=manifest.inventory.saved_bytes,
+            metrics=dict(manifest.notes.metrics),
+            has_nan=manifest.notes.has_nan,
+            is_ours=True,
+            config=copy.deepcopy(manifest.history.config),
+            provenance=copy.deepcopy(manifest.notes.provenance),
+        )
 
     @property
     def facts(self) -> Facts:
@@ -61,21 +81,12 @@ def read_info(found: Found) -> Described | None:
         metadata = {}
         manifest = None
 
-    path = epath.Path(place.url)
-    time = datetime.datetime.fromtimestamp(_commit_time(place, metadata), datetime.UTC)
-    if manifest is None:
-        nbytes = sum(file.size for file in place.walk().values())
-        return Described(StepInfo(found.number, path, time, nbytes, metrics={}), None)
-    info = StepInfo(
-        found.number,
-        path,
-        time,
-        nbytes=manifest.inventory.saved_bytes,
-        metrics=dict(manifest.notes.metrics),
-        has_nan=manifest.notes.has_nan,
-        is_ours=True,
-    )
-    return Described(info, manifest)
+    seconds = _commit_time(place, metadata)
+    if manifest is not None:
+        return Described(StepInfo.of(found.number, place, seconds, manifest), manifest)
+    time = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
+    nbytes = sum(file.size for file in place.walk().values())
+    return Described(StepInfo(found.number, epath.Path(place.url), time, nbytes, metrics={}), None)
 
 
 def read_commit_time(step: Place) -> float:

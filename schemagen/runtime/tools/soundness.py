@@ -28,7 +28,7 @@ class Verifier:
     def _holders_damage(self, run: Place, manifest: Manifest) -> list[str]:
         frozen = {leaf.path: leaf for leaf in manifest.inventory.with_role(Role.FROZEN)}
         damage = []
-        for name, held in holders.by_step(holders.find_holders(run, manifest, frozen)).items():
+        for name, held in holders.by_step(holders.find_holders(run, manifest, frozen)):
             needed = f"{count(len(held), 'leaf')} that it has Frozen, such as {spell(min(held))},"
             if holders.manifest_of(run, name) is None:
                 damage.append(f"step {name} held the values of {needed} and is gone or unreadable")

@@ -95,7 +95,7 @@ class _FrozenReaders:
         run = origin.copy.place.parent
         readers: Readers = {}
         found = holders.find_holders(run, origin.manifest, trained_leaves(frozen))
-        for step, held in holders.by_step(found).items():
+        for step, held in holders.by_step(found):
             if holders.manifest_of(run, step) is None:
                 continue
             read = functools.partial(self._read, {path: frozen[path] for path in held})

@@ -248,3 +248,74 @@ def test_the_way_back_has_no_new_infinity(tmp_path, masked, series, way_back, re
             manager.restore_or_init()
     manager.close()
     assert names(tmp_path) == [way_back, "4"]
+
+
+def test_a_resume_from_an_earlier_step_keeps_the_later_milestones(tmp_path):
+    job().save(tmp_path, state(a=1), step=1)
+    with opened(tmp_path, keep=1, keep_every=2) as manager:
+        for step in (2, 3, 4):
+            manager.save(state(a=step), step=step)
+    with (
+        pytest.warns(schemagen.SchemagenWarning, match="4: multiple of 2"),
+        opened(tmp_path, keep=1) as manager,
+    ):
+        manager.restore_or_init(step=2)
+        manager.save(state(a=5), step=5)
+    assert names(tmp_path) == ["2", "4", "5"]
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN")
+def test_a_mask_that_is_unfrozen_is_no_divergence(tmp_path):
+    def masked(**seeds):
+        return state(**seeds) | {"a": np.full(512, -np.inf, np.float32)}
+
+    job("a").save(tmp_path, masked(), step=1)
+    with job().open_manager(tmp_path, masked(), keep=1) as manager:
+        manager.restore_or_init()
+        manager.save(masked(b=2), step=2)
+        manager.save(masked(b=3), step=3)
+        manager.save(masked() | {"b": values(4) * np.nan}, step=4)
+    assert names(tmp_path) == ["3", "4"]
+
+
+def test_a_base_that_changes_before_the_first_save_is_refused(tmp_path):
+    job().save(tmp_path / "base", state(a=7), step=1)
+    with opened(tmp_path / "run", "a") as manager:
+        started = manager.restore_or_init(base=tmp_path / "base").state
+        with pytest.raises(schemagen.StateError, match="have changed"):
+            manager.save(started | {"a": started["a"] * 2}, step=1)
+
+
+def test_freezing_values_that_were_never_saved_is_warned_of(tmp_path):
+    job().save(tmp_path, state(a=1), step=1)
+    with pytest.warns(schemagen.SchemagenWarning, match="restores only with a `base=`"):
+        job("a").save(tmp_path, state(a=2), step=2)
+
+
+def test_the_functions_swap_a_base(tmp_path):
+    job("a").save(tmp_path, state(a=1), step=1)
+    swapped = job("a").restore(tmp_path, state(a=2), edits=[Drop("a"), Add("a")]).state
+    job("a").save(tmp_path, swapped, step=2)
+    assert_holds(job("a").restore(tmp_path, state(a=2)).state, a=2)
+
+
+def test_an_edit_that_was_undone_applies_again_and_old_steps_go(tmp_path):
+    without_c = {name: state()[name] for name in "ab"}
+    dropping = (without_c, [Drop("c")])
+    stages = [(state(), []), dropping, (state(), [Add("c")]), dropping]
+    for stage, (target, edits) in enumerate(stages):
+        for step in (2 * stage + 1, 2 * stage + 2):
+            with job().open_manager(tmp_path, dict(target), keep=2) as manager:
+                manager.save(manager.restore_or_init(edits=edits).state, step=step)
+    assert names(tmp_path) == ["7", "8"]
+
+
+def test_holders_serve_only_and_a_warm_start(tmp_path):
+    seeds = live(tmp_path / "first", "", 1, {}, {"a": 1})
+    live(tmp_path / "first", "a", 2, seeds, {"b": 2})
+    assert_holds(job("a").restore(tmp_path / "first", state(), only=["b"]).state, a=1, b=2)
+    for step in (1, 2):
+        with opened(tmp_path / "second", "a") as manager:
+            restored = manager.restore_or_init(init_from=tmp_path / "first")
+            assert_holds(restored.state, a=1, b=2)
+            manager.save(restored.state, step=step)

@@ -49,6 +49,7 @@ def test_the_best_and_the_milestones_survive_restarts(module, tmp_path):
 def test_a_step_is_due_by_the_clock(module, tmp_path):
     with module.open_manager(tmp_path, numbered(0), every_seconds=3600) as manager:
         assert not manager.save(numbered(1), step=1)
+        assert manager.save(numbered(1), step=1, force=True)
     with module.open_manager(tmp_path, numbered(0), every_seconds=0.05) as manager:
         time.sleep(0.06)
         assert manager.save(numbered(2), step=2)
@@ -84,7 +85,7 @@ def test_a_step_from_the_release_has_no_metrics(tmp_path):
     with schemagen.Manager(
         job._SCHEMA.rules, directory, released.make, keep_best=Best("loss")
     ) as manager:
-        manager.save(released.make(4), metrics={"loss": 1})
+        manager.save(released.make(4), metrics={"loss": 1}, extras=released.EXTRAS)
     assert names(directory) == ["4"]
 
 

@@ -33,6 +33,7 @@ def steps_in(directory):
     return sorted(int(path.name) for path in directory.iterdir())
 
 
+@pytest.mark.filterwarnings("ignore:.*its last step, 5, was not due")
 def test_the_loop_resumes_where_it_stopped(module, tmp_path):
     for stop, resumes_at in ((5, 0), (9, 4)):
         with module.open_manager(tmp_path / "run", make_state, every=2, keep=3) as manager:
@@ -55,6 +56,7 @@ def test_which_steps_are_saved_skipped_or_refused(module, tmp_path):
         for step, message in ((2, "exists already"), (4, "below the latest")):
             with pytest.raises(schemagen.StepError, match=message):
                 manager.save(state, step=step)
+    with module.open_manager(tmp_path, other_seed, every=2) as manager:
         manager.restore(step=2)
         assert manager.save(state, step=2) is False
     assert steps_in(tmp_path) == [2, 5]

@@ -69,10 +69,31 @@ def test_twelve_dead_writers_are_not_called_damaged_and_do_not_pile_up(
             opened(module, tmp_path, commit_file=commit_file) as manager,
         ):
             assert_same(manager.restore_or_init().state, numbered(1))
-        (leftover,) = set(names(tmp_path)) - {"1"}
-        assert "damaged" not in leftover
-    module.save(tmp_path, numbered(2), step=2, commit_file=commit_file)
-    assert names(tmp_path) == ["1", "2"]
+        assert len(names(tmp_path)) <= 3 and "damaged" not in "".join(names(tmp_path))
+    module.save(tmp_path, numbered(4), step=4, commit_file=commit_file)
+    assert names(tmp_path) == ["1", "4"]
+
+
+def test_a_step_that_lost_only_its_marker_stays_until_the_run_has_passed_it(module, tmp_path):
+    for step in (1, 9):
+        module.save(tmp_path, numbered(step), step=step, commit_file=True)
+    (tmp_path / "9/commit_success.txt").unlink()
+    with opened(module, tmp_path, commit_file=True) as manager:
+        with pytest.warns(schemagen.SchemagenWarning, match="9.unfinished"):
+            manager.restore_or_init()
+        manager.save(numbered(2), step=2)
+        manager.wait()
+        assert (tmp_path / "9.unfinished/_CHECKPOINT_METADATA").exists()
+        manager.save(numbered(9), step=9)
+    assert names(tmp_path) == ["1", "2", "9"]
+
+
+def test_an_earlier_process_with_our_id_is_dead(module, tmp_path):
+    claim = replace(claims.Claim(), started="1")
+    (tmp_path / "9.orbax-checkpoint-tmp-ab").mkdir()
+    (tmp_path / "9.orbax-checkpoint-tmp-ab/_SCHEMAGEN_CLAIM").write_bytes(claim.encode())
+    save_steps(module, tmp_path, 1)
+    assert names(tmp_path) == ["1"]
 
 
 @ANY_COMMIT
@@ -117,7 +138,7 @@ def test_a_mount_that_cannot_rename_a_folder(module, tmp_path, no_folder_renames
     assert run("rollback", tmp_path, 1).code == 0
     with opened(module, tmp_path, commit_file=True, keep=1) as manager:
         manager.save(numbered(7), step=2)
-    assert names(tmp_path) == ["2", "2.rolled-back", "3.rolled-back", "4.damaged"]
+    assert names(tmp_path) == ["2", "2.rolled-back", "3.rolled-back", "4.damaged", "5.unfinished"]
     assert_same(module.restore(tmp_path / "3.rolled-back", numbered(0)).state, numbered(3))
 
 

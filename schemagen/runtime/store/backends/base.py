@@ -47,6 +47,10 @@ class Backend(Protocol):
     def remove(self, path: str, spare: str | None = None) -> None:
         """Removes a file or a folder but for its file `spare`; of a link, only the link."""
 
+    def has_room(self, path: str, nbytes: int) -> bool:
+        """Whether so many more bytes fit in a folder that exists."""
+        return True
+
     def is_link(self, path: str) -> bool: ...
 
     def is_transient(self, error: Exception) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import mmap
 import os
+import shutil
 import stat
 from collections.abc import Callable, Mapping
 
@@ -97,6 +98,9 @@ class Disk(Backend):
                 self.remove(f"{path}/{name}")
             if spare is None:
                 os.rmdir(path)
+
+    def has_room(self, path: str, nbytes: int) -> bool:
+        return shutil.disk_usage(path).free > nbytes
 
     def is_link(self, path: str) -> bool:
         with contextlib.suppress(*_ABSENT):
