@@ -1,8 +1,11 @@
 """What `show` says of a step, and of the run that it is the latest of."""
 
 from schemagen.cli._tables import Page, group_leaves, size, table, tree
-from schemagen.core.documents import Json, Manifest
+from schemagen.core import configs
+from schemagen.core.documents import Extra, Json, Manifest
 from schemagen.core.history import History
+from schemagen.core.notes import describe_accepted
+from schemagen.core.paths import spell
 from schemagen.core.spec import Role
 from schemagen.runtime import hosts
 from schemagen.runtime.restore.origins import read_step
@@ -36,6 +39,10 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "extras": list(manifest.extras),
         "base": history.base._asdict() if history.base else None,
         "holders": holders,
+        "extra_values": {name: _extra_value(extra) for name, extra in manifest.extras.items()},
+        "config": history.config,
+        "accepted": [describe_accepted(change) for change in history.accepted],
+        "provenance": manifest.notes.provenance,
     }
     heading = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"
     if stored.schema is None:
@@ -45,7 +52,30 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         lines.append(f"Base: {history.base}")
     lines += _listed("Frozen values lie in step", holders)
     lines += _listed("Extras", list(manifest.extras))
+    for name, value in document["extra_values"].items():
+        lines.append(f"  {name}: {configs.display(value)}")
+    lines += _section("Config", history.config)
+    if history.accepted:
+        lines.append("Accepted changes:")
+    for step, key, old, new in history.accepted:
+        change = f"from {configs.display(old)} to {configs.display(new)}"
+        lines.append(f"  after step {step}, {spell(key)} {change}")
+    lines += _section("Provenance", manifest.notes.provenance)
     return Page(document, lines)
+
+
+def _extra_value(extra: Extra) -> object:
+    """A list, if each of several hosts has its own."""
+    if len(extra.states) == 1:
+        return extra.states[0]
+    return extra.states
+
+
+def _section(title: str, values: Json | None) -> list[str]:
+    if not values:
+        return []
+    settings = configs.flatten(values)
+    return [f"{title}:", *(f"  {spell(key)}: {configs.display(value)}" for key, value in settings)]
 
 
 def _steps(run: Run, history: History) -> Page:

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 
+from schemagen.checks.findings import printable
 from schemagen.cli import CLEAN, FINDINGS
 from schemagen.cli._output import print_json
 from schemagen.core.errors import count
@@ -12,13 +13,17 @@ from schemagen.runtime.tools.pairs import Difference
 
 def run(arguments: Namespace) -> int:
     found = diff(arguments.a, arguments.b, values=arguments.values)
+    rows = found.leaves + found.others
     if arguments.format == "json":
-        print_json({"differences": [row._asdict() for row in found]})
+        print_json({"differences": [row._asdict() for row in rows]})
     else:
-        for row in found:
-            print(f"{row.path}: {_describe(row)}")
-    print(f"They differ in {count(len(found), 'leaf')}.", file=sys.stderr)
-    return FINDINGS if found else CLEAN
+        for row in found.leaves:
+            print(printable(f"{row.path}: {_describe(row)}"))
+        for row in found.others:
+            print(printable(f"{row.change} {row.path}: {_describe(row)}"))
+    others = f", and in {len(found.others):,} of their extras and settings" if found.others else ""
+    print(f"They differ in {count(len(found.leaves), 'leaf')}{others}.", file=sys.stderr)
+    return FINDINGS if rows else CLEAN
 
 
 def _describe(row: Difference) -> str:

@@ -40,7 +40,7 @@ def compare(old: Json, new: Json, ignored: Sequence[Path] = ()) -> Comparison:
         if _are_lists_of_sections(before, after):
             before, after = _by_index(before), _by_index(after)
         if not (isinstance(before, dict) and isinstance(after, dict)):
-            if not _are_equal(before, after):
+            if not are_equal(before, after):
                 found.changed.append(Change(key, before, after))
             return
         for name in {**before, **after}:
@@ -133,8 +133,12 @@ def _by_index(items: list[Any]) -> Json:
     return {str(index): item for index, item in enumerate(items)}
 
 
-def _are_equal(before: Any, after: Any) -> bool:
+def are_equal(before: Any, after: Any) -> bool:
+    """Of two JSON values. NaN equals NaN."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        same_keys = before.keys() == after.keys()
+        return same_keys and all(are_equal(before[name], after[name]) for name in before)
     if isinstance(before, list) and isinstance(after, list):
-        return len(before) == len(after) and all(map(_are_equal, before, after))
+        return len(before) == len(after) and all(map(are_equal, before, after))
     are_both_nan = before != before and after != after
     return bool(before == after or are_both_nan)

@@ -609,6 +609,49 @@ def real_machines(root):
     return results
 
 
+class Loader:
+    def __init__(self):
+        self.position = 100 * HOST
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, stored):
+        self.position = stored["position"]
+
+
+def whole_run(root):
+    """The loop on two hosts, of which one gets Slurm's signal."""
+    job, heard = generate(options='may_change=["rank"]'), []
+    with jax.set_mesh(mesh()):
+        state = sharded()
+
+    def live(config, signal_at=None):
+        options = {
+            "every": 100,
+            "signals": ["SIGUSR1"],
+            "on_commit": lambda x: heard.append(x.step),
+        }
+        with job.open_manager(root, sharded, mesh=mesh(), config=config, **options) as manager:
+            extras = {"data": Loader()}
+            start = manager.restore_or_init(extras=extras).number
+            for step in manager.until(30):
+                barrier()
+                if (HOST, step) == (1, signal_at):
+                    signal.raise_signal(signal.SIGUSR1)
+                extras["data"].position += 1
+                manager.save(state, extras=extras)
+        return {"from": start, "to": step, "position": extras["data"].position - 100 * HOST}
+
+    return {
+        "differing": outcome(lambda: live({"lr": HOST})),
+        "preempted": live({"lr": 1, "rank": HOST}, signal_at=5),
+        "changed": outcome(lambda: live({"lr": 2, "rank": HOST})),
+        "finished": live({"lr": 1, "rank": HOST}),
+        "heard": heard,
+    }
+
+
 def demo_life(root, kill_after):
     """Trains under a mesh, from wherever the run stands."""
     with jax.set_mesh(mesh()), module.open_manager(root, make, every=2) as manager:

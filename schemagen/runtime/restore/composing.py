@@ -37,7 +37,7 @@ def compose(source: Source, region: Region, piece_of: PieceOf) -> Array:
         pieces = [compose(part.source, part.region, piece_of) for part in _parts(source, region)]
         if source.layer is None:
             return np.stack(pieces, source.axis)
-        return np.asarray(pieces[0].squeeze(source.axis))
+        return pieces[0].squeeze(source.axis)
     if source.leaf.disk is None:  # Of size zero.
         shape, _ = dtypes.raw_form(shape_of(region), source.leaf.dtype)
         return np.empty(shape, encodings.numpy_dtype(source.leaf.dtype))
@@ -49,7 +49,7 @@ def read_source(name: str, reader: Reader, source: Source) -> Array:
     stored = dict(read_whole(name, reader, list(dict.fromkeys(source.stored()))))
 
     def piece_of(leaf: Leaf, region: Region) -> Array:
-        return stored[leaf][regions.to_index(region)]
+        return np.asarray(stored[leaf][regions.to_index(region)])
 
     return compose(source, regions.whole(source.shape), piece_of)
 

@@ -1,8 +1,10 @@
-"""Compares two checkpoints leaf by leaf. Two manifests are compared without JAX."""
+"""Compares the leaves, extras and configs of two checkpoints. Manifests need no JAX."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from schemagen.core import dtypes
+from schemagen.core import configs, dtypes
+from schemagen.core.documents import Extra, Manifest
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, sort_key, spell
 from schemagen.runtime import hosts
@@ -12,12 +14,50 @@ from schemagen.runtime.store.run import Run
 from schemagen.runtime.tools.pairs import Difference, Pair, has_values
 
 
-def diff(first: Directory, second: Directory, *, values: bool) -> list[Difference]:
-    def against_second(a: Origin) -> list[Difference]:
-        return read_step(Run(second), None, lambda b: list(_compare(a, b, values)), hosts.alone)
+class Differences(NamedTuple):
+    leaves: list[Difference]
+    others: list[Difference]  # Among the extras and the config.
 
-    found = read_step(Run(first), None, against_second, hosts.alone)
-    return sorted(found, key=lambda row: sort_key(tuple(row.path.split("/"))))
+
+def diff(first: Directory, second: Directory, *, values: bool) -> Differences:
+    def compare(a: Origin, b: Origin) -> Differences:
+        leaves = list(_compare(a, b, values))
+        leaves.sort(key=lambda row: sort_key(tuple(row.path.split("/"))))
+        if a.manifest.inventory.schema is None or b.manifest.inventory.schema is None:
+            return Differences(leaves, [])  # Another writer's checkpoint has neither.
+        others = [
+            *_compare_extras(a.manifest, b.manifest),
+            *_compare_configs(a.manifest, b.manifest),
+        ]
+        return Differences(leaves, others)
+
+    def against_second(a: Origin) -> Differences:
+        return read_step(Run(second), None, lambda b: compare(a, b), hosts.alone)
+
+    return read_step(Run(first), None, against_second, hosts.alone)
+
+
+def _compare_extras(a: Manifest, b: Manifest) -> Iterator[Difference]:
+    for name in sorted(a.extras.keys() | b.extras.keys()):
+        ours, theirs = a.extras.get(name), b.extras.get(name)
+        if ours is None or theirs is None or not configs.are_equal(ours.states, theirs.states):
+            yield Difference(name, "extra", _display(ours), _display(theirs))
+
+
+def _display(extra: Extra | None) -> str | None:
+    if extra is None:
+        return None
+    return configs.display(extra.states[0] if len(extra.states) == 1 else extra.states)
+
+
+def _compare_configs(a: Manifest, b: Manifest) -> Iterator[Difference]:
+    found = configs.compare(a.history.config or {}, b.history.config or {})
+    for key, old, new in found.changed:
+        yield Difference(spell(key), "config", configs.display(old), configs.display(new))
+    for key, value in found.removed:
+        yield Difference(spell(key), "config", configs.display(value), None)
+    for key, value in found.added:
+        yield Difference(spell(key), "config", None, configs.display(value))
 
 
 def _compare(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:

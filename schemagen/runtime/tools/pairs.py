@@ -10,8 +10,8 @@ from schemagen.core.spec import Role
 
 class Difference(NamedTuple):
     path: str
-    change: str  # "only in a", "only in b", "shape", "dtype" or "values".
-    a: str | None  # The leaf's dtype and shape there.
+    change: str  # "only in a", "only in b", "shape", "dtype", "values", "extra" or "config".
+    a: str | None  # The leaf's dtype and shape there; of an extra or a setting, its value.
     b: str | None
     largest: float | None = None
 

@@ -207,3 +207,15 @@ def test_two_hosts_under_a_mesh_on_the_accelerator_side_resume_after_a_kill(tmp_
     run_hosts("demo_life", tmp_path, 6, killed=True)
     first, second = run_hosts("demo_life", tmp_path, 0)
     assert first == second and first["from"] in (4, 6) and first["exact"]
+
+
+def test_the_whole_run_on_two_hosts(tmp_path):
+    first, second = run_hosts("whole_run", tmp_path)
+    stop = first["preempted"]["to"]
+    assert stop in (5, 6) and (first["heard"], second["heard"]) == ([stop, 30], [])
+    for results in (first, second):
+        assert results["differing"].startswith("ConfigError")
+        assert "lr: 0 on host 0, 1 on 1" in results["differing"]
+        assert results["changed"].startswith("ConfigError") and "lr: 1 there" in results["changed"]
+        assert results["preempted"] == {"from": 0, "to": stop, "position": stop}
+        assert results["finished"] == {"from": stop, "to": 30, "position": 30}
