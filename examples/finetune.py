@@ -22,6 +22,7 @@ from examples.published.gpt2 import make_state as make_plain_state
 from generated import gpt2, gpt2_lora
 from schemagen import Base
 
+MODEL, RATE = Config(lora_rank=8), 2e-3
 PROMPT = "A checkpoint is"
 TEXT = """A checkpoint is a promise to the job that comes next.
 It keeps every weight, and it changes none in silence.
@@ -29,8 +30,8 @@ When the job is killed, the next one goes on."""
 
 
 def make_state() -> dict[str, Any]:
-    model = Gpt2(Config(lora_rank=8), nnx.Rngs(0))
-    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
+    model = Gpt2(MODEL, nnx.Rngs(0))
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(RATE))
     return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=gpt2_lora.filters.adapters)}
 
 
@@ -53,16 +54,18 @@ def train_step(state: dict[str, Any], batch: jax.Array) -> jax.Array:
 def train(directory: Path, steps: int, every: int) -> None:
     """The whole job. It is the same at the first start and after any restart."""
     batch = np.array([load_tokenizer().encode(TEXT).ids])
-    with gpt2_lora.open_manager(directory / "steps", make_state, every=every, keep=2) as manager:
+    run, config = directory / "steps", {"model": MODEL, "rate": RATE, "text": TEXT}
+    with gpt2_lora.open_manager(run, make_state, config=config, every=every, keep=2) as manager:
         # A resume reads the base again, and holds it against the step's checksums.
         restored = manager.restore_or_init(init_from=Base(SOURCE, mapping="hf"))
         state = restored.state
-        print(f"Starting at step {restored.step}", flush=True)
-        for step in range(restored.step + 1, steps + 1):
+        print(f"Starting at step {restored.number}", flush=True)
+        for step in manager.until(steps):
             loss = train_step(state, batch)
-            if manager.save(state, step=step, force=step == steps):
+            if manager.save(state):
                 print(f"Step {step}: loss {loss:.4f}", flush=True)
-    gpt2_lora.export_weights(directory / "merged", state, like=SOURCE)
+    if not manager.preempted:
+        gpt2_lora.export_weights(directory / "merged", state, like=SOURCE)
 
 
 def sample(source: str | Path, length: int = 24) -> str:

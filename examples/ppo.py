@@ -15,9 +15,10 @@ from flax import struct
 
 from generated import ppo
 
-ACTIONS, BATCH = 4, 64
+ACTIONS, BATCH, RATE, EPOCHS = 4, 64, 3e-2, 2
+CONFIG = {"batch": BATCH, "rate": RATE, "epochs": EPOCHS}
 POLICY, VALUE = nn.Dense(ACTIONS), nn.Dense(1)
-TX = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(3e-2))
+TX = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(RATE))
 
 
 @struct.dataclass
@@ -58,7 +59,7 @@ def update(state: State, observations: jax.Array) -> tuple[State, jax.Array]:
         return jnp.mean(error**2 - gain)
 
     params, optimizer_state = state.params, state.optimizer_state
-    for _ in range(2):
+    for _ in range(EPOCHS):
         changes, optimizer_state = TX.update(jax.grad(loss_of)(params), optimizer_state)
         params = optax.apply_updates(params, changes)
     new = State(params, optimizer_state, state.updates + 1, normalizer, key, None, observations)
@@ -73,16 +74,14 @@ def train_step(state: State) -> tuple[State, jax.Array]:
 
 
 def train(directory: str, steps: int, every: int) -> None:
-    with ppo.open_manager(directory, make_state, every=every, keep=3) as manager:
+    with ppo.open_manager(directory, make_state, config=CONFIG, every=every, keep=3) as manager:
         restored = manager.restore_or_init()
         state = restored.state
-        print(f"Starting at step {restored.step}", flush=True)
-        for step in range(restored.step + 1, steps + 1):
+        print(f"Starting at step {restored.number}", flush=True)
+        for step in manager.until(steps):
             state, reward = train_step(state)
-            if manager.save(state, step=step, force=step == steps):
+            if manager.save(state):
                 print(f"Step {step}: reward {reward:.2f}", flush=True)
-            if manager.preempted:
-                break
 
 
 if __name__ == "__main__":

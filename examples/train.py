@@ -4,6 +4,8 @@ python -m examples.train runs/example --steps 40
 """
 
 import argparse
+import dataclasses
+import sys
 from typing import Any
 
 import grain
@@ -16,13 +18,27 @@ from examples.model import Config, Transformer
 from generated import pretrain
 from schemagen import Best
 
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    peak_rate: float = 1e-2
+    warmup_steps: int = 5
+    decay_steps: int = 200
+    batch_size: int = 8
+    data_seed: int = 0
+
+
 CONFIG = Config()
+RECIPE = Recipe()
+REQUEUE = 99  # The exit code that tells a scheduler's script to start the job again.
 TEXT = b"state is never lost or changed in silence, and old checkpoints keep loading. " * 20
 
 
 def make_state(seed: int = 0) -> dict[str, Any]:
     model = Transformer(CONFIG, nnx.Rngs(params=seed, dropout=seed + 1))
-    schedule = optax.warmup_cosine_decay_schedule(1e-3, 1e-2, warmup_steps=5, decay_steps=200)
+    schedule = optax.warmup_cosine_decay_schedule(
+        1e-3, RECIPE.peak_rate, RECIPE.warmup_steps, RECIPE.decay_steps
+    )
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=pretrain.filters.params)}
 
@@ -30,7 +46,8 @@ def make_state(seed: int = 0) -> dict[str, Any]:
 def make_data() -> grain.DatasetIterator[np.ndarray]:
     tokens = np.frombuffer(TEXT, np.uint8).astype(np.int32)
     windows = np.lib.stride_tricks.sliding_window_view(tokens, CONFIG.length + 1)
-    batches = grain.MapDataset.source(list(windows)).shuffle(seed=0).repeat().batch(8)
+    shuffled = grain.MapDataset.source(list(windows)).shuffle(seed=RECIPE.data_seed)
+    batches = shuffled.repeat().batch(RECIPE.batch_size)
     return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
 
 
@@ -46,22 +63,28 @@ def train_step(state: dict[str, Any], batch: jax.Array) -> jax.Array:
     return loss
 
 
-def train(directory: str, steps: int, every: int, init_from: str | None) -> None:
+def train(directory: str, steps: int, every: int, init_from: str | None, accept: list[str]) -> bool:
+    """Returns whether it was preempted."""
     data = make_data()
-    retention = {"keep": 2, "keep_every": 20, "keep_best": Best("loss")}
-    with pretrain.open_manager(directory, make_state, every=every, **retention) as manager:
-        restored = manager.restore_or_init(extras={"data": data}, init_from=init_from)
-        state = restored.state
-        print(f"Starting at step {restored.step}", flush=True)
-        for step in range(restored.step + 1, steps + 1):
-            loss = train_step(state, next(data))
-            if manager.save(
-                state, step=step, force=step == steps, extras={"data": data}, metrics={"loss": loss}
-            ):
+    with pretrain.open_manager(
+        directory,
+        make_state,
+        config={"model": CONFIG, "recipe": RECIPE},
+        every=every,
+        keep=2,
+        keep_every=20,
+        keep_best=Best("loss"),
+        signals=["SIGUSR1"],
+    ) as manager:
+        restored = manager.restore_or_init(
+            extras={"data": data}, init_from=init_from, accept=accept
+        )
+        print(f"Starting at step {restored.number}", flush=True)
+        for step in manager.until(steps):
+            loss = train_step(restored.state, next(data))
+            if manager.save(restored.state, extras={"data": data}, metrics={"loss": loss}):
                 print(f"Step {step}: loss {loss:.4f}", flush=True)
-            if manager.preempted:
-                print(f"Preempted at step {step}")
-                break
+    return manager.preempted
 
 
 if __name__ == "__main__":
@@ -70,4 +93,6 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--every", type=int, default=5)
     parser.add_argument("--init-from", help="another run, for a warm start")
-    train(**vars(parser.parse_args()))
+    parser.add_argument("--accept", nargs="*", default=[], help="settings that are meant to change")
+    preempted = train(**vars(parser.parse_args()))
+    sys.exit(REQUEUE if preempted else 0)
