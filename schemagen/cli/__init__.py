@@ -75,7 +75,29 @@ def _parser() -> argparse.ArgumentParser:
     draft.add_argument("source", metavar="SOURCE", help="a file, a folder or hf://org/name")
     for mapped in (export, draft):
         mapped.add_argument("--schema", metavar="NAME", required=True)
+    _add_resume_options(verb("check-resume", "check that a killed trainer resumes exactly", ()))
     return parser
+
+
+def _add_resume_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- python train.py --workdir {run}"
+    parser.add_argument(
+        "--at", type=int, metavar="STEP", help="kill after this saved step (default: a middle one)"
+    )
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="NAME", help="a metric or an extra"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=3600,
+        metavar="SECONDS",
+        help="for each of the three starts (default: %(default)s)",
+    )
+    parser.add_argument("--keep", action="store_true", help="keep the runs and their output")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="{run} stands for its folder"
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,7 +116,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            verb = importlib.import_module(f"schemagen.cli.{arguments.verb}")
+            module_name = arguments.verb.replace("-", "_")
+            verb = importlib.import_module(f"schemagen.cli.{module_name}")
             code: int = verb.run(arguments)
         sys.stdout.flush()
         return code
@@ -111,6 +134,8 @@ def _attach_refs(argv: Sequence[str]) -> list[str]:
     words = list(argv)
     while "--against" in words[:-1]:
         position = words.index("--against")
+        if "--" in words[:position]:  # The rest is the user's own command.
+            break
         ref = words.pop(position + 1)
         words[position] = f"--against={ref}"
     return words

@@ -17,7 +17,7 @@ from schemagen.runtime.arrays import encodings, placement
 from schemagen.runtime.save.pending import Pending
 from schemagen.runtime.save.snapshot import Shard
 from schemagen.runtime.state.flat import Value
-from schemagen.runtime.store import leftovers, names, retries, writer
+from schemagen.runtime.store import journal, leftovers, names, retries, writer
 from schemagen.runtime.store.commits import Staging
 from schemagen.runtime.store.pruner import Pruner
 from schemagen.runtime.store.readers import zarr
@@ -56,6 +56,8 @@ class Draft:
         if not self._is_led_here:
             return
         run, step = self.destination.run, self._pending.step
+        if self.destination.shared:
+            journal.note_attempt(run.place, step)
         entries = run.entries()
         latest = run.require_new(step, entries)
         number = latest.number if latest else -1
@@ -137,6 +139,8 @@ class Draft:
             with retries.at_once():
                 run.place.parent.sync()
         log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
+        if self.destination.shared:
+            journal.note_commit(run.place, step, manifest)
         if pruner is not None:
             pruner.tidy(step, manifest, entries)
         leftovers.clear_after_commit(run, entries, previous.number if previous else -1, step)

@@ -1,0 +1,97 @@
+"""Finds where two sequences of commits part, from their manifests alone."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from schemagen.core.documents import Manifest
+from schemagen.core.paths import spell
+from schemagen.runtime.store.journal import Event
+
+
+class StepKey(NamedTuple):
+    run: str
+    step: int
+    repeat: int  # A trainer that rolls back saves a step more than once.
+
+
+Commits = dict[StepKey, Event]  # In the order in which they were made.
+
+
+class Divergence(NamedTuple):
+    """What differs at one step. Each line names a leaf, an extra or a metric."""
+
+    key: StepKey
+    leaves: list[str]
+    extras: list[str]
+    metrics: list[str]
+
+
+def by_key(commits: Sequence[Event]) -> Commits:
+    seen: Counter[tuple[str, int]] = Counter()
+    keyed = {}
+    for commit in commits:
+        keyed[StepKey(commit.run, commit.step, seen[commit.run, commit.step])] = commit
+        seen[commit.run, commit.step] += 1
+    return keyed
+
+
+def steps_by_run(commits: Commits) -> dict[str, list[int]]:
+    steps: dict[str, list[int]] = {}
+    for key in commits:
+        steps.setdefault(key.run, []).append(key.step)
+    return steps
+
+
+def first_divergence(
+    expected: Commits, found: Commits, ignored: Collection[str]
+) -> Divergence | None:
+    """Among the steps that both have. `ignored` names extras and metrics."""
+    for key, commit in expected.items():
+        if key not in found:
+            continue
+        first, second = commit.manifest(), found[key].manifest()
+        leaves = _differences(_leaves(first), _leaves(second))
+        extras = _differences(_extras(first), _extras(second), ignored)
+        metrics = _differences(_metrics(first), _metrics(second), ignored, with_values=True)
+        if leaves or extras or metrics:
+            return Divergence(key, leaves, extras, metrics)
+    return None
+
+
+def _leaves(manifest: Manifest) -> dict[str, str]:
+    leaves = manifest.inventory.leaves
+    return {spell(leaf.path): f"{leaf.form} {leaf.checksum}" for leaf in leaves}
+
+
+def _extras(manifest: Manifest) -> dict[str, str]:
+    extras = manifest.extras
+    return {name: json.dumps(vars(extras[name]), sort_keys=True) for name in extras}
+
+
+def _metrics(manifest: Manifest) -> dict[str, str]:
+    """As text, in which NaN equals itself and -0.0 is not 0.0."""
+    return {name: repr(value) for name, value in manifest.notes.metrics.items()}
+
+
+def _differences(
+    expected: Mapping[str, str],
+    found: Mapping[str, str],
+    ignored: Collection[str] = (),
+    *,
+    with_values: bool = False,
+) -> list[str]:
+    lines = []
+    for name in {**expected, **found}:
+        if name in ignored or expected.get(name) == found.get(name):
+            continue
+        if name not in found:
+            lines.append(f"{name} is missing")
+        elif name not in expected:
+            lines.append(f"{name} is new")
+        elif with_values:
+            lines.append(f"{name} is {found[name]}, not {expected[name]}")
+        else:
+            lines.append(name)
+    return lines

@@ -1,0 +1,28 @@
+"""Stands in for a trainer where only the journal matters, and so imports no JAX.
+
+Its arguments are a folder and then, for each life, words such as `3` or `ema:3=0.5`: a run below
+the folder, a step, and the value of its metric and of its extra.
+"""
+
+import os
+import sys
+
+from schemagen.core.documents import Extra, Manifest
+from schemagen.core.inventory import Inventory
+from schemagen.core.notes import Notes
+from schemagen.runtime.store import journal
+from schemagen.runtime.store.files import locate
+
+folder, *lives = sys.argv[1:]
+journals = os.path.dirname(os.environ[journal.VARIABLE])
+for word in lives[len(os.listdir(journals)) - 1].split():
+    if word == "fail":
+        sys.exit("out of memory")
+    name, _, rest = word.rpartition(":")
+    step, _, value = rest.partition("=")
+    loss = float(value or step)
+    extras = {"best": Extra("value", [value], per_host=False)}
+    manifest = Manifest(Inventory((), "job"), extras, Notes({"loss": loss}))
+    run = locate(os.path.join(folder, name))
+    journal.note_attempt(run, int(step))
+    journal.note_commit(run, int(step), manifest)
