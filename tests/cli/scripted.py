@@ -1,7 +1,8 @@
 """Stands in for a trainer where only the journal matters, and so imports no JAX.
 
 Its arguments are a folder and then, for each life, words such as `3` or `ema:3=0.5`: a run below
-the folder, a step, and the value of its metric and of its extra.
+the folder, a step, and the value of its metric and of its extra. A save of the value `lost` is cut
+short before its commit, and one of `unrecorded` just after it.
 """
 
 import os
@@ -20,9 +21,13 @@ for word in lives[len(os.listdir(journals)) - 1].split():
         sys.exit("out of memory")
     name, _, rest = word.rpartition(":")
     step, _, value = rest.partition("=")
+    run = locate(os.path.join(folder, name))
+    journal.note_attempt(run, int(step))
+    if value == "unrecorded":
+        os.makedirs(os.path.join(folder, name, step))
+    if value in ("lost", "unrecorded"):
+        continue
     loss = float(value or step)
     extras = {"best": Extra("value", [value], per_host=False)}
     manifest = Manifest(Inventory((), "job"), extras, Notes({"loss": loss}))
-    run = locate(os.path.join(folder, name))
-    journal.note_attempt(run, int(step))
     journal.note_commit(run, int(step), manifest)

@@ -97,6 +97,8 @@ def test_a_trainer_without_a_seed_gets_no_verdict():
         (["1 2 3=nan", "1 2 3", "3=nan"], 0, "agree in 3 saved steps"),
         (["1 3 5 9", "1 4 6 9", "7 9"], 0, "Not compared: 4 steps"),
         (["1 2 3 2=7 3 4", "1 2 3 2=7 3 4", "2=7 3 4"], 0, "agree in 6 saved steps"),
+        (["1 a:2 2 3", "1 a:2=unrecorded 2 3", "3"], 0, "Not compared: 1 step"),
+        (["1 a:2 2 3", "1 a:2=lost 2 3", "3"], 1, "step 2 of {run}/a is missing"),
         (["1 2 3", "1 2 3", "3=3"], 1, "step 3.\nExtras:\n  best\nThe usual"),
         (["1 a:1 2 3 a:3", "1 a:1 2 3", "3 a:3=4"], 1, "step 3 of {run}/a.\n"),
         (["1 2 3 4", "1 2 3 4", "3"], 1, "step 4 is missing"),

@@ -28,6 +28,7 @@ class NoVerdictError(SchemagenError):
 class Life:
     events: list[Event]  # Each run goes by the name that the user knows, such as `{run}/ema`.
     other_runs: list[str]  # Those that lie outside `{run}`, and are not compared.
+    last_on_disk: dict[str, int]  # For each run, the last step that was begun and lies in place.
     was_killed: bool  # At the chosen step.
     failure: str | None  # With the end of the output.
 
@@ -106,14 +107,16 @@ class Trainer:
             raise NoVerdictError("The check was interrupted.")
 
     def _read(self, record: Journal, failure: str | None) -> Life:
-        events, other_runs = [], set()
+        events, other_runs, last_on_disk = [], set(), {}
         for event in record.events():
             if Path(event.run).is_relative_to(self._folder):
                 name = PLACEHOLDER + event.run.removeprefix(str(self._folder))
                 events.append(event._replace(run=name))
+                if Path(event.run, str(event.step)).is_dir():
+                    last_on_disk[name] = event.step
             elif event.kind == Kind.COMMIT:
                 other_runs.add(event.run)
-        return Life(events, sorted(other_runs), record.has_stopped(), failure)
+        return Life(events, sorted(other_runs), last_on_disk, record.has_stopped(), failure)
 
 
 def _describe_exit(code: int) -> str | None:

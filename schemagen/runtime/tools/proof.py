@@ -177,7 +177,8 @@ class _Trial:
                 extra = min(step for step in saved if step > wanted_end)
                 return f"It has {_name(run, extra)}, which is extra, and ends at step {saved_end}."
             # The kill may fall between another run's commit and its entry in the journal.
-            if saved_end < wanted_end and wanted_end not in _attempts(self._killed, run):
+            is_unrecorded = self._killed.last_on_disk.get(run) == wanted_end
+            if saved_end < wanted_end and not is_unrecorded:
                 missing = min(step for step in wanted if step > saved_end)
                 return f"It ends early: {_name(run, missing)} is missing, up to step {wanted_end}."
         return None
