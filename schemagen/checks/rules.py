@@ -37,6 +37,7 @@ RULES = {
     "rng-not-saved": _lint("RNG streams are saved, so that dropout resumes where it was."),
     "batch-stats-not-saved": _lint("Batch statistics are saved."),
     "trained-but-not-saved": _lint("A leaf that has optimizer moments is saved."),
+    "saved-setting": _lint("No setting, such as a dropout rate, is saved.", "warning"),
     "bare-array": _lint("No module holds an array that Flax loses under a transform."),
     "colliding-disk-paths": _lint("No two leaves are stored under one name."),
     "step-not-integer-scalar": _lint(
@@ -50,7 +51,7 @@ RULES = {
     ),
     "stale-lock": _lint("The lock is there, and agrees with the schema."),
     "older-lock": _lint(
-        "The lock of a TrainState lists the roles that its schema gives.", "warning"
+        "The lock marks its saved settings, and lists the roles of a TrainState.", "warning"
     ),
     "unreadable-lock": _lint("The lock can be parsed."),
     "stale-generated": _lint("Generated code is what `schemagen build` would write."),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from schemagen.checks.findings import Finding
 from schemagen.checks.rules import RULES
+from schemagen.checks.setting_checks import saved_settings
 from schemagen.checks.subject import Subject
 from schemagen.compiler.typenames import why_unknown
 from schemagen.core import layouts
@@ -149,4 +150,5 @@ CHECKS = (
     optimizer_without_step,
     layout_cannot_hold,
     migration_gaps,
+    saved_settings,
 )

@@ -8,8 +8,11 @@ from schemagen.cli import CLEAN
 from schemagen.cli._shared import project_of
 from schemagen.compiler import starter
 from schemagen.compiler.output import Change
+from schemagen.compiler.stand_ins import StandIns
 from schemagen.core.errors import SchemaError, StateError, UsageError
 from schemagen.schema import Options
+
+_DEFAULT_NAME = "training"
 
 
 def run(arguments: Namespace) -> int:
@@ -29,10 +32,14 @@ def run(arguments: Namespace) -> int:
     if factory:
         from schemagen.runtime.tools.lock import sketch
 
-        with project.importable(), contextlib.chdir(project.root):
+        stand_ins = StandIns(project)
+        with project.importable(), stand_ins.installed(), contextlib.chdir(project.root):
             collections = starter.fit(sketch(factory))
         if not collections:
             raise StateError(f"The state that {factory} returns has no leaves.")
+        if name == _DEFAULT_NAME and len(stand_ins.names) == 1:
+            name = stand_ins.names[0]  # The trainer has said what it calls its schema.
+            file = project.schemas / f"{name}.py"
     Change(file, None, starter.starter(name, collections, factory)).apply()
     then = "`schemagen build` and `schemagen lock`" if factory else "`schemagen build`"
     print(f"Wrote {project.relative(file)}. Read it, then run {then}.")

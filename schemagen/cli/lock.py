@@ -16,6 +16,7 @@ from schemagen.core.documents import decode_lock, encode_lock
 from schemagen.core.errors import RoutingError, StateError, count
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
+from schemagen.core.settings import without_marks
 
 
 def run(arguments: Namespace) -> int:
@@ -44,7 +45,7 @@ def run(arguments: Namespace) -> int:
             if old == outcome:
                 continue
             changes.append(Change(schema.lock_file, old, outcome))
-            if _only_gained_roles(Subject(schema), outcome):
+            if old == without_marks(outcome) or _only_gained_roles(Subject(schema), outcome):
                 older.add(schema.lock_file)
 
     done = []

@@ -8,11 +8,16 @@ from schemagen.compiler.emit import render
 from schemagen.core import dtypes
 from schemagen.core.inventory import Leaf, Sketch
 from schemagen.core.moments import mirror
-from schemagen.core.paths import Path, is_index, spell, starts_with
+from schemagen.core.paths import Path, covers, is_index, spell, starts_with
 from schemagen.core.spec import MODEL, Collection, Role
 from schemagen.core.vartypes import ARRAY, is_a
 
 _CACHES = ("nnx.Cache", "nnx.Intermediate")
+
+# The keys of what Keras 3's `get_state_tree()` returns.
+_KERAS_WEIGHTS = ("trainable_variables",)
+_KERAS_OPTIMIZER = ("optimizer_variables",)
+_KERAS_COUNTERS = ("iteration", "iterations")
 
 USUAL = (
     Collection("params", Role.PARAMS, ("nnx.Param",), ("model",)),
@@ -38,6 +43,44 @@ def starter(name: str, collections: Sequence[Collection], factory: str | None) -
 def fit(state: Sketch) -> list[Collection]:
     """Collections that route every leaf that can be saved."""
     leaves = [leaf for leaf in state.leaves if leaf.dtype != dtypes.OPAQUE]
+    collections = _fit_state(state, [leaf for leaf in leaves if not leaf.setting])
+    if any(leaf.setting for leaf in leaves):
+        patterns = _setting_patterns(leaves, collections)
+        collections.append(_declare("settings", Role.EPHEMERAL, (), patterns))
+    return collections
+
+
+def _setting_patterns(leaves: Sequence[Leaf], collections: Sequence[Collection]) -> list[Path]:
+    """The paths of the settings. A `*` stands for the number of a layer, where that is safe."""
+    prefixes: list[Path] = []
+    for collection in collections:
+        prefixes += collection.prefixes
+    paths_by_pattern = defaultdict(list)
+    for leaf in leaves:
+        if leaf.setting:
+            paths_by_pattern[_without_indices(leaf.path, prefixes)].append(leaf.path)
+
+    others = [leaf.path for leaf in leaves if not leaf.setting]
+    patterns = []
+    for pattern, paths in paths_by_pattern.items():
+        if len(paths) > 1 and not any(covers(pattern, other) for other in others):
+            patterns.append(pattern)
+        else:
+            patterns += paths
+    return patterns
+
+
+def _without_indices(path: Path, prefixes: Sequence[Path]) -> Path:
+    """It keeps what other selectors spell out, so that it stays narrower than they are."""
+    kept = max((len(prefix) for prefix in prefixes if starts_with(path, prefix)), default=0)
+    pattern = list(path)
+    for position in range(kept, len(path)):
+        if is_index(path[position]):
+            pattern[position] = "*"
+    return tuple(pattern)
+
+
+def _fit_state(state: Sketch, leaves: Sequence[Leaf]) -> list[Collection]:
     optimizers = _find_optimizers(state, leaves)
     step = _find_step(state, leaves, optimizers)
     taken = list(optimizers)
@@ -46,13 +89,14 @@ def fit(state: Sketch) -> list[Collection]:
     rest = [leaf for leaf in leaves if not _is_under(leaf.path, taken)]
 
     # Without an optimizer or a `model` beside it, the state is the model itself.
-    has_roots = bool(taken) or any(starts_with(leaf.path, MODEL) for leaf in rest)
+    has_roots = bool(taken) or any(leaf.path[:1] in (MODEL, _KERAS_WEIGHTS) for leaf in rest)
     by_root: dict[Path, list[Leaf]] = defaultdict(list)
     for leaf in rest:
         root = leaf.path[:1] if has_roots else ()
         by_root[root].append(leaf)
 
-    weight_roots = {MODEL, ("params",), ()} | _optimized_roots(leaves, optimizers, rest)
+    weight_roots = {MODEL, ("params",), _KERAS_WEIGHTS, ()}
+    weight_roots |= _optimized_roots(leaves, optimizers, rest)
     modules = {}  # The roots that hold Variables.
     plain_weights = []
     for root, members in by_root.items():
@@ -110,6 +154,8 @@ def _find_optimizers(state: Sketch, leaves: Sequence[Leaf]) -> list[Path]:
         has_leaves = any(starts_with(leaf.path, path) for leaf in leaves)
         if has_leaves and path not in optimizers:
             optimizers.append(path)
+    if not optimizers and any(starts_with(leaf.path, _KERAS_OPTIMIZER) for leaf in leaves):
+        optimizers.append(_KERAS_OPTIMIZER)
     return optimizers
 
 
@@ -129,6 +175,8 @@ def _find_step(state: Sketch, leaves: Sequence[Leaf], optimizers: Sequence[Path]
         return scalar_fields[0]
     for leaf in integers:
         if leaf.path[-1] == "count" and _is_under(leaf.path, optimizers):
+            return leaf.path
+        if leaf.path[-1] in _KERAS_COUNTERS and starts_with(leaf.path, _KERAS_OPTIMIZER):
             return leaf.path
     return None
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from schemagen.core import dtypes
+from schemagen.core import dtypes, tagged
 from schemagen.core.errors import DamageError, UsageError, VersionError
 from schemagen.core.fields import MAX_BYTES as MAX_BYTES
 from schemagen.core.fields import MAX_DEPTH as MAX_DEPTH
@@ -41,7 +41,9 @@ _ROLES = {role.value: role for role in Role}
 class Extra:
     """One named extra: a single value that all hosts share, or one per host."""
 
-    kind: str  # "value", "iterator", or "bytes" for an iterator whose state is in base64.
+    # "value" or "iterator" for JSON, "bytes" for an iterator whose state is in base64, and
+    # "state_dict" for a loader whose state is tagged JSON.
+    kind: str
     states: list[Any]
     per_host: bool
 
@@ -216,6 +218,8 @@ def _encode_leaf(leaf: Leaf) -> Json:
         row["checksum"] = f"{leaf.checksum:016x}"
     if leaf.weak:
         row["weak"] = True
+    if leaf.is_saved_setting:
+        row["setting"] = True
     return row
 
 
@@ -266,7 +270,10 @@ def _parse_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
     if disk is not None:
         disk = parse(disk)
     role, weak = roles[collection], row.get("weak") is True
-    return Leaf(parse(path), tuple(shape), dtype, kind, collection, role, disk, checksum, weak)
+    leaf = Leaf(parse(path), tuple(shape), dtype, kind, collection, role, disk, checksum, weak)
+    if row.get("setting") is True:
+        return leaf._replace(setting=True)
+    return leaf
 
 
 def _decode_extra(row: object) -> Extra:
@@ -275,6 +282,9 @@ def _decode_extra(row: object) -> Extra:
     if row.get("kind") == "bytes":
         for state in require_strings(row["states"]):
             base64.b64decode(state, validate=True)
+    elif row.get("kind") == "state_dict":
+        for state in row["states"]:
+            tagged.validate(state)
     elif row.get("kind") not in ("value", "iterator"):
         raise ValueError("an extra is of an unknown kind")
     return Extra(get_field(row, "kind", str), row["states"], get_field(row, "per_host", bool))

@@ -1,8 +1,8 @@
 """The inventory: the leaves of a state, a lock or a checkpoint, without their values."""
 
 import hashlib
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from schemagen.core import dtypes
@@ -26,6 +26,8 @@ class Leaf(NamedTuple):
     # A step that is not `complete` may lack this leaf, or hold it although it is Ephemeral, and
     # an old schema may have no selector for it. Each is forgiven, with a warning.
     newly_saved: bool = False
+    # The program chooses it, as it does a dropout rate, and the schema does not say otherwise.
+    setting: bool = False
 
     @property
     def form(self) -> str:
@@ -35,6 +37,10 @@ class Leaf(NamedTuple):
     def is_dropped(self) -> bool:
         """Not saved, although the schema does not call it Ephemeral."""
         return self.role is Role.EPHEMERAL and not self.collection
+
+    @property
+    def is_saved_setting(self) -> bool:
+        return self.setting and self.role not in (None, Role.EPHEMERAL)
 
     @property
     def is_written(self) -> bool:
@@ -54,6 +60,8 @@ class Inventory:
     version: int = 1
     layout: str = "native"
     complete: bool = True  # False for a step from before the `newly_saved` leaves were saved.
+    # Only of a target: the numbers that it holds beside its leaves.
+    statics: Mapping[Path, float] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def saved_bytes(self) -> int:

@@ -28,6 +28,7 @@ from schemagen.runtime.restore.frozen import FrozenLoader, FrozenValues
 from schemagen.runtime.restore.loading import load
 from schemagen.runtime.restore.options import RestoreOptions
 from schemagen.runtime.restore.origins import Origin
+from schemagen.runtime.restore.overrides import warn_of_overrides
 from schemagen.runtime.restore.results import Report, Restored, warn_of_gaps
 from schemagen.runtime.state.deriving import derive
 from schemagen.runtime.state.extras import Resumption
@@ -76,6 +77,7 @@ class Restore:
         if base is not None and frozen:
             found, _, record = self._frozen.from_base(frozen, base)
             bases.warn_of_unused(base, spec, self.wanted)
+            warn_of_overrides(self.target, self.wanted, found, "The base")
 
         loaded = {self.wanted.leaves[number].path for number in found}
         rest = [leaf.path for leaf in self.wanted.persistent().leaves if leaf.path not in loaded]
@@ -125,7 +127,9 @@ class Restore:
         found, _ = load(origin, plan, self.target)
         frozen = self._frozen_values(plan, origin)
         step = self._step(found)
-        found = self._complete(found | frozen.values)
+        found = found | frozen.values
+        warn_of_overrides(self.target, self.wanted, found, origin.name)
+        found = self._complete(found)
         warn_of_gaps(plan, origin.name, resumption.unclaimed if options.only is None else [])
         if options.guard is not None:
             options.guard.warn_of_unmatched(manifest.history.config, origin.name)

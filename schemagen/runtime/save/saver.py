@@ -21,6 +21,7 @@ from schemagen.runtime import hosts
 from schemagen.runtime.arrays import checksums, encodings, placement
 from schemagen.runtime.save.frozen import FrozenSums, sum_up
 from schemagen.runtime.save.pending import Pending
+from schemagen.runtime.save.unsaved import UnsavedNumbers
 from schemagen.runtime.state import trees
 from schemagen.runtime.state.extras import Extras, capture, grain_items
 from schemagen.runtime.state.flat import Flat
@@ -60,8 +61,10 @@ class Saver:
         self._warned_extras: set[str] = set()
         self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
+        self._unsaved: UnsavedNumbers | None = None
         if target is not None:  # A manager saves again, so remembering is worth its cost.
             self._sum_frozen = FrozenSums().of
+            self._unsaved = UnsavedNumbers(target)
 
     def read_step(self, state: object) -> int:
         flat = Flat(state)
@@ -77,7 +80,7 @@ class Saver:
         self, offer: Offer, history: History, shardings: Mapping[Path, Sharding] | None = None
     ) -> Pending:
         """With `shardings`, arrays move there first."""
-        survey, values = hosts.main.each(lambda: self._check(offer.state))
+        survey, values = hosts.main.each(lambda: self._check(offer))
         inventory = survey.inventory
 
         def intent() -> _Intent:
@@ -136,8 +139,8 @@ class Saver:
         hosts.main.agree(lambda: self._sum_frozen(frozen), add_up)
         return replace(inventory, leaves=tuple(leaves))
 
-    def _check(self, state: object) -> tuple[Survey, list[Any]]:
-        flat = Flat(state)
+    def _check(self, offer: Offer) -> tuple[Survey, list[Any]]:
+        flat = Flat(offer.state)
         survey = self._rules.survey(flat)
         leaves = survey.inventory.leaves
         trees.require_writable(survey)
@@ -155,6 +158,8 @@ class Saver:
             self._warned_of |= dropped
         values = [slot.value for slot in flat.slots]
         self._check_python_integers(survey.inventory, values)
+        if self._unsaved is not None:
+            self._unsaved.check(flat, offer.step)
         return survey, values
 
     def _require_restorable(self, inventory: Inventory) -> None:

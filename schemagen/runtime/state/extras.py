@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from schemagen.core.documents import Extra
+from schemagen.core.documents import MAX_BYTES, Extra
 from schemagen.core.errors import (
     MismatchError,
     UsageError,
@@ -20,14 +20,16 @@ from schemagen.core.errors import (
     warn,
 )
 from schemagen.core.layouts.base import AUX_KEY
-from schemagen.runtime.state import iterators
+from schemagen.runtime.state import iterators, tagged_values
 from schemagen.runtime.state.json_values import JsonCopy
+from schemagen.runtime.state.tagged_values import TaggedCopy
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.names import MAIN_ITEMS
 
 Extras = Mapping[str, Any]
 
 _TAKEN_FOLDERS = (*MAIN_ITEMS, AUX_KEY, "metrics")
+_MAX_LOADER_BYTES = MAX_BYTES // 2  # Of all hosts together, as they lie in the manifest.
 
 
 class HostExtra(NamedTuple):
@@ -58,7 +60,11 @@ def capture(extras: Extras | None, warned: set[str] | None = None) -> Captured:
     captured = {}
     for name, value in validate(extras).items():
         kind, state = _current_state(value)
-        copied = JsonCopy(state, f"extras[{name!r}]")
+        copied: JsonCopy | TaggedCopy
+        if kind == "state_dict":
+            copied = TaggedCopy(state, f"extras[{name!r}].state_dict()")
+        else:
+            copied = JsonCopy(state, f"extras[{name!r}]")
         if copied.lost_types and name not in warned:
             warned.add(name)
             warn(
@@ -74,6 +80,8 @@ def _current_state(value: Any) -> HostExtra:
     if not iterators.is_iterator(value):
         return HostExtra("value", value)
     state = iterators.get_state(value)
+    if iterators.is_loader(value):
+        return HostExtra("state_dict", state)
     if isinstance(state, bytes):
         return HostExtra("bytes", base64.b64encode(state).decode())
     if iterators.is_grain(value):
@@ -93,7 +101,17 @@ def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
             combined[name] = Extra(kind, [first_state], per_host=False)
         else:
             combined[name] = Extra(kind, states, per_host=True)
+    _require_room(combined)
     return combined
+
+
+def _require_room(extras: Mapping[str, Extra]) -> None:
+    states = [extra.states for extra in extras.values() if extra.kind == "state_dict"]
+    if len(json.dumps(states)) > _MAX_LOADER_BYTES:
+        raise UsageError(
+            "The states of all hosts' loaders are larger than the limit of "
+            f"{_MAX_LOADER_BYTES >> 20} MiB. Put their large arrays in the state."
+        )
 
 
 class GrainItems(NamedTuple):
@@ -189,7 +207,10 @@ class Resumption:
 
     def _is_at(self, name: str, state: Any) -> bool:
         try:
-            return bool(self._state_of(name) == state)
+            current = self._state_of(name)
+            if iterators.is_loader(self.values[name]):  # `==` cannot compare arrays.
+                return bool(TaggedCopy(current, name).value == TaggedCopy(state, name).value)
+            return bool(current == state)
         except Exception:
             return False
 
@@ -234,6 +255,8 @@ def _own_state(extra: Extra) -> Any:
         state = extra.states[jax.process_index()]
     if extra.kind == "bytes":
         return base64.b64decode(state)
+    if extra.kind == "state_dict":
+        return tagged_values.decode(state)
     return state
 
 

@@ -1,4 +1,4 @@
-"""Iterators: whatever has `get_state` and `set_state`, random generators, and Grain's own files."""
+"""Iterators: whatever can give and take its state, random generators, and Grain's own files."""
 
 import tempfile
 from collections.abc import Mapping
@@ -24,7 +24,28 @@ class _GeneratorAsIterator:
         generators.set_words(self._generator, state[self._algorithm])
 
 
+class _LoaderAsIterator:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def get_state(self) -> Any:
+        return self._loader.state_dict()
+
+    def set_state(self, state: Any) -> None:
+        self._loader.load_state_dict(state)
+
+
 def is_iterator(value: object) -> bool:
+    return _has_plain_state(value) or is_loader(value)
+
+
+def is_loader(value: object) -> bool:
+    """Whether its state is a `state_dict`. One that also has `get_state` is saved through that."""
+    has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_state_dict and not _has_plain_state(value)
+
+
+def _has_plain_state(value: object) -> bool:
     if generators.is_generator(value):
         return True
     return hasattr(value, "get_state") and hasattr(value, "set_state")
@@ -41,6 +62,8 @@ def set_state(iterator: Any, state: Any) -> None:
 def _adapted(iterator: Any) -> Any:
     if generators.is_generator(iterator):
         return _GeneratorAsIterator(iterator)
+    if is_loader(iterator):
+        return _LoaderAsIterator(iterator)
     return iterator
 
 

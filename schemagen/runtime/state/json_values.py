@@ -59,5 +59,6 @@ def _refusal(value: Any, where: str) -> UsageError:
         mend = "Pass its `.tolist()`, or put it in the state. "
     return UsageError(
         f"{where} is a {kind}, which would not come back from JSON as it is. {mend}An extra is "
-        "made of dicts, lists, strings, numbers and None, or has `get_state` and `set_state`."
+        "made of dicts, lists, strings, numbers and None, or has `get_state` and `set_state`, "
+        "or `state_dict` and `load_state_dict`."
     )

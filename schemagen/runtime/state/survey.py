@@ -19,7 +19,7 @@ from schemagen.core.routing import Router
 from schemagen.core.spec import Role, Spec
 from schemagen.core.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, class_name
 from schemagen.runtime.arrays.encodings import describe
-from schemagen.runtime.state import skeletons
+from schemagen.runtime.state import settings, skeletons
 from schemagen.runtime.state.flat import Flat, Slot
 from schemagen.runtime.state.kinds.base import Node
 from schemagen.runtime.state.kinds.pytree import is_train_state
@@ -110,7 +110,10 @@ class Rules:
 
     def list_leaves(self, flat: Flat) -> list[Leaf]:
         """The leaves, not yet routed."""
-        return [self._leaf(slot) for slot in flat.slots]
+        leaves = [self._leaf(slot) for slot in flat.slots]
+        for number in settings.find(flat):
+            leaves[number] = leaves[number]._replace(setting=True)
+        return leaves
 
     def route(self, flat: Flat) -> Inventory:
         """The leaves in their collections, not yet placed on disk."""
@@ -135,6 +138,7 @@ class Rules:
                 leaves = [leaf._replace(type=ARRAY) for leaf in as_nnx_twin(leaves, self.spec)]
         leaves = self.router.assign(leaves, layout)
         self.router.refuse_lost(leaves)
+        leaves = [self._unmark_if_saved_by_name(leaf) for leaf in leaves]
         marked = tuple(map(self._mark_if_routed_apart, flat.slots, leaves))
         return Inventory(marked, self.spec.name, self.spec.version, layout.name)
 
@@ -178,6 +182,14 @@ class Rules:
         return Leaf(
             slot.path, shape, dtype, type_name, weak=weak, newly_saved=slot.node.newly_saved
         )
+
+    def _unmark_if_saved_by_name(self, leaf: Leaf) -> Leaf:
+        """A schema says that training changes a setting by saving it under its whole path."""
+        if not leaf.is_saved_setting:
+            return leaf
+        claims = self.router.claims(leaf.path, leaf.type)
+        is_named = any(len(claim.prefix) == len(leaf.path) for claim in claims)
+        return leaf._replace(setting=not is_named)
 
     def _mark_if_routed_apart(self, slot: Slot, leaf: Leaf) -> Leaf:
         """Older steps may lack a leaf that is routed apart from the Variable that holds it.

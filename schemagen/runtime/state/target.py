@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from schemagen.core.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
 from schemagen.core.paths import spell
 from schemagen.runtime.arrays import gc_pause, placement
+from schemagen.runtime.state import statics
 from schemagen.runtime.state.flat import Flat, Slot, Values, is_state
 from schemagen.runtime.state.survey import Rules, Survey
 from schemagen.runtime.state.tracing import Traced
@@ -69,7 +71,9 @@ class Target:
 
     def survey(self, rules: Rules) -> Survey:
         if self._survey is None:
-            self._survey = rules.survey(self.flat)
+            survey = rules.survey(self.flat)
+            inventory = replace(survey.inventory, statics=statics.find(self.flat))
+            self._survey = replace(survey, inventory=inventory)
         return self._survey
 
     def scope(self) -> contextlib.AbstractContextManager[object]:

@@ -18,6 +18,7 @@ from schemagen.core.vartypes import NNX_LINEAGE
 from schemagen.runtime.arrays.keypaths import to_path
 from schemagen.runtime.state.flat import Flat
 from schemagen.runtime.state.nnx_types import is_nnx
+from schemagen.runtime.state.settings import is_optax_state
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 
@@ -91,14 +92,11 @@ def sketch(factory_name: str) -> Sketch:
 def _optax_states(flat: Flat) -> list[Path]:
     """Those that lie outside every NNX object."""
 
-    def is_optax(node: object) -> bool:
-        return type(node).__module__.partition(".")[0] == "optax"
-
     def is_leaf(node: object) -> bool:
-        return is_optax(node) or is_nnx(node)
+        return is_optax_state(node) or is_nnx(node)
 
     nodes = jax.tree.leaves_with_path(flat.root, is_leaf=is_leaf)
-    return [to_path(keys) for keys, node in nodes if is_optax(node)]
+    return [to_path(keys) for keys, node in nodes if is_optax_state(node)]
 
 
 def _untrained(flat: Flat) -> set[Path]:

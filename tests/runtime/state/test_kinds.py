@@ -147,7 +147,8 @@ def test_lock_lint_and_breaking(kind, project):
         project.ok("build")
 
     declare("head")
-    assert project.findings("lint") == []
+    saves_dropout = kind is KINDS["equinox"]
+    assert project.rules("lint") == ({"saved-setting"} if saves_dropout else set())
     project.commit()
     project.load().save("run", state := kind.trained())
 
