@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from schemagen.core.documents import Lock, encode_lock
 from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.locks import UNNAMED, Lock, encode_locks
 from schemagen.core.spec import Role
 from schemagen.core.vartypes import NNX_LINEAGE
 
@@ -47,7 +47,7 @@ def make_project(root: Path, schemas: int, size: int, rename: bool = False) -> N
         for number in range(schemas):
             named = replace(leaves, schema=f"job{number}")
             lock = Lock(named, NNX_LINEAGE, {}, "examples.train:make_state")
-            (root / f"schemas/job{number}.lock").write_text(encode_lock(lock))
+            (root / f"schemas/job{number}.lock").write_text(encode_locks({UNNAMED: lock}))
 
     (root / "schemas").mkdir(parents=True)
     for number in range(schemas):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, StrictInt, Valida
 
 from schemagen.core.edits import Edit
 from schemagen.core.errors import SchemaError, did_you_mean
+from schemagen.core.locks import VARIANT_NAME
 from schemagen.core.mappings.entries import Entry
 from schemagen.core.paths import parse_pattern, spell
 from schemagen.core.spec import LayoutName, Role
@@ -27,7 +28,7 @@ _RESERVED = frozenset(
 
 class _Settings(TypedDict, total=False):
     layout: LayoutName
-    factory: str | None
+    factory: str | Mapping[str, str] | None
     version: int
     migrations: Mapping[int, Sequence[Edit]]
     ignore: Sequence[str]
@@ -41,6 +42,7 @@ class Options(BaseModel):
     Args:
         layout: the tree that is written: "native", "maxtext" or "linen".
         factory: "module:function"; takes no arguments and returns the state. `lock` traces it.
+            A state that comes in several sizes has a mapping from their names to factories.
         version: the schema's version, which each checkpoint records.
         migrations: for each version, the edits that lead to it from the one before.
         ignore: names of the `lint` and `breaking` rules that do not apply to this schema.
@@ -58,7 +60,7 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     layout: LayoutName = "native"
-    factory: str | None = None
+    factory: str | Mapping[str, str] | None = None
     version: StrictInt = Field(default=1, ge=1)
     migrations: Mapping[StrictInt, Sequence[InstanceOf[Edit]]] = Field(default_factory=dict)
     ignore: Sequence[str] = ()
@@ -71,10 +73,9 @@ class Options(BaseModel):
                 hint = did_you_mean(name, Options.model_fields)
                 raise SchemaError(f"Options has no {name!r}{hint}")
         _check_layout(settings.get("layout", "native"))
+        _check_factories(settings.get("factory"))
         with _as_schema_error("Options"):
             super().__init__(**settings)
-        if self.factory is not None and not _FACTORY.fullmatch(self.factory):
-            raise SchemaError(f'factory must read "module:function", not {self.factory!r}')
         for key in self.may_change:
             parse_pattern(key)
         for name, entries in self.mappings.items():
@@ -268,6 +269,28 @@ def _check_layout(layout: object) -> None:
     if layout not in layouts:
         hint = did_you_mean(str(layout), layouts) or f"; choose from {', '.join(layouts)}"
         raise SchemaError(f"unknown layout {layout!r}{hint}")
+
+
+def _check_factories(given: object) -> None:
+    if given is None:
+        return
+    if not isinstance(given, Mapping):
+        _check_factory(given)
+        return
+    if not given:
+        raise SchemaError('factory names no variant; write {"small": "module:function"} or None')
+    for name, factory in given.items():
+        if not (isinstance(name, str) and VARIANT_NAME.fullmatch(name)):
+            raise SchemaError(
+                f"a variant's name is a word of up to 64 letters, digits, `_`, `.` and `-`, "
+                f"not {name!r}"
+            )
+        _check_factory(factory)
+
+
+def _check_factory(factory: object) -> None:
+    if not (isinstance(factory, str) and _FACTORY.fullmatch(factory)):
+        raise SchemaError(f'factory must read "module:function", not {factory!r}')
 
 
 def _check_entries(mapping: str, entries: Sequence[object]) -> None:

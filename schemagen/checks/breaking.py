@@ -1,21 +1,22 @@
 """Would checkpoints written at a git ref still restore? The planner of `restore` answers."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from schemagen.checks import lock_checks, schema_checks
 from schemagen.checks.baseline import read_baseline
 from schemagen.checks.findings import Finding
 from schemagen.checks.subject import Subject, load_all
+from schemagen.checks.variants import count_changes, merge_findings, plan_restore
 from schemagen.compiler.project import Project, ProjectError
-from schemagen.core.documents import Lock, decode_lock, history_of
 from schemagen.core.edits import Edit
-from schemagen.core.errors import DamageError, count
+from schemagen.core.errors import DamageError, count, listing
 from schemagen.core.explain import describe_edits, reshape_advice
 from schemagen.core.inventory import Inventory
+from schemagen.core.locks import Lock, decode_locks, history_of
 from schemagen.core.paths import spell
-from schemagen.core.plan import Fault, Load, Plan, Request
-from schemagen.core.resolve import resolve
+from schemagen.core.plan import Fault, Load, Plan, explain_idle_edits
 from schemagen.core.spec import Role
 from schemagen.core.suggest import suggest
 
@@ -28,6 +29,14 @@ _RULES = {
     Fault.REMOVED: "leaf-removed",
     Fault.UNSAVED: "leaf-no-longer-saved",
 }
+
+
+class _Rehearsal(NamedTuple):
+    """How a checkpoint of an old variant would restore into its successor."""
+
+    name: str  # Of the variant, for findings.
+    subject: Subject
+    plan: Plan
 
 
 def breaking(project: Project, ref: str, retired: Collection[str] = ()) -> list[Finding]:
@@ -46,15 +55,18 @@ def breaking(project: Project, ref: str, retired: Collection[str] = ()) -> list[
     for schema in schemas:
         if schema.spec.name in baseline:
             subject = Subject(schema)
-            findings += subject.without_ignored(_compare(subject, baseline[schema.spec.name], ref))
+            found = _compare(subject, baseline[schema.spec.name], ref, retired)
+            findings += subject.without_ignored(found)
     return findings
 
 
-def _compare(subject: Subject, old_lock: bytes | None, ref: str) -> Iterator[Finding]:
-    if subject.lock_error or subject.outdated_leaves():
-        yield from lock_checks.lock_is_usable(subject)
-        yield from lock_checks.lost_leaves(subject)
-        if subject.lock is None:
+def _compare(
+    subject: Subject, old_lock: bytes | None, ref: str, retired: Collection[str]
+) -> Iterator[Finding]:
+    variants = subject.variants()
+    if subject.lock_error or any(each.outdated_leaves() for each in variants):
+        yield from merge_findings({each.variant: _lock_faults(each) for each in variants})
+        if any(each.lock is None for each in variants):
             return
     if subject.lock is None:
         yield _unchecked(subject, "the schema names no factory")
@@ -63,14 +75,19 @@ def _compare(subject: Subject, old_lock: bytes | None, ref: str) -> Iterator[Fin
         yield _unchecked(subject, f"it had no lock at {ref}")
         return
 
-    old = subject.lock
-    if old_lock != subject.lock_bytes:
+    old = subject.lock_file.variants
+    if old_lock != subject.lock_file.data:
         old = _decode(old_lock, f"{subject.schema.lock_file.name} at {ref}")
-    yield from _edited_history(subject, old, ref)
-    if subject.spec.migration_gaps(old.inventory.version):
+    released = old[min(old)]  # All variants have one version and one history.
+    yield from _edited_history(subject, released, ref)
+    if subject.spec.migration_gaps(released.inventory.version):
         yield from schema_checks.migration_gaps(subject)
-    elif old.inventory.version <= subject.spec.version:
-        yield from _rehearse_restore(subject, old.inventory, subject.lock.inventory, ref)
+    elif released.inventory.version <= subject.spec.version:
+        yield from _compare_variants(variants, old, ref, retired)
+
+
+def _lock_faults(subject: Subject) -> list[Finding]:
+    return [*lock_checks.lock_is_usable(subject), *lock_checks.lost_leaves(subject)]
 
 
 def _unchecked(subject: Subject, cause: str) -> Finding:
@@ -78,26 +95,77 @@ def _unchecked(subject: Subject, cause: str) -> Finding:
     return subject.at("options", "unchecked", f"nothing can be compared, as {cause}. {mend}")
 
 
-def _decode(lock: bytes, where: str) -> Lock:
+def _decode(lock: bytes, where: str) -> dict[str, Lock]:
     try:
-        return decode_lock(lock, where)
+        return decode_locks(lock, where)
     except DamageError as error:
         raise ProjectError(f"{error}. Compare against another ref.") from None
 
 
-def _rehearse_restore(
-    subject: Subject, old: Inventory, new: Inventory, ref: str
+def _compare_variants(
+    variants: Sequence[Subject], old: Mapping[str, Lock], ref: str, retired: Collection[str]
 ) -> Iterator[Finding]:
-    """Plans how a checkpoint of the old state would restore into the new one."""
-    stored = replace(old.persistent(), schema=subject.spec.name)
-    routed = tuple(leaf for leaf in subject.leaves if leaf.role is not None)
-    wanted = replace(new, leaves=routed)
-    if stored == wanted.persistent() and stored.version == subject.spec.version:
+    schema = variants[0].spec.name
+    successors = {}
+    for name, lock in old.items():
+        address = f"{schema}/{name or lock.factory}"
+        successor = _successor(name, old, variants)
+        if successor is not None:
+            successors[name] = successor
+        elif address not in retired:
+            message = (
+                f"checkpoints of {name or lock.factory} from {ref} fit no variant of today. Keep a "
+                f"factory for them, or if none is needed any more, pass `--retire {address}`"
+            )
+            yield variants[0].at("options", "variant-removed", message)
+
+    if all(_is_unchanged(old[name], subject) for name, subject in successors.items()):
         return  # Most changes leave most schemas alone.
-    plan = resolve(Request(subject.spec, stored, wanted))
-    yield from _stranded(subject, plan, ref)
-    yield from _newly_frozen(subject, plan)
-    yield from _moved_on_disk(subject, plan)
+    rehearsals = []
+    for name, subject in successors.items():
+        plan = plan_restore(subject, _stored(old[name], subject))
+        rehearsals.append(_Rehearsal(name or subject.variant, subject, plan))
+    yield from _stranded(rehearsals, ref)
+    yield from merge_findings({each.name: _warnings(each) for each in rehearsals})
+
+
+def _successor(name: str, old: Mapping[str, Lock], variants: Sequence[Subject]) -> Subject | None:
+    """The variant of the same name, or else one that fits, or else that of the same factory."""
+    for subject in variants:
+        if subject.variant == name:
+            return subject
+
+    changes = {}
+    for subject in variants:
+        plan = plan_restore(subject, _stored(old[name], subject))
+        number = count_changes(plan)
+        # A Resize or an Add may let a run restore into what always was another size.
+        is_other_size = subject.variant in old and number > 0
+        if not plan.problems and not is_other_size:
+            changes[subject] = number
+    if changes:
+        return min(changes, key=lambda subject: changes[subject])
+
+    for subject in variants:
+        if subject.schema.factories.get(subject.variant) == old[name].factory:
+            return subject
+    return None
+
+
+def _stored(old: Lock, subject: Subject) -> Inventory:
+    """What a checkpoint of the old state lists."""
+    return replace(old.inventory.persistent(), schema=subject.spec.name)
+
+
+def _is_unchanged(old: Lock, subject: Subject) -> bool:
+    has_same_version = old.inventory.version == subject.spec.version
+    return has_same_version and _stored(old, subject) == subject.inventory.persistent()
+
+
+def _warnings(rehearsal: _Rehearsal) -> list[Finding]:
+    _, subject, plan = rehearsal
+    findings = [*_newly_frozen(subject, plan), *_moved_on_disk(subject, plan)]
+    return [finding._replace(topic=finding.rule) for finding in findings]
 
 
 def _edited_history(subject: Subject, old: Lock, ref: str) -> Iterator[Finding]:
@@ -115,26 +183,62 @@ def _edited_history(subject: Subject, old: Lock, ref: str) -> Iterator[Finding]:
             yield subject.at("options", rule, message)
 
 
-def _stranded(subject: Subject, plan: Plan, ref: str) -> list[Finding]:
+def _stranded(rehearsals: Sequence[_Rehearsal], ref: str) -> list[Finding]:
     """Each reason why old checkpoints would not restore. The last finding says what to do."""
-    leaves = {leaf.path: leaf for leaf in subject.leaves}
-    findings: list[Finding] = []
-    for fault, rule in _RULES.items():
-        faults = []
-        for problem in plan.problems:
-            if problem.fault is fault:
-                faults.append((leaves.get(problem.path or ()), str(problem)))
-        findings += subject.at_leaves(rule, faults)
-    if not findings:
-        return []
+    idle = _idle_everywhere(rehearsals)
+    problems = merge_findings({each.name: _problems(each) for each in rehearsals})
+    if not problems:
+        return idle
+    advice = [f"Checkpoints from {ref} would no longer restore.", *_advice(rehearsals)]
+    problems[-1] = problems[-1]._replace(details="\n".join(advice))
+    return idle + problems
 
-    advice = [f"Checkpoints from {ref} would no longer restore."]
-    edits = suggest(plan)
-    if edits:
-        advice += _migration(subject, plan.request.stored.version, edits)
-    advice += reshape_advice(plan)
-    findings[-1] = findings[-1]._replace(details="\n".join(advice))
+
+def _idle_everywhere(rehearsals: Sequence[_Rehearsal]) -> list[Finding]:
+    """A restore passes over an edit that matches nothing, so a mistyped one is caught here."""
+    _, subject, plan = max(rehearsals, key=lambda each: len(each.plan.sources))
+    idle = []
+    for number, edit in plan.idle.items():
+        if all(number in each.plan.idle for each in rehearsals):
+            idle.append(edit)
+    faults = [(None, text) for text in explain_idle_edits(plan.request, idle)]
+    return list(subject.at_leaves("invalid-edit", faults))
+
+
+def _problems(rehearsal: _Rehearsal) -> list[Finding]:
+    _, subject, plan = rehearsal
+    leaves = {leaf.path: leaf for leaf in subject.leaves}
+    findings = []
+    for fault, rule in _RULES.items():
+        problems = [problem for problem in plan.problems if problem.fault is fault]
+        faults = [(leaves.get(problem.path or ()), str(problem)) for problem in problems]
+        # A leaf's shape differs between variants, and its path does not.
+        topics = {str(problem): spell(problem.path or ()) for problem in problems}
+        for finding in subject.at_leaves(rule, faults):
+            findings.append(finding._replace(topic=topics.get(finding.message, "")))
     return findings
+
+
+def _advice(rehearsals: Sequence[_Rehearsal]) -> list[str]:
+    plans = [each.plan for each in rehearsals]
+    suggestion = suggest(plans)
+    contested = set()
+    for plan in suggestion.plans:
+        contested.update(plan.paths_with(Fault.REMOVED, Fault.UNSAVED))
+
+    advice = []
+    if contested and len(plans) > 1:
+        paths = listing(sorted(map(spell, contested)), 8)
+        advice.append(
+            "No one migration serves all variants, since one has lost leaves that another keeps. "
+            f"Keep the old variant, and give the changed one a new name:{paths}"
+        )
+    elif suggestion.edits:
+        released = plans[0].request.stored.version
+        advice += _migration(rehearsals[0].subject, released, suggestion.edits)
+    for plan in plans:
+        advice += [line for line in reshape_advice(plan) if line not in advice]
+    return advice
 
 
 def _migration(subject: Subject, released: int, edits: Sequence[Edit]) -> list[str]:

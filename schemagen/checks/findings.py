@@ -17,6 +17,7 @@ class Finding(NamedTuple):
     rule: str
     message: str
     details: str = ""  # A diff, or a migration to paste.
+    topic: str = ""  # Tells that two variants share it, although their messages differ.
 
     @property
     def severity(self) -> Severity:

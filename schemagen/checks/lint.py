@@ -3,6 +3,7 @@
 from schemagen.checks import lock_checks, mapping_checks, schema_checks
 from schemagen.checks.findings import Finding
 from schemagen.checks.subject import Subject, load_all
+from schemagen.checks.variants import merge_findings
 from schemagen.compiler.output import pending_changes
 from schemagen.compiler.project import Project
 
@@ -14,11 +15,22 @@ def lint(project: Project) -> list[Finding]:
         schemas, findings = load_all(project)
         subjects = {schema.file.name: Subject(schema) for schema in schemas}
         for subject in subjects.values():
-            for check in _CHECKS:
-                findings += subject.without_ignored(check(subject))
+            findings += _lint_variants(subject.variants())
         for change in pending_changes(project, schemas):
             stale = [Finding(change.file, 1, "stale-generated", change.cause)]
             if change.file.name in subjects:
                 stale = subjects[change.file.name].without_ignored(stale)
             findings += stale
     return findings
+
+
+def _lint_variants(variants: list[Subject]) -> list[Finding]:
+    # A variant that the lock lacks has no leaves to check. The others say that the lock is stale.
+    locked = [subject for subject in variants if subject.lock is not None]
+    by_variant = {}
+    for subject in locked or variants:
+        findings = []
+        for check in _CHECKS:
+            findings += subject.without_ignored(check(subject))
+        by_variant[subject.variant] = findings
+    return merge_findings(by_variant)

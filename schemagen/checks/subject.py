@@ -1,44 +1,91 @@
 """What the checks look at: a schema, its lock, and the lock's leaves as the schema routes them."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from schemagen.checks.findings import Finding
 from schemagen.checks.rules import UNIGNORABLE
 from schemagen.compiler.load import InvalidSchemaError, LoadedSchema, load_schema
 from schemagen.compiler.project import Project
 from schemagen.core import layouts
-from schemagen.core.documents import MAX_BYTES, Lock, decode_lock, history_of
 from schemagen.core.errors import DamageError
-from schemagen.core.inventory import Leaf
+from schemagen.core.fields import MAX_BYTES
+from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.locks import UNNAMED, Lock, decode_locks, history_of
 from schemagen.core.paths import spell
 from schemagen.core.routing import Router
-from schemagen.core.vartypes import NNX_LINEAGE
+from schemagen.core.vartypes import NNX_LINEAGE, Lineage
 
 # Findings of one rule about one schema's leaves; the rest are counted.
 _MAX_LEAF_FINDINGS = 25
 
 
+class LockFile:
+    """A schema's lock as it lies on disk. It has no variants if it is missing or unreadable."""
+
+    def __init__(self, path: Path) -> None:
+        self.data = b""
+        self.variants: dict[str, Lock] = {}
+        self.error: str | None = None
+        if not path.exists():
+            return
+        # One byte over the limit is enough for the decoder to refuse it.
+        size = min(path.stat().st_size, MAX_BYTES) + 1
+        with path.open("rb") as file:
+            self.data = file.read(size)
+        try:
+            self.variants = decode_locks(self.data, "the lock")
+        except DamageError as error:
+            self.error = f"{error}. Run `schemagen lock` to write it again"
+
+    @property
+    def factories(self) -> dict[str, str]:
+        return {name: lock.factory for name, lock in self.variants.items()}
+
+    @property
+    def lineage(self) -> Lineage:
+        """The file lists the types of all variants together."""
+        if not self.variants:
+            return NNX_LINEAGE
+        return self.variants[min(self.variants)].lineage
+
+    def first_leaf_line(self, variant: str) -> int:
+        """Each leaf has one line, below the line that opens the list of its variant."""
+        opening = -1
+        for _ in range(list(self.variants).index(variant) + 1):
+            opening = self.data.find(b'"leaves": [', opening + 1)
+        return self.data.count(b"\n", 0, opening) + 2
+
+
 class Subject:
-    def __init__(self, schema: LoadedSchema) -> None:
+    """One variant of a schema: the first, unless another is named."""
+
+    def __init__(
+        self, schema: LoadedSchema, variant: str | None = None, lock_file: LockFile | None = None
+    ) -> None:
         self.schema = schema
         self.spec = schema.spec
-        self.lock_bytes = b""
-        self.lock: Lock | None = None
-        self.lock_error: str | None = None
-        if schema.lock_file.exists():
-            self._read_lock()
-        self.router = Router(self.spec, self.lock.lineage if self.lock else NNX_LINEAGE)
+        self._names = list(schema.factories) or [UNNAMED]
+        self.variant = variant or self._names[0]
+        self.lock_file = lock_file or LockFile(schema.lock_file)
+        self.lock = self.lock_file.variants.get(self.variant)
+        self.lock_error = self.lock_file.error
+        self.router = Router(self.spec, self.lock_file.lineage)
 
-    def _read_lock(self) -> None:
-        # One byte over the limit is enough for the decoder to refuse it.
-        size = min(self.schema.lock_file.stat().st_size, MAX_BYTES) + 1
-        with self.schema.lock_file.open("rb") as file:
-            self.lock_bytes = file.read(size)
-        try:
-            self.lock = decode_lock(self.lock_bytes, "the lock")
-        except DamageError as error:
-            self.lock_error = f"{error}. Run `schemagen lock` to write it again"
+    def variants(self) -> list["Subject"]:
+        """All of the schema's variants, this one first."""
+        others = [name for name in self._names if name != self.variant]
+        return [self, *(Subject(self.schema, name, self.lock_file) for name in others)]
+
+    @functools.cached_property
+    def inventory(self) -> Inventory:
+        """The state that a restore would fill, as far as the lock tells."""
+        assert self.lock is not None
+        routed = tuple(leaf for leaf in self.leaves if leaf.role is not None)
+        return replace(self.lock.inventory, leaves=routed)
 
     @functools.cached_property
     def new_types(self) -> list[str]:
@@ -74,14 +121,14 @@ class Subject:
 
     def outdated_leaves(self) -> str | None:
         """Why the lock may no longer list this schema's leaves as they are."""
-        factory = self.schema.options.factory
+        traced, factories = self.lock_file.factories, self.schema.factories
+        if traced and traced != factories:
+            return f"the lock traces {_spell(traced)}, but the factory is now {_spell(factories)}"
         if self.lock is None:
-            if factory and not self.lock_error:
+            if factories and not self.lock_error:
                 return "there is no lock"
             return None
         locked = self.lock.inventory
-        if self.lock.factory != factory:
-            return f"the lock traces {self.lock.factory}, but the factory is now {factory}"
         if self.new_types:
             return f"the lock does not know the type {self.new_types[0]}"
         layout_fits = layouts.named(locked.layout).own_tree or locked.layout == self.spec.layout
@@ -120,14 +167,20 @@ class Subject:
 
     @functools.cached_property
     def _lines(self) -> dict[tuple[str, ...], int]:
-        """A lock has one line for each leaf, below the line that opens their list."""
-        opening = self.lock_bytes.find(b'"leaves": [')
-        first = self.lock_bytes.count(b"\n", 0, opening) + 2
+        first = self.lock_file.first_leaf_line(self.variant)
         return {leaf.path: first + number for number, leaf in enumerate(self.leaves)}
 
     def without_ignored(self, findings: Iterable[Finding]) -> list[Finding]:
         ignored = set(self.schema.options.ignore) - UNIGNORABLE
         return [finding for finding in findings if finding.rule not in ignored]
+
+
+def _spell(factories: Mapping[str, str]) -> str:
+    if not factories:
+        return "None"
+    if UNNAMED in factories:
+        return factories[UNNAMED]
+    return json.dumps(dict(factories), ensure_ascii=False, sort_keys=True)
 
 
 def load_all(project: Project) -> tuple[list[LoadedSchema], list[Finding]]:

@@ -48,7 +48,11 @@ def _parser() -> argparse.ArgumentParser:
     breaking = verb("breaking", "check that checkpoints from a git ref still restore")
     breaking.add_argument("--against", required=True, metavar="REF", help="such as origin/main")
     breaking.add_argument(
-        "--retire", action="append", default=[], metavar="NAME", help="a schema removed on purpose"
+        "--retire",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a schema, or SCHEMA/VARIANT, removed on purpose",
     )
     show = verb("show", "print a schema, a checkpoint, or the steps of a run", ("text", "json"))
     show.add_argument("subject", metavar="SCHEMA|CHECKPOINT")
@@ -75,6 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     draft.add_argument("source", metavar="SOURCE", help="a file, a folder or hf://org/name")
     for mapped in (export, draft):
         mapped.add_argument("--schema", metavar="NAME", required=True)
+    for sized in (verify, export, draft):
+        sized.add_argument("--variant", metavar="NAME", help="of the schema (default: the nearest)")
     _add_resume_options(verb("check-resume", "check that a killed trainer resumes exactly", ()))
     return parser
 

@@ -4,14 +4,24 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
+from schemagen.checks.variants import closest_variant
 from schemagen.cli import CLEAN
 from schemagen.cli._shared import project_of, require_schema
+from schemagen.cli._variants import candidates
+from schemagen.runtime.store.readers import describe
+from schemagen.runtime.store.run import Run
 from schemagen.runtime.weights.export import Settings
 from schemagen.runtime.weights.stored import export_checkpoint
 
 
 def run(arguments: Namespace) -> int:
-    subject = require_schema(project_of(arguments), arguments.schema)
+    variants = candidates(
+        require_schema(project_of(arguments), arguments.schema), arguments.variant
+    )
+    subject = variants[0]
+    if len(variants) > 1:
+        stored = describe(Run(arguments.checkpoint).find(None)).manifest.inventory
+        subject = closest_variant(variants, stored)
     locked = None
     if subject.lock is not None:
         locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves))

@@ -7,13 +7,14 @@ from argparse import Namespace
 from schemagen.checks.findings import Finding
 from schemagen.checks.schema_checks import unknown_types
 from schemagen.checks.subject import Subject, load_all
+from schemagen.checks.variants import merge_findings
 from schemagen.cli._shared import project_of, report
 from schemagen.compiler.load import LoadedSchema
 from schemagen.compiler.output import Change, read_text
 from schemagen.compiler.project import ProjectError
 from schemagen.core import layouts
-from schemagen.core.documents import decode_lock, encode_lock
 from schemagen.core.errors import RoutingError, StateError, count
+from schemagen.core.locks import UNNAMED, decode_locks, encode_locks
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
 from schemagen.core.settings import without_marks
@@ -68,10 +69,12 @@ def run(arguments: Namespace) -> int:
 
 def _only_gained_roles(subject: Subject, text: str) -> bool:
     """An older lock of a TrainState lacks its schema's roles. Such a lock still serves."""
+    if subject.variant != UNNAMED:
+        return False
     if subject.lock is None or subject.outdated_leaves() or subject.outdated_history():
         return False
     old = subject.lock.inventory
-    new = decode_lock(text.encode(), "the lock").inventory
+    new = decode_locks(text.encode(), "the lock")[UNNAMED].inventory
     if not layouts.named(old.layout).passes_through or layouts.named(new.layout).passes_through:
         return False
     return not resolve(Request(subject.spec, old, new)).problems
@@ -87,11 +90,16 @@ def _trace(schema: LoadedSchema) -> str | list[Finding]:
     # This imports JAX, now that the cheap checks have passed.
     from schemagen.runtime.tools.lock import trace_lock
 
-    try:
-        return encode_lock(trace_lock(schema.spec, schema.options.factory or ""))
-    except RoutingError as error:
-        message, _, details = str(error).partition("\n")
-        rule = "ambiguous-leaf" if error.has_ties else "unrouted-leaf"
-        return [subject.at("", rule, message)._replace(details=details)]
-    except StateError as error:
-        raise ProjectError(f"{schema.file.name}: {error}") from None
+    locks = {}
+    faults: dict[str, list[Finding]] = {}
+    for variant, factory in schema.factories.items():
+        faults[variant] = []
+        try:
+            locks[variant] = trace_lock(schema.spec, factory)
+        except RoutingError as error:
+            message, _, details = str(error).partition("\n")
+            rule = "ambiguous-leaf" if error.has_ties else "unrouted-leaf"
+            faults[variant].append(subject.at("", rule, message)._replace(details=details))
+        except StateError as error:
+            raise ProjectError(f"{schema.file.name}: {error}") from None
+    return merge_findings(faults) or encode_locks(locks)

@@ -11,6 +11,8 @@ from schemagen.cli._shared import find_schema, project_of
 from schemagen.cli._show_checkpoint import show_checkpoint
 from schemagen.cli._tables import Page, group_leaves, tree
 from schemagen.core.errors import CheckpointNotFoundError, did_you_mean
+from schemagen.core.fields import Json
+from schemagen.core.locks import UNNAMED
 
 if TYPE_CHECKING:
     from schemagen.checks.subject import Subject
@@ -35,20 +37,30 @@ def run(arguments: Namespace) -> int:
 
 def _show_schema(subject: "Subject", with_leaves: bool) -> Page:
     spec = subject.spec
-    groups = group_leaves(subject.leaves, with_leaves, spec.collections)
-    document = {
-        "schema": spec.name,
-        "version": spec.version,
-        "layout": spec.layout,
-        "collections": groups,
-    }
+    document: Json = {"schema": spec.name, "version": spec.version, "layout": spec.layout}
     lines = [f"Schema {spec.name}, version {spec.version}, layout {spec.layout}"]
+    if subject.variant == UNNAMED:
+        page = _show_variant(subject, with_leaves)
+        return Page(document | page.document, lines + page.lines)
+
+    document["variants"] = {}
+    for variant in subject.variants():
+        factory = subject.schema.factories[variant.variant]
+        page = _show_variant(variant, with_leaves)
+        document["variants"][variant.variant] = {"factory": factory, **page.document}
+        lines += ["", f"Variant {variant.variant}, from {factory}", *page.lines]
+    return Page(document, lines)
+
+
+def _show_variant(subject: "Subject", with_leaves: bool) -> Page:
+    collections = subject.spec.collections
+    groups = group_leaves(subject.leaves, with_leaves, collections)
     if subject.lock is None:
-        lines += [f"  {collection}" for collection in spec.collections]
+        lines = [f"  {collection}" for collection in collections]
         lines.append("Name a factory and run `schemagen lock` to see its leaves.")
-        return Page(document, lines)
-    lines += tree(groups)
+        return Page({"collections": groups}, lines)
+    lines = tree(groups)
     reason = subject.outdated_leaves()
     if reason:
         lines.append(f"The lock is stale: {reason}.")
-    return Page(document, lines)
+    return Page({"collections": groups}, lines)

@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from schemagen.checks.findings import FORMATS, Finding
 from schemagen.checks.subject import Subject
+from schemagen.checks.variants import closest_variant, plan_restore
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
 from schemagen.cli._shared import project_of, require_schema
+from schemagen.cli._variants import candidates
 from schemagen.compiler.project import Project, ProjectError
 from schemagen.core.errors import (
     DamageError,
     MismatchError,
     SchemaError,
+    UsageError,
     VersionError,
     count,
     listing,
@@ -21,8 +24,6 @@ from schemagen.core.errors import (
 from schemagen.core.explain import mismatch_error
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import spell
-from schemagen.core.plan import Request
-from schemagen.core.resolve import resolve
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.listing import is_checkpoint
 from schemagen.runtime.store.readers import describe
@@ -42,7 +43,7 @@ class _Result(NamedTuple):
 
 def run(arguments: Namespace) -> int:
     project = project_of(arguments)
-    subject = None if arguments.schema is None else _locked_schema(project, arguments.schema)
+    variants = _locked_variants(project, arguments.schema, arguments.variant)
     steps = _list_steps(Run(arguments.checkpoint))
     findings = []
     for step in steps.unfinished:
@@ -64,10 +65,10 @@ def run(arguments: Namespace) -> int:
         is_unchecked |= stored.schema is None
         if not damage:
             print(f"{step}: {_verdict(stored)}.", file=account)
-        if subject is None:
+        if not variants:
             continue
         try:
-            print(_plan(subject, stored), file=account)
+            print(_plan(closest_variant(variants, stored), stored), file=account)
         except (SchemaError, VersionError, MismatchError) as error:
             message, _, details = str(error).partition("\n")
             findings.append(_finding(step, "does-not-restore", message, details))
@@ -116,24 +117,32 @@ def _finding(step: Place, rule: str, message: str, details: str = "") -> Finding
     return Finding(step.url if step.is_remote else Path(step.url), 1, rule, message, details)
 
 
-def _locked_schema(project: Project, name: str) -> Subject:
-    subject = require_schema(project, name)
-    reason = subject.outdated_leaves()
-    if not reason and subject.lock is None:
-        reason = "it names no factory"
-    if reason:
-        raise ProjectError(f"Cannot plan against {name!r}: {reason}. Run `schemagen lock`.")
-    return subject
+def _locked_variants(project: Project, name: str | None, variant: str | None) -> list[Subject]:
+    if name is None:
+        if variant is not None:
+            raise UsageError("--variant needs --schema.")
+        return []
+    variants = candidates(require_schema(project, name), variant)
+    for subject in variants:
+        reason = subject.outdated_leaves()
+        if not reason and subject.lock is None:
+            reason = "it names no factory"
+        if reason:
+            raise ProjectError(f"Cannot plan against {name!r}: {reason}. Run `schemagen lock`.")
+    return variants
 
 
 def _plan(subject: Subject, stored: Inventory) -> str:
-    assert subject.lock is not None
-    plan = resolve(Request(subject.spec, stored, subject.lock.inventory))
+    plan = plan_restore(subject, stored)
+    label = f"schema {subject.spec.name!r}"
+    if subject.variant:
+        label += f" (variant {subject.variant})"
     if plan.problems:
-        raise mismatch_error(plan, f"Under schema {subject.spec.name!r} it")
-    text = f"Plan for schema {subject.spec.name!r}: load {count(len(plan.loads), 'leaf')}"
+        raise mismatch_error(plan, f"Under {label} it")
+    text = f"Plan for {label}: load {count(len(plan.loads), 'leaf')}"
     changes = {
         "migrate": plan.migrated,
+        "truncate": [load.wanted.path for load in plan.loads if load.is_truncated],
         "cast": plan.cast,
         "initialise": plan.initialized,
         "ignore": plan.ignored,

@@ -17,6 +17,7 @@ import schemagen
 from schemagen.compiler.project import Project
 from schemagen.compiler.typenames import is_python_name
 from schemagen.core.errors import SchemaError, did_you_mean, summarize
+from schemagen.core.locks import UNNAMED
 from schemagen.core.spec import Collection, Spec
 from schemagen.schema import Options, Schema
 
@@ -33,6 +34,14 @@ class LoadedSchema:
     @property
     def lock_file(self) -> Path:
         return self.file.with_suffix(".lock")
+
+    @property
+    def factories(self) -> Mapping[str, str]:
+        """By the name of their variant."""
+        factory = self.options.factory
+        if isinstance(factory, str):
+            return {UNNAMED: factory}
+        return factory or {}
 
     def line_of(self, field: str) -> int:
         return self.field_lines.get(field, self.class_line)

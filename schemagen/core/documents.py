@@ -1,6 +1,6 @@
-"""The two stored forms of an inventory: a checkpoint's manifest and a schema's lock.
+"""A checkpoint's manifest, and the way to list leaves that it shares with a lock.
 
-Both are JSON from outside, so everything is validated, and nothing they name is ever imported.
+It is JSON from outside, so everything is validated, and nothing it names is ever imported.
 """
 
 import base64
@@ -23,13 +23,11 @@ from schemagen.core.fields import parse_json as parse_json
 from schemagen.core.history import History, Parent
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.notes import Notes, decode_notes, encode_notes
-from schemagen.core.paths import parse, sort_key, spell
+from schemagen.core.paths import parse, spell
 from schemagen.core.retention import Checksums, Facts
-from schemagen.core.spec import Role, Spec
-from schemagen.core.vartypes import NNX_LINEAGE, Lineage
+from schemagen.core.spec import Role
 
 MANIFEST_FORMAT = 1
-LOCK_FORMAT = 1
 
 _CHECKSUM = re.compile(r"[0-9a-f]{16}")
 _DTYPES = frozenset({*dtypes.BITS, *dtypes.PYTHON_SCALARS, dtypes.OPAQUE})
@@ -81,18 +79,6 @@ def _shared(checksums: Checksums) -> Checksums:
     return checksums
 
 
-@dataclass(frozen=True)
-class Lock:
-    inventory: Inventory
-    lineage: Lineage
-    history: Mapping[int, list[str]]
-    factory: str
-
-
-def history_of(spec: Spec) -> dict[int, list[str]]:
-    return {v: [repr(edit) for edit in spec.migrations[v]] for v in sorted(spec.migrations)}
-
-
 def encode_manifest(manifest: Manifest) -> Json:
     """Raises UsageError for a manifest that could not be decoded again."""
     try:
@@ -100,8 +86,8 @@ def encode_manifest(manifest: Manifest) -> Json:
     except ValueError as error:
         raise UsageError(f"This step cannot be saved: {error}.") from None
     body = {
-        **_encode_header(manifest.inventory, MANIFEST_FORMAT),
-        "leaves": [_encode_leaf(leaf) for leaf in manifest.inventory.leaves],
+        **encode_header(manifest.inventory, MANIFEST_FORMAT),
+        "leaves": [encode_leaf(leaf) for leaf in manifest.inventory.leaves],
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
         "complete": manifest.inventory.complete,
         "notes": encode_notes(manifest.notes, manifest.history),
@@ -111,11 +97,11 @@ def encode_manifest(manifest: Manifest) -> Json:
 
 def decode_manifest(document: object, origin: str) -> Manifest:
     try:
-        body = dict(_check_format(document, MANIFEST_FORMAT, origin))
+        body = dict(check_format(document, MANIFEST_FORMAT, origin))
         if body.pop("digest", None) != digest(body):
             raise ValueError("it does not match its digest")
         extras = {name: _decode_extra(row) for name, row in get_field(body, "extras", dict).items()}
-        inventory = replace(_decode_inventory(body), complete=body.get("complete") is True)
+        inventory = replace(decode_inventory(body), complete=body.get("complete") is True)
         for leaf in inventory.leaves:
             if leaf.checksum is None:
                 raise ValueError(f"{spell(leaf.path)} has no checksum")
@@ -132,43 +118,6 @@ def digest(body: Json) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def encode_lock(lock: Lock) -> str:
-    """JSON with one leaf a line, in the order of their paths."""
-    leaves = sorted(lock.inventory.leaves, key=lambda leaf: sort_key(leaf.path))
-    header = {
-        **_encode_header(lock.inventory, LOCK_FORMAT),
-        "factory": lock.factory,
-        "migrations": lock.history,
-        "types": {
-            name: sorted(lock.lineage[name] - {name})
-            for name in sorted(lock.lineage.keys() - NNX_LINEAGE.keys())
-        },
-    }
-    rows = ",\n".join(f"    {json.dumps(_encode_leaf(x), ensure_ascii=False)}" for x in leaves)
-    opening = json.dumps(header, indent=2, ensure_ascii=False).removesuffix("\n}")
-    return f'{opening},\n  "leaves": [\n{rows}\n  ]\n}}\n'
-
-
-def decode_lock(data: bytes, origin: str) -> Lock:
-    try:
-        body = _check_format(parse_json(data), LOCK_FORMAT, origin)
-        lineage = {
-            n: {n, *require_strings(bases)} for n, bases in get_field(body, "types", dict).items()
-        }
-        history = {
-            int(v): require_strings(edits)
-            for v, edits in get_field(body, "migrations", dict).items()
-        }
-        return Lock(
-            _decode_inventory(body),
-            {**lineage, **NNX_LINEAGE},
-            history,
-            get_field(body, "factory", str),
-        )
-    except ValueError as error:
-        raise DamageError(f"{origin} is unreadable: {error}") from None
-
-
 def _require_within_limits(manifest: Manifest) -> None:
     for leaf in manifest.inventory.leaves:
         if dtypes.is_too_large(leaf.shape):
@@ -179,7 +128,7 @@ def _require_within_limits(manifest: Manifest) -> None:
             raise ValueError(f"the metric {name[:200]!r} is larger than any float")
 
 
-def _check_format(document: object, supported: int, origin: str) -> Json:
+def check_format(document: object, supported: int, origin: str) -> Json:
     if not isinstance(document, dict):
         raise ValueError("it is no JSON object")
     found = get_field(document, "format", int)
@@ -193,7 +142,7 @@ def _check_format(document: object, supported: int, origin: str) -> Json:
     return document
 
 
-def _encode_header(inventory: Inventory, format_version: int) -> Json:
+def encode_header(inventory: Inventory, format_version: int) -> Json:
     roles = {leaf.collection: leaf.role.value for leaf in inventory.leaves if leaf.role}
     return {
         "format": format_version,
@@ -204,7 +153,7 @@ def _encode_header(inventory: Inventory, format_version: int) -> Json:
     }
 
 
-def _encode_leaf(leaf: Leaf) -> Json:
+def encode_leaf(leaf: Leaf) -> Json:
     row: Json = {
         "path": spell(leaf.path),
         "shape": list(leaf.shape),
@@ -223,7 +172,7 @@ def _encode_leaf(leaf: Leaf) -> Json:
     return row
 
 
-def _decode_inventory(body: Json) -> Inventory:
+def decode_inventory(body: Json) -> Inventory:
     declared = get_field(body, "collections", dict)
     if not _ROLES.keys() >= set(require_strings(list(declared.values()))):
         raise ValueError("a collection has an unknown role")

@@ -1,7 +1,7 @@
 """Edits: how the leaves of an old checkpoint become those of today's state.
 
 Each path is a prefix. An edit of a parameter carries its optimizer moments along, and an edit
-that matches nothing is an error.
+that matches nothing is an error, unless it belongs to a schema's migration.
 """
 
 from collections import Counter

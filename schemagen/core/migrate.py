@@ -21,7 +21,7 @@ _MAX_NEAREST_CANDIDATES = 5000
 class Migrated:
     sources: dict[Path, Source]
     added: Mapping[Path, int] = field(default_factory=dict)  # Wanted leaves that an Add covers.
-    idle: list[Edit] = field(default_factory=list)  # Edits that matched nothing.
+    idle: list[int] = field(default_factory=list)  # The numbers of edits that matched nothing.
     errors: list[str] = field(default_factory=list)
 
 
@@ -113,7 +113,7 @@ def migrate(
             matched.add(number)
     if len(matched) < len(edits):
         matched |= _edits_of_added_leaves(edits)
-    result.idle = [edit for number, edit in enumerate(edits) if number not in matched]
+    result.idle = [number for number in range(len(edits)) if number not in matched]
     return result
 
 

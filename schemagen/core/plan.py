@@ -1,6 +1,7 @@
 """The planner: compares what is stored with what is wanted, before any array is read."""
 
 import enum
+import operator
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -44,6 +45,12 @@ class Load(NamedTuple):
     resized: bool = False
 
     @property
+    def is_truncated(self) -> bool:
+        if not self.resized or 0 in self.source.shape:
+            return False
+        return any(map(operator.gt, self.source.shape, self.wanted.shape))
+
+    @property
     def is_migrated(self) -> bool:
         return self.resized or bool(self.source.parts) or self.source.leaf.path != self.wanted.path
 
@@ -57,6 +64,10 @@ class Request:
     only: Set[str] | None = None  # The collections to read.
     part: Set[Path] | None = None  # All that is wanted of a base, which may hold more.
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
+    # `resolve` fills these in. The migrations run before `edits`, and need not match, since the
+    # checkpoint may be of another size than they were written for.
+    migrations: tuple[Edit, ...] = ()
+    is_guess: bool = False  # Whether the checkpoint does not say which migrations it needs.
 
     def asks_for(self, leaf: Leaf) -> bool:
         is_in_part = self.part is None or leaf.path in self.part
@@ -76,6 +87,8 @@ class Plan:
     forgiven_absent: list[Path] = field(default_factory=list)
     forgiven_spare: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    # The edits of `request.migrations` that matched nothing, by their position.
+    idle: dict[int, Edit] = field(default_factory=dict)
     doubt: str | None = None  # A guess that the user should hear of.
 
     @property
@@ -110,9 +123,16 @@ class Plan:
 
 def plan(request: Request) -> Plan:
     stored, wanted = request.stored.leaves, request.wanted.persistent().leaves
-    migrated = migrate(stored, wanted, request.edits, request.spec)
+    edits = request.migrations + request.edits
+    migrated = migrate(stored, wanted, edits, request.spec)
     result = Plan(request, migrated.sources)
-    for text in _explain_idle(request, migrated.idle) + migrated.errors:
+    refused = []
+    for number in migrated.idle:
+        if number >= len(request.migrations) or _disproves_guess(edits[number], request):
+            refused.append(edits[number])
+        else:
+            result.idle[number] = edits[number]
+    for text in explain_idle_edits(request, refused) + migrated.errors:
         result.problems.append(Problem(Fault.EDIT, None, text))
 
     for leaf in wanted:
@@ -129,11 +149,21 @@ def plan(request: Request) -> Plan:
     return result
 
 
-def _explain_idle(request: Request, idle: Sequence[Edit]) -> list[str]:
-    """A line for each edit that matched nothing, and should have."""
-    if request.only is not None or request.part is not None:
-        # Such a target may lack the very collection that an Add is about.
-        idle = [edit for edit in idle if not _adds_elsewhere(edit, request)]
+def _disproves_guess(idle: Edit, request: Request) -> bool:
+    """Whether the checkpoint has what the edit would make, and so is later than its migration."""
+    if not request.is_guess:
+        return False
+    old, made = idle.patterns()
+    is_whole = request.only is None and request.part is None
+    if isinstance(idle, Add) and is_whole:  # A part may lack the collection that it is about.
+        made = old
+    if made is None:
+        return False
+    return any(covers(made, leaf.path) for leaf in request.stored.leaves)
+
+
+def explain_idle_edits(request: Request, idle: Sequence[Edit]) -> list[str]:
+    """A line for each edit that matched nothing."""
     lines = []
     for edit in idle[:_MAX_EXPLAINED_EDITS]:
         stored = (leaf.path for leaf in request.stored.leaves)
@@ -148,12 +178,6 @@ def _leave_unloaded(result: Plan, leaf: Leaf) -> None:
         result.frozen[leaf.path] = source if source and not source.parts else None
     else:
         result.initialized.append(leaf.path)
-
-
-def _adds_elsewhere(edit: Edit, request: Request) -> bool:
-    return isinstance(edit, Add) and any(
-        edit in edits for edits in request.spec.migrations.values()
-    )
 
 
 def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:

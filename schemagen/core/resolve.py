@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from schemagen.core import layouts
-from schemagen.core.edits import Edit, Rename
+from schemagen.core.edits import Add, Edit, Rename
 from schemagen.core.errors import SchemaError, VersionError
 from schemagen.core.inventory import Inventory
 from schemagen.core.paths import Path, spell, starts_with
@@ -42,12 +42,19 @@ class _Disagreement(NamedTuple):
 
 def resolve(request: Request) -> Plan:
     """Plans a restore. The schema's migrations run before the request's own edits."""
+    request = replace(request, is_guess=request.stored.schema != request.spec.name)
+    fits = []
     failed = []
     for attempt in _attempts(request, _migration_chains(request)):
-        if not attempt.problems:
+        if attempt.problems:
+            failed.append(attempt)
+        elif attempt.idle:  # The migrations may be written in the spelling that comes next.
+            fits.append(attempt)
+        else:
             return attempt
-        failed.append(attempt)
-    return failed[0]
+    if not fits:
+        return failed[0]
+    return min(fits, key=lambda attempt: len(attempt.idle))
 
 
 def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
@@ -102,10 +109,12 @@ def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
         else:
             fits.append(_Fit(reading.form, attempt))
     if not fits:
-        return min(failed, key=_cost)
+        return min(failed, key=_rank)
 
-    best, *rivals = sorted(fits, key=lambda fit: _cost(fit.plan))
+    best, *rivals = sorted(fits, key=lambda fit: _rank(fit.plan))
     for rival in rivals:
+        if _rank(rival.plan) != _rank(best.plan):
+            break
         found = _disagreement(best.plan, rival.plan)
         if found:
             detail = (
@@ -146,8 +155,8 @@ def _require_migrations(spec: Spec, stored_version: int) -> None:
 
 def _best_plan(request: Request, chains: list[_Chain]) -> Plan:
     """Plans with each chain of migrations, and takes the cheapest."""
-    attempts = [plan(replace(request, edits=chain + request.edits)) for chain in chains]
-    best, *rivals = sorted(attempts, key=_cost)
+    attempts = [plan(replace(request, migrations=chain)) for chain in chains]
+    best, *rivals = sorted(attempts, key=_rank)
     for rival in rivals:
         found = _disagreement(best, rival)
         if found:
@@ -157,7 +166,33 @@ def _best_plan(request: Request, chains: list[_Chain]) -> Plan:
                 f"{spell(found.other)}. If so, pass those edits."
             )
             return replace(best, doubt=doubt)
-    return best
+    return _with_doubt_of_adds(best)
+
+
+def _with_doubt_of_adds(attempt: Plan) -> Plan:
+    """Migrations that fit only in part are weak grounds for leaving a leaf at its initial value."""
+    request = attempt.request
+    has_evidence_against = any(not isinstance(edit, Add) for edit in attempt.idle.values())
+    if not (request.is_guess and has_evidence_against):
+        return attempt
+    adds = []
+    for number, edit in enumerate(request.migrations):
+        if isinstance(edit, Add) and number not in attempt.idle:
+            adds.append(edit)
+    asked = {leaf.path for leaf in request.wanted.leaves if request.asks_for(leaf)}
+    if not adds or asked.isdisjoint(attempt.initialized):
+        return attempt
+    doubt = (
+        "has no version of this schema. It fits only after migrations of which some edits match "
+        f"nothing, and {adds[0]} of those left leaves at their initial value. Check that it is "
+        "the checkpoint that you meant."
+    )
+    return replace(attempt, doubt=doubt)
+
+
+def _rank(attempt: Plan) -> tuple[_Cost, int]:
+    """Of plans that cost the same, the one with the fewest idle edits is the likeliest."""
+    return _cost(attempt), len(attempt.idle)
 
 
 def _cost(attempt: Plan) -> _Cost:

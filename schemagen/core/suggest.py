@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from schemagen.core.moments import moment_trees
 from schemagen.core.paths import Path, is_index, sort_key, spell, starts_with
 from schemagen.core.pathtree import PathTree
 from schemagen.core.plan import Fault, Plan, plan
+from schemagen.core.replicas import find_recount
 from schemagen.core.spec import Role, Spec
 
 # Keeps the search linear where thousands of leaves look alike.
@@ -48,25 +49,62 @@ class _Difference:
         return source.leaf._replace(shape=source.shape)
 
 
-def suggest(failed: Plan) -> list[Edit]:
-    """Parameters come first in each phase, since their edits carry the moments along."""
-    phases: list[list[Callable[[_Difference], Iterator[Edit]]]] = [
-        [_restacks, _renames],
-        [_resizes, _casts],
-        [_drops],
-        [_adds],
-    ]
-    edits: list[Edit] = []
-    current = failed
-    for phase in phases:
+class Suggestion(NamedTuple):
+    edits: list[Edit]
+    plans: list[Plan]  # As they are after the edits.
+
+
+def suggest(plans: Sequence[Plan]) -> Suggestion:
+    """One list of edits for all the plans, which takes from none a leaf that it could load.
+
+    Parameters come first in each phase, since their edits carry the moments along.
+    """
+    # The state with the most leaves says the most about a move.
+    largest_first = sorted(plans, key=lambda each: -len(each.sources))
+    found = Suggestion([], largest_first)
+    for optimizer, find_moves in itertools.product((False, True), (_restacks, _renames)):
+        for number in range(len(plans)):
+            if found.plans[number].problems:
+                moves = list(find_moves(_Difference(found.plans[number], optimizer)))
+                found = _with_harmless(found, moves, number)
+
+    for phase in ([_resizes, _casts], [_drops], [_adds]):
         for optimizer, find_edits in itertools.product((False, True), phase):
-            if not current.problems:
-                return edits
-            found = list(find_edits(_Difference(current, optimizer)))
-            if found:
-                edits += found
-                current = plan(replace(failed.request, edits=(*failed.request.edits, *edits)))
-    return edits
+            if not any(each.problems for each in found.plans):
+                return found
+            differences = [_Difference(each, optimizer) for each in found.plans]
+            found = _with_edits(found, list(find_edits(differences)))
+    return found
+
+
+def _with_edits(found: Suggestion, edits: list[Edit]) -> Suggestion:
+    if not edits:
+        return found
+    plans = []
+    for earlier in found.plans:
+        request = earlier.request
+        if request.edits:  # They run last, so what is new must follow them.
+            request = replace(request, edits=(*request.edits, *edits))
+        else:
+            request = replace(request, migrations=(*request.migrations, *edits))
+        plans.append(plan(request))
+    return Suggestion(found.edits + edits, plans)
+
+
+def _with_harmless(found: Suggestion, moves: list[Edit], origin: int) -> Suggestion:
+    """Takes those moves, found for the plan numbered `origin`, that spoil no other plan."""
+    extended = _with_edits(found, moves)
+    others = [number for number in range(len(found.plans)) if number != origin]
+    if all(_loaded(found.plans[each]) <= _loaded(extended.plans[each]) for each in others):
+        return extended
+    if len(moves) > 1:
+        for move in moves:
+            found = _with_harmless(found, [move], origin)
+    return found
+
+
+def _loaded(attempt: Plan) -> set[Path]:
+    return {load.wanted.path for load in attempt.loads} | attempt.frozen.keys()
 
 
 class _Layering(NamedTuple):
@@ -268,6 +306,8 @@ def _moves(old: Path, new: Path) -> Iterator[_Move]:
 
 def grown(failed: Plan) -> list[Path]:
     """The reshaped leaves of which a Resize would keep every value."""
+    if find_recount(failed):  # The new copies would be untrained.
+        return []
     wanted = {leaf.path: leaf.shape for leaf in failed.request.wanted.leaves}
     paths = []
     for path in failed.paths_with(Fault.RESHAPED):
@@ -281,39 +321,59 @@ def _fits_inside(inner: Shape, outer: Shape) -> bool:
     return len(inner) == len(outer) and all(map(operator.le, inner, outer))
 
 
-def _resizes(difference: _Difference) -> Iterator[Edit]:
-    mine = [path for path in grown(difference.plan) if difference.concerns(difference.wanted[path])]
-    return map(Resize, _widest(mine, list(difference.wanted)))
+def _resizes(differences: Sequence[_Difference]) -> Iterator[Edit]:
+    chosen = set()
+    unfit = set()
+    for difference in differences:
+        growing = grown(difference.plan)
+        chosen.update(path for path in growing if difference.concerns(difference.wanted[path]))
+        unfit |= set(difference.plan.paths_with(Fault.RESHAPED)).difference(growing)
+    return map(Resize, _widest(chosen - unfit, _all_wanted(differences)))
 
 
-def _casts(difference: _Difference) -> Iterator[Edit]:
-    by_dtype = defaultdict(list)
-    for path in difference.plan.paths_with(Fault.RETYPED):
-        leaf, stored = difference.wanted[path], difference.stored(path)
-        convertible = leaf.dtype in dtypes.BITS and not dtypes.is_key(stored.dtype)
-        if convertible and difference.concerns(leaf):
-            by_dtype[leaf.dtype].append(path)
+def _casts(differences: Sequence[_Difference]) -> Iterator[Edit]:
+    by_dtype = defaultdict(set)
+    for difference in differences:
+        for path in difference.plan.paths_with(Fault.RETYPED):
+            leaf, stored = difference.wanted[path], difference.stored(path)
+            convertible = leaf.dtype in dtypes.BITS and not dtypes.is_key(stored.dtype)
+            if convertible and difference.concerns(leaf):
+                by_dtype[leaf.dtype].add(path)
     for dtype, paths in sorted(by_dtype.items()):
-        yield from (Cast(text, dtype) for text in _widest(paths, list(difference.wanted)))
+        yield from (Cast(text, dtype) for text in _widest(paths, _all_wanted(differences)))
 
 
-def _drops(difference: _Difference) -> Iterator[Edit]:
-    paths = difference.plan.paths_with(Fault.REMOVED, Fault.UNSAVED)
-    mine = [path for path in paths if difference.concerns(difference.stored(path))]
-    return map(Drop, _widest(mine, list(difference.plan.sources)))
+def _drops(differences: Sequence[_Difference]) -> Iterator[Edit]:
+    chosen: set[Path] = set()
+    kept: set[Path] = set()
+    for difference in differences:
+        paths = difference.plan.paths_with(Fault.REMOVED, Fault.UNSAVED)
+        unwanted = {path for path in paths if difference.concerns(difference.stored(path))}
+        chosen |= unwanted
+        kept |= difference.plan.sources.keys() - unwanted
+    return map(Drop, _widest(chosen - kept, kept))
 
 
-def _adds(difference: _Difference) -> Iterator[Edit]:
-    mine = [path for path in difference.plan.paths_with(Fault.ADDED) if path in difference.added]
-    return map(Add, _widest(mine, list(difference.wanted)))
+def _adds(differences: Sequence[_Difference]) -> Iterator[Edit]:
+    chosen: set[Path] = set()
+    for difference in differences:
+        chosen |= difference.added.keys() & difference.plan.paths_with(Fault.ADDED)
+    return map(Add, _widest(chosen, _all_wanted(differences)))
 
 
-def _widest(chosen: list[Path], everything: list[Path]) -> list[str]:
+def _all_wanted(differences: Sequence[_Difference]) -> set[Path]:
+    paths: set[Path] = set()
+    for difference in differences:
+        paths.update(difference.wanted)
+    return paths
+
+
+def _widest(chosen: set[Path], everything: set[Path]) -> list[str]:
     """The shortest prefixes that cover `chosen` and nothing else."""
     if not chosen:
         return []
     too_wide = set()
-    for path in set(everything).difference(chosen):
+    for path in everything - chosen:
         for length in range(1, len(path) + 1):
             too_wide.add(path[:length])
     prefixes = []

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 import schemagen
 from schemagen.core import documents
-from schemagen.core.documents import Extra, Lock, Manifest
+from schemagen.core.documents import Extra, Manifest
 from schemagen.core.explain import mismatch_error
 from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.locks import UNNAMED, Lock, decode_locks, encode_locks
 from schemagen.core.paths import parse, spell
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
@@ -43,9 +44,13 @@ JSON = st.recursive(
 )
 
 
+def encode_lock(lock):
+    return encode_locks({UNNAMED: lock})
+
+
 def read_lock(document):
     data = document if isinstance(document, bytes) else json.dumps(document).encode()
-    return documents.decode_lock(data, "the lock")
+    return decode_locks(data, "the lock")[UNNAMED]
 
 
 def read_manifest(document):
@@ -55,7 +60,7 @@ def read_manifest(document):
 
 
 def lock_document():
-    return json.loads(documents.encode_lock(LOCK))
+    return json.loads(encode_lock(LOCK))
 
 
 def manifest_document():
@@ -113,20 +118,19 @@ def test_fuzzed_structure_is_refused_or_can_be_planned_with(read, make, data):
 
 @settings(max_examples=400)
 @given(
-    at=st.integers(0, len(documents.encode_lock(LOCK))),
+    at=st.integers(0, len(encode_lock(LOCK))),
     cut=st.integers(0, 9),
     junk=st.binary(max_size=4),
 )
 def test_fuzzed_bytes(at, cut, junk):
-    text = documents.encode_lock(LOCK).encode()
+    text = encode_lock(LOCK).encode()
     try:
         lock = read_lock(text[:at] + junk + text[at + cut :])
     except (schemagen.DamageError, schemagen.VersionError) as error:
         assert "the lock" in str(error)
     else:
         assert (
-            read_lock(documents.encode_lock(lock).encode("utf-8", "backslashreplace")).factory
-            == lock.factory
+            read_lock(encode_lock(lock).encode("utf-8", "backslashreplace")).factory == lock.factory
         )
 
 
@@ -179,8 +183,8 @@ def test_malformed_extras(extra):
 
 @BOTH
 def test_a_later_format_is_refused_by_name(read, make):
-    with pytest.raises(schemagen.VersionError, match=r"has format 2.*Upgrade schemagen"):
-        read(make() | {"format": 2, "leaves": "something new"})
+    with pytest.raises(schemagen.VersionError, match=r"has format 3.*Upgrade schemagen"):
+        read(make() | {"format": 3, "leaves": "something new"})
 
 
 @pytest.mark.parametrize(
@@ -206,7 +210,7 @@ def test_nothing_that_a_lock_names_is_imported(project):
         {2: ["__import__('trap')"]},
         "trap:make",
     )
-    project.write("schemas/job.lock", documents.encode_lock(lock))
+    project.write("schemas/job.lock", encode_lock(lock))
     project.commit()
     assert "unrouted-leaf" in project.rules("lint") & project.rules("breaking", "--against", "HEAD")
     project.ok("show", "job", "--leaves")

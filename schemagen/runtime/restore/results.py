@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from schemagen.core.errors import count, listing, warn
 from schemagen.core.paths import spell
-from schemagen.core.plan import Plan
+from schemagen.core.plan import Load, Plan
 
 S = TypeVar("S", default=Any)  # The type of the state.
 
@@ -93,7 +93,7 @@ def _warn_of_other_count(restored: Restored[Any], step: int) -> None:
 
 
 def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
-    """One warning for all that a restore passed over without being told to."""
+    """One warning for all that a restore passed over or cut off."""
     notes = [f"{where} {plan.doubt}"] if plan.doubt else []
     if plan.forgiven_absent:
         absent = [spell(path) for path in plan.forgiven_absent]
@@ -105,6 +105,12 @@ def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
         spare = [spell(path) for path in plan.forgiven_spare]
         holds = count(len(spare), "leaf")
         notes.append(f"{where} holds {holds} that the target does not load:{listing(spare, 8)}")
+    truncated = [_both_shapes(load) for load in plan.loads if load.is_truncated]
+    if truncated:
+        notes.append(
+            f"A Resize discarded trained values of {count(len(truncated), 'leaf')} of {where}. To "
+            f"keep them, restore into a target that is at least as large:{listing(truncated, 8)}"
+        )
     if unclaimed:
         notes.append(
             f"{where} holds extras that were not restored: {', '.join(unclaimed)}. "
@@ -112,3 +118,7 @@ def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
         )
     if notes:
         warn("\n".join(notes))
+
+
+def _both_shapes(load: Load) -> str:
+    return f"{spell(load.wanted.path)}: stored {load.source.shape}, wanted {load.wanted.shape}"

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from schemagen.core import layouts
-from schemagen.core.documents import Lock, history_of
 from schemagen.core.errors import StateError, summarize
 from schemagen.core.inventory import Sketch
+from schemagen.core.locks import Lock, history_of
 from schemagen.core.paths import Path
 from schemagen.core.spec import Spec
 from schemagen.core.vartypes import NNX_LINEAGE
