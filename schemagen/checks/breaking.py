@@ -109,10 +109,12 @@ def _compare_variants(
     successors = {}
     for name, lock in old.items():
         address = f"{schema}/{name or lock.factory}"
+        if address in retired:
+            continue
         successor = _successor(name, old, variants)
         if successor is not None:
             successors[name] = successor
-        elif address not in retired:
+        else:
             message = (
                 f"checkpoints of {name or lock.factory} from {ref} fit no variant of today. Keep a "
                 f"factory for them, or if none is needed any more, pass `--retire {address}`"
@@ -231,7 +233,8 @@ def _advice(rehearsals: Sequence[_Rehearsal]) -> list[str]:
         paths = listing(sorted(map(spell, contested)), 8)
         advice.append(
             "No one migration serves all variants, since one has lost leaves that another keeps. "
-            f"Keep the old variant, and give the changed one a new name:{paths}"
+            "Undo the change. Or resume that variant's runs with a Drop of each in `edits=`, and "
+            f"pass `--retire {plans[0].request.spec.name}/VARIANT` here:{paths}"
         )
     elif suggestion.edits:
         released = plans[0].request.stored.version

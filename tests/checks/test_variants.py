@@ -139,6 +139,7 @@ def test_biases_removed_from_deep_models_fail_and_one_migration_mends_every_dept
     assert all(finding["message"].endswith("(variant large)") for finding in findings)
     assert "No one migration serves all variants" in findings[-1]["details"]
     assert "Drop(" not in findings[-1]["details"]
+    assert breaking(project, "--retire", "job/large") == []
 
     later_layers = SOURCE.replace(
         "[layer() for _ in range(depth)]",
@@ -170,7 +171,7 @@ def test_one_printed_migration_renames_adds_and_drops_in_every_variant(project):
     assert sum(each["message"] == "model/g: float32[3]" for each in findings) == 1
 
     module, make = release(project, source, options=printed_migration(findings))
-    assert breaking(project) == []
+    assert [finding["rule"] for finding in breaking(project)] == ["disk-path-moved"]
     for size, state in saved.items():
         restored = tree_leaves(module.restore(f"run{size[0]}", make(*size, seed=99)).state)
         expected = {path.replace("kernel", "w"): x for path, x in tree_leaves(state).items()}

@@ -57,7 +57,7 @@ def test_a_train_state_is_saved_whole():
 )
 def test_a_moment_is_never_renamed_to_another_kind(now, edits):
     failed = resolve(Request(SPEC, inventory("net/w", "opt/0/mu/w"), inventory("net/w", *now)))
-    assert suggest(failed) == edits
+    assert suggest([failed]).edits == edits
 
 
 def test_a_counter_is_no_moment():
