@@ -64,6 +64,7 @@ RULES = {
     "invalid-edit": _breaking("The new migrations apply to old checkpoints."),
     "migration-history-edited": _breaking("Released versions and migrations stay as they were."),
     "schema-removed": _breaking("Each schema that could write checkpoints is still there."),
+    "variant-removed": _breaking("Checkpoints of each variant still have one to restore into."),
     "unchecked": _breaking("Both sides have a lock to compare."),
     "disk-path-moved": _breaking(
         "Readers without schemagen find each leaf where it was.", "warning"

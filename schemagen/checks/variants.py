@@ -31,18 +31,18 @@ def merge_findings(by_variant: Mapping[str, Sequence[Finding]]) -> list[Finding]
 
 
 def _merge_group(group: Mapping[str, Finding], variant_count: int) -> Finding:
-    first = list(group.values())[0]  # noqa: RUF015
+    first, *_ = group.values()
     same = [name for name, finding in group.items() if finding.message == first.message]
     if len(same) == variant_count:
         return first
-    label = name_variants(same)
+    label = _name_variants(same)
     similar = [name for name in group if name not in same]
     if similar:
         label += f"; likewise in {', '.join(similar)}"
     return first._replace(message=f"{first.message} ({label})")
 
 
-def name_variants(names: Sequence[str]) -> str:
+def _name_variants(names: Sequence[str]) -> str:
     if len(names) == 1:
         return f"variant {names[0]}"
     return f"variants {', '.join(names)}"

@@ -44,7 +44,8 @@ def find_recount(failed: Plan) -> Recount | None:
         return None
     # With `only=`, the counter may lie outside what was asked for.
     counters = [leaf for leaf in paired if _is_stack_of_counters(leaf)]
-    if not any(_leading_change(failed.sources[c.path].shape, c.shape) == copies for c in counters):
+    counted = {_leading_change(failed.sources[leaf.path].shape, leaf.shape) for leaf in counters}
+    if copies not in counted:
         return None
     return Recount(copies, [leaf.path for leaf in asked if changes.get(leaf.path) != copies])
 

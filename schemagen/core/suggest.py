@@ -322,7 +322,7 @@ def _fits_inside(inner: Shape, outer: Shape) -> bool:
 
 
 def _resizes(differences: Sequence[_Difference]) -> Iterator[Edit]:
-    chosen = set()
+    chosen: set[Path] = set()
     unfit = set()
     for difference in differences:
         growing = grown(difference.plan)

@@ -1,5 +1,6 @@
 """A run's life: what is kept, how it starts, and going back."""
 
+import contextlib
 import logging
 import shutil
 import subprocess
@@ -204,7 +205,11 @@ def test_resize_keeps_the_overlap_and_the_moments_follow(module, tmp_path, shape
 
     module.save(tmp_path, old := nudge(make(1, (6, 3), None)))
     mesh = Mesh(jax.devices(), ("x",)) if sharded else None
-    restored = module.restore(tmp_path, make, mesh=mesh, edits=[Resize("model/table")])
+    warning = contextlib.nullcontext()
+    if shape[0] < 6:
+        warning = pytest.warns(schemagen.SchemagenWarning, match="discarded trained values of 3")
+    with warning:
+        restored = module.restore(tmp_path, make, mesh=mesh, edits=[Resize("model/table")])
     expected = {path: np.array(x) for path, x in leaves(make(spec=None)).items()}
     for path, stored in leaves(old).items():
         overlap = tuple(

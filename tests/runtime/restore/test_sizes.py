@@ -114,7 +114,13 @@ def test_the_advice_for_other_replicas_gives_equal_ones(tmp_path, before, after,
     assert "ensemble under `vmap`" in message
 
     advice = message.partition("you build now:\n")[2].partition("\nThen")[0]
-    names = dict(jax=jax, jnp=jnp, restore=module.restore, directory=tmp_path, target=target)
+    names = {
+        "jax": jax,
+        "jnp": jnp,
+        "restore": module.restore,
+        "directory": tmp_path,
+        "target": target,
+    }
     for line in advice.splitlines():
         exec(line.strip(), names)
     expected = tree_leaves(jax.device_get(update(trained)))
