@@ -15,6 +15,7 @@ from schemagen.runtime.store import journal
 from schemagen.runtime.store.files import locate
 
 folder, *lives = sys.argv[1:]
+journal.note_read(locate(folder) / "1")
 journals = os.path.dirname(os.environ[journal.VARIABLE])
 for word in lives[len(os.listdir(journals)) - 1].split():
     if word == "fail":

@@ -77,7 +77,7 @@ def test_state_that_is_not_saved_shows_in_the_step_after_the_kill(fault):
     assert "The usual causes" in result.out
 
 
-@pytest.mark.parametrize("fault", ["no-restore", "wipe"])
+@pytest.mark.parametrize("fault", ["no-restore", "wipe", "replay"])
 def test_a_trainer_that_starts_over_did_not_resume(fault):
     result = check_trainer(fault)
     assert result.code == 1, result.text

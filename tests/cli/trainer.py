@@ -37,7 +37,7 @@ def train(workdir, fault):
     data = Batches()
     extras = {} if fault == "iterator" else {"data": data}
     with job.open_manager(workdir, make_state, every=1, keep=1) as manager:
-        if fault == "no-restore":
+        if fault in ("no-restore", "replay"):
             state, steps = make_state(), range(1, STEPS + 1)
         else:
             state, steps = manager.restore_or_init(extras=extras).state, manager.until(STEPS)
@@ -50,6 +50,8 @@ def train(workdir, fault):
                 noise = np.random.default_rng().random()
             state["weights"] += np.float32(rate * (next(data) + noise))
             metrics = {"loss": state["weights"].sum(), "seconds": time.time()}
+            if fault == "replay" and step <= (manager.latest_step() or 0):
+                continue
             manager.save(state, step=step, extras=extras, metrics=metrics)
 
 

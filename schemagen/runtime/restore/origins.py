@@ -17,7 +17,7 @@ from schemagen.core.mappings.matching import match
 from schemagen.core.paths import Path
 from schemagen.core.retention import Best
 from schemagen.runtime import hosts
-from schemagen.runtime.store import readers
+from schemagen.runtime.store import journal, readers
 from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published import open_published
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
@@ -69,6 +69,7 @@ def published_origin(
 
 
 def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main) -> T:
+    journal.note_read(copy.place)
     try:
         checkpoint = _describe(copy, channel)
         open_reader = functools.partial(checkpoint.open, copy.place)

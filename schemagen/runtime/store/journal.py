@@ -21,6 +21,7 @@ VARIABLE = "SCHEMAGEN_JOURNAL"
 
 
 class Kind(enum.StrEnum):
+    READ = "read"
     ATTEMPT = "attempt"  # A save has begun, and may yet be refused.
     COMMIT = "commit"
 
@@ -28,7 +29,7 @@ class Kind(enum.StrEnum):
 class Event(NamedTuple):
     kind: str
     run: str  # A real path, or a URL.
-    step: int
+    step: int = 0  # A read records none.
     manifest_file: str = ""
 
     def manifest(self) -> Manifest:
@@ -87,6 +88,12 @@ class Journal:
             fcntl.flock(file, fcntl.LOCK_SH)
         # The kill has missed this process, or the tool has died. Nothing may be left waiting.
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def note_read(step: Place) -> None:
+    journal = _current()
+    if journal is not None:
+        journal.append(Event(Kind.READ, _real_path(step.parent)))
 
 
 def note_attempt(run: Place, step: int) -> None:

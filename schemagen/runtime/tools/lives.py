@@ -112,7 +112,7 @@ class Trainer:
             if Path(event.run).is_relative_to(self._folder):
                 name = PLACEHOLDER + event.run.removeprefix(str(self._folder))
                 events.append(event._replace(run=name))
-                if Path(event.run, str(event.step)).is_dir():
+                if event.kind == Kind.ATTEMPT and Path(event.run, str(event.step)).is_dir():
                     last_on_disk[name] = event.step
             elif event.kind == Kind.COMMIT:
                 other_runs.add(event.run)

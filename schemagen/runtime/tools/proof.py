@@ -157,7 +157,7 @@ class _Trial:
         return Verdict(True, self._describe_success(ignored))
 
     def _restart(self) -> str | None:
-        """Describes a run whose first save after the kill is of a step that it had reached."""
+        """Describes how the resumed life shows that it has started over, if it does."""
         for run, steps in steps_by_run(self._before).items():
             attempts = _attempts(self._resumed, run)
             if not attempts or attempts[0] > steps[-1]:
@@ -165,6 +165,9 @@ class _Trial:
             if StepKey(run, attempts[0], steps.count(attempts[0])) in self._expected:
                 continue  # The uninterrupted run rolls back there too.
             return f"It went back, and tried to save {_name(run, attempts[0])}.\n{_RESUME}"
+        has_read = any(event.kind == Kind.READ for event in self._resumed.events)
+        if not has_read and self._resumed.failure is None:
+            return f"It restored no checkpoint from {PLACEHOLDER}.\n{_RESUME}"
         return None
 
     def _other_end(self) -> str | None:
