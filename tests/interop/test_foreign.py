@@ -71,7 +71,7 @@ def test_weights_are_never_forgiven(module, tmp_path):
 def test_a_step_of_any_integer_type_must_fit(module, tmp_path):
     tree = module.to_checkpoint(trained())
     plain_orbax.save(tmp_path, 3, state=tree | {"step": 7})
-    assert module.restore(tmp_path, other_seed).step == 7
+    assert module.restore(tmp_path, other_seed).state["optimizer"].step[...] == 7
     plain_orbax.save(tmp_path, 4, state=tree | {"step": np.array(2**40)})
     with pytest.raises(
         schemagen.MismatchError, match="optimizer/step: the value 1099511627776 does not fit"

@@ -101,6 +101,7 @@ def test_sigterm_saves_at_the_next_call_and_is_given_back(module, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [None, (4,), (2, 2)])
+@pytest.mark.four_devices
 def test_a_round_trip_through_the_real_emergency_manager(any_layout, tmp_path, shape):
     def make(state):
         state["model"].tokens = nnx.Variable(
@@ -129,6 +130,7 @@ def test_a_round_trip_through_the_real_emergency_manager(any_layout, tmp_path, s
 
 @pytest.mark.parametrize("shape", [(1, 4), (2, 2)])
 @pytest.mark.parametrize("layout", ["native", "maxtext"])
+@pytest.mark.four_devices
 def test_abstract_partition_fits_an_emergency_manager_of_your_own(layout, tmp_path, shape):
     module, mesh = standard(layout), Mesh(np.reshape(jax.devices(), shape), ("replica", "model"))
     abstract = module.abstract_partition(other_seed, mesh=mesh)
@@ -143,6 +145,7 @@ def test_abstract_partition_fits_an_emergency_manager_of_your_own(layout, tmp_pa
     assert_same(module.restore(tmp_path / "run", other_seed).state, trained())
 
 
+@pytest.mark.four_devices
 def test_an_array_sharded_over_the_replica_axis_is_refused_at_open(module, tmp_path):
     def factory():
         return {

@@ -233,6 +233,7 @@ def reads(monkeypatch):
     return seen
 
 
+@pytest.mark.four_devices
 def test_unstack_reads_each_byte_once_straight_into_the_shards(module, tmp_path, reads):
     values = jnp.arange(3 * 8 * 2.0).reshape(3, 8, 2)
     module.save(tmp_path, {"model": nnx.Param(values)}, step=1)

@@ -83,6 +83,7 @@ def test_a_doubtful_add_warns(save_unversioned):
 
 @pytest.mark.parametrize(("before", "after"), [(2, 4), (4, 2)])
 @pytest.mark.parametrize("step_role", ["Step", "Aux"])
+@pytest.mark.four_devices
 def test_the_advice_for_other_replicas_gives_equal_ones(tmp_path, before, after, step_role):
     module = generate(f"""
         params: Params = Params(under="params")

@@ -12,6 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from tests.support.project import generate
 from tests.support.states import Bag, assert_same_arrays, tree_leaves
 
+pytestmark = pytest.mark.four_devices
+
 
 def mesh():
     return Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))

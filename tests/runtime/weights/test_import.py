@@ -53,6 +53,7 @@ def test_in_and_out_again(tmp_path, dtype, shards):
     assert contents(tmp_path / "out") == contents(source)
 
 
+@pytest.mark.four_devices
 def test_each_device_gets_its_part(tmp_path):
     mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
     specs = {4: P(None, "a", None, "b"), 3: P("a", None, "b"), 2: P("a"), 1: P("b")}
@@ -69,6 +70,7 @@ def test_each_device_gets_its_part(tmp_path):
 
 @settings(max_examples=25)
 @given(st.data())
+@pytest.mark.four_devices
 def test_any_pattern_means_what_it_does_to_einops(tmp_path_factory, data):
     def side(axes):
         order = data.draw(st.permutations(axes))
