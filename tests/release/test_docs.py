@@ -29,6 +29,23 @@ def test_the_code_blocks_run(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize(
+    ("job_code", "script_code", "requests"), [(0, 0, ""), (1, 1, ""), (75, 0, "requeue 42\n")]
+)
+def test_the_batch_script_requeues_only_an_unfinished_job(
+    job_code, script_code, requests, tmp_path
+):
+    page = (REPOSITORY / "docs/jobs.md").read_text()
+    [script] = re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    for name, body in {"srun": f"exit {job_code}", "scontrol": 'echo "$@"'}.items():
+        stand_in = tmp_path / name
+        stand_in.write_text(f"#!/bin/sh\n{body}\n")
+        stand_in.chmod(0o755)
+    env = {"PATH": str(tmp_path), "SLURM_JOB_ID": "42"}  # No real Slurm is within reach.
+    result = subprocess.run(["/bin/bash", "-c", script], env=env, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (script_code, requests)
+
+
 def test_links_lead_somewhere():
     links = [
         (page, *link.partition("#")[::2])
