@@ -24,6 +24,7 @@ from schemagen.core.paths import Path, any_covers, spell
 from schemagen.core.pathtree import PathTree
 
 _MAX_EXPLAINED = 50
+_SCALED = "scaled FP8 value"
 
 _EditT = TypeVar("_EditT", bound=Edit)
 
@@ -37,6 +38,13 @@ class Pairings(NamedTuple):
     leaves: tuple[Leaf, ...]  # As the files hold them.
     pairings: Mapping[Path, Sequence[Pairing]]
     edits: tuple[Edit, ...]  # For the planner.
+
+
+class _Types(NamedTuple):
+    """Those of one leaf's tensors. They are empty if the files lack the tensors."""
+
+    read_as: str
+    precision: str  # What the leaf must be able to hold, unless a Cast lets it round.
 
 
 class _Edited(NamedTuple):
@@ -53,8 +61,12 @@ def match(
     tensors: Mapping[str, Form],
     where: str,
     edits: Sequence[Edit] = (),
+    scaled: Set[str] = frozenset(),
 ) -> Pairings:
-    """Pairs each wanted leaf with its tensors, or raises one error that lists every problem."""
+    """Pairs each wanted leaf with its tensors, or raises one error that lists every problem.
+
+    The `scaled` tensors are products of FP8 codes and their scales.
+    """
     _check_edits(edits, wanted)
     edited = _Edited(
         added=_covered(_of_kind(Add, edits), wanted),
@@ -69,14 +81,27 @@ def match(
 
     problems = list(resolution.problems)
     pairings = _pairings_to_read(resolution, tensors, edited)
+    wanted_dtypes = {leaf.path: leaf.dtype for leaf in resolution.leaves}
+    may_round_to = defaultdict(list)
+    for cast in _of_kind(Cast, [*entries, *edits]):
+        may_round_to[cast.dtype].append(prefix_of(cast))
+
     leaves = []
+    casts = []
     for path, tied in pairings.items():
+        dtype = wanted_dtypes[path]
+        stored = _stored_types(tied, tensors, scaled, problems)
+        # It has no role, for the files hold even a Frozen leaf's values.
+        leaves.append(Leaf(path, tied[0].leaf.shape, stored.read_as, role=None, disk=path))
+        cast = Cast(spell(path), dtypes.PYTHON_SCALARS.get(dtype, dtype))
+        if not _is_held_by(stored.precision, dtype) and not any_covers(may_round_to[dtype], path):
+            if path not in edited.dropped:
+                problems.append(_rounding_problem(path, stored.precision, dtype, cast))
+        elif stored.read_as and not dtypes.interchangeable(stored.read_as, dtype):
+            casts.append(cast)
         if path not in edited.dropped:
             problems += _misfits(tied, tensors)
-        leaves.append(_stored_leaf(tied, tensors, problems))
 
-    declared_casts = _of_kind(Cast, [*entries, *edits])
-    casts = _casts(leaves, resolution.leaves, declared_casts, edited.dropped, problems)
     if not resolution.misfits:  # An entry that does not fit leaves its tensors without a leaf.
         problems += unaccounted(resolution, tensors)
     require_fit(list(dict.fromkeys(problems)), where)
@@ -128,7 +153,7 @@ def _pairings_to_read(
 ) -> dict[Path, list[Pairing]]:
     pairings = {}
     for path, tied in resolution.pairings.items():
-        if _stored_dtypes(tied, tensors):
+        if _present(tied, tensors):
             absent = absent_ties(tied, tensors)
             pairings[path] = [pairing for pairing in tied if pairing not in absent]
         elif path not in edited.added or path in edited.dropped:
@@ -137,51 +162,42 @@ def _pairings_to_read(
     return pairings
 
 
-def _stored_dtypes(tied: Sequence[Pairing], tensors: Mapping[str, Form]) -> list[str]:
-    found = set()
+def _present(tied: Sequence[Pairing], tensors: Mapping[str, Form]) -> list[str]:
+    """Those of a leaf's tensors that the files hold."""
+    names = []
     for pairing in tied:
-        for name in pairing.tensors.values():
-            if name in tensors:
-                found.add(tensors[name].dtype)
-    return sorted(found)
+        names += [name for name in pairing.tensors.values() if name in tensors]
+    return names
 
 
-def _stored_leaf(tied: Sequence[Pairing], tensors: Mapping[str, Form], problems: list[str]) -> Leaf:
-    """A leaf as the files hold it. It has no role, for they hold even a Frozen leaf's values."""
-    leaf = tied[0].leaf
-    found = _stored_dtypes(tied, tensors)
-    if len(found) > 1:
-        problems.append(f"{spell(leaf.path)}: its tensors mix {' and '.join(found)}")
-    return Leaf(leaf.path, leaf.shape, min(found, default=""), role=None, disk=leaf.path)
+def _stored_types(
+    tied: Sequence[Pairing], tensors: Mapping[str, Form], scaled: Set[str], problems: list[str]
+) -> _Types:
+    names = _present(tied, tensors)
+    plain = sorted({tensors[name].dtype for name in names if name not in scaled})
+    if len(plain) > 1:
+        problems.append(f"{spell(tied[0].leaf.path)}: its tensors mix {' and '.join(plain)}")
+    if scaled.isdisjoint(names):
+        dtype = min(plain, default="")
+        return _Types(read_as=dtype, precision=dtype)
+    if plain and not _is_held_by(plain[0], "float32"):
+        problems.append(f"{spell(tied[0].leaf.path)}: its tensors mix FP8 and {plain[0]}")
+    # A code has four significant bits at most, so any type of 16 bits serves for its product.
+    return _Types(read_as="float32", precision=min(plain, default=_SCALED))
 
 
-def _casts(
-    stored: Sequence[Leaf],
-    wanted: Sequence[Leaf],
-    declared: Sequence[Cast],
-    dropped: Set[Path],
-    problems: list[str],
-) -> list[Cast]:
-    """A Cast for each leaf that needs one, if that loses nothing or the user has allowed it."""
-    wanted_dtypes = {leaf.path: leaf.dtype for leaf in wanted}
-    may_round_to = defaultdict(list)
-    for cast in declared:
-        may_round_to[cast.dtype].append(prefix_of(cast))
+def _is_held_by(stored: str, wanted: str) -> bool:
+    """Whether a leaf of the type `wanted` may take a tensor without a Cast."""
+    if stored == _SCALED:
+        return wanted in ("bfloat16", "float16", "float32", "float64")
+    return not stored or dtypes.interchangeable(stored, wanted) or dtypes.widens(stored, wanted)
 
-    casts = []
-    for leaf in stored:
-        dtype = wanted_dtypes[leaf.path]
-        if not leaf.dtype or dtypes.interchangeable(leaf.dtype, dtype):
-            continue
-        cast = Cast(spell(leaf.path), dtypes.PYTHON_SCALARS.get(dtype, dtype))
-        if dtypes.widens(leaf.dtype, dtype) or any_covers(may_round_to[dtype], leaf.path):
-            casts.append(cast)
-        elif leaf.path not in dropped:
-            problems.append(
-                f"{spell(leaf.path)} is {dtype}, which cannot hold every {leaf.dtype} of its "
-                f"tensor; if rounding is meant, add `{cast}`"
-            )
-    return casts
+
+def _rounding_problem(path: Path, stored: str, wanted: str, cast: Cast) -> str:
+    return (
+        f"{spell(path)} is {wanted}, which cannot hold every {stored} of its tensor; "
+        f"if rounding is meant, add `{cast}`"
+    )
 
 
 def _misfits(tied: Sequence[Pairing], tensors: Mapping[str, Form]) -> list[str]:

@@ -14,12 +14,13 @@ from schemagen.core.errors import CheckpointNotFoundError, DamageError, StorageE
 from schemagen.core.inventory import Inventory
 from schemagen.core.mappings.entries import Entry
 from schemagen.core.mappings.matching import match
+from schemagen.core.mappings.resolution import resolve_mapping
 from schemagen.core.paths import Path
 from schemagen.core.retention import Best
 from schemagen.runtime import hosts
 from schemagen.runtime.store import journal, readers
 from schemagen.runtime.store.files import Directory, Place
-from schemagen.runtime.store.published import open_published
+from schemagen.runtime.store.published import logical_tensors, open_published
 from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 from schemagen.runtime.store.steps import resolve_step
 
@@ -59,8 +60,8 @@ def published_origin(
 ) -> Origin:
     from schemagen.runtime.store.readers.safetensors import SafetensorsReader
 
-    files = open_published(source)
-    found = match(entries, wanted.leaves, files.forms, str(source), edits)
+    files = logical_tensors(open_published(source), resolve_mapping(entries, wanted.leaves))
+    found = match(entries, wanted.leaves, files.forms, str(source), edits, files.scaled.keys())
     # The mapping is written for today's leaves, so no migration applies.
     manifest = Manifest(replace(wanted, leaves=found.leaves, complete=True))
     reader = SafetensorsReader(files, found.pairings)

@@ -25,7 +25,7 @@ from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.published import Published, open_published
 from schemagen.runtime.store.published.headers import DTYPES
 from schemagen.runtime.store.published.names import SINGLE
-from schemagen.runtime.store.readers.safetensors import read_tensor
+from schemagen.runtime.store.readers.tensors import read_tensor
 from schemagen.runtime.weights.folder import COMPANIONS, ExportFolder
 
 Fetch = Callable[[Leaf, Region], Array]

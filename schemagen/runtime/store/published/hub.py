@@ -1,17 +1,27 @@
-"""Downloads the weights of `hf://org/name[@revision]` into the Hub's own cache."""
+"""Downloads the weights of `hf://org/name[/sub/folder][@revision]` into the Hub's own cache."""
 
 import glob
 import os
+import posixpath
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from schemagen.core.errors import CheckpointNotFoundError, StorageError, UsageError, summarize
 from schemagen.runtime.store.files import Directory, Place, locate
 from schemagen.runtime.store.published.headers import read_index
-from schemagen.runtime.store.published.names import INDEX, SINGLE
+from schemagen.runtime.store.published.names import CONFIG, INDEX, SINGLE
 
-_URL = re.compile(r"hf://(?P<repo>[^@]+?)(?:@(?P<revision>.+?))?/?")
-_SPELLING = "A model on the Hub reads hf://org/name[@revision]"
+_URL = re.compile(
+    r"hf://(?P<repo>[^@/]+(?:/[^@/]+)?)(?:/(?P<subfolder>[^@]+?))?/?(?:@(?P<revision>.+?))?/?"
+)
+_SPELLING = "A model on the Hub reads hf://org/name[/sub/folder][@revision]"
+
+
+class _Address(NamedTuple):
+    repo: str
+    subfolder: str  # Empty for the top of the repository.
+    revision: str | None
 
 
 def is_on_hub(source: Directory) -> bool:
@@ -20,24 +30,36 @@ def is_on_hub(source: Directory) -> bool:
 
 def download(source: Directory, also: Sequence[str]) -> Place:
     """The local folder of the weights. `also` has patterns of other files to bring."""
-    url = _URL.fullmatch(os.fspath(source))
-    if url is None:
-        raise UsageError(f"{_SPELLING}, not {source}.")
-    repo, revision = url["repo"], url["revision"]
+    address = _parse(os.fspath(source))
     # A repository may hold the same weights several times over, so only one set is fetched.
-    folder = _fetch(repo, revision, [SINGLE, INDEX, *also])
+    folder = _fetch(address, [SINGLE, INDEX, CONFIG, *also])
     entries = folder.list() or {}
     if INDEX in entries:
         shards = set(read_index(folder / INDEX).values())
-        _fetch(repo, revision, [glob.escape(shard) for shard in shards])
+        _fetch(address, [glob.escape(shard) for shard in shards])
     elif SINGLE not in entries:
-        folder = _fetch(repo, revision, ["*.safetensors", "*.safetensors.index.json"])
+        folder = _fetch(address, ["*.safetensors", "*.safetensors.index.json"])
         if folder.list() is None:
-            raise CheckpointNotFoundError(f"hf://{repo} holds no .safetensors file.")
+            raise CheckpointNotFoundError(f"{source} holds no .safetensors file.")
     return folder
 
 
-def _fetch(repo: str, revision: str | None, patterns: list[str]) -> Place:
+def _parse(source: str) -> _Address:
+    url = _URL.fullmatch(source)
+    if url is None:
+        raise UsageError(f"{_SPELLING}, not {source}.")
+    subfolder = url["subfolder"] or ""
+    if subfolder and {"", ".", ".."} & set(subfolder.split("/")):
+        raise UsageError(f"{_SPELLING}, not {source}.")
+    return _Address(url["repo"], subfolder, url["revision"])
+
+
+def _fetch(address: _Address, patterns: list[str]) -> Place:
+    """Brings the files that match, of that one folder."""
+    repo, subfolder, revision = address
+    escaped = glob.escape(subfolder)
+    wanted = [posixpath.join(escaped, pattern) for pattern in patterns]
+    deeper = posixpath.join(escaped, "*/*")
     try:
         import huggingface_hub
         from huggingface_hub import errors
@@ -47,7 +69,7 @@ def _fetch(repo: str, revision: str | None, patterns: list[str]) -> Place:
         ) from None
     try:
         folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            repo, revision=revision, allow_patterns=wanted, ignore_patterns=[deeper]
         )
     except errors.HFValidationError as error:
         raise UsageError(f"{_SPELLING}. {error}") from None
@@ -57,4 +79,4 @@ def _fetch(repo: str, revision: str | None, patterns: list[str]) -> Place:
         ) from error
     except Exception as error:  # Of whichever HTTP library this release of the Hub's uses.
         raise StorageError(f"Cannot download {repo}: {summarize(error)}") from error
-    return locate(folder)
+    return locate(folder) / subfolder

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+CONFIG = "config.json"
 EXPORT_PREFIX = ".schemagen-export-"  # Of an export's draft, and of its journal.
 
 

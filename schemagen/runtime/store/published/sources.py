@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from schemagen.core.dtypes import Shape
 from schemagen.core.errors import CheckpointNotFoundError, UsageError, listing
 from schemagen.core.mappings.matching import Form
 from schemagen.runtime.store.files import Directory, Place, locate
@@ -12,13 +13,25 @@ from schemagen.runtime.store.published import headers, hub, names
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
+class Scaling(NamedTuple):
+    """The scales that a tensor's FP8 codes are multiplied by, one for each block."""
+
+    name: str
+    tensor: headers.StoredTensor
+    block: Shape  # Its edge along each axis of the codes. The last blocks may be partial.
+
+
 class Published(NamedTuple):
     folder: Place
     tensors: Mapping[str, headers.StoredTensor]
+    scaled: Mapping[str, Scaling] = {}  # By the name of the codes. `logical_tensors` fills it.
 
     @property
     def forms(self) -> dict[str, Form]:
-        return {name: tensor.form for name, tensor in self.tensors.items()}
+        forms = {name: tensor.form for name, tensor in self.tensors.items()}
+        for name in self.scaled:
+            forms[name] = Form(forms[name].shape, "float32")
+        return forms
 
 
 def is_published(source: Directory) -> bool:

@@ -1,15 +1,16 @@
 """Safetensors files, seen through a mapping as the leaves of a state."""
 
+import math
 import mmap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from schemagen.core.errors import MismatchError, StorageError, UsageError
+from schemagen.core.errors import MismatchError
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.pairing import Pairing
 from schemagen.core.paths import Path, spell
@@ -17,16 +18,16 @@ from schemagen.runtime.arrays import encodings, regions
 from schemagen.runtime.arrays.rearranging import Block, bits
 from schemagen.runtime.arrays.regions import Array, Region
 from schemagen.runtime.arrays.threads import THREADS, map_ahead
-from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.published import Published
-from schemagen.runtime.store.published.headers import DTYPES, StoredTensor
+from schemagen.runtime.store.published.headers import StoredTensor
 from schemagen.runtime.store.readers.base import Reader, Want
+from schemagen.runtime.store.readers.tensors import read_elements
 
 _PARALLEL_DOWNLOADS = 8  # For the tensors of one leaf.
 
 
 class _Share(NamedTuple):
-    """What one tensor gives to one piece of a leaf, and where that lies in the tensor's file."""
+    """What one tensor gives to one piece of a leaf, and where that lies, counted in elements."""
 
     destination: Array
     start: int
@@ -36,23 +37,26 @@ class _Share(NamedTuple):
 
 @dataclass
 class _Range:
-    """Bytes of a file that are read at once."""
+    """Elements of a tensor that are read at once."""
 
-    file: Place
+    files: Published
+    name: str
     start: int
     stop: int
     shares: list[_Share]
 
     def size(self) -> int:
-        return self.stop - self.start
+        return (self.stop - self.start) * self.shares[0].destination.itemsize
 
     def fill_shares(self) -> None:
-        data = _read_exactly(self.file, self.start, self.stop)
-        for destination, start, _, strides in self.shares:
-            offset = start - self.start
-            destination[...] = np.ndarray(
-                destination.shape, destination.dtype, data, offset, strides
-            )
+        elements = read_elements(self.files, self.name, self.start, self.stop)
+        # Only a leaf that is computed in a wider type has another one than its tensors.
+        data = bits(elements.astype(self.shares[0].destination.dtype, copy=False))
+        for share in self.shares:
+            offset = (share.start - self.start) * data.itemsize
+            strides = [stride * data.itemsize for stride in share.strides]
+            source = np.ndarray(share.destination.shape, data.dtype, data, offset, strides)
+            bits(share.destination)[...] = source
 
 
 class SafetensorsReader(Reader):
@@ -88,13 +92,11 @@ class SafetensorsReader(Reader):
         for block, array in zip(blocks, arrays, strict=True):
             if array.size == 0:
                 continue
-            for name, destination in block.in_leaf(bits(array)):
-                shares[name].append(
-                    _find_share(name, self._files.tensors[name], block, destination)
-                )
+            for name, destination in block.in_leaf(array):
+                shares[name].append(_find_share(self._files.tensors[name], block, destination))
         ranges = []
         for name, of_tensor in shares.items():
-            ranges += _merge_overlapping(self._files.tensors[name].file, of_tensor)
+            ranges += _merge_overlapping(self._files, name, of_tensor)
         self._fill(ranges)
 
         pieces = []
@@ -113,49 +115,25 @@ class SafetensorsReader(Reader):
             byte_range.fill_shares()
 
 
-def read_tensor(name: str, tensor: StoredTensor) -> Array:
-    """On a disk it is mapped, and its pages are given back with the array."""
-    dtype = _numpy_dtype(name, tensor)
-    if tensor.start == tensor.stop:
-        return np.empty(tensor.form.shape, dtype)
-    data = _read_exactly(tensor.file, tensor.start, tensor.stop)
-    return np.frombuffer(data, dtype).reshape(tensor.form.shape)
-
-
-def _find_share(name: str, tensor: StoredTensor, block: Block, destination: Array) -> _Share:
-    """Takes the block's view of a blank tensor, and measures where that view lies."""
-    addresses = mmap.mmap(-1, tensor.stop - tensor.start, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    blank = np.frombuffer(addresses, _numpy_dtype(name, tensor))  # Untouched, it takes no memory.
+def _find_share(tensor: StoredTensor, block: Block, destination: Array) -> _Share:
+    """Takes the block's view of a blank tensor of bytes, and measures where that view lies."""
+    addresses = mmap.mmap(-1, math.prod(tensor.form.shape), mmap.MAP_PRIVATE, mmap.PROT_READ)
+    blank = np.frombuffer(addresses, np.uint8)  # Untouched, it takes no memory.
     view = block.in_tensor(blank)
     origin, _ = byte_bounds(blank)
     low, high = byte_bounds(view)
-    start = tensor.start + low - origin
-    return _Share(destination, start, start + high - low, view.strides)
+    return _Share(destination, low - origin, high - origin, view.strides)
 
 
-def _merge_overlapping(file: Place, shares: Sequence[_Share]) -> list[_Range]:
+def _merge_overlapping(files: Published, name: str, shares: Sequence[_Share]) -> list[_Range]:
     ranges: list[_Range] = []
     for share in sorted(shares, key=lambda share: share.start):
         if ranges and share.start < ranges[-1].stop:
             ranges[-1].stop = max(ranges[-1].stop, share.stop)
             ranges[-1].shares.append(share)
         else:
-            ranges.append(_Range(file, share.start, share.stop, [share]))
+            ranges.append(_Range(files, name, share.start, share.stop, [share]))
     return ranges
-
-
-def _read_exactly(file: Place, start: int, stop: int) -> memoryview:
-    data = file.read_range(start, stop)
-    if len(data) != stop - start:
-        raise StorageError(f"{file} became shorter while it was read.")
-    return data
-
-
-def _numpy_dtype(name: str, tensor: StoredTensor) -> np.dtype[Any]:
-    dtype = tensor.form.dtype
-    if dtype not in DTYPES.values():
-        raise UsageError(f"The tensor {name} has the packed type {dtype}, which cannot be read.")
-    return encodings.numpy_dtype(dtype)
 
 
 def _tie_error(leaf: Leaf, first: Pairing, other: Pairing) -> MismatchError:
