@@ -22,7 +22,7 @@ from schemagen.core.errors import (
     UsageError,
     VersionError,
 )
-from schemagen.core.mappings.entries import Lora, Skip, Tensor
+from schemagen.core.mappings.entries import Convert, Lora, Pad, Skip, Tensor
 from schemagen.core.retention import Best
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ __all__ = [
     "Cast",
     "CheckpointNotFoundError",
     "ConfigError",
+    "Convert",
     "DamageError",
     "Drop",
     "Edit",
@@ -53,6 +54,7 @@ __all__ = [
     "MismatchError",
     "OptState",
     "Options",
+    "Pad",
     "Params",
     "Rename",
     "Resize",

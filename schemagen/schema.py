@@ -297,7 +297,8 @@ def _check_entries(mapping: str, entries: Sequence[object]) -> None:
     for entry in entries:
         if not isinstance(entry, Entry):
             raise SchemaError(
-                f"mapping {mapping!r} is a list of Tensor, Skip, Lora, Add and Cast, not {entry!r}"
+                f"mapping {mapping!r} is a list of Tensor, Skip, Lora, Pad, Convert, Add and Cast, "
+                f"not {entry!r}"
             )
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from schemagen.checks.findings import Finding
 from schemagen.checks.subject import Subject
+from schemagen.compiler.typenames import why_no_function
+from schemagen.core.mappings.entries import Convert
 from schemagen.core.mappings.resolution import describe_unmapped, resolve_mapping
 
 
@@ -24,4 +26,15 @@ def mappings_fit(subject: Subject) -> Iterator[Finding]:
             yield subject.at("options", "unused-entry", f"{label}: {entry} matches no leaf")
 
 
-CHECKS = (mappings_fit,)
+def functions_exist(subject: Subject) -> Iterator[Finding]:
+    for name, entries in subject.spec.mappings.items():
+        converts = [entry for entry in entries if isinstance(entry, Convert)]
+        for entry in converts:
+            for function in (entry.to_leaf, entry.to_tensor):
+                reason = why_no_function(function)
+                if reason:
+                    message = f"mapping {name!r}: {entry}: {reason}"
+                    yield subject.at("options", "unknown-function", message)
+
+
+CHECKS = (mappings_fit, functions_exist)

@@ -45,6 +45,7 @@ RULES = {
     ),
     "unmapped-leaf": _lint("Each mapping accounts for every Params and Frozen leaf."),
     "mapping-does-not-fit": _lint("Each entry of a mapping fits its leaves, and no two clash."),
+    "unknown-function": _lint("Each function that a Convert names exists."),
     "unused-entry": _lint("Each entry of a mapping matches a leaf.", "warning"),
     "unchecked-mapping": _lint(
         "A schema with a mapping has a lock to check it against.", "warning"

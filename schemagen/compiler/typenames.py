@@ -1,4 +1,4 @@
-"""Looks a Variable type up in source code, since importing its module would import JAX."""
+"""Looks a type or a function up in source code, since importing its module would import JAX."""
 
 import ast
 import keyword
@@ -57,6 +57,19 @@ def why_unknown(name: str, vouched: bool = False) -> str | None:
     if did_you_mean(attribute, defined):  # With the module in front, any two names look alike.
         hint = did_you_mean(name, [f"{module}.{each}" for each in defined])
     return f"{unknown}: {module} does not define it{hint}"
+
+
+def why_no_function(name: str) -> str | None:
+    """The reason why "module:function" names nothing, or None. It needs `project.importable()`."""
+    module, _, function = name.partition(":")
+    parts = module.split(".")
+    found = _find_modules(parts)
+    if len(found) < len(parts):
+        return f"there is no module {module!r}"
+    defined = _top_level_names(found[-1])
+    if defined is None or function in defined:
+        return None
+    return f"{module} does not define {function}{did_you_mean(function, defined)}"
 
 
 def is_python_name(text: str) -> bool:

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from schemagen.core.edits import Add, Cast
 from schemagen.core.errors import SchemaError, UsageError, did_you_mean
 from schemagen.core.mappings.patterns import axes_of, parse_axes
-from schemagen.core.mappings.templates import Template
-from schemagen.core.paths import quote
+from schemagen.core.mappings.templates import VARIABLE, Template
+from schemagen.core.paths import Path, parse_pattern, quote
 
 MAX_VALUES = 100_000  # Of one variable, and of the tensors in one stack.
 _SHORT = 60  # A longer list gets one line for each value in generated code.
 
 
 class Declared:
-    """The base of `Tensor`, `Skip` and `Lora`."""
+    """The base of `Tensor`, `Skip`, `Lora`, `Pad` and `Convert`."""
 
     def arguments(self) -> list[str]:
         """The Python source of each argument."""
@@ -164,7 +164,79 @@ class Lora(Declared):
         ]
 
 
-Entry = Tensor | Skip | Lora | Add | Cast
+class Pad(Declared):
+    """Says that some leaves are larger than their tensors, as with a padded vocabulary.
+
+    The tensor fills the start of the axis. The rest keeps its initial value, and is not exported.
+
+    Args:
+        path: the prefix of the leaves, in which `{x}` matches anything within one key.
+        size: how many entries the tensor has on that axis.
+        axis: the axis of the leaf. A negative one counts from the end.
+
+    Raises:
+        SchemaError: an argument is invalid.
+
+    >>> Pad("model/embed/embedding", 50257)
+    Pad("model/embed/embedding", 50257, axis=0)
+    """
+
+    def __init__(self, path: str, size: int, axis: int = 0) -> None:
+        with _blaming(f"Pad({path!r}, ...)"):
+            self.path = _path(path)
+            self.prefix = as_prefix(self.path.text)
+            if type(size) is not int or size < 1:
+                raise SchemaError(f"size is a whole number from 1 up, not {size!r}")
+            if type(axis) is not int:
+                raise SchemaError(f"axis is a whole number, not {axis!r}")
+        self.size = size
+        self.axis = axis
+
+    def arguments(self) -> list[str]:
+        """The Python source of each argument."""
+        return [quote(self.path.text), str(self.size), f"axis={self.axis}"]
+
+
+class Convert(Declared):
+    """Says that some leaves hold other values than their tensors, such as `1 + w` for `w`.
+
+    Each function takes a NumPy array in the layout of one whole leaf, without its padding, and
+    returns one of the same shape. An import checks that `to_tensor` undoes `to_leaf`.
+
+    Args:
+        path: the prefix of the leaves, in which `{x}` matches anything within one key.
+        to_leaf: the function that an import calls, as "module:function".
+        to_tensor: the function that an export calls.
+
+    Raises:
+        SchemaError: an argument is invalid.
+
+    >>> Convert("model/norm/scale", to_leaf="net:add_one", to_tensor="net:subtract_one").to_leaf
+    'net:add_one'
+    """
+
+    def __init__(self, path: str, to_leaf: str, to_tensor: str) -> None:
+        with _blaming(f"Convert({path!r}, ...)"):
+            self.path = _path(path)
+            self.prefix = as_prefix(self.path.text)
+            self.to_leaf = _function_name("to_leaf", to_leaf)
+            self.to_tensor = _function_name("to_tensor", to_tensor)
+
+    def arguments(self) -> list[str]:
+        """The Python source of each argument."""
+        return [
+            quote(self.path.text),
+            f"to_leaf={quote(self.to_leaf)}",
+            f"to_tensor={quote(self.to_tensor)}",
+        ]
+
+
+Entry = Tensor | Skip | Lora | Pad | Convert | Add | Cast
+
+
+def as_prefix(text: str) -> Path:
+    """Within a mapping, a prefix may write `{x}` for `*`."""
+    return parse_pattern(VARIABLE.sub("*", text))
 
 
 def choose(mappings: Mapping[str, Sequence[Entry]], name: str | None) -> str:
@@ -196,6 +268,14 @@ def _path(text: object, limits: Mapping[str, Sequence[str]] | None = None) -> Te
     if isinstance(text, str):
         text = text.strip("/")
     return Template(text, limits)
+
+
+def _function_name(keyword: str, name: object) -> str:
+    if isinstance(name, str):
+        module, _, function = name.partition(":")
+        if all(part.isidentifier() for part in [*module.split("."), function]):
+            return name
+    raise SchemaError(f'{keyword} must read "module:function", not {name!r}')
 
 
 def _variables_only_in(template: Template, other: Template) -> tuple[str, ...]:

@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 from schemagen.core import dtypes
 from schemagen.core.dtypes import Shape
 from schemagen.core.edits import Add, Cast, Drop, Edit, Resize
-from schemagen.core.errors import UsageError
+from schemagen.core.errors import UsageError, listing, warn
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.draft import generalize
-from schemagen.core.mappings.entries import Entry, Skip, Tensor
+from schemagen.core.mappings.entries import Convert, Entry, Skip, Tensor
 from schemagen.core.mappings.pairing import Pairing
 from schemagen.core.mappings.resolution import (
     Resolution,
@@ -91,6 +91,8 @@ def match(
     for path, tied in pairings.items():
         dtype = wanted_dtypes[path]
         stored = _stored_types(tied, tensors, scaled, problems)
+        if tied[0].convert and stored.read_as:
+            stored = _converted_types(stored, dtype)
         # It has no role, for the files hold even a Frozen leaf's values.
         leaves.append(Leaf(path, tied[0].leaf.shape, stored.read_as, role=None, disk=path))
         cast = Cast(spell(path), dtypes.PYTHON_SCALARS.get(dtype, dtype))
@@ -106,8 +108,13 @@ def match(
         problems += unaccounted(resolution, tensors)
     require_fit(list(dict.fromkeys(problems)), where)
 
+    idle = [repr(entry) for entry in resolution.unused if isinstance(entry, Convert)]
+    if idle:  # A mistyped path would else give wrong values in silence.
+        warn(f"These entries match no leaf, so nothing is converted for them:{listing(idle)}")
+
+    padding = [Resize(spell(path)) for path in resolution.padded if path in pairings]
     other_edits = [edit for edit in edits if not isinstance(edit, Cast)]
-    return Pairings(tuple(leaves), pairings, (*casts, *other_edits))
+    return Pairings(tuple(leaves), pairings, (*casts, *padding, *other_edits))
 
 
 def _check_edits(edits: Sequence[Edit], wanted: Sequence[Leaf]) -> None:
@@ -184,6 +191,17 @@ def _stored_types(
         problems.append(f"{spell(tied[0].leaf.path)}: its tensors mix FP8 and {plain[0]}")
     # A code has four significant bits at most, so any type of 16 bits serves for its product.
     return _Types(read_as="float32", precision=min(plain, default=_SCALED))
+
+
+def _converted_types(stored: _Types, wanted: str) -> _Types:
+    """A Convert computes in float32 at least. Between other kinds of type, its result decides."""
+    wanted = dtypes.PYTHON_SCALARS.get(wanted, wanted)
+    if not dtypes.is_floating(wanted):
+        return _Types(read_as=wanted, precision="")
+    read_as = "float64" if "float64" in (stored.read_as, wanted) else "float32"
+    if not dtypes.is_floating(stored.read_as):
+        return _Types(read_as, precision="")
+    return _Types(read_as, stored.precision)
 
 
 def _is_held_by(stored: str, wanted: str) -> bool:

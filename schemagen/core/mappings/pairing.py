@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from schemagen.core.dtypes import Shape
 from schemagen.core.inventory import Leaf
-from schemagen.core.mappings.entries import MAX_VALUES, Tensor
+from schemagen.core.mappings.entries import MAX_VALUES, Convert, Tensor
 from schemagen.core.mappings.patterns import MisfitError, Pattern
 from schemagen.core.paths import is_index, spell
 
@@ -16,13 +16,14 @@ class Pairing(NamedTuple):
     """A leaf is `tensor.reshape(view)[window]` of each of `tensors`, rearranged by `pattern`."""
 
     entry: Tensor
-    leaf: Leaf
+    leaf: Leaf  # Without its padding.
     pattern: Pattern
     sizes: Mapping[str, int]  # Of the axes on the pattern's right.
     tensors: Mapping[tuple[int, ...], str]  # By their index along each stacked axis.
     shape: Shape  # Of each tensor.
     view: Shape
     window: tuple[tuple[int, int], ...]
+    convert: Convert | None = None  # What then changes its values.
 
     def leaf_shape_for(self, shape: Shape) -> Shape:
         """Of the leaf that tensors of another shape would make, as far as their shape tells."""

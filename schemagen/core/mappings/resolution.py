@@ -10,11 +10,11 @@ from schemagen.core import dtypes
 from schemagen.core.edits import Add, Cast, Edit
 from schemagen.core.errors import MismatchError, count, listing
 from schemagen.core.inventory import Leaf
-from schemagen.core.mappings.entries import Entry, Lora, Skip, Tensor
+from schemagen.core.mappings.entries import Convert, Entry, Lora, Pad, Skip, Tensor, as_prefix
 from schemagen.core.mappings.pairing import Pairing, Part, pair
 from schemagen.core.mappings.patterns import MisfitError
 from schemagen.core.mappings.templates import VARIABLE
-from schemagen.core.paths import Path, any_covers, covers, parse_pattern, spell
+from schemagen.core.paths import Path, any_covers, covers, spell
 from schemagen.core.spec import Role
 
 WEIGHTS = (Role.PARAMS, Role.FROZEN)
@@ -40,6 +40,8 @@ class Resolution:
     leaves: Sequence[Leaf]  # Those that can be mapped.
     pairings: dict[Path, list[Pairing]] = field(default_factory=dict)  # Several are tied.
     adapters: dict[Path, list[Adapter]] = field(default_factory=dict)  # By kernel.
+    padded: dict[Path, Leaf] = field(default_factory=dict)  # With their padding.
+    converts: dict[Path, Convert] = field(default_factory=dict)
     unmapped: list[Leaf] = field(default_factory=list)
     misfits: list[str] = field(default_factory=list)
     unused: list[Entry] = field(default_factory=list)
@@ -91,8 +93,7 @@ def absent_ties(tied: Sequence[Pairing], names: Container[str]) -> list[Pairing]
 
 
 def prefix_of(edit: Edit) -> Path:
-    """Within a mapping, an edit may write `{x}` for `*`."""
-    return parse_pattern(VARIABLE.sub("*", spell(edit.patterns().old)))
+    return as_prefix(spell(edit.patterns().old))
 
 
 def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolution:
@@ -101,11 +102,12 @@ def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolut
     result = Resolution(entries, leaves)
     spelled = {spell(leaf.path): leaf for leaf in leaves}
     adds = [prefix_of(entry) for entry in entries if isinstance(entry, Add)]
+    unpadded = _without_padding(result, spelled)
     mapped: set[Path] = set()
     factors: set[Path] = set()
     for entry in entries:
         if isinstance(entry, Tensor):
-            found = _pair_all(result, entry, spelled, adds)
+            found = _pair_all(result, entry, unpadded, adds)
             mapped |= found
         elif isinstance(entry, Lora):
             found = _adapt_all(result, entry, spelled)
@@ -115,6 +117,8 @@ def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolut
         if not found:
             result.unused.append(entry)
     added = _resolve_edits(result, mapped)
+    _resolve_converts(result)
+    _check_adjustments(result, mapped)
 
     for path in sorted(factors & mapped):
         result.misfits.append(f"{spell(path)} is a factor of a Lora, and a Tensor maps it too")
@@ -131,6 +135,77 @@ def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolut
 
 def _can_be_mapped(leaf: Leaf) -> bool:
     return leaf.role is not Role.EPHEMERAL and not dtypes.is_key(leaf.dtype)
+
+
+def _without_padding(result: Resolution, leaves: Mapping[str, Leaf]) -> Mapping[str, Leaf]:
+    """The leaves, of which the padded ones are cut to the size that their tensors fill."""
+    pads = [entry for entry in result.entries if isinstance(entry, Pad)]
+    if not pads:
+        return leaves
+    unpadded = dict(leaves)
+    for text, leaf in leaves.items():
+        covering = [pad for pad in pads if covers(pad.prefix, leaf.path)]
+        if not covering or not _has_tensor(result, text):
+            continue
+        try:
+            shape = _unpadded_shape(leaf, covering)
+        except MisfitError as error:
+            result.misfits.append(str(error))
+            continue
+        if shape != leaf.shape:
+            unpadded[text] = leaf._replace(shape=shape)
+            result.padded[leaf.path] = leaf
+    return unpadded
+
+
+def _has_tensor(result: Resolution, path: str) -> bool:
+    """A Pad passes over the other leaves under its prefix, such as the factors of a Lora."""
+    tensors = [entry for entry in result.entries if isinstance(entry, Tensor)]
+    return any(tensor.path.match(path) is not None for tensor in tensors)
+
+
+def _unpadded_shape(leaf: Leaf, pads: Sequence[Pad]) -> dtypes.Shape:
+    shape = list(leaf.shape)
+    where = f"{spell(leaf.path)}, {leaf.form}"
+    pad_of_axis: dict[int, Pad] = {}
+    for pad in pads:
+        if not -len(shape) <= pad.axis < len(shape):
+            raise MisfitError(f"{pad} does not fit {where}: it has no such axis")
+        axis = pad.axis % len(shape)
+        if axis in pad_of_axis:
+            raise MisfitError(f"{pad_of_axis[axis]} and {pad} both pad one axis of {where}")
+        if pad.size > shape[axis]:
+            raise MisfitError(f"{pad} does not fit {where}: that axis is shorter than {pad.size}")
+        pad_of_axis[axis] = pad
+        shape[axis] = pad.size
+    return tuple(shape)
+
+
+def _resolve_converts(result: Resolution) -> None:
+    """Tells each pairing of its leaf's Convert."""
+    for entry in result.entries:
+        if not isinstance(entry, Convert):
+            continue
+        for path, tied in result.pairings.items():
+            if not covers(entry.prefix, path):
+                continue
+            if path in result.converts:
+                first = result.converts[path]
+                result.misfits.append(f"{first} and {entry} both convert {spell(path)}")
+            result.converts[path] = entry
+            tied[:] = [pairing._replace(convert=entry) for pairing in tied]
+
+
+def _check_adjustments(result: Resolution, mapped: Set[Path]) -> None:
+    """Each Pad and Convert needs a leaf that has a tensor."""
+    for entry in result.entries:
+        if not isinstance(entry, Pad | Convert):
+            continue
+        covered = {leaf.path for leaf in result.leaves if covers(entry.prefix, leaf.path)}
+        if not covered:
+            result.unused.append(entry)
+        elif covered.isdisjoint(mapped):
+            result.misfits.append(f"{entry} covers no leaf that a Tensor maps")
 
 
 def _resolve_edits(result: Resolution, mapped: Set[Path]) -> set[Path]:

@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from schemagen.core import dtypes
 from schemagen.core.errors import MismatchError
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.pairing import Pairing
 from schemagen.core.paths import Path, spell
 from schemagen.runtime.arrays import encodings, regions
+from schemagen.runtime.arrays.conversions import Conversion
 from schemagen.runtime.arrays.rearranging import Block, bits
 from schemagen.runtime.arrays.regions import Array, Region
 from schemagen.runtime.arrays.threads import THREADS, map_ahead
@@ -63,12 +65,20 @@ class SafetensorsReader(Reader):
     threads = THREADS
 
     def __init__(self, files: Published, pairings: Mapping[Path, Sequence[Pairing]]) -> None:
-        self._files, self._pairings = files, pairings
+        self._files = files
+        self._forms = files.forms
+        self._pairings = pairings
+        self._conversions = {}
+        for path, tied in pairings.items():
+            if tied[0].convert:
+                self._conversions[path] = Conversion(tied[0].convert, path)
 
     def read(self, wants: Sequence[Want]) -> list[Array]:
-        if not self._files.folder.is_remote:  # One piece at a time needs the least memory.
+        converts = any(leaf.path in self._conversions for leaf, _ in wants)
+        if not self._files.folder.is_remote and not converts:
+            # One piece at a time needs the least memory.
             return [self._read(leaf, [region])[0] for leaf, region in wants]
-        # The columns of several devices span the same bytes, which are downloaded once.
+        # The columns of several devices span the same bytes, which are read once.
         wanted: dict[Leaf, list[Region]] = defaultdict(list)
         for leaf, region in wants:
             wanted[leaf].append(region)
@@ -76,6 +86,23 @@ class SafetensorsReader(Reader):
         return [next(pieces[leaf]) for leaf, _ in wants]
 
     def _read(self, leaf: Leaf, parts: Sequence[Region]) -> list[Array]:
+        if leaf.path not in self._conversions:
+            return self._read_tied(leaf, parts)
+        # A function may mix any of a leaf's values, so it gets them all.
+        unconverted = leaf._replace(dtype=self._dtype_to_convert(leaf))
+        (tensor,) = self._read_tied(unconverted, [regions.whole(leaf.shape)])
+        whole = self._conversions[leaf.path].to_leaf(tensor, encodings.numpy_dtype(leaf.dtype))
+        return [np.array(whole[regions.to_index(region)], order="C") for region in parts]
+
+    def _dtype_to_convert(self, leaf: Leaf) -> str:
+        """That of the leaf's tensors, but a floating one has 32 bits at least."""
+        names = self._pairings[leaf.path][0].tensors.values()
+        dtype = min((self._forms[name].dtype for name in names), default=leaf.dtype)
+        if not dtypes.is_floating(dtype):
+            return dtype
+        return "float64" if "float64" in (dtype, leaf.dtype) else "float32"
+
+    def _read_tied(self, leaf: Leaf, parts: Sequence[Region]) -> list[Array]:
         first, *tied = self._pairings[leaf.path]
         pieces = self._gather(first, leaf, parts)
         for other in tied:
