@@ -15,9 +15,8 @@ from schemagen.runtime.weights.stored import export_checkpoint
 
 
 def run(arguments: Namespace) -> int:
-    variants = candidates(
-        require_schema(project_of(arguments), arguments.schema), arguments.variant
-    )
+    project = project_of(arguments)
+    variants = candidates(require_schema(project, arguments.schema), arguments.variant)
     subject = variants[0]
     if len(variants) > 1:
         stored = describe(Run(arguments.checkpoint).find(None)).manifest.inventory
@@ -26,14 +25,15 @@ def run(arguments: Namespace) -> int:
     if subject.lock is not None:
         locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves))
     settings = Settings(arguments.dtype, arguments.like, arguments.max_shard_size)
-    step = export_checkpoint(
-        subject.spec,
-        locked,
-        arguments.checkpoint,
-        arguments.out,
-        arguments.mapping,
-        settings,
-        arguments.base,
-    )
+    with project.importable():  # For the functions that a Convert names.
+        step = export_checkpoint(
+            subject.spec,
+            locked,
+            arguments.checkpoint,
+            arguments.out,
+            arguments.mapping,
+            settings,
+            arguments.base,
+        )
     print(f"Exported {step} to {arguments.out}.", file=sys.stderr)
     return CLEAN

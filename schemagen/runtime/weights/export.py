@@ -11,7 +11,7 @@ import numpy as np
 from schemagen.core import dtypes
 from schemagen.core.errors import MismatchError, StateError, UsageError, listing, warn
 from schemagen.core.inventory import Leaf
-from schemagen.core.mappings.entries import Lora, Tensor
+from schemagen.core.mappings.entries import Convert, Lora, Pad, Tensor
 from schemagen.core.mappings.matching import Form, unaccounted
 from schemagen.core.mappings.pairing import Pairing
 from schemagen.core.mappings.resolution import Adapter, Resolution, absent_ties, require_fit
@@ -26,10 +26,12 @@ from schemagen.runtime.store.published import Published, open_published
 from schemagen.runtime.store.published.headers import DTYPES
 from schemagen.runtime.store.published.names import SINGLE
 from schemagen.runtime.store.readers.tensors import read_tensor
+from schemagen.runtime.weights.adjusting import as_published
 from schemagen.runtime.weights.folder import COMPANIONS, ExportFolder
 
 Fetch = Callable[[Leaf, Region], Array]
 
+_EXPORTING = (Tensor, Lora, Pad, Convert)
 _SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[KMGT])(?P<binary>I?)B\s*")
 
 
@@ -61,7 +63,7 @@ class Export:
             self._follow(self._like.forms, str(settings.like))
         if not self._claims:
             raise UsageError("The mapping pairs no leaf with a tensor, so nothing is exported.")
-        idle = [repr(entry) for entry in resolution.unused if isinstance(entry, Tensor | Lora)]
+        idle = [repr(entry) for entry in resolution.unused if isinstance(entry, _EXPORTING)]
         if idle:
             warn(f"These entries match no leaf, so nothing is exported for them:{listing(idle)}")
         self._shards = _assign_to_files(self._forms, _validate_size(settings.max_shard_size))
@@ -80,7 +82,7 @@ class Export:
     def write(self, directory: Directory, fetch: Fetch, channel: hosts.Channel) -> None:
         """Every host makes the tensors, since that may gather; the first one writes them."""
         folder: ExportFolder | None = None  # Only the first host opens it.
-        merged = _with_adapters(fetch, self._resolution)
+        merged = as_published(_with_adapters(fetch, self._resolution), self._resolution)
         total = sum(dtypes.byte_size(*form) for form in self._forms.values())
 
         def open_folder() -> None:
