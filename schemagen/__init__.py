@@ -28,11 +28,15 @@ from schemagen.core.retention import Best
 if TYPE_CHECKING:
     from schemagen.runtime import Base as Base
     from schemagen.runtime import Manager as Manager
+    from schemagen.runtime import Pruned as Pruned
     from schemagen.runtime import Report as Report
     from schemagen.runtime import Restored as Restored
     from schemagen.runtime import StepInfo as StepInfo
+    from schemagen.runtime import average as average
+    from schemagen.runtime import copy as copy
     from schemagen.runtime import follow as follow
     from schemagen.runtime import load as load
+    from schemagen.runtime import prune as prune
     from schemagen.runtime import steps as steps
     from schemagen.schema import Aux, Ephemeral, Frozen, Options, OptState, Params, Schema, Step
 
@@ -75,7 +79,20 @@ __all__ = [
     "VersionError",
 ]
 
-_RUNTIME = ("Base", "Manager", "Report", "Restored", "StepInfo", "follow", "load", "steps")
+_RUNTIME = (
+    "Base",
+    "Manager",
+    "Pruned",
+    "Report",
+    "Restored",
+    "StepInfo",
+    "average",
+    "copy",
+    "follow",
+    "load",
+    "prune",
+    "steps",
+)
 
 
 def __dir__() -> list[str]:

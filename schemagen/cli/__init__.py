@@ -81,8 +81,44 @@ def _parser() -> argparse.ArgumentParser:
         mapped.add_argument("--schema", metavar="NAME", required=True)
     for sized in (verify, export, draft):
         sized.add_argument("--variant", metavar="NAME", help="of the schema (default: the nearest)")
+    copy = verb("copy", "copy one step to another run, with its Frozen values", ())
+    average = verb("average", "write the mean of several steps' Params to another run", ())
+    prune = verb("prune", "delete the steps of a run that a retention does not keep", ())
+    _add_sharing_options(copy, average, prune)
     _add_resume_options(verb("check-resume", "check that a killed trainer resumes exactly", ()))
     return parser
+
+
+def _add_sharing_options(
+    copy: argparse.ArgumentParser, average: argparse.ArgumentParser, prune: argparse.ArgumentParser
+) -> None:
+    copy.add_argument("source", metavar="RUN_OR_STEP", help="a step, or a run for its latest")
+    copy.add_argument("--only", metavar="NAMES", help="collections or roles, such as params,aux")
+    copy.add_argument("--base", metavar="BASE", help="the checkpoint that has its Frozen values")
+    for parser in (average, prune):
+        parser.add_argument("run", metavar="RUN")
+    for parser in (copy, average):
+        parser.add_argument("out", metavar="OUT", help="the run that gets the step")
+    which = average.add_mutually_exclusive_group(required=True)
+    which.add_argument("--last", type=int, metavar="N", help="the latest N steps")
+    which.add_argument("--steps", metavar="NUMBERS", help="such as 100,200,300")
+    prune.add_argument("--keep", type=int, metavar="N", help="the latest N steps stay")
+    prune.add_argument("--keep-every", type=int, metavar="N", help="multiples of N stay")
+    prune.add_argument(
+        "--keep-best",
+        action="append",
+        default=[],
+        metavar="METRIC[:N[:max]]",
+        help="the N steps with the lowest value stay, or with the highest",
+    )
+    prune.add_argument(
+        "--set-aside", action="store_true", help="also delete folders such as 16.rolled-back"
+    )
+    prune.add_argument("--dry-run", action="store_true", help="print what would go, delete nothing")
+    for parser in (copy, average, prune):
+        parser.add_argument(
+            "--commit-file", action="store_true", help="for a mount that cannot rename a folder"
+        )
 
 
 def _add_resume_options(parser: argparse.ArgumentParser) -> None:

@@ -73,3 +73,9 @@ def require_schema(project: Project, name: str) -> "Subject":
         hint = did_you_mean(name, (file.stem for file in project.schema_files()))
         raise UsageError(f"There is no schema {name!r} in {project.schemas}{hint}")
     return subject
+
+
+def split_list(text: str) -> list[str]:
+    """Of an option such as `--only params,aux`."""
+    words = [word.strip() for word in text.split(",")]
+    return [word for word in words if word]

@@ -6,7 +6,6 @@ from schemagen.core.documents import Extra, Json, Manifest
 from schemagen.core.history import History
 from schemagen.core.notes import describe_accepted
 from schemagen.core.paths import spell
-from schemagen.core.spec import Role
 from schemagen.runtime import hosts
 from schemagen.runtime.restore.origins import read_step
 from schemagen.runtime.store.listing import is_checkpoint
@@ -46,9 +45,10 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     }
     heading = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"
     if stored.schema is None:
-        heading = "no manifest; paths are those on disk"
+        lacking = "schema" if stored.has_checksums else "manifest"
+        heading = f"no {lacking}; paths are those on disk"
     lines = [f"{path}: {heading}", *tree(groups)]
-    if history.base is not None and stored.with_role(Role.FROZEN):
+    if history.base is not None and any(leaf.is_checksum_only for leaf in stored.leaves):
         lines.append(f"Base: {history.base}")
     lines += _listed("Frozen values lie in step", holders)
     lines += _listed("Extras", list(manifest.extras))

@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> int:
         findings += [_finding(step, "damaged", problem) for problem in damage]
         if stored is None:
             continue
-        is_unchecked |= stored.schema is None
+        is_unchecked |= not stored.has_checksums
         if not damage:
             print(f"{step}: {_verdict(stored)}.", file=account)
         if not variants:
@@ -108,7 +108,7 @@ def _check(verifier: Verifier, step: Place) -> _Result:
 
 def _verdict(stored: Inventory) -> str:
     written = count(sum(leaf.disk is not None for leaf in stored.leaves), "leaf")
-    if stored.schema is None:
+    if not stored.has_checksums:
         return f"{written} can be read, but have no checksums"
     return f"{written} match their checksums"
 

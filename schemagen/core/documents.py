@@ -18,7 +18,7 @@ from schemagen.core.errors import DamageError, UsageError, VersionError
 from schemagen.core.fields import MAX_BYTES as MAX_BYTES
 from schemagen.core.fields import MAX_DEPTH as MAX_DEPTH
 from schemagen.core.fields import Json as Json
-from schemagen.core.fields import get_field, require_strings
+from schemagen.core.fields import get_field, get_optional, require_strings
 from schemagen.core.fields import parse_json as parse_json
 from schemagen.core.history import History, Parent
 from schemagen.core.inventory import Inventory, Leaf
@@ -27,7 +27,7 @@ from schemagen.core.paths import parse, spell
 from schemagen.core.retention import Checksums, Facts
 from schemagen.core.spec import Role
 
-MANIFEST_FORMAT = 1
+MANIFEST_FORMAT = 2  # The latest. A step has the lowest format that can describe it.
 
 _CHECKSUM = re.compile(r"[0-9a-f]{16}")
 _DTYPES = frozenset({*dtypes.BITS, *dtypes.PYTHON_SCALARS, dtypes.OPAQUE})
@@ -61,7 +61,8 @@ class Manifest:
     def facts(self, step: int) -> Facts:
         leaves = self.inventory.with_role(Role.FROZEN)
         frozen = {leaf.path: leaf.checksum for leaf in leaves if 0 not in leaf.shape}
-        unheld = frozen.keys() - self.history.holders.keys()
+        valueless = {leaf.path for leaf in leaves if leaf.is_checksum_only}
+        unheld = (frozen.keys() & valueless) - self.history.holders.keys()
         return Facts(
             step,
             self.notes.metrics,
@@ -70,6 +71,7 @@ class Manifest:
             needs=self.history.needed_steps,
             frozen=_shared(frozenset(frozen.items())),
             base=_shared(frozenset((path, frozen[path]) for path in unheld)),
+            is_ours=self.inventory.schema is not None,
         )
 
 
@@ -86,7 +88,7 @@ def encode_manifest(manifest: Manifest) -> Json:
     except ValueError as error:
         raise UsageError(f"This step cannot be saved: {error}.") from None
     body = {
-        **encode_header(manifest.inventory, MANIFEST_FORMAT),
+        **encode_header(manifest.inventory, _lowest_format(manifest.inventory)),
         "leaves": [encode_leaf(leaf) for leaf in manifest.inventory.leaves],
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
         "complete": manifest.inventory.complete,
@@ -95,13 +97,22 @@ def encode_manifest(manifest: Manifest) -> Json:
     return {**body, "digest": digest(body)}
 
 
+def _lowest_format(inventory: Inventory) -> int:
+    """Only a copy may have no schema, or hold Frozen values."""
+    holds_frozen = any(leaf.disk for leaf in inventory.with_role(Role.FROZEN))
+    if inventory.schema is None or holds_frozen:
+        return 2
+    return 1
+
+
 def decode_manifest(document: object, origin: str) -> Manifest:
     try:
         body = dict(check_format(document, MANIFEST_FORMAT, origin))
         if body.pop("digest", None) != digest(body):
             raise ValueError("it does not match its digest")
         extras = {name: _decode_extra(row) for name, row in get_field(body, "extras", dict).items()}
-        inventory = replace(decode_inventory(body), complete=body.get("complete") is True)
+        inventory = decode_inventory(body, needs_schema=body["format"] == 1)
+        inventory = replace(inventory, complete=body.get("complete") is True)
         for leaf in inventory.leaves:
             if leaf.checksum is None:
                 raise ValueError(f"{spell(leaf.path)} has no checksum")
@@ -172,23 +183,25 @@ def encode_leaf(leaf: Leaf) -> Json:
     return row
 
 
-def decode_inventory(body: Json) -> Inventory:
+def decode_inventory(body: Json, *, needs_schema: bool = True) -> Inventory:
+    read_field = get_field if needs_schema else get_optional
+    schema = read_field(body, "schema", str)
     declared = get_field(body, "collections", dict)
     if not _ROLES.keys() >= set(require_strings(list(declared.values()))):
         raise ValueError("a collection has an unknown role")
-    roles = {name: _ROLES[role] for name, role in declared.items()}
+    roles: dict[str, Role | None] = {name: _ROLES[role] for name, role in declared.items()}
+    if schema is None:
+        roles = {"": None}
     leaves = tuple(_decode_leaf(row, roles) for row in get_field(body, "leaves", list))
     if len({leaf.path for leaf in leaves}) < len(leaves):
         raise ValueError("it lists a path twice")
     version = get_field(body, "version", int)
     if version < 1:
         raise ValueError(f"there is no schema version {version}")
-    return Inventory(
-        leaves, get_field(body, "schema", str), version, get_field(body, "layout", str)
-    )
+    return Inventory(leaves, schema, version, get_field(body, "layout", str))
 
 
-def _decode_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
+def _decode_leaf(row: Any, roles: Mapping[str, Role | None]) -> Leaf:
     try:
         return _parse_leaf(row, roles)
     except (KeyError, TypeError, AttributeError):
@@ -197,7 +210,7 @@ def _decode_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
     raise ValueError(f"the leaf {shown!r} is malformed")
 
 
-def _parse_leaf(row: Any, roles: Mapping[str, Role]) -> Leaf:
+def _parse_leaf(row: Any, roles: Mapping[str, Role | None]) -> Leaf:
     """It makes few calls, since this is most of the time that `lint` takes."""
     path, shape, dtype, kind = row["path"], row["shape"], row["dtype"], row["type"]
     collection, disk, checksum = row["collection"], row.get("disk"), row.get("checksum")

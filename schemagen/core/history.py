@@ -197,6 +197,17 @@ def with_retention_of(history: History, latest: History) -> History:
     return replace(history, policy=None, former_policies=former)
 
 
+def moved_to_run(history: History, latest: History) -> History:
+    """For a step that goes into another run, whose `latest` step says what is kept there."""
+    return replace(
+        history,
+        holders={},
+        policy=latest.policy,
+        former_policies=latest.former_policies,
+        rollbacks=(),
+    )
+
+
 def after_rollback(history: History, set_aside: Iterable[str]) -> History:
     """`history` is that of the step which the run went back to."""
     return replace(history, rollbacks=tuple(set_aside))
@@ -270,7 +281,7 @@ def holder_of(history: History, leaf: Leaf) -> Holder | None:
     before = parent.counterpart(leaf) if parent else None
     if parent is None or before is None:
         return None
-    if before.role is Role.FROZEN:
+    if before.is_checksum_only:
         return history.holders.get(before.path)
     if before.disk is None:
         return None

@@ -43,6 +43,11 @@ class Leaf(NamedTuple):
         return self.setting and self.role not in (None, Role.EPHEMERAL)
 
     @property
+    def is_checksum_only(self) -> bool:
+        """Of a stored leaf. Only a copy of a step has the values of its Frozen leaves."""
+        return self.role is Role.FROZEN and self.disk is None
+
+    @property
     def is_written(self) -> bool:
         return self.role is not None and self.role.saved and 0 not in self.shape  # Orbax refuses 0.
 
@@ -66,6 +71,10 @@ class Inventory:
     @property
     def saved_bytes(self) -> int:
         return sum(leaf.byte_size for leaf in self.leaves if leaf.disk)
+
+    @property
+    def has_checksums(self) -> bool:
+        return all(leaf.checksum is not None for leaf in self.leaves)
 
     def outline(self) -> str:
         """A short text that is equal for steps of the same leaves, whatever their values."""

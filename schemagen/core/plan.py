@@ -186,7 +186,7 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
     if source is None:
         _plan_absent(result, leaf, added)
         return
-    has_values = source.leaf.role is not Role.FROZEN or request.stored.schema is None
+    has_values = not source.leaf.is_checksum_only or request.stored.schema is None
     is_base = request.part is not None
     if not has_values and added and (is_base or leaf.role is not Role.FROZEN):
         _leave_unloaded(result, leaf)

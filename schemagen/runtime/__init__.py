@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from schemagen.runtime.manager.manager import Manager
     from schemagen.runtime.restore.base import Base
     from schemagen.runtime.restore.results import Report, Restored
+    from schemagen.runtime.sharing.steps import average, copy
     from schemagen.runtime.store.steps import StepInfo
+    from schemagen.runtime.tools.pruning import Pruned, prune
     from schemagen.runtime.tools.reading import load
     from schemagen.runtime.tools.watching import follow, steps
 
@@ -22,11 +24,15 @@ _MODULE_OF = {
     "Base": "restore.base",
     "Compiled": "compiled",
     "Manager": "manager.manager",
+    "Pruned": "tools.pruning",
     "Report": "restore.results",
     "Restored": "restore.results",
     "StepInfo": "store.steps",
+    "average": "sharing.steps",
+    "copy": "sharing.steps",
     "follow": "tools.watching",
     "load": "tools.reading",
+    "prune": "tools.pruning",
     "steps": "tools.watching",
 }
 
@@ -35,13 +41,17 @@ __all__ = [
     "Collection",
     "Compiled",
     "Manager",
+    "Pruned",
     "Report",
     "Restored",
     "Role",
     "Spec",
     "StepInfo",
+    "average",
+    "copy",
     "follow",
     "load",
+    "prune",
     "require_abi",
     "steps",
 ]

@@ -60,7 +60,9 @@ class EmergencyTier(Tier):
         if jax.process_index() in self._replicas[0].hosts:
             return None
         layout = replace(self.layout, item="state")
-        return Destination(self.run, layout, False, self.pruner, shared=False, files=files)
+        return Destination(
+            self.run, layout, pruner=self.pruner, shared=False, is_local=True, files=files
+        )
 
     def scan(self) -> Iterator[StoredStep]:
         for step, whole in self.look().items():

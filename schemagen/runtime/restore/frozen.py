@@ -147,6 +147,10 @@ class FrozenLoader:
             source = plan.sources.get(leaf.path)
             if source is not None and source.leaf.role is Role.FROZEN:
                 frozen[leaf.path] = source
+        written_in = {path: source for path, source in frozen.items() if source.leaf.disk}
+        if written_in:  # The step is a copy.
+            result.values |= self._read(origin, written_in).values
+        frozen = {path: source for path, source in frozen.items() if path not in written_in}
         if not frozen:
             return
         self._from_holders(frozen, origin.manifest, run, result)

@@ -4,19 +4,17 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from schemagen.core.documents import MAX_BYTES, Manifest, decode_manifest, encode_manifest
 from schemagen.core.errors import DamageError, StateError, StorageError, UsageError, log
-from schemagen.core.inventory import Leaf
 from schemagen.core.layouts import Layout
-from schemagen.core.layouts.base import AUX_KEY, array_name
-from schemagen.runtime.arrays import encodings, placement
-from schemagen.runtime.save.pending import Pending
+from schemagen.core.layouts.base import array_name
+from schemagen.runtime.arrays import placement
+from schemagen.runtime.save.blueprints import Blueprint
 from schemagen.runtime.save.snapshot import Shard
-from schemagen.runtime.state.flat import Value
 from schemagen.runtime.store import journal, leftovers, names, retries, writer
 from schemagen.runtime.store.commits import Staging
 from schemagen.runtime.store.pruner import Pruner
@@ -30,38 +28,34 @@ _VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host anot
 class Destination(NamedTuple):
     run: Run
     layout: Layout
-    compress: bool
+    compress: bool = False
     pruner: Pruner | None = None
-    shared: bool = True  # Whether all hosts write it together. Otherwise it is this host's own.
+    shared: bool = True  # Whether all hosts write it together. Otherwise this host does, alone.
+    is_local: bool = False  # Whether it lies on this host's own disk, and takes only its shards.
     files: Mapping[str, object] | None = None  # More JSON files for the step.
 
 
 class Draft:
-    def __init__(self, pending: Pending, destination: Destination) -> None:
+    def __init__(self, blueprint: Blueprint, destination: Destination) -> None:
         self.destination = destination
         self.staging: Staging | None = None
         self.committed: StepInfo | None = None  # On the host that has committed it.
-        self._pending = pending
+        self._blueprint = blueprint
         self._start = time.perf_counter()
         self._is_led_here = not destination.shared or jax.process_index() == 0
         self._sees_claim = self._is_led_here
-        self._items = _items(pending.survey.skeleton, destination.layout)
         self._samples: dict[str, zarr.Slice] = {}  # A small piece of each item, to read back.
-        self._arrays: dict[int, writer.ZarrArray] = {}
-        for number, leaf in enumerate(pending.survey.inventory.leaves):
-            if leaf.disk is not None:
-                self._arrays[number] = _array(leaf, pending.values[number], destination.layout)
 
     def claim(self) -> None:
         if not self._is_led_here:
             return
-        run, step = self.destination.run, self._pending.step
+        run, step = self.destination.run, self._blueprint.step
         if self.destination.shared:
             journal.note_attempt(run.place, step)
         entries = run.entries()
         latest = run.require_new(step, entries)
         number = latest.number if latest else -1
-        nbytes, is_local = self._pending.survey.inventory.saved_bytes, not self.destination.shared
+        nbytes, is_local = self._blueprint.inventory.saved_bytes, self.destination.is_local
         leftovers.clear_before_save(run, entries, number, nbytes, is_local=is_local)
         if self.destination.pruner is not None:
             self.destination.pruner.make_room()
@@ -86,7 +80,7 @@ class Draft:
         """The hosts that hold a region take turns to write it."""
         if not self.destination.shared or jax.process_count() == 1:
             return True
-        array = self._arrays[shard.number]
+        array = self._blueprint.arrays[shard.number]
         holders = placement.holders(array.sharding, array.shape, len(shard.region))[shard.region]
         return holders[shard.number % len(holders)] == jax.process_index()
 
@@ -105,28 +99,25 @@ class Draft:
 
     def _pieces(self, shards: Sequence[Shard]) -> dict[str, list[writer.Piece]]:
         """Those that this host writes, by item."""
-        leaves = self._pending.survey.inventory.leaves
-        pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._items}
+        pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._blueprint.items}
         for shard in filter(self.takes, shards):
-            array = self._arrays[shard.number]
-            item, disk = self.destination.layout.item, leaves[shard.number].disk or ()
-            if AUX_KEY in self._items and disk[0] == AUX_KEY:
-                item, disk = AUX_KEY, disk[1:]
+            array = self._blueprint.arrays[shard.number]
+            item, disk = self._blueprint.locate(shard.number)
             data = shard.data.view(array.dtype)
             pieces[item].append(writer.Piece(array_name(disk), array, shard.region, data))
         return pieces
 
-    def write_iterators(self) -> None:
+    def write_files(self) -> None:
         assert self.staging is not None
-        if self.destination.shared and self._pending.iterators.files:
+        if self._blueprint.files:
             self.require_shared()
-            self.staging.folder.write(self._pending.iterators.files)
+            self.staging.folder.write(self._blueprint.files)
 
     def commit(self, manifest: Manifest | None) -> None:
         if not self._is_led_here:
             return
         assert self.staging is not None and manifest is not None
-        staging, step = self.staging, self._pending.step
+        staging, step = self.staging, self._blueprint.step
         run, pruner = self.destination.run, self.destination.pruner
         now = time.time_ns()
         self._complete(staging, manifest, now)
@@ -147,19 +138,17 @@ class Draft:
 
     def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
         """Writes all that the step still lacks, and checks it as a reader would."""
-        destination = self.destination
+        destination, arrays = self.destination, self._blueprint.arrays
         files = {names.STEP_METADATA: self._metadata(manifest, now)}
         for name, document in (destination.files or {}).items():
             files[name] = json.dumps(document).encode()
         writers = range(jax.process_count()) if destination.shared else [jax.process_index()]
         parts = [staging.part(host) for host in writers]
         staging.confirm()
-        for name, tree in self._items.items():
+        for name, tree in self._blueprint.items.items():
             item, sample = staging.folder / name, self._samples.get(name)
-            writer.write_index(item, parts, tree, self._arrays, destination.compress)
-            writer.require_readable(
-                item, tree, self._arrays, sample, is_local=not destination.shared
-            )
+            writer.write_index(item, parts, tree, arrays, destination.compress)
+            writer.require_readable(item, tree, arrays, sample, is_local=destination.is_local)
         staging.folder.write(files)
 
     def _metadata(self, manifest: Manifest, now: int) -> bytes:
@@ -167,11 +156,10 @@ class Draft:
         try:
             decode_manifest(document, "Its manifest")
         except DamageError as error:
-            message = f"Step {self._pending.step} could not be restored, so it was not saved."
+            message = f"Step {self._blueprint.step} could not be restored, so it was not saved."
             raise StateError(f"{message} {error}") from None
-        handlers = dict.fromkeys(self._items, writer.HANDLER)
-        if self.destination.shared:
-            handlers |= self._pending.iterators.handlers
+        handlers = dict.fromkeys(self._blueprint.items, writer.HANDLER)
+        handlers.update(self._blueprint.handlers)
         metadata = {
             "item_handlers": handlers,
             "metrics": {},
@@ -193,27 +181,7 @@ class Draft:
             run.commits.abandon(self.staging)
             if isinstance(cause, StorageError) and not self.staging.is_in_place:
                 # Another writer may have won, and removed our folder. That says more.
-                run.require_new(self._pending.step, run.entries())
-
-
-def _items(tree: Any, layout: Layout) -> dict[str, Any]:
-    """The tree of each Orbax item."""
-    if not (layout.aux_item and AUX_KEY in tree and len(tree) > 1):
-        return {layout.item: tree}
-    rest = {key: node for key, node in tree.items() if key != AUX_KEY}
-    return {AUX_KEY: tree[AUX_KEY], layout.item: rest}
-
-
-def _array(leaf: Leaf, value: Value, layout: Layout) -> writer.ZarrArray:
-    shape, sharding, impl = leaf.shape, None, None
-    if isinstance(value, jax.Array):
-        sharding = placement.replicated(None) if placement.is_host_local(value) else value.sharding
-        if encodings.is_key(value):
-            shape += encodings.key_words(value.dtype)
-            impl = str(jax.random.key_impl(value)) if layout.typed_keys else None
-    array = writer.ZarrArray(shape, encodings.disk_dtype(leaf, layout), sharding, impl)
-    writer.require_writable(array, leaf.path)
-    return array
+                run.require_new(self._blueprint.step, run.entries())
 
 
 def _sample(pieces: Sequence[writer.Piece]) -> zarr.Slice:

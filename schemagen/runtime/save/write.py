@@ -12,6 +12,7 @@ from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.arrays.threads import batches
+from schemagen.runtime.save.blueprints import blueprint_of
 from schemagen.runtime.save.drafts import Destination, Draft
 from schemagen.runtime.save.pending import Pending, Share
 from schemagen.runtime.save.snapshot import Shard, fetch
@@ -83,7 +84,10 @@ class Save:
         """Returns where all hosts are to write, on the host that has claimed that."""
         for destination in self._destinations:
             if destination is not None:
-                self._drafts.append(Draft(self._pending, destination))
+                blueprint = blueprint_of(
+                    self._pending, destination.layout, has_iterators=destination.shared
+                )
+                self._drafts.append(Draft(blueprint, destination))
         shared = None
         for draft in self._drafts:
             draft.claim()
@@ -123,7 +127,7 @@ class Save:
         held, self._held = self._held, []
         with self._naming_the_step():
             for draft in self._drafts:
-                draft.write_iterators()
+                draft.write_files()
         self._write(held)
         return self._share
 

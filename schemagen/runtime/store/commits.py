@@ -96,7 +96,12 @@ class ByRename(Commits):
 
     def delete(self, step: Place) -> None:
         folder = _staging_folder(step)
-        step.move(folder)
+        try:
+            step.move(folder)
+        except StorageError:
+            if step.list() is not None or step.is_link():
+                raise
+            # `prune` and a trainer may both delete it.
         folder.remove()
 
 

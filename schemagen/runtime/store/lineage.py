@@ -25,7 +25,7 @@ _unsaved: dict[Place, _Unsaved] = {}
 def go_on_from(run: Run, spec: Spec, resumed: History) -> History:
     """After a manager's resume, which may be from an earlier step than the latest."""
     if hosts.main.service.host == 0 and _is_behind(run, resumed):
-        resumed = history.with_retention_of(resumed, _stored_history(run))
+        resumed = history.with_retention_of(resumed, stored_history(run))
     _unsaved[run.place] = _Unsaved(resumed, spec)
     return resumed
 
@@ -46,11 +46,11 @@ def latest_history(run: Run, spec: Spec) -> History:
         return History()
     unsaved = _unsaved.get(run.place)
     if unsaved is None or not _follows_latest(run, unsaved.history):
-        return _stored_history(run)
+        return stored_history(run)
     if unsaved.spec == spec:
         return unsaved.history
     # Under another schema, other leaves may be Frozen.
-    return replace(_stored_history(run), applied=unsaved.history.applied)
+    return replace(stored_history(run), applied=unsaved.history.applied)
 
 
 def _follows_latest(run: Run, resumed: History) -> bool:
@@ -66,7 +66,7 @@ def _is_behind(run: Run, resumed: History) -> bool:
     return any(found.is_committed for found in later)
 
 
-def _stored_history(run: Run) -> History:
+def stored_history(run: Run) -> History:
     for found in run.scan(run.entries()):
         described = read_info(found) if found.is_committed else None
         # A step that is damaged, or another writer's, tells nothing.

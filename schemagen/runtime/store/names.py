@@ -37,6 +37,12 @@ def step_number(name: str) -> int | None:
     return int(match[2])
 
 
+def saved_under(name: str) -> int | None:
+    """The number of a step, even of one that was set aside."""
+    aside = ASIDE.fullmatch(name)
+    return step_number(aside[1] if aside else name)
+
+
 def prefix_of(name: str) -> str:
     return name.rstrip("0123456789")
 

@@ -80,41 +80,51 @@ class Pruner:
         """After a commit, given the run's `entries` from just before it."""
         if self._policy.keeps_all:
             return
+        try:
+            self.follow(step, manifest, entries, threads=0)
+            self.make_room()
+            former = () if self._is_local else manifest.history.former_policies
+            for name in self._doomed(step, former):
+                self.delete(name)
+        except SchemagenError as error:  # The new step is safe, so this is no failed save.
+            warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
+
+    def follow(self, step: int, manifest: Manifest, entries: Entries, threads: int) -> None:
+        """Takes `step` for the latest, and reads the others."""
         self.forget(str(step))
         record = self._records[str(step)] = _Record.of(step, manifest)
         # Steps like this one, or like one that it descends from, are this run's.
         self._fits |= dict.fromkeys([record.outline, *manifest.history.outlines], True)
-        try:
-            self.learn(entries | {str(step): True}, threads=0)
-            self.make_room()
-            former = () if self._is_local else manifest.history.former_policies
-            for name, doomed in self._doomed(step, former).items():
-                self._delete(name, doomed)
-        except SchemagenError as error:  # The new step is safe, so this is no failed save.
-            warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
+        self.learn(entries | {str(step): True}, threads)
 
-    def _doomed(self, latest: int, former: Sequence[FormerPolicy]) -> dict[str, _Record]:
-        """Newest first, so that a kill leaves no step without the one that it needs."""
-        records = {name: record for name, record in self._records.items() if record is not None}
-        steps = [self._facts(record, latest) for record in records.values()]
+    def steps(self, latest: int) -> dict[str, Facts]:
+        """Newest first, so that deletions which are cut short leave no step without its holder."""
+        steps = {}
+        for name in sorted(self._records, key=int, reverse=True):
+            record = self._records[name]
+            if record is not None:
+                steps[name] = self._facts(record, latest)
+        return steps
+
+    def _doomed(self, latest: int, former: Sequence[FormerPolicy]) -> list[str]:
+        by_name = self.steps(latest)
+        steps = list(by_name.values())
         kept = retain(steps, self._policy, former)
         if former and not self._has_warned:
             self._warn_of_spared(kept, retain(steps, self._policy))
-        doomed = {}
-        for name in sorted(records, key=int, reverse=True):
-            if int(name) not in kept:
-                doomed[name] = records[name]
+        doomed = [name for name, facts in by_name.items() if facts.step not in kept]
         typo = self._policy.misspelling([facts for facts in steps if facts.is_ours])
         if doomed and typo:
             warn(f"{typo} No step of {self._run.place} is deleted until one has it.")
-            return {}
+            return []
         return doomed
 
     def _facts(self, record: _Record, latest: int) -> Facts:
         facts = record.facts
         if self._is_local:
             facts = facts._replace(needs=frozenset(), base=frozenset())
-        return facts._replace(is_ours=self._fits[record.outline] and facts.step <= latest)
+        is_ours = facts.is_ours and self._fits[record.outline] and facts.step <= latest
+        return facts._replace(is_ours=is_ours)
 
     def _warn_of_spared(self, kept: dict[int, list[str]], wanted: dict[int, list[str]]) -> None:
         spared = [f"{step}: {', '.join(kept[step])}" for step in sorted(kept.keys() - wanted)]
@@ -126,13 +136,17 @@ class Pruner:
                 f"delete them:{listing(spared, 8)}"
             )
 
-    def _delete(self, name: str, record: _Record) -> None:
+    def delete(self, name: str) -> bool:
+        """False if it is gone, or is no longer the step that was read."""
         start, step = time.perf_counter(), self._run.place / name
+        record = self._records[name]
         self.forget(name)  # If this fails, the next save looks at it anew.
         now = self._read(name)  # Somebody may have put something else there since.
-        if now is not None and now.is_like(record):
-            self._run.commits.delete(step)
-            log("Deleted", int(name), step, record.nbytes, start)
+        if record is None or now is None or not now.is_like(record):
+            return False
+        self._run.commits.delete(step)
+        log("Deleted", int(name), step, record.nbytes, start)
+        return True
 
     def _is_half_deleted(self, name: str) -> bool:
         step = self._run.place / name

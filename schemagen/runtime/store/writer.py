@@ -16,7 +16,7 @@ import numpy as np
 import tensorstore as ts
 from jax.sharding import NamedSharding, Sharding
 
-from schemagen.core.documents import MANIFEST_FORMAT, Json
+from schemagen.core.documents import Json
 from schemagen.core.dtypes import Shape
 from schemagen.core.errors import DamageError, StateError, StorageError, listing
 from schemagen.core.paths import Path, spell
@@ -36,8 +36,8 @@ _FILE_BYTES = 64 * 2**20  # Files are written and synced side by side.
 _MAX_EXTRA_CUTS = 2048  # How many times more chunks than needed an even cut may make.
 
 # Orbax's words for an empty container, and for the two kinds of key.
-_EMPTY: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
-_SEQUENCE_KEY, _DICT_KEY = 1, 2
+EMPTY_TYPES: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
+SEQUENCE_KEY, _DICT_KEY = 1, 2
 
 
 class ZarrArray(NamedTuple):
@@ -47,6 +47,7 @@ class ZarrArray(NamedTuple):
     dtype: np.dtype[Any]
     sharding: Sharding | None  # None for a host value.
     key_impl: str | None  # For a key that Orbax is to restore typed.
+    chunks: Shape | None = None  # If they are not to be chosen from the shards.
 
     @property
     def shard(self) -> Shape:
@@ -71,6 +72,8 @@ def require_writable(form: ZarrArray, path: Path) -> None:
 @functools.lru_cache(4096)
 def _chunks(form: ZarrArray) -> Shape:
     """No chunk spans two shards, so only an axis that is whole may be cut unevenly."""
+    if form.chunks is not None:
+        return form.chunks
     chunks = list(form.shard)
     for axis, size in enumerate(form.shard):
         cuts = math.ceil(math.prod(chunks) * form.dtype.itemsize / _CHUNK_BYTES)
@@ -247,7 +250,7 @@ def _describe_tree(tree: Any, forms: Mapping[int, ZarrArray]) -> Json:
         "use_ocdbt": True,
         "use_zarr3": False,
         "store_array_data_equal_to_fill_value": True,
-        "custom_metadata": {names.OUR_KEY: MANIFEST_FORMAT},
+        "custom_metadata": {names.OUR_KEY: 1},
     }
 
 
@@ -262,14 +265,14 @@ def _is_childless(node: Any) -> bool:
 def _describe_keys(keys: Sequence[Any]) -> list[Json]:
     described = []
     for key, name in zip(keys, to_path(keys), strict=True):
-        kind = _SEQUENCE_KEY if isinstance(key, jax.tree_util.SequenceKey) else _DICT_KEY
+        kind = SEQUENCE_KEY if isinstance(key, jax.tree_util.SequenceKey) else _DICT_KEY
         described.append({"key": name, "key_type": kind})
     return described
 
 
 def _describe_value(node: Any, forms: Mapping[int, ZarrArray]) -> Json:
     if type(node) is not int:
-        return {"value_type": _EMPTY.get(type(node), "None"), "skip_deserialize": True}
+        return {"value_type": EMPTY_TYPES.get(type(node), "None"), "skip_deserialize": True}
     form = forms[node]
     if form.sharding is None:
         return {"value_type": "np.ndarray", "skip_deserialize": False}

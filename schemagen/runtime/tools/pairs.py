@@ -5,7 +5,6 @@ from typing import NamedTuple
 from schemagen.core import dtypes
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, spell
-from schemagen.core.spec import Role
 
 
 class Difference(NamedTuple):
@@ -26,4 +25,4 @@ class Pair(NamedTuple):
 
 
 def has_values(leaf: Leaf) -> bool:
-    return leaf.role is not Role.FROZEN and leaf.dtype != dtypes.OPAQUE
+    return not leaf.is_checksum_only and leaf.dtype != dtypes.OPAQUE
