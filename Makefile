@@ -65,6 +65,8 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.weights
 	$(BIN)/python -m benchmarks.frozen
+	$(BIN)/python -m benchmarks.readers
+	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.coordinator
 	tests/bucket/run $(BIN)/python -m benchmarks.life
 

@@ -82,7 +82,8 @@ def _without_indices(path: Path, prefixes: Sequence[Path]) -> Path:
 
 def _fit_state(state: Sketch, leaves: Sequence[Leaf]) -> list[Collection]:
     optimizers = _find_optimizers(state, leaves)
-    step = _find_step(state, leaves, optimizers)
+    train_states = _find_train_states(leaves, optimizers)
+    step = _step_of(train_states, leaves) or _find_step(state, leaves, optimizers)
     taken = list(optimizers)
     if step:
         taken.append(step)
@@ -92,10 +93,11 @@ def _fit_state(state: Sketch, leaves: Sequence[Leaf]) -> list[Collection]:
     has_roots = bool(taken) or any(leaf.path[:1] in (MODEL, _KERAS_WEIGHTS) for leaf in rest)
     by_root: dict[Path, list[Leaf]] = defaultdict(list)
     for leaf in rest:
-        root = leaf.path[:1] if has_roots else ()
+        root = _root_of(leaf.path, train_states) if has_roots else ()
         by_root[root].append(leaf)
 
     weight_roots = {MODEL, ("params",), _KERAS_WEIGHTS, ()}
+    weight_roots |= {(*prefix, "params") for prefix in train_states}
     weight_roots |= _optimized_roots(leaves, optimizers, rest)
     modules = {}  # The roots that hold Variables.
     plain_weights = []
@@ -157,6 +159,36 @@ def _find_optimizers(state: Sketch, leaves: Sequence[Leaf]) -> list[Path]:
     if not optimizers and any(starts_with(leaf.path, _KERAS_OPTIMIZER) for leaf in leaves):
         optimizers.append(_KERAS_OPTIMIZER)
     return optimizers
+
+
+def _find_train_states(leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> list[Path]:
+    """Where a TrainState lies inside the state, as in the tuple that a PPO carries."""
+    prefixes = []
+    for optimizer in optimizers:
+        prefix = optimizer[:-1]
+        has_params = any(starts_with(leaf.path, (*prefix, "params")) for leaf in leaves)
+        if prefix and has_params:
+            prefixes.append(prefix)
+    return prefixes
+
+
+def _root_of(path: Path, train_states: Sequence[Path]) -> Path:
+    """The field of the state, or of a TrainState inside it, that holds a leaf."""
+    for prefix in train_states:
+        if starts_with(path, prefix):
+            return path[: len(prefix) + 1]
+    return path[:1]
+
+
+def _step_of(train_states: Sequence[Path], leaves: Sequence[Leaf]) -> Path | None:
+    """The first TrainState's own count, unless the state has one beside it."""
+    integers = {leaf.path for leaf in leaves if dtypes.is_integer(leaf.dtype)}
+    if ("step",) in integers:
+        return None
+    for prefix in train_states:
+        if (*prefix, "step") in integers:
+            return (*prefix, "step")
+    return None
 
 
 def _find_step(state: Sketch, leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> Path | None:

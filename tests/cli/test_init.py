@@ -137,3 +137,17 @@ def test_init_fits_a_keras_state_tree(project):
     restored = module.restore("run", keras_state)
     assert restored.number == 3
     assert_same(restored.state, keras_state(3))
+
+
+def test_a_train_state_inside_a_tuple_is_split(project):
+    project.write(
+        "runner.py",
+        "import jax\n"
+        "from tests.support.linen import linen_state\n"
+        "def make():\n"
+        "    return (linen_state(), jax.random.key(0))\n",
+    )
+    project.ok("init", "runner:make")
+    text = (project.root / "schemas/training.py").read_text()
+    for line in ('Params(under="0/params")', 'Step(under="0/step")', '(under="0/opt_state")'):
+        assert line in text

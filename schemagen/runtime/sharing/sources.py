@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-import jax.numpy as jnp
 import numpy as np
 
 from schemagen.core.dtypes import Shape
@@ -75,7 +74,9 @@ class Mean(Values):
     def read(self, region: Region) -> tuple[Array, int]:
         dtype = encodings.numpy_dtype(self._leaf.dtype)
         mean = np.empty([stop - start for start, stop in region], dtype)
-        total = np.full(mean.size, -0.0, _wider(dtype))  # Adding to -0.0 keeps any sign of zero.
+        total: Array = np.full(
+            mean.size, -0.0, _wider(dtype)
+        )  # Adding to -0.0 keeps any sign of zero.
         with np.errstate(all="ignore"):
             for term in self._terms:
                 piece, _ = term.read(region)
@@ -118,7 +119,7 @@ def _wider(dtype: np.dtype[np.generic]) -> type:
 
 def _round(exact: Array, dtype: np.dtype[np.generic]) -> Array:
     """The types of under 32 bits are reached through float32, which alone would round twice."""
-    if dtype.kind == "c" or jnp.finfo(dtype).bits >= 32:
+    if dtype.kind == "c" or dtype.itemsize >= 4:
         return exact.astype(dtype)
     near = exact.astype(np.float32)
     # Of the two float32 around an inexact value, the odd one is never a tie in a narrower type.

@@ -1,6 +1,7 @@
 """Copies a value as JSON will give it back, and notices where that is not the value itself."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -57,6 +58,8 @@ def _refusal(value: Any, where: str) -> UsageError:
     mend = ""
     if hasattr(value, "tolist"):
         mend = "Pass its `.tolist()`, or put it in the state. "
+    elif isinstance(value, Iterator):
+        mend = "Pass the loader that it came from, or skip `restored.number` batches at a resume. "
     return UsageError(
         f"{where} is a {kind}, which would not come back from JSON as it is. {mend}An extra is "
         "made of dicts, lists, strings, numbers and None, or has `get_state` and `set_state`, "

@@ -47,7 +47,9 @@ def require_concrete(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> None:
     for slot, leaf in zip(slots, leaves, strict=True):
         if leaf.role is Role.EPHEMERAL:
             continue
-        if isinstance(slot.value, jax.ShapeDtypeStruct | jax.core.Tracer):
+        if isinstance(slot.value, jax.core.Tracer):
+            faults.append(f"{spell(leaf.path)} is abstract; save outside `jit`, `scan` and `vmap`")
+        elif isinstance(slot.value, jax.ShapeDtypeStruct):
             faults.append(f"{spell(leaf.path)} is abstract")
         elif isinstance(slot.value, jax.Array) and slot.value.is_deleted():
             faults.append(f"{spell(leaf.path)} was donated or deleted")

@@ -28,7 +28,7 @@ The usual causes:
   The workers of a loader deliver batches in any order.
   A GPU adds in any order. Set XLA_FLAGS=--xla_gpu_deterministic_ops=true."""
 
-_IGNORE = "If a metric or an extra measures time, leave it out with `--ignore NAME`."
+_IGNORE = "If a metric or an extra is a time or a random id, leave it out with `--ignore NAME`."
 _RESUME = "Train the state that `restore_or_init` returns, and loop with `manager.until(n)`."
 
 

@@ -33,7 +33,7 @@ def steps_in(directory):
     return sorted(int(path.name) for path in directory.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore:.*its last step, 5, was not due")
+@pytest.mark.filterwarnings("ignore:.*its last step, [59], was not due")
 def test_the_loop_resumes_where_it_stopped(module, tmp_path):
     for stop, resumes_at in ((5, 0), (9, 4)):
         with module.open_manager(tmp_path / "run", make_state, every=2, keep=3) as manager:

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+import time
 import warnings
 
 import grain
@@ -145,6 +148,23 @@ def test_a_damaged_source_leaves_no_output(module, tmp_path, commit_file):
     with pytest.raises(schemagen.DamageError):
         schemagen.copy(tmp_path / "a", tmp_path / "b", commit_file=commit_file)
     assert not list((tmp_path / "b").rglob("*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--commit-file"]])
+def test_a_kill_leaves_no_step_and_the_next_copy_clears_up(tmp_path, options):
+    job, out = generate('params: Params = Params(under="w")'), tmp_path / "b"
+    array = np.random.default_rng(0).standard_normal(1 << 22, np.float32)
+    job.save(tmp_path / "a", {"w": [array] * 20}, step=1)
+    arguments = ["copy", tmp_path / "a", out, *options]
+    with subprocess.Popen([sys.executable, "-m", "schemagen", *arguments]) as process:
+        while process.poll() is None and not any(out.glob("*/state")):
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode == -9
+    assert schemagen.steps(out) == []
+    assert run(*arguments).code == 0
+    assert (damage.names(out), run("verify", out).code) == (["1"], 0)
 
 
 def test_no_step_is_overwritten(module, tmp_path):
