@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 MAXTEXT_PYTHON ?= python3.12
 
 .PHONY: demo finetune test quick gpu check bucket weights floors newest bench torture
-.PHONY: interop interop-maxtext interop-transformers
+.PHONY: bucket-gs bucket-moto bucket-weed interop interop-maxtext interop-transformers
 
 demo: $(VENV)/installed
 	$(BIN)/schemagen build
@@ -42,9 +42,17 @@ check: $(VENV)/installed
 	$(BIN)/schemagen lock --check
 	$(BIN)/schemagen lint
 
+# Each store has a network of its own, so two can run side by side.
 bucket: $(VENV)/installed
+	$(MAKE) --jobs=2 --output-sync bucket-moto bucket-gs bucket-weed
+
+bucket-gs: $(VENV)/installed
 	tests/bucket/run $(BIN)/python -m pytest tests/bucket $(ARGS)
+
+bucket-moto: $(VENV)/installed
 	tests/bucket/run-s3 moto $(BIN)/python -m pytest tests/bucket $(ARGS)
+
+bucket-weed: $(VENV)/installed
 	tests/bucket/run-s3 weed $(BIN)/python -m pytest tests/bucket/test_seaweed.py
 
 # Downloads three models from the Hugging Face Hub, 700 MB in all.
