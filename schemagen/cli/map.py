@@ -1,5 +1,6 @@
 """`schemagen map SOURCE --schema NAME`."""
 
+import functools
 import math
 import sys
 from argparse import Namespace
@@ -8,10 +9,18 @@ from schemagen.checks.subject import Subject
 from schemagen.cli import CLEAN
 from schemagen.cli._shared import project_of, require_schema
 from schemagen.cli._variants import candidates
+from schemagen.core import dtypes
 from schemagen.core.errors import UsageError
-from schemagen.core.mappings.draft import draft
+from schemagen.core.mappings.draft import Member, Source, draft
 from schemagen.core.mappings.resolution import WEIGHTS
-from schemagen.runtime.store.published import open_published
+from schemagen.runtime.store.published import (
+    Published,
+    find_quantized,
+    logical_tensors,
+    open_published,
+)
+
+_CHUNK_BYTES = 1 << 22
 
 
 def run(arguments: Namespace) -> int:
@@ -19,8 +28,8 @@ def run(arguments: Namespace) -> int:
     variants = candidates(schema, arguments.variant)
     if variants[0].lock is None:
         raise UsageError(f"A draft needs the leaves of {schema.spec.name}. Run `schemagen lock`.")
-    shapes = {name: form.shape for name, form in open_published(arguments.source).forms.items()}
-    published = sum(map(math.prod, shapes.values()))
+    files = open_published(arguments.source)
+    published = sum(math.prod(form.shape) for form in files.forms.values())
     subject = min(variants, key=lambda variant: abs(_count_weights(variant) - published))
     if len(variants) > 1:
         print(
@@ -28,7 +37,11 @@ def run(arguments: Namespace) -> int:
             "nearest. Choose another with --variant.",
             file=sys.stderr,
         )
-    lines = [f"    {line}" for line in draft(shapes, subject.leaves)]
+    if not _holds_codes(subject):
+        files = logical_tensors(files)
+    if files.scaled:
+        print("The FP8 scales need no entry: an import multiplies them out.", file=sys.stderr)
+    lines = [f"    {line}" for line in draft(_source(files), subject.leaves)]
     print("[", *lines, "]", sep="\n")
     print(
         'Check each GUESS, then put the list in `Options(mappings={"hf": [...]})`. Shapes cannot '
@@ -40,3 +53,42 @@ def run(arguments: Namespace) -> int:
 
 def _count_weights(subject: Subject) -> int:
     return sum(math.prod(leaf.shape) for leaf in subject.leaves if leaf.role in WEIGHTS)
+
+
+def _holds_codes(subject: Subject) -> bool:
+    """Whether the model is itself quantised, and so takes codes and scales as they are stored."""
+    for leaf in subject.leaves:
+        is_code = dtypes.is_integer(leaf.dtype) or leaf.dtype.startswith(("float8", "float4"))
+        if is_code and leaf.role in WEIGHTS:
+            return True
+    return False
+
+
+def _source(files: Published) -> Source:
+    tensors = [Member(name, form.shape, form.dtype) for name, form in files.forms.items()]
+    quantized = set()
+    for name, codes in find_quantized(files).items():
+        quantized.update([name, *codes.scales])
+    return Source(tensors, quantized, functools.partial(_are_copies, files))
+
+
+def _are_copies(files: Published, first_name: str, second_name: str) -> bool:
+    """Whether two tensors of one form are equal, and not just by starting as zeros or ones."""
+    if first_name in files.scaled or second_name in files.scaled:
+        return False  # Equal codes may have other scales.
+    first, second = files.tensors[first_name], files.tensors[second_name]
+    size = first.stop - first.start
+    element_bytes = max(dtypes.BITS.get(first.form.dtype, 8) // 8, 1)
+    varies = False
+    start = 0
+    length = 4096  # Most tensors differ at once, and then cost only a short read.
+    while start < size:
+        stop = min(start + length, size)
+        ours = bytes(first.file.read_range(first.start + start, first.start + stop))
+        theirs = bytes(second.file.read_range(second.start + start, second.start + stop))
+        if ours != theirs:
+            return False
+        varies = varies or ours[element_bytes:] != ours[:-element_bytes]
+        start = stop
+        length = _CHUNK_BYTES
+    return varies
