@@ -6,6 +6,7 @@ Those of earlier releases are never written again.
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -14,11 +15,14 @@ import numpy as np
 import optax
 from flax import nnx
 
+import schemagen
+from tests.support import plain_orbax
 from tests.support.project import FIELDS, Project
 from tests.support.states import Bag, Counter, with_optimizer
 
 LAYOUTS = ("native", "maxtext", "linen")
 EXTRAS = {"epoch": 2}
+CONFIG = {"optimizer": {"lr": 0.1}}
 MAPPINGS = """{"hf": [Tensor("h.{l}", "model/layers/{l}/kernel", "o i -> i o"), Add("teacher")]}"""
 
 
@@ -41,6 +45,15 @@ def make(offset=0):
     return state | {"teacher": nnx.Param(jnp.arange(4.0))}
 
 
+def write_copies(module, root):
+    """One that holds its Frozen values, and one of a tree that plain Orbax wrote."""
+    with tempfile.TemporaryDirectory() as folder:
+        plain_orbax.save_tree(f"{folder}/base", {"teacher": make()["teacher"][...]})
+        schemagen.copy(root / "checkpoints/native", root / "copies/whole", base=f"{folder}/base")
+        plain_orbax.save(f"{folder}/plain", 3, state=module.to_checkpoint(make(3)))
+        schemagen.copy(f"{folder}/plain", root / "copies/plain")
+
+
 def write(root):
     project = Project(root)
     fields = (
@@ -53,12 +66,14 @@ def write(root):
         project.schema(
             fields, f'layout="{layout}", factory="tests.release.state:make", {history}', layout
         )
+    sizes = {"small": "tests.release.state:make", "large": "tests.release.state:make"}
+    project.schema(fields, f"factory={sizes}", "sizes")
     project.ok("build")
     project.ok("lock")
     for layout in LAYOUTS:
-        project.load(layout).save(
-            root / "checkpoints" / layout, make(3), extras=EXTRAS, metrics={"loss": 0.5}
-        )
+        options = {"extras": EXTRAS, "metrics": {"loss": 0.5}, "config": CONFIG}
+        project.load(layout).save(root / "checkpoints" / layout, make(3), **options)
+    write_copies(project.load("native"), root)
     for marker in root.rglob("commit_success.txt"):  # Orbax puts the absolute path there.
         marker.write_text(marker.read_text().replace(f"{root}{os.sep}", ""))
 

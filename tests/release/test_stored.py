@@ -3,16 +3,18 @@
 import shutil
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import schemagen
-from tests.release.state import EXTRAS, LAYOUTS, make
+from tests.release.state import CONFIG, EXTRAS, LAYOUTS, make
 from tests.support.project import load_module, run
 from tests.support.states import assert_same
 
-RELEASES = pytest.mark.parametrize(
-    "release", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name
-)
+STORED = Path(__file__).with_name("stored")
+RELEASES = pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda p: p.name)
+COPIES = ("whole", "plain")
 
 
 @RELEASES
@@ -37,3 +39,17 @@ def test_its_schemas_and_locks_still_serve(release, project):
     assert project.findings("breaking", "--against", "HEAD") == []
     project.ok("verify", release / "checkpoints/native", "--schema", "native")
     assert_same(project.load("native").restore(release / "checkpoints/linen", make).state, make(3))
+
+
+def test_copies_restore_with_their_config():
+    releases = [copies.parent for copies in STORED.glob("*/copies")]
+    assert releases
+    for release in releases:
+        module = load_module(release / "generated/native.py")
+        assert [run("verify", release / "copies" / name).code for name in COPIES] == [0, 0]
+        without_base = make() | {"teacher": nnx.Param(jnp.zeros(4))}
+        restored = module.restore(release / "copies/whole", without_base)
+        assert restored.config == CONFIG
+        assert_same(restored.state, make(3))
+        plain = module.restore(release / "copies/plain", make, base=release / "copies/whole")
+        assert_same(plain.state, make(3))
