@@ -168,6 +168,25 @@ def test_only_the_first_of_two_numbers_counts_layers(project):
     assert_imports(text, leaves)
 
 
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ("audio/{}/self_attn", "text/{}/self_attn", "text/{}/src_attn"),
+        ("enc/Block_{}/Attention_0", "dec/Block_{}/Attention_0", "dec/Block_{}/Attention_1"),
+    ],
+)
+def test_three_attentions_are_told_apart(project, paths):
+    names = ("encoder.{}.self_attn", "decoder.{}.self_attn", "decoder.{}.encoder_attn")
+    tensors = {}
+    leaves = {}
+    for name, path in zip(names, paths, strict=True):
+        for layer in range(3):
+            value = random(6, 4, seed=len(tensors))
+            tensors[f"{name.format(layer)}.q_proj.weight"] = value
+            leaves[f"{path.format(layer)}/query/kernel"] = value.T
+    assert_imports(draft_for(project, tensors, leaves), leaves)
+
+
 def test_layers_and_experts_are_stacked(project):
     stack = random(2, 3, 4, 6)
     tensors = {}

@@ -138,6 +138,8 @@ def _layer_lists(numbered: Sequence[_Numbered]) -> set[str]:
 
     lists = set()
     for name, items in contents.items():
+        if name.endswith("_#") and name.count("#") > 1 and len(items) == 2:
+            continue  # Linen numbers the two attentions of a decoder's layer.
         for first, second in itertools.pairwise(sorted(items)):
             shared = items[first] & items[second]
             if 2 * len(shared) >= len(items[first] | items[second]):

@@ -14,7 +14,7 @@ _SPELLINGS = {
     "weight": "kernel scale w weights",
     "bias": "b beta",
     "var": "variance",
-    "norm": "ln bn gn layernorm rmsnorm batchnorm groupnorm",
+    "norm": "ln rms bn gn layernorm rmsnorm batchnorm groupnorm",
     "gain": "ls lambda layerscale",
     "embed": "emb embedding embeddings embedder",
     "token": "tok tokens word vocab",
@@ -26,7 +26,7 @@ _SPELLINGS = {
     "encoder": "enc",
     "decoder": "dec",
     "attn": "attention att mha sa selfattn",
-    "cross": "xattn crossattn crossattention ca",
+    "cross": "xattn crossattn crossattention ca src memory",
     "mlp": "ffn ff feedforward",
     "query": "q wq",
     "key": "k wk",
@@ -45,6 +45,9 @@ _PHRASES = {
     "encoder attn": "cross",
     "cross attn": "cross",
     "x attn": "cross",
+    "multi head": "",
+    "pre norm": "norm 1",
+    "post norm": "norm 2",
     "dense relu dense": "mlp",
     "feed forward": "mlp",
     "layer weight": "gain",  # It was "layer scale".
@@ -128,9 +131,31 @@ def interpret(families: Sequence[Family]) -> dict[Family, Meaning]:
         for place, family in enumerate(group):
             traits = _traits(words[family])
             if is_numbered and len(group) in _ORDINALS:
-                traits = _with_place(traits, place, len(group))
+                traits = _with_place(traits, words[family], place, len(group))
             meanings[family] = Meaning(words[family], traits)
-    return meanings
+    return _with_stacks(meanings)
+
+
+def _with_stacks(meanings: dict[Family, Meaning]) -> dict[Family, Meaning]:
+    """Of two stacks of attention, the one with cross-attention is the decoder, by any name."""
+    attending = set()
+    crossing = set()
+    for meaning in meanings.values():
+        if meaning.traits.stack is not None:
+            return meanings
+        if meaning.traits.sublayer == "attn":
+            attending.add(meaning.words[0])
+        elif meaning.traits.sublayer == "cross":
+            crossing.add(meaning.words[0])
+    if len(attending) != 2 or len(crossing) != 1 or not crossing < attending:
+        return meanings
+
+    stacks = dict.fromkeys(attending, "encoder") | dict.fromkeys(crossing, "decoder")
+    placed = dict(meanings)
+    for family, (words, traits) in meanings.items():
+        if words:
+            placed[family] = Meaning(words, traits._replace(stack=stacks.get(words[0])))
+    return placed
 
 
 def _numbers(words: Sequence[str]) -> list[int]:
@@ -193,11 +218,13 @@ def _projection(words: Sequence[str], sublayer: str | None) -> str | None:
     return None
 
 
-def _with_place(traits: Traits, place: int, siblings: int) -> Traits:
+def _with_place(traits: Traits, words: Sequence[str], place: int, siblings: int) -> Traits:
     ordinal = _ORDINALS[siblings][place]
     traits = traits._replace(ordinal=ordinal)
     if traits.sublayer is None and traits.module != "conv":
         return traits._replace(sublayer=_SUBLAYERS[ordinal])
+    if ordinal == "last" and re.search("attn [0-9]", " ".join(words)):
+        return traits._replace(sublayer="cross")
     if traits.sublayer == "mlp" and traits.module is None and traits.projection is None:
         return traits._replace(projection=_MLP_PROJECTIONS[siblings][place])
     return traits
