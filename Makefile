@@ -106,9 +106,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 # PyTorch comes from conda-forge, which has a build without CUDA.
-.venv-torch/installed:
+.venv-torch/installed: tests/interop/torch-requirements.txt
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(abspath .venv-torch) --override-channels -c conda-forge \
 		python=3.12 pytorch-cpu=2.13.0 numpy pip
-	.venv-torch/bin/python -m pip install --quiet transformers==5.27.1
+	.venv-torch/bin/python -m pip install --quiet -r $<
 	touch $@

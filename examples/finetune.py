@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 with LoRA, is killed, resumes, and exports the merged weights.
+"""Fine-tunes distilgpt2 with LoRA, is killed, resumes, and exports merged weights and an adapter.
 
 python -m examples.finetune [runs/finetune]
 """
@@ -66,6 +66,7 @@ def train(directory: Path, steps: int, every: int) -> None:
                 print(f"Step {step}: loss {loss:.4f}", flush=True)
     if not manager.preempted:
         gpt2_lora.export_weights(directory / "merged", state, like=SOURCE)
+        gpt2_lora.export_weights(directory / "adapter", state, like=SOURCE, adapter=True)
 
 
 def sample(source: str | Path, length: int = 24) -> str:
@@ -106,6 +107,7 @@ def show(directory: Path, steps: int, every: int) -> None:
     print("The same command again:", flush=True)
     run_job(directory, steps, every)
     print(f"The merged weights are in {directory / 'merged'}.")
+    print(f"The adapter, for PEFT, is in {directory / 'adapter'}.")
     print(f"After: {sample(directory / 'merged')!r}")
 
 

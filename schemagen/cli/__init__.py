@@ -71,8 +71,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step, or a run for its latest")
     export.add_argument("out", metavar="OUT", help="a folder that holds no weights yet")
     export.add_argument("--mapping", metavar="NAME", help="if the schema has several")
-    export.add_argument("--dtype", help="of every floating tensor (default: each leaf's own)")
-    export.add_argument("--like", metavar="SOURCE", help="copy its skipped tensors and config")
+    export.add_argument(
+        "--dtype",
+        help="of every floating tensor, or `source` with --like (default: each leaf's own)",
+    )
+    export.add_argument("--like", metavar="SOURCE", help="copy its skipped tensors and other files")
+    export.add_argument("--adapter", action="store_true", help="write only the adapters, for PEFT")
     export.add_argument("--base", metavar="SOURCE", help="the Frozen weights (default: --like)")
     export.add_argument("--max-shard-size", default="5GB", help="(default: %(default)s)")
     draft = verb("map", "print a draft mapping between published weights and a schema", ())

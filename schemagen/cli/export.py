@@ -10,7 +10,7 @@ from schemagen.cli._shared import project_of, require_schema
 from schemagen.cli._variants import candidates
 from schemagen.runtime.store.readers import describe
 from schemagen.runtime.store.run import Run
-from schemagen.runtime.weights.export import Settings
+from schemagen.runtime.weights.settings import Settings
 from schemagen.runtime.weights.stored import export_checkpoint
 
 
@@ -24,7 +24,9 @@ def run(arguments: Namespace) -> int:
     locked = None
     if subject.lock is not None:
         locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves))
-    settings = Settings(arguments.dtype, arguments.like, arguments.max_shard_size)
+    settings = Settings(
+        arguments.dtype, arguments.like, arguments.max_shard_size, arguments.adapter
+    )
     with project.importable():  # For the functions that a Convert names.
         step = export_checkpoint(
             subject.spec,

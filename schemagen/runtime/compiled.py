@@ -31,8 +31,8 @@ from schemagen.runtime.state.survey import Rules, Survey
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.steps import StepInfo
-from schemagen.runtime.weights.export import Settings
 from schemagen.runtime.weights.live import export_state
+from schemagen.runtime.weights.settings import Settings
 
 _Name = TypeVar("_Name", bound=str, default=str)
 _Parts = TypeVar("_Parts", default=Any)
@@ -400,6 +400,7 @@ class Compiled(Generic[_Name, _Parts]):
         *,
         mapping: str | None = None,
         mesh: Mesh | None = None,
+        adapter: Directory | None = None,
     ) -> Restored[_State]: ...
     @overload
     def import_weights(
@@ -409,6 +410,7 @@ class Compiled(Generic[_Name, _Parts]):
         *,
         mapping: str | None = None,
         mesh: Mesh | None = None,
+        adapter: Directory | None = None,
     ) -> Restored[_State]: ...
     def import_weights(
         self,
@@ -417,25 +419,31 @@ class Compiled(Generic[_Name, _Parts]):
         *,
         mapping: str | None = None,
         mesh: Mesh | None = None,
+        adapter: Directory | None = None,
     ) -> Restored[_State]:
         """Loads published weights through one of the schema's mappings.
 
         Args:
             source: a .safetensors file, a folder with one or with an index, or
-                `hf://org/name[@revision]`.
+                `hf://org/name[/sub/folder][@revision]`.
             target: a function that builds the state, or a state.
             mapping: its name, if the schema has several.
             mesh: the mesh to shard over.
+            adapter: the folder of a PEFT adapter, which fills the leaves of the `Lora` entries.
 
         Returns:
             The state, in which leaves without a tensor have their initial value.
 
         Raises:
             CheckpointNotFoundError: there are no such weights.
-            MismatchError: a tensor or a leaf is not accounted for, or does not fit.
+            MismatchError: a tensor or a leaf is not accounted for, or does not fit. Or the
+                adapter has another rank or scale than its `Lora` entry.
+            UsageError: the adapter is no plain LoRA.
             DamageError: a file is truncated or missing.
         """
-        return import_published(self.rules, source, target, mapping=mapping, mesh=mesh)
+        return import_published(
+            self.rules, source, target, mapping=mapping, mesh=mesh, adapter=adapter
+        )
 
     def export_weights(
         self,
@@ -446,6 +454,7 @@ class Compiled(Generic[_Name, _Parts]):
         dtype: object = None,
         like: Directory | None = None,
         max_shard_size: int | str = "5GB",
+        adapter: bool = False,
     ) -> None:
         """Writes safetensors files through one of the schema's mappings, or else nothing.
 
@@ -453,16 +462,20 @@ class Compiled(Generic[_Name, _Parts]):
             directory: a folder that holds no weights yet.
             state: the state to export. Its LoRA adapters are merged into their kernels.
             mapping: its name, if the schema has several.
-            dtype: the type of every floating tensor. The default is each leaf's own.
-            like: published weights whose skipped tensors, config and tokenizer are copied.
+            dtype: the type of every floating tensor. The default is each leaf's own. With
+                "source", each tensor gets the type that it has in `like`.
+            like: published weights whose skipped tensors and other files are copied.
             max_shard_size: the size of one file, in bytes or with a unit.
+            adapter: write only the adapters, as a folder that PEFT loads. `like` then only
+                names the base in its config.
 
         Raises:
             MismatchError: the mapping does not fit the state, or tied leaves differ.
             UsageError: the folder holds weights already.
             StorageError: the write failed.
         """
-        export_state(self.rules, directory, state, mapping, Settings(dtype, like, max_shard_size))
+        settings = Settings(dtype, like, max_shard_size, adapter)
+        export_state(self.rules, directory, state, mapping, settings)
 
 
 def _is_saved_as_it_is(state: object, survey: Survey) -> bool:

@@ -14,6 +14,7 @@ import generated.llama
 import generated.resnet
 from examples import finetune
 from examples.published import gpt2, llama, resnet
+from tests.support.published import mapped
 
 
 def tensors(file):
@@ -54,3 +55,22 @@ def test_a_killed_fine_tune_resumes_and_exports_merged_weights(tmp_path):
         f"transformer.h.{n}.attn.{name}.weight" for n in range(6) for name in ("c_attn", "c_proj")
     }
     assert differing(run / "merged", gpt2.SOURCE) == adapted
+
+    tuned = generated.gpt2_lora.import_weights(
+        gpt2.SOURCE, finetune.make_state, adapter=run / "adapter"
+    )
+    generated.gpt2_lora.export_weights(run / "again", tuned.state, like=gpt2.SOURCE)
+    assert tensors(run / "again/model.safetensors") == tensors(run / "merged/model.safetensors")
+
+
+def test_an_export_brings_the_files_of_a_model_on_the_hub(tmp_path):
+    source = "openai/whisper-tiny"
+    norm = "model.encoder.layer_norm.weight"
+    with safetensors.safe_open(hf_hub_download(source, "model.safetensors"), "numpy") as file:
+        skips = [f"Skip({name!r})" for name in file.keys() if name != norm]  # noqa: SIM118
+        state = {"model": {"norm": file.get_tensor(norm)}}
+    module = mapped(", ".join([f'Tensor("{norm}", "model/norm")', *skips]))
+    module.export_weights(tmp_path, state, like=f"hf://{source}")
+    for name in ("normalizer.json", "config.json", "tokenizer.json"):
+        assert (tmp_path / name).read_bytes() == Path(hf_hub_download(source, name)).read_bytes()
+    assert not [file for file in tmp_path.iterdir() if file.suffix in (".bin", ".h5", ".msgpack")]

@@ -55,6 +55,14 @@ class Resolution:
                     claims[name].append(Claim(pairing, position))
         return dict(claims)
 
+    def factors(self) -> set[Path]:
+        """The leaves `a` and `b` of every adapter."""
+        paths = set()
+        for adapters in self.adapters.values():
+            for adapter in adapters:
+                paths |= {adapter.a.path, adapter.b.path}
+        return paths
+
     def skip_of(self, name: str) -> Skip | None:
         for entry in self.entries:
             if isinstance(entry, Skip) and entry.name.match(name) is not None:

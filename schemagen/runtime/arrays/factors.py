@@ -62,6 +62,8 @@ def place_adapters(resolution: Resolution) -> dict[str, list[Placement]]:
     for path, adapters in resolution.adapters.items():
         for adapter in adapters:
             try:
+                if path in resolution.padded or path in resolution.converts:
+                    raise MisfitError("with its Pad or Convert, an adapter can only be merged")
                 pairing = _only_pairing(resolution.pairings[path])
                 for index, name in pairing.tensors.items():
                     modules[_module_of(name)].append(_place(adapter, pairing, index))

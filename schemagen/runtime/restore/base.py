@@ -15,7 +15,7 @@ from schemagen.core.retention import Best
 from schemagen.core.spec import Role, Spec
 from schemagen.core.steps import as_choice
 from schemagen.runtime import hosts
-from schemagen.runtime.restore.origins import Origin, published_origin, read_step
+from schemagen.runtime.restore.origins import Origin, published_origin, read_step, with_adapter
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.names import step_number
 from schemagen.runtime.store.published import is_published
@@ -34,6 +34,7 @@ class Base:
         edits: how its leaves become the target's.
         only: the collections that `init_from=` loads. The default is all but OptState and Step.
         mapping: for published weights, the name of the schema's mapping, if it has several.
+        adapter: for published weights, a PEFT adapter that fills the leaves of the `Lora` entries.
 
     >>> from schemagen import Cast
     >>> Base("runs/pretrain", step=9000, edits=[Cast("model", "bfloat16")]).step
@@ -45,6 +46,7 @@ class Base:
     edits: Sequence[Edit] = ()
     only: Sequence[str] | None = None
     mapping: str | None = None
+    adapter: Directory | None = None
 
 
 def as_base(source: Directory | Base | None) -> Base | None:
@@ -76,12 +78,23 @@ def read_base(
 ) -> T:
     edits = validate_edits(base.edits)
     if not channel.first(lambda: is_mapped(base)):
+        if base.adapter is not None:
+            raise UsageError(
+                f"`adapter=` goes with published weights, and {base.directory} has none."
+            )
         run, step = Run(base.directory), as_choice(base.step)
         return read_step(run, step, lambda origin: read(origin._replace(edits=edits)), channel)
     if base.step is not None:
         raise UsageError(f"Published weights have no steps; leave `step` out for {base.directory}.")
     entries = spec.mappings[choose(spec.mappings, base.mapping)]
-    return read(channel.each(lambda: published_origin(base.directory, entries, wanted, edits)))
+
+    def open_origin() -> Origin:
+        origin = published_origin(base.directory, entries, wanted, edits)
+        if base.adapter is None:
+            return origin
+        return with_adapter(origin, base.adapter, entries, wanted, edits)
+
+    return read(channel.each(open_origin))
 
 
 def record_of(origin: Origin) -> BaseRecord:
@@ -96,9 +109,12 @@ def warn_of_unused(base: Base, spec: Spec, wanted: Inventory) -> None:
         return
     entries = spec.mappings[choose(spec.mappings, base.mapping)]
     resolution = resolve_mapping(entries, wanted.leaves)
+    given = set(resolution.pairings)
+    if base.adapter is not None:
+        given |= resolution.factors()
     unused = []
     for leaf in resolution.leaves:
-        if leaf.path in resolution.pairings and leaf.role is not Role.FROZEN:
+        if leaf.path in given and leaf.role is not Role.FROZEN:
             unused.append(spell(leaf.path))
     if unused:
         warn(

@@ -74,7 +74,8 @@ def import_published(
     *,
     mapping: str | None = None,
     mesh: Mesh | None = None,
+    adapter: Directory | None = None,
 ) -> Restored[Any]:
-    start = Base(source, mapping=choose(rules.spec.mappings, mapping))
+    start = Base(source, mapping=choose(rules.spec.mappings, mapping), adapter=adapter)
     restore = hosts.main.each(lambda: Restore(rules, Target(target, mesh), RestoreOptions()))
     return restore.warm_start(start).restored

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from schemagen.core.documents import Manifest
 from schemagen.core.edits import Edit
 from schemagen.core.errors import CheckpointNotFoundError, DamageError, StorageError
-from schemagen.core.inventory import Inventory
+from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.mappings.entries import Entry
 from schemagen.core.mappings.matching import match
 from schemagen.core.mappings.resolution import resolve_mapping
@@ -67,6 +67,31 @@ def published_origin(
     reader = SafetensorsReader(files, found.pairings)
     copy = Copy(files.folder)
     return Origin(str(source), manifest, lambda: reader, copy, found.edits, found.pairings.keys())
+
+
+def with_adapter(
+    origin: Origin,
+    adapter: Directory,
+    entries: Sequence[Entry],
+    wanted: Inventory,
+    edits: Sequence[Edit],
+) -> Origin:
+    """Published weights that also have the factors of the mapping's `Lora` entries."""
+    from schemagen.runtime.store.readers import peft
+
+    resolution = resolve_mapping(entries, wanted.leaves)
+    factors = peft.read_factors(adapter, resolution)
+    casts = peft.casts_of(factors, resolution, edits, adapter)
+    leaves = list(origin.manifest.inventory.leaves)
+    for path, factor in factors.items():
+        leaves.append(Leaf(path, factor.shape, str(factor.dtype), role=None, disk=path))
+    reader = peft.WithFactors(origin.open(), factors)
+    return origin._replace(
+        manifest=Manifest(replace(origin.manifest.inventory, leaves=tuple(leaves))),
+        open=lambda: reader,
+        edits=(*casts, *origin.edits),
+        part={leaf.path for leaf in leaves},
+    )
 
 
 def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main) -> T:

@@ -17,7 +17,7 @@ from schemagen.runtime.arrays.regions import Array, Region
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.published import adapters
 from schemagen.runtime.weights.folder import ExportFolder
-from schemagen.runtime.weights.merging import Fetch, factor_paths
+from schemagen.runtime.weights.merging import Fetch
 from schemagen.runtime.weights.settings import SOURCE_DTYPE, Settings, validate_dtype
 
 
@@ -26,7 +26,7 @@ class AdapterExport:
 
     def __init__(self, resolution: Resolution, settings: Settings) -> None:
         require_fit(resolution.problems, "the state")
-        self.needed = factor_paths(resolution)
+        self.needed = resolution.factors()
         if not self.needed:
             raise UsageError("No Lora entry of the mapping matches, so there is no adapter.")
         self._dtype = validate_dtype(settings)

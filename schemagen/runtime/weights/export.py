@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -14,31 +13,33 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.entries import Convert, Lora, Pad, Tensor
 from schemagen.core.mappings.matching import Form, unaccounted
 from schemagen.core.mappings.pairing import Pairing
-from schemagen.core.mappings.resolution import Adapter, Resolution, absent_ties, require_fit
-from schemagen.core.paths import spell
+from schemagen.core.mappings.resolution import Resolution, absent_ties, require_fit
+from schemagen.core.paths import Path, spell
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import encodings, regions
 from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.rearranging import Block, bits
 from schemagen.runtime.arrays.regions import Array, Region
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.published import Published, open_published
 from schemagen.runtime.store.published.headers import DTYPES
-from schemagen.runtime.store.published.names import SINGLE
-from schemagen.runtime.store.readers.tensors import read_tensor
+from schemagen.runtime.store.published.names import CONFIG, INDEX, SINGLE
+from schemagen.runtime.weights.adapters import AdapterExport
 from schemagen.runtime.weights.adjusting import as_published
-from schemagen.runtime.weights.folder import COMPANIONS, ExportFolder
-
-Fetch = Callable[[Leaf, Region], Array]
+from schemagen.runtime.weights.companions import updated_config
+from schemagen.runtime.weights.folder import ExportFolder
+from schemagen.runtime.weights.merging import Fetch, Merger
+from schemagen.runtime.weights.original import Original
+from schemagen.runtime.weights.settings import SOURCE_DTYPE, Settings, validate_dtype, validate_size
 
 _EXPORTING = (Tensor, Lora, Pad, Convert)
-_SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[KMGT])(?P<binary>I?)B\s*")
 
 
-class Settings(NamedTuple):
-    dtype: object = None
-    like: Directory | None = None
-    max_shard_size: int | str = "5GB"
+def plan_export(resolution: Resolution, settings: Settings) -> "Export | AdapterExport":
+    if not isinstance(settings.adapter, bool):
+        raise UsageError(f"An export's `adapter` is True or False, not {settings.adapter!r}.")
+    if settings.adapter:
+        return AdapterExport(resolution, settings)
+    return Export(resolution, settings)
 
 
 class _Version(NamedTuple):
@@ -55,18 +56,21 @@ class Export:
         require_fit(resolution.problems, "the state")
         self._resolution = resolution
         self._claims = resolution.by_tensor()
-        self._dtype = _validate_dtype(settings.dtype)
-        self._forms = {name: self._form(name) for name in self._claims}
-        self._like: Published | None = None
+        self.needed = resolution.pairings.keys() | resolution.factors()
+        self._dtype = validate_dtype(settings)
+        self._like: Original | None = None
         if settings.like is not None:
-            self._like = open_published(settings.like, COMPANIONS)
-            self._follow(self._like.forms, str(settings.like))
+            self._like = Original(settings.like, resolution)
+        self._forms = {name: self._form(name) for name in self._claims}
+        if self._like:
+            self._follow(self._like.forms, self._like.name)
+            self._like.warn_of_narrowed(self._forms)
         if not self._claims:
             raise UsageError("The mapping pairs no leaf with a tensor, so nothing is exported.")
         idle = [repr(entry) for entry in resolution.unused if isinstance(entry, _EXPORTING)]
         if idle:
             warn(f"These entries match no leaf, so nothing is exported for them:{listing(idle)}")
-        self._shards = _assign_to_files(self._forms, _validate_size(settings.max_shard_size))
+        self._shards = _assign_to_files(self._forms, validate_size(settings.max_shard_size))
 
     def by_whole_leaves(self, read: Callable[[Leaf], Array]) -> Fetch:
         """For a source that gives only whole leaves. It keeps those of one tensor."""
@@ -82,7 +86,8 @@ class Export:
     def write(self, directory: Directory, fetch: Fetch, channel: hosts.Channel) -> None:
         """Every host makes the tensors, since that may gather; the first one writes them."""
         folder: ExportFolder | None = None  # Only the first host opens it.
-        merged = as_published(_with_adapters(fetch, self._resolution), self._resolution)
+        merger = Merger(fetch, self._resolution, self._kernel_dtypes())
+        merged = as_published(merger.fetch, self._resolution)
         total = sum(dtypes.byte_size(*form) for form in self._forms.values())
 
         def open_folder() -> None:
@@ -97,6 +102,8 @@ class Export:
             tensors = {}
             for name in self._shards[file]:
                 tensors[name] = self._tensor(name, merged)
+                if self._like:
+                    self._like.note_exported(name, tensors[name])
                 advance(tensors[name].nbytes)
             channel.first(lambda: opened().write_shard(file, tensors))
 
@@ -105,32 +112,63 @@ class Export:
             with progress(f"Exporting to {directory}", total) as advance:
                 for file in self._shards:
                     write_shard(file, advance)
+            merger.warn_of_erased()
+            if self._like:
+                self._like.warn_of_stale_copies()
             channel.first(lambda: self._finish(opened(), total))
         finally:
             if folder is not None:
                 folder.close()
 
     def _finish(self, folder: ExportFolder, total_size: int) -> None:
-        if len(self._shards) > 1:
-            file_of = {}
-            for file, names in self._shards.items():
-                file_of.update(dict.fromkeys(names, file))
-            folder.write_index(file_of, total_size)
         if self._like:
-            folder.copy_companions(self._like.folder, self._new_dtype(self._like.forms))
-        folder.commit()
+            self._copy_companions(self._like, folder)
+        if len(self._shards) == 1:
+            folder.commit(last=SINGLE)
+            return
+        file_of = {}
+        for file, names in self._shards.items():
+            file_of.update(dict.fromkeys(names, file))
+        weight_map = dict(sorted(file_of.items()))
+        folder.write_json(INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+        folder.commit(last=INDEX)
+
+    def _copy_companions(self, like: Original, folder: ExportFolder) -> None:
+        """A file that the folder has already is the user's, and stays."""
+        for name in like.companions.to_copy(present=folder.names_of_user()):
+            file = like.companions.folder / name
+            if name == CONFIG:
+                dtype = self._new_dtype(like.forms)
+                data = updated_config(file, dtype, is_dequantized=like.is_dequantized)
+            else:
+                data = file.require()
+            folder.write(name, data)
+
+    def _kernel_dtypes(self) -> dict[Path, str]:
+        """The type that each adapted kernel is exported in."""
+        exported = {}
+        for name, form in self._forms.items():
+            for pairing, _ in self._claims.get(name, ()):
+                if pairing.leaf.path in self._resolution.adapters:
+                    exported[pairing.leaf.path] = form.dtype
+        return exported
 
     def _form(self, name: str) -> Form:
         pairings = [pairing for pairing, _ in self._claims[name]]
         leaves = [pairing.leaf for pairing in pairings]
-        dtype, *other_dtypes = {self._exported_dtype(leaf) for leaf in leaves}
+        dtype, *other_dtypes = {self._exported_dtype(leaf, name) for leaf in leaves}
         if other_dtypes or dtype not in DTYPES.values():
             forms = listing([f"{spell(leaf.path)}: {leaf.form}" for leaf in leaves])
             raise UsageError(f"No safetensors type holds {name} as it is; pass `dtype=`:{forms}")
         return Form(pairings[0].shape, dtype)
 
-    def _exported_dtype(self, leaf: Leaf) -> str:
+    def _exported_dtype(self, leaf: Leaf, tensor: str) -> str:
         dtype = dtypes.PYTHON_SCALARS.get(leaf.dtype, leaf.dtype)
+        if self._like and self._dtype == SOURCE_DTYPE:
+            theirs = self._like.forms.get(tensor)
+            if theirs is None:
+                return dtype
+            return theirs.dtype
         if self._dtype and dtypes.is_floating(dtype):
             return self._dtype
         return dtype
@@ -167,7 +205,7 @@ class Export:
 
     def _tensor(self, name: str, fetch: Fetch) -> Array:
         if self._like and name not in self._claims:
-            return read_tensor(name, self._like.tensors[name])
+            return self._like.read(name)
         form = self._forms[name]
         versions: dict[int, _Version] = {}  # By the id of the entry.
         for pairing, index in self._claims[name]:
@@ -198,41 +236,6 @@ def _require_same(name: str, first: _Version, second: _Version) -> None:
         raise MismatchError(f"{problem}. Give each a tensor of its own.", [problem])
 
 
-def _with_adapters(fetch: Fetch, resolution: Resolution) -> Fetch:
-    """As `fetch`, but with its LoRA adapters merged into each kernel."""
-
-    @functools.cache
-    def factor(leaf: Leaf) -> Array:
-        return fetch(leaf, regions.whole(leaf.shape)).astype(np.float32)
-
-    def fetch_merged(leaf: Leaf, region: Region) -> Array:
-        piece = fetch(leaf, region)
-        for adapter in resolution.adapters.get(leaf.path, ()):
-            update = _adapter_product(adapter, leaf, region, factor)
-            if piece.dtype != np.float64:
-                piece = piece.astype(np.float32)
-            piece = piece + np.float32(adapter.scale) * update
-        return piece
-
-    return fetch_merged
-
-
-def _adapter_product(
-    adapter: Adapter, kernel: Leaf, region: Region, factor: Callable[[Leaf], Array]
-) -> Array:
-    """`a @ b` in the kernel's shape, for one region of it. Only that region's layers are made."""
-    batch = adapter.batch
-    layers = regions.to_index(region[:batch])
-    a = factor(adapter.a)[layers]
-    b = factor(adapter.b)[layers]
-    layer_shape = a.shape[:batch]
-    rank = adapter.a.shape[-1]
-    product = a.reshape(*layer_shape, -1, rank) @ b.reshape(*layer_shape, rank, -1)
-    product = product.reshape(*layer_shape, *kernel.shape[batch:])
-    within_layers = regions.to_index(regions.whole(layer_shape) + region[batch:])
-    return np.asarray(product[within_layers])
-
-
 def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[str]]:
     """The tensors of each file. One that is over the limit gets a file to itself."""
     shards: list[list[str]] = []
@@ -250,27 +253,3 @@ def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[
     for number, names in enumerate(shards, 1):
         files[f"model-{number:05}-of-{len(shards):05}.safetensors"] = names
     return files
-
-
-def _validate_dtype(dtype: object) -> str | None:
-    if dtype is None:
-        return None
-    name = str(getattr(dtype, "__name__", dtype))
-    known = list(filter(dtypes.is_floating, DTYPES.values()))
-    if name not in known:
-        raise UsageError(f"`dtype` is one of {', '.join(known)}, not {name!r}.")
-    return name
-
-
-def _validate_size(size: int | str) -> float:
-    if isinstance(size, str):
-        match = _SIZE.fullmatch(size.upper())
-        if match:
-            base = 1024 if match["binary"] else 1000
-            power = "KMGT".index(match["prefix"]) + 1
-            return float(match["number"]) * math.pow(base, power)
-        if size.isdecimal():
-            size = int(size)
-    if isinstance(size, bool) or not isinstance(size, int | float) or not 0 < size < math.inf:
-        raise UsageError(f'`max_shard_size` is a number of bytes or such as "2GB", not {size!r}.')
-    return size

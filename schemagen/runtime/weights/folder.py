@@ -5,12 +5,10 @@ some mounts cannot rename a folder, and the file that a loader looks for moves l
 journal in the folder names them, so that the next export can clear away those of a killed one.
 """
 
-import fnmatch
-import json
 import os
 import secrets
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import safetensors.numpy
 
@@ -20,28 +18,18 @@ from schemagen.runtime.store import retries
 from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published import hub, names
 from schemagen.runtime.store.published.sources import locate_weights
+from schemagen.runtime.weights.companions import encode_json, matches
 
-# The files beside the weights that `like=` copies.
-COMPANIONS = (
-    "config.json",
-    "*_config.json",
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "*.tiktoken",
-)
 _OTHER_WEIGHTS = ("pytorch_model*.bin", "flax_model*.msgpack", "tf_model*.h5")
 
 
 class ExportFolder:
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, reserved: Sequence[str] = ()) -> None:
+        """The folder may hold no weights, and none of the `reserved` files."""
         if hub.is_on_hub(directory):
             raise UsageError(f"Cannot export to {directory}. Export to a folder, and upload that.")
         self._place = locate_weights(directory)
+        self._reserved = reserved
         self._require_vacant()
         name = _draft_prefix(self._place) + secrets.token_hex(8)
         self._draft = _home_of_draft(self._place) / name
@@ -59,27 +47,19 @@ class ExportFolder:
         (self._draft / name).write_with(save)
         self._drafted.append(name)
 
-    def write_index(self, shards: Mapping[str, str], total_size: int) -> None:
-        index = {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(shards.items()))}
-        self._write(names.INDEX, _encode(index))
+    def write(self, name: str, data: bytes) -> None:
+        self._draft.write({name: data})
+        self._drafted.append(name)
 
-    def copy_companions(self, source: Place, dtype: str | None) -> None:
-        """A file that the folder has already is the user's, and stays."""
-        present = self._names_of_user()
-        for name, is_folder in (source.list() or {}).items():
-            if is_folder or name in present or not _matches(name, COMPANIONS):
-                continue
-            data = (source / name).require()
-            if dtype and name == "config.json":
-                data = _declare_dtype(data, dtype, source / name)
-            self._write(name, data)
+    def write_json(self, name: str, document: object) -> None:
+        self.write(name, encode_json(document))
 
-    def commit(self) -> None:
+    def commit(self, last: str) -> None:
+        """`last` is the file that a loader looks for."""
         self._require_vacant()
         self._clear_killed_exports()
-        last = names.INDEX if names.INDEX in self._drafted else names.SINGLE
         others = [name for name in self._drafted if name != last]
-        self._draft.write({self._journal.name: _encode({"files": others})})
+        self._draft.write({self._journal.name: encode_json({"files": others})})
         for name in (self._journal.name, *others):
             self._move_in(name)
         self._require_arrived()
@@ -101,10 +81,6 @@ class ExportFolder:
         with retries.at_once():
             self._draft.remove()
 
-    def _write(self, name: str, data: bytes) -> None:
-        self._draft.write({name: data})
-        self._drafted.append(name)
-
     def _move_in(self, name: str) -> None:
         self._unfinished.append(name)
         (self._draft / name).move(self._place / name)
@@ -121,13 +97,13 @@ class ExportFolder:
     def _require_vacant(self) -> None:
         if self._place.list() is None and self._place.walk():
             raise UsageError(f"{self._place} is a file. Weights are exported to a folder.")
-        for name in sorted(self._names_of_user()):
-            if names.is_weight_file(name) or _matches(name, _OTHER_WEIGHTS):
+        for name in sorted(self.names_of_user()):
+            if names.is_weight_file(name) or matches(name, [*_OTHER_WEIGHTS, *self._reserved]):
                 raise UsageError(
                     f"{self._place} already holds weights ({name}). Export to another folder."
                 )
 
-    def _names_of_user(self) -> set[str]:
+    def names_of_user(self) -> set[str]:
         """What the folder holds, but for the files of killed exports."""
         entries = self._place.list() or {}
         found = set(entries)
@@ -169,23 +145,3 @@ def _files_in_journal(journal: Place, entries: Mapping[str, bool]) -> set[str]:
         raise DamageError(f"{journal} is damaged: it lists no files.")
     files = [name for name, is_folder in entries.items() if not is_folder]
     return {name for name in files if name in listed}
-
-
-def _declare_dtype(data: bytes, dtype: str, file: Place) -> bytes:
-    """Transformers would otherwise convert the weights back to the type that its config names."""
-    try:
-        config = dict(json.loads(data))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise DamageError(f"{file} is no JSON object: {error}") from None
-    stale = [key for key in ("dtype", "torch_dtype") if config.get(key, dtype) != dtype]
-    if not stale:
-        return data
-    return _encode(config | dict.fromkeys(stale, dtype))
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _encode(document: Mapping[str, object]) -> bytes:
-    return (json.dumps(document, indent=2) + "\n").encode()

@@ -17,17 +17,19 @@ from schemagen.runtime.state import trees
 from schemagen.runtime.state.flat import Flat
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.weights.export import Export, Settings
+from schemagen.runtime.weights.adapters import AdapterExport
+from schemagen.runtime.weights.export import Export, plan_export
+from schemagen.runtime.weights.settings import Settings
 
 
 def export_state(
     rules: Rules, directory: Directory, state: object, mapping: str | None, settings: Settings
 ) -> None:
-    def prepare() -> tuple[Export, dict[Path, Any]]:
+    def prepare() -> tuple[Export | AdapterExport, dict[Path, Any]]:
         flat = Flat(state)
         leaves = rules.survey(flat).inventory.leaves
         entries = rules.spec.mappings[choose(rules.spec.mappings, mapping)]
-        export = Export(resolve_mapping(entries, leaves), settings)
+        export = plan_export(resolve_mapping(entries, leaves), settings)
         trees.require_concrete(flat.slots, leaves)
         values = {leaf.path: slot.value for leaf, slot in zip(leaves, flat.slots, strict=True)}
         return export, values

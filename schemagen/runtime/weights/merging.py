@@ -19,14 +19,6 @@ Fetch = Callable[[Leaf, Region], Array]
 _MUCH = 0.25  # Of an update. Rounding to 16 bits always erases a little.
 
 
-def factor_paths(resolution: Resolution) -> set[Path]:
-    paths = set()
-    for adapters in resolution.adapters.values():
-        for adapter in adapters:
-            paths |= {adapter.a.path, adapter.b.path}
-    return paths
-
-
 class Merger:
     def __init__(self, fetch: Fetch, resolution: Resolution, exported: Mapping[Path, str]) -> None:
         """`exported` has the type that each kernel is rounded to afterwards."""

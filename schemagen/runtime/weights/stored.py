@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from schemagen.core import dtypes
 from schemagen.core.edits import Add, Cast, Drop
-from schemagen.core.errors import MismatchError, UsageError, listing
+from schemagen.core.errors import MismatchError, UsageError, listing, warn
 from schemagen.core.explain import mismatch_error
+from schemagen.core.history import History
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.mappings.entries import choose
 from schemagen.core.mappings.resolution import Resolution, resolve_mapping
@@ -24,9 +25,11 @@ from schemagen.runtime.restore.frozen import FrozenLeaves, plan_base, read_holde
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.store import holders
 from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.published import hub
 from schemagen.runtime.store.readers.base import Reader
 from schemagen.runtime.store.run import Run
-from schemagen.runtime.weights.export import Export, Settings
+from schemagen.runtime.weights.export import plan_export
+from schemagen.runtime.weights.settings import Settings
 
 Readers = dict[Path, Callable[[], Array]]
 
@@ -46,8 +49,12 @@ def export_checkpoint(
     def read(origin: Origin) -> str:
         wanted = _todays_leaves(origin, spec, locked)
         resolution = resolve_mapping(entries, wanted.leaves)
-        export = Export(resolution, settings)
-        needed = _needed_paths(resolution)
+        if settings.adapter:
+            export = plan_export(resolution, _with_recorded_base(settings, origin.manifest.history))
+            _warn_of_once_trained(origin.manifest.history)
+        else:
+            export = plan_export(resolution, settings)
+        needed = export.needed
         only = {leaf.collection for leaf in wanted.leaves if leaf.path in needed}
         plan = resolve(Request(spec, origin.manifest.inventory, wanted, only=only))
         if plan.problems:
@@ -74,12 +81,20 @@ def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inve
     return locked
 
 
-def _needed_paths(resolution: Resolution) -> set[Path]:
-    needed = set(resolution.pairings)
-    for adapters in resolution.adapters.values():
-        for adapter in adapters:
-            needed |= {adapter.a.path, adapter.b.path}
-    return needed
+def _with_recorded_base(settings: Settings, history: History) -> Settings:
+    """An adapter's config names its base, which the step knows if it came from the Hub."""
+    if settings.like is None and history.base and hub.is_on_hub(history.base.location):
+        return settings._replace(like=history.base.location)
+    return settings
+
+
+def _warn_of_once_trained(history: History) -> None:
+    if history.holders:
+        paths = sorted(map(spell, history.holders))
+        warn(
+            "The run stored these leaves before they were Frozen, and an adapter lacks whatever "
+            f"training did to them. Export merged weights instead:{listing(paths, 8)}"
+        )
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,7 @@ def test_shards_an_index_and_companions(tmp_path):
         "model.safetensors.index.json",
         "config.json",
         "tokenizer.json",
+        "run.py",
     }
     for shard in shards:
         assert sum(x.nbytes for x in load_file(out / shard).values()) <= 2000

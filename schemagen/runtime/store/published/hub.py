@@ -16,6 +16,7 @@ _URL = re.compile(
     r"hf://(?P<repo>[^@/]+(?:/[^@/]+)?)(?:/(?P<subfolder>[^@]+?))?/?(?:@(?P<revision>.+?))?/?"
 )
 _SPELLING = "A model on the Hub reads hf://org/name[/sub/folder][@revision]"
+SETTINGS = ("*.json", "*.jinja", "*.py", "*.txt")  # The files that a loader may look for.
 
 
 class _Address(NamedTuple):
@@ -44,6 +45,13 @@ def download(source: Directory, also: Sequence[str]) -> Place:
     return folder
 
 
+def download_others(source: Directory, but: Sequence[str]) -> None:
+    """Brings the folder's files that match none of `but`, and the settings in its subfolders."""
+    address = _parse(os.fspath(source))
+    _fetch(address, ["*"], ignored=["*/*", *but])
+    _fetch(address, [f"*/{pattern}" for pattern in SETTINGS], ignored=["*/*/*"])
+
+
 def _parse(source: str) -> _Address:
     url = _URL.fullmatch(source)
     if url is None:
@@ -54,12 +62,12 @@ def _parse(source: str) -> _Address:
     return _Address(url["repo"], subfolder, url["revision"])
 
 
-def _fetch(address: _Address, patterns: list[str]) -> Place:
-    """Brings the files that match, of that one folder."""
+def _fetch(address: _Address, patterns: list[str], ignored: Sequence[str] = ("*/*",)) -> Place:
+    """Brings the files that match, by default of that one folder."""
     repo, subfolder, revision = address
     escaped = glob.escape(subfolder)
     wanted = [posixpath.join(escaped, pattern) for pattern in patterns]
-    deeper = posixpath.join(escaped, "*/*")
+    unwanted = [posixpath.join(escaped, pattern) for pattern in ignored]
     try:
         import huggingface_hub
         from huggingface_hub import errors
@@ -69,7 +77,7 @@ def _fetch(address: _Address, patterns: list[str]) -> Place:
         ) from None
     try:
         folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=wanted, ignore_patterns=[deeper]
+            repo, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
         )
     except errors.HFValidationError as error:
         raise UsageError(f"{_SPELLING}. {error}") from None

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from schemagen.core import dtypes
+from schemagen.core.edits import Cast, Edit
 from schemagen.core.errors import UsageError
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.patterns import MisfitError
-from schemagen.core.mappings.resolution import Resolution, require_fit
-from schemagen.core.paths import Path, spell
+from schemagen.core.mappings.resolution import Resolution, prefix_of, require_fit
+from schemagen.core.paths import Path, any_covers, spell
 from schemagen.runtime.arrays import regions
 from schemagen.runtime.arrays.factors import Placement, place_adapters
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.published.adapters import Keys, StoredAdapter, keys_of, open_adapter
 from schemagen.runtime.store.readers.base import Reader, Want
-from schemagen.runtime.store.readers.safetensors import read_tensor
+from schemagen.runtime.store.readers.tensors import read_tensor
 
 _SCALE_TOLERANCE = 1e-6
 
@@ -106,6 +107,30 @@ def read_factors(source: Directory, resolution: Resolution) -> dict[Path, Array]
         problems.append("it holds no tensor")
     require_fit(problems or _partly_filled(factors), f"the adapter {source}")
     return factors.values
+
+
+def casts_of(
+    factors: Mapping[Path, Array], resolution: Resolution, edits: Sequence[Edit], source: Directory
+) -> list[Cast]:
+    """A Cast for each factor that needs one, if that loses nothing or the user has allowed it."""
+    declared = [entry for entry in (*resolution.entries, *edits) if isinstance(entry, Cast)]
+    casts = []
+    problems = []
+    for leaf in resolution.leaves:
+        if leaf.path not in factors or str(factors[leaf.path].dtype) == leaf.dtype:
+            continue
+        stored = str(factors[leaf.path].dtype)
+        cast = Cast(spell(leaf.path), leaf.dtype)
+        may_round = [prefix_of(other) for other in declared if other.dtype == leaf.dtype]
+        if dtypes.widens(stored, leaf.dtype) or any_covers(may_round, leaf.path):
+            casts.append(cast)
+        else:
+            problems.append(
+                f"{spell(leaf.path)} is {leaf.dtype}, which cannot hold every {stored} of the "
+                f"adapter; if rounding is meant, add `{cast}`"
+            )
+    require_fit(problems, f"the adapter {source}")
+    return casts
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,0 +1,116 @@
+"""The published weights that an export is `like=`, and what the export would lose against them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from schemagen.core import dtypes
+from schemagen.core.errors import listing, warn
+from schemagen.core.mappings.matching import Form
+from schemagen.core.mappings.resolution import Resolution
+from schemagen.runtime.arrays import encodings
+from schemagen.runtime.arrays.rearranging import bits
+from schemagen.runtime.arrays.regions import Array
+from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.published import find_quantized, logical_tensors, open_published
+from schemagen.runtime.store.published.headers import DTYPES
+from schemagen.runtime.store.readers.tensors import read_elements, read_logical
+from schemagen.runtime.weights.companions import Companions
+
+_OPENING = 64  # So many elements tell nearly any two tensors apart.
+
+
+class Original:
+    def __init__(self, source: Directory, resolution: Resolution) -> None:
+        self.name = str(source)
+        self._files = logical_tensors(open_published(source), resolution)
+        self._mapped = resolution.by_tensor().keys() & self._files.tensors.keys()
+        self.companions = Companions(source, self._files.folder)
+        self._usual_dtype = self._find_usual_dtype()
+        self.forms = self._files.forms
+        for name in self._files.scaled:  # Multiplied out, it is a weight like any other.
+            self.forms[name] = Form(self.forms[name].shape, self._usual_dtype)
+        self._twins = self._find_twins()
+        self._stale: list[str] = []
+
+    @property
+    def is_dequantized(self) -> bool:
+        """Whether the source has scales, and the export has none."""
+        return bool(self._files.scaled) and not find_quantized(self._files)
+
+    def read(self, name: str) -> Array:
+        dtype = encodings.numpy_dtype(self.forms[name].dtype)
+        return read_logical(self._files, name).astype(dtype, copy=False)
+
+    def warn_of_narrowed(self, exported: Mapping[str, Form]) -> None:
+        """A model that keeps a few tensors wide, such as a router's, needs their precision."""
+        narrowed = []
+        for name, form in exported.items():
+            if name not in self._mapped or not dtypes.is_floating(self.forms[name].dtype):
+                continue
+            theirs = self.forms[name].dtype
+            is_kept_wide = dtypes.BITS[theirs] > dtypes.BITS[self._usual_dtype]
+            if is_kept_wide and dtypes.BITS[form.dtype] < dtypes.BITS[theirs]:
+                narrowed.append(f"{name}: from {theirs} to {form.dtype}")
+        if narrowed:
+            warn(
+                f"{self.name} keeps these tensors wider than its others, and the export narrows "
+                f'them. `dtype="source"` gives each the type it has there:{listing(narrowed, 8)}'
+            )
+
+    def note_exported(self, name: str, tensor: Array) -> None:
+        """Notes the skipped tensors that were equal to this one, and are no longer."""
+        if name not in self._twins:
+            return
+        before = read_logical(self._files, name)
+        if before.ndim < 2 and np.all(before == before.flat[0]):
+            return  # Two biases of zeros are equal without being tied.
+        with np.errstate(all="ignore"):
+            is_unchanged = np.array_equal(bits(before.astype(tensor.dtype)), bits(tensor))
+        if is_unchanged:
+            return
+        for twin in self._twins[name]:
+            if np.array_equal(bits(read_logical(self._files, twin)), bits(before)):
+                self._stale.append(f"{twin}, which equals {name} there")
+
+    def warn_of_stale_copies(self) -> None:
+        if self._stale:
+            warn(
+                f"These skipped tensors are copied from {self.name} untrained, although the "
+                "tensor that they equal has changed. If the two are tied, replace the Skip with a "
+                f"Tensor that has the same path as the other:{listing(self._stale, 8)}"
+            )
+
+    def _find_usual_dtype(self) -> str:
+        """The narrowest floating type of the mapped tensors, FP8 aside."""
+        found = set()
+        for name in self._mapped:
+            dtype = self._files.tensors[name].form.dtype
+            if dtypes.is_floating(dtype) and dtypes.BITS[dtype] > 8:
+                found.add(dtype)
+        return min(sorted(found), key=lambda dtype: dtypes.BITS[dtype], default="float32")
+
+    def _find_twins(self) -> dict[str, list[str]]:
+        """For a mapped tensor, the skipped ones that have its form and begin as it does."""
+        forms = self._files.forms
+        skipped = []
+        for name, form in forms.items():
+            is_readable = form.dtype in DTYPES.values() and 0 not in form.shape
+            if name not in self._mapped and is_readable:
+                skipped.append(name)
+        shared_forms = {forms[name] for name in skipped} & {forms[name] for name in self._mapped}
+
+        by_opening = defaultdict(list)
+        for name in skipped:
+            if forms[name] in shared_forms:
+                by_opening[forms[name], self._opening(name)].append(name)
+        twins = {}
+        for name in self._mapped:
+            if forms[name] in shared_forms:
+                twins[name] = by_opening[forms[name], self._opening(name)]
+        return {name: found for name, found in twins.items() if found}
+
+    def _opening(self, name: str) -> bytes:
+        size = int(np.prod(self.forms[name].shape))
+        return read_elements(self._files, name, 0, min(size, _OPENING)).tobytes()
