@@ -1,22 +1,62 @@
 """Saves the float32 logits of a model in Transformers. Runs in an environment without JAX.
 
-python transformers_logits.py NAME_OR_FOLDER TEXT OUT.npz
+python transformers_logits.py NAME_OR_FOLDER TEXT OUT.npz [--adapter FOLDER [--create SETTINGS]]
 """
 
+import argparse
+import json
 import sys
+import warnings
 
 import numpy as np
+import peft
 import torch
 import transformers
 
-if __name__ == "__main__":
-    source, text, out = sys.argv[1:]
-    transformers.logging.disable_progress_bar()
+
+def load(source):
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, use_safetensors=True, output_loading_info=True
     )
-    if problems := {kind: found for kind, found in loading.items() if found}:
+    problems = {kind: found for kind, found in loading.items() if found}
+    if problems:
         sys.exit(f"{source} does not load cleanly: {problems}")
-    tokens = transformers.AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids
+    return model
+
+
+def with_adapter(model, folder):
+    with warnings.catch_warnings():
+        # PEFT only warns of a missing key, or of a wrong fan_in_fan_out.
+        warnings.simplefilter("error", UserWarning)
+        return peft.PeftModel.from_pretrained(model, folder)
+
+
+def with_new_adapter(model, folder, settings):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
+    adapted = peft.get_peft_model(model, config)
+    for name, parameter in adapted.named_parameters():
+        if ".lora_B." in name:  # It starts at zero, which would change nothing.
+            torch.nn.init.normal_(parameter, std=0.05)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("source", "text", "out"):
+        parser.add_argument(name)
+    parser.add_argument("--adapter", help="the folder of a PEFT adapter")
+    parser.add_argument("--create", type=json.loads, help="write that adapter, from a LoraConfig")
+    args = parser.parse_args()
+
+    transformers.logging.disable_progress_bar()
+    model = load(args.source)
+    if args.create:
+        model = with_new_adapter(model, args.adapter, args.create)
+    elif args.adapter:
+        model = with_adapter(model, args.adapter)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.source)
+    tokens = tokenizer(args.text, return_tensors="pt").input_ids
     with torch.no_grad():
-        np.savez(out, tokens=tokens.numpy(), logits=model(tokens).logits.numpy())
+        np.savez(args.out, tokens=tokens.numpy(), logits=model.eval()(tokens).logits.numpy())
