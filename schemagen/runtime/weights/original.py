@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from schemagen.core import dtypes
-from schemagen.core.errors import listing, warn
+from schemagen.core.errors import UsageError, listing, warn
 from schemagen.core.mappings.matching import Form
 from schemagen.core.mappings.resolution import Resolution
 from schemagen.runtime.arrays import encodings
@@ -25,6 +25,7 @@ class Original:
     def __init__(self, source: Directory, resolution: Resolution) -> None:
         self.name = str(source)
         self._files = logical_tensors(open_published(source), resolution)
+        self._require_one_kind()
         self._mapped = resolution.by_tensor().keys() & self._files.tensors.keys()
         self.companions = Companions(source, self._files.folder)
         self._usual_dtype = self._find_usual_dtype()
@@ -37,7 +38,7 @@ class Original:
     @property
     def is_dequantized(self) -> bool:
         """Whether the source has scales, and the export has none."""
-        return bool(self._files.scaled) and not find_quantized(self._files)
+        return bool(self._files.scaled)
 
     def read(self, name: str) -> Array:
         dtype = encodings.numpy_dtype(self.forms[name].dtype)
@@ -80,6 +81,16 @@ class Original:
                 f"These skipped tensors are copied from {self.name} untrained, although the "
                 "tensor that they equal has changed. If the two are tied, replace the Skip with a "
                 f"Tensor that has the same path as the other:{listing(self._stale, 8)}"
+            )
+
+    def _require_one_kind(self) -> None:
+        """One config cannot say that some of its quantised weights no longer are."""
+        kept = sorted(find_quantized(self._files))
+        if self._files.scaled and kept:
+            raise UsageError(
+                f"An export like {self.name} would multiply out {min(self._files.scaled)} but "
+                f"keep the scales of {kept[0]}, and no config describes that. Pair all scales "
+                "with leaves or none, or leave `like=` out."
             )
 
     def _find_usual_dtype(self) -> str:

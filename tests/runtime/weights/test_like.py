@@ -123,3 +123,11 @@ def test_scales_that_have_leaves_keep_their_config(fp8, tmp_path):
     module.export_weights(tmp_path / "out", module.import_weights(fp8, target).state, like=fp8)
     assert contents(tmp_path / "out") == contents(fp8)
     assert (tmp_path / "out" / "config.json").read_text() == (fp8 / "config.json").read_text()
+
+
+def test_an_export_is_not_half_quantised(fp8, tmp_path):
+    module = mapped(PLAIN + ', Tensor("fc.weight_scale_inv", "model/scales/fc")')
+    half = state(fc=W.astype(jnp.float8_e4m3fn), extra=W, norm=W[1])
+    half["model"]["scales"] = {"fc": jnp.ones((2, 2))}
+    with pytest.raises(schemagen.UsageError, match=r"multiply out extra\.weight but keep"):
+        module.export_weights(tmp_path / "out", half, like=fp8)
