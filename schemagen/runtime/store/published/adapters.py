@@ -153,8 +153,9 @@ def _require_plain_lora(config: Mapping[str, Any], source: Directory) -> None:
             features.append(f"{key}: {json.dumps(value):.80}")
     if features:
         raise UsageError(
-            f"The adapter {source} is no plain LoRA. Merge it with PEFT's `merge_and_unload`, and "
-            f"import the result. These of its settings are not supported:{listing(features)}"
+            f"The adapter {source} has settings beyond plain LoRA, which cannot be read. Merge it "
+            "with PEFT's `merge_and_unload` and import the result, or remove a setting that has "
+            f"no effect from {CONFIG}:{listing(features)}"
         )
 
 

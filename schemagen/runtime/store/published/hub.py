@@ -49,7 +49,9 @@ def download_others(source: Directory, but: Sequence[str]) -> None:
     """Brings the folder's files that match none of `but`, and the settings in its subfolders."""
     address = _parse(os.fspath(source))
     _fetch(address, ["*"], ignored=["*/*", *but])
-    _fetch(address, [f"*/{pattern}" for pattern in SETTINGS], ignored=["*/*/*"])
+    in_subfolders = [f"*/{pattern}" for pattern in SETTINGS]
+    # The Hub's library complains if nothing matches, so this also names what it has already.
+    _fetch(address, [SINGLE, INDEX, CONFIG, *in_subfolders], ignored=["*/*/*"])
 
 
 def _parse(source: str) -> _Address:
