@@ -103,6 +103,7 @@ def _add_sharing_options(
         parser.add_argument("run", metavar="RUN")
     for parser in (copy, average):
         parser.add_argument("out", metavar="OUT", help="the run that gets the step")
+        parser.add_argument("--compress", action="store_true", help="its arrays, with Zstd")
     which = average.add_mutually_exclusive_group(required=True)
     which.add_argument("--last", type=int, metavar="N", help="the latest N steps")
     which.add_argument("--steps", metavar="NUMBERS", help="such as 100,200,300")

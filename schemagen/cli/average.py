@@ -16,6 +16,7 @@ def run(arguments: Namespace) -> int:
         arguments.out,
         last=arguments.last,
         steps=numbers,
+        compress=arguments.compress,
         commit_file=arguments.commit_file,
     )
     averaged = ", ".join(map(str, step.provenance["averaged"]))

@@ -15,6 +15,7 @@ def run(arguments: Namespace) -> int:
         arguments.out,
         only=only,
         base=arguments.base,
+        compress=arguments.compress,
         commit_file=arguments.commit_file,
     )
     print(f"Wrote {step.path}, {size(step.nbytes)}.")

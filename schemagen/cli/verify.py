@@ -110,6 +110,8 @@ def _verdict(stored: Inventory) -> str:
     written = count(sum(leaf.disk is not None for leaf in stored.leaves), "leaf")
     if not stored.has_checksums:
         return f"{written} can be read, but have no checksums"
+    if written == count(1, "leaf"):
+        return f"{written} matches its checksum"
     return f"{written} match their checksums"
 
 

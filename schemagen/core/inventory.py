@@ -81,6 +81,9 @@ class Inventory:
         forms = sorted((leaf.path, leaf.shape, leaf.dtype) for leaf in self.persistent().leaves)
         return hashlib.sha256(repr((self.schema, self.version, forms)).encode()).hexdigest()[:16]
 
+    def is_older_version_of(self, other: "Inventory") -> bool:
+        return self.schema == other.schema and self.version < other.version
+
     def with_role(self, role: Role) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.role is role]
 

@@ -188,6 +188,8 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
         return
     has_values = not source.leaf.is_checksum_only or request.stored.schema is None
     is_base = request.part is not None
+    if is_base and 0 in source.shape:  # There are no values to lack.
+        has_values = True
     if not has_values and added and (is_base or leaf.role is not Role.FROZEN):
         _leave_unloaded(result, leaf)
     elif not has_values and is_base:

@@ -132,8 +132,13 @@ class Manager(Generic[S]):
         Yields:
             `restored.number + 1` up to `last`. It ends early once a preemption is saved, and
             after a `rollback` it goes on from that step.
+
+        Raises:
+            UsageError: the run has steps, and this manager has not resumed from one.
         """
         self._require_open()
+        if self._history is None:
+            hosts.main.first(self._require_no_step)
         return self._loop.until(as_step(last), lambda: self._preempted)
 
     def save(
@@ -181,14 +186,18 @@ class Manager(Generic[S]):
         self._loop.record_offer(step, is_saved=due.anywhere or self._schedule.has_passed(step))
         if due.anywhere:
             self._finish_save_before()
-            # An interrupt here could leave a step claimed, and never written.
-            with interrupts.deferred(), gc_pause.paused():
-                self._start_save(Offer(state, step, extras, metrics), due)
         elif metrics:
             self._warn_of_late(step, metrics)
-        if preempting:
-            self._wait()
-            self._preempted = True
+        try:
+            self._saving.announce()  # Before the next save can delete that step.
+        finally:  # An error in `on_commit` must not cost this step.
+            if due.anywhere:
+                # An interrupt here could leave a step claimed, and never written.
+                with interrupts.deferred(), gc_pause.paused():
+                    self._start_save(Offer(state, step, extras, metrics), due)
+            if preempting:
+                self._wait()
+                self._preempted = True
         self._saving.announce()
         return due.anywhere
 
@@ -375,6 +384,14 @@ class Manager(Generic[S]):
             raise UsageError("This manager is closed.")
         return self._watch
 
+    def _require_no_step(self) -> None:
+        latest = self._storage.latest_step()
+        if latest is not None:
+            raise UsageError(
+                f"{self._storage.run.place} stands at step {latest}, and `until` would count from "
+                "1 again. Call `restore_or_init` first, and train the state that it returns."
+            )
+
     def _check_metrics(self, metrics: Metrics | None) -> Metrics:
         """Other hosts hear nothing at a step that is not due, so there the error has to wait."""
         try:
@@ -413,10 +430,6 @@ class Manager(Generic[S]):
         refusal, self._invalid_metrics = self._invalid_metrics, None
         if refusal is not None:
             hosts.main.fail(refusal)
-        try:
-            self._saving.announce()
-        except Exception as error:
-            hosts.main.fail(error)
 
     def _start_save(self, offer: Offer, due: Due) -> None:
         self._unused_target = None
@@ -424,8 +437,7 @@ class Manager(Generic[S]):
         before = self._history or hosts.main.each(lambda: lineage.latest_history(run, spec))
         so_far = history.under_policy(before, self._policy)
         so_far = history.under_config(so_far, self._config, self._may_change)
-        if self._history is not None:  # Only a resume by `restore` has left changes to record.
-            warn_of_unaccepted(so_far.accepted[len(before.accepted) :])
+        warn_of_unaccepted(so_far.accepted[len(before.accepted) :])
         try:
             self._saving.start(offer, so_far, due)
         except StepError as error:

@@ -49,6 +49,6 @@ def warn_of_unaccepted(changes: Sequence[Accepted]) -> None:
         lines.append(f"{spell(change.key)}: {old} there, {new} now")
     if lines:
         warn(
-            f"The run goes on from step {changes[0].step} with another config. `restore` does not "
-            f"guard that; resume with `restore_or_init(accept=[...])`:{listing(lines)}"
+            f"The run goes on from step {changes[0].step} with another config, which was not "
+            f"guarded. Resume with `restore_or_init(accept=[...])`:{listing(lines)}"
         )

@@ -32,6 +32,7 @@ def copy(
     step: int | Best | None = None,
     only: Iterable[str] | None = None,
     base: Directory | None = None,
+    compress: bool = False,
     commit_file: bool = False,
 ) -> StepInfo:
     """Copies one step to another run, and checks every checksum on the way.
@@ -45,6 +46,7 @@ def copy(
         step: a number or a `Best`. The default is the latest.
         only: the collections to copy, each by its name or by its role, such as "aux".
         base: the checkpoint that has the Frozen values which the run itself does not hold.
+        compress: compress the new step's arrays with Zstd.
         commit_file: commit by a marker file, on a mount that cannot rename.
 
     Returns:
@@ -67,7 +69,7 @@ def copy(
         lacking = [leaf for leaf in _valueless(leaves) if leaf.path not in frozen]
         _require_values(origin, [leaf for leaf in lacking if _is_named(leaf, wanted)])
         new = _new_step(origin, leaves, _stored_values(origin, leaves) | frozen)
-        return write_step(new, run)
+        return write_step(new, run, compress=compress)
 
     return read_step(Run(source), as_choice(step), write, hosts.alone)
 
@@ -78,6 +80,7 @@ def average(
     *,
     last: int | None = None,
     steps: Iterable[int] | None = None,
+    compress: bool = False,
     commit_file: bool = False,
 ) -> StepInfo:
     """Writes the mean of several steps' Params as a step of another run.
@@ -90,6 +93,7 @@ def average(
         out: the run that gets the new step.
         last: how many of the latest steps to average.
         steps: their numbers, instead of `last`.
+        compress: compress the new step's arrays with Zstd.
         commit_file: commit by a marker file, on a mount that cannot rename.
 
     Returns:
@@ -114,10 +118,28 @@ def average(
     leaves = [leaf for leaf in latest.manifest.inventory.leaves if leaf.role is not Role.OPT_STATE]
     values = _stored_values(latest, leaves) | _frozen_values(latest, leaves, None) | _means(origins)
     new = _new_step(latest, leaves, values)
-    notes = Notes(provenance=latest.manifest.notes.provenance | {"averaged": numbers})
+    notes = _notes_of_mean(origins, numbers)
     # One chunk at a time, since its sum is up to eight times as large.
     new = replace(new, manifest=replace(new.manifest, notes=notes), threads=0)
-    return write_step(new, destination)
+    return write_step(new, destination, compress=compress)
+
+
+def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
+    each = [origin.manifest.notes for origin in origins]
+    diverged = []
+    for origin, notes in zip(origins, each, strict=True):
+        if notes.has_nan or notes.has_new_infinity:
+            diverged.append(origin.name)
+    if diverged:
+        warn(
+            "These steps hold NaN or a new infinity, so the mean may too. Name the others in "
+            f"`steps`:{listing(diverged, 8)}"
+        )
+    return Notes(
+        has_nan=any(notes.has_nan for notes in each) or each[-1].has_nan,
+        has_new_infinity=any(notes.has_new_infinity for notes in each),
+        provenance=each[-1].provenance | {"averaged": numbers},
+    )
 
 
 def _parse_only(only: Iterable[str] | None) -> frozenset[str] | None:

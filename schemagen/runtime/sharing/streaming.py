@@ -17,6 +17,7 @@ from schemagen.runtime.arrays.threads import batches, map_ahead
 from schemagen.runtime.save.blueprints import Blueprint
 from schemagen.runtime.save.drafts import Destination, Draft
 from schemagen.runtime.save.snapshot import Shard
+from schemagen.runtime.sharing.outputs import require_fit
 from schemagen.runtime.sharing.sources import LeafValues, Values, chunks_of
 from schemagen.runtime.sharing.trees import items_like
 from schemagen.runtime.store import lineage, listing, names, writer
@@ -43,12 +44,13 @@ class _Chunk(NamedTuple):
     nbytes: int
 
 
-def write_step(new: NewStep, run: Run) -> StepInfo:
+def write_step(new: NewStep, run: Run, *, compress: bool) -> StepInfo:
     """Commits it whole, or leaves nothing."""
+    require_fit(run, new.number, new.manifest)
     layout = layouts.named(new.manifest.inventory.layout)
     if new.manifest.inventory.schema is None:  # A key is known for one only if its writer typed it.
         layout = replace(layout, typed_keys=True)
-    draft = Draft(_blueprint(new, layout), Destination(run, layout, shared=False))
+    draft = Draft(_blueprint(new, layout), Destination(run, layout, compress, shared=False))
     try:
         draft.claim()
         draft.write_files()

@@ -101,6 +101,8 @@ class _Converter:
 
     def _container(self, value: Any, key: Path) -> Any:
         fields = _fields_of(value)
+        if _is_made_of_closures(value):
+            self.by_type[key] = type(value).__qualname__
         if fields is not None:
             return self._section(fields, key)
         if isinstance(value, Set):
@@ -188,6 +190,12 @@ def _fields_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if _is_instance(value, "pydantic", "BaseModel"):
         return list(value)
     return None
+
+
+def _is_made_of_closures(value: Any) -> bool:
+    """As `optax.adam(0.1)` is, whose functions have the same names at any rate."""
+    is_record = isinstance(value, tuple) and hasattr(value, "_asdict") and len(value) > 0
+    return is_record and all(getattr(field, "__closure__", None) for field in value)
 
 
 def _is_instance(value: object, package: str, name: str) -> bool:

@@ -1,12 +1,10 @@
 """`prune`: applies a retention to a run now, with the pruner that a manager uses."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from schemagen.core.errors import DamageError, StepError, UsageError, listing
-from schemagen.core.inventory import Inventory
 from schemagen.core.retention import Best, Policy, retain
 from schemagen.runtime import hosts
 from schemagen.runtime.restore.origins import Origin, read_step
@@ -111,7 +109,7 @@ def _choose(run: Run, policy: Policy, latest: Origin) -> _Choice:
     if inventory.schema is None:
         raise UsageError(f"{latest.name} is another writer's, and `prune` deletes only its own.")
     number = names.step_number(latest.copy.place.name) or 0
-    pruner = Pruner(run, policy, functools.partial(_is_earlier_version, inventory))
+    pruner = Pruner(run, policy, lambda other: other.is_older_version_of(inventory))
     pruner.follow(number, latest.manifest, run.entries(), READERS)
     steps = pruner.steps(number)
     facts = list(steps.values())
@@ -122,11 +120,6 @@ def _choose(run: Run, policy: Policy, latest: Origin) -> _Choice:
     if policy.keeps_all:  # Then the pruner has read no step.
         kept = {}
     return _Choice(pruner, number, doomed, dict(sorted(kept.items())))
-
-
-def _is_earlier_version(latest: Inventory, other: Inventory) -> bool:
-    """Of a step with other leaves, which the latest does not record that it descends from."""
-    return other.schema == latest.schema and other.version < latest.version
 
 
 def _set_aside_steps(entries: Iterable[str]) -> list[str]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import omegaconf
+import optax
 import pydantic
 import pytest
 
@@ -219,3 +220,8 @@ def test_provenance(project, has_git):
     assert found.pop("versions")["python"].startswith("3.") and found.pop("devices")["hosts"] == 1
     assert found == {"script": "train.py"} | ({"commit": commit, "dirty": True} if has_git else {})
     assert 'script: "train.py"' in run("show", "run").out
+
+
+def test_an_optimizer_in_the_config_is_warned_of(module, tmp_path):
+    with pytest.warns(schemagen.SchemagenWarning, match="tx: GradientTransformation"):
+        module.save(tmp_path, trained(), config={"tx": optax.adam(0.1)})

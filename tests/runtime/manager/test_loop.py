@@ -132,3 +132,51 @@ def test_an_extra_that_is_left_out_is_warned_of_once(module, tmp_path):
             for step in manager.until(4):
                 manager.save(numbered(step), extras={"tracker": "run-7"} if step == 3 else {})
     assert len(caught) == 1
+
+
+def test_until_without_a_resume_is_refused_on_a_run_that_has_steps(module, tmp_path):
+    module.save(tmp_path, numbered(3), step=3, config={"lr": 1})
+    with opened(module, tmp_path, config={"lr": 2}) as manager:
+        with pytest.raises(schemagen.UsageError, match=r"stands at step 3.*restore_or_init"):
+            manager.until(9)
+        with pytest.warns(schemagen.SchemagenWarning, match="lr: 1 there, 2 now"):
+            manager.save(numbered(4), step=4)
+
+
+def test_an_error_in_on_commit_does_not_cost_the_preemption_its_step(module, tmp_path):
+    def fail_once(info):
+        if info.step == 2:
+            raise ConnectionError
+
+    with opened(module, tmp_path, every=2, signals=["SIGUSR1"], on_commit=fail_once) as manager:
+        with pytest.raises(ConnectionError):
+            manager.save(numbered(2), step=2)
+            signal.raise_signal(signal.SIGUSR1)
+            manager.save(numbered(3), step=3)
+        assert manager.preempted
+    assert names(tmp_path) == ["2", "3"]
+
+
+def test_a_last_step_that_is_never_offered_is_warned_of(module, tmp_path):
+    with (
+        pytest.warns(schemagen.SchemagenWarning, match="last step, 5"),
+        opened(module, tmp_path) as manager,
+    ):
+        for step in manager.until(5):
+            if step % 2 == 0:
+                manager.save(numbered(step))
+
+
+def test_a_step_that_zip_drops_is_warned_of(module, tmp_path):
+    with opened(module, tmp_path / "right", every=9) as manager:
+        for _ in range(3):
+            for _, step in zip("abc", manager.until(9), strict=False):
+                manager.save(numbered(step))
+    with (
+        pytest.warns(schemagen.SchemagenWarning, match="took step 4") as caught,
+        opened(module, tmp_path / "wrong", every=9) as manager,
+    ):
+        for _ in range(3):
+            for step, _ in zip(manager.until(9), "abc", strict=False):
+                manager.save(numbered(step))
+    assert len(caught) == 1

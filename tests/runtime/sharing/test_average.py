@@ -105,3 +105,12 @@ def test_frozen_values_that_the_run_holds_are_written_in(tmp_path):
             manager.save(state, step=step)
     schemagen.average(tmp_path / "a", tmp_path / "b", last=2)
     history.assert_holds(job.restore(tmp_path / "b", history.state).state, a=1)
+
+
+def test_a_step_with_nan_is_named(tmp_path):
+    job = generate(WEIGHTS)
+    with pytest.warns(schemagen.SchemagenWarning, match="NaN"):
+        job.save(tmp_path / "a", {"w": np.array([np.nan])}, step=1)
+    job.save(tmp_path / "a", {"w": np.ones(1)}, step=2)
+    with pytest.warns(schemagen.SchemagenWarning, match="a/1"):
+        assert schemagen.average(tmp_path / "a", tmp_path / "b", last=2).has_nan

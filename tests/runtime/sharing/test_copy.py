@@ -20,6 +20,7 @@ from tests.support.states import (
     assert_same,
     assert_same_arrays,
     bits,
+    files,
     leaves,
     other_seed,
     trained,
@@ -191,7 +192,7 @@ def test_another_writers_checkpoint_becomes_a_step_with_checksums(name, tmp_path
     with warnings.catch_warnings(action="ignore", category=schemagen.SchemagenWarning):
         schemagen.copy(source, tmp_path)
     result = run("verify", tmp_path)
-    assert (result.code, "match their checksums" in result.text) == (0, True), result.text
+    assert (result.code, "checksum" in result.text) == (0, True), result.text
     assert bits(tree_leaves(schemagen.load(tmp_path))) == bits(tree_leaves(schemagen.load(source)))
     assert run("show", tmp_path).code == 0
 
@@ -205,3 +206,34 @@ def test_such_a_copy_restores_and_its_damage_is_caught(tmp_path):
     damage.flip_largest_file(tmp_path / "b/5")
     with pytest.raises(schemagen.DamageError):
         module.restore(tmp_path / "b", damage.numbered(2))
+
+
+@pytest.mark.parametrize("out", ["a/1/inner", "a/5", "other"])
+def test_an_output_that_would_harm_a_run_is_refused(tmp_path, out):
+    for step in (1, 2):
+        history.job().save(tmp_path / "a", history.state(a=step), step=step)
+    schemagen.copy(tmp_path / "a/1", tmp_path / "other")
+    before = files(tmp_path)
+    with pytest.raises(schemagen.UsageError, match="Write to a"):
+        schemagen.copy(tmp_path / "a", tmp_path / out, only="a")
+    assert files(tmp_path) == before
+
+
+def test_numbered_runs_may_lie_side_by_side_and_be_compressed(tmp_path):
+    history.job().save(tmp_path / "1", history.state() | {"a": np.ones(1 << 20, "f")}, step=1)
+    schemagen.copy(tmp_path / "1", tmp_path / "2", compress=True)
+    assert (
+        run("diff", tmp_path / "1", tmp_path / "2").code == run("verify", tmp_path / "2").code == 0
+    )
+    assert sum(path.stat().st_size for path in (tmp_path / "2").rglob("*")) < 1 << 20
+
+
+def test_a_copy_with_an_empty_frozen_leaf_serves_as_a_base(tmp_path):
+    def state(seed):
+        return history.state() | {"a": [history.values(seed), np.zeros(0, "f")]}
+
+    history.job().save(tmp_path / "base", state(1), step=1)
+    history.job("a").save(tmp_path / "run", state(1), step=2)
+    schemagen.copy(tmp_path / "run", tmp_path / "out", base=tmp_path / "base")
+    restored = history.job("a").restore(tmp_path / "run", state(2), base=tmp_path / "out")
+    assert np.array_equal(restored.state["a"][0], history.values(1))
