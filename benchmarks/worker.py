@@ -66,6 +66,7 @@ def save(peer: str, make: Make, directory: str) -> Result:
     if peer == "boto3":
         return save_with_boto3(state, directory)
     manager: Any
+    before = mebibytes("VmRSS")  # A manager takes its buffer ahead of the save.
     if peer == "orbax":
         manager = ocp.CheckpointManager(directory)
         wait = manager.wait_until_finished
@@ -80,7 +81,9 @@ def save(peer: str, make: Make, directory: str) -> Result:
             manager.save(state, step=step)
 
     with manager:
+        time.sleep(3)  # The first steps of training.
         result = measure(("blocked", lambda: start(1)), ("seconds", wait))
+        result["memory"] = mebibytes("VmHWM") - before
         if peer != "compressed" and "://" not in directory and len(jax.tree.leaves(state)) < 2000:
             later = measure(("blocked", lambda: start(2)), ("seconds", wait))
             result |= {f"later {name}": value for name, value in later.items()}

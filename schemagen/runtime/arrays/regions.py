@@ -1,6 +1,9 @@
 """Regions of an array, and the host buffers that hold them."""
 
 import math
+import mmap
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +21,7 @@ Pieces = Mapping[Region, Array]  # This host's distinct shards. A key's words ar
 # JAX's CPU backend adopts a buffer of this alignment without copying it.
 _ALIGNMENT = 64
 _WORTH_ALIGNING = 1 << 16
+_TOUCHED_AT_ONCE = 1 << 23
 
 
 def whole(shape: Shape) -> Region:
@@ -72,9 +76,31 @@ class Arena:
 
     def __init__(self) -> None:
         self._buffer: Array = np.empty(0, np.uint8)
+        self._untouched: Array = self._buffer  # The end of it, which a thread is to touch.
+        self._lock = threading.Lock()
+
+    def prepare(self, nbytes: int, arrays: int) -> None:
+        """Touches its pages on a thread, so that the first use is as quick as the second."""
+        if nbytes < _TOUCHED_AT_ONCE or self._buffer.size:
+            return
+        self._buffer = empty((nbytes + arrays * _ALIGNMENT,), np.dtype(np.uint8))
+        self._untouched = self._buffer
+        threading.Thread(target=self._touch, name="schemagen-arena", daemon=True).start()
+
+    def _touch(self) -> None:
+        while self._untouched.size:
+            with self._lock:
+                self._untouched[: _TOUCHED_AT_ONCE : mmap.PAGESIZE] = 0
+                self._untouched = self._untouched[_TOUCHED_AT_ONCE:]
+            time.sleep(0)  # So that whoever waits for the lock gets it.
+
+    def _stop_touching(self) -> None:
+        with self._lock:
+            self._untouched = np.empty(0, np.uint8)
 
     def empty_like_all(self, arrays: Sequence[Array]) -> list[Array]:
         """They take the place of those that the last call gave."""
+        self._stop_touching()
         starts = []
         total = 0
         for array in arrays:
@@ -91,4 +117,5 @@ class Arena:
         return views
 
     def release(self) -> None:
+        self._stop_touching()
         self._buffer = np.empty(0, np.uint8)

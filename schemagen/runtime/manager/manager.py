@@ -114,6 +114,8 @@ class Manager(Generic[S]):
         self._invalid_metrics: UsageError | None = None
         self._watch: Watch | None = Watch(signal_numbers)
         self._preempted = False
+        self._inventory = survey.inventory
+        self._saving.prepare_memory(self._inventory)
         self._schedule.restart_clock()
 
     @property
@@ -342,6 +344,7 @@ class Manager(Generic[S]):
         self._storage.follow_rollbacks()
         resumed = resume_or_start(restore, self._storage.persistent, self._storage.tiers, choice)
         self._go_on_from(resumed, options)
+        self._saving.prepare_memory(self._inventory)
         return resumed.outcome.restored
 
     def wait(self) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 from schemagen.core.errors import UsageError
 from schemagen.core.history import History
+from schemagen.core.inventory import Inventory
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.hosts import memory
 from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.schedule import Due
 from schemagen.runtime.manager.storage import Storage
+from schemagen.runtime.save import snapshot
 from schemagen.runtime.save.saver import Offer, Saver
 from schemagen.runtime.save.write import Save
 from schemagen.runtime.store.steps import StepInfo
@@ -68,6 +70,9 @@ class Saving:
         if committed is not None:
             self._unannounced = None
             self._on_commit(committed)
+
+    def prepare_memory(self, inventory: Inventory) -> None:
+        snapshot.prepare(self._arena, inventory, self._host_memory)
 
     def release_memory(self) -> None:
         self._arena.release()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from schemagen.core.inventory import Inventory
 from schemagen.runtime.arrays import encodings, placement, regions
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.arrays.threads import THREADS, map_ahead
@@ -28,6 +29,13 @@ class Shard(NamedTuple):
 
 def is_on_accelerator(value: Any) -> bool:
     return isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
+
+
+def prepare(arena: regions.Arena, inventory: Inventory, limit: int) -> None:
+    """For this host's share of a state that `fetch` will have to copy."""
+    if jax.default_backend() == "cpu":
+        share = inventory.saved_bytes // jax.process_count()
+        arena.prepare(min(share, limit), len(inventory.leaves) * jax.local_device_count())
 
 
 def fetch(shards: Sequence[Shard], arena: regions.Arena | None = None) -> list[Shard]:

@@ -14,7 +14,6 @@ from schemagen.core.retention import Best, require_positive
 from schemagen.core.spec import Role
 from schemagen.core.steps import as_choice, as_step
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays.threads import THREADS
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.sharing.frozen import find_frozen, whereabouts
 from schemagen.runtime.sharing.sources import LeafValues, Mean, StoredLeaf
@@ -22,7 +21,7 @@ from schemagen.runtime.sharing.streaming import NewStep, write_step
 from schemagen.runtime.store import names
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.run import Run
-from schemagen.runtime.store.steps import StepInfo
+from schemagen.runtime.store.steps import READERS, StepInfo
 
 
 def copy(
@@ -227,7 +226,9 @@ def _new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> New
     manifest = replace(origin.manifest, inventory=replace(stored, leaves=tuple(placed)))
     place = origin.copy.place
     number = names.saved_under(place.name) or 0
-    return NewStep(number, place, manifest, values, THREADS)
+    # From a disk, threads gain nothing and scatter the buffers over more memory.
+    threads = READERS if place.is_remote else 0
+    return NewStep(number, place, manifest, values, threads)
 
 
 def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:

@@ -222,6 +222,6 @@ def test_provenance(project, has_git):
     assert 'script: "train.py"' in run("show", "run").out
 
 
-def test_an_optimizer_in_the_config_is_warned_of(module, tmp_path):
+def test_an_optimizer_in_the_config_is_warned_of(tmp_path):
     with pytest.warns(schemagen.SchemagenWarning, match="tx: GradientTransformation"):
-        module.save(tmp_path, trained(), config={"tx": optax.adam(0.1)})
+        job().save(tmp_path, state(), step=1, config={"tx": optax.adam(0.1)})

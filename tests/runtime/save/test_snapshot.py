@@ -1,5 +1,7 @@
 """Training goes on while a save is in flight."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from flax import nnx
 
 from schemagen.runtime.arrays import regions
+from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.save import write
 from tests.support.project import generate
 from tests.support.states import Bag, assert_same, assert_same_arrays, tree_leaves
@@ -68,3 +71,16 @@ def test_a_long_prime_axis_is_saved_in_a_few_chunks(tmp_path):
     job.save(tmp_path, [vector], step=1, compress=True)
     (restored,) = job.restore(tmp_path, [jax.ShapeDtypeStruct((size,), jnp.float32)]).state
     assert np.array_equal(restored, vector)
+
+
+def test_an_arena_that_is_used_while_it_is_prepared_keeps_its_values():
+    ones = np.ones(1 << 26, np.uint8)
+    for _ in range(3):
+        arena = Arena()
+        arena.prepare(ones.nbytes, 1)
+        (copy,) = arena.empty_like_all([ones])
+        copy[::-1] = ones
+        for thread in threading.enumerate():
+            if thread.name == "schemagen-arena":
+                thread.join()
+        assert copy.all()

@@ -193,7 +193,7 @@ def _base_model(base: Directory | None) -> dict[str, str]:
         return {}
     if not hub.is_on_hub(base):
         return {"base_model_name_or_path": str(base)}
-    name, _, revision = str(base).removeprefix("hf://").rstrip("/").partition("@")
-    if revision:
-        return {"base_model_name_or_path": name, "revision": revision}
-    return {"base_model_name_or_path": name}
+    address = hub.parse(str(base))
+    if address.revision:
+        return {"base_model_name_or_path": address.repo, "revision": address.revision}
+    return {"base_model_name_or_path": address.repo}

@@ -19,7 +19,7 @@ _SPELLING = "A model on the Hub reads hf://org/name[/sub/folder][@revision]"
 SETTINGS = ("*.json", "*.jinja", "*.py", "*.txt")  # The files that a loader may look for.
 
 
-class _Address(NamedTuple):
+class Address(NamedTuple):
     repo: str
     subfolder: str  # Empty for the top of the repository.
     revision: str | None
@@ -31,7 +31,7 @@ def is_on_hub(source: Directory) -> bool:
 
 def download(source: Directory, also: Sequence[str]) -> Place:
     """The local folder of the weights. `also` has patterns of other files to bring."""
-    address = _parse(os.fspath(source))
+    address = parse(os.fspath(source))
     # A repository may hold the same weights several times over, so only one set is fetched.
     folder = _fetch(address, [SINGLE, INDEX, CONFIG, *also])
     entries = folder.list() or {}
@@ -47,24 +47,24 @@ def download(source: Directory, also: Sequence[str]) -> Place:
 
 def download_others(source: Directory, but: Sequence[str]) -> None:
     """Brings the folder's files that match none of `but`, and the settings in its subfolders."""
-    address = _parse(os.fspath(source))
+    address = parse(os.fspath(source))
     _fetch(address, ["*"], ignored=["*/*", *but])
     in_subfolders = [f"*/{pattern}" for pattern in SETTINGS]
     # The Hub's library complains if nothing matches, so this also names what it has already.
     _fetch(address, [SINGLE, INDEX, CONFIG, *in_subfolders], ignored=["*/*/*"])
 
 
-def _parse(source: str) -> _Address:
+def parse(source: str) -> Address:
     url = _URL.fullmatch(source)
     if url is None:
         raise UsageError(f"{_SPELLING}, not {source}.")
     subfolder = url["subfolder"] or ""
     if subfolder and {"", ".", ".."} & set(subfolder.split("/")):
         raise UsageError(f"{_SPELLING}, not {source}.")
-    return _Address(url["repo"], subfolder, url["revision"])
+    return Address(url["repo"], subfolder, url["revision"])
 
 
-def _fetch(address: _Address, patterns: list[str], ignored: Sequence[str] = ("*/*",)) -> Place:
+def _fetch(address: Address, patterns: list[str], ignored: Sequence[str] = ("*/*",)) -> Place:
     """Brings the files that match, by default of that one folder."""
     repo, subfolder, revision = address
     escaped = glob.escape(subfolder)
