@@ -4,11 +4,12 @@ import functools
 from collections.abc import Sequence
 
 from schemagen.core import dtypes
-from schemagen.core.errors import MismatchError, UsageError, listing
+from schemagen.core.errors import MismatchError, listing
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import spell
 from schemagen.runtime import hosts
 from schemagen.runtime.restore.origins import Copy, Origin, read_copy, read_step
+from schemagen.runtime.sharing.published import search_published
 from schemagen.runtime.sharing.sources import LeafValues, StoredLeaf, checksum_of
 from schemagen.runtime.store import holders
 from schemagen.runtime.store.files import Directory
@@ -23,10 +24,7 @@ def find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) 
     if base is None:
         return found
     if is_published(base):
-        raise UsageError(
-            f"{base} holds published weights, which only a schema's mapping can pair with leaves. "
-            "Save what `import_weights` gives as a step, and pass that as the base."
-        )
+        return found | _in_published(origin, rest, base)
     other = read_step(Run(base), None, lambda other: other, hosts.alone)
     found |= _search(other, rest)
     found |= _in_holders(other, [leaf for leaf in rest if leaf.path not in found])
@@ -43,6 +41,20 @@ def find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) 
 def whereabouts(origin: Origin) -> str:
     record = origin.manifest.history.base
     return f" Its base was {record}." if record else ""
+
+
+def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> LeafValues:
+    found = search_published(base, frozen)
+    lacking = [spell(leaf.path) for leaf in frozen if leaf.path not in found]
+    if lacking:
+        raise MismatchError(
+            f"No tensor of {base} has the values of these Frozen leaves of {origin.name}."
+            f"{whereabouts(origin)} If a mapping stacks, splits or permutes them, save what "
+            "`import_weights` gives under a schema in which they are Params, and pass that step:"
+            + listing(lacking),
+            lacking,
+        )
+    return found
 
 
 def _in_holders(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:

@@ -44,7 +44,7 @@ def copy(
         out: the run that gets the step, under the same number.
         step: a number or a `Best`. The default is the latest.
         only: the collections to copy, each by its name or by its role, such as "aux".
-        base: the checkpoint that has the Frozen values which the run itself does not hold.
+        base: the checkpoint or published weights with the Frozen values that the run lacks.
         compress: compress the new step's arrays with Zstd.
         commit_file: commit by a marker file, on a mount that cannot rename.
 

@@ -62,7 +62,7 @@ class Piece(NamedTuple):
 
 
 def require_writable(form: ZarrArray, path: Path) -> None:
-    if math.prod(_chunks(form)) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
+    if math.prod(chunk_shape(form)) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
         raise StateError(
             f"{spell(path)} has shards of shape {form.shard}, which cannot be cut into equal "
             "chunks of up to 2 GiB. Pad its sharded axes to sizes with small factors."
@@ -70,7 +70,7 @@ def require_writable(form: ZarrArray, path: Path) -> None:
 
 
 @functools.lru_cache(4096)
-def _chunks(form: ZarrArray) -> Shape:
+def chunk_shape(form: ZarrArray) -> Shape:
     """No chunk spans two shards, so only an axis that is whole may be cut unevenly."""
     if form.chunks is not None:
         return form.chunks
@@ -104,7 +104,7 @@ def _zarr(form: ZarrArray, compress: bool) -> _Zarr:
     compressor = {"id": "zstd", "level": 1} if compress else None
     metadata = {
         "shape": form.shape,
-        "chunks": _chunks(form),
+        "chunks": chunk_shape(form),
         "dtype": dtype,
         "compressor": compressor,
         "fill_value": None,
@@ -190,7 +190,7 @@ def _keys(form: ZarrArray, is_local: bool) -> list[str]:
     keys = [".zarray"]
     for region in local_regions(form.shape, form.sharding if is_local else None):
         axes = []
-        for (start, stop), chunk in zip(region, _chunks(form), strict=True):
+        for (start, stop), chunk in zip(region, chunk_shape(form), strict=True):
             axes.append([str(index) for index in range(start // chunk, math.ceil(stop / chunk))])
         keys += [".".join(index) or "0" for index in itertools.product(*axes)]
     return keys
@@ -280,7 +280,7 @@ def _describe_value(node: Any, forms: Mapping[int, ZarrArray]) -> Json:
 
 
 def _describe_array(name: str, form: ZarrArray) -> Json:
-    shapes = {"write_shape": form.shard, "chunk_shape": _chunks(form)}
+    shapes = {"write_shape": form.shard, "chunk_shape": chunk_shape(form)}
     key = form.key_impl and {"random_key_impl": form.key_impl}
     return {"array_metadata": {"param_name": name, **shapes, "ext_metadata": key}}
 

@@ -10,6 +10,7 @@ import warnings
 import grain
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import schemagen
 from tests.interop.test_real_checkpoints import FOLDERS, ROOT
@@ -237,3 +238,27 @@ def test_a_copy_with_an_empty_frozen_leaf_serves_as_a_base(tmp_path):
     schemagen.copy(tmp_path / "run", tmp_path / "out", base=tmp_path / "base")
     restored = history.job("a").restore(tmp_path / "run", state(2), base=tmp_path / "out")
     assert np.array_equal(restored.state["a"][0], history.values(1))
+
+
+def test_frozen_values_are_found_among_published_tensors(tmp_path):
+    rng = np.random.default_rng(0)
+    shapes = {"fc": (6, 4), "other": (6, 4), "conv": (3, 2, 5, 5), "bias": (6,)}
+    tensors = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "base.safetensors")
+    frozen = [
+        tensors["fc"].T.reshape(4, 2, 3),
+        tensors["other"].astype(np.float16),
+        tensors["conv"].transpose(2, 3, 1, 0),
+        tensors["bias"],
+    ]
+    job = history.job("a")
+    job.save(tmp_path / "run", history.state() | {"a": frozen}, step=1)
+    schemagen.copy(tmp_path / "run", tmp_path / "out", base=tmp_path / "base.safetensors")
+    target = history.state() | {"a": [np.zeros_like(array) for array in frozen]}
+    restored = job.restore(tmp_path / "out", target).state["a"]
+    assert_same_arrays(tree_leaves(restored), tree_leaves(frozen))
+
+    save_file(tensors | {"bias": np.ones(6, "f")}, tmp_path / "wrong.safetensors")
+    with pytest.raises(schemagen.MismatchError, match="No tensor") as caught:
+        schemagen.copy(tmp_path / "run", tmp_path / "no", base=tmp_path / "wrong.safetensors")
+    assert caught.value.problems == ("a/3",)
