@@ -76,6 +76,7 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.readers
 	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.coordinator
+	$(BIN)/python -m benchmarks.scale_save
 	tests/bucket/run $(BIN)/python -m benchmarks.life
 
 torture: $(VENV)/installed

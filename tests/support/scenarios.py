@@ -390,6 +390,74 @@ def four_hosts(root):
     return results
 
 
+def _count_transfers():
+    """Takes the accelerator's side, where a transfer is a copy. Gives the bytes of each."""
+    sizes, transfer = [], snapshot._transfer
+
+    def copy(arrays):
+        sizes.append(sum(array.nbytes for array in arrays.values()))
+        return {index: piece.copy() for index, piece in transfer(arrays).items()}
+
+    snapshot.is_on_accelerator = lambda value: isinstance(value, jax.Array)
+    snapshot._transfer = copy
+    return sizes
+
+
+def _ramp(size, start, spec, error=0):
+    """On one device of each host. `error` is added to this host's first element."""
+    devices = {device.process_index: device for device in jax.devices()}
+    sharding = jax.NamedSharding(Mesh(list(devices.values()), ("hosts",)), spec)
+    values = np.arange(start, start + size, dtype=np.int32)
+    values[0] += error
+    return jax.make_array_from_callback((size,), sharding, lambda index: values[index]) + 0
+
+
+def replicas_on_devices(root):
+    job, transfers = generate("all: Aux = Aux()"), _count_transfers()
+
+    def build(seed, size=1 << 14, error=0):
+        rest = [_ramp(size, seed + number, jax.P()) for number in range(1, 6)]
+        return [_ramp(size, seed, jax.P(), error), *rest]
+
+    with job.open_manager(root, build(9)) as manager:
+        state = build(1)
+        manager.save(state, step=1)
+        jax.jit(lambda arrays: [array * 0 for array in arrays], donate_argnums=0)(state)
+        results = {"fetched": sum(transfers)}
+        restored = manager.restore().state
+    results["exact"] = _local_bytes(dict(enumerate(restored))) == _local_bytes(
+        dict(enumerate(build(1)))
+    )
+    diverged = {
+        "the owner": build(1, error=[1, 0, 0][HOST]),
+        "another": build(1, error=[0, 0, 1][HOST]),
+        "two that cancel": build(1, error=[0, 1, -1][HOST]),
+        "two small ones that cancel": build(5, size=8, error=[0, 1, -1][HOST]),
+    }
+    for name, state in diverged.items():
+        results[name] = outcome(lambda state=state: job.save(root, state, step=2))
+    results["latest"] = max(int(name) for name in os.listdir(root) if name.isdigit())
+    return results
+
+
+def replicated_waits(root, leaves, size):
+    """For benchmarks/scale_save.py. Of a sharded state, a host has only its own share."""
+    job, transfers, results = generate("all: Aux = Aux()"), _count_transfers(), {}
+    for name, spec in (("sharded", jax.P("hosts")), ("replicated", jax.P())):
+        state = [_ramp(int(size), number, spec) for number in range(int(leaves))]
+        waits = []
+        with job.open_manager(f"{root}/{name}", state, keep=1, host_memory=1 << 30) as manager:
+            for step in range(4):
+                transfers.clear()
+                barrier()
+                start = time.perf_counter()
+                manager.save(state, step=step)
+                waits.append(time.perf_counter() - start)
+                manager.wait()
+        results[name] = {"wait": float(np.median(waits[1:])), "fetched": sum(transfers)}
+    return results
+
+
 def lives(run, stop):
     """Each life resumes, and saves one more step."""
     for _ in range(int(stop)):

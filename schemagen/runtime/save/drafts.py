@@ -1,9 +1,10 @@
 """A step in one destination, from its claim to its commit."""
 
 import contextlib
+import itertools
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from schemagen.runtime.store.run import Run
 from schemagen.runtime.store.steps import StepInfo
 
 _VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host another's file.
+BATCHES_IN_MEMORY = 3  # With `overlapping`, two are written while a third is fetched.
 
 
 class Destination(NamedTuple):
@@ -40,6 +42,7 @@ class Draft:
         self.destination = destination
         self.staging: Staging | None = None
         self.committed: StepInfo | None = None  # On the host that has committed it.
+        self.batches: dict[int, int] = {}  # How many each host has written, as far as we know.
         self._blueprint = blueprint
         self._start = time.perf_counter()
         self._is_led_here = not destination.shared or jax.process_index() == 0
@@ -77,21 +80,24 @@ class Draft:
                 time.sleep(0.1)
 
     def takes(self, shard: Shard) -> bool:
-        """The hosts that hold a region take turns to write it."""
+        """Whether this host writes it."""
         if not self.destination.shared or jax.process_count() == 1:
             return True
         array = self._blueprint.arrays[shard.number]
         holders = placement.holders(array.sharding, array.shape, len(shard.region))[shard.region]
-        return holders[shard.number % len(holders)] == jax.process_index()
+        return shard.owner(holders) == jax.process_index()
 
     @contextlib.contextmanager
     def writing(self, shards: Sequence[Shard]) -> Iterator[None]:
-        """The shards are written while the block runs."""
+        """The shards are written while the block runs. Several blocks may be open at once."""
         assert self.staging is not None
         self.require_shared()
+        host = jax.process_index()
+        batch = self.batches.get(host, 0)
+        self.batches[host] = batch + 1
         with contextlib.ExitStack() as writes:  # Each is awaited, even if another fails.
             for item, pieces in self._pieces(shards).items():
-                part = self.staging.folder / item / self.staging.part(jax.process_index())
+                part = self.staging.folder / item / self.staging.part(host, batch)
                 writes.callback(writer.write_part(part, pieces, self.destination.compress))
                 if pieces:
                     self._samples[item] = _sample(pieces)
@@ -142,8 +148,9 @@ class Draft:
         files = {names.STEP_METADATA: self._metadata(manifest, now)}
         for name, document in (destination.files or {}).items():
             files[name] = json.dumps(document).encode()
-        writers = range(jax.process_count()) if destination.shared else [jax.process_index()]
-        parts = [staging.part(host) for host in writers]
+        parts = []
+        for host, batches in self.batches.items():
+            parts += [staging.part(host, batch) for batch in range(batches)]
         staging.confirm()
         for name, tree in self._blueprint.items.items():
             item, sample = staging.folder / name, self._samples.get(name)
@@ -182,6 +189,23 @@ class Draft:
             if isinstance(cause, StorageError) and not self.staging.is_in_place:
                 # Another writer may have won, and removed our folder. That says more.
                 run.require_new(self._blueprint.step, run.entries())
+
+
+@contextlib.contextmanager
+def overlapping() -> Iterator[Callable[[contextlib.AbstractContextManager[None]], None]]:
+    """Gives a function that starts a write, such as `Draft.writing`, beside the one before it.
+
+    So storage has work while a batch is synced. All writes are awaited when the block ends.
+    """
+    with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
+        lanes = itertools.cycle([first, second])
+
+        def start(write: contextlib.AbstractContextManager[None]) -> None:
+            lane = next(lanes)
+            lane.close()
+            lane.enter_context(write)
+
+        yield start
 
 
 def _sample(pieces: Sequence[writer.Piece]) -> zarr.Slice:

@@ -26,6 +26,10 @@ class Shard(NamedTuple):
     def nbytes(self) -> int:
         return int(getattr(self.data, "nbytes", 16))
 
+    def owner(self, holders: Sequence[int]) -> int:
+        """The hosts that hold a region take turns, from leaf to leaf, to sum and write it."""
+        return holders[self.number % len(holders)]
+
 
 def is_on_accelerator(value: Any) -> bool:
     return isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
@@ -43,7 +47,7 @@ def fetch(shards: Sequence[Shard], arena: regions.Arena | None = None) -> list[S
     on_devices: dict[int, jax.Array] = {}
     on_host: dict[int, Array] = {}
     for index, shard in enumerate(shards):
-        if _is_in_device_memory(shard.data):
+        if is_in_device_memory(shard.data):
             on_devices[index] = shard.data
         else:
             on_host[index] = np.asarray(shard.data)
@@ -57,7 +61,7 @@ def fetch(shards: Sequence[Shard], arena: regions.Arena | None = None) -> list[S
     ]
 
 
-def _is_in_device_memory(value: Any) -> bool:
+def is_in_device_memory(value: Any) -> bool:
     return is_on_accelerator(value) and value.sharding.memory_kind not in placement.HOST_MEMORY
 
 

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import jax
+
 from schemagen.core.documents import Manifest
 from schemagen.core.errors import StorageError, count, listing, warn
 from schemagen.core.history import History
@@ -13,9 +15,10 @@ from schemagen.runtime.arrays import placement
 from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.arrays.threads import batches
 from schemagen.runtime.save.blueprints import blueprint_of
-from schemagen.runtime.save.drafts import Destination, Draft
+from schemagen.runtime.save.drafts import BATCHES_IN_MEMORY, Destination, Draft, overlapping
 from schemagen.runtime.save.pending import Pending, Share
 from schemagen.runtime.save.snapshot import Shard, fetch
+from schemagen.runtime.save.tallies import Teller
 from schemagen.runtime.store import lineage
 from schemagen.runtime.store.commits import Staging
 from schemagen.runtime.store.steps import StepInfo
@@ -45,7 +48,7 @@ class Save:
         self.step = pending.step
         self._pending = pending
         self._destinations = destinations
-        self._share = Share(pending.extras)
+        self._teller = Teller(pending.survey.inventory.leaves, pending.values)
         self._manifest: Manifest | None = None
         self._drafts: list[Draft] = []
         with self._abandoning_on_error():
@@ -97,22 +100,27 @@ class Save:
 
     def _take(self, arena: Arena | None, limit: int) -> list[Shard]:
         """Holds up to `limit` bytes for later, and deals with the rest now."""
-        held, early, others = [], [], []
+        shards = list(self._shards())
+        held, early, unwritten = [], [], []
         room = limit
-        for shard in self._shards():
+        for shard in shards:
             if not any(draft.takes(shard) for draft in self._drafts):
-                others.append(shard)  # Its sum shows whether the replicas agree.
+                if self._teller.needs_values(shard):
+                    unwritten.append(shard)
             elif shard.nbytes <= room:
                 held.append(shard)
                 room -= shard.nbytes
             else:
                 early.append(shard)
-        passing = min(limit // 2, _PASSING_BYTES)
-        for batch in batches(others, _size, passing):
-            self._sum(fetch(batch))
-        for batch in batches(early, _size, passing):
-            self._write(fetch(batch))
-        return fetch(held, arena)
+        passing = min(limit // BATCHES_IN_MEMORY, _PASSING_BYTES)
+        for batch in batches(unwritten, _size, passing):
+            self._teller.add(fetch(batch))
+        with self._naming_the_step(), overlapping() as start:
+            for batch in batches(early, _size, passing):
+                start(self._writing(fetch(batch)))
+        fetched = fetch(held, arena)
+        self._teller.start_fingerprints(shards)
+        return fetched
 
     def _shards(self) -> Iterator[Shard]:
         """It lets go of the state's arrays, so that a save in flight keeps none alive."""
@@ -128,25 +136,31 @@ class Save:
         with self._naming_the_step():
             for draft in self._drafts:
                 draft.write_files()
-        self._write(held)
-        return self._share
+            with self._writing(held):
+                tally = self._teller.finish()
+        written = 0
+        for draft in self._drafts:
+            if draft.destination.shared:
+                written = draft.batches[jax.process_index()]
+        return Share(self._pending.extras, tally, written)
 
-    def _write(self, shards: Sequence[Shard]) -> None:
-        with self._naming_the_step(), contextlib.ExitStack() as writes:
+    @contextlib.contextmanager
+    def _writing(self, shards: Sequence[Shard]) -> Iterator[None]:
+        """The shards are summed while they are written."""
+        with contextlib.ExitStack() as writes:
             for draft in self._drafts:
                 writes.enter_context(draft.writing(shards))
-            self._sum(shards)
-
-    def _sum(self, shards: Sequence[Shard]) -> None:
-        leaves = self._pending.survey.inventory.leaves
-        for shard in shards:
-            self._share.add(shard, leaves[shard.number])
+            self._teller.add(shards)
+            yield
 
     def _seal(self, shares: list[Share]) -> _Verdict:
         self._manifest = self._pending.seal(shares)
+        for draft in self._drafts:
+            if draft.destination.shared:
+                draft.batches = {host: share.batches for host, share in enumerate(shares)}
         with_nan: set[int] = set()
         for share in shares:
-            with_nan |= share.with_nan
+            with_nan |= share.tally.with_nan
         is_all_shared = all(each is not None and each.shared for each in self._destinations)
         return _Verdict(None if is_all_shared else self._manifest, sorted(with_nan))
 

@@ -1,6 +1,5 @@
 """Writes a new step chunk by chunk, through the claim, the writer and the commit of any save."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from schemagen.runtime.arrays.progress import Advance, progress
 from schemagen.runtime.arrays.regions import Region
 from schemagen.runtime.arrays.threads import batches, map_ahead
 from schemagen.runtime.save.blueprints import Blueprint
-from schemagen.runtime.save.drafts import Destination, Draft
+from schemagen.runtime.save.drafts import Destination, Draft, overlapping
 from schemagen.runtime.save.snapshot import Shard
 from schemagen.runtime.sharing.outputs import require_fit
 from schemagen.runtime.sharing.sources import LeafValues, Values, chunks_of
@@ -25,7 +24,7 @@ from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.run import Run
 from schemagen.runtime.store.steps import StepInfo
 
-_BATCH_BYTES = 64 << 20  # One batch is written while the next is read.
+_BATCH_BYTES = 64 << 20  # Two batches are written while the next is read.
 _KEY_IMPLS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 
@@ -77,11 +76,10 @@ def _stream(new: NewStep, draft: Draft, advance: Advance) -> dict[int, checksums
         sums[chunk.number][chunk.region] = share
         return Shard(chunk.number, chunk.region, piece)
 
-    with contextlib.ExitStack() as write_before:
+    with overlapping() as start:
         for batch in batches(_chunks(new), lambda chunk: chunk.nbytes, _BATCH_BYTES):
             shards = list(map_ahead(read, batch, new.threads))
-            write_before.close()
-            write_before.enter_context(draft.writing(shards))
+            start(draft.writing(shards))
             advance(sum(chunk.nbytes for chunk in batch))
     return sums
 

@@ -21,10 +21,14 @@ class Staging(NamedTuple):
     def is_in_place(self) -> bool:
         return self.folder == self.step
 
-    def part(self, host: int) -> str:
+    def part(self, host: int, batch: int) -> str:
+        """Each batch has a database of its own, so that none rewrites another's manifest."""
+        name = f"{names.PART}{host}"
         if self.is_in_place:  # A writer that lost its claim then adds only files that nobody reads.
-            return f"{names.PART}{host}_{self.token}"
-        return f"{names.PART}{host}"
+            name += f"_{self.token}"
+        if batch:
+            name += f"_batch_{batch}"
+        return name
 
     def is_claimed(self) -> bool:
         claim = read_claim(self.folder)

@@ -1,4 +1,4 @@
-"""Writes an Orbax item with TensorStore: each host its own part, and then one host the index.
+"""Writes an Orbax item with TensorStore: each host its own parts, and then one host the index.
 
 Orbax's handlers open one Zarr array after another, and wait for hosts that may have failed.
 """

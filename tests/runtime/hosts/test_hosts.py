@@ -146,10 +146,20 @@ def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
         * 4
     )
     assert sorted(x.parent.name for x in tmp_path.glob("local*/101")) == ["local2", "local3"]
-    parts = (tmp_path / "run" / str(step)).glob("*/ocdbt.process_*")
-    sizes = [sum(x.stat().st_size for x in part.rglob("d/*")) for part in parts]
-    assert len(sizes) == 4 and min(sizes) > 1 << 16 and sum(sizes) < 9 << 16
+    sizes = []
+    for host in range(4):
+        files = (tmp_path / "run" / str(step)).glob(f"*/ocdbt.process_{host}*/d/*")
+        sizes.append(sum(file.stat().st_size for file in files))
+    assert min(sizes) > 1 << 16 and sum(sizes) < 9 << 16
     assert run("verify", tmp_path / "run").code == 0
+
+
+def test_a_host_fetches_only_what_it_writes_and_replicas_that_differ_are_caught(tmp_path):
+    for results in run_hosts("replicas_on_devices", tmp_path, hosts=3):
+        assert results["fetched"] == 2 << 16
+        assert results["exact"] and results["latest"] == 1
+        for name in ("the owner", "another", "two that cancel", "two small ones that cancel"):
+            assert results[name].startswith("StateError") and "differ between" in results[name]
 
 
 def test_orbax_reads_what_two_hosts_wrote_with_a_target_and_without(tmp_path):

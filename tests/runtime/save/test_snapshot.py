@@ -5,12 +5,14 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
 from schemagen.runtime.arrays import regions
 from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.save import write
+from schemagen.runtime.store import writer
 from tests.support.project import generate
 from tests.support.states import Bag, assert_same, assert_same_arrays, tree_leaves
 
@@ -61,6 +63,34 @@ def test_a_save_in_flight_holds_no_more_than_its_host_memory(tmp_path, monkeypat
             array.delete()
         assert_same_arrays(*map(tree_leaves, (manager.restore().state, make(1))))
     assert (max(kept), sum(kept)) == (4 << 20, 16 << 20)
+
+
+def test_batches_overlap_within_host_memory_and_orbax_reads_them(tmp_path, monkeypatch, side):
+    state = {f"leaf{n}": jnp.arange(1 << 10, dtype=jnp.float32) + n for n in range(12)}
+    in_flight, parts, beside_a_fetch = set(), [], []
+    write_part, fetch = writer.write_part, write.fetch
+
+    def watch_write(part, pieces, compress):
+        finish = write_part(part, pieces, compress)
+        parts.append(part.name)
+        in_flight.add(part.name)
+        return lambda: (finish(), in_flight.remove(part.name))
+
+    def watch_fetch(shards, *arena):
+        if shards:
+            beside_a_fetch.append((len(shards), len(in_flight)))
+        return fetch(shards, *arena)
+
+    monkeypatch.setattr(writer, "write_part", watch_write)
+    monkeypatch.setattr(write, "fetch", watch_fetch)
+    job = generate("all: Aux = Aux()")
+    with job.open_manager(tmp_path, state, host_memory=3 << 12) as manager:
+        manager.save(state, step=1)
+    assert beside_a_fetch == [(1, 0), (1, 1), *[(1, 2)] * 7, (3, 0)]
+    assert len(set(parts)) == len(parts) == 10
+    with ocp.StandardCheckpointer() as checkpointer:
+        found = checkpointer.restore(tmp_path / "1" / "state")
+    assert_same_arrays(tree_leaves(found), tree_leaves(job.to_checkpoint(state)))
 
 
 @pytest.mark.slow

@@ -1,0 +1,98 @@
+"""What a save costs when the state or the job is large: `python -m benchmarks.scale_save`."""
+
+import pickle
+import socket
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import jax
+import numpy as np
+
+from benchmarks.coordinator import Simulated
+from benchmarks.tables import heading, row
+from schemagen.runtime.hosts import Channel
+from schemagen.runtime.save.pending import Pending
+from tests.support.processes import run_hosts
+from tests.support.project import generate
+
+FIELDS = "all: Aux = Aux()"
+HOSTS, LEAVES = 256, 10_000
+
+
+def over_host_memory() -> None:
+    state = [jax.random.normal(jax.random.key(seed), (2048, 2048)) for seed in range(64)]
+    nbytes = sum(array.nbytes for array in jax.block_until_ready(state))
+
+    def seconds(host_memory: int) -> float:
+        times = []
+        with tempfile.TemporaryDirectory() as run:
+            manager = generate(FIELDS).open_manager(run, state, host_memory=host_memory)
+            with manager:
+                for step in range(4):
+                    start = time.perf_counter()
+                    manager.save(state, step=step)
+                    manager.wait()
+                    times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
+    heading("A save that fits")
+    row("Save 1 GB, four times `host_memory`", seconds(nbytes // 4), seconds(nbytes))
+
+
+def replicated() -> None:
+    """Four processes on the accelerator's side of the code, with a copy for each transfer."""
+    with tempfile.TemporaryDirectory() as root:
+        hosts = run_hosts("replicated_waits", root, 16, 1 << 24, hosts=4)
+
+    def worst(state: str, figure: str) -> float:
+        return float(max(host[state][figure] for host in hosts))
+
+    heading("Its own quarter alone")
+    row(
+        "Four hosts, 1 GB replicated: the wait",
+        worst("replicated", "wait"),
+        worst("sharded", "wait"),
+    )
+    fetched = worst("replicated", "fetched") / 2**20
+    row("What a host fetches", fetched, worst("sharded", "fetched") / 2**20, unit="MiB")
+
+
+def many_hosts() -> None:
+    """Each simulated host sends the report of a real save. Shards do not add to its size."""
+    state = [np.full(8, number, np.float32) for number in range(LEAVES)]
+    spy = mock.patch.object(Pending, "seal", autospec=True, side_effect=Pending.seal)
+    with spy as seal, tempfile.TemporaryDirectory() as run:
+        generate(FIELDS).save(run, state, step=1)
+    pending, (share,) = seal.call_args.args
+
+    def report(host: int) -> None:
+        channel = Channel("shares", Simulated(host, HOSTS))
+        channel.agree(lambda: share, lambda shares: bool(pending.seal(shares)))
+
+    with ThreadPoolExecutor(HOSTS) as pool:
+        start = time.perf_counter()
+        list(pool.map(report, range(HOSTS)))
+        seconds = time.perf_counter() - start
+    megabytes = (HOSTS - 1) * len(pickle.dumps(share)) / 1e6
+    print("\n| Hosts | Leaves | Host 0 receives | Until the manifest is made |\n|--:|--:|--:|--:|")
+    print(f"| {HOSTS} | {LEAVES:,} | {megabytes:.0f} MB | {seconds:.2f} s |")
+
+
+def start_coordinator() -> None:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    jax.distributed.initialize(
+        address, 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    start_coordinator()
+    many_hosts()
+    over_host_memory()
+    replicated()
