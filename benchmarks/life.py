@@ -1,4 +1,4 @@
-"""What a long run and the NaN check cost: `tests/bucket/run python -m benchmarks.life`."""
+"""What tiers, a long run and the NaN check cost: `tests/bucket/run python -m benchmarks.life`."""
 
 import statistics
 import tempfile
@@ -15,6 +15,7 @@ from schemagen.runtime.arrays.encodings import has_nan
 from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store.files import locate
 from tests.support.bucket import control
+from tests.support.processes import run_hosts
 
 STATE = arrays(100, (32, 32))(0)
 
@@ -54,8 +55,21 @@ def awaited(manager: Any, save: Any, wait: Any) -> int:
     return begun
 
 
+def local_saves() -> None:
+    """Two hosts, and a bucket that takes 0.2 s over each request."""
+    control("latency", seconds=0.2)
+    with tempfile.TemporaryDirectory() as disk:
+        seconds = run_hosts("timed_tiers", "gs://bkt/tiers", disk)[1]
+    control("clear")
+    print(
+        f"Three local saves have started {seconds['local']:.2f} s after a save to a slow bucket, "
+        f"which takes {seconds['persistent']:.2f} s."
+    )
+
+
 def main() -> None:
     control("reset")  # Fails outside the emulator, before gs:// is opened.
+    local_saves()
     with tempfile.TemporaryDirectory() as disk:
         for root in (disk, "gs://bkt"):
             for steps in (5, 1000):

@@ -245,6 +245,89 @@ def emergency_changes(root):
     return results
 
 
+@contextlib.contextmanager
+def held_commits(run):
+    """Commits in `run` wait until the event is set."""
+    released, commit = threading.Event(), commits.ByRename.commit
+
+    def held(self, staging):
+        if staging.step.parent.url == str(run):
+            assert released.wait(60), "a local save has waited for the persistent one"
+        commit(self, staging)
+
+    commits.ByRename.commit = held
+    try:
+        yield released
+    finally:
+        released.set()
+        commits.ByRename.commit = commit
+
+
+def slow_persistent_tier(root):
+    root, results, announced = Path(root), {}, []
+
+    def state_of(step):
+        with jax.set_mesh(mesh()):
+            return sharded(step, (None, "model"))
+
+    def steps_in(folder):
+        barrier()
+        found = sorted(int(name) for name in os.listdir(root / folder) if name.isdigit())
+        barrier()
+        return found
+
+    def is_exact(step):
+        return fingerprint(manager.restore(step=step).state) == fingerprint(state_of(step))
+
+    options = {"mesh": mesh(), "every": 4, "local_directory": root / f"local{HOST}"}
+    manager = module.open_manager(root / "run", state_of(99), on_commit=announced.append, **options)
+    with manager:
+        with held_commits(root / "run") as released:
+            for step in (4, 5, 6, 7):
+                manager.save(state_of(step), step=step)
+            results["local while held"] = max(steps_in("local1")) >= 6
+            results["persistent while held"] = steps_in("run")
+            released.set()
+            manager.save(state_of(8), step=8)
+            results["first before second"] = 4 in steps_in("run")
+        results["exact"] = [is_exact(4), is_exact(8)]
+
+        with held_commits(root / "run"):
+            manager.save(state_of(12), step=12)
+            if HOST == 0:  # As another job does, when it takes the step over.
+                for claim in root.glob("run/12.*/_SCHEMAGEN_CLAIM"):
+                    claim.unlink()
+        results["failure"] = outcome(manager.wait).partition(":")[0]
+        results["after failure"] = [manager.latest_step(), steps_in("run")]
+        manager.save(state_of(12), step=12)
+        results["saved again"] = [manager.latest_step(), steps_in("run")]
+    results["announced"] = [info.step for info in announced]
+
+    if HOST == 0:  # As if the job had been killed between the two commits.
+        (root / "run/12/commit_success.txt").rename(root / "run/12/_SCHEMAGEN_CLAIM")
+    barrier()
+    with module.open_manager(root / "run", state_of(99), **options) as manager:
+        with warnings.catch_warnings(action="ignore"):
+            manager.save(manager.restore_or_init().state, step=12, force=True)
+        results["made durable"] = [is_exact(12), steps_in("run")]
+    return results
+
+
+def timed_tiers(run, local):
+    """For benchmarks/life.py: seconds from step 4's `save` to the end of each later call."""
+    state, seconds = fresh(), {}
+    options = {"mesh": mesh(), "every": 4, "local_directory": Path(local, str(HOST))}
+    with module.open_manager(run, state, **options) as manager:
+        manager.save(state, step=4)
+        start = time.perf_counter()
+        for step in (5, 6, 7):
+            manager.save(state, step=step)
+        seconds["local"] = time.perf_counter() - start
+        manager.wait()
+        seconds["persistent"] = time.perf_counter() - start
+    return seconds
+
+
 def sharded(seed=1, spec=("replica", "model")):
     table = np.random.default_rng(seed).standard_normal((64, 64), np.float32)
     model = states.Bag(table=nnx.Param(jnp.asarray(table), out_sharding=spec), rngs=nnx.Rngs(seed))

@@ -64,6 +64,9 @@ class EmergencyTier(Tier):
             self.run, layout, pruner=self.pruner, shared=False, is_local=True, files=files
         )
 
+    def note_commit(self, step: int) -> None:
+        self.latest = step
+
     def scan(self) -> Iterator[StoredStep]:
         for step, whole in self.look().items():
             place = self.run.place / str(step)

@@ -187,7 +187,7 @@ class Manager(Generic[S]):
         )
         self._loop.record_offer(step, is_saved=due.anywhere or self._schedule.has_passed(step))
         if due.anywhere:
-            self._finish_save_before()
+            self._finish_save_before(due)
         elif metrics:
             self._warn_of_late(step, metrics)
         try:
@@ -420,16 +420,18 @@ class Manager(Generic[S]):
         if late:
             warn(f"Step {step} is saved already, without {', '.join(late)}. Evaluate, then save.")
 
-    def _wait(self) -> None:
+    def _wait(self, due: Due | None = None) -> None:
         try:
-            self._history = self._saving.wait() or self._history
+            self._saving.wait(due)
         except Exception:
             self._schedule.last = None
             raise
+        finally:
+            self._history = self._saving.take_history() or self._history
 
-    def _finish_save_before(self) -> None:
+    def _finish_save_before(self, due: Due) -> None:
         """What fails here fails on one host alone, while the others go on to the next save."""
-        self._wait()
+        self._wait(due)
         refusal, self._invalid_metrics = self._invalid_metrics, None
         if refusal is not None:
             hosts.main.fail(refusal)
@@ -465,6 +467,7 @@ class Manager(Generic[S]):
 
     def _go_on_from(self, resumed: Resumed, options: RestoreOptions) -> None:
         outcome, run = resumed.outcome, self._storage.run
+        self._saving.forget_steps()
         self._schedule.go_on_from(resumed.step)
         self._loop.go_on_from(outcome.restored.number)
         so_far = history.after_rollback(outcome.history, self._storage.rolled_back())

@@ -104,6 +104,7 @@ class _Search:
             if wanted in (None, number):
                 resumed = self._try(_committed(copies))
                 if resumed is not None:
+                    self._note_overtaken_copy(resumed, copies)
                     return resumed
             self.unfinished += [stored for stored in copies if stored.status is Status.UNFINISHED]
         if len(self.damaged) == 1:
@@ -188,6 +189,14 @@ class _Search:
                 )
             return Resumed(outcome, LastStep(stored.number, is_durable))
         return None
+
+    def _note_overtaken_copy(self, resumed: Resumed, copies: list[StoredStep]) -> None:
+        """A job may be killed between a step's local commit and its persistent one."""
+        if resumed.step is None or resumed.step.is_durable:
+            return
+        for stored in copies:
+            if stored.tier is self._persistent and stored.status is Status.UNFINISHED:
+                self.unfinished.append(stored)
 
     def _unfinished_in_the_run(self) -> list[StoredStep]:
         return [stored for stored in self.unfinished if stored.tier is self._persistent]

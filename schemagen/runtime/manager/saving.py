@@ -1,16 +1,14 @@
-"""A manager's saves: one at a time in the background, each announced once it is committed."""
+"""A manager's saves: one at a time for each tier, each announced once it is committed."""
 
-import functools
-import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 from schemagen.core.errors import UsageError
 from schemagen.core.history import History
 from schemagen.core.inventory import Inventory
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays.regions import Arena
 from schemagen.runtime.hosts import memory
-from schemagen.runtime.manager.background import Background
+from schemagen.runtime.manager.lane import Lane
 from schemagen.runtime.manager.schedule import Due
 from schemagen.runtime.manager.storage import Storage
 from schemagen.runtime.save import snapshot
@@ -26,41 +24,67 @@ def require_callback(on_commit: object) -> None:
         raise UsageError(f"`on_commit` is a function that takes a StepInfo, not {on_commit!r}.")
 
 
+class _Newest(NamedTuple):
+    """The save that was started last. The next one carries its history on."""
+
+    lane: Lane
+    save: Save
+
+
 class Saving:
     def __init__(
         self, saver: Saver, storage: Storage, host_memory: int | None, on_commit: OnCommit | None
     ) -> None:
         self.saver = saver
         self._storage = storage
-        budget = memory.default_budget(hosts.main)
-        self._host_memory = host_memory or budget
         self._on_commit = on_commit
-        self._arena = Arena()
-        self._background = Background()
-        self._in_flight: Save | None = None
+        budget = memory.default_budget(hosts.main)
+        share = max((host_memory or budget) // len(storage.tiers), 1)
+        self._persistent = Lane(storage.persistent, share)
+        # The persistent tier comes first: a step that it refuses is saved nowhere.
+        self._lanes = [self._persistent]
+        self._local: Lane | None = None
+        if storage.local is not None:
+            self._local = Lane(storage.local, share)
+            self._lanes.append(self._local)
+        self._newest: _Newest | None = None
+        self._history: History | None = None
         self._unannounced: Save | None = None
-        weakref.finalize(self, self._background.join)
 
     def start(self, offer: Offer, history: History, due: Due) -> None:
-        """Call `wait` first."""
+        """Call `wait(due)` first."""
         pending = self.saver.prepare(offer, history, self._storage.shardings)
-        destinations = self._storage.destinations(due)
-        save = Save(pending, destinations, arena=self._arena, host_memory=self._host_memory)
-        self._background.start(functools.partial(self._storage.finish, save, due))
-        self._in_flight = self._unannounced = save
+        due_lanes = self._due_lanes(due)
+        # A step that has failed in one tier alone is offered again for that one.
+        lacking = [lane for lane in due_lanes if lane.saved != offer.step]
+        lanes = lacking or due_lanes
+        for lane in lanes:
+            save = lane.start(pending, warns=lane is lanes[-1])
+            self._newest = _Newest(lane, save)
+            if lane is self._persistent:
+                self._unannounced = save
 
     def has_failed(self) -> bool:
-        return self._background.has_failed()
+        alarms = [lane.has_failed() for lane in self._lanes]  # Each must count this call.
+        return any(alarms)
 
-    def wait(self) -> History | None:
-        """The run's history with the save in flight, if there was one. A failure is raised once."""
-        try:
-            self._background.wait()
-        except Exception:
-            self._in_flight = None
-            raise
-        save, self._in_flight = self._in_flight, None
-        return None if save is None else save.history
+    def wait(self, due: Due | None = None) -> None:
+        """Waits for every save, or for those that a `due` one follows. A failure is raised once."""
+        awaited = self._lanes
+        if due is not None:
+            awaited = self._due_lanes(due)
+        if self._newest is not None:
+            awaited = [self._newest.lane, *awaited]
+        for lane in awaited:
+            failure = self._wait_for(lane)
+            if failure is not None:
+                self._add_other_failures(failure)
+                raise failure
+
+    def take_history(self) -> History | None:
+        """The run's history with the newest save, once, after `wait` has seen that succeed."""
+        history, self._history = self._history, None
+        return history
 
     def announce(self) -> None:
         """Calls `on_commit` if a step has been committed since the last time. It does not wait."""
@@ -72,7 +96,37 @@ class Saving:
             self._on_commit(committed)
 
     def prepare_memory(self, inventory: Inventory) -> None:
-        snapshot.prepare(self._arena, inventory, self._host_memory)
+        for lane in self._lanes:
+            snapshot.prepare(lane.arena, inventory, lane.host_memory)
 
     def release_memory(self) -> None:
-        self._arena.release()
+        for lane in self._lanes:
+            lane.arena.release()
+
+    def forget_steps(self) -> None:
+        """After a resume or a rollback, which may have set them aside."""
+        for lane in self._lanes:
+            lane.saved = None
+
+    def _due_lanes(self, due: Due) -> list[Lane]:
+        lanes = []
+        if due.durable:
+            lanes.append(self._persistent)
+        if due.local and self._local is not None:
+            lanes.append(self._local)
+        return lanes
+
+    def _wait_for(self, lane: Lane) -> Exception | None:
+        failure = lane.wait()
+        if self._newest is not None and self._newest.lane is lane:
+            if failure is None:
+                self._history = self._newest.save.history
+            self._newest = None
+        return failure
+
+    def _add_other_failures(self, failure: Exception) -> None:
+        """An error may end the job, so it leaves no save in flight, and none unheard."""
+        for lane in self._lanes:
+            other = self._wait_for(lane)
+            if other is not None and str(other) != str(failure):
+                failure.add_note(f"The save to the other tier failed too. {other}")

@@ -81,10 +81,10 @@ class Schedule:
         if self.last is not None and step == self.last.number:
             return Due(durable=forced and not self.last.is_durable, local=False)
         is_multiple = self._every is not None and step % self._every == 0
-        return Due(
-            durable=forced or is_time or is_multiple,
-            local=has_local and step % self._local_every == 0,
-        )
+        durable = forced or is_time or is_multiple
+        # A save follows the history of the one before, which the local tier is quick to give.
+        local = durable or step % self._local_every == 0
+        return Due(durable=durable, local=has_local and local)
 
     def has_passed(self, step: int) -> bool:
         return self.last is not None and step <= self.last.number

@@ -10,10 +10,8 @@ from schemagen.core.paths import Path
 from schemagen.runtime import hosts
 from schemagen.runtime.manager import rollback
 from schemagen.runtime.manager.emergency import EmergencyTier
-from schemagen.runtime.manager.schedule import Due
 from schemagen.runtime.manager.tiers import PersistentTier, Tier
 from schemagen.runtime.save.drafts import Destination
-from schemagen.runtime.save.write import Save
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.files import Directory
@@ -27,55 +25,42 @@ class Storage:
         self, main: Destination, local_directory: Directory | None, target: Target, rules: Rules
     ) -> None:
         self.run = main.run
-        self._local: EmergencyTier | None = None
+        self.local: EmergencyTier | None = None
         if local_directory is not None:
             local = hosts.main.each(lambda: EmergencyTier(local_directory, main, target, rules))
             main = main._replace(layout=local.layout)
             if local.has_writers:
-                self._local = local
+                self.local = local
                 local.look()
             else:
                 cause = "one host" if jax.process_count() == 1 else "one replica"
                 warn(f"With {cause} there is no local tier, so {local.run.place} stays empty.")
         self.persistent = PersistentTier(main)
-        self.has_local = self._local is not None
+        self.has_local = self.local is not None
         self.tiers: list[Tier] = [self.persistent]  # In the order in which to try their copies.
-        if self._local is not None:
-            self.tiers.insert(0, self._local)
+        if self.local is not None:
+            self.tiers.insert(0, self.local)
 
     @property
     def shardings(self) -> Mapping[Path, Sharding] | None:
         """Where arrays must lie for a save, if that matters."""
-        return self._local.shardings if self._local else None
-
-    def destinations(self, due: Due) -> list[Destination | None]:
-        destinations: list[Destination | None] = []
-        if due.durable:
-            destinations.append(self.persistent.destination())
-        if due.local and self._local is not None:
-            destinations.append(self._local.destination())
-        return destinations
-
-    def finish(self, save: Save, due: Due, channel: hosts.Channel) -> None:
-        save.finish(channel)
-        if due.local and self._local is not None:
-            self._local.latest = save.step
+        return self.local.shardings if self.local else None
 
     def latest_step(self) -> int | None:
         steps = []
         found = self.run.latest()
         if found is not None:
             steps.append(found.number)
-        if self._local is not None and self._local.latest is not None:
-            steps.append(self._local.latest)
+        if self.local is not None and self.local.latest is not None:
+            steps.append(self.local.latest)
         return max(steps, default=None)
 
     def roll_back(self, step: int) -> None:
         rollback.roll_back(self.tiers, step)
 
     def follow_rollbacks(self) -> None:
-        if self._local is not None:
-            rollback.follow_rollbacks(self._local, self._rollbacks())
+        if self.local is not None:
+            rollback.follow_rollbacks(self.local, self._rollbacks())
 
     def rolled_back(self) -> tuple[str, ...]:
         """What new steps record, so that a local one can be told from one before a rollback."""

@@ -37,6 +37,9 @@ class Tier(Protocol):
     def destination(self) -> Destination | None:
         """None on a host that does not write to it."""
 
+    def note_commit(self, step: int) -> None:
+        """Called on the save's thread, once every host has committed its part."""
+
 
 def by_step(tiers: Sequence[Tier]) -> Iterator[list[StoredStep]]:
     """The copies of each step, newest step first, and within it in the order of `tiers`."""
@@ -70,3 +73,6 @@ class PersistentTier(Tier):
 
     def destination(self) -> Destination:
         return self._destination
+
+    def note_commit(self, step: int) -> None:
+        """Its latest step is always looked up, since another job may write here."""

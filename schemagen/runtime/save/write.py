@@ -71,11 +71,12 @@ class Save:
                 return draft.committed
         return None
 
-    def finish(self, channel: hosts.Channel) -> None:
+    def finish(self, channel: hosts.Channel, *, warns: bool = True) -> None:
+        """Of two saves of one step, only one `warns` of its values."""
         with self._abandoning_on_error():
             verdict = channel.agree(self._write_held, self._seal)
             channel.each(lambda: self._commit(self._manifest or verdict.manifest))
-        if verdict.with_nan:
+        if warns and verdict.with_nan:
             leaves = self._pending.survey.inventory.leaves
             paths = [spell(leaves[number].path) for number in verdict.with_nan]
             warn(

@@ -69,6 +69,21 @@ def test_the_emergency_tier_with_changes_and_failures(tiers, tmp_path):
         assert results["after failure"] == {"latest before": None, "saved": True, "latest after": 1}
 
 
+def test_local_saves_go_on_while_the_persistent_one_is_held(tmp_path):
+    for host, results in enumerate(run_hosts("slow_persistent_tier", tmp_path)):
+        assert results == {
+            "local while held": True,
+            "persistent while held": [],
+            "first before second": True,
+            "exact": [True, True],
+            "failure": "StepError",
+            "after failure": [12, [4, 8]],
+            "saved again": [12, [4, 8, 12]],
+            "announced": [4, 8, 12] if host == 0 else [],
+            "made durable": [True, [4, 8, 12]],
+        }
+
+
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     root = tmp_path_factory.mktemp("shared")
