@@ -11,7 +11,7 @@ from flax import nnx
 
 from benchmarks.states import arrays
 from generated import pretrain
-from schemagen.runtime.arrays.encodings import has_nan
+from schemagen.runtime.arrays.encodings import non_finite
 from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store.files import locate
 from tests.support.bucket import control
@@ -82,7 +82,7 @@ def main() -> None:
     print(f"The loop waits for {mine} requests, and for {theirs} with Orbax.")
     pieces = [np.full((2048, 2048), number, np.float32) for number in range(60)]
     start = time.perf_counter()
-    found = any(map(has_nan, pieces))
+    found = any(non_finite(piece).has_nan for piece in pieces)
     print(f"Looking for NaN in 1 GB takes {time.perf_counter() - start:.3f} s (found: {found}).")
 
 
