@@ -55,7 +55,7 @@ bucket-moto: $(VENV)/installed
 bucket-weed: $(VENV)/installed
 	tests/bucket/run-s3 weed $(BIN)/python -m pytest tests/bucket/test_seaweed.py
 
-# Downloads three models from the Hugging Face Hub, 700 MB in all.
+# Downloads a few small models from the Hugging Face Hub.
 weights: $(VENV)/installed
 	$(BIN)/python -m pytest tests/weights $(ARGS)
 
