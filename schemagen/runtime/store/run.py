@@ -313,6 +313,8 @@ def _is_gone(step: Place) -> bool:
     entries = step.list()
     if entries is None:
         return not step.walk()
+    if not entries:  # A deletion has removed its claim, and is about to remove the folder.
+        return True
     return names.CLAIM in entries and names.COMMIT_MARKER not in entries
 
 

@@ -11,7 +11,8 @@ import pytest
 
 import schemagen
 from schemagen.runtime.store.backends.disk import Disk
-from schemagen.runtime.store.run import Run
+from schemagen.runtime.store.files import locate
+from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
 from tests.support import plain_orbax
 from tests.support.damage import names, numbered, save_steps
 from tests.support.project import REPOSITORY
@@ -158,6 +159,11 @@ def test_a_reader_beside_a_writer_gets_the_latest(module, tmp_path, commit_file)
                 assert_same(restored.state, numbered(restored.step))
                 seen.add(restored.step)
     assert len(seen) > 2 and names(tmp_path) == ["39"]
+
+
+def test_the_empty_folder_that_a_deletion_ends_with_is_no_damage(tmp_path):
+    with pytest.raises(StepDeletedError):
+        require_undeleted(locate(tmp_path), patient=True)
 
 
 @pytest.mark.slow
