@@ -9,6 +9,7 @@ import jax
 from schemagen.core import dtypes, history, layouts
 from schemagen.core.documents import Manifest
 from schemagen.core.inventory import Leaf
+from schemagen.core.tagged import KEY_IMPLEMENTATIONS
 from schemagen.runtime.arrays import checksums, encodings
 from schemagen.runtime.arrays.progress import Advance, progress
 from schemagen.runtime.arrays.regions import Region
@@ -25,7 +26,6 @@ from schemagen.runtime.store.run import Run
 from schemagen.runtime.store.steps import StepInfo
 
 _BATCH_BYTES = 64 << 20  # Two batches are written while the next is read.
-_KEY_IMPLS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _array(leaf: Leaf, values: Values, layout: layouts.Layout) -> writer.ZarrArr
         return writer.ZarrArray(leaf.shape, dtype, None, None, values.chunk_shape())
     first = next(chunks_of(leaf.shape, values.chunk_shape()))
     words = values.read(first)[0].shape[len(leaf.shape) :]
-    impl = _KEY_IMPLS.get(leaf.dtype) if layout.typed_keys else None
+    impl = KEY_IMPLEMENTATIONS.get(leaf.dtype) if layout.typed_keys else None
     # Orbax gives a key its type back only if it lay on a device.
     sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0]) if impl else None
     return writer.ZarrArray(leaf.shape + words, dtype, sharding, impl, values.chunk_shape() + words)
