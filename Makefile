@@ -78,6 +78,7 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.coordinator
 	$(BIN)/python -m benchmarks.scale_save
 	tests/bucket/run $(BIN)/python -m benchmarks.life
+	tests/bucket/run $(BIN)/python -m benchmarks.scale_restore
 
 torture: $(VENV)/installed
 	$(BIN)/python -m tests.support.damage

@@ -15,7 +15,7 @@ IS_S3 = SCHEME == "s3"
 
 
 def control(name, **body):
-    data = None if name in ("counts", "requests", "signers") else json.dumps(body).encode()
+    data = None if name in ("counts", "bytes", "requests", "signers") else json.dumps(body).encode()
     with urllib.request.urlopen(f"{os.environ['BUCKET_CONTROL']}/{name}", data) as reply:
         return json.load(reply)
 

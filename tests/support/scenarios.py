@@ -48,7 +48,7 @@ from schemagen.runtime import hosts as hosts_of_ours
 from schemagen.runtime.hosts import memory
 from schemagen.runtime.save import snapshot
 from schemagen.runtime.store import commits
-from tests.support import processes, published, states
+from tests.support import processes, published, replicated, states
 from tests.support.damage import flip_largest_file, numbered
 from tests.support.project import generate, run, standard
 
@@ -817,6 +817,14 @@ def demo_life(root, kill_after):
         final = module.restore(root, other).state
     assert snapshot.is_on_accelerator(final["model"].table.get_value())
     return {"from": restored.step, "exact": fingerprint(final) == fingerprint(train(fresh(), 0, 8))}
+
+
+def replicated_restore(url, leaves):
+    return replicated.save_and_restore(url, int(leaves))
+
+
+def replicated_faults(url):
+    return replicated.restore_with_faults(url)
 
 
 def late_sigterm(root):

@@ -1,4 +1,4 @@
-"""A bit-exact broadcast from one replica to all."""
+"""Sends pieces between hosts, bit for bit: from one replica to all, or from each host to all."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +12,10 @@ from schemagen.core.dtypes import Shape
 from schemagen.runtime.arrays import encodings, regions
 from schemagen.runtime.arrays.regions import Array, Pieces
 from schemagen.runtime.hosts.replicas import Replica
+from schemagen.runtime.restore.composing import shape_of
 from schemagen.runtime.restore.tasks import Task
+
+_WINDOW_BYTES = 1 << 24  # Of a parcel, this much is on a device at a time.
 
 
 def broadcast(
@@ -28,6 +31,58 @@ def broadcast(
     with jax.set_mesh(mesh):
         summed = jax.jit(_add_replicas, out_shardings=shardings)(stacked)
     return ((task, _unpack(task, array)) for task, array in zip(tasks, summed, strict=True))
+
+
+class Parcel:
+    """The bytes of leaves of which all hosts need the same pieces, one piece after another.
+
+    Each host packs the leaves that it has read, and has zeros for the rest. So the sum over the
+    hosts is the whole parcel.
+    """
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._spans: dict[tuple[int, regions.Region], slice] = {}
+        size = 0
+        for task in tasks:
+            for region in sorted(task.regions()):
+                start = size
+                size += math.prod(shape_of(region)) * _width(task)
+                self._spans[task.number, region] = slice(start, size)
+        # Windows of one size need one compilation, whatever the shapes of the leaves.
+        self._window = min(_WINDOW_BYTES, 1 << size.bit_length())
+        self._bytes = np.zeros(math.ceil(size / self._window) * self._window, np.uint8)
+
+    def pack(self, task: Task, pieces: Pieces) -> None:
+        for region, piece in pieces.items():
+            flat = np.ascontiguousarray(piece).reshape(-1)
+            self._bytes[self._spans[task.number, region]] = flat.view(np.uint8)
+
+    def exchange(self) -> None:
+        """All hosts call it together."""
+        for window in self._bytes.reshape(-1, self._window):
+            window[:] = _add_hosts(window)
+
+    def unpack(self, task: Task) -> Pieces:
+        pieces = {}
+        for region in task.regions():
+            # A view would keep the whole parcel alive for as long as the leaf.
+            data = self._bytes[self._spans[task.number, region]].copy()
+            pieces[region] = _as_piece(data, task, region)
+        return pieces
+
+
+def _add_hosts(data: Array) -> Array:
+    """The sum of every host's bytes. Each puts them on its first device, and zeros on the rest."""
+    mesh = Mesh(jax.devices(), ("devices",))
+    first, *others = jax.local_devices()
+    rows = [jax.device_put(data[None], first)]
+    rows += jax.device_put([np.zeros((1, data.size), np.uint8)] * len(others), others)
+    by_device = NamedSharding(mesh, PartitionSpec("devices"))
+    stacked = jax.make_array_from_single_device_arrays((mesh.size, data.size), by_device, rows)
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    with jax.set_mesh(mesh):
+        (summed,) = jax.jit(_add_replicas, out_shardings=everywhere)([stacked])
+    return np.asarray(summed.block_until_ready().addressable_data(0))
 
 
 def _add_replicas(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -76,6 +131,9 @@ def _unpack(task: Task, array: jax.Array) -> Pieces:
     pieces = {}
     for shard in array.addressable_shards:
         region = _narrow(shard.index, task)
-        shape = (*(stop - start for start, stop in region), *_key_words(task))
-        pieces[region] = np.array(shard.data).reshape(-1).view(task.dtype).reshape(shape)
+        pieces[region] = _as_piece(np.array(shard.data), task, region)
     return pieces
+
+
+def _as_piece(data: Array, task: Task, region: regions.Region) -> Array:
+    return data.reshape(-1).view(task.dtype).reshape((*shape_of(region), *_key_words(task)))
