@@ -72,13 +72,13 @@ class Parcel:
 
 
 def _add_hosts(data: Array) -> Array:
-    """The sum of every host's bytes. Each puts them on its first device, and zeros on the rest."""
-    mesh = Mesh(jax.devices(), ("devices",))
-    first, *others = jax.local_devices()
-    rows = [jax.device_put(data[None], first)]
-    rows += jax.device_put([np.zeros((1, data.size), np.uint8)] * len(others), others)
-    by_device = NamedSharding(mesh, PartitionSpec("devices"))
-    stacked = jax.make_array_from_single_device_arrays((mesh.size, data.size), by_device, rows)
+    """The sum of every host's bytes. The first device of each host takes part."""
+    first_devices: dict[int, Any] = {}
+    for device in jax.devices():
+        first_devices.setdefault(device.process_index, device)
+    mesh = Mesh(list(first_devices.values()), ("hosts",))
+    by_host = NamedSharding(mesh, PartitionSpec("hosts"))
+    stacked = jax.make_array_from_callback((mesh.size, data.size), by_host, lambda _: data[None])
     everywhere = NamedSharding(mesh, PartitionSpec())
     with jax.set_mesh(mesh):
         (summed,) = jax.jit(_add_replicas, out_shardings=everywhere)([stacked])
