@@ -11,6 +11,7 @@ RUN = f"{bucket.URL}/run"
 
 
 def test_each_byte_is_read_once_and_reaches_every_host():
+    """Each host's generated module lies in another folder, so their call stacks differ."""
     for result in run_hosts("replicated_restore", RUN, 20):
         assert result["differing"] == []
         assert 0.8 < result["bytes read"] / result["state bytes"] < 1.2

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,22 +15,23 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, spell
 from schemagen.core.plan import Plan
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays import checksums, encodings, placement, regions
-from schemagen.runtime.arrays.progress import progress
+from schemagen.runtime.arrays import checksums, encodings, regions
+from schemagen.runtime.arrays.progress import Advance, progress
 from schemagen.runtime.arrays.regions import Array, Pieces, Region
-from schemagen.runtime.arrays.threads import BYTES_IN_FLIGHT, batches, map_ahead
+from schemagen.runtime.arrays.threads import BYTES_IN_FLIGHT, map_ahead
 from schemagen.runtime.hosts.replicas import Replica
-from schemagen.runtime.restore.broadcast import Parcel, broadcast
+from schemagen.runtime.restore import exchange
+from schemagen.runtime.restore.broadcast import broadcast
 from schemagen.runtime.restore.composing import PieceOf, compose, needs, shape_of, unstacks
 from schemagen.runtime.restore.origins import Origin
-from schemagen.runtime.restore.tasks import Task, adopt, make_tasks
+from schemagen.runtime.restore.tasks import Task, adopt, in_batches, make_tasks, wanted_bytes
 from schemagen.runtime.state.flat import Values
 from schemagen.runtime.state.target import Target
 from schemagen.runtime.store.readers.base import Checked, Want, mismatches
 
 # Small leaves are handed to a thread in batches of about this size.
 _BATCH_BYTES = 1 << 20
-_BATCH_LEAVES = 32
+_BATCH_LEAVES = 256
 # A host holds a parcel, and beside it the pieces that go into it or come out.
 _PARCEL_BYTES = BYTES_IN_FLIGHT // 2
 
@@ -60,13 +61,14 @@ def load(
         _require_intact(origin.name, plan, results)
         return mismatches(expected, [findings.trained for findings in results])
 
+    copy = origin.copy
     try:
-        if origin.copy is not None and origin.copy.replica is not None:
-            loading.read_and_broadcast(origin.copy.replica)
-        elif origin.copy is not None and origin.copy.place.is_remote and jax.process_count() > 1:
+        if copy is not None and copy.replica is not None:
+            loading.read_and_broadcast(copy.replica)
+        elif copy is not None and copy.place.is_remote and jax.process_count() > 1:
             loading.read_and_exchange()
         else:
-            return Loaded(loading.values, hosts.main.agree(loading.read, check))
+            hosts.main.each(loading.read)
         return Loaded(loading.values, hosts.main.agree(lambda: loading.findings, check))
     except BaseException:
         loading.values.clear()  # Whoever keeps the error would keep a state on the devices.
@@ -98,29 +100,27 @@ class _Loading:
         self.values: Values = {}
         self.findings = _Findings()
 
-    def read(self) -> _Findings:
+    def read(self) -> None:
+        """Each host reads all that it needs."""
         reader = self._open()
-        unread = [task for task in self._tasks if task.number not in self.values]
-        with progress(self._origin.name, _wanted_bytes(unread)) as advance:
-            self._read_own(reader, unread, advance)
-        return self.findings
+        with progress(self._origin.name, wanted_bytes(self._unread())) as advance:
+            self._read_rest(reader, advance)
 
     def read_and_exchange(self) -> None:
         """A leaf that all hosts need alike is read by one of them, which sends it to the rest."""
         reader = hosts.main.each(self._open)
-        common = _agree_on_common(self._tasks)
-        with progress(self._origin.name, _wanted_bytes(self._tasks)) as advance:
-            for group in _batches(common, _PARCEL_BYTES):
+        common = exchange.agree_on_common(self._tasks)
+        with progress(self._origin.name, wanted_bytes(self._tasks)) as advance:
+            for group in in_batches(common, _PARCEL_BYTES):
                 self._exchange(reader, group)
-                advance(_wanted_bytes(group))
-            unread = [task for task in self._tasks if task.number not in self.values]
-            hosts.main.each(lambda: self._read_own(reader, unread, advance))
+                advance(wanted_bytes(group))
+            hosts.main.each(lambda: self._read_rest(reader, advance))
 
     def read_and_broadcast(self, source: Replica) -> None:
         """Only the hosts of `source` have the step."""
         is_holder = jax.process_index() in source.hosts
         reader = hosts.main.each(lambda: self._open() if is_holder else None)
-        for group in _batches(self._tasks, BYTES_IN_FLIGHT):
+        for group in in_batches(self._tasks, BYTES_IN_FLIGHT):
             held = self._read_group(reader, group)
             for task, pieces in broadcast(source, group, held):
                 self.values[task.number] = task.assemble(pieces)
@@ -133,21 +133,22 @@ class _Loading:
                 self.values[task.number] = array
         return Checked(reader, self.findings.stored)
 
-    def _read_own(
-        self, reader: Checked, tasks: Sequence[Task], advance: Callable[[int], object]
-    ) -> None:
-        for task, pieces in self._read_pieces(reader, tasks):
+    def _unread(self) -> list[Task]:
+        return [task for task in self._tasks if task.number not in self.values]
+
+    def _read_rest(self, reader: Checked, advance: Advance) -> None:
+        for task, pieces in self._read_pieces(reader, self._unread()):
             self.values[task.number] = task.assemble(pieces)
             advance(task.load.wanted.byte_size)
 
     def _exchange(self, reader: Checked, group: Sequence[Task]) -> None:
-        def pack() -> Parcel:
-            parcel = Parcel(group)
-            for task, pieces in self._read_pieces(reader, _own_share(group)):
+        def pack() -> exchange.Parcel:
+            parcel = exchange.Parcel(group)
+            for task, pieces in self._read_pieces(reader, exchange.own_share(group)):
                 parcel.pack(task, pieces)
             return parcel
 
-        def unpack(parcel: Parcel) -> None:
+        def unpack(parcel: exchange.Parcel) -> None:
             for task in group:
                 self.values[task.number] = task.assemble(parcel.unpack(task))
 
@@ -168,7 +169,7 @@ class _Loading:
         def read(batch: list[Task]) -> list[tuple[Task, Pieces]]:
             return self._read_batch(reader, batch)
 
-        work = _batches(tasks, _BATCH_BYTES, _BATCH_LEAVES)
+        work = in_batches(tasks, _BATCH_BYTES, _BATCH_LEAVES)
         for batch in map_ahead(read, work, reader.reader.threads, _local_bytes):
             yield from batch
 
@@ -225,40 +226,6 @@ class _Loading:
         return encodings.convert(piece, task.dtype, task.load.cast)
 
 
-def _is_common(task: Task) -> bool:
-    """Whether every host needs every piece of this leaf."""
-    if task.load.resized:  # Part of it is the host's own initial value.
-        return False
-    shape = task.load.wanted.shape
-    holders = placement.holders(task.sharding, shape, len(shape))
-    return all(len(holding) == jax.process_count() for holding in holders.values())
-
-
-def _agree_on_common(tasks: Sequence[Task]) -> list[Task]:
-    """The common tasks. There are none if the hosts' targets or edits differ in them."""
-    common = list(filter(_is_common, tasks))
-
-    def describe() -> str:
-        forms = [(task.load.wanted.path, task.dtype, sorted(task.regions())) for task in common]
-        sources = [task.load.source.leaf.path for task in common]
-        return hosts.fingerprint((forms, sources))
-
-    is_agreed = hosts.main.agree(describe, lambda seen: len(set(seen)) == 1)
-    return common if is_agreed else []
-
-
-def _own_share(tasks: Sequence[Task]) -> list[Task]:
-    """Deals out the stored arrays, largest first, each to the host that has least to read."""
-    sizes = [0] * jax.process_count()
-    share = []
-    for layers in sorted(_by_array(tasks), key=_wanted_bytes, reverse=True):
-        host = sizes.index(min(sizes))
-        sizes[host] += _wanted_bytes(layers)
-        if host == jax.process_index():
-            share += layers
-    return share
-
-
 def _is_new(task: Task, stored: Region) -> bool:
     """Whether a region lies wholly in what a Resize has added."""
     return task.load.resized and regions.is_empty(stored)
@@ -272,31 +239,12 @@ def _needs(task: Task) -> list[Want]:
     return wants
 
 
-def _wanted_bytes(tasks: Sequence[Task]) -> int:
-    return sum(task.load.wanted.byte_size for task in tasks)
-
-
 def _local_bytes(tasks: Sequence[Task]) -> int:
     total = 0
     for task in tasks:
         for region in task.regions().values():
             total += task.dtype.itemsize * math.prod(shape_of(region))
     return total
-
-
-def _batches(
-    tasks: Sequence[Task], max_bytes: int, max_arrays: int | None = None
-) -> Iterator[list[Task]]:
-    """Keeps the layers of one stored array together."""
-    for groups in batches(_by_array(tasks), _wanted_bytes, max_bytes, max_arrays):
-        yield [task for group in groups for task in group]
-
-
-def _by_array(tasks: Sequence[Task]) -> list[list[Task]]:
-    by_path = collections.defaultdict(list)
-    for task in tasks:
-        by_path[task.load.source.leaf.path].append(task)
-    return list(by_path.values())
 
 
 class _Reading(NamedTuple):

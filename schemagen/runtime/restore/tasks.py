@@ -1,7 +1,9 @@
 """One leaf on its way from a plan to its place in the target."""
 
+import collections
+import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,8 @@ from schemagen.core.plan import Load, Plan
 from schemagen.runtime.arrays import encodings, placement, regions
 from schemagen.runtime.arrays.placement import on_host
 from schemagen.runtime.arrays.regions import Array, Pieces, Region
+from schemagen.runtime.arrays.threads import batches
+from schemagen.runtime.restore.composing import shape_of
 from schemagen.runtime.state.flat import Slot, Value
 from schemagen.runtime.state.leaves import NUMBERS
 from schemagen.runtime.state.target import Target
@@ -36,6 +40,21 @@ class Task(NamedTuple):
         is_wide = stored in ("int64", "uint64", "float64", "complex128")
         keeps_width = wanted in dtypes.PYTHON_SCALARS and not is_wide
         return encodings.numpy_dtype(stored if keeps_width else wanted)
+
+    @property
+    def key_words(self) -> dtypes.Shape:
+        """The last axes of a piece, if the leaf is a key."""
+        like = self.slot.value
+        return encodings.key_words(like.dtype) if encodings.is_key(like) else ()
+
+    @property
+    def width(self) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize * math.prod(self.key_words)
+
+    def as_piece(self, data: Array, region: Region) -> Array:
+        """From the bytes of that region."""
+        return data.reshape(-1).view(self.dtype).reshape((*shape_of(region), *self.key_words))
 
     def regions(self) -> dict[Region, Region]:
         """This host's regions, each with the region of the source that it needs."""
@@ -109,3 +128,23 @@ def adopt(task: Task, reader: Reader) -> jax.Array | None:
         return None
     placed: jax.Array = placement.place(array, task.sharding)
     return placed
+
+
+def wanted_bytes(tasks: Sequence[Task]) -> int:
+    return sum(task.load.wanted.byte_size for task in tasks)
+
+
+def by_array(tasks: Sequence[Task]) -> list[list[Task]]:
+    """Groups the tasks that read the layers of one stored array."""
+    by_path = collections.defaultdict(list)
+    for task in tasks:
+        by_path[task.load.source.leaf.path].append(task)
+    return list(by_path.values())
+
+
+def in_batches(
+    tasks: Sequence[Task], max_bytes: int, max_arrays: int | None = None
+) -> Iterator[list[Task]]:
+    """Keeps the layers of one stored array together."""
+    for groups in batches(by_array(tasks), wanted_bytes, max_bytes, max_arrays):
+        yield [task for group in groups for task in group]

@@ -13,7 +13,7 @@ import itertools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from schemagen.core.errors import StorageError
@@ -60,6 +60,9 @@ def usable_threads() -> int:
 class ObjectStore(Backend):
     is_remote = True
 
+    def __init__(self) -> None:
+        self._crowded: set[Key] = set()  # Folders that had many children when last listed.
+
     @abc.abstractmethod
     def _objects(self, bucket: str, prefix: str, page: int) -> Iterator[tuple[str, File]]:
         """Those whose names start with `prefix`, `page` to a request. A missing bucket raises."""
@@ -83,13 +86,9 @@ class ObjectStore(Backend):
 
     def list(self, path: str) -> Entries | None:
         folder = Key.of(path)
-        objects = self._objects(folder.bucket, folder.prefix, _FEW_FILES + 1)
-        files = (name for name, _ in objects if not name.endswith("/"))
-        names = [*itertools.islice(files, _FEW_FILES + 1)]
+        names = self._names_below(folder)
         if not names:
             return None
-        if len(names) > _FEW_FILES:  # Emptied folders may show here, but each lists as absent.
-            names = [*self._children(folder)]
         entries: Entries = {}
         for name in names:
             child, slash, _ = name.removeprefix(folder.prefix).partition("/")
@@ -155,6 +154,27 @@ class ObjectStore(Backend):
 
     def is_link(self, path: str) -> bool:
         return False
+
+    def _names_below(self, folder: Key) -> Sequence[str]:
+        """All its files if they are few, or else its children, with perhaps some emptied ones."""
+        if folder in self._crowded:  # As a long run is at each save.
+            children = self._note_children(folder)
+            if folder in self._crowded:
+                return children
+        objects = self._objects(folder.bucket, folder.prefix, _FEW_FILES + 1)
+        files = (name for name, _ in objects if not name.endswith("/"))
+        names = [*itertools.islice(files, _FEW_FILES + 1)]
+        if len(names) <= _FEW_FILES:
+            return names
+        return self._note_children(folder)
+
+    def _note_children(self, folder: Key) -> Sequence[str]:
+        children = [*self._children(folder)]
+        if len(children) > _FEW_FILES:
+            self._crowded.add(folder)
+        else:
+            self._crowded.discard(folder)
+        return children
 
     def _contents(self, key: Key) -> Contents:
         contents = Contents({}, [])

@@ -41,6 +41,7 @@ _TRANSIENT_TEXT = re.compile(rf"\b({'|'.join(sorted(_TRANSIENT_CODES))})\b")
 
 class S3(ObjectStore):
     def __init__(self) -> None:
+        super().__init__()
         self._seen_buckets: set[str] = set()
 
     def write(self, path: str, files: Mapping[str, bytes]) -> None:
