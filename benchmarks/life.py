@@ -18,28 +18,42 @@ from tests.support.bucket import control
 from tests.support.processes import run_hosts
 
 STATE = arrays(100, (32, 32))(0)
+SAVES = 4
 
 
 def requests() -> int:
     return int(control("counts")["total"])
 
 
-def long_run(run: str, steps: int, saves: int) -> tuple[float, float]:
-    """Seconds and requests for a save that also deletes a step."""
-    pretrain.save(run, STATE, step=saves + 1)
+def fill(run: str, steps: int) -> None:
+    """With one real step, and the files by which a manager knows the others."""
+    pretrain.save(run, STATE, step=SAVES + 1)
     names = ("_CHECKPOINT_METADATA", "commit_success.txt")
-    files = {name: (locate(run) / str(saves + 1) / name).require() for name in names}
-    older = [step for step in range(1, steps + 1) if step != saves + 1]
-    list(map_ahead(lambda step: (locate(run) / str(step)).write(files), older, 4))
+    files = {name: (locate(run) / str(SAVES + 1) / name).require() for name in names}
+    others = [step for step in range(1, steps + 1) if step != SAVES + 1]
+    list(map_ahead(lambda step: (locate(run) / str(step)).write(files), others, 4))
+
+
+def time_saves(run: str, steps: int) -> tuple[float, float]:
+    """Seconds and requests for a save that also deletes a step."""
     samples = []
     with pretrain.open_manager(run, STATE, keep=steps) as manager:
-        for step in range(steps + 1, steps + 1 + saves):
+        for step in range(steps + 1, steps + 1 + SAVES):
             before, start = requests(), time.perf_counter()
             manager.save(STATE, step=step)
             manager.wait()
             samples.append((time.perf_counter() - start, requests() - before))
     seconds, counts = map(statistics.median, zip(*samples, strict=True))
     return seconds, counts
+
+
+def long_runs(root: str) -> None:
+    """Both runs are filled first, since the emulator slows down with every object that it holds."""
+    for steps in (5, 1000):
+        fill(f"{root}/{steps}", steps)
+    for steps in (5, 1000):
+        seconds, count = time_saves(f"{root}/{steps}", steps)
+        print(f"A save at {steps} steps in {root}: {seconds:.3f} s, {count:g} requests")
 
 
 def awaited(manager: Any, save: Any, wait: Any) -> int:
@@ -71,10 +85,8 @@ def main() -> None:
     control("reset")  # Fails outside the emulator, before gs:// is opened.
     local_saves()
     with tempfile.TemporaryDirectory() as disk:
-        for root in (disk, "gs://bkt"):
-            for steps in (5, 1000):
-                seconds, count = long_run(f"{root}/{steps}", steps, 4)
-                print(f"A save at {steps} steps in {root}: {seconds:.3f} s, {count:g} requests")
+        long_runs(disk)
+    long_runs("gs://bkt")
     ours, orbax = pretrain.open_manager("gs://bkt/a", STATE), ocp.CheckpointManager("gs://bkt/b")
     tree = ocp.args.StandardSave(nnx.state(STATE))
     mine = awaited(ours, lambda step: ours.save(STATE, step=step), ours.wait)

@@ -1,5 +1,6 @@
 """The manager in a bucket of either kind, with faults."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -199,6 +200,20 @@ def test_a_save_costs_the_same_requests_in_a_long_run(module):
         return control("counts")["total"]
 
     assert requests(f"{bucket.URL}/long", 100) <= requests(f"{bucket.URL}/short", 5) + 1
+
+
+def test_a_long_run_is_listed_in_one_request_and_shows_a_second_writer(module):
+    locate(RUN).write({f"{step}/commit_success.txt": b"x" for step in range(5000, 5260)})
+    with manager_of(module, RUN) as manager:
+        for step in (5260, 5261):
+            control("reset")
+            manager.save(numbered(1), step=step)
+            manager.wait()
+        listings = [line for line in control("requests") if re.search("prefix=run/(&|$)", line)]
+        assert len(listings) == 2  # One before the step is claimed, and one before its commit.
+        module.save(RUN, numbered(2), step=10000)  # As text, it sorts before them all.
+        with pytest.raises(schemagen.StepError, match=r"below the latest step .* 10000"):
+            manager.save(numbered(3), step=5262)
 
 
 @pytest.mark.parametrize("name", ["flax_msgpack", "orbax_aggregated", "orbax_step_prefix"])

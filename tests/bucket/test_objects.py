@@ -58,6 +58,11 @@ def test_a_folder_of_many_files_is_listed_whole():
     place = locate(f"{bucket.URL}/many")
     place.write(MANY_LOGS | {"z": b"x"})
     assert place.list() == {"logs": True, "z": False}
+    for _ in range(2):  # The second time, it is known to be large.
+        assert len((place / "logs").list()) == len(MANY_LOGS)
+    (place / "logs").remove()
+    bucket.put_folder_object("many/logs/emptied/")
+    assert (place / "logs").list() is None
 
 
 @pytest.mark.parametrize("path", [bucket.URL, f"{bucket.URL}/lr[0.1] 50% #1 a+b?&é"])

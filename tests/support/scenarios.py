@@ -46,7 +46,7 @@ from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_
 import schemagen
 from schemagen.runtime import hosts as hosts_of_ours
 from schemagen.runtime.hosts import memory
-from schemagen.runtime.save import snapshot
+from schemagen.runtime.save import snapshot, tallies
 from schemagen.runtime.store import commits
 from tests.support import processes, published, replicated, states
 from tests.support.damage import flip_largest_file, numbered
@@ -519,6 +519,9 @@ def replicas_on_devices(root):
     }
     for name, state in diverged.items():
         results[name] = outcome(lambda state=state: job.save(root, state, step=2))
+    if HOST == 2:
+        tallies.fingerprint = lambda shard: 1 / 0
+    results["one device fails"] = outcome(lambda: job.save(root, build(1), step=2))
     results["latest"] = max(int(name) for name in os.listdir(root) if name.isdigit())
     return results
 

@@ -63,6 +63,7 @@ class Teller:
         self._with_nan: set[int] = set()
         self._infinities: collections.Counter[int] = collections.Counter()
         self._fingerprints: list[Shard] = []  # Each in place of the shard's data.
+        self._failure: Exception | None = None
         # Only of global arrays is it sure that all hosts keep them alike, and so compare alike.
         self._shardings: dict[int, jax.sharding.Sharding] = {}
         self._on_devices: set[int] = set()
@@ -89,13 +90,18 @@ class Teller:
 
     def start_fingerprints(self, shards: Sequence[Shard]) -> None:
         """It does not wait. A device reads them before any later step to which they are donated."""
-        with jax.set_mesh(None):  # Each shard lies on one device, which a mesh would refuse.
-            for shard in filter(self._is_compared_on_device, shards):
-                result = fingerprint(shard.data)
-                result.copy_to_host_async()
-                self._fingerprints.append(shard._replace(data=result))
+        try:
+            with jax.set_mesh(None):  # Each shard lies on one device, which a mesh would refuse.
+                for shard in filter(self._is_compared_on_device, shards):
+                    result = fingerprint(shard.data)
+                    result.copy_to_host_async()
+                    self._fingerprints.append(shard._replace(data=result))
+        except Exception as error:  # `finish` raises it, since all hosts hear of an error there.
+            self._failure = error
 
     def finish(self) -> Tally:
+        if self._failure is not None:
+            raise self._failure
         for shard in self._fingerprints:
             self._vouch(shard, int(shard.data))
         sums, balances = _wrapped(self._sums), _wrapped(self._balances)

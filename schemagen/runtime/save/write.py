@@ -51,12 +51,15 @@ class Save:
         self._teller = Teller(pending.survey.inventory.leaves, pending.values)
         self._manifest: Manifest | None = None
         self._drafts: list[Draft] = []
+        self._held: list[Shard] = []
         with self._abandoning_on_error():
             shared = hosts.main.agree(self._claim, lambda stagings: stagings[0])
             for draft in self._drafts:
                 if draft.destination.shared:
                     draft.staging = shared
-            self._held = hosts.main.each(lambda: self._take(arena, host_memory))
+            shards = hosts.main.each(lambda: self._take(arena, host_memory))
+            # Last, so that they compete with no host's transfers.
+            self._teller.start_fingerprints(shards)
 
     @property
     def history(self) -> History:
@@ -100,7 +103,7 @@ class Save:
         return shared
 
     def _take(self, arena: Arena | None, limit: int) -> list[Shard]:
-        """Holds up to `limit` bytes for later, and deals with the rest now."""
+        """Holds up to `limit` bytes for later, and deals with the rest now. Returns every shard."""
         shards = list(self._shards())
         held, early, unwritten = [], [], []
         room = limit
@@ -119,9 +122,8 @@ class Save:
         with self._naming_the_step(), overlapping() as start:
             for batch in batches(early, _size, passing):
                 start(self._writing(fetch(batch)))
-        fetched = fetch(held, arena)
-        self._teller.start_fingerprints(shards)
-        return fetched
+        self._held = fetch(held, arena)
+        return shards
 
     def _shards(self) -> Iterator[Shard]:
         """It lets go of the state's arrays, so that a save in flight keeps none alive."""

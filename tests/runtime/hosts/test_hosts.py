@@ -175,6 +175,7 @@ def test_a_host_fetches_only_what_it_writes_and_replicas_that_differ_are_caught(
         assert results["exact"] and results["latest"] == 1
         for name in ("the owner", "another", "two that cancel", "two small ones that cancel"):
             assert results[name].startswith("StateError") and "differ between" in results[name]
+        assert "division by zero" in results["one device fails"]
 
 
 def test_orbax_reads_what_two_hosts_wrote_with_a_target_and_without(tmp_path):
