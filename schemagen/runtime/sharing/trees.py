@@ -6,26 +6,19 @@ from typing import Any, NamedTuple
 from schemagen.core.errors import DamageError
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path
-from schemagen.runtime.store import listing, names, writer
+from schemagen.runtime.store import listing, names
 from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.nodes import EMPTY_TYPES, Node, nodes_in
 from schemagen.runtime.store.readers import describe
 from schemagen.runtime.store.readers.orbax_steps import OrbaxCheckpoint
 
 _DEFAULT_ITEM = names.MAIN_ITEMS[0]
-_EMPTY: Mapping[str, type] = {name: kind for kind, name in writer.EMPTY_TYPES.items()}
+_EMPTY: Mapping[str, type] = {name: kind for kind, name in EMPTY_TYPES.items()}
 
 
 class Items(NamedTuple):
     main: str
     trees: dict[str, Any]  # With the number of a leaf in place of each array.
-
-
-class _Node(NamedTuple):
-    """An array or an empty container, as the source's metadata lists it."""
-
-    path: Path
-    lists: list[Path]  # The containers above it that are lists.
-    empty: str | None  # Orbax's word for its type, if it is no array.
 
 
 def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
@@ -40,8 +33,8 @@ def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
     lists: set[Path] = set()
     for node in _nodes(step, checkpoint):
         lists.update(node.lists)
-        if node.empty is not None and _is_kept(tree, node, checkpoint, leaves):
-            _insert(tree, node.path, _EMPTY.get(node.empty, type(None))())
+        if node.is_empty and _is_kept(tree, node, checkpoint, leaves):
+            _insert(tree, node.path, _EMPTY.get(node.value_type, type(None))())
     tree = _with_lists(tree, (), lists)
     others = [name for name in checkpoint.items if name != checkpoint.main and name in tree]
     if checkpoint.main is None or len(others) == len(tree):
@@ -52,34 +45,28 @@ def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
 
 
 def _is_kept(
-    tree: Mapping[str, Any], node: _Node, source: OrbaxCheckpoint, leaves: Sequence[Leaf]
+    tree: Mapping[str, Any], node: Node, source: OrbaxCheckpoint, leaves: Sequence[Leaf]
 ) -> bool:
     """An empty container goes with the branch that it is in."""
     return node.path[0] in tree or len(leaves) == len(source.manifest.inventory.leaves)
 
 
-def _nodes(step: Place, checkpoint: OrbaxCheckpoint) -> Iterator[_Node]:
+def _nodes(step: Place, checkpoint: OrbaxCheckpoint) -> Iterator[Node]:
     for name, entries in listing.items_of(step, step.list() or {}).items():
         if names.TREE_METADATA not in entries:
             continue
         file = step / name / names.TREE_METADATA
         root = () if name == checkpoint.main else (name,)
         try:
-            for row in file.read_json()["tree_metadata"].values():
-                yield _parse_node(row, root)
+            for node in nodes_in(file.read_json()):
+                yield _below(root, node)
         except (AttributeError, KeyError, TypeError):
             raise DamageError(f"{file} is damaged: it lists no tree.") from None
 
 
-def _parse_node(row: Any, root: Path) -> _Node:
-    path, lists = root, []
-    for key in row["key_metadata"]:
-        if key["key_type"] == writer.SEQUENCE_KEY:
-            lists.append(path)
-        path = (*path, str(key["key"]))
-    kind = row["value_metadata"]["value_type"]
-    is_empty = kind in ("None", "NamedTuple", *_EMPTY)
-    return _Node(path, lists, kind if is_empty else None)
+def _below(root: Path, node: Node) -> Node:
+    lists = [root + path for path in node.lists]
+    return node._replace(path=root + node.path, lists=lists)
 
 
 def _insert(tree: dict[str, Any], path: Path, node: Any) -> None:

@@ -25,6 +25,7 @@ from schemagen.runtime.arrays.regions import Array, Region, local_regions, to_in
 from schemagen.runtime.hosts.orbax import ocp
 from schemagen.runtime.store import names
 from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.nodes import DICT_KEY, EMPTY_TYPES, SEQUENCE_KEY
 from schemagen.runtime.store.readers import zarr
 from schemagen.runtime.store.readers.orbax_steps import Format
 
@@ -34,10 +35,6 @@ _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an arr
 _MAX_CHUNK_BYTES = 2**31
 _FILE_BYTES = 64 * 2**20  # Files are written and synced side by side.
 _MAX_EXTRA_CUTS = 2048  # How many times more chunks than needed an even cut may make.
-
-# Orbax's words for an empty container, and for the two kinds of key.
-EMPTY_TYPES: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
-SEQUENCE_KEY, _DICT_KEY = 1, 2
 
 
 class ZarrArray(NamedTuple):
@@ -265,7 +262,7 @@ def _is_childless(node: Any) -> bool:
 def _describe_keys(keys: Sequence[Any]) -> list[Json]:
     described = []
     for key, name in zip(keys, to_path(keys), strict=True):
-        kind = SEQUENCE_KEY if isinstance(key, jax.tree_util.SequenceKey) else _DICT_KEY
+        kind = SEQUENCE_KEY if isinstance(key, jax.tree_util.SequenceKey) else DICT_KEY
         described.append({"key": name, "key_type": kind})
     return described
 

@@ -11,10 +11,10 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.layouts.base import array_name
 from schemagen.core.paths import Path
 from schemagen.runtime.store import names
+from schemagen.runtime.store.nodes import nodes_in
 from schemagen.runtime.store.readers import msgpack, zarr
 from schemagen.runtime.store.readers.orbax_steps import ItemFolder
 
-_EMPTY_TYPES = ("None", "Dict", "List", "Tuple", "NamedTuple")
 _PLACEHOLDER = "PLACEHOLDER://"  # In the msgpack file, for an array that lies outside it.
 _PYTHON_TYPES = {"int64": "int", "float64": "float"}  # Of what Orbax calls a scalar.
 
@@ -35,14 +35,12 @@ def list_tree(folder: ItemFolder) -> Tree:
 def _list_tree(folder: ItemFolder) -> Tree:
     value_types: dict[Path, str] = {}
     has_aggregate = not folder.metadata
-    rows = folder.metadata["tree_metadata"] if folder.metadata else {}
-    for row in rows.values():
-        path = tuple(str(key["key"]) for key in row["key_metadata"])
-        value = row["value_metadata"]
-        if value["value_type"] in _EMPTY_TYPES:
+    nodes = nodes_in(folder.metadata) if folder.metadata else ()
+    for node in nodes:
+        if node.is_empty:
             continue
-        value_types[path] = value["value_type"]
-        if value["skip_deserialize"]:
+        value_types[node.path] = node.value_type
+        if node.is_skipped:
             has_aggregate = True
 
     leaves = []
