@@ -170,7 +170,9 @@ def idle(peer: str, make: Make, directory: str) -> Result:
         start = time.perf_counter()
         for step in range(1, calls + 1):
             manager.save(state, step=step)
-        return {"seconds": (time.perf_counter() - start) / calls}
+        seconds = time.perf_counter() - start
+        manager.save(state, step=calls, force=True)  # Or closing would warn.
+    return {"seconds": seconds / calls}
 
 
 if __name__ == "__main__":

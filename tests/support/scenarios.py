@@ -15,6 +15,7 @@ import time
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 
@@ -45,8 +46,9 @@ from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_
 
 import schemagen
 from schemagen.runtime import hosts as hosts_of_ours
+from schemagen.runtime.arrays import placement
 from schemagen.runtime.hosts import memory
-from schemagen.runtime.save import snapshot, tallies
+from schemagen.runtime.save import snapshot, tallies, write
 from schemagen.runtime.store import commits
 from tests.support import processes, published, replicated, states
 from tests.support.damage import flip_largest_file, numbered
@@ -123,6 +125,10 @@ def file_size_limit(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def failing_devices():
+    return mock.patch.object(placement, "to_device", side_effect=MemoryError("It is full."))
 
 
 def open_tiers(root, target=other, schema=module):
@@ -210,6 +216,8 @@ def emergency_changes(root):
             "tokens": int(model.tokens.get_value()),
             "extras": restored.extras,
         }
+        with failing_devices() if HOST == 1 else contextlib.nullcontext():
+            results["failed device"] = outcome(manager.restore)
         results["made durable"] = manager.save(state, step=7, force=True)
 
     # Written by Orbax's manager alone, before there was `nnx_aux`.
@@ -310,6 +318,24 @@ def slow_persistent_tier(root):
         with warnings.catch_warnings(action="ignore"):
             manager.save(manager.restore_or_init().state, step=12, force=True)
         results["made durable"] = [is_exact(12), steps_in("run")]
+        for step in (16, 17):
+            manager.save(state_of(step), step=step)
+
+    if HOST == 0:  # As if the job had been killed after step 17 had overtaken step 16.
+        (root / "run/16").rename(root / "run/16.orbax-checkpoint-tmp-0123abcd")
+    barrier()
+    with module.open_manager(root / "run", state_of(99), **options) as manager:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            manager.restore_or_init()
+        results["missed"] = ["before step 16 was" in str(each.message) for each in caught]
+        for step in (18, 19):
+            manager.save(state_of(step), step=step)
+        results["made up for"] = [is_exact(18), steps_in("run")]
+
+    with module.open_manager(root / "run", state_of(99), **options) as manager:
+        state = manager.restore(step=18).state
+        refusal = outcome(lambda: manager.save(state, step=19, force=True))
+    results["behind the local tier"] = [refusal.partition(":")[0], steps_in("run")]
     return results
 
 
@@ -454,6 +480,7 @@ def four_hosts(root):
     with jax.set_mesh(grid):
         state = build(1)
     options = {"mesh": grid, "every": 2, "keep": 1, "local_directory": root / f"local{HOST}"}
+    held = _count_held_bytes()
     with module.open_manager(f"{root}/run", build, host_memory=1 << 17, **options) as manager:
         manager.restore_or_init()
         for step in itertools.count(1):
@@ -470,7 +497,20 @@ def four_hosts(root):
                 "step": restored.step,
                 "exact": fingerprint(restored.state) == fingerprint(state),
             }
-    return results
+    return results | {"held": sum(held.values())}
+
+
+def _count_held_bytes():
+    """For each tier's arena, the most that a save has held for the background."""
+    held = {}
+
+    def fetch(shards, arena=None):
+        if arena is not None:
+            held[arena] = max(held.get(arena, 0), sum(shard.nbytes for shard in shards))
+        return snapshot.fetch(shards, arena)
+
+    write.fetch = fetch
+    return held
 
 
 def _count_transfers():

@@ -107,4 +107,8 @@ def checksum_in_place(arrays: Mapping[int, Any]) -> dict[int, Sums]:
     def share(value: Any) -> Sums:
         return partial_sums(local_shards(value), np.shape(value))
 
-    return dict(zip(arrays, map_ahead(share, arrays.values(), THREADS), strict=True))
+    def size(value: Any) -> int:
+        return sum(getattr(shard, "nbytes", 0) for shard in local_shards(value).values())
+
+    shares = map_ahead(share, arrays.values(), THREADS, size)
+    return dict(zip(arrays, shares, strict=True))

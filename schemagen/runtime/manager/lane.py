@@ -5,7 +5,7 @@ import weakref
 from dataclasses import replace
 
 from schemagen.runtime import hosts
-from schemagen.runtime.arrays.regions import Arena
+from schemagen.runtime.arrays.arena import Arena
 from schemagen.runtime.manager.background import Background
 from schemagen.runtime.manager.tiers import Tier
 from schemagen.runtime.save.pending import Pending

@@ -467,8 +467,9 @@ class Manager(Generic[S]):
 
     def _go_on_from(self, resumed: Resumed, options: RestoreOptions) -> None:
         outcome, run = resumed.outcome, self._storage.run
-        self._saving.forget_steps()
-        self._schedule.go_on_from(resumed.step)
+        self._saving.go_on_from(resumed.step)
+        is_overdue = self._storage.has_missed_a_save(resumed.step)
+        self._schedule.go_on_from(resumed.step, is_overdue=is_overdue)
         self._loop.go_on_from(outcome.restored.number)
         so_far = history.after_rollback(outcome.history, self._storage.rolled_back())
         if options.guard is not None:

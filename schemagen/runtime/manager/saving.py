@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from schemagen.core.errors import UsageError
+from schemagen.core.errors import StepError, UsageError
 from schemagen.core.history import History
 from schemagen.core.inventory import Inventory
 from schemagen.runtime import hosts
 from schemagen.runtime.hosts import memory
 from schemagen.runtime.manager.lane import Lane
-from schemagen.runtime.manager.schedule import Due
+from schemagen.runtime.manager.schedule import Due, LastStep
 from schemagen.runtime.manager.storage import Storage
 from schemagen.runtime.save import snapshot
 from schemagen.runtime.save.saver import Offer, Saver
@@ -50,6 +50,7 @@ class Saving:
         self._newest: _Newest | None = None
         self._history: History | None = None
         self._unannounced: Save | None = None
+        self._failure: Exception | None = None  # Until it is raised, which Ctrl-C may put off.
 
     def start(self, offer: Offer, history: History, due: Due) -> None:
         """Call `wait(due)` first."""
@@ -58,6 +59,8 @@ class Saving:
         # A step that has failed in one tier alone is offered again for that one.
         lacking = [lane for lane in due_lanes if lane.saved != offer.step]
         lanes = lacking or due_lanes
+        if len(lanes) > 1:
+            self._require_new_locally(offer.step)
         for lane in lanes:
             save = lane.start(pending, warns=lane is lanes[-1])
             self._newest = _Newest(lane, save)
@@ -76,10 +79,12 @@ class Saving:
         if self._newest is not None:
             awaited = [self._newest.lane, *awaited]
         for lane in awaited:
-            failure = self._wait_for(lane)
-            if failure is not None:
-                self._add_other_failures(failure)
-                raise failure
+            if self._failure is None:
+                self._failure = self._wait_for(lane)
+        if self._failure is not None:
+            self._add_other_failures(self._failure)
+            failure, self._failure = self._failure, None
+            raise failure
 
     def take_history(self) -> History | None:
         """The run's history with the newest save, once, after `wait` has seen that succeed."""
@@ -103,10 +108,21 @@ class Saving:
         for lane in self._lanes:
             lane.arena.release()
 
-    def forget_steps(self) -> None:
-        """After a resume or a rollback, which may have set them aside."""
+    def go_on_from(self, last: LastStep | None) -> None:
+        """After a resume or a rollback, which may have set aside the steps that it has saved."""
         for lane in self._lanes:
             lane.saved = None
+        if self._local is not None and last is not None and not last.is_durable:
+            self._local.saved = last.number
+
+    def _require_new_locally(self, step: int) -> None:
+        """Before the persistent save starts: a resume would prefer the older, local step to it."""
+        local = self._storage.local
+        if local is not None and local.latest is not None and step <= local.latest:
+            raise StepError(
+                f"Step {step} does not lie above the latest local step, {local.latest}, which is "
+                "never overwritten."
+            )
 
     def _due_lanes(self, due: Due) -> list[Lane]:
         lanes = []

@@ -45,16 +45,19 @@ class Schedule:
         self._local_every = local_every
         self._deadline = math.inf
         self._timer: hosts.Notice | None = None
+        self._is_overdue = False
         self.last: LastStep | None = None
 
-    def go_on_from(self, last: LastStep | None) -> None:
-        """After a resume, or a start from nothing."""
+    def go_on_from(self, last: LastStep | None, *, is_overdue: bool) -> None:
+        """After a resume or a start. If a durable save `is_overdue`, the next step is due."""
         self.last = last
+        self._is_overdue = is_overdue
         self.restart_clock()
 
     def record_save(self, step: int, due: Due, metrics: Iterable[str]) -> None:
         self.last = LastStep(step, due.durable, frozenset(metrics))
         if due.durable:
+            self._is_overdue = False
             self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -81,7 +84,7 @@ class Schedule:
         if self.last is not None and step == self.last.number:
             return Due(durable=forced and not self.last.is_durable, local=False)
         is_multiple = self._every is not None and step % self._every == 0
-        durable = forced or is_time or is_multiple
+        durable = forced or is_time or is_multiple or self._is_overdue
         # A save follows the history of the one before, which the local tier is quick to give.
         local = durable or step % self._local_every == 0
         return Due(durable=durable, local=has_local and local)

@@ -10,10 +10,12 @@ from schemagen.core.paths import Path
 from schemagen.runtime import hosts
 from schemagen.runtime.manager import rollback
 from schemagen.runtime.manager.emergency import EmergencyTier
+from schemagen.runtime.manager.schedule import LastStep
 from schemagen.runtime.manager.tiers import PersistentTier, Tier
 from schemagen.runtime.save.drafts import Destination
 from schemagen.runtime.state.survey import Rules
 from schemagen.runtime.state.target import Target
+from schemagen.runtime.store import leftovers
 from schemagen.runtime.store.files import Directory
 from schemagen.runtime.store.rollbacks import Rollbacks, find_rollbacks
 
@@ -54,6 +56,19 @@ class Storage:
         if self.local is not None and self.local.latest is not None:
             steps.append(self.local.latest)
         return max(steps, default=None)
+
+    def has_missed_a_save(self, resumed: LastStep | None) -> bool:
+        """Whether local steps had overtaken a persistent save when the job was killed. It warns."""
+        if resumed is None or resumed.is_durable:
+            return False
+        missed = hosts.main.first(lambda: leftovers.last_cut_short(self.run, resumed.number))
+        if missed is None:
+            return False
+        warn(
+            f"The job ended before step {missed} was committed in {self.run.place}. The run goes "
+            f"on from local step {resumed.number}, and the next step is saved there in its place."
+        )
+        return True
 
     def roll_back(self, step: int) -> None:
         rollback.roll_back(self.tiers, step)

@@ -1,6 +1,6 @@
 """A bit-exact broadcast from one replica to all."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,18 +15,28 @@ from schemagen.runtime.restore.tasks import Task
 _FRAMES = "jax_traceback_in_locations_limit"
 
 
-def broadcast(
-    source: Replica, tasks: Sequence[Task], held: dict[int, Pieces]
-) -> Iterator[tuple[Task, Pieces]]:
-    """Gives every host its pieces, from those that the source's hosts hold; empties `held`.
+def stack(source: Replica, tasks: Sequence[Task], held: dict[int, Pieces]) -> list[jax.Array]:
+    """Each leaf's bytes for `source`, and zeros for every other replica. It empties `held`."""
+    mesh = _auto_mesh(source)
+    return [_stack(mesh, source.number, task, held.pop(task.number, {})) for task in tasks]
+
+
+def send(source: Replica, tasks: Sequence[Task], stacked: list[jax.Array]) -> list[jax.Array]:
+    """All hosts call it together, and then `unpack` each result.
 
     Orbax adds floats to zeros, which loses -0.0, subnormals and NaN payloads. This adds bytes.
     """
-    mesh = Mesh(source.mesh.devices, source.mesh.axis_names)  # With Auto axes.
-    stacked = [_stack(mesh, source.number, task, held.pop(task.number, {})) for task in tasks]
+    mesh = _auto_mesh(source)
     shardings = [NamedSharding(mesh, PartitionSpec(*_spec(task))) for task in tasks]
-    summed = add_across(mesh, stacked, shardings)
-    return ((task, _unpack(task, array)) for task, array in zip(tasks, summed, strict=True))
+    return add_across(mesh, stacked, shardings)
+
+
+def unpack(task: Task, array: jax.Array) -> Pieces:
+    pieces = {}
+    for shard in array.addressable_shards:
+        region = _narrow(shard.index, task)
+        pieces[region] = task.as_piece(np.array(shard.data), region)
+    return pieces
 
 
 def add_across(
@@ -43,6 +53,10 @@ def add_across(
     finally:
         jax.config.update(_FRAMES, limit)
     return summed
+
+
+def _auto_mesh(source: Replica) -> Mesh:
+    return Mesh(source.mesh.devices, source.mesh.axis_names)
 
 
 def _add_replicas(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -77,11 +91,3 @@ def _stack(
         return piece.reshape(-1).view(np.uint8).reshape(local)
 
     return jax.make_array_from_callback(shape, sharding, shard)
-
-
-def _unpack(task: Task, array: jax.Array) -> Pieces:
-    pieces = {}
-    for shard in array.addressable_shards:
-        region = _narrow(shard.index, task)
-        pieces[region] = task.as_piece(np.array(shard.data), region)
-    return pieces

@@ -20,8 +20,7 @@ from schemagen.runtime.arrays.progress import Advance, progress
 from schemagen.runtime.arrays.regions import Array, Pieces, Region
 from schemagen.runtime.arrays.threads import BYTES_IN_FLIGHT, map_ahead
 from schemagen.runtime.hosts.replicas import Replica
-from schemagen.runtime.restore import exchange
-from schemagen.runtime.restore.broadcast import broadcast
+from schemagen.runtime.restore import broadcast, exchange
 from schemagen.runtime.restore.composing import PieceOf, compose, needs, shape_of, unstacks
 from schemagen.runtime.restore.origins import Origin
 from schemagen.runtime.restore.tasks import Task, adopt, in_batches, make_tasks, wanted_bytes
@@ -121,9 +120,7 @@ class _Loading:
         is_holder = jax.process_index() in source.hosts
         reader = hosts.main.each(lambda: self._open() if is_holder else None)
         for group in in_batches(self._tasks, BYTES_IN_FLIGHT):
-            held = self._read_group(reader, group)
-            for task, pieces in broadcast(source, group, held):
-                self.values[task.number] = task.assemble(pieces)
+            self._broadcast(reader, source, group)
 
     def _open(self) -> Checked:
         reader = self._origin.open()
@@ -157,13 +154,19 @@ class _Loading:
         parcel.exchange()
         hosts.main.each(lambda: unpack(parcel))
 
-    def _read_group(self, reader: Checked | None, group: Sequence[Task]) -> dict[int, Pieces]:
-        def read() -> dict[int, Pieces]:
-            if reader is None:
-                return {}
-            return {task.number: pieces for task, pieces in self._read_pieces(reader, group)}
+    def _broadcast(self, reader: Checked | None, source: Replica, group: Sequence[Task]) -> None:
+        def stack() -> list[jax.Array]:
+            held = {}
+            if reader is not None:
+                held = {task.number: pieces for task, pieces in self._read_pieces(reader, group)}
+            return broadcast.stack(source, group, held)
 
-        return hosts.main.each(read)
+        def unpack(arrays: list[jax.Array]) -> None:
+            for task, array in zip(group, arrays, strict=True):
+                self.values[task.number] = task.assemble(broadcast.unpack(task, array))
+
+        sent = broadcast.send(source, group, hosts.main.each(stack))
+        hosts.main.each(lambda: unpack(sent))
 
     def _read_pieces(self, reader: Checked, tasks: Sequence[Task]) -> Iterator[tuple[Task, Pieces]]:
         def read(batch: list[Task]) -> list[tuple[Task, Pieces]]:

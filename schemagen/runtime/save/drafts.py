@@ -1,10 +1,9 @@
 """A step in one destination, from its claim to its commit."""
 
 import contextlib
-import itertools
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -24,7 +23,6 @@ from schemagen.runtime.store.run import Run
 from schemagen.runtime.store.steps import StepInfo
 
 _VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host another's file.
-BATCHES_IN_MEMORY = 3  # With `overlapping`, two are written while a third is fetched.
 
 
 class Destination(NamedTuple):
@@ -189,23 +187,6 @@ class Draft:
             if isinstance(cause, StorageError) and not self.staging.is_in_place:
                 # Another writer may have won, and removed our folder. That says more.
                 run.require_new(self._blueprint.step, run.entries())
-
-
-@contextlib.contextmanager
-def overlapping() -> Iterator[Callable[[contextlib.AbstractContextManager[None]], None]]:
-    """Gives a function that starts a write, such as `Draft.writing`, beside the one before it.
-
-    So storage has work while a batch is synced. All writes are awaited when the block ends.
-    """
-    with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
-        lanes = itertools.cycle([first, second])
-
-        def start(write: contextlib.AbstractContextManager[None]) -> None:
-            lane = next(lanes)
-            lane.close()
-            lane.enter_context(write)
-
-        yield start
 
 
 def _sample(pieces: Sequence[writer.Piece]) -> zarr.Slice:

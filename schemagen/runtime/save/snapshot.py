@@ -11,6 +11,7 @@ import numpy as np
 
 from schemagen.core.inventory import Inventory
 from schemagen.runtime.arrays import encodings, placement, regions
+from schemagen.runtime.arrays.arena import Arena
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.arrays.threads import THREADS, map_ahead
 
@@ -35,14 +36,14 @@ def is_on_accelerator(value: Any) -> bool:
     return isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
 
 
-def prepare(arena: regions.Arena, inventory: Inventory, limit: int) -> None:
+def prepare(arena: Arena, inventory: Inventory, limit: int) -> None:
     """For this host's share of a state that `fetch` will have to copy."""
     if jax.default_backend() == "cpu":
         share = inventory.saved_bytes // jax.process_count()
         arena.prepare(min(share, limit), len(inventory.leaves) * jax.local_device_count())
 
 
-def fetch(shards: Sequence[Shard], arena: regions.Arena | None = None) -> list[Shard]:
+def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
     """The shards on the host. Without an `arena`, they may share the state's memory."""
     on_devices: dict[int, jax.Array] = {}
     on_host: dict[int, Array] = {}
@@ -72,7 +73,7 @@ def _transfer(arrays: dict[int, jax.Array]) -> dict[int, Array]:
     return {index: np.asarray(handle) for index, handle in handles.items()}
 
 
-def _copy(arrays: dict[int, Array], arena: regions.Arena) -> dict[int, Array]:
+def _copy(arrays: dict[int, Array], arena: Arena) -> dict[int, Array]:
     copies = dict(zip(arrays, arena.empty_like_all(list(arrays.values())), strict=True))
 
     def copy(index: int) -> None:

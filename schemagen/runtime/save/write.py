@@ -12,10 +12,11 @@ from schemagen.core.history import History
 from schemagen.core.paths import spell
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
-from schemagen.runtime.arrays.regions import Arena
+from schemagen.runtime.arrays.arena import Arena
 from schemagen.runtime.arrays.threads import batches
 from schemagen.runtime.save.blueprints import blueprint_of
-from schemagen.runtime.save.drafts import BATCHES_IN_MEMORY, Destination, Draft, overlapping
+from schemagen.runtime.save.drafts import Destination, Draft
+from schemagen.runtime.save.overlap import BATCHES_IN_MEMORY, overlapping
 from schemagen.runtime.save.pending import Pending, Share
 from schemagen.runtime.save.snapshot import Shard, fetch
 from schemagen.runtime.save.tallies import Teller
@@ -119,9 +120,11 @@ class Save:
         passing = min(limit // BATCHES_IN_MEMORY, _PASSING_BYTES)
         for batch in batches(unwritten, _size, passing):
             self._teller.add(fetch(batch))
-        with self._naming_the_step(), overlapping() as start:
+        with self._naming_the_step(), overlapping() as writes:
             for batch in batches(early, _size, passing):
-                start(self._writing(fetch(batch)))
+                nbytes = sum(map(_size, batch))  # One large shard may be more than `passing`.
+                writes.drain_to(limit - nbytes)
+                writes.start(self._writing(fetch(batch)), nbytes)
         self._held = fetch(held, arena)
         return shards
 

@@ -15,7 +15,8 @@ from schemagen.runtime.arrays.progress import Advance, progress
 from schemagen.runtime.arrays.regions import Region
 from schemagen.runtime.arrays.threads import batches, map_ahead
 from schemagen.runtime.save.blueprints import Blueprint
-from schemagen.runtime.save.drafts import Destination, Draft, overlapping
+from schemagen.runtime.save.drafts import Destination, Draft
+from schemagen.runtime.save.overlap import overlapping
 from schemagen.runtime.save.snapshot import Shard
 from schemagen.runtime.sharing.outputs import require_fit
 from schemagen.runtime.sharing.sources import LeafValues, Values, chunks_of
@@ -76,11 +77,12 @@ def _stream(new: NewStep, draft: Draft, advance: Advance) -> dict[int, checksums
         sums[chunk.number][chunk.region] = share
         return Shard(chunk.number, chunk.region, piece)
 
-    with overlapping() as start:
+    with overlapping() as writes:
         for batch in batches(_chunks(new), lambda chunk: chunk.nbytes, _BATCH_BYTES):
             shards = list(map_ahead(read, batch, new.threads))
-            start(draft.writing(shards))
-            advance(sum(chunk.nbytes for chunk in batch))
+            nbytes = sum(chunk.nbytes for chunk in batch)
+            writes.start(draft.writing(shards), nbytes)
+            advance(nbytes)
     return sums
 
 

@@ -22,6 +22,29 @@ def is_leftover(run: Run, step: Place) -> bool:
     return names.CLAIM in entries
 
 
+def last_cut_short(run: Run, up_to: int) -> int | None:
+    """The last step up to `up_to` that a writer began after the latest committed one."""
+    latest = run.latest()
+    numbers = []
+    for name in run.entries():
+        number = _begun_number(name)
+        if number is None or number > up_to or (latest and number <= latest.number):
+            continue
+        if names.STAGING.fullmatch(name) or is_leftover(run, run.place / name):
+            numbers.append(number)
+    return max(numbers, default=None)
+
+
+def _begun_number(name: str) -> int | None:
+    """For each name under which an unfinished step may lie."""
+    staging = names.STAGING.fullmatch(name)
+    if staging:
+        return int(staging[1])
+    aside = names.ASIDE.fullmatch(name)
+    step = aside[1] if aside and aside[2] == names.UNFINISHED else name
+    return int(step) if is_index(step) else None
+
+
 def clear_before_save(
     run: Run, entries: Entries, latest: int, nbytes: int, *, is_local: bool
 ) -> None:

@@ -63,6 +63,7 @@ def test_the_emergency_tier_with_changes_and_failures(tiers, tmp_path):
             "tokens": 6_000_000_000,
             "extras": {"host": host},
         }
+        assert "It is full." in results["failed device"]
         assert results["made durable"] and (root / "run/7").is_dir()
         assert results["no aux"] == {"tier": f"local{host}", "exact": True, "initialized": True}
         assert results["failed write"].startswith("StorageError")
@@ -81,6 +82,9 @@ def test_local_saves_go_on_while_the_persistent_one_is_held(tmp_path):
             "saved again": [12, [4, 8, 12]],
             "announced": [4, 8, 12] if host == 0 else [],
             "made durable": [True, [4, 8, 12]],
+            "missed": [True],
+            "made up for": [True, [4, 8, 12, 18]],
+            "behind the local tier": ["StepError", [4, 8, 12, 18]],
         }
 
 
@@ -155,6 +159,7 @@ def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
     results = run_hosts("four_hosts", tmp_path, hosts=4)
     (step,) = (int(path.name) for path in (tmp_path / "run").iterdir())
     assert step in (4, 5)
+    assert all(0 < host.pop("held") <= 1 << 17 for host in results)  # By both tiers together.
     assert (
         results
         == [{"local": {"step": 101, "exact": True}, "persistent": {"step": step, "exact": True}}]

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh
 
 import schemagen
+from schemagen.runtime.arrays.arena import Arena
 from schemagen.runtime.hosts import memory
 from schemagen.runtime.restore import tasks
 from schemagen.runtime.save import snapshot
@@ -90,7 +91,7 @@ def test_an_array_in_pinned_memory_gets_a_snapshot(side):
     pinned = jax.NamedSharding(Mesh(jax.devices()[:1], ("x",)), jax.P(), memory_kind="pinned_host")
     array = jax.device_put(arrays(1)[0], pinned)
     shard = snapshot.Shard(0, ((0, SIZE),), array)
-    (fetched,) = snapshot.fetch([shard], snapshot.regions.Arena())
+    (fetched,) = snapshot.fetch([shard], Arena())
     assert np.array_equal(fetched.data, arrays(1)[0])
     assert not np.shares_memory(fetched.data, np.asarray(array))
 

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from schemagen.runtime.arrays import regions
-from schemagen.runtime.arrays.regions import Arena
+from schemagen.runtime.arrays.arena import Arena
 from schemagen.runtime.save import write
 from schemagen.runtime.store import writer
 from tests.support.project import generate
@@ -65,7 +65,17 @@ def test_a_save_in_flight_holds_no_more_than_its_host_memory(tmp_path, monkeypat
     assert (max(kept), sum(kept)) == (4 << 20, 16 << 20)
 
 
-def test_batches_overlap_within_host_memory_and_orbax_reads_them(tmp_path, monkeypatch, side):
+@pytest.mark.parametrize(
+    ("leaves_that_fit", "expected"),
+    [
+        (3, [(1, 0), (1, 1), *[(1, 2)] * 7, (3, 0)]),
+        (2, [(1, 0), *[(1, 1)] * 9, (2, 0)]),
+        (1, [(1, 0)] * 12),
+    ],
+)
+def test_batches_overlap_within_host_memory_and_orbax_reads_them(
+    tmp_path, monkeypatch, side, leaves_that_fit, expected
+):
     state = {f"leaf{n}": jnp.arange(1 << 10, dtype=jnp.float32) + n for n in range(12)}
     in_flight, parts, beside_a_fetch = set(), [], []
     write_part, fetch = writer.write_part, write.fetch
@@ -84,10 +94,10 @@ def test_batches_overlap_within_host_memory_and_orbax_reads_them(tmp_path, monke
     monkeypatch.setattr(writer, "write_part", watch_write)
     monkeypatch.setattr(write, "fetch", watch_fetch)
     job = generate("all: Aux = Aux()")
-    with job.open_manager(tmp_path, state, host_memory=3 << 12) as manager:
+    with job.open_manager(tmp_path, state, host_memory=leaves_that_fit << 12) as manager:
         manager.save(state, step=1)
-    assert beside_a_fetch == [(1, 0), (1, 1), *[(1, 2)] * 7, (3, 0)]
-    assert len(set(parts)) == len(parts) == 10
+    assert beside_a_fetch == expected
+    assert len(set(parts)) == len(parts) == len(expected)
     with ocp.StandardCheckpointer() as checkpointer:
         found = checkpointer.restore(tmp_path / "1" / "state")
     assert_same_arrays(tree_leaves(found), tree_leaves(job.to_checkpoint(state)))
@@ -114,3 +124,12 @@ def test_an_arena_that_is_used_while_it_is_prepared_keeps_its_values():
             if thread.name == "schemagen-arena":
                 thread.join()
         assert copy.all()
+
+
+def test_an_arena_is_released_even_if_its_lock_never_is():
+    """As in a child that was forked while the pages were being touched."""
+    arena = Arena()
+    (before,) = arena.empty_like_all([np.ones(8)])
+    with arena._lock:
+        arena.release()
+    assert not np.shares_memory(before, arena.empty_like_all([np.ones(8)])[0])
