@@ -48,6 +48,7 @@ import schemagen
 from schemagen.runtime import hosts as hosts_of_ours
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.hosts import memory
+from schemagen.runtime.manager.emergency import EmergencyTier
 from schemagen.runtime.save import snapshot, tallies, write
 from schemagen.runtime.store import commits
 from tests.support import processes, published, replicated, states
@@ -336,6 +337,17 @@ def slow_persistent_tier(root):
         state = manager.restore(step=18).state
         refusal = outcome(lambda: manager.save(state, step=19, force=True))
     results["behind the local tier"] = [refusal.partition(":")[0], steps_in("run")]
+
+    # The local save has failed, and Ctrl-C comes while the persistent one is awaited.
+    with module.open_manager(root / "run", state_of(99), **options) as manager:
+        manager.restore_or_init()
+        error = schemagen.StorageError("No room.")
+        failing = mock.patch.object(EmergencyTier, "note_commit", side_effect=error)
+        with held_commits(root / "run"), failing, contextlib.suppress(KeyboardInterrupt):
+            manager.save(state_of(20), step=20)
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            manager.wait()
+        results["heard after Ctrl-C"] = ["No room." in outcome(manager.wait), is_exact(20)]
     return results
 
 

@@ -85,6 +85,7 @@ def test_local_saves_go_on_while_the_persistent_one_is_held(tmp_path):
             "missed": [True],
             "made up for": [True, [4, 8, 12, 18]],
             "behind the local tier": ["StepError", [4, 8, 12, 18]],
+            "heard after Ctrl-C": [True, True],
         }
 
 
