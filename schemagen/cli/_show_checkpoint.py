@@ -2,7 +2,7 @@
 
 from schemagen.cli._tables import Page, group_leaves, size, table, tree
 from schemagen.core import configs
-from schemagen.core.documents import Extra, Json, Manifest
+from schemagen.core.documents import Json, Manifest
 from schemagen.core.history import History
 from schemagen.core.notes import describe_accepted
 from schemagen.core.paths import spell
@@ -38,7 +38,7 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "extras": list(manifest.extras),
         "base": history.base._asdict() if history.base else None,
         "holders": holders,
-        "extra_values": {name: _extra_value(extra) for name, extra in manifest.extras.items()},
+        "extra_values": {name: extra.readable() for name, extra in manifest.extras.items()},
         "config": history.config,
         "accepted": [describe_accepted(change) for change in history.accepted],
         "provenance": manifest.notes.provenance,
@@ -62,13 +62,6 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         lines.append(f"  after step {step}, {spell(key)} {change}")
     lines += _section("Provenance", manifest.notes.provenance)
     return Page(document, lines)
-
-
-def _extra_value(extra: Extra) -> object:
-    """A list, if each of several hosts has its own."""
-    if len(extra.states) == 1:
-        return extra.states[0]
-    return extra.states
 
 
 def _section(title: str, values: Json | None) -> list[str]:

@@ -21,7 +21,9 @@ def run(arguments: Namespace) -> int:
             print(printable(f"{row.path}: {_describe(row)}"))
         for row in found.others:
             print(printable(f"{row.change} {row.path}: {_describe(row)}"))
-    others = f", and in {len(found.others):,} of their extras and settings" if found.others else ""
+    others = ""
+    if found.others:
+        others = f", and in {count(len(found.others), 'key')} of their extras and configs"
     print(f"They differ in {count(len(found.leaves), 'leaf')}{others}.", file=sys.stderr)
     return FINDINGS if rows else CLEAN
 

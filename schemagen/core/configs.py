@@ -94,7 +94,7 @@ def changed_error(changes: Sequence[Change], where: str) -> ConfigError:
     return ConfigError(
         f"{where} was saved with another config, so this would be another run:{listing(problems)}\n"
         f"If you mean to change these, pass `accept=[{keys}]` at this start. List a key that may "
-        "always differ in the schema's `Options(may_change=[...])`.",
+        "always differ in the schema's `Options(may_change=[...])`, and run `schemagen build`.",
         problems,
     )
 

@@ -45,6 +45,15 @@ class Extra:
     states: list[Any]
     per_host: bool
 
+    def readable(self) -> Any:
+        """As commands show it. It is a list if each of several hosts has its own state."""
+        states = self.states
+        if self.kind == "state_dict":
+            states = tagged.readable(states)
+        if len(states) == 1:
+            return states[0]
+        return states
+
 
 @dataclass(frozen=True)
 class Manifest:

@@ -36,6 +36,19 @@ def validate(node: Any, depth: int = 0, *, hashable: bool = False) -> None:
             raise ValueError("a loader's state is malformed")
 
 
+def readable(node: Any) -> Any:
+    """For people: a dict whose keys are strings becomes a plain object, and other tags stay."""
+    match node:
+        case {"dict": pairs} if all(isinstance(key, str) for key, _ in pairs):
+            return {key: readable(value) for key, value in pairs}
+        case dict():
+            return {tag: readable(body) for tag, body in node.items()}
+        case list():
+            return [readable(item) for item in node]
+        case _:
+            return node
+
+
 def _validate_tagged(tag: str, body: Any, depth: int, hashable: bool) -> None:
     if hashable and tag in ("set", "dict", "numpy", "jax"):
         raise ValueError("a loader's state has a key that cannot be hashed")

@@ -16,6 +16,7 @@ from tests.support.project import REPOSITORY, Project, run
 pytestmark = pytest.mark.slow
 
 TRAINER = Path(__file__).with_name("trainer.py")
+LOADER_TRAINER = Path(__file__).with_name("loader_trainer.py")
 SCRIPTED = Path(__file__).with_name("scripted.py")
 FIELDS = 'params: Params = Params(under="weights")\naux: Aux = Aux(under="noise")\n'
 
@@ -82,6 +83,23 @@ def test_a_trainer_that_starts_over_did_not_resume(fault):
     result = check_trainer(fault)
     assert result.code == 1, result.text
     assert "did not resume after a kill at step 3" in result.out
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "text"),
+    [
+        ("none", 0, "The one exception is the state of the loader 'data'."),
+        ("unused-and-restarted", 1, "step 4.\nExtras:\n  data\nThe usual"),
+    ],
+)
+def test_a_loader_may_count_differently_but_not_stand_elsewhere(
+    fault, code, text, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    result = run("check-resume", "--", sys.executable, LOADER_TRAINER, "{run}", fault)
+    assert result.code == code, result.text
+    assert text in result.out
 
 
 def test_a_trainer_without_a_seed_gets_no_verdict():

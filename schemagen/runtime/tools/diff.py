@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from schemagen.core import configs, dtypes
-from schemagen.core.documents import Extra, Manifest
+from schemagen.core.documents import Extra, Json, Manifest
 from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path, sort_key, spell
 from schemagen.runtime import hosts
@@ -25,9 +25,11 @@ def diff(first: Directory, second: Directory, *, values: bool) -> Differences:
         leaves.sort(key=lambda row: sort_key(tuple(row.path.split("/"))))
         if a.manifest.inventory.schema is None or b.manifest.inventory.schema is None:
             return Differences(leaves, [])  # Another writer's checkpoint has neither.
+        config_a = a.manifest.history.config or {}
+        config_b = b.manifest.history.config or {}
         others = [
             *_compare_extras(a.manifest, b.manifest),
-            *_compare_configs(a.manifest, b.manifest),
+            *_compare_keys("config", config_a, config_b),
         ]
         return Differences(leaves, others)
 
@@ -40,24 +42,26 @@ def diff(first: Directory, second: Directory, *, values: bool) -> Differences:
 def _compare_extras(a: Manifest, b: Manifest) -> Iterator[Difference]:
     for name in sorted(a.extras.keys() | b.extras.keys()):
         ours, theirs = a.extras.get(name), b.extras.get(name)
-        if ours is None or theirs is None or not configs.are_equal(ours.states, theirs.states):
+        if ours is None or theirs is None:
             yield Difference(name, "extra", _display(ours), _display(theirs))
+        else:
+            yield from _compare_keys("extra", {name: ours.readable()}, {name: theirs.readable()})
 
 
 def _display(extra: Extra | None) -> str | None:
     if extra is None:
         return None
-    return configs.display(extra.states[0] if len(extra.states) == 1 else extra.states)
+    return configs.display(extra.readable())
 
 
-def _compare_configs(a: Manifest, b: Manifest) -> Iterator[Difference]:
-    found = configs.compare(a.history.config or {}, b.history.config or {})
+def _compare_keys(what: str, a: Json, b: Json) -> Iterator[Difference]:
+    found = configs.compare(a, b)
     for key, old, new in found.changed:
-        yield Difference(spell(key), "config", configs.display(old), configs.display(new))
+        yield Difference(spell(key), what, configs.display(old), configs.display(new))
     for key, value in found.removed:
-        yield Difference(spell(key), "config", configs.display(value), None)
+        yield Difference(spell(key), what, configs.display(value), None)
     for key, value in found.added:
-        yield Difference(spell(key), "config", None, configs.display(value))
+        yield Difference(spell(key), what, None, configs.display(value))
 
 
 def _compare(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:

@@ -28,6 +28,11 @@ class Divergence(NamedTuple):
     metrics: list[str]
 
 
+class _LoaderState(NamedTuple):
+    name: str
+    digest: int  # The states of all steps could fill the memory.
+
+
 def by_key(commits: Sequence[Event]) -> Commits:
     seen: Counter[tuple[str, int]] = Counter()
     keyed = {}
@@ -45,9 +50,12 @@ def steps_by_run(commits: Commits) -> dict[str, list[int]]:
 
 
 def first_divergence(
-    expected: Commits, found: Commits, ignored: Collection[str]
+    expected: Commits, found: Commits, ignored: Collection[str], recounted: Collection[str] = ()
 ) -> Divergence | None:
-    """Among the steps that both have. `ignored` names extras and metrics."""
+    """Among the steps that both have.
+
+    `ignored` names extras and metrics. A `recounted` loader is listed only beside something else.
+    """
     for key, commit in expected.items():
         if key not in found:
             continue
@@ -55,9 +63,31 @@ def first_divergence(
         leaves = _differences(_leaves(first), _leaves(second))
         extras = _differences(_extras(first), _extras(second), ignored)
         metrics = _differences(_metrics(first), _metrics(second), ignored, with_values=True)
-        if leaves or extras or metrics:
+        if leaves or metrics or set(extras).difference(recounted):
             return Divergence(key, leaves, extras, metrics)
     return None
+
+
+def recounted_loaders(expected: Commits, found: Commits) -> set[str]:
+    """The loaders whose state differs, but is never one that belongs to another step.
+
+    After `load_state_dict`, those of Hugging Face yield the same batches under other counters.
+    """
+    states_by_step = {key: _loaders(commit.manifest()) for key, commit in expected.items()}
+    known = set().union(*states_by_step.values())
+    differing: set[_LoaderState] = set()
+    for key in expected.keys() & found.keys():
+        differing |= _loaders(found[key].manifest()) - states_by_step[key]
+    misplaced = {state.name for state in differing & known}
+    return {state.name for state in differing} - misplaced
+
+
+def _loaders(manifest: Manifest) -> set[_LoaderState]:
+    states = set()
+    for name, text in _extras(manifest).items():
+        if manifest.extras[name].kind == "state_dict":
+            states.add(_LoaderState(name, hash(text)))
+    return states
 
 
 def _leaves(manifest: Manifest) -> dict[str, str]:

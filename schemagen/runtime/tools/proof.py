@@ -11,6 +11,7 @@ from schemagen.runtime.tools.divergence import (
     StepKey,
     by_key,
     first_divergence,
+    recounted_loaders,
     steps_by_run,
 )
 from schemagen.runtime.tools.lives import PLACEHOLDER, Life, NoVerdictError, Trainer
@@ -18,6 +19,7 @@ from schemagen.runtime.tools.lives import PLACEHOLDER, Life, NoVerdictError, Tra
 _CAUSES = """\
 The usual causes:
   The data starts again. Pass its iterator in `extras`, both to `save` and to the restore.
+  A loader's state leaves out what it has read ahead, such as a shuffle buffer.
   Random numbers come from a global generator. Keep a key or a generator in the state.
   A schedule or a counter counts from the restart. Compute it from the step.
   A value that lasts from step to step is Ephemeral, or lies outside the state."""
@@ -144,7 +146,8 @@ class _Trial:
         if restart is not None:
             return Verdict(False, f"The trainer did not resume {self._after_kill}. {restart}")
         heading = f"The run differs from the uninterrupted one {self._after_kill}."
-        divergence = first_divergence(self._expected, self._found, ignored)
+        recounted = recounted_loaders(self._expected, self._found).difference(ignored)
+        divergence = first_divergence(self._expected, self._found, ignored, recounted)
         if divergence is not None:
             self._require_evidence_of_determinism(divergence)
             return Verdict(False, f"{heading}\n{_describe(divergence)}\n{_CAUSES}")
@@ -154,7 +157,7 @@ class _Trial:
             self._require_same_cadence(other_end)
             advice = "Usually the loop counts from the restart, or does not save its last step."
             return Verdict(False, f"{heading}\n{other_end}\n{advice} {_RESUME}")
-        return Verdict(True, self._describe_success(ignored))
+        return Verdict(True, self._describe_success(ignored, recounted))
 
     def _restart(self) -> str | None:
         """Describes how the resumed life shows that it has started over, if it does."""
@@ -202,13 +205,19 @@ class _Trial:
                 f"{other_end} Save the last step, as `manager.until(n)` does."
             )
 
-    def _describe_success(self, ignored: Collection[str]) -> str:
+    def _describe_success(self, ignored: Collection[str], recounted: Collection[str]) -> str:
         common = self._expected.keys() & self._found.keys()
         unmatched = self._expected.keys() ^ self._found.keys()
         lines = [
             f"The trainer resumes exactly {self._after_kill}: the two runs agree in "
             f"{count(len(common), 'saved step')}, bit for bit."
         ]
+        for name in sorted(recounted):
+            lines.append(
+                f"The one exception is the state of the loader {name!r}. No leaf or metric shows "
+                "another batch, and some loaders count differently after a resume. If it has a "
+                "shuffle buffer, also try a later `--at`."
+            )
         if unmatched:
             lines.append(f"Not compared: {count(len(unmatched), 'step')} that only one run saved.")
         if ignored:

@@ -15,6 +15,7 @@ import schemagen
 from schemagen.core import tagged
 from schemagen.core.documents import Extra
 from schemagen.runtime.state.extras import Resumption, capture, combine
+from tests.support.project import run
 from tests.support.states import other_seed, trained
 
 
@@ -53,6 +54,16 @@ def test_a_state_comes_back_with_its_types(module, tmp_path):
     loader = resumed(module, tmp_path, Loader(state | {"tensor": Tensor()}), Loader())
     assert repr(loader.state) == repr(state | {"tensor": np.arange(3, dtype=np.uint8)})
     assert loader.state["order"].flags.writeable
+
+
+def test_commands_name_the_keys_of_a_state(module, tmp_path):
+    for step in (1, 2):
+        state = {"long": "x" * 200, "inner": {"position": (step, 0), "numbered": {1: 2}}}
+        module.save(tmp_path, trained(), step=step, extras={"data": Loader(state)})
+    differences = run("diff", tmp_path / "1", tmp_path / "2").out
+    assert differences == "extra data/inner/position/tuple: [1, 0] in A, [2, 0] in B\n"
+    shown = json.loads(run("show", tmp_path, "--format", "json").out)["extra_values"]["data"]
+    assert shown["inner"] == {"position": {"tuple": [2, 0]}, "numbered": {"dict": [[1, 2]]}}
 
 
 def cyclic():
