@@ -1,5 +1,6 @@
 """What a save costs when the state or the job is large: `python -m benchmarks.scale_save`."""
 
+import contextlib
 import pickle
 import socket
 import statistics
@@ -20,32 +21,34 @@ from tests.support.project import generate
 
 FIELDS = "all: Aux = Aux()"
 HOSTS, LEAVES = 256, 10_000
+SAVES = 7  # After the first, which compiles and touches memory.
 
 
 def over_host_memory() -> None:
     state = [jax.random.normal(jax.random.key(seed), (2048, 2048)) for seed in range(64)]
     nbytes = sum(array.nbytes for array in jax.block_until_ready(state))
-
-    def seconds(host_memory: int) -> float:
-        times = []
-        with tempfile.TemporaryDirectory() as run:
-            manager = generate(FIELDS).open_manager(run, state, host_memory=host_memory)
-            with manager:
-                for step in range(4):
-                    start = time.perf_counter()
-                    manager.save(state, step=step)
-                    manager.wait()
-                    times.append(time.perf_counter() - start)
-        return statistics.median(times[1:])
-
+    limits = {"quarter": nbytes // 4, "all": nbytes}
+    times: dict[str, list[float]] = {name: [] for name in limits}
+    with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
+        managers = {}
+        for name, limit in limits.items():
+            manager = generate(FIELDS).open_manager(f"{root}/{name}", state, host_memory=limit)
+            managers[name] = stack.enter_context(manager)
+        for step in range(1 + SAVES):
+            for name, manager in managers.items():  # In turn, since the disk's speed drifts.
+                start = time.perf_counter()
+                manager.save(state, step=step)
+                manager.wait()
+                times[name].append(time.perf_counter() - start)
+    quarter, whole = (statistics.median(times[name][1:]) for name in limits)
     heading("A save that fits")
-    row("Save 1 GB, four times `host_memory`", seconds(nbytes // 4), seconds(nbytes))
+    row("Save 1 GB, four times `host_memory`", quarter, whole)
 
 
 def replicated() -> None:
     """Four processes on the accelerator's side of the code, with a copy for each transfer."""
     with tempfile.TemporaryDirectory() as root:
-        hosts = run_hosts("replicated_waits", root, 16, 1 << 24, hosts=4)
+        hosts = run_hosts("replicated_waits", root, 16, 1 << 24, SAVES, hosts=4)
 
     def worst(state: str, figure: str) -> float:
         return float(max(host[state][figure] for host in hosts))

@@ -578,21 +578,27 @@ def replicas_on_devices(root):
     return results
 
 
-def replicated_waits(root, leaves, size):
+def replicated_waits(root, leaves, size, saves):
     """For benchmarks/scale_save.py. Of a sharded state, a host has only its own share."""
-    job, transfers, results = generate("all: Aux = Aux()"), _count_transfers(), {}
+    job, transfers = generate("all: Aux = Aux()"), _count_transfers()
+    managers, states_by_name, waits, fetched = {}, {}, {}, {}
     for name, spec in (("sharded", jax.P("hosts")), ("replicated", jax.P())):
         state = [_ramp(int(size), number, spec) for number in range(int(leaves))]
-        waits = []
-        with job.open_manager(f"{root}/{name}", state, keep=1, host_memory=1 << 30) as manager:
-            for step in range(4):
-                transfers.clear()
-                barrier()
-                start = time.perf_counter()
-                manager.save(state, step=step)
-                waits.append(time.perf_counter() - start)
-                manager.wait()
-        results[name] = {"wait": float(np.median(waits[1:])), "fetched": sum(transfers)}
+        managers[name] = job.open_manager(f"{root}/{name}", state, keep=1, host_memory=1 << 30)
+        states_by_name[name], waits[name] = state, []
+    for step in range(1 + int(saves)):
+        for name, manager in managers.items():
+            transfers.clear()
+            barrier()
+            start = time.perf_counter()
+            manager.save(states_by_name[name], step=step)
+            waits[name].append(time.perf_counter() - start)
+            manager.wait()
+            fetched[name] = sum(transfers)
+    results = {}
+    for name, manager in managers.items():
+        manager.close()
+        results[name] = {"wait": float(np.median(waits[name][1:])), "fetched": fetched[name]}
     return results
 
 
