@@ -73,7 +73,6 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.weights
 	$(BIN)/python -m benchmarks.frozen
-	$(BIN)/python -m benchmarks.readers
 	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.coordinator
 	$(BIN)/python -m benchmarks.scale_save
