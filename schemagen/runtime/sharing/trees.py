@@ -1,6 +1,6 @@
 """The Orbax items of a new step, shaped like those of the step that it is made from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from schemagen.core.errors import DamageError
@@ -8,7 +8,7 @@ from schemagen.core.inventory import Leaf
 from schemagen.core.paths import Path
 from schemagen.runtime.store import listing, names
 from schemagen.runtime.store.files import Place
-from schemagen.runtime.store.nodes import EMPTY_TYPES, Node, nodes_in
+from schemagen.runtime.store.nodes import EMPTY_TYPES, Node, lists_in, nodes_in
 from schemagen.runtime.store.readers import describe
 from schemagen.runtime.store.readers.orbax_steps import OrbaxCheckpoint
 
@@ -21,6 +21,13 @@ class Items(NamedTuple):
     trees: dict[str, Any]  # With the number of a leaf in place of each array.
 
 
+class _Outline(NamedTuple):
+    """All items of the source, as its metadata lists them."""
+
+    nodes: list[Node]
+    lists: set[Path]
+
+
 def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
     checkpoint = describe(step)
     tree: dict[str, Any] = {}
@@ -30,12 +37,11 @@ def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
     if not isinstance(checkpoint, OrbaxCheckpoint):
         return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: tree})
 
-    lists: set[Path] = set()
-    for node in _nodes(step, checkpoint):
-        lists.update(node.lists)
+    outline = _outline(step, checkpoint)
+    for node in outline.nodes:
         if node.is_empty and _is_kept(tree, node, checkpoint, leaves):
             _insert(tree, node.path, _EMPTY.get(node.value_type, type(None))())
-    tree = _with_lists(tree, (), lists)
+    tree = _with_lists(tree, (), outline.lists)
     others = [name for name in checkpoint.items if name != checkpoint.main and name in tree]
     if checkpoint.main is None or len(others) == len(tree):
         return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: tree})
@@ -51,22 +57,20 @@ def _is_kept(
     return node.path[0] in tree or len(leaves) == len(source.manifest.inventory.leaves)
 
 
-def _nodes(step: Place, checkpoint: OrbaxCheckpoint) -> Iterator[Node]:
+def _outline(step: Place, checkpoint: OrbaxCheckpoint) -> _Outline:
+    outline = _Outline([], set())
     for name, entries in listing.items_of(step, step.list() or {}).items():
         if names.TREE_METADATA not in entries:
             continue
         file = step / name / names.TREE_METADATA
         root = () if name == checkpoint.main else (name,)
         try:
-            for node in nodes_in(file.read_json()):
-                yield _below(root, node)
+            metadata = file.read_json()
+            outline.nodes.extend(nodes_in(metadata, root))
+            outline.lists.update(lists_in(metadata, root))
         except (AttributeError, KeyError, TypeError):
             raise DamageError(f"{file} is damaged: it lists no tree.") from None
-
-
-def _below(root: Path, node: Node) -> Node:
-    lists = [root + path for path in node.lists]
-    return node._replace(path=root + node.path, lists=lists)
+    return outline
 
 
 def _insert(tree: dict[str, Any], path: Path, node: Any) -> None:

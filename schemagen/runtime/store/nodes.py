@@ -1,4 +1,7 @@
-"""The nodes of an Orbax tree, as its `_METADATA` file lists them."""
+"""The nodes of an Orbax tree, as its `_METADATA` file lists them.
+
+If the metadata is damaged, these functions raise AttributeError, KeyError or TypeError.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,29 +12,34 @@ from schemagen.core.paths import Path
 # Orbax's words for an empty container, and for the two kinds of key.
 EMPTY_TYPES: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
 SEQUENCE_KEY, DICT_KEY = 1, 2
+_EMPTY_WORDS = ("None", "NamedTuple", *EMPTY_TYPES.values())
 
 
 class Node(NamedTuple):
     """A value, or an empty container."""
 
     path: Path
-    lists: list[Path]  # The containers above it that are lists.
     value_type: str
+    is_empty: bool
     is_skipped: bool  # Whether no array is stored for it.
 
-    @property
-    def is_empty(self) -> bool:
-        return self.value_type in ("None", "NamedTuple", *EMPTY_TYPES.values())
 
-
-def nodes_in(metadata: Json) -> Iterator[Node]:
-    """Raises AttributeError, KeyError or TypeError if the metadata is damaged."""
+def nodes_in(metadata: Json, root: Path = ()) -> Iterator[Node]:
     for row in metadata["tree_metadata"].values():
-        path: Path = ()
-        lists = []
-        for key in row["key_metadata"]:
-            if key.get("key_type") == SEQUENCE_KEY:
-                lists.append(path)
-            path = (*path, str(key["key"]))
         value = row["value_metadata"]
-        yield Node(path, lists, value["value_type"], bool(value.get("skip_deserialize")))
+        is_empty = value["value_type"] in _EMPTY_WORDS
+        is_skipped = is_empty or bool(value["skip_deserialize"])
+        yield Node(root + _path(row), value["value_type"], is_empty, is_skipped)
+
+
+def lists_in(metadata: Json, root: Path) -> Iterator[Path]:
+    """The containers that are lists, once for each node in them."""
+    for row in metadata["tree_metadata"].values():
+        path = _path(row)
+        for depth, key in enumerate(row["key_metadata"]):
+            if key["key_type"] == SEQUENCE_KEY:
+                yield root + path[:depth]
+
+
+def _path(row: Json) -> Path:
+    return tuple(str(key["key"]) for key in row["key_metadata"])

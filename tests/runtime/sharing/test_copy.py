@@ -198,6 +198,15 @@ def test_another_writers_checkpoint_becomes_a_step_with_checksums(name, tmp_path
     assert run("show", tmp_path).code == 0
 
 
+@pytest.mark.parametrize("field", ["key_type", "skip_deserialize"])
+def test_metadata_that_lacks_a_field_is_damage(field, tmp_path):
+    plain_orbax.save(tmp_path / "theirs", 1, state={"layers": [np.arange(3)]})
+    file = tmp_path / "theirs/1/state/_METADATA"
+    file.write_text(file.read_text().replace(field, "other"))
+    with pytest.raises(schemagen.DamageError, match="is damaged"):
+        schemagen.copy(tmp_path / "theirs", tmp_path / "ours")
+
+
 def test_such_a_copy_restores_and_its_damage_is_caught(tmp_path):
     module, state = standard(), damage.numbered(1)
     plain_orbax.save(tmp_path / "a", 5, state=module.to_checkpoint(state))
