@@ -40,9 +40,17 @@ def _begun_number(name: str) -> int | None:
     staging = names.STAGING.fullmatch(name)
     if staging:
         return int(staging[1])
+    if is_index(name):
+        return int(name)
+    return _set_aside_number(name)
+
+
+def _set_aside_number(name: str) -> int | None:
+    """Of a step that was set aside as unfinished."""
     aside = names.ASIDE.fullmatch(name)
-    step = aside[1] if aside and aside[2] == names.UNFINISHED else name
-    return int(step) if is_index(step) else None
+    if aside is None or aside[2] != names.UNFINISHED or not is_index(aside[1]):
+        return None
+    return int(aside[1])
 
 
 def clear_before_save(
@@ -100,11 +108,11 @@ def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> li
     """Lowest first."""
     found = []
     for name in listed:
-        aside = names.ASIDE.fullmatch(name)
-        if aside is None or aside[2] != names.UNFINISHED or not is_index(aside[1]):
+        number = _set_aside_number(name)
+        if number is None:
             continue
         if is_local or is_leftover(run, run.place / name):
-            found.append(_Unfinished(int(aside[1]), run.place / name))
+            found.append(_Unfinished(number, run.place / name))
     return sorted(found)
 
 
