@@ -254,6 +254,21 @@ def emergency_changes(root):
     return results
 
 
+def edits_after_a_local_resume(root):
+    """The only save of this life is made by the function."""
+    reset = [schemagen.Drop("model/seen"), schemagen.Add("model/seen")]
+    with open_tiers(root) as manager:
+        first = manager.restore_or_init(edits=reset)
+    state = train(first.state, 6, 7)
+    module.save(Path(root, "run"), state, step=7)
+    with open_tiers(root) as manager:
+        second = manager.restore_or_init(edits=reset)
+    return {
+        "tiers": [restored.path.parent.name for restored in (first, second)],
+        "exact": fingerprint(second.state) == fingerprint(state),
+    }
+
+
 @contextlib.contextmanager
 def held_commits(run):
     """Commits in `run` wait until the event is set."""

@@ -477,7 +477,10 @@ class Manager(Generic[S]):
         if resumed.step is None and so_far.base is not None:
             frozen = self._saving.saver.frozen_inventory(outcome.restored.state)
             so_far = history.with_frozen_start(so_far, frozen)
-        self._history = hosts.main.each(lambda: lineage.go_on_from(run, self._rules.spec, so_far))
+        spec, is_plain_restore = self._rules.spec, options.guard is None
+        self._history = hosts.main.each(
+            lambda: lineage.go_on_from(run, spec, so_far, may_be_a_look=is_plain_restore)
+        )
 
     def _close(self, is_failing: bool) -> None:
         answered = True  # A signal that was handed on would end the process before an error shows.

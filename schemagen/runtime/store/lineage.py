@@ -8,6 +8,7 @@ from schemagen.core.history import History
 from schemagen.core.spec import Role, Spec
 from schemagen.runtime import hosts
 from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.listing import Found
 from schemagen.runtime.store.run import Run
 from schemagen.runtime.store.steps import read_info
 
@@ -15,6 +16,7 @@ from schemagen.runtime.store.steps import read_info
 class _Unsaved(NamedTuple):
     history: History
     spec: Spec
+    follows: str  # It holds only while the run's latest step has this name, which is "" for none.
 
 
 # For each run, the history of the state that this process last took from it, until a step stores
@@ -22,18 +24,24 @@ class _Unsaved(NamedTuple):
 _unsaved: dict[Place, _Unsaved] = {}
 
 
-def go_on_from(run: Run, spec: Spec, resumed: History) -> History:
-    """After a manager's resume, which may be from an earlier step than the latest."""
-    if hosts.main.service.host == 0 and _is_behind(run, resumed):
+def go_on_from(run: Run, spec: Spec, resumed: History, *, may_be_a_look: bool) -> History:
+    """After a manager's resume, which may be from an earlier step or from a local copy."""
+    if hosts.main.service.host != 0:
+        return resumed
+    latest = _newest_committed(run)
+    if _is_behind(resumed, latest):
         resumed = history.with_retention_of(resumed, stored_history(run))
-    _unsaved[run.place] = _Unsaved(resumed, spec)
+    # Other writers must not descend from an old step that was only evaluated.
+    follows = _parent_name(resumed) if may_be_a_look else _name(latest)
+    _unsaved[run.place] = _Unsaved(resumed, spec, follows)
     return resumed
 
 
 def note_restore(run: Run, spec: Spec, restored: History, stored: History) -> None:
     """The `restore` function may only be a look, so its edits do not count as applied."""
     if spec.with_role(Role.FROZEN) and run.place not in _unsaved:
-        _unsaved[run.place] = _Unsaved(replace(restored, applied=stored.applied), spec)
+        unedited = replace(restored, applied=stored.applied)
+        _unsaved[run.place] = _Unsaved(unedited, spec, _parent_name(restored))
 
 
 def forget(run: Run) -> None:
@@ -41,11 +49,11 @@ def forget(run: Run) -> None:
 
 
 def latest_history(run: Run, spec: Spec) -> History:
-    """For a writer that has not restored the run itself."""
+    """For the `save` function, or a manager that has not resumed. Another may have resumed."""
     if hosts.main.service.host != 0:
         return History()
     unsaved = _unsaved.get(run.place)
-    if unsaved is None or not _follows_latest(run, unsaved.history):
+    if unsaved is None or unsaved.follows != _name(run.latest()):
         return stored_history(run)
     if unsaved.spec == spec:
         return unsaved.history
@@ -53,17 +61,26 @@ def latest_history(run: Run, spec: Spec) -> History:
     return replace(stored_history(run), applied=unsaved.history.applied)
 
 
-def _follows_latest(run: Run, resumed: History) -> bool:
-    latest = run.latest()
-    resumed_from = resumed.parent.step if resumed.parent else ""
-    return resumed_from == (latest.place.name if latest else "")
+def _name(step: Found | None) -> str:
+    return step.place.name if step else ""
 
 
-def _is_behind(run: Run, resumed: History) -> bool:
-    if resumed.parent is None or not resumed.parent.step:
+def _parent_name(resumed: History) -> str:
+    return resumed.parent.step if resumed.parent else ""
+
+
+def _newest_committed(run: Run) -> Found | None:
+    """Unlike `Run.latest`, it passes over a newer step that is in doubt."""
+    for found in run.scan(run.entries()):
+        if found.is_committed:
+            return found
+    return None
+
+
+def _is_behind(resumed: History, latest: Found | None) -> bool:
+    if latest is None or resumed.parent is None or not resumed.parent.step:
         return False
-    later = run.scan(run.entries(), lowest=resumed.parent.number + 1)
-    return any(found.is_committed for found in later)
+    return latest.number > resumed.parent.number
 
 
 def stored_history(run: Run) -> History:

@@ -70,6 +70,12 @@ def test_the_emergency_tier_with_changes_and_failures(tiers, tmp_path):
         assert results["after failure"] == {"latest before": None, "saved": True, "latest after": 1}
 
 
+def test_edits_stay_applied_after_a_resume_from_a_local_copy(tiers, tmp_path):
+    root = shutil.copytree(tiers, tmp_path / "first")
+    for host, results in enumerate(run_hosts("edits_after_a_local_resume", root)):
+        assert results == {"tiers": [f"local{host}", "run"], "exact": True}
+
+
 def test_local_saves_go_on_while_the_persistent_one_is_held(tmp_path):
     for host, results in enumerate(run_hosts("slow_persistent_tier", tmp_path)):
         assert results == {

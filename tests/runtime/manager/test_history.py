@@ -52,6 +52,41 @@ def test_a_final_save_by_the_function_keeps_the_edits_applied(tmp_path, manager_
         assert_holds(manager.restore_or_init(edits=RESET_B).state, a=4, b=4)
 
 
+def save_two_steps(folder):
+    for step in (1, 2):
+        job().save(folder, state(a=step, b=step), step=step)
+
+
+def test_the_edits_stay_applied_after_a_resume_from_an_earlier_step(tmp_path):
+    save_two_steps(tmp_path)
+    with opened(tmp_path) as manager:
+        assert_holds(manager.restore_or_init(step=1, edits=RESET_B).state, a=1)
+    job().save(tmp_path, state(a=3, b=3), step=3)
+    with opened(tmp_path) as manager:
+        assert_holds(manager.restore_or_init(edits=RESET_B).state, a=3, b=3)
+
+
+def test_the_function_does_not_go_on_from_an_earlier_step_that_was_evaluated(tmp_path):
+    save_two_steps(tmp_path)
+    with opened(tmp_path) as evaluator:
+        assert_holds(evaluator.restore(step=1, edits=RESET_B).state, a=1)
+    job().save(tmp_path, state(a=3, b=3), step=3)
+    with opened(tmp_path) as manager:
+        assert_holds(manager.restore_or_init(edits=RESET_B).state, a=3)
+
+
+def test_a_resume_no_longer_counts_once_the_run_has_another_writers_step(tmp_path):
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    save_two_steps(ours)
+    job().save(theirs, state(a=3, b=3), step=3)
+    with opened(ours) as manager:
+        manager.restore_or_init(step=1, edits=RESET_B)
+    shutil.copytree(theirs / "3", ours / "3")
+    job().save(ours, state(a=4, b=4), step=4)
+    with opened(ours) as manager:
+        assert_holds(manager.restore_or_init(edits=RESET_B).state, a=4)
+
+
 def test_a_look_with_edits_does_not_count_as_applying_them(tmp_path):
     with opened(tmp_path) as manager:
         manager.save(state(a=1, b=1), step=1)
