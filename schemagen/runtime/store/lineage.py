@@ -9,7 +9,7 @@ from schemagen.core.spec import Role, Spec
 from schemagen.runtime import hosts
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.listing import Found
-from schemagen.runtime.store.run import Run
+from schemagen.runtime.store.run import Run, first_committed
 from schemagen.runtime.store.steps import read_info
 
 
@@ -28,7 +28,8 @@ def go_on_from(run: Run, spec: Spec, resumed: History, *, may_be_a_look: bool) -
     """After a manager's resume, which may be from an earlier step or from a local copy."""
     if hosts.main.service.host != 0:
         return resumed
-    latest = _newest_committed(run)
+    # Unlike `Run.latest`, this passes over a newer step that is in doubt.
+    latest = first_committed(run.scan(run.entries()))
     if _is_behind(resumed, latest):
         resumed = history.with_retention_of(resumed, stored_history(run))
     # Other writers must not descend from an old step that was only evaluated.
@@ -67,14 +68,6 @@ def _name(step: Found | None) -> str:
 
 def _parent_name(resumed: History) -> str:
     return resumed.parent.step if resumed.parent else ""
-
-
-def _newest_committed(run: Run) -> Found | None:
-    """Unlike `Run.latest`, it passes over a newer step that is in doubt."""
-    for found in run.scan(run.entries()):
-        if found.is_committed:
-            return found
-    return None
 
 
 def _is_behind(resumed: History, latest: Found | None) -> bool:

@@ -150,7 +150,7 @@ class Run:
         for _ in range(_MAX_LOOKS):
             entries = self.entries()
             seen = list(until_committed(self.scan(entries)))
-            latest = _first_committed(seen)
+            latest = first_committed(seen)
             highest = max(map(int, filter(is_index, entries)), default=0)
             if latest is not None and latest.number >= highest:
                 break
@@ -250,7 +250,7 @@ class Run:
 
     def require_new(self, step: int, entries: Entries) -> Found | None:
         """Returns the latest step, which lies below `step`."""
-        latest = _first_committed(self.scan(entries))
+        latest = first_committed(self.scan(entries))
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
             return latest
         if latest.number == step or self.commits.status(self.place / str(step)) is Status.COMMITTED:
@@ -275,7 +275,7 @@ def _prefixed_names(entries: Entries, lowest: int, below: int | None) -> dict[in
     return numbered
 
 
-def _first_committed(steps: Iterable[Found]) -> Found | None:
+def first_committed(steps: Iterable[Found]) -> Found | None:
     for found in steps:
         if found.is_committed:
             return found
