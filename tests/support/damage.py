@@ -9,9 +9,11 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import tensorstore as ts
 from flax import nnx
 
 import schemagen
@@ -47,9 +49,30 @@ def flip(file, offset, mask=0x10):
     file.write_bytes(data)
 
 
-def flip_largest_file(folder):
-    file = max((path for path in folder.rglob("d/*")), key=lambda path: path.stat().st_size)
-    flip(file, file.stat().st_size // 2)
+class Chunk(NamedTuple):
+    size: int
+    key: bytes
+    file: Path
+    offset: int
+
+
+def chunks(index):
+    """Where the values outside a small index lie. A data file may hold dead index nodes too."""
+    store = ts.KvStore.open({"driver": "file", "path": f"{index}/"}).result()
+    root = ts.ocdbt.dump(store).result()["versions"][-1]["root"]
+    for entry in ts.ocdbt.dump(store, root["location"]).result()["entries"]:
+        if "indirect_value" in entry:
+            _, base, name, offset, size = entry["indirect_value"].split(":")
+            yield Chunk(int(size), entry["key"], index / base / name, int(offset))
+
+
+def flip_largest_chunk(folder):
+    """Changes one byte of an array: the first by name, if several are of one size."""
+    indexes = [manifest.parent for manifest in sorted(folder.rglob("manifest.ocdbt"))]
+    found = [chunk for index in indexes for chunk in chunks(index)]
+    chunk = min(found, key=lambda chunk: (-chunk.size, chunk.key))
+    flip(chunk.file, chunk.offset + chunk.size // 2)
+    return chunk
 
 
 def judge(directory):

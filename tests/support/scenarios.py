@@ -52,7 +52,7 @@ from schemagen.runtime.manager.emergency import EmergencyTier
 from schemagen.runtime.save import snapshot, tallies, write
 from schemagen.runtime.store import commits
 from tests.support import processes, published, replicated, states
-from tests.support.damage import flip_largest_file, numbered
+from tests.support.damage import flip_largest_chunk, numbered
 from tests.support.project import generate, run, standard
 
 module = standard()
@@ -182,7 +182,7 @@ def emergency_second_life(root):
 
     resume("intact")
     resume("wiped", lambda copy: shutil.rmtree(copy / "local1"))
-    resume("flipped", lambda copy: flip_largest_file(copy / "local1/6"))
+    resume("flipped", lambda copy: flip_largest_chunk(copy / "local1/6"))
     resume("manifest", lambda copy: (copy / "local1/6/_CHECKPOINT_METADATA").write_text("{"))
     resume("swapped", lambda copy: (copy / "local1/6").rename(copy / "local0/6"))
     resume("only local", lambda copy: shutil.rmtree(copy / "run"))
@@ -439,7 +439,7 @@ def hosts_save_and_fail(root):
 
     if HOST == 0:
         shutil.copytree(root / "run", root / "flipped")
-        flip_largest_file(root / "flipped/1/state/ocdbt.process_1")
+        flip_largest_chunk(root / "flipped/1/state/ocdbt.process_1")
     barrier()
     results["flipped"] = outcome(lambda: module.restore(root / "flipped", sharded, mesh=mesh()))
     results["after close"] = sigterm_after_close(root / "closed")

@@ -15,7 +15,7 @@ import pytest
 import schemagen
 from schemagen.runtime.state.configs import to_plain
 from tests.support import configs
-from tests.support.damage import flip_largest_file, names
+from tests.support.damage import flip_largest_chunk, names
 from tests.support.history import assert_holds, state
 from tests.support.project import REPOSITORY, generate, run
 from tests.support.states import files
@@ -71,7 +71,7 @@ def test_another_process_and_hash_seed_raise_no_alarm():
 def test_a_changed_value_is_refused_before_anything_is_read_or_moved(tmp_path, change):
     for step in (1, 2):
         resume(tmp_path, CONFIG, step)
-    flip_largest_file(tmp_path / "2")
+    flip_largest_chunk(tmp_path / "2")
     before = files(tmp_path)
     with job().open_manager(tmp_path, state, config=CONFIG | change) as manager:
         for call in (manager.restore_or_init, lambda: manager.rollback(1)):

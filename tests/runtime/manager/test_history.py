@@ -14,7 +14,7 @@ from schemagen import Add, Best, Cast, Drop, Rename, Resize
 from schemagen.core import documents
 from schemagen.runtime.arrays.fingerprints import fingerprint
 from schemagen.runtime.save import frozen
-from tests.support.damage import flip_largest_file, names
+from tests.support.damage import flip_largest_chunk, names
 from tests.support.history import assert_holds, job, state, values
 from tests.support.project import generate, run
 
@@ -144,7 +144,7 @@ def test_unfreezing_keeps_what_a_best_step_needs(tmp_path):
     assert_holds(job().restore(tmp_path, state(), step=Best("loss")).state, a=1, b=2)
 
     without = shutil.copytree(tmp_path, tmp_path / "without")
-    flip_largest_file(without / "1")
+    flip_largest_chunk(without / "1")
     assert "step 1 holds the values of 1 leaf" in run("verify", without / "2").out
     shutil.rmtree(without / "1")
     result = run("verify", without)

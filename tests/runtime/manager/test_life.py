@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 import schemagen
 from schemagen import Add, Base, Best, Drop, Rename, Resize
 from tests.release import state as released
-from tests.support.damage import flip_largest_file, names, numbered, save_steps
+from tests.support.damage import flip_largest_chunk, names, numbered, save_steps
 from tests.support.project import FIELDS, REPOSITORY, generate, load_module, run
 from tests.support.states import (
     Bag,
@@ -251,7 +251,7 @@ BAD = {
 def test_bad_input_changes_nothing(module, tmp_path, case):
     for step in (1, 2):
         module.save(tmp_path, numbered(step), step=step, metrics={"loss": step})
-    flip_largest_file(tmp_path / "1")
+    flip_largest_chunk(tmp_path / "1")
     before, (call, message) = files(tmp_path), BAD[case]
     with (
         module.open_manager(tmp_path, numbered(0)) as manager,

@@ -8,7 +8,7 @@ import pytest
 
 import schemagen
 from schemagen import Add, Best, Drop
-from tests.support.damage import flip_largest_file
+from tests.support.damage import flip_largest_chunk
 from tests.support.history import LEAVES, UNTRAINED, assert_holds, job, state
 from tests.support.project import run
 
@@ -36,7 +36,7 @@ class Walk:
     options: dict = field(default_factory=dict)
     manager: object = None
 
-    def restart(self):
+    def restart(self, damaged=None):
         if self.manager is not None:
             self.manager.close()
         pick = self.random.choice
@@ -46,11 +46,15 @@ class Walk:
             "keep_every": pick([None, None, 5]),
             "keep_best": pick([None, Best("loss")]),
         }
-        trained = [name for name in LEAVES if name not in self.frozen]
-        self.script_edits = pick([(), (), (pick(trained),)])
+        # A leaf that an edit drops is not read, so its damage would not set the step aside.
+        editable = [name for name in self.trained() if name != damaged]
+        self.script_edits = pick([(), (), (pick(editable),)]) if editable else ()
         self.manager = job(*self.frozen).open_manager(self.folder, state, **self.options)
         restored = self.manager.restore_or_init(edits=self.edits(self.script_edits))
         self.go_on_from(max(self.steps, default=0), restored)
+
+    def trained(self):
+        return [name for name in LEAVES if name not in self.frozen]
 
     def edits(self, names):
         return [edit(name) for name in names for edit in (Drop, Add)]
@@ -65,7 +69,7 @@ class Walk:
 
     def train(self):
         self.number += 1
-        for name in set(LEAVES) - set(self.frozen):
+        for name in self.trained():
             self.seeds = self.seeds | {name: self.random.randrange(1000, 10**6)}
         loss = self.random.randrange(10**6)
         self.steps[self.number] = Step(self.seeds, loss, self.applied)
@@ -93,7 +97,7 @@ class Walk:
     def look(self):
         if self.steps:
             number = self.random.choice(list(self.steps))
-            name = self.random.choice([name for name in LEAVES if name not in self.frozen])
+            name = self.random.choice(self.trained())
             restored = self.manager.restore(step=number, edits=self.edits([name]))
             assert_holds(restored.state, **self.steps[number].seeds | {name: UNTRAINED[name]})
 
@@ -114,8 +118,8 @@ class Walk:
         """Of a new step, which the next start sets aside."""
         if self.steps:
             job(*self.frozen).save(self.folder, state(**self.seeds), step=self.number + 1)
-            flip_largest_file(self.folder / str(self.number + 1))
-            self.restart()
+            chunk = flip_largest_chunk(self.folder / str(self.number + 1))
+            self.restart(damaged=chunk.key.decode().partition(".")[0])
 
     def check(self):
         for number, step in self.steps.items():

@@ -15,7 +15,7 @@ from schemagen.runtime.arrays.arena import Arena
 from schemagen.runtime.hosts import memory
 from schemagen.runtime.restore import tasks
 from schemagen.runtime.save import snapshot
-from tests.support.damage import flip_largest_file
+from tests.support.damage import flip_largest_chunk
 from tests.support.project import generate
 from tests.support.states import Bag, assert_same, assert_same_arrays, tree_leaves
 
@@ -100,8 +100,8 @@ def test_a_fall_back_from_two_damaged_steps_holds_one_state(tmp_path, monkeypatc
     job, counts, lock = generate("all: Aux = Aux()"), [], threading.Lock()
     for step in (1, 2, 3):
         job.save(tmp_path, arrays(step), step=step)
-    flip_largest_file(tmp_path / "2")
-    flip_largest_file(tmp_path / "3")
+    flip_largest_chunk(tmp_path / "2")
+    flip_largest_chunk(tmp_path / "3")
     target = [jax.ShapeDtypeStruct((SIZE,), jnp.float32)] * 4
     assemble = tasks.Task.assemble
 

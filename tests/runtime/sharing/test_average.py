@@ -74,7 +74,7 @@ def test_steps_whose_leaves_differ_give_no_output(tmp_path, first, second):
 
 def test_damage_to_any_term_gives_no_output(module, tmp_path):
     damage.save_steps(module, tmp_path / "a", 1, 2)
-    damage.flip_largest_file(tmp_path / "a/1")
+    damage.flip_largest_chunk(tmp_path / "a/1")
     assert run("average", tmp_path / "a", tmp_path / "b", "--steps", "1, 2").code == 1
     assert not list((tmp_path / "b").rglob("*"))
 

@@ -146,7 +146,7 @@ def test_a_missing_or_a_wrong_base_is_refused(tuned, tmp_path):
 @pytest.mark.parametrize("commit_file", [False, True])
 def test_a_damaged_source_leaves_no_output(module, tmp_path, commit_file):
     damage.save_steps(module, tmp_path / "a", 1)
-    damage.flip_largest_file(tmp_path / "a/1")
+    damage.flip_largest_chunk(tmp_path / "a/1")
     with pytest.raises(schemagen.DamageError):
         schemagen.copy(tmp_path / "a", tmp_path / "b", commit_file=commit_file)
     assert not list((tmp_path / "b").rglob("*"))
@@ -213,7 +213,7 @@ def test_such_a_copy_restores_and_its_damage_is_caught(tmp_path):
     schemagen.copy(tmp_path / "a", tmp_path / "b")
     restored = module.restore(tmp_path / "b", damage.numbered(2))
     assert (restored.number, bits(leaves(restored.state))) == (5, bits(leaves(state)))
-    damage.flip_largest_file(tmp_path / "b/5")
+    damage.flip_largest_chunk(tmp_path / "b/5")
     with pytest.raises(schemagen.DamageError):
         module.restore(tmp_path / "b", damage.numbered(2))
 

@@ -51,7 +51,7 @@ def test_a_wrong_option_deletes_nothing(steps, option):
 
 
 def test_nothing_goes_if_the_latest_step_is_damaged(steps):
-    damage.flip_largest_file(steps / "6")
+    damage.flip_largest_chunk(steps / "6")
     with pytest.raises(schemagen.DamageError, match="nothing was deleted"):
         schemagen.prune(steps, keep=1)
     assert damage.names(steps) == list("123456")

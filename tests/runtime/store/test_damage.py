@@ -12,7 +12,7 @@ from tests.support.damage import (
     file_campaign,
     flip,
     flip_campaign,
-    flip_largest_file,
+    flip_largest_chunk,
     judge,
     names,
     numbered,
@@ -33,7 +33,7 @@ def test_each_file_deleted_or_truncated(tmp_path):
 
 def test_restore_names_the_leaf_and_substitutes_nothing(module, tmp_path):
     save_steps(module, tmp_path, 1, 2)
-    flip_largest_file(tmp_path / "2")
+    flip_largest_chunk(tmp_path / "2")
     before, target = files(tmp_path), numbered(0)
     with module.open_manager(tmp_path, target) as manager:
         for restore in (manager.restore, lambda: module.restore(tmp_path, target)):
@@ -46,7 +46,7 @@ def test_restore_names_the_leaf_and_substitutes_nothing(module, tmp_path):
 
 
 HARMS = {
-    "flipped": flip_largest_file,
+    "flipped": flip_largest_chunk,
     "no manifest": lambda step: (step / "_CHECKPOINT_METADATA").unlink(),
     "empty manifest": lambda step: (step / "_CHECKPOINT_METADATA").write_text("{}"),
     "no item": lambda step: shutil.rmtree(step / "state"),

@@ -15,7 +15,7 @@ import schemagen
 from schemagen.runtime.store import claims, commits
 from schemagen.runtime.store.backends.disk import Disk
 from tests.support import processes
-from tests.support.damage import flip_largest_file, names, numbered, save_steps
+from tests.support.damage import flip_largest_chunk, names, numbered, save_steps
 from tests.support.project import REPOSITORY, run
 from tests.support.states import assert_same
 
@@ -129,7 +129,7 @@ def test_a_mount_that_cannot_rename_a_folder(module, tmp_path, no_folder_renames
         save_steps(module, tmp_path, 1)
     for step in (1, 2, 3, 4):
         module.save(tmp_path, numbered(step), step=step, commit_file=True)
-    flip_largest_file(tmp_path / "4")
+    flip_largest_chunk(tmp_path / "4")
     die_in_a_save(module, tmp_path, 5, True)
     with opened(module, tmp_path, commit_file=True) as manager:
         with pytest.warns(schemagen.SchemagenWarning, match="4.damaged, 5.unfinished"):

@@ -12,7 +12,7 @@ from flax import nnx
 import schemagen
 from schemagen.runtime.store.readers.orbax import OrbaxReader
 from tests.support import plain_orbax
-from tests.support.damage import flip_largest_file, numbered, save_steps
+from tests.support.damage import flip_largest_chunk, numbered, save_steps
 from tests.support.project import run
 from tests.support.states import assert_same_arrays, files, leaves, to_numpy
 
@@ -47,7 +47,7 @@ def test_load_reads_and_checks_only_what_is_asked_for(module, tmp_path):
     assert_same_arrays(
         schemagen.load(tmp_path, step=1), {p: to_numpy(x) for p, x in leaves(numbered(1)).items()}
     )
-    flip_largest_file(tmp_path / "2")
+    flip_largest_chunk(tmp_path / "2")
     assert list(schemagen.load(tmp_path, under=["model/small", "*/half"])) == [
         "model/half",
         "model/small",

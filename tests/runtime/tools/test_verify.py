@@ -6,7 +6,7 @@ import io
 from schemagen.cli import main
 from schemagen.runtime.store.readers.orbax import OrbaxReader
 from tests.support.damage import (
-    flip_largest_file,
+    flip_largest_chunk,
     numbered,
     save_steps,
 )
@@ -18,7 +18,7 @@ def test_verify_checks_a_run_and_changes_nothing(module, project):
     directory = project.root / "run"
     save_steps(module, directory, 1, 2, 3)
     assert project.ok("verify", "run").out.count("5 leaves match their checksums") == 3
-    flip_largest_file(directory / "1")
+    flip_largest_chunk(directory / "1")
     (directory / "2/_CHECKPOINT_METADATA").write_text("")
     (directory / "4").mkdir()
     before = files(directory)

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import schemagen
-from tests.support.damage import flip_largest_file
+from tests.support.damage import flip_largest_chunk
 from tests.support.published import ENTRIES, FIELDS, contents, mapped, publish, state, tensors
 from tests.support.states import assert_same, files
 
@@ -199,7 +199,7 @@ def test_the_command_migrates_and_checks_a_step(project):
     assert contents(project.root / "out") == contents(
         publish(project.root / "expected", unskipped(1, np.float16))
     )
-    flip_largest_file(project.root / "run" / "1")
+    flip_largest_chunk(project.root / "run" / "1")
     assert project.run("export", "run", "bad", "--schema", "job").code == 1
     assert not any(project.root.glob("bad")) and not any(project.root.glob(".schemagen*"))
 
