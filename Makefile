@@ -5,12 +5,14 @@ VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 MAXTEXT_PYTHON ?= python3.12
 
-.PHONY: demo finetune test quick gpu check bucket weights floors newest bench torture
+.PHONY: install demo finetune test quick gpu check bucket weights floors newest bench torture
 .PHONY: bucket-gs bucket-moto bucket-weed interop interop-maxtext interop-transformers
 
 demo: $(VENV)/installed
 	$(BIN)/schemagen build
 	$(BIN)/python -m examples.demo
+
+install: $(VENV)/installed
 
 # `make finetune ARGS=runs/finetune` keeps the steps and the merged weights.
 finetune: $(VENV)/installed
@@ -18,7 +20,7 @@ finetune: $(VENV)/installed
 
 # With SIDE=accelerator, every process treats its CPU arrays as it would an accelerator's.
 ifeq ($(SIDE),accelerator)
-test quick: export PYTHONPATH := $(abspath tests/support/accelerator)
+test quick floors: export PYTHONPATH := $(abspath tests/support/accelerator)
 endif
 
 test: $(VENV)/installed
@@ -60,10 +62,12 @@ weights: $(VENV)/installed
 	$(BIN)/python -m pytest tests/weights $(ARGS)
 
 # The oldest Orbax and TensorStore that pyproject.toml allows, in front of the pinned ones.
+# It runs all of the runtime's tests, and the quick ones of the rest.
 floors: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --compile --no-deps --upgrade --target $(VENV)/floors \
 		$$(sed -nE 's/^  "(orbax-checkpoint|tensorstore)>=(.*)",/\1==\2/p' pyproject.toml)
-	PYTHONPATH=$(abspath $(VENV)/floors) $(BIN)/python -m pytest -n 2 -m 'not slow' tests/runtime tests/interop tests/release $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/floors)$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(BIN)/python -m pytest -n 2 --dist loadgroup -k 'runtime or not slow' $(ARGS)
 
 # What a user gets today: a wheel, installed outside the checkout with no constraints file.
 newest:
