@@ -13,7 +13,7 @@ from schemagen.core.edits import Edit
 from schemagen.core.errors import SchemaError, did_you_mean
 from schemagen.core.locks import VARIANT_NAME
 from schemagen.core.mappings.entries import Entry
-from schemagen.core.paths import parse_pattern, spell
+from schemagen.core.paths import parse_pattern, parse_patterns, spell
 from schemagen.core.spec import LayoutName, Role
 from schemagen.core.vartypes import canonical_name, class_name
 
@@ -33,6 +33,9 @@ class _Settings(TypedDict, total=False):
     migrations: Mapping[int, Sequence[Edit]]
     ignore: Sequence[str]
     may_change: Sequence[str]
+    secrets: Sequence[str]
+    not_secret: Sequence[str]
+    may_drift: Sequence[str]
     mappings: Mapping[str, Sequence[object]]  # What a type checker makes of a mixed list.
 
 
@@ -47,6 +50,9 @@ class Options(BaseModel):
         migrations: for each version, the edits that lead to it from the one before.
         ignore: names of the `lint` and `breaking` rules that do not apply to this schema.
         may_change: keys of the run's config that may differ at a resume, such as "eval/every".
+        secrets: more keys of the config that are never stored, printed or compared.
+        not_secret: keys of the config that only look like secrets, and are guarded as usual.
+        may_drift: paths of replicated leaves whose copies may differ. The first copy is saved.
         mappings: by name, lists of entries that pair published tensors with leaves.
 
     Raises:
@@ -65,6 +71,9 @@ class Options(BaseModel):
     migrations: Mapping[StrictInt, Sequence[InstanceOf[Edit]]] = Field(default_factory=dict)
     ignore: Sequence[str] = ()
     may_change: Sequence[str] = ()
+    secrets: Sequence[str] = ()
+    not_secret: Sequence[str] = ()
+    may_drift: Sequence[str] = ()
     mappings: Mapping[str, Sequence[Any]] = Field(default_factory=dict)
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
@@ -76,8 +85,7 @@ class Options(BaseModel):
         _check_factories(settings.get("factory"))
         with _as_schema_error("Options"):
             super().__init__(**settings)
-        for key in self.may_change:
-            parse_pattern(key)
+        parse_patterns([*self.may_change, *self.secrets, *self.not_secret, *self.may_drift])
         for name, entries in self.mappings.items():
             _check_entries(name, entries)
 

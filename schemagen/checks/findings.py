@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from schemagen.checks.rules import RULES, Severity
 from schemagen.compiler.project import Project
+from schemagen.core.errors import printable
 
 _ANNOTATIONS_SHOWN = 10  # Of each level, in one step of a job.
 
@@ -34,19 +35,6 @@ def as_text(findings: Sequence[Finding], project: Project) -> str:
         if finding.details:
             lines += finding.details.split("\n")
     return "\n".join(map(printable, lines))
-
-
-def printable(text: str) -> str:
-    """A user's text must neither start a line of its own nor steer the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(map(_printable_character, text))
-
-
-def _printable_character(character: str) -> str:
-    if character.isprintable():
-        return character
-    return character.encode("unicode_escape").decode()
 
 
 def as_json(findings: Sequence[Finding], project: Project) -> str:

@@ -116,6 +116,9 @@ def lower(cls: type[Schema], name: str) -> Spec:
         migrations=migrations,
         mappings=mappings,
         may_change=tuple(options.may_change),
+        secrets=tuple(options.secrets),
+        not_secret=tuple(options.not_secret),
+        may_drift=tuple(options.may_drift),
     )
 
 

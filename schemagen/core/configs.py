@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from schemagen.core.errors import ConfigError, SchemaError, UsageError, listing
 from schemagen.core.fields import Json
+from schemagen.core.masking import MASK, may_be_equal
 from schemagen.core.paths import Path, any_covers, parse_pattern, quote, spell
 
 _SHOWN_CHARACTERS = 100
@@ -35,7 +36,7 @@ def compare(old: Json, new: Json, ignored: Sequence[Path] = ()) -> Comparison:
     found = Comparison()
 
     def visit(key: Path, before: Any, after: Any) -> None:
-        if any_covers(ignored, key):
+        if any_covers(ignored, key) or may_be_equal(before, after):
             return
         if _are_lists_of_sections(before, after):
             before, after = _by_index(before), _by_index(after)
@@ -119,7 +120,8 @@ def require_same_on_all_hosts(configs: Sequence[Json | None], may_change: Sequen
 
 
 def _guarded(key: Path, value: Any, ignored: Sequence[Path]) -> list[Setting]:
-    return [setting for setting in flatten(value, key) if not any_covers(ignored, setting.key)]
+    settings = [setting for setting in flatten(value, key) if setting.value != MASK]
+    return [setting for setting in settings if not any_covers(ignored, setting.key)]
 
 
 def _are_lists_of_sections(before: Any, after: Any) -> bool:
@@ -134,11 +136,11 @@ def _by_index(items: list[Any]) -> Json:
 
 
 def are_equal(before: Any, after: Any) -> bool:
-    """Of two JSON values. NaN equals NaN."""
+    """Of two JSON values. NaN equals NaN, and a mask equals whatever it may hide."""
     if isinstance(before, dict) and isinstance(after, dict):
         same_keys = before.keys() == after.keys()
         return same_keys and all(are_equal(before[name], after[name]) for name in before)
     if isinstance(before, list) and isinstance(after, list):
         return len(before) == len(after) and all(map(are_equal, before, after))
     are_both_nan = before != before and after != after
-    return bool(before == after or are_both_nan)
+    return bool(before == after or are_both_nan or may_be_equal(before, after))

@@ -20,14 +20,15 @@ from schemagen.core.fields import MAX_DEPTH as MAX_DEPTH
 from schemagen.core.fields import Json as Json
 from schemagen.core.fields import get_field, get_optional, require_strings
 from schemagen.core.fields import parse_json as parse_json
-from schemagen.core.history import History, Parent
+from schemagen.core.history import History, Parent, with_secrets_masked
 from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.masking import MASK, Secrets
 from schemagen.core.notes import Notes, decode_notes, encode_notes
 from schemagen.core.paths import parse, spell
 from schemagen.core.retention import Checksums, Facts
 from schemagen.core.spec import Role
 
-MANIFEST_FORMAT = 2  # The latest. A step has the lowest format that can describe it.
+MANIFEST_FORMAT = 3
 
 _CHECKSUM = re.compile(r"[0-9a-f]{16}")
 _DTYPES = frozenset({*dtypes.BITS, *dtypes.PYTHON_SCALARS, dtypes.OPAQUE})
@@ -81,6 +82,7 @@ class Manifest:
             frozen=_shared(frozenset(frozen.items())),
             base=_shared(frozenset((path, frozen[path]) for path in unheld)),
             is_ours=self.inventory.schema is not None,
+            has_drifted=bool(self.notes.drifted),
         )
 
 
@@ -97,21 +99,13 @@ def encode_manifest(manifest: Manifest) -> Json:
     except ValueError as error:
         raise UsageError(f"This step cannot be saved: {error}.") from None
     body = {
-        **encode_header(manifest.inventory, _lowest_format(manifest.inventory)),
+        **encode_header(manifest.inventory, MANIFEST_FORMAT),
         "leaves": [encode_leaf(leaf) for leaf in manifest.inventory.leaves],
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
         "complete": manifest.inventory.complete,
         "notes": encode_notes(manifest.notes, manifest.history),
     }
     return {**body, "digest": digest(body)}
-
-
-def _lowest_format(inventory: Inventory) -> int:
-    """Only a copy may have no schema, or hold Frozen values."""
-    holds_frozen = any(leaf.disk for leaf in inventory.with_role(Role.FROZEN))
-    if inventory.schema is None or holds_frozen:
-        return 2
-    return 1
 
 
 def decode_manifest(document: object, origin: str) -> Manifest:
@@ -126,11 +120,28 @@ def decode_manifest(document: object, origin: str) -> Manifest:
             if leaf.checksum is None:
                 raise ValueError(f"{spell(leaf.path)} has no checksum")
         notes, history = decode_notes(body.get("notes"), inventory)
+        if body["format"] < 3:
+            history = _with_old_secrets_masked(history)
         manifest = Manifest(inventory, extras, notes, history)
         _require_within_limits(manifest)
         return manifest
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{origin} is damaged: {error}") from None
+
+
+def _with_old_secrets_masked(history: History) -> History:
+    """Until format 3, a config was stored as it was, with the text of each `oc.env` in it."""
+    config = _without_interpolations(history.config)
+    masked = with_secrets_masked(replace(history, config=config), Secrets())
+    return replace(masked, unmasked_config=config)
+
+
+def _without_interpolations(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_interpolations(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_interpolations(item) for item in value]
+    return MASK if isinstance(value, str) and "${" in value else value
 
 
 def digest(body: Json) -> str:

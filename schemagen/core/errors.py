@@ -4,11 +4,13 @@ import difflib
 import inspect
 import logging
 import os
+import re
 import time
 import warnings
 from collections.abc import Iterable, Sequence
 from types import FrameType
 
+_CI_COMMAND = re.compile(r"^(\s*)(?=::)")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -20,7 +22,7 @@ class SchemagenError(Exception):
     """
 
     def __init__(self, message: str, problems: Iterable[str] = ()) -> None:
-        super().__init__(message)
+        super().__init__(_printable_lines(message))
         self.problems = tuple(problems)
 
 
@@ -81,7 +83,7 @@ def warn(message: str) -> None:
     while frame and _is_ours(frame):
         level += 1
         frame = frame.f_back
-    warnings.warn(message, SchemagenWarning, stacklevel=level)
+    warnings.warn(_printable_lines(message), SchemagenWarning, stacklevel=level)
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -101,7 +103,24 @@ def listing(lines: Sequence[str], limit: int = 20) -> str:
     shown = list(lines[:limit])
     if len(lines) > limit:
         shown.append(f"... and {len(lines) - limit} more")
-    return "".join(f"\n  {line}" for line in shown)
+    return "".join(f"\n  {printable(line)}" for line in shown)
+
+
+def printable(text: str) -> str:
+    """A user's text must not start a line of its own, steer the terminal or command a CI runner."""
+    if not text.isprintable():
+        text = "".join(map(_printable_character, text))
+    return _CI_COMMAND.sub(r"\1\\", text)
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -128,3 +147,8 @@ def summarize(error: BaseException) -> str:
     if not text:
         return type(error).__name__
     return f"{type(error).__name__}: {text[:300]}"
+
+
+def how_to_install(extra: str) -> str:
+    """By path, since the name `schemagen` on the package index is another project's."""
+    return f'In a clone of schemagen, run `pip install ".[{extra}]"`.'

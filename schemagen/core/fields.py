@@ -5,6 +5,7 @@ import re
 from typing import Any, TypeVar
 
 MAX_BYTES = 128 * 2**20
+MAX_INTEGER_BITS = 4096  # Python refuses to print a much longer one.
 MAX_DEPTH = 100  # Of a path, of a shape, and of a JSON value among the extras.
 
 T = TypeVar("T")

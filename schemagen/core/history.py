@@ -4,7 +4,8 @@ It is one immutable value. Each step stores it, and each writer carries it forwa
 functions here.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import posixpath
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from schemagen.core import configs
 from schemagen.core.dtypes import Shape
 from schemagen.core.fields import Json
 from schemagen.core.inventory import Inventory, Leaf
+from schemagen.core.masking import Secrets, mask_local_paths
 from schemagen.core.paths import Path, is_index
 from schemagen.core.plan import Load, Plan
 from schemagen.core.retention import FormerPolicy, Policy
@@ -62,6 +64,8 @@ class History:
     outlines: tuple[str, ...] = ()  # Of the earlier steps, from before its leaves changed.
     config: Json | None = None
     accepted: tuple[Accepted, ...] = ()
+    # The config of a step from before secrets were masked. It serves only `with_secrets_masked`.
+    unmasked_config: Json | None = field(default=None, compare=False, repr=False)
     # The step that the next one follows. It is not stored, since a step is its own record of that.
     parent: "Parent | None" = field(default=None, compare=False, repr=False)
 
@@ -108,6 +112,31 @@ class Parent:
         if namesake is not None and namesake.role is Role.FROZEN and namesake.checksum is None:
             return namesake
         return self._by_content.get(_Content.of(leaf))
+
+
+def with_secrets_masked(history: History, secrets: Secrets) -> History:
+    """For a history that was stored under another rule for secrets, or under none."""
+    config = history.unmasked_config or history.config
+    return _with_masked(replace(history, config=config), secrets.mask)
+
+
+def without_local_paths(history: History) -> History:
+    """For a step that leaves this machine."""
+    base = history.base
+    if base is not None and "://" not in base.location:
+        base = base._replace(location=posixpath.basename(base.location))
+    history = replace(history, base=base)
+    return _with_masked(history, lambda value, key: mask_local_paths(value))
+
+
+def _with_masked(history: History, mask: Callable[[Any, Path], Any]) -> History:
+    accepted = []
+    for change in history.accepted:
+        old, new = mask(change.old, change.key), mask(change.new, change.key)
+        if not configs.are_equal(old, new):
+            accepted.append(change._replace(old=old, new=new))
+    config = mask(history.config, ())
+    return replace(history, config=config, accepted=tuple(accepted), unmasked_config=None)
 
 
 def after_start(edits: Iterable[object], base: BaseRecord | None) -> History:

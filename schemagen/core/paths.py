@@ -59,6 +59,10 @@ def parse_pattern(text: object) -> Path:
     return pattern
 
 
+def parse_patterns(texts: Iterable[object]) -> tuple[Path, ...]:
+    return tuple(map(parse_pattern, texts))
+
+
 def quote(text: str) -> str:
     """A Python string literal, with the quotes that a formatter would choose."""
     if not text.isprintable() or text.count('"') > text.count("'"):

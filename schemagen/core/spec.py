@@ -7,7 +7,8 @@ from typing import Literal
 
 from schemagen.core.edits import Edit
 from schemagen.core.mappings.entries import Entry
-from schemagen.core.paths import Path, parse_pattern, quote, spell
+from schemagen.core.masking import Secrets
+from schemagen.core.paths import Path, parse_patterns, quote, spell
 
 LayoutName = Literal["native", "maxtext", "linen"]
 
@@ -45,7 +46,7 @@ class Collection:
     def prefixes(self) -> tuple[Path, ...]:
         if not self.under:
             return ((),)
-        return tuple(map(parse_pattern, self.under))
+        return parse_patterns(self.under)
 
     def __str__(self) -> str:
         """The line that declares this collection."""
@@ -66,7 +67,15 @@ class Spec:
     version: int = 1
     migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)
     mappings: Mapping[str, tuple[Entry, ...]] = field(default_factory=dict)
-    may_change: tuple[str, ...] = ()  # Patterns of the config's keys.
+    # Patterns of the config's keys.
+    may_change: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+    not_secret: tuple[str, ...] = ()
+    may_drift: tuple[str, ...] = ()  # Patterns of leaves.
+
+    @property
+    def secret_rule(self) -> Secrets:
+        return Secrets(parse_patterns(self.secrets), parse_patterns(self.not_secret))
 
     def with_role(self, role: Role) -> list[Collection]:
         return [collection for collection in self.collections if collection.role is role]

@@ -17,7 +17,8 @@ import numpy as np
 
 from schemagen.core import configs
 from schemagen.core.errors import UsageError, listing, warn
-from schemagen.core.fields import Json
+from schemagen.core.fields import MAX_INTEGER_BITS, Json
+from schemagen.core.masking import MASK, Secrets, mask_urls
 from schemagen.core.paths import Path, any_covers, parse_pattern, spell
 from schemagen.core.spec import Spec
 from schemagen.runtime import hosts
@@ -28,8 +29,7 @@ from schemagen.runtime.state.leaves import is_function
 MAX_DEPTH = 50
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 1 << 22
-_MAX_INTEGER_BITS = 4096
-_SECRET = "**********"
+_NO_CORRECTIONS = Secrets()
 
 
 def may_change(spec: Spec) -> tuple[Path, ...]:
@@ -44,13 +44,15 @@ def agree_on_config(config: object, spec: Spec) -> Json | None:
         configs.require_same_on_all_hosts(each, unguarded)
         return each[0]
 
-    return hosts.main.agree(lambda: to_plain(config, unguarded), choose)
+    return hosts.main.agree(lambda: to_plain(config, unguarded, spec.secret_rule), choose)
 
 
-def to_plain(config: object, unguarded: tuple[Path, ...] = ()) -> Json | None:
+def to_plain(
+    config: object, unguarded: tuple[Path, ...] = (), secrets: Secrets = _NO_CORRECTIONS
+) -> Json | None:
     if config is None:
         return None
-    converter = _Converter()
+    converter = _Converter(secrets)
     plain = converter.convert(config, ())
     if not isinstance(plain, dict):
         raise UsageError(
@@ -67,11 +69,13 @@ def to_plain(config: object, unguarded: tuple[Path, ...] = ()) -> Json | None:
             "unnoticed. Put the settings that it is made from in the config, or list its key in "
             f"the schema's `may_change`:{listing(lines, 8)}"
         )
-    return plain
+    masked: Json = secrets.mask(plain)
+    return masked
 
 
 class _Converter:
-    def __init__(self) -> None:
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
         self.by_type: dict[Path, str] = {}  # The objects of which only the type can be told.
         self._open: set[int] = set()  # The ids of the containers that are being converted.
         self._values = 0
@@ -79,12 +83,14 @@ class _Converter:
 
     def convert(self, value: Any, key: Path) -> Any:
         self._count(1, key)
+        if isinstance(value, omegaconfs.FromSecret):
+            if not any_covers(self._secrets.exempt, key):
+                return MASK
+            value = value.value
         if omegaconfs.is_config(value):
             value = omegaconfs.to_container(value)
         elif isinstance(value, jax.Array | np.ndarray | np.generic):
             value = self._array(value, key)
-        elif _is_instance(value, "pydantic", "RootModel"):
-            return self.convert(value.root, key)
         name = _name_of(value)
         if name is not None:
             return self._text(name)
@@ -100,6 +106,8 @@ class _Converter:
         return plain
 
     def _container(self, value: Any, key: Path) -> Any:
+        if _is_instance(value, "pydantic", "RootModel"):
+            return self.convert(value.root, key)
         fields = _fields_of(value)
         if _is_made_of_closures(value):
             self.by_type[key] = type(value).__qualname__
@@ -119,7 +127,9 @@ class _Converter:
             plain = self.convert(name, key)
             text = plain if isinstance(plain, str) else json.dumps(plain)
             if text in section:
-                raise UsageError(f"The config has two keys that read {spell((*key, text))!r}.")
+                raise UsageError(
+                    f"The config has two keys that read {mask_urls(spell((*key, text)))!r}."
+                )
             section[text] = self.convert(value, (*key, text))
         return section
 
@@ -138,15 +148,16 @@ class _Converter:
         self._values += values
         if self._values > MAX_VALUES:
             raise UsageError(f"The config has more than {MAX_VALUES:,} keys and values.")
-        if len(key) > MAX_DEPTH:
-            raise UsageError(f"The config is nested more than {MAX_DEPTH} deep at {key[0]!r}.")
+        if len(self._open) > MAX_DEPTH:
+            where = spell(key[:1]) or "a key"
+            raise UsageError(f"The config is nested more than {MAX_DEPTH} deep at {where!r}.")
 
 
 def _number(value: int | float, key: Path) -> int | float:
     if isinstance(value, float):
         return float(value)
-    if value.bit_length() > _MAX_INTEGER_BITS:
-        raise UsageError(f"The config's {spell(key)} has more than {_MAX_INTEGER_BITS:,} bits.")
+    if value.bit_length() > MAX_INTEGER_BITS:
+        raise UsageError(f"The config's {spell(key)} has more than {MAX_INTEGER_BITS:,} bits.")
     return int(value)
 
 
@@ -161,7 +172,7 @@ def _name_of(value: Any) -> str | None:
     if isinstance(value, bytes | complex):
         return repr(value)
     if hasattr(type(value), "get_secret_value"):
-        return _SECRET
+        return MASK
     if isinstance(value, np.dtype):
         return str(value)
     if isinstance(value, type):

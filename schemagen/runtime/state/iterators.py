@@ -1,13 +1,18 @@
 """Iterators: whatever can give and take its state, random generators, and Grain's own files."""
 
+import contextlib
+import copy
 import tempfile
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
+from schemagen.core import configs
 from schemagen.runtime.hosts.quiet import without_root_handler
 from schemagen.runtime.state import generators
+from schemagen.runtime.state.tagged_values import TaggedCopy
 
 
 class _GeneratorAsIterator:
@@ -24,15 +29,45 @@ class _GeneratorAsIterator:
         generators.set_words(self._generator, state[self._algorithm])
 
 
+class _Stashed(NamedTuple):
+    loaded: Any
+    reported: Any  # What `state_dict` said just after that, as tagged JSON.
+
+
+# By the id of the loader, which need not be hashable.
+_stashed: dict[int, _Stashed] = {}
+
+
 class _LoaderAsIterator:
+    """Some loaders, such as Hugging Face's, only stash a state until they are next read.
+
+    Until then `state_dict` gives their old position, so the loaded state takes its place.
+    """
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
     def get_state(self) -> Any:
-        return self._loader.state_dict()
+        state = self._loader.state_dict()
+        stashed = _stashed.get(id(self._loader))
+        if stashed is not None and configs.are_equal(_comparable(state), stashed.reported):
+            return stashed.loaded
+        _stashed.pop(id(self._loader), None)
+        return state
 
     def set_state(self, state: Any) -> None:
+        loaded = copy.deepcopy(state)
+        _stashed.pop(id(self._loader), None)
         self._loader.load_state_dict(state)
+        # Some have no state until they are started, and then cannot report an old one.
+        with contextlib.suppress(Exception):
+            reported = _comparable(self._loader.state_dict())
+            weakref.finalize(self._loader, _stashed.pop, id(self._loader), None)
+            _stashed[id(self._loader)] = _Stashed(loaded, reported)
+
+
+def _comparable(state: Any) -> Any:
+    return TaggedCopy(state, "A loader's state").value
 
 
 def is_iterator(value: object) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from schemagen.core.documents import MAX_DEPTH
 from schemagen.core.errors import UsageError
+from schemagen.core.fields import MAX_DEPTH, MAX_INTEGER_BITS
 
 
 class JsonCopy:
@@ -28,7 +28,7 @@ class JsonCopy:
             raise UsageError(f"{where[:60]}... is nested more than {MAX_DEPTH} deep.")
         copy: Any
         if value is None or isinstance(value, str | int | float):
-            copy = json.loads(json.dumps(value))
+            copy = plain_scalar(value, where)
         elif isinstance(value, list):
             copy = []
             for index, item in enumerate(value):
@@ -46,6 +46,13 @@ class JsonCopy:
                 f"{type(copy).__name__}"
             )
         return copy
+
+
+def plain_scalar(value: str | float | None, where: str) -> Any:
+    """Without its class, as JSON gives it back."""
+    if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
+        raise UsageError(f"{where} is an integer of more than {MAX_INTEGER_BITS:,} bits.")
+    return json.loads(json.dumps(value))
 
 
 def _refusal(value: Any, where: str) -> UsageError:

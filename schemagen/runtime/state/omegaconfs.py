@@ -1,11 +1,26 @@
-"""Reads an OmegaConf, whose interpolations may reach into the environment."""
+"""Reads an OmegaConf, and finds the values that its interpolations take from a secret.
+
+There are too many routes to follow by name. So a twin of the config is made in which no secret
+resolves, and whatever then fails to resolve has come from one.
+"""
 
 import re
 import sys
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from schemagen.core.errors import UsageError
+from schemagen.core.masking import is_secret_name
+
 _ENVIRONMENT = re.compile(r"\$\{\s*(oc\.)?env\s*:")
+_UNRESOLVABLE = "${schemagen.secret:}"
+
+
+@dataclass(frozen=True)
+class FromSecret:
+    """A value that comes from an environment variable, or from a secret key."""
+
+    value: Any
 
 
 def is_config(value: object) -> bool:
@@ -14,53 +29,65 @@ def is_config(value: object) -> bool:
 
 
 def to_container(config: Any) -> Any:
-    """Interpolations are resolved, except those that would bring in an environment variable."""
-    written = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
-    return _resolve(config, written, _secret_names(written))
+    """Plain dicts and lists, with the interpolations resolved."""
+    try:
+        return _resolve(config, _twin_of(config))
+    except RecursionError:
+        raise UsageError("The config is cyclic, or nested too deeply.") from None
 
 
-def _resolve(config: Any, written: Any, secret_names: set[str]) -> Any:
-    errors = sys.modules["omegaconf"].errors
-    for key, value in _items(written):
-        if isinstance(value, dict | list):
-            _resolve(config[key], value, secret_names)
-        elif _is_interpolation(value) and not _is_secret(value, secret_names):
-            try:
-                written[key] = config[key]
-            except errors.OmegaConfBaseException:
-                continue  # The trainer cannot read it either, so its text is all there is.
+def _twin_of(config: Any) -> Any:
+    """An interpolation may reach outside a section, so the twin is made of the whole config."""
+    from omegaconf import OmegaConf
+
+    parent = OmegaConf.select(config, "..", throw_on_resolution_failure=False)
+    if parent is not None and parent is not config:
+        for key, written in _items(_as_written(parent)):
+            if isinstance(written, dict | list | tuple) and parent[key] is config:
+                return _twin_of(parent)[key]
+    return OmegaConf.create(_without_secrets(_as_written(config)), flags={"allow_objects": True})
+
+
+def _without_secrets(written: Any, is_secret: bool = False) -> Any:
+    if isinstance(written, dict):
+        return {
+            key: _without_secrets(value, is_secret or is_secret_name(str(key)))
+            for key, value in written.items()
+        }
+    if isinstance(written, list | tuple):
+        return [_without_secrets(item, is_secret) for item in written]
+    if isinstance(written, str) and (is_secret or _ENVIRONMENT.search(written)):
+        return _UNRESOLVABLE
     return written
 
 
-def _secret_names(written: Any) -> set[str]:
-    """The keys whose values come from the environment, directly or through other such keys."""
-    interpolations = list(_interpolations(written))
-    names: set[str] = set()
-    while True:
-        found = {name for name, text in interpolations if _is_secret(text, names)}
-        if found == names:
-            return names
-        names = found
+def _resolve(config: Any, twin: Any) -> Any:
+    written = _as_written(config)
+    resolved = {key: _resolve_item(config, twin, key, value) for key, value in _items(written)}
+    return resolved if isinstance(written, dict) else list(resolved.values())
 
 
-def _interpolations(written: Any, list_name: str = "") -> Iterator[tuple[str, str]]:
-    """Each with the name of its key, or of the list that it is in."""
-    for key, value in _items(written):
-        name = list_name if isinstance(written, list) else str(key)
-        if isinstance(value, dict | list):
-            yield from _interpolations(value, name)
-        elif _is_interpolation(value):
-            yield name, value
+def _resolve_item(config: Any, twin: Any, key: Any, written: Any) -> Any:
+    from omegaconf.errors import OmegaConfBaseException
+
+    is_interpolation = isinstance(written, str) and "${" in written
+    if not (is_interpolation or isinstance(written, dict | list | tuple)):
+        return written
+    try:
+        value = config[key]
+    except (
+        OmegaConfBaseException
+    ):  # The trainer cannot read it either, so its text is all there is.
+        return FromSecret(written) if _ENVIRONMENT.search(written) else written
+    try:
+        twin_value = twin[key]
+    except (OmegaConfBaseException, LookupError):
+        return FromSecret(value)
+    return _resolve(value, twin_value) if is_config(value) else value
 
 
-def _is_secret(text: str, secret_names: set[str]) -> bool:
-    if _ENVIRONMENT.search(text):
-        return True
-    return not secret_names.isdisjoint(re.findall(r"[\w-]+", text))
-
-
-def _is_interpolation(value: object) -> bool:
-    return isinstance(value, str) and "${" in value
+def _as_written(config: Any) -> Any:
+    return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
 
 
 def _items(written: Any) -> list[tuple[Any, Any]]:

@@ -13,6 +13,7 @@ from schemagen.core.errors import UsageError, summarize
 from schemagen.core.fields import MAX_DEPTH
 from schemagen.core.tagged import KEY_IMPLEMENTATIONS
 from schemagen.runtime.arrays import encodings
+from schemagen.runtime.state.json_values import plain_scalar
 
 MAX_BYTES = 16 * 2**20  # Of one state. Every reader of a step parses its manifest.
 _BYTES_PER_ITEM = 8
@@ -49,7 +50,7 @@ class TaggedCopy:
         if hasattr(value, "__array__"):
             return self._copy_array(value, where)
         if isinstance(value, int | float):
-            number = json.loads(json.dumps(value))
+            number = plain_scalar(value, where)
             self._note_class(value, type(number), where)
             return number
         return self._copy_container(value, where, depth)
