@@ -19,6 +19,7 @@ class Notes:
     has_nan: bool | None = None  # In Params or OptState. None if the writer did not look.
     has_new_infinity: bool = False
     provenance: Json = field(default_factory=dict)
+    drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The step has the first.
 
 
 def encode_notes(notes: Notes, history: History) -> Json:
@@ -69,7 +70,8 @@ def _decode_notes(row: Json) -> Notes:
         raise ValueError("a metric is no number")
     has_new_infinity = get_optional(row, "has_new_infinity", bool) or False
     provenance = get_optional(row, "provenance", dict) or {}
-    return Notes(metrics, get_optional(row, "has_nan", bool), has_new_infinity, provenance)
+    drifted = tuple(require_strings(row.get("drifted", ())))
+    return Notes(metrics, get_optional(row, "has_nan", bool), has_new_infinity, provenance, drifted)
 
 
 def _decode_history(row: Json, inventory: Inventory) -> History:

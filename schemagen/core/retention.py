@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     frozen: Checksums = frozenset()  # Of its Frozen leaves.
     base: Checksums = frozenset()  # Of those among them that no step is known to hold.
     is_ours: bool = True  # False for another writer's or another model's, which is never deleted.
+    has_drifted: bool = False  # Whether the copies of a replicated leaf differed.
 
     @property
     def has_diverged(self) -> bool:
@@ -92,7 +93,9 @@ class Best:
         others = sorted(_metric_names(steps) - {self.metric})
         hint = "."
         if others:
-            hint = did_you_mean(self.metric, others) or f"; they have {', '.join(others)}"
+            hint = (
+                did_you_mean(self.metric, others) or f"; they have {', '.join(map(repr, others))}"
+            )
         raise UsageError(f"No step of {where} has a value for {self.metric!r}{hint}")
 
 
@@ -162,6 +165,7 @@ def retain(
         *_milestones_and_bests(ours, policy),
         *_kept_formerly(ours, former),
         *_ways_back(ours),
+        *_before_drift(ours),
         *_of_other_bases(ours),
     ]
     kept: dict[int, list[str]] = defaultdict(list)
@@ -217,6 +221,15 @@ def _ways_back(newest_first: Sequence[Facts]) -> Iterator[Reason]:
             yield Reason(facts.step, "may be the last without NaN")
         elif not facts.has_diverged:
             yield Reason(facts.step, "last without NaN or a new infinity")
+            return
+
+
+def _before_drift(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+    if not newest_first or not newest_first[0].has_drifted:
+        return
+    for facts in newest_first:
+        if not facts.has_drifted:
+            yield Reason(facts.step, "last whose copies were equal")
             return
 
 

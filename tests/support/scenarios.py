@@ -46,10 +46,10 @@ from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_
 
 import schemagen
 from schemagen.runtime import hosts as hosts_of_ours
-from schemagen.runtime.arrays import placement
+from schemagen.runtime.arrays import fingerprints, placement
 from schemagen.runtime.hosts import memory
 from schemagen.runtime.manager.emergency import EmergencyTier
-from schemagen.runtime.save import snapshot, tallies, write
+from schemagen.runtime.save import snapshot, write
 from schemagen.runtime.store import commits
 from tests.support import processes, published, replicated, states
 from tests.support.damage import flip_largest_chunk, numbered
@@ -408,7 +408,7 @@ def hosts_save_and_fail(root):
     module.save(root / "elastic", state, step=1, extras={"data": elastic})
 
     diverged = {"model": states.Bag(n=nnx.Variable(np.array(HOST)))}
-    results["diverged"] = outcome(lambda: module.save(root / "run", diverged, step=2))
+    results["diverged"] = outcome(lambda: module.save(root / "drift", diverged, step=2))
     results["one-sided"] = outcome(
         lambda: module.save(
             root / "run", state | {f"stray{i}": nnx.Param(1) for i in range(HOST)}, step=2
@@ -584,10 +584,18 @@ def replicas_on_devices(root):
         "two that cancel": build(1, error=[0, 1, -1][HOST]),
         "two small ones that cancel": build(5, size=8, error=[0, 1, -1][HOST]),
     }
+    diverged["a later owner"] = build(1, error=[0, 1, 0][HOST])[::-1]
     for name, state in diverged.items():
-        results[name] = outcome(lambda state=state: job.save(root, state, step=2))
+        results[name] = outcome(
+            lambda name=name, state=state: job.save(f"{root}/{name}", state, step=2)
+        )
+        stored = schemagen.load(f"{root}/{name}").values()
+        own = [np.asarray(leaf.addressable_data(0)).tolist() for leaf in state]
+        results[f"{name} is first"] = hosts_of_ours.main.first(lambda own=own: own) == [
+            x.tolist() for x in stored
+        ]
     if HOST == 2:
-        tallies.fingerprint = lambda shard: 1 / 0
+        fingerprints.start = lambda shard: 1 / 0
     results["one device fails"] = outcome(lambda: job.save(root, build(1), step=2))
     results["latest"] = max(int(name) for name in os.listdir(root) if name.isdigit())
     return results

@@ -101,6 +101,13 @@ def total(hosts: Iterable[Mapping[Region, int]]) -> int | None:
     return sum(merged.values()) % _MODULUS
 
 
+def total_of_first_copies(hosts: Iterable[Mapping[Region, int]]) -> int:
+    merged: Sums = {}
+    for sums in hosts:
+        merged = {**sums, **merged}
+    return sum(merged.values()) % _MODULUS
+
+
 def checksum_in_place(arrays: Mapping[int, Any]) -> dict[int, Sums]:
     """This host's shares of the checksums of arrays that are not written."""
 

@@ -71,6 +71,13 @@ def is_host_local(array: jax.Array) -> bool:
     return jax.process_count() > 1 and array.is_fully_addressable
 
 
+def global_sharding(value: Any) -> Sharding | None:
+    """None for a value of which each host has its own."""
+    if isinstance(value, jax.Array) and not is_host_local(value):
+        return value.sharding
+    return None
+
+
 def to_device(
     pieces: Pieces, shape: Shape, sharding: Sharding | None, key_dtype: Any = None
 ) -> jax.Array:

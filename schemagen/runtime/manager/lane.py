@@ -27,8 +27,7 @@ class Lane:
     def start(self, pending: Pending, *, warns: bool) -> Save:
         """Call `wait` first, since the save in flight reads the arena."""
         own = replace(pending)  # A save takes the values out of it.
-        destinations = [self._tier.destination()]
-        save = Save(own, destinations, arena=self.arena, host_memory=self.host_memory)
+        save = Save(own, self._tier.destination(), arena=self.arena, host_memory=self.host_memory)
         self._background.start(functools.partial(_finish, save, self._tier, warns))
         self._in_flight = save.step
         return save
@@ -51,3 +50,4 @@ class Lane:
 def _finish(save: Save, tier: Tier, warns: bool, channel: hosts.Channel) -> None:
     save.finish(channel, warns=warns)
     tier.note_commit(save.step)
+    save.require_equal_copies()

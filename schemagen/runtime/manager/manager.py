@@ -418,7 +418,8 @@ class Manager(Generic[S]):
     def _warn_of_late(self, step: int, metrics: Metrics) -> None:
         late = self._schedule.late_metrics(step, metrics)
         if late:
-            warn(f"Step {step} is saved already, without {', '.join(late)}. Evaluate, then save.")
+            names = ", ".join(map(repr, late))
+            warn(f"Step {step} is saved already, without {names}. Evaluate, then save.")
 
     def _wait(self, due: Due | None = None) -> None:
         try:

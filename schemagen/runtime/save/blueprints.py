@@ -1,6 +1,6 @@
 """What a step consists of, apart from its values: its items, their arrays and its other files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,12 +38,14 @@ class Blueprint:
         return self.main, disk
 
 
-def blueprint_of(pending: Pending, layout: Layout, *, has_iterators: bool) -> Blueprint:
+def blueprint_of(
+    pending: Pending, values: Sequence[Value], layout: Layout, *, has_iterators: bool
+) -> Blueprint:
     survey = pending.survey
     arrays = {}
     for number, leaf in enumerate(survey.inventory.leaves):
         if leaf.disk is not None:
-            arrays[number] = _array(leaf, pending.values[number], layout)
+            arrays[number] = _array(leaf, values[number], layout)
     items = _items(survey.skeleton, layout)
     blueprint = Blueprint(pending.step, survey.inventory, layout.item, items, arrays)
     if not has_iterators:

@@ -12,7 +12,6 @@ from schemagen.core.documents import MAX_BYTES, Manifest, decode_manifest, encod
 from schemagen.core.errors import DamageError, StateError, StorageError, UsageError, log
 from schemagen.core.layouts import Layout
 from schemagen.core.layouts.base import array_name
-from schemagen.runtime.arrays import placement
 from schemagen.runtime.save.blueprints import Blueprint
 from schemagen.runtime.save.snapshot import Shard
 from schemagen.runtime.store import journal, leftovers, names, retries, writer
@@ -79,11 +78,7 @@ class Draft:
 
     def takes(self, shard: Shard) -> bool:
         """Whether this host writes it."""
-        if not self.destination.shared or jax.process_count() == 1:
-            return True
-        array = self._blueprint.arrays[shard.number]
-        holders = placement.holders(array.sharding, array.shape, len(shard.region))[shard.region]
-        return shard.owner(holders) == jax.process_index()
+        return shard.is_own or not self.destination.shared
 
     @contextlib.contextmanager
     def writing(self, shards: Sequence[Shard]) -> Iterator[None]:
@@ -136,7 +131,7 @@ class Draft:
         log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
         if self.destination.shared:
             journal.note_commit(run.place, step, manifest)
-        if pruner is not None:
+        if pruner is not None and not manifest.notes.drifted:
             pruner.tidy(step, manifest, entries)
         leftovers.clear_after_commit(run, entries, previous.number if previous else -1, step)
 

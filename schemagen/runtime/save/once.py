@@ -39,5 +39,6 @@ def save_step(
     destination = Destination(run, pending.survey.layout, bool(compress))
     host_memory = memory.default_budget(hosts.main)
     with interrupts.deferred(), gc_pause.paused():
-        save = Save(pending, [destination], arena=None, host_memory=host_memory)
+        save = Save(pending, destination, arena=None, host_memory=host_memory)
         save.finish(hosts.main)
+    save.require_equal_copies()

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from schemagen.core import history
 from schemagen.core.documents import Manifest
-from schemagen.core.errors import StateError, listing
 from schemagen.core.history import History
 from schemagen.core.inventory import Inventory
 from schemagen.core.notes import Notes
-from schemagen.core.paths import Path, spell
+from schemagen.core.paths import Path
 from schemagen.core.spec import Role
 from schemagen.runtime.save.provenance import provenance
 from schemagen.runtime.save.tallies import Tally, add_up
@@ -36,9 +35,10 @@ class Pending:
     extras: extras.Captured
     metrics: Mapping[str, float]
     history: History  # Up to the step before.
+    may_drift: tuple[Path, ...]
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
 
-    def seal(self, shares: Sequence[Share]) -> Manifest:
+    def seal(self, shares: Sequence[Share], drifted: tuple[str, ...]) -> Manifest:
         tally = add_up([share.tally for share in shares])
         inventory = self._with_checksums(tally)
         leaves = self.survey.inventory.leaves
@@ -48,6 +48,7 @@ class Pending:
             has_nan=bool(tally.with_nan),
             has_new_infinity=history.has_new_infinity(self.history, infinities),
             provenance=provenance(),
+            drifted=drifted,
         )
         combined = extras.combine([share.extras for share in shares])
         carried = history.after_save(self.history, self.step, inventory, combined, infinities)
@@ -59,14 +60,6 @@ class Pending:
             if leaf.role is Role.FROZEN:
                 checksum = self.frozen[leaf.path]
             else:
-                checksum = tally.checksum(number)
+                checksum = int(tally.sums[number])
             leaves.append(leaf._replace(checksum=checksum))
-        diverged = [spell(leaf.path) for leaf in leaves if leaf.checksum is None]
-        if diverged:
-            raise StateError(
-                f"Step {self.step} was not saved: these leaves are replicated, yet differ between "
-                "hosts, and only one host's value would be kept. Shard them, or pass them in "
-                f"`extras`.{listing(diverged)}",
-                diverged,
-            )
         return replace(self.survey.inventory, leaves=tuple(leaves)).persistent()

@@ -12,7 +12,7 @@ from schemagen.core.errors import MismatchError, StateError, UsageError, listing
 from schemagen.core.explain import group_problems
 from schemagen.core.history import History, changed_frozen, frozen_without_values, lost_extras
 from schemagen.core.inventory import Inventory
-from schemagen.core.paths import Path, spell
+from schemagen.core.paths import Path, parse_patterns, spell
 from schemagen.core.plan import Request
 from schemagen.core.resolve import resolve
 from schemagen.core.spec import Role
@@ -95,6 +95,7 @@ class Saver:
                 extras=capture(offer.extras, self._warned_extras),
                 metrics=capture_metrics(offer.metrics),
                 history=history,
+                may_drift=parse_patterns(self._rules.spec.may_drift),
             )
 
         hosts.main.agree(intent, _require_same)
@@ -132,7 +133,7 @@ class Saver:
 
         def add_up(shares: list[_FrozenShare]) -> None:
             for index, leaf in enumerate(leaves):
-                total = checksums.total(share[leaf.path] for share in shares)
+                total = checksums.total_of_first_copies(share[leaf.path] for share in shares)
                 leaves[index] = leaf._replace(checksum=total)
             _require_unchanged(history, replace(inventory, leaves=tuple(leaves)))
 

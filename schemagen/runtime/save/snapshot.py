@@ -22,14 +22,11 @@ class Shard(NamedTuple):
     number: int  # Of the slot.
     region: regions.Region
     data: Any  # On a device, or on the host once it is fetched.
+    is_own: bool = True  # Of the hosts that hold a region, one owns it: it sums and writes it.
 
     @property
     def nbytes(self) -> int:
         return int(getattr(self.data, "nbytes", 16))
-
-    def owner(self, holders: Sequence[int]) -> int:
-        """The hosts that hold a region take turns, from leaf to leaf, to sum and write it."""
-        return holders[self.number % len(holders)]
 
 
 def is_on_accelerator(value: Any) -> bool:
@@ -57,7 +54,7 @@ def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
     pieces = _transfer(on_devices)
     pieces |= on_host if arena is None else _copy(on_host, arena)
     return [
-        Shard(shard.number, shard.region, encodings.canonical(pieces[index]))
+        shard._replace(data=encodings.canonical(pieces[index]))
         for index, shard in enumerate(shards)
     ]
 

@@ -2,19 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from schemagen.core.documents import Manifest
-from schemagen.core.errors import StorageError, count, listing, warn
+from schemagen.core.errors import StateError, StorageError, count, listing, warn
 from schemagen.core.history import History
-from schemagen.core.paths import spell
+from schemagen.core.paths import any_covers, spell
+from schemagen.core.spec import Role
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import placement
 from schemagen.runtime.arrays.arena import Arena
 from schemagen.runtime.arrays.threads import batches
 from schemagen.runtime.save.blueprints import blueprint_of
+from schemagen.runtime.save.copies import Comparison, Evidence, unequal_leaves
 from schemagen.runtime.save.drafts import Destination, Draft
 from schemagen.runtime.save.overlap import BATCHES_IN_MEMORY, overlapping
 from schemagen.runtime.save.pending import Pending, Share
@@ -27,11 +29,28 @@ from schemagen.runtime.store.steps import StepInfo
 _PASSING_BYTES = 1 << 28  # Of shards that are fetched, used and let go, at a time.
 
 
+class _Opening(NamedTuple):
+    """What one host says before any value is taken."""
+
+    writes: bool
+    staging: Staging | None  # What it has claimed.
+    evidence: Evidence | None
+
+
+class _Terms(NamedTuple):
+    """What all hosts know before any value is taken."""
+
+    writers: set[int]
+    staging: Staging | None  # Host 0's.
+    unequal: set[int]  # The numbers of the leaves whose copies differ.
+
+
 class _Verdict(NamedTuple):
     """What host 0 tells the others once it has every share."""
 
     manifest: Manifest | None  # Only if they need it, for copies of their own.
-    with_nan: list[int]
+    with_nan: list[str]
+    drifted: tuple[str, ...]
 
 
 class Save:
@@ -40,7 +59,7 @@ class Save:
     def __init__(
         self,
         pending: Pending,
-        destinations: Sequence[Destination | None],
+        destination: Destination | None,
         *,
         arena: Arena | None,
         host_memory: int,
@@ -48,19 +67,24 @@ class Save:
         """None stands for a destination that only other hosts write."""
         self.step = pending.step
         self._pending = pending
-        self._destinations = destinations
-        self._teller = Teller(pending.survey.inventory.leaves, pending.values)
+        self._destination = destination
+        self._leaves = pending.survey.inventory.leaves
+        self._teller = Teller(self._leaves)
         self._manifest: Manifest | None = None
-        self._drafts: list[Draft] = []
+        self._draft: Draft | None = None
         self._held: list[Shard] = []
+        self._drifted: tuple[str, ...] = ()
+        self._comparison: Comparison | None = None
+        values, pending.values = pending.values, []  # A save in flight keeps no array alive.
         with self._abandoning_on_error():
-            shared = hosts.main.agree(self._claim, lambda stagings: stagings[0])
-            for draft in self._drafts:
-                if draft.destination.shared:
-                    draft.staging = shared
-            shards = hosts.main.each(lambda: self._take(arena, host_memory))
-            # Last, so that they compete with no host's transfers.
-            self._teller.start_fingerprints(shards)
+            self._terms = hosts.main.agree(lambda: self._open(values), _agree_on_terms)
+            if self._draft is not None and self._draft.destination.shared:
+                self._draft.staging = self._terms.staging
+            hosts.main.each(lambda: self._take(values, arena, host_memory))
+            if (
+                jax.process_count() == 1
+            ):  # The first copy is taken anyway, so the loop need not wait.
+                self._comparison = self._compare(values)
 
     @property
     def history(self) -> History:
@@ -69,112 +93,132 @@ class Save:
 
     @property
     def committed(self) -> StepInfo | None:
-        """The step in the run's own directory, on host 0 and once it is committed."""
-        for draft in self._drafts:
-            if draft.destination.shared:
-                return draft.committed
-        return None
+        """The step, on the host that has committed it."""
+        return self._draft.committed if self._draft else None
 
     def finish(self, channel: hosts.Channel, *, warns: bool = True) -> None:
         """Of two saves of one step, only one `warns` of its values."""
         with self._abandoning_on_error():
             verdict = channel.agree(self._write_held, self._seal)
             channel.each(lambda: self._commit(self._manifest or verdict.manifest))
+        self._drifted = verdict.drifted
         if warns and verdict.with_nan:
-            leaves = self._pending.survey.inventory.leaves
-            paths = [spell(leaves[number].path) for number in verdict.with_nan]
             warn(
-                f"Step {self.step} was saved with NaN in {count(len(paths), 'leaf')}. The "
-                f"last step without NaN is kept; `rollback` goes back to it.{listing(paths, 8)}"
+                f"Step {self.step} was saved with NaN in {count(len(verdict.with_nan), 'leaf')}. "
+                "The last step without NaN is kept; `rollback` goes back to it."
+                + listing(verdict.with_nan, 8)
             )
 
-    def _claim(self) -> Staging | None:
-        """Returns where all hosts are to write, on the host that has claimed that."""
-        for destination in self._destinations:
-            if destination is not None:
-                blueprint = blueprint_of(
-                    self._pending, destination.layout, has_iterators=destination.shared
-                )
-                self._drafts.append(Draft(blueprint, destination))
-        shared = None
-        for draft in self._drafts:
-            draft.claim()
-            if draft.destination.shared:
-                shared = draft.staging
-        return shared
+    def require_equal_copies(self) -> None:
+        """After `finish`, so that the refusal does not cost the step."""
+        if self._drifted:
+            raise StateError(
+                "These leaves are replicated, yet their copies differ between devices or hosts. "
+                f"Step {self.step} was saved with the first copy, and no older step was deleted. "
+                "Average them across the devices, or shard them. If the first copy will do, list "
+                f"them in the schema's `Options(may_drift=[...])`:{listing(self._drifted)}",
+                self._drifted,
+            )
 
-    def _take(self, arena: Arena | None, limit: int) -> list[Shard]:
-        """Holds up to `limit` bytes for later, and deals with the rest now. Returns every shard."""
-        shards = list(self._shards())
-        held, early, unwritten = [], [], []
+    def _open(self, values: Sequence[Any]) -> _Opening:
+        # Which host writes a shard depends on the result, so several hosts compare first.
+        comparison = self._compare(values) if jax.process_count() > 1 else None
+        if self._destination is not None:
+            layout, is_shared = self._destination.layout, self._destination.shared
+            blueprint = blueprint_of(self._pending, values, layout, has_iterators=is_shared)
+            self._draft = Draft(blueprint, self._destination)
+            self._draft.claim()
+        staging = self._draft.staging if self._draft else None
+        evidence = comparison.evidence() if comparison else None
+        return _Opening(self._draft is not None, staging, evidence)
+
+    def _compare(self, values: Sequence[Any]) -> Comparison:
+        compared = {}
+        for number, leaf in enumerate(self._leaves):
+            is_frozen = leaf.role is Role.FROZEN and 0 not in leaf.shape
+            if (leaf.disk or is_frozen) and not any_covers(self._pending.may_drift, leaf.path):
+                compared[number] = values[number]
+        return Comparison(self._leaves, compared)
+
+    def _take(self, values: Sequence[Any], arena: Arena | None, limit: int) -> None:
+        """Holds up to `limit` bytes for later, and deals with the rest now."""
+        held, early = [], []
         room = limit
-        for shard in shards:
-            if not any(draft.takes(shard) for draft in self._drafts):
-                if self._teller.needs_values(shard):
-                    unwritten.append(shard)
-            elif shard.nbytes <= room:
+        for shard in self._shards(values):
+            if not (shard.is_own or (self._draft and self._draft.takes(shard))):
+                continue
+            if shard.nbytes <= room:
                 held.append(shard)
                 room -= shard.nbytes
             else:
                 early.append(shard)
+
         passing = min(limit // BATCHES_IN_MEMORY, _PASSING_BYTES)
-        for batch in batches(unwritten, _size, passing):
-            self._teller.add(fetch(batch))
         with self._naming_the_step(), overlapping() as writes:
             for batch in batches(early, _size, passing):
                 nbytes = sum(map(_size, batch))  # One large shard may be more than `passing`.
                 writes.drain_to(limit - nbytes)
                 writes.start(self._writing(fetch(batch)), nbytes)
         self._held = fetch(held, arena)
-        return shards
 
-    def _shards(self) -> Iterator[Shard]:
-        """It lets go of the state's arrays, so that a save in flight keeps none alive."""
-        values, self._pending.values = self._pending.values, []
-        for number, leaf in enumerate(self._pending.survey.inventory.leaves):
+    def _shards(self, values: Sequence[Any]) -> Iterator[Shard]:
+        host, is_alone = jax.process_index(), jax.process_count() == 1
+        for number, leaf in enumerate(self._leaves):
             if leaf.disk is None:
                 continue
             for region, data in placement.local_shards(values[number]).items():
-                yield Shard(number, region, data)
+                if is_alone:
+                    yield Shard(number, region, data)
+                    continue
+                sharding = placement.global_sharding(values[number])
+                holders = placement.holders(sharding, leaf.shape, len(leaf.shape))[region]
+                yield Shard(number, region, data, self._owner(number, holders) == host)
+
+    def _owner(self, number: int, holders: list[int]) -> int:
+        """The hosts that hold equal copies take turns, from leaf to leaf, to sum and write them."""
+        candidates = [host for host in holders if host in self._terms.writers] or holders
+        may_drift = any_covers(self._pending.may_drift, self._leaves[number].path)
+        if may_drift or number in self._terms.unequal:
+            return candidates[0]
+        return candidates[number % len(candidates)]
 
     def _write_held(self) -> Share:
         held, self._held = self._held, []
         with self._naming_the_step():
-            for draft in self._drafts:
-                draft.write_files()
+            if self._draft is not None:
+                self._draft.write_files()
             with self._writing(held):
                 tally = self._teller.finish()
-        written = 0
-        for draft in self._drafts:
-            if draft.destination.shared:
-                written = draft.batches[jax.process_index()]
+        written = self._draft.batches[jax.process_index()] if self._draft else 0
         return Share(self._pending.extras, tally, written)
 
     @contextlib.contextmanager
     def _writing(self, shards: Sequence[Shard]) -> Iterator[None]:
         """The shards are summed while they are written."""
-        with contextlib.ExitStack() as writes:
-            for draft in self._drafts:
-                writes.enter_context(draft.writing(shards))
+        with self._draft.writing(shards) if self._draft else contextlib.nullcontext():
             self._teller.add(shards)
             yield
 
     def _seal(self, shares: list[Share]) -> _Verdict:
-        self._manifest = self._pending.seal(shares)
-        for draft in self._drafts:
-            if draft.destination.shared:
-                draft.batches = {host: share.batches for host, share in enumerate(shares)}
-        with_nan: set[int] = set()
-        for share in shares:
-            with_nan |= share.tally.with_nan
-        is_all_shared = all(each is not None and each.shared for each in self._destinations)
-        return _Verdict(None if is_all_shared else self._manifest, sorted(with_nan))
+        unequal = self._terms.unequal
+        if self._comparison is not None:
+            unequal = unequal_leaves([self._comparison.evidence()])
+        drifted = tuple(self._paths(unequal))
+        self._manifest = self._pending.seal(shares, drifted)
+        with_nan = self._paths(set().union(*(share.tally.with_nan for share in shares)))
+        if self._draft is None or not self._draft.destination.shared:
+            return _Verdict(self._manifest, with_nan, drifted)
+        self._draft.batches = {host: share.batches for host, share in enumerate(shares)}
+        return _Verdict(None, with_nan, drifted)
+
+    def _paths(self, numbers: set[int]) -> list[str]:
+        return [spell(self._leaves[number].path) for number in sorted(numbers)]
 
     def _commit(self, manifest: Manifest | None) -> None:
-        with self._naming_the_step():
-            for draft in self._drafts:
-                draft.commit(manifest)
-                lineage.forget(draft.destination.run)
+        if self._draft is not None:
+            with self._naming_the_step():
+                self._draft.commit(manifest)
+            lineage.forget(self._draft.destination.run)
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:
@@ -188,9 +232,15 @@ class Save:
         try:
             yield
         except BaseException as error:
-            for draft in self._drafts:
-                draft.abandon(error)
+            if self._draft is not None:
+                self._draft.abandon(error)
             raise
+
+
+def _agree_on_terms(openings: list[_Opening]) -> _Terms:
+    writers = {host for host, opening in enumerate(openings) if opening.writes}
+    evidence = [opening.evidence for opening in openings if opening.evidence is not None]
+    return _Terms(writers, openings[0].staging, unequal_leaves(evidence))
 
 
 def _size(shard: Shard) -> int:

@@ -131,7 +131,7 @@ def test_two_hosts_save_and_one_restores_on_another_mesh(shared, module):
 @pytest.mark.parametrize(
     ("name", "error", "detail"),
     [
-        ("diverged", "StateError", "differ between hosts"),
+        ("diverged", "StateError", "copies differ"),
         ("one-sided", "RoutingError", "stray0"),
         ("steps", "UsageError", "different steps"),
         ("exists", "StepError", "exists already"),
@@ -185,7 +185,14 @@ def test_a_host_fetches_only_what_it_writes_and_replicas_that_differ_are_caught(
     for results in run_hosts("replicas_on_devices", tmp_path, hosts=3):
         assert results["fetched"] == 2 << 16
         assert results["exact"] and results["latest"] == 1
-        for name in ("the owner", "another", "two that cancel", "two small ones that cancel"):
+        for name in (
+            "the owner",
+            "another",
+            "two that cancel",
+            "two small ones that cancel",
+            "a later owner",
+        ):
+            assert results[f"{name} is first"]
             assert results[name].startswith("StateError") and "differ between" in results[name]
         assert "division by zero" in results["one device fails"]
 

@@ -16,9 +16,9 @@ def test_a_report_has_16_bytes_a_leaf_however_many_shards(tmp_path, monkeypatch)
     values = np.random.default_rng(0).standard_normal((200, 8), np.float32)
     shares, seal = [], pending.Pending.seal
 
-    def watch(self, received):
+    def watch(self, received, *rest):
         shares.extend(received)
-        return seal(self, received)
+        return seal(self, received, *rest)
 
     monkeypatch.setattr(pending.Pending, "seal", watch)
     generate("all: Aux = Aux()").save(tmp_path, jax.device_put(list(values), sharding), step=1)
