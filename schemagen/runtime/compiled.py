@@ -455,6 +455,8 @@ class Compiled(Generic[_Name, _Parts]):
         like: Directory | None = None,
         max_shard_size: int | str = "5GB",
         adapter: bool = False,
+        also: Iterable[Directory] = (),
+        leave_out: Iterable[str] = (),
     ) -> None:
         """Writes safetensors files through one of the schema's mappings, or else nothing.
 
@@ -462,19 +464,23 @@ class Compiled(Generic[_Name, _Parts]):
             directory: a folder that holds no weights yet.
             state: the state to export. Its LoRA adapters are merged into their kernels.
             mapping: its name, if the schema has several.
-            dtype: the type of every floating tensor. The default is each leaf's own. With
-                "source", each tensor gets the type that it has in `like`.
-            like: published weights whose skipped tensors and other files are copied.
+            dtype: the type of every floating tensor. The default is each leaf's own, or float32
+                if that would round an adapter's update away. With "source", each tensor gets the
+                type that it has in `like`.
+            like: published weights whose skipped tensors, config and tokenizer are copied.
             max_shard_size: the size of one file, in bytes or with a unit.
             adapter: write only the adapters, as a folder that PEFT loads. `like` then only
                 names the base in its config.
+            also: more files or folders of `like` to copy.
+            leave_out: the paths of leaves whose trained values the export may lack.
 
         Raises:
-            MismatchError: the mapping does not fit the state, or tied leaves differ.
+            MismatchError: the mapping does not fit the state, tied leaves differ, or the export
+                would lack trained values or disagree with its config. Nothing was written.
             UsageError: the folder holds weights already.
             StorageError: the write failed.
         """
-        settings = Settings(dtype, like, max_shard_size, adapter)
+        settings = Settings(dtype, like, max_shard_size, adapter, also, leave_out)
         export_state(self.rules, directory, state, mapping, settings)
 
 

@@ -113,6 +113,8 @@ def check_gpt2(python, folder):
     expected = theirs(python, gpt2.SOURCE, "--adapter", folder / "adapter")
     compare("distilgpt2, our adapter in PEFT", tuned, expected)
     control("distilgpt2 without our adapter", base, expected)
+    expected = theirs(python, gpt2.SOURCE, "--adapter", folder / "adapter", "--auto")
+    compare("distilgpt2, our adapter in AutoPeftModel", tuned, expected)
 
     settings = {"target_modules": ["c_attn", "attn.c_proj"], "fan_in_fan_out": True}
     options = ["--adapter", folder / "theirs", "--create", json.dumps(settings)]
@@ -142,6 +144,8 @@ def check_llama_adapters(python, folder):
     schema.export_weights(folder / "ours", state, adapter=True, like=llama.SOURCE)
     expected = theirs(python, llama.SOURCE, "--adapter", folder / "ours")
     compare("SmolLM2, our adapter in PEFT", state["model"], expected)
+    expected = theirs(python, llama.SOURCE, "--adapter", folder / "ours", "--auto")
+    compare("SmolLM2, our adapter in AutoPeftModel", state["model"], expected)
     undo_rotary_permutation(state["model"].blocks.attn.query.b)
     control("SmolLM2, our adapter without the rotary permutation", state["model"], expected)
 

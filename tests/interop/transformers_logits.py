@@ -31,6 +31,12 @@ def with_adapter(model, folder):
         return peft.PeftModel.from_pretrained(model, folder)
 
 
+def by_its_own_config(folder):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        return peft.AutoPeftModel.from_pretrained(folder, dtype=torch.float32)
+
+
 def with_new_adapter(model, folder, settings):
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
@@ -48,14 +54,18 @@ if __name__ == "__main__":
         parser.add_argument(name)
     parser.add_argument("--adapter", help="the folder of a PEFT adapter")
     parser.add_argument("--create", type=json.loads, help="write that adapter, from a LoraConfig")
+    parser.add_argument("--auto", action="store_true", help="load it with AutoPeftModel")
     args = parser.parse_args()
 
     transformers.logging.disable_progress_bar()
-    model = load(args.source)
-    if args.create:
-        model = with_new_adapter(model, args.adapter, args.create)
+    if args.auto:
+        model = by_its_own_config(args.adapter)
+    elif args.create:
+        model = with_new_adapter(load(args.source), args.adapter, args.create)
     elif args.adapter:
-        model = with_adapter(model, args.adapter)
+        model = with_adapter(load(args.source), args.adapter)
+    else:
+        model = load(args.source)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.source)
     tokens = tokenizer(args.text, return_tensors="pt").input_ids
     with torch.no_grad():

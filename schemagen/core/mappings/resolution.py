@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from schemagen.core import dtypes
 from schemagen.core.edits import Add, Cast, Edit
-from schemagen.core.errors import MismatchError, count, listing
+from schemagen.core.errors import MismatchError, count, did_you_mean, listing
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.entries import Convert, Entry, Lora, Pad, Skip, Tensor, as_prefix
 from schemagen.core.mappings.pairing import Pairing, Part, pair
@@ -211,9 +211,15 @@ def _check_adjustments(result: Resolution, mapped: Set[Path]) -> None:
             continue
         covered = {leaf.path for leaf in result.leaves if covers(entry.prefix, leaf.path)}
         if not covered:
-            result.unused.append(entry)
+            result.misfits.append(_covers_nothing(result, entry, entry.prefix))
         elif covered.isdisjoint(mapped):
             result.misfits.append(f"{entry} covers no leaf that a Tensor maps")
+
+
+def _covers_nothing(result: Resolution, entry: Entry, prefix: Path) -> str:
+    """A mistyped path would leave the leaf that was meant with wrong values."""
+    prefixes = {spell(leaf.path[: len(prefix)]) for leaf in result.leaves}
+    return f"{entry} matches no leaf{did_you_mean(spell(prefix), prefixes)}"
 
 
 def _resolve_edits(result: Resolution, mapped: Set[Path]) -> set[Path]:
@@ -224,7 +230,9 @@ def _resolve_edits(result: Resolution, mapped: Set[Path]) -> set[Path]:
             continue
         prefix = prefix_of(entry)
         covered = {leaf.path for leaf in result.leaves if covers(prefix, leaf.path)}
-        if not covered:
+        if not covered and isinstance(entry, Cast):
+            result.misfits.append(_covers_nothing(result, entry, prefix))
+        elif not covered:
             result.unused.append(entry)
         elif isinstance(entry, Add):
             added |= covered

@@ -17,8 +17,13 @@ from schemagen.runtime.arrays import checksums, encodings, regions
 from schemagen.runtime.arrays.regions import Array, Region
 from schemagen.runtime.sharing.sources import LeafValues, Values
 from schemagen.runtime.store import writer
-from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.published import Published, logical_tensors, open_published
+from schemagen.runtime.store.files import Directory, Place
+from schemagen.runtime.store.published import (
+    Published,
+    logical_tensors,
+    open_published,
+    private_files,
+)
 from schemagen.runtime.store.readers.tensors import read_logical
 
 
@@ -31,7 +36,10 @@ class _Reading(NamedTuple):
 
 
 class _TensorValues(Values):
-    def __init__(self, leaf: Leaf, read_flat: Callable[[], Array]) -> None:
+    def __init__(
+        self, leaf: Leaf, read_flat: Callable[[], Array], sources: Sequence[Place]
+    ) -> None:
+        self.sources = sources
         self._leaf = leaf
         self._read_flat = read_flat
         self._sums: checksums.Sums = {}
@@ -54,6 +62,7 @@ def search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
     """Those that are one tensor each, as it is or with its axes in Flax's order."""
     files = logical_tensors(open_published(source))
     read_flat = functools.lru_cache(1)(functools.partial(_read_flat, files))
+    sources = private_files(source, files)
     by_size = collections.defaultdict(list)
     for leaf in frozen:
         by_size[math.prod(leaf.shape)].append(leaf)
@@ -69,7 +78,9 @@ def search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
             checksum = checksums.partial_sum(flat, regions.whole(flat.shape), flat.shape)
             for leaf in leaves:
                 if (leaf.dtype, leaf.checksum) == (reading.dtype, checksum):
-                    found[leaf.path] = _TensorValues(leaf, functools.partial(read_flat, reading))
+                    found[leaf.path] = _TensorValues(
+                        leaf, functools.partial(read_flat, reading), sources
+                    )
     return found
 
 

@@ -13,6 +13,7 @@ from schemagen.core.paths import Path, spell
 from schemagen.runtime.arrays import checksums, encodings
 from schemagen.runtime.arrays.regions import Array, Region
 from schemagen.runtime.restore.origins import Origin
+from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.readers.base import Reader
 
 _BLOCK = 1 << 18  # Elements that are rounded at a time.
@@ -20,6 +21,8 @@ _BLOCK = 1 << 18  # Elements that are rounded at a time.
 
 class Values(Protocol):
     """Of one leaf."""
+
+    sources: Sequence[Place]  # Whose readers bound those of the new step.
 
     def chunk_shape(self) -> Shape: ...
 
@@ -36,6 +39,7 @@ class StoredLeaf(Values):
     ) -> None:
         """With `dtype`, the values are converted to that."""
         self._name = origin.name
+        self.sources = origin.private_places()
         self._reader = reader
         self._leaf = leaf
         self._dtype = encodings.numpy_dtype(dtype or leaf.dtype)
@@ -67,6 +71,7 @@ class Mean(Values):
     def __init__(self, leaf: Leaf, terms: Sequence[StoredLeaf]) -> None:
         self._leaf = leaf
         self._terms = terms
+        self.sources = [place for term in terms for place in term.sources]
 
     def chunk_shape(self) -> Shape:
         return self._terms[-1].chunk_shape()

@@ -138,6 +138,7 @@ def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
         has_nan=any(notes.has_nan for notes in each) or each[-1].has_nan,
         has_new_infinity=any(notes.has_new_infinity for notes in each),
         provenance=each[-1].provenance | {"averaged": numbers},
+        drifted=each[-1].drifted,
     )
 
 
@@ -228,7 +229,8 @@ def _new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> New
     number = names.saved_under(place.name) or 0
     # From a disk, threads gain nothing and scatter the buffers over more memory.
     threads = READERS if place.is_remote else 0
-    return NewStep(number, place, manifest, values, threads)
+    sources = {place}.union(*(each.sources for each in values.values()))
+    return NewStep(number, place, manifest, values, threads, sorted(sources))
 
 
 def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:

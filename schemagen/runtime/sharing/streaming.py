@@ -22,6 +22,7 @@ from schemagen.runtime.sharing.outputs import require_fit
 from schemagen.runtime.sharing.sources import LeafValues, Values, chunks_of
 from schemagen.runtime.sharing.trees import items_like
 from schemagen.runtime.store import lineage, listing, names, writer
+from schemagen.runtime.store.access import access_to, restrict
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.run import Run
 from schemagen.runtime.store.steps import StepInfo
@@ -36,6 +37,7 @@ class NewStep:
     manifest: Manifest  # The checksums of the leaves in `values` are yet to be filled in.
     values: LeafValues
     threads: int  # How many may read at once.
+    sources: list[Place]  # All that its values are read from.
 
 
 class _Chunk(NamedTuple):
@@ -50,9 +52,13 @@ def write_step(new: NewStep, run: Run, *, compress: bool) -> StepInfo:
     layout = layouts.named(new.manifest.inventory.layout)
     if new.manifest.inventory.schema is None:  # A key is known for one only if its writer typed it.
         layout = replace(layout, typed_keys=True)
+    access = access_to(new.sources, run.place)
+    is_new_run = run.place.list() is None
     draft = Draft(_blueprint(new, layout), Destination(run, layout, compress, shared=False))
     try:
         draft.claim()
+        assert draft.staging is not None
+        restrict(run.place if is_new_run else draft.staging.folder, access)
         draft.write_files()
         total = new.manifest.inventory.saved_bytes
         with progress(f"Writing {run.place / str(new.number)}", total) as advance:
@@ -63,6 +69,7 @@ def write_step(new: NewStep, run: Run, *, compress: bool) -> StepInfo:
     except BaseException as error:
         draft.abandon(error)
         raise
+    restrict(run.place / str(new.number), access)
     lineage.forget(run)
     assert draft.committed is not None
     return draft.committed
@@ -101,10 +108,11 @@ def _sealed(new: NewStep, sums: dict[int, checksums.Sums], run: Run) -> Manifest
         if leaf.path in new.values or leaf.checksum is None:
             leaf = leaf._replace(checksum=checksums.total([sums[number]]))
         leaves.append(leaf)
+    moved = history.moved_to_run(new.manifest.history, lineage.stored_history(run))
     return replace(
         new.manifest,
         inventory=replace(new.manifest.inventory, leaves=tuple(leaves)),
-        history=history.moved_to_run(new.manifest.history, lineage.stored_history(run)),
+        history=history.without_local_paths(moved),
     )
 
 

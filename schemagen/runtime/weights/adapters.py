@@ -5,26 +5,26 @@ from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 
-from schemagen.core.errors import StateError, UsageError, listing, warn
+from schemagen.core.errors import StateError, UsageError
 from schemagen.core.inventory import Leaf
 from schemagen.core.mappings.resolution import Resolution, require_fit
 from schemagen.core.paths import Path, spell
-from schemagen.core.spec import Role
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import encodings, regions
 from schemagen.runtime.arrays.factors import Placement, place_adapters
 from schemagen.runtime.arrays.regions import Array, Region
-from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published import adapters
 from schemagen.runtime.weights.folder import ExportFolder
 from schemagen.runtime.weights.merging import Fetch
-from schemagen.runtime.weights.settings import SOURCE_DTYPE, Settings, validate_dtype
+from schemagen.runtime.weights.omissions import parse_leave_out, require_allowed, trained_leaves
+from schemagen.runtime.weights.settings import SOURCE_DTYPE, Settings, as_texts, validate_dtype
 
 
 class AdapterExport:
     """Creating one checks all that can be checked without reading an array."""
 
-    def __init__(self, resolution: Resolution, settings: Settings) -> None:
+    def __init__(self, resolution: Resolution, settings: Settings, once_trained: Set[Path]) -> None:
         require_fit(resolution.problems, "the state")
         self.needed = resolution.factors()
         if not self.needed:
@@ -33,8 +33,18 @@ class AdapterExport:
         if self._dtype == SOURCE_DTYPE:
             raise UsageError('The source has no adapter, so `dtype="source"` names no type.')
         self._modules = place_adapters(resolution)
+        if as_texts(settings.also, "also"):
+            raise UsageError("An adapter takes no other files, so leave `also` out.")
+        lacking = [
+            path for path in trained_leaves(resolution, once_trained) if path not in self.needed
+        ]
+        require_allowed(
+            lacking,
+            parse_leave_out(settings, resolution),
+            "An adapter holds only the factors of Lora entries, so export merged weights instead, "
+            "or declare the leaves Frozen if they were never trained.",
+        )
         self._config = self._make_config(settings.like)
-        _warn_of_left_out(resolution, self.needed)
 
     def by_whole_leaves(self, read: Callable[[Leaf], Array]) -> Fetch:
         def fetch(leaf: Leaf, region: Region) -> Array:
@@ -43,7 +53,13 @@ class AdapterExport:
 
         return fetch
 
-    def write(self, directory: Directory, fetch: Fetch, channel: hosts.Channel) -> None:
+    def write(
+        self,
+        directory: Directory,
+        fetch: Fetch,
+        channel: hosts.Channel,
+        sources: Sequence[Place] = (),
+    ) -> None:
         """Every host makes the tensors, since that may gather; the first one writes them."""
 
         @functools.cache
@@ -59,11 +75,14 @@ class AdapterExport:
         for module, placements in self._modules.items():
             keys = adapters.keys_of(module, is_embedding=placements[0].is_embedding)
             tensors[keys.a], tensors[keys.b] = _join(placements, factor)
-        channel.first(lambda: self._write_files(directory, tensors))
+        channel.first(lambda: self._write_files(directory, tensors, sources))
 
-    def _write_files(self, directory: Directory, tensors: dict[str, Array]) -> None:
+    def _write_files(
+        self, directory: Directory, tensors: dict[str, Array], sources: Sequence[Place]
+    ) -> None:
         folder = ExportFolder(directory, reserved=[adapters.CONFIG])
         try:
+            folder.begin(sources)
             folder.write_json(adapters.CONFIG, self._config)
             folder.write_shard(adapters.WEIGHTS, tensors)
             folder.commit(last=adapters.WEIGHTS)
@@ -99,18 +118,3 @@ def _join(placements: Sequence[Placement], factor: Callable[[Leaf], Array]) -> t
         columns_of_a.append(spread_a)
         columns_of_b.append(spread_b)
     return np.ascontiguousarray(np.hstack(columns_of_a).T), np.hstack(columns_of_b)
-
-
-def _warn_of_left_out(resolution: Resolution, factors: Set[Path]) -> None:
-    left_out = []
-    for leaf in resolution.leaves:
-        is_mapped = leaf.path in resolution.pairings
-        may_have_changed = leaf.role is Role.PARAMS or (is_mapped and leaf.role is not Role.FROZEN)
-        if may_have_changed and leaf.path not in factors:
-            left_out.append(spell(leaf.path))
-    if left_out:
-        warn(
-            "An adapter holds only the factors of Lora entries, so it lacks whatever training did "
-            "to these leaves. Export merged weights instead, or declare them Frozen if they are "
-            f"not trained:{listing(left_out, 8)}"
-        )

@@ -1,131 +1,208 @@
-"""The files beside published weights, such as the config and the tokenizer, for `like=`."""
+"""The files beside published weights that a loader needs, such as the config and the tokenizer.
+
+A model's folder may also hold keys and training data, so only known files are copied.
+"""
 
 import fnmatch
-import json
-from collections.abc import Iterable, Set
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from schemagen.core.errors import DamageError, listing, warn
-from schemagen.runtime.store.files import Directory, Place
+from schemagen.core.errors import UsageError, did_you_mean
+from schemagen.core.fields import MAX_BYTES, parse_json
+from schemagen.runtime.store.files import Directory, Place, locate
 from schemagen.runtime.store.published import hub, names
-from schemagen.runtime.store.published.sources import locate_weights
 
-# The original's weights, in any format. A loader might prefer them to the export's.
+_MODULES = "modules.json"  # Sentence Transformers' list of the parts of a model.
+SETTINGS = (
+    names.CONFIG,
+    "config_sentence_transformers.json",
+    "feature_extractor_config.json",
+    "generation_config.json",
+    "open_clip_config.json",
+    "*processor_config.json",
+    "quantize_config.json",
+    "sentence_*_config.json",
+    "tokenizer_config.json",
+)
+_TOKENIZER = (
+    "*.spm",
+    "*.tiktoken",
+    "*piece*.model",
+    "*tokenizer*.model",
+    "*vocab.json",
+    "added_tokens.json",
+    "bpe.codes",
+    "chat_template.jinja",
+    "chat_template.json",
+    "dict.txt",
+    "merges.txt",
+    "normalizer.json",
+    "special_tokens_map.json",
+    "spm*.model",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer.model*",
+    "vocab-*.json",
+    "vocab.bpe",
+    "vocab.model",
+    "vocab.txt",
+)
+_NEEDED = (*SETTINGS, *_TOKENIZER, _MODULES)
+_TERMS = ("COPYING*", "LICEN[CS]E*", "MODEL_LICENSE*", "NOTICE*", "README.md", "USE_POLICY*")
+_TEMPLATES = "additional_chat_templates"
+_WEIGHTS_OF_A_MODULE = (names.SINGLE, "pytorch_model.bin")
+# The original's weights, in any format. Nobody expects them in an export.
 _WEIGHTS = (
     "*.safetensors",
     "*.index.json",
     "*.index.*.json",
     "*model*.bin",
-    "*.pt",
-    "*.pth",
-    "*.ckpt*",
     "*.h5",
-    "*.keras",
     "*.msgpack",
     "*.onnx*",
     "*.gguf",
     "*.ot",
     "*.tflite",
     "*.mlmodel",
-    "*.nemo",
-    "openvino_model*",
-    "adapter_config.json",
+    "coreml",
+    "onnx",
+    "openvino*",
 )
-_FOLDERS_OF_WEIGHTS = ("onnx", "openvino", "coreml", "original")
 _HIDDEN = ".*"
-# What belongs to a single file of weights, which may lie among anything.
-_USUAL = (
-    "*_config.json",
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "*.tiktoken",
-)
-_MAX_BYTES = 1 << 30
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+\(?([\w,\s]+)", re.MULTILINE)
 
 
 class Companions:
-    def __init__(self, source: Directory, folder: Place) -> None:
+    """Finds them when it is made, and copies nothing."""
+
+    def __init__(self, source: Directory, folder: Place, also: Sequence[str]) -> None:
         """`folder` is where the weights of `source` lie."""
         self._source = source
         self.folder = folder
-        if hub.is_on_hub(source):
-            hub.download_others(source, but=[*_WEIGHTS, _HIDDEN])
-            self._is_models_folder = True
-        else:
-            is_folder = locate_weights(source).list() is not None
-            self._is_models_folder = is_folder or names.CONFIG in (folder.list() or {})
+        self._fetch([*_NEEDED, *_TERMS, "*.py"])
+        self._entries = folder.list() or {}
+        # A single file of weights may lie in any project, whose README is not the model's.
+        self._is_models_folder = names.CONFIG in self._entries or not names.is_weight_file(
+            str(source)
+        )
+        patterns = (*_NEEDED, *_TERMS) if self._is_models_folder else _NEEDED
+        self.files = self._files_in("", patterns)  # By their names in the export.
+        for subfolder in self._subfolders():
+            self._fetch([f"{subfolder}/*"])
+            wanted = (*_NEEDED, *_WEIGHTS_OF_A_MODULE, "*.jinja")
+            self.files |= self._files_in(subfolder, wanted)
+        self._add_code()
+        for name in also:
+            self.files |= self._named(name)
 
-    def to_copy(self, present: Set[str]) -> list[str]:
-        """The names of the files, but for those `present`. Warns of what cannot be copied."""
-        files = []
+    def left(self) -> list[str]:
+        """What the folder holds besides, but for weights and hidden files."""
+        if not self._is_models_folder:
+            return []
+        copied = {name.partition("/")[0] for name in self.files}
         left = []
-        for name, is_folder in sorted((self.folder.list() or {}).items()):
-            if name in present or not self._belongs(name):
+        for name, is_folder in sorted(self._entries.items()):
+            if name not in copied and not matches(name, [*_WEIGHTS, _HIDDEN]):
+                left.append(f"{name}/" if is_folder else name)
+        return left
+
+    def _fetch(self, patterns: Sequence[str]) -> None:
+        if hub.is_on_hub(self._source):
+            hub.download_files(self._source, patterns)
+
+    def _files_in(self, subfolder: str, patterns: Sequence[str]) -> dict[str, Place]:
+        found = {}
+        for name, is_folder in sorted(((self.folder / subfolder).list() or {}).items()):
+            if not is_folder and matches(name, patterns):
+                found[posixpath.join(subfolder, name)] = self.folder / subfolder / name
+        return found
+
+    def _subfolders(self) -> list[str]:
+        subfolders = [_TEMPLATES]
+        for module in self._modules():
+            path = posixpath.normpath(str(module.get("path") or "."))
+            if _leaves_the_folder(path):
+                raise UsageError(f"{self.folder / _MODULES} names {path!r}, which is not in it.")
+            if path != ".":
+                subfolders.append(path)
+        return subfolders
+
+    def _modules(self) -> list[dict[str, Any]]:
+        modules = self._parsed(_MODULES)
+        return (
+            [each for each in modules if isinstance(each, dict)]
+            if isinstance(modules, list)
+            else []
+        )
+
+    def _parsed(self, name: str) -> Any:
+        """None for a file that is no JSON, which then names nothing."""
+        try:
+            return parse_json(self.files[name].require(MAX_BYTES + 1))
+        except (KeyError, ValueError):
+            return None
+
+    def _add_code(self) -> None:
+        """The modules that the settings name for `trust_remote_code`, and their imports."""
+        classes = [str(module.get("type")) for module in self._modules()]
+        for name in self._files_in("", SETTINGS):
+            classes += _auto_classes(self._parsed(name))
+        pending = [name.rpartition(".")[0].replace(".", "/") for name in classes]
+        while pending:
+            name = pending.pop() + ".py"
+            if name in self.files or _leaves_the_folder(name):
                 continue
-            if is_folder:
-                if self._holds_settings(name):
-                    left.append(f"{name}/")
-            elif self._is_too_large(name):
-                left.append(name)
-            else:
-                files.append(name)
-        if left:
-            warn(
-                f"An export copies no subfolder of {self._source}, and no file over "
-                f"{_MAX_BYTES >> 30} GiB. If the model needs these, copy them yourself:"
-                + listing(left, 8)
+            code = (self.folder / name).read(MAX_BYTES)
+            if code is not None:
+                self.files[name] = self.folder / name
+                pending += _imported_by(name, code.decode(errors="replace"))
+
+    def _named(self, given: str) -> dict[str, Place]:
+        """A file or a folder of `also`, by its path from the weights, or else from here."""
+        name = posixpath.normpath(given)
+        if os.path.isabs(name) and name.startswith(f"{self.folder}/"):
+            name = name.removeprefix(f"{self.folder}/")
+        place = self.folder / name
+        if not _leaves_the_folder(name) and hub.is_on_hub(self._source):
+            self._fetch([hub.literal(name), f"{hub.literal(name)}/*"])
+        if _leaves_the_folder(name) or not place.walk():
+            place = locate(given)
+            name = place.name
+        inner = place.walk()
+        if not inner:
+            hint = did_you_mean(given, self._entries) or "."
+            raise UsageError(f"`also` names {given!r}, which {self._source} does not hold{hint}")
+        if name == "." or (names.is_weight_file(name) and "/" not in name):
+            raise UsageError(
+                f"`also` names {given!r}, so a loader would find the original weights."
             )
-        return files
-
-    def _belongs(self, name: str) -> bool:
-        if matches(name.lower(), [*_WEIGHTS, _HIDDEN]):
-            return False
-        return self._is_models_folder or matches(name, _USUAL)
-
-    def _holds_settings(self, subfolder: str) -> bool:
-        if subfolder in _FOLDERS_OF_WEIGHTS:
-            return False
-        return any(matches(name, hub.SETTINGS) for name in (self.folder / subfolder).list() or {})
-
-    def _is_too_large(self, name: str) -> bool:
-        return any(file.size > _MAX_BYTES for file in (self.folder / name).walk().values())
+        return {posixpath.join(name, file).rstrip("/"): place / file for file in inner}
 
 
-def updated_config(file: Place, dtype: str | None, *, is_dequantized: bool) -> bytes:
-    """Transformers would otherwise convert the weights back, or look for their scales."""
-    data = file.require()
-    if dtype is None and not is_dequantized:
-        return data
-    try:
-        original = dict(json.loads(data))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise DamageError(f"{file} is no JSON object: {error}") from None
-    config = _updated(original, dtype, is_dequantized)
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _updated(config["text_config"], dtype, is_dequantized)
-    if config == original:
-        return data
-    return encode_json(config)
+def _leaves_the_folder(path: str) -> bool:
+    return path.startswith("/") or ".." in path.split("/")
 
 
-def _updated(original: dict[str, Any], dtype: str | None, is_dequantized: bool) -> dict[str, Any]:
-    config = dict(original)
-    for key in ("dtype", "torch_dtype"):
-        if dtype and key in config:
-            config[key] = dtype
-    if is_dequantized:
-        config.pop("quantization_config", None)
-    return config
+def _auto_classes(settings: Any) -> Iterator[str]:
+    """Each `module.Class` in an `auto_map`, also in that of a part of the model."""
+    if not isinstance(settings, dict):
+        return
+    auto_map = settings.get("auto_map") or ()
+    for named in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
+        yield from map(str, named if isinstance(named, list) else [named])
+    for part in settings.values():
+        yield from _auto_classes(part)
+
+
+def _imported_by(file: str, code: str) -> Iterator[str]:
+    """Of `from .rope import apply` and `from . import rope`."""
+    for module, imported in _RELATIVE_IMPORT.findall(code):
+        for name in [module] if module else re.findall(r"\w+", imported):
+            yield posixpath.join(posixpath.dirname(file), name.replace(".", "/"))
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def encode_json(document: object) -> bytes:
-    return (json.dumps(document, indent=2) + "\n").encode()
+    return any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)

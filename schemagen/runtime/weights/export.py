@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from schemagen.core import dtypes
 from schemagen.core.errors import MismatchError, StateError, UsageError, listing, warn
 from schemagen.core.inventory import Leaf
-from schemagen.core.mappings.entries import Convert, Lora, Pad, Tensor
+from schemagen.core.mappings.entries import Lora, Tensor
 from schemagen.core.mappings.matching import Form, unaccounted
 from schemagen.core.mappings.pairing import Pairing
 from schemagen.core.mappings.resolution import Resolution, absent_ties, require_fit
@@ -20,26 +20,36 @@ from schemagen.runtime.arrays import encodings, regions
 from schemagen.runtime.arrays.progress import progress
 from schemagen.runtime.arrays.rearranging import Block, bits
 from schemagen.runtime.arrays.regions import Array, Region
-from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published.headers import DTYPES
 from schemagen.runtime.store.published.names import CONFIG, INDEX, SINGLE
+from schemagen.runtime.weights import model_config
 from schemagen.runtime.weights.adapters import AdapterExport
 from schemagen.runtime.weights.adjusting import as_published
-from schemagen.runtime.weights.companions import updated_config
+from schemagen.runtime.weights.companions import SETTINGS, matches
 from schemagen.runtime.weights.folder import ExportFolder
 from schemagen.runtime.weights.merging import Fetch, Merger
+from schemagen.runtime.weights.omissions import parse_leave_out, require_allowed, trained_leaves
 from schemagen.runtime.weights.original import Original
-from schemagen.runtime.weights.settings import SOURCE_DTYPE, Settings, validate_dtype, validate_size
+from schemagen.runtime.weights.settings import (
+    SOURCE_DTYPE,
+    Settings,
+    as_texts,
+    validate_dtype,
+    validate_size,
+)
 
-_EXPORTING = (Tensor, Lora, Pad, Convert)
+_MUCH = 0.1  # Of an adapter's update. Rounding to 16 bits always loses a little.
 
 
-def plan_export(resolution: Resolution, settings: Settings) -> "Export | AdapterExport":
+def plan_export(
+    resolution: Resolution, settings: Settings, once_trained: Set[Path] = frozenset()
+) -> "Export | AdapterExport":
     if not isinstance(settings.adapter, bool):
         raise UsageError(f"An export's `adapter` is True or False, not {settings.adapter!r}.")
     if settings.adapter:
-        return AdapterExport(resolution, settings)
-    return Export(resolution, settings)
+        return AdapterExport(resolution, settings, once_trained)
+    return Export(resolution, settings, once_trained)
 
 
 class _Version(NamedTuple):
@@ -52,25 +62,33 @@ class _Version(NamedTuple):
 class Export:
     """Creating one checks all that can be checked without reading an array."""
 
-    def __init__(self, resolution: Resolution, settings: Settings) -> None:
+    def __init__(self, resolution: Resolution, settings: Settings, once_trained: Set[Path]) -> None:
         require_fit(resolution.problems, "the state")
         self._resolution = resolution
         self._claims = resolution.by_tensor()
         self.needed = resolution.pairings.keys() | resolution.factors()
         self._dtype = validate_dtype(settings)
+        self._shard_size = validate_size(settings.max_shard_size)
+        self._leave_out = parse_leave_out(settings, resolution)
+        also = as_texts(settings.also, "also")
         self._like: Original | None = None
         if settings.like is not None:
-            self._like = Original(settings.like, resolution)
+            self._like = Original(settings.like, resolution, also)
+        elif also:
+            raise UsageError("`also` names more files of `like=`, so pass that too.")
         self._forms = {name: self._form(name) for name in self._claims}
+        self._is_widened = False
         if self._like:
             self._follow(self._like.forms, self._like.name)
-            self._like.warn_of_narrowed(self._forms)
         if not self._claims:
             raise UsageError("The mapping pairs no leaf with a tensor, so nothing is exported.")
-        idle = [repr(entry) for entry in resolution.unused if isinstance(entry, _EXPORTING)]
+        lacking = [
+            path for path in trained_leaves(resolution, once_trained) if path not in self.needed
+        ]
+        require_allowed(lacking, self._leave_out, "Give each a Tensor in the mapping.")
+        idle = [repr(entry) for entry in resolution.unused if isinstance(entry, Tensor | Lora)]
         if idle:
             warn(f"These entries match no leaf, so nothing is exported for them:{listing(idle)}")
-        self._shards = _assign_to_files(self._forms, validate_size(settings.max_shard_size))
 
     def by_whole_leaves(self, read: Callable[[Leaf], Array]) -> Fetch:
         """For a source that gives only whole leaves. It keeps those of one tensor."""
@@ -83,75 +101,120 @@ class Export:
 
         return fetch
 
-    def write(self, directory: Directory, fetch: Fetch, channel: hosts.Channel) -> None:
-        """Every host makes the tensors, since that may gather; the first one writes them."""
-        folder: ExportFolder | None = None  # Only the first host opens it.
-        merger = Merger(fetch, self._resolution, self._kernel_dtypes())
+    def write(
+        self,
+        directory: Directory,
+        fetch: Fetch,
+        channel: hosts.Channel,
+        sources: Sequence[Place] = (),
+    ) -> None:
+        """Every host makes the tensors, since that may gather; the first one writes them.
+
+        The files are readable by nobody who cannot read `sources`.
+        """
+        folder = channel.each(lambda: ExportFolder(directory))
+        merger = Merger(fetch, self._resolution)
         merged = as_published(merger.fetch, self._resolution)
+        self._keep_updates(merger)
+        settings: dict[str, bytes] = {}
+        if self._like:
+            self._require_no_stale_copy(self._like, merged)
+            settings = channel.first(functools.partial(self._settings, self._like, folder))
+            sources = [*sources, *self._like.private_files]
+        shards = _assign_to_files(self._forms, self._shard_size)
         total = sum(dtypes.byte_size(*form) for form in self._forms.values())
-
-        def open_folder() -> None:
-            nonlocal folder
-            folder = ExportFolder(directory)
-
-        def opened() -> ExportFolder:
-            assert folder is not None
-            return folder
 
         def write_shard(file: str, advance: Callable[[int], None]) -> None:
             tensors = {}
-            for name in self._shards[file]:
+            for name in shards[file]:
                 tensors[name] = self._tensor(name, merged)
-                if self._like:
-                    self._like.note_exported(name, tensors[name])
                 advance(tensors[name].nbytes)
-            channel.first(lambda: opened().write_shard(file, tensors))
+            channel.first(lambda: folder.write_shard(file, tensors))
 
         try:
-            channel.first(open_folder)
+            channel.first(lambda: folder.begin(sources))
             with progress(f"Exporting to {directory}", total) as advance:
-                for file in self._shards:
+                for file in shards:
                     write_shard(file, advance)
-            merger.warn_of_erased()
             if self._like:
-                self._like.warn_of_stale_copies()
-            channel.first(lambda: self._finish(opened(), total))
+                channel.first(functools.partial(self._like.copy_companions, folder, settings))
+            channel.first(lambda: _commit(folder, shards, total))
         finally:
-            if folder is not None:
-                folder.close()
-
-    def _finish(self, folder: ExportFolder, total_size: int) -> None:
+            folder.close()
         if self._like:
-            self._copy_companions(self._like, folder)
-        if len(self._shards) == 1:
-            folder.commit(last=SINGLE)
-            return
-        file_of = {}
-        for file, names in self._shards.items():
-            file_of.update(dict.fromkeys(names, file))
-        weight_map = dict(sorted(file_of.items()))
-        folder.write_json(INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
-        folder.commit(last=INDEX)
+            self._like.warn_of_narrowed(self._forms)
+            self._like.name_what_is_left()
 
-    def _copy_companions(self, like: Original, folder: ExportFolder) -> None:
-        """A file that the folder has already is the user's, and stays."""
-        for name in like.companions.to_copy(present=folder.names_of_user()):
-            file = like.companions.folder / name
-            if name == CONFIG:
-                dtype = self._new_dtype(like.forms)
-                data = updated_config(file, dtype, is_dequantized=like.is_dequantized)
-            else:
-                data = file.require()
-            folder.write(name, data)
+    def _keep_updates(self, merger: Merger) -> None:
+        """Widens the export if rounding would lose much of an adapter, unless a type was named."""
+        lost = {}
+        for path in self._resolution.adapters:
+            pairing = self._resolution.pairings[path][0]
+            leaf = pairing.leaf
+            dtype = self._exported_dtype(leaf, next(iter(pairing.tensors.values())))
+            if dtypes.BITS[dtype] < 32:
+                share = merger.lost_share(self._resolution.padded.get(path, leaf), dtype)
+                if share > _MUCH:
+                    lost[path] = f"{spell(path)}: {min(share, 1):.0%} in {dtype}"
+        if lost and self._dtype is not None:
+            warn(
+                "The `dtype` that you named rounds away much of the update of these adapters. "
+                f"Leave it out, or export them with `adapter=True`:{listing([*lost.values()], 8)}"
+            )
+        elif lost:
+            self._is_widened = True
+            for name, form in self._forms.items():
+                is_adapted = any(each.leaf.path in lost for each, _ in self._claims.get(name, ()))
+                if is_adapted or (name in self._claims and form.dtype in ("bfloat16", "float16")):
+                    self._forms[name] = Form(form.shape, "float32")
 
-    def _kernel_dtypes(self) -> dict[Path, str]:
-        """The type that each adapted kernel is exported in."""
-        exported = {}
+    def _require_no_stale_copy(self, like: Original, fetch: Fetch) -> None:
+        for name in like.twins:
+            stale = like.stale_copies(name, self._tensor(name, fetch))
+            if stale:
+                require_allowed(
+                    [pairing.leaf.path for pairing, _ in self._claims[name]],
+                    self._leave_out,
+                    f"In {like.name}, the skipped {stale[0]} equals {name}, and its copy would be "
+                    "untrained. If the two are tied, replace the Skip with a Tensor that has the "
+                    "same path as the other.",
+                )
+
+    def _settings(self, like: Original, folder: ExportFolder) -> dict[str, bytes]:
+        """The copied files that have to change, by their names."""
+        settings = {}
+        for name, file in like.companions.files.items():
+            if matches(file.name, SETTINGS):
+                settings[name] = model_config.updated(file)
+        original = like.companions.files.get(CONFIG)
+        if original is None:
+            return settings
+        dtype, own = self._new_dtype(like.forms), folder.file_of_user(CONFIG)
+        if own is None or own.require() == original.require():
+            self._require_same_shapes(like)
+        if own is None:
+            settings[CONFIG] = model_config.updated(
+                original, dtype, is_dequantized=like.is_dequantized
+            )
+        elif self._is_widened and model_config.dtype_in(own) not in (None, dtype):
+            raise MismatchError(f"The export is {dtype}, and {own} names another dtype. Mend it.")
+        return settings
+
+    def _require_same_shapes(self, like: Original) -> None:
+        changed = []
         for name, form in self._forms.items():
-            for pairing, _ in self._claims.get(name, ()):
-                if pairing.leaf.path in self._resolution.adapters:
-                    exported[pairing.leaf.path] = form.dtype
-        return exported
+            theirs = like.forms.get(name)
+            if theirs is None:
+                changed.append(f"{name} is new")
+            elif theirs.shape != form.shape:
+                changed.append(f"{name} is {list(form.shape)}, and was {list(theirs.shape)}")
+        if changed:
+            raise MismatchError(
+                f"The {CONFIG} of {like.name} would not describe these tensors. Put one that does "
+                f"in the export's folder first, such as one with another vocab_size:"
+                + listing(changed, 8),
+                changed,
+            )
 
     def _form(self, name: str) -> Form:
         pairings = [pairing for pairing, _ in self._claims[name]]
@@ -178,19 +241,12 @@ class Export:
         require_fit(unaccounted(self._resolution, theirs), where)
         for tied in self._resolution.pairings.values():
             for pairing in absent_ties(tied, theirs):
-                self._leave_out(pairing)
-        changed = []
-        for name, form in self._forms.items():
-            if name not in theirs or theirs[name].shape != form.shape:
-                changed.append(name)
-        if changed:
-            names = listing(changed, 8)
-            warn(f"The config of {where} may not fit, as these are new or resized:{names}")
+                self._drop_tensors(pairing)
         for name, form in theirs.items():
             if name not in self._claims:
                 self._forms[name] = form
 
-    def _leave_out(self, pairing: Pairing) -> None:
+    def _drop_tensors(self, pairing: Pairing) -> None:
         for name in pairing.tensors.values():
             if len(self._claims[name]) == 1:  # Else another leaf needs it.
                 del self._forms[name]
@@ -198,7 +254,8 @@ class Export:
     def _new_dtype(self, theirs: Mapping[str, Form]) -> str | None:
         """The widest floating type, if the export changes the type of any tensor."""
         ours = {name: form.dtype for name, form in self._forms.items() if name in self._claims}
-        if all(name not in theirs or theirs[name].dtype == dtype for name, dtype in ours.items()):
+        is_same = all(name not in theirs or theirs[name].dtype == ours[name] for name in ours)
+        if is_same and not self._is_widened:
             return None
         floating = filter(dtypes.is_floating, ours.values())
         return max(floating, key=lambda dtype: dtypes.BITS[dtype], default=None)
@@ -227,6 +284,18 @@ class Export:
         for other in tied:
             _require_same(name, first, other)
         return first.tensor
+
+
+def _commit(folder: ExportFolder, shards: Mapping[str, list[str]], total_size: int) -> None:
+    if len(shards) == 1:
+        folder.commit(last=SINGLE)
+        return
+    file_of = {}
+    for file, names in shards.items():
+        file_of.update(dict.fromkeys(names, file))
+    weight_map = dict(sorted(file_of.items()))
+    folder.write_json(INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    folder.commit(last=INDEX)
 
 
 def _require_same(name: str, first: _Version, second: _Version) -> None:

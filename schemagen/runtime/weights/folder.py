@@ -8,24 +8,28 @@ journal in the folder names them, so that the next export can clear away those o
 import os
 import secrets
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import safetensors.numpy
 
 from schemagen.core.errors import DamageError, StorageError, UsageError, listing
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.store import retries
+from schemagen.runtime.store.access import Access, access_to, restrict
 from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published import hub, names
+from schemagen.runtime.store.published.headers import file_size
 from schemagen.runtime.store.published.sources import locate_weights
-from schemagen.runtime.weights.companions import encode_json, matches
+from schemagen.runtime.weights.companions import matches
+from schemagen.runtime.weights.model_config import encode_json
 
+_PIECE_BYTES = 1 << 26
 _OTHER_WEIGHTS = ("pytorch_model*.bin", "flax_model*.msgpack", "tf_model*.h5")
 
 
 class ExportFolder:
     def __init__(self, directory: Directory, reserved: Sequence[str] = ()) -> None:
-        """The folder may hold no weights, and none of the `reserved` files."""
+        """It writes nothing yet. The folder may hold no weights, and no `reserved` file."""
         if hub.is_on_hub(directory):
             raise UsageError(f"Cannot export to {directory}. Export to a folder, and upload that.")
         self._place = locate_weights(directory)
@@ -36,7 +40,13 @@ class ExportFolder:
         self._journal = self._place / f"{name}.json"
         self._drafted: list[str] = []
         self._unfinished: list[str] = []  # In the folder, or on their way there.
+        self._access = Access()
+
+    def begin(self, sources: Iterable[Place]) -> None:
+        """No file will be readable by anyone who cannot read all of `sources`."""
+        self._access = access_to(sources, self._place)
         self._draft.make_folder()
+        restrict(self._draft, self._access)
 
     def write_shard(self, name: str, tensors: dict[str, Array]) -> None:
         def save(path: str) -> None:
@@ -45,10 +55,32 @@ class ExportFolder:
             os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)
 
         (self._draft / name).write_with(save)
-        self._drafted.append(name)
+        self._add(name)
 
     def write(self, name: str, data: bytes) -> None:
         self._draft.write({name: data})
+        self._add(name)
+
+    def copy(self, name: str, file: Place, data: bytes | None, *, is_public: bool) -> None:
+        """With `data`, those bytes take the place of the file's own."""
+        access = self._access if is_public else self._access & access_to([file], self._place)
+
+        def save(path: str) -> None:
+            with open(path, "wb") as copy:
+                restrict(Place(path), access)
+                copy.writelines(_pieces_of(file) if data is None else [data])
+
+        (self._draft / name).write_with(save)
+        self._drafted.append(name)
+
+    def file_of_user(self, name: str) -> Place | None:
+        """A file that the folder has already is the user's, and stays."""
+        place = self._place / name
+        is_users = name.partition("/")[0] in self.names_of_user() and place.walk()
+        return place if is_users else None
+
+    def _add(self, name: str) -> None:
+        restrict(self._draft / name, self._access)
         self._drafted.append(name)
 
     def write_json(self, name: str, document: object) -> None:
@@ -87,7 +119,7 @@ class ExportFolder:
 
     def _require_arrived(self) -> None:
         entries = self._place.list() or {}
-        lost = [name for name in self._unfinished if name not in entries]
+        lost = [name for name in self._unfinished if name.partition("/")[0] not in entries]
         if lost:
             raise StorageError(
                 f"Files vanished from {self._place} during the export. Does another process "
@@ -124,6 +156,14 @@ class ExportFolder:
         for name in self._place.list() or {}:
             if name.startswith(_draft_prefix(self._place)):
                 (self._place / name).remove()
+
+
+def _pieces_of(file: Place) -> Iterator[memoryview]:
+    size = file_size(file)
+    if size is None:
+        raise DamageError(f"{file} is missing.")
+    for start in range(0, size, _PIECE_BYTES):
+        yield file.read_range(start, min(start + _PIECE_BYTES, size))
 
 
 def _home_of_draft(folder: Place) -> Place:

@@ -1,7 +1,7 @@
 """The published weights that an export is `like=`, and what the export would lose against them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,27 +13,34 @@ from schemagen.runtime.arrays import encodings
 from schemagen.runtime.arrays.rearranging import bits
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.published import find_quantized, logical_tensors, open_published
+from schemagen.runtime.store.published import (
+    find_quantized,
+    hub,
+    logical_tensors,
+    open_published,
+    private_files,
+)
 from schemagen.runtime.store.published.headers import DTYPES
 from schemagen.runtime.store.readers.tensors import read_elements, read_logical
 from schemagen.runtime.weights.companions import Companions
+from schemagen.runtime.weights.folder import ExportFolder
 
 _OPENING = 64  # So many elements tell nearly any two tensors apart.
 
 
 class Original:
-    def __init__(self, source: Directory, resolution: Resolution) -> None:
+    def __init__(self, source: Directory, resolution: Resolution, also: Sequence[str]) -> None:
         self.name = str(source)
         self._files = logical_tensors(open_published(source), resolution)
         self._require_one_kind()
         self._mapped = resolution.by_tensor().keys() & self._files.tensors.keys()
-        self.companions = Companions(source, self._files.folder)
+        self.companions = Companions(source, self._files.folder, also)
+        self.private_files = private_files(source, self._files)
         self._usual_dtype = self._find_usual_dtype()
         self.forms = self._files.forms
         for name in self._files.scaled:  # Multiplied out, it is a weight like any other.
             self.forms[name] = Form(self.forms[name].shape, self._usual_dtype)
-        self._twins = self._find_twins()
-        self._stale: list[str] = []
+        self.twins = self._find_twins()
 
     @property
     def is_dequantized(self) -> bool:
@@ -43,6 +50,19 @@ class Original:
     def read(self, name: str) -> Array:
         dtype = encodings.numpy_dtype(self.forms[name].dtype)
         return read_logical(self._files, name).astype(dtype, copy=False)
+
+    def copy_companions(self, folder: ExportFolder, changed: Mapping[str, bytes]) -> None:
+        for name, file in self.companions.files.items():
+            if folder.file_of_user(name) is None:
+                folder.copy(name, file, changed.get(name), is_public=hub.is_on_hub(self.name))
+
+    def name_what_is_left(self) -> None:
+        left = self.companions.left()
+        if left:
+            warn(
+                f"No loader needs these files of {self.name}, so they were not copied. To copy "
+                f"one, name it in `also=[...]`, or in `--also` to the command:{listing(left)}"
+            )
 
     def warn_of_narrowed(self, exported: Mapping[str, Form]) -> None:
         """A model that keeps a few tensors wide, such as a router's, needs their precision."""
@@ -60,28 +80,18 @@ class Original:
                 f'them. `dtype="source"` gives each the type it has there:{listing(narrowed, 8)}'
             )
 
-    def note_exported(self, name: str, tensor: Array) -> None:
-        """Notes the skipped tensors that were equal to this one, and are no longer."""
-        if name not in self._twins:
-            return
+    def stale_copies(self, name: str, tensor: Array) -> list[str]:
+        """The skipped tensors that were equal to this one, and are no longer."""
         before = read_logical(self._files, name)
         if before.ndim < 2 and np.all(before == before.flat[0]):
-            return  # Two biases of zeros are equal without being tied.
+            return []  # Two biases of zeros are equal without being tied.
         with np.errstate(all="ignore"):
-            is_unchanged = np.array_equal(bits(before.astype(tensor.dtype)), bits(tensor))
-        if is_unchanged:
-            return
-        for twin in self._twins[name]:
-            if np.array_equal(bits(read_logical(self._files, twin)), bits(before)):
-                self._stale.append(f"{twin}, which equals {name} there")
-
-    def warn_of_stale_copies(self) -> None:
-        if self._stale:
-            warn(
-                f"These skipped tensors are copied from {self.name} untrained, although the "
-                "tensor that they equal has changed. If the two are tied, replace the Skip with a "
-                f"Tensor that has the same path as the other:{listing(self._stale, 8)}"
-            )
+            if np.array_equal(bits(before.astype(tensor.dtype)), bits(tensor)):
+                return []
+        twins = self.twins[name]
+        return [
+            x for x in twins if np.array_equal(bits(read_logical(self._files, x)), bits(before))
+        ]
 
     def _require_one_kind(self) -> None:
         """One config cannot say that some of its quantised weights no longer are."""

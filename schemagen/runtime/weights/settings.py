@@ -1,7 +1,9 @@
 """What a caller asks of an export."""
 
 import math
+import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from schemagen.core import dtypes
@@ -19,6 +21,19 @@ class Settings(NamedTuple):
     like: Directory | None = None
     max_shard_size: int | str = "5GB"
     adapter: bool = False
+    also: Iterable[Directory] | None = ()
+    leave_out: Iterable[str] | None = ()
+
+
+def as_texts(given: Iterable[Directory] | None, name: str) -> list[str]:
+    """Of an argument that lists paths. One path counts as a list of one."""
+    if given is None:
+        return []
+    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    for path in listed:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"`{name}` is a list of paths, and {path!r} is none.")
+    return [os.fspath(path) for path in listed]
 
 
 def validate_dtype(settings: Settings) -> str | None:

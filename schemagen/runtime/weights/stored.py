@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from schemagen.core import dtypes
 from schemagen.core.edits import Add, Cast, Drop
-from schemagen.core.errors import MismatchError, UsageError, listing, warn
+from schemagen.core.errors import MismatchError, UsageError, listing
 from schemagen.core.explain import mismatch_error
 from schemagen.core.history import History
 from schemagen.core.inventory import Inventory, Leaf
@@ -24,7 +24,7 @@ from schemagen.runtime.restore.composing import read_source
 from schemagen.runtime.restore.frozen import FrozenLeaves, plan_base, read_holder, trained_leaves
 from schemagen.runtime.restore.origins import Origin, read_step
 from schemagen.runtime.store import holders
-from schemagen.runtime.store.files import Directory
+from schemagen.runtime.store.files import Directory, Place
 from schemagen.runtime.store.published import hub
 from schemagen.runtime.store.readers.base import Reader
 from schemagen.runtime.store.run import Run
@@ -49,23 +49,23 @@ def export_checkpoint(
     def read(origin: Origin) -> str:
         wanted = _todays_leaves(origin, spec, locked)
         resolution = resolve_mapping(entries, wanted.leaves)
-        if settings.adapter:
-            export = plan_export(resolution, _with_recorded_base(settings, origin.manifest.history))
-            _warn_of_once_trained(origin.manifest.history)
-        else:
-            export = plan_export(resolution, settings)
+        history = origin.manifest.history
+        export = plan_export(
+            resolution, _with_recorded_base(settings, history), history.holders.keys()
+        )
         needed = export.needed
         only = {leaf.collection for leaf in wanted.leaves if leaf.path in needed}
         plan = resolve(Request(spec, origin.manifest.inventory, wanted, only=only))
         if plan.problems:
             raise mismatch_error(plan, origin.name)
         readers = _readers(origin, plan, {})
+        sources = origin.private_places()
         frozen = {path: source for path, source in plan.frozen.items() if path in needed}
-        finder = _FrozenReaders(spec, wanted, resolution, mapping)
+        finder = _FrozenReaders(spec, wanted, resolution, mapping, sources)
         readers |= finder.find(frozen, origin, base or settings.like)
         _require_all(needed, readers, origin.name)
         fetch = export.by_whole_leaves(lambda leaf: readers[leaf.path]())
-        export.write(directory, fetch, hosts.alone)
+        export.write(directory, fetch, hosts.alone, sources)
         return origin.name
 
     return read_step(Run(checkpoint), None, read, hosts.alone)
@@ -83,18 +83,14 @@ def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inve
 
 def _with_recorded_base(settings: Settings, history: History) -> Settings:
     """An adapter's config names its base, which the step knows if it came from the Hub."""
-    if settings.like is None and history.base and hub.is_on_hub(history.base.location):
+    if (
+        settings.adapter
+        and settings.like is None
+        and history.base
+        and hub.is_on_hub(history.base.location)
+    ):
         return settings._replace(like=history.base.location)
     return settings
-
-
-def _warn_of_once_trained(history: History) -> None:
-    if history.holders:
-        paths = sorted(map(spell, history.holders))
-        warn(
-            "The run stored these leaves before they were Frozen, and an adapter lacks whatever "
-            f"training did to them. Export merged weights instead:{listing(paths, 8)}"
-        )
 
 
 @dataclass(frozen=True)
@@ -103,6 +99,7 @@ class _FrozenReaders:
     wanted: Inventory
     resolution: Resolution
     mapping: str | None
+    sources: list[Place]  # It adds what it reads from.
 
     def find(self, frozen: FrozenLeaves, origin: Origin, base: Directory | None) -> Readers:
         """From the steps of the run that hold them, and else from `base`."""
@@ -138,6 +135,7 @@ class _FrozenReaders:
         return replace(base, mapping=self.mapping, edits=edits)
 
     def _read(self, frozen: FrozenLeaves, origin: Origin) -> Readers:
+        self.sources.extend(origin.private_places())
         plan = plan_base(origin, self.spec, self.wanted, frozen)
         return _readers(origin, plan, trained_leaves(frozen))
 

@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -104,7 +105,9 @@ def write_adapter(folder, modules, rank=2, **config):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_an_adapter_has_the_update_of_a_merge_and_comes_back(layout, tmp_path):
+def test_an_adapter_has_the_update_of_a_merge_and_comes_back(layout, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"architectures": ["NetForCausalLM"]}')
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(tmp_path))
     entry, shapes, batch = LAYOUTS[layout]
     module = mapped(f"{entry}, {ADAPTED}", FIELDS)
     state, adapter = random_state(1, shapes, batch), tmp_path / "adapter"
@@ -114,6 +117,10 @@ def test_an_adapter_has_the_update_of_a_merge_and_comes_back(layout, tmp_path):
     assert files(adapter).keys() == {"adapter_config.json", "adapter_model.safetensors"}
     config = json.loads((adapter / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/name", "v1")
+    assert config["auto_mapping"] == {
+        "base_model_class": "NetForCausalLM",
+        "parent_library": "transformers",
+    }
     assert_merges_alike(module, state, base, adapter, tmp_path / "merged")
     restored = module.import_weights(base, random_state(2, shapes, batch), adapter=adapter)
     assert_same(restored.state, state)
@@ -221,14 +228,6 @@ def test_rounding_needs_a_cast_and_a_stack_needs_every_layer(tmp_path):
     np.testing.assert_array_equal(state["lora"]["w"]["a"][1], stored.T.astype("float16"))
 
 
-def test_an_export_names_the_trained_leaves_that_it_lacks(tmp_path):
-    fields = FIELDS + 'head: Params = Params(under="head")\n'
-    entries = f'{STACKED}, {ADAPTED}, Tensor("head.weight", "head")'
-    state = random_state(1, {"w": (2, 4, 6)}, 1) | {"head": jnp.ones(3)}
-    with pytest.warns(schemagen.SchemagenWarning, match=r"Export merged weights.*\n  head$"):
-        mapped(entries, fields).export_weights(tmp_path, state, adapter=True)
-
-
 @pytest.mark.parametrize(
     ("entries", "says"),
     [
@@ -270,3 +269,39 @@ def test_a_run_starts_from_an_adapter_and_the_command_exports_one(project):
         pytest.raises(schemagen.UsageError, match="goes with published weights"),
     ):
         manager.restore_or_init(init_from=schemagen.Base(root / "run", adapter=root / "out"))
+
+
+def test_an_adapter_names_no_local_base_and_leaves_no_trained_head_behind(tmp_path):
+    entry, shapes, _ = LAYOUTS["linear"]
+    module = mapped(
+        f'{entry}, {ADAPTED}, Tensor("head", "head")',
+        FIELDS + 'head: Params = Params(under="head")',
+    )
+    state = random_state(1, shapes) | {"head": jnp.ones(2)}
+    base = export_base(module, tmp_path / "base", state)
+    with pytest.raises(schemagen.MismatchError, match="merged weights") as refusal:
+        module.export_weights(tmp_path / "out", state, adapter=True, like=base)
+    assert refusal.value.problems == ("head",) and not (tmp_path / "out").exists()
+    module.export_weights(tmp_path / "out", state, adapter=True, like=base, leave_out=["head"])
+    assert str(tmp_path) not in (tmp_path / "out/adapter_config.json").read_text()
+
+
+def test_a_base_layer_that_peft_saved_must_equal_the_base(tmp_path):
+    entry, shapes, _ = LAYOUTS["linear"]
+    module = mapped(f"{entry}, {ADAPTED}", FIELDS)
+    base = export_base(module, tmp_path / "base", random_state(1, shapes))
+    adapter = write_adapter(tmp_path / "adapter", {"fc": (4, 4)}, a_later_setting=None)
+    file, weight = (
+        adapter / "adapter_model.safetensors",
+        load_file(base / "model.safetensors")["fc.weight"],
+    )
+    factors = load_file(file)
+    save_file(
+        factors | {"base_model.model.fc.base_layer.weight": weight.astype(jnp.bfloat16)}, file
+    )
+    state = module.import_weights(base, random_state(2, shapes), adapter=adapter).state
+    save_file(factors | {"base_model.model.fc.base_layer.weight": weight + 1}, file)
+    with pytest.raises(schemagen.MismatchError, match=r"differs from the base's fc\.weight"):
+        module.import_weights(base, random_state(2, shapes), adapter=adapter)
+    save_file(factors, file)
+    assert_merges_alike(module, state, base, adapter, tmp_path / "merged")

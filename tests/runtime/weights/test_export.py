@@ -65,7 +65,9 @@ def test_shards_an_index_and_companions(tmp_path):
         "run.py": "",
     }.items():
         (source / name).write_text(text)
-    mapped().export_weights(out, state(2), like=source, dtype=jnp.bfloat16, max_shard_size="2KB")
+    mapped().export_weights(
+        out, state(2), like=source, also=["run.py"], dtype=jnp.bfloat16, max_shard_size="2KB"
+    )
     expected = tensors(1) | unskipped(2, jnp.bfloat16)
     assert contents(out) == contents(publish(tmp_path / "expected", expected))
     index = json.loads((out / "model.safetensors.index.json").read_text())

@@ -150,7 +150,9 @@ def test_an_add_is_an_exception_to_a_variable(tmp_path):
     expected["model"]["blocks"][11] = by_hand(tensors(2))["model"]["blocks"][11]
     same(restored.state, expected)
     assert {*restored.report.initialized} == {f"model/blocks/11/{p}" for p in "qkv"}
-    module.export_weights(tmp_path / "out", restored.state, like=tmp_path / "in")
+    module.export_weights(
+        tmp_path / "out", restored.state, like=tmp_path / "in", leave_out=["model/blocks/11"]
+    )
     assert contents(tmp_path / "out") == contents(tmp_path / "in")
 
 
@@ -239,7 +241,7 @@ def test_files_that_cannot_be_read(tmp_path, name, data, error, says):
 
 def test_the_hub_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(schemagen.UsageError, match=re.escape('pip install "schemagen-jax[hf]"')):
+    with pytest.raises(schemagen.UsageError, match=re.escape('pip install ".[hf]"')):
         mapped().import_weights("hf://org/name", state(2))
 
 

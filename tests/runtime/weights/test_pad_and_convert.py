@@ -115,15 +115,6 @@ def test_functions_that_do_not_work(tmp_path, to_leaf, to_tensor, error, says):
         )
 
 
-def test_a_convert_with_a_mistyped_path_warns(tmp_path):
-    module = mapped(f"{W}, {convert('model/typo')}", ONE)
-    state = {"model": {"w": values(2, 3)}}
-    with pytest.warns(schemagen.SchemagenWarning, match="model/typo"):
-        module.import_weights(publish(tmp_path / "in", {"w": values(1, 3)}), state)
-    with pytest.warns(schemagen.SchemagenWarning, match="model/typo"):
-        module.export_weights(tmp_path / "out", state)
-
-
 def test_a_padded_base_resumes(tmp_path):
     module = mapped(f'{W}, Add("head"), Pad("model/w", 2), {convert()}', FROZEN)
     source = publish(tmp_path / "in", {"w": values(1, 2)})
@@ -154,5 +145,17 @@ def test_an_fp8_base_with_the_projects_own_functions_through_the_command(project
         with module.open_manager(project.root / "run", target) as manager:
             manager.save(manager.restore_or_init(base=source).state, step=1)
     del sys.modules["own_functions"]
-    project.ok("export", "run", "out", "--schema", "job", "--base", "in", "--dtype", "float32")
+    project.ok(
+        "export",
+        "run",
+        "out",
+        "--schema",
+        "job",
+        "--base",
+        "in",
+        "--dtype",
+        "float32",
+        "--leave-out",
+        "head",
+    )
     np.testing.assert_array_equal(load_file(project.root / "out/model.safetensors")["w"], 112)

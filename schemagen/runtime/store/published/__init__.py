@@ -1,6 +1,18 @@
 """Published weights: safetensors files on a disk, in a bucket or on the Hub."""
 
 from schemagen.runtime.store.published.quantization import find_quantized, logical_tensors
-from schemagen.runtime.store.published.sources import Published, is_published, open_published
+from schemagen.runtime.store.published.sources import (
+    Published,
+    is_published,
+    open_published,
+    private_files,
+)
 
-__all__ = ["Published", "find_quantized", "is_published", "logical_tensors", "open_published"]
+__all__ = [
+    "Published",
+    "find_quantized",
+    "is_published",
+    "logical_tensors",
+    "open_published",
+    "private_files",
+]

@@ -1,14 +1,22 @@
 """The folder of a PEFT adapter: the names of its tensors, and what its config means."""
 
 import json
+import logging
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from schemagen.core.errors import CheckpointNotFoundError, DamageError, UsageError, listing
+from schemagen.core.errors import (
+    CheckpointNotFoundError,
+    DamageError,
+    StorageError,
+    UsageError,
+    listing,
+)
 from schemagen.runtime.store.files import Directory, Place
-from schemagen.runtime.store.published import headers, hub
+from schemagen.runtime.store.published import headers, hub, names
 from schemagen.runtime.store.published.headers import StoredTensor
 from schemagen.runtime.store.published.sources import locate_weights
 
@@ -69,6 +77,11 @@ def keys_of(module: str, *, is_embedding: bool) -> Keys:
     if is_embedding:
         return Keys(f"{prefix}.lora_embedding_A", f"{prefix}.lora_embedding_B")
     return Keys(f"{prefix}.lora_A.weight", f"{prefix}.lora_B.weight")
+
+
+def name_in_base(name: str) -> str:
+    """Of a tensor of the base model that PEFT has saved with an adapter."""
+    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
 
 
 class StoredAdapter(NamedTuple):
@@ -172,6 +185,7 @@ def make_config(
     return {
         "peft_type": "LORA",
         **_base_model(base),
+        **_auto_mapping(base),
         "r": usual.rank,
         "lora_alpha": _alpha(usual),
         "fan_in_fan_out": fan_in_fan_out,
@@ -192,8 +206,32 @@ def _base_model(base: Directory | None) -> dict[str, str]:
     if base is None:
         return {}
     if not hub.is_on_hub(base):
-        return {"base_model_name_or_path": str(base)}
+        name = os.fspath(base)
+        names_this_machine = name.startswith(("/", "~", "..", "file:"))
+        return {} if names_this_machine else {"base_model_name_or_path": name}
     address = hub.parse(str(base))
     if address.revision:
         return {"base_model_name_or_path": address.repo, "revision": address.revision}
     return {"base_model_name_or_path": address.repo}
+
+
+def _auto_mapping(base: Directory | None) -> dict[str, object]:
+    """The base's class, which `AutoPeftModel` needs, and `PeftModel` does not."""
+    if base is None:
+        return {}
+    try:
+        config = (_folder_of(base) / names.CONFIG).read_json()
+    except (CheckpointNotFoundError, DamageError, StorageError) as error:
+        logging.getLogger("schemagen").info("The adapter names no class for its base. %s", error)
+        return {}
+    match config.get("architectures"):
+        case [str(name), *_]:
+            return {"auto_mapping": {"base_model_class": name, "parent_library": "transformers"}}
+    return {}
+
+
+def _folder_of(base: Directory) -> Place:
+    if hub.is_on_hub(base):
+        return hub.download_files(base, [])
+    place = locate_weights(base)
+    return place.parent if names.is_weight_file(place.name) else place

@@ -15,6 +15,7 @@ from schemagen.core.errors import DamageError, StorageError, UsageError, listing
 from schemagen.core.mappings.matching import Form
 from schemagen.runtime.arrays.threads import map_ahead
 from schemagen.runtime.store.files import Place
+from schemagen.runtime.store.run import LFS_POINTER
 
 DTYPES = {
     **{f"{x[0].upper()}{bits}": f"{x}{bits}" for x in ("int", "uint") for bits in (8, 16, 32, 64)},
@@ -121,7 +122,7 @@ def read_shards(index: Place) -> dict[str, StoredTensor]:
 
 
 def _refuse_stand_ins(file: Place, opening: bytes) -> None:
-    if opening.startswith(b"version https://git-lfs"):
+    if opening.startswith(LFS_POINTER):
         raise DamageError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     has_header = opening.startswith(b"{", _LENGTH_BYTES)
     if not has_header and _PICKLE_START.match(opening):

@@ -7,7 +7,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from schemagen.core.errors import CheckpointNotFoundError, StorageError, UsageError, summarize
+from schemagen.core.errors import (
+    CheckpointNotFoundError,
+    StorageError,
+    UsageError,
+    how_to_install,
+    summarize,
+)
 from schemagen.runtime.store.files import Directory, Place, locate
 from schemagen.runtime.store.published.headers import read_index
 from schemagen.runtime.store.published.names import CONFIG, INDEX, SINGLE
@@ -16,7 +22,6 @@ _URL = re.compile(
     r"hf://(?P<repo>[^@/]+(?:/[^@/]+)?)(?:/(?P<subfolder>[^@]+?))?/?(?:@(?P<revision>.+?))?/?"
 )
 _SPELLING = "A model on the Hub reads hf://org/name[/sub/folder][@revision]"
-SETTINGS = ("*.json", "*.jinja", "*.py", "*.txt")  # The files that a loader may look for.
 
 
 class Address(NamedTuple):
@@ -45,13 +50,16 @@ def download(source: Directory, also: Sequence[str]) -> Place:
     return folder
 
 
-def download_others(source: Directory, but: Sequence[str]) -> None:
-    """Brings the folder's files that match none of `but`, and the settings in its subfolders."""
-    address = parse(os.fspath(source))
-    _fetch(address, ["*"], ignored=["*/*", *but])
-    in_subfolders = [f"*/{pattern}" for pattern in SETTINGS]
+def download_files(source: Directory, patterns: Sequence[str]) -> Place:
+    """Brings the config and the files that match. Only a pattern with a `/` looks in subfolders."""
+    ignored = [] if any("/" in pattern for pattern in patterns) else ["*/*"]
     # The Hub's library complains if nothing matches, so this also names what it has already.
-    _fetch(address, [SINGLE, INDEX, CONFIG, *in_subfolders], ignored=["*/*/*"])
+    return _fetch(parse(os.fspath(source)), [CONFIG, *patterns], ignored)
+
+
+def literal(name: str) -> str:
+    """A pattern that matches only this name."""
+    return glob.escape(name)
 
 
 def parse(source: str) -> Address:
@@ -75,7 +83,7 @@ def _fetch(address: Address, patterns: list[str], ignored: Sequence[str] = ("*/*
         from huggingface_hub import errors
     except ImportError:
         raise UsageError(
-            'hf:// needs huggingface_hub. Install it with: pip install "schemagen-jax[hf]"'
+            f"hf:// needs the package huggingface_hub. {how_to_install('hf')}"
         ) from None
     try:
         folder = huggingface_hub.snapshot_download(

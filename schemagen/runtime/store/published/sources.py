@@ -60,6 +60,13 @@ def open_published(source: Directory, also: Sequence[str] = ()) -> Published:
     return Published(file.parent, headers.read_header(file, size))
 
 
+def private_files(source: Directory, files: Published) -> list[Place]:
+    """Those whose permissions an output must keep to. The Hub's cache says nothing of a model's."""
+    if hub.is_on_hub(source):
+        return []
+    return sorted({tensor.file for tensor in files.tensors.values()})
+
+
 def locate_weights(directory: Directory) -> Place:
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise UsageError(f"Expected the path of some weights, not {directory!r}.")
