@@ -61,13 +61,13 @@ bucket-weed: $(VENV)/installed
 weights: $(VENV)/installed
 	$(BIN)/python -m pytest tests/weights $(ARGS)
 
-# The oldest Orbax and TensorStore that pyproject.toml allows, in front of the pinned ones.
-# It runs all of the runtime's tests, and the quick ones of the rest.
+# The oldest Orbax, TensorStore and extras that pyproject.toml allows, in front of the pinned ones.
+floors: export PYTHONPATH := $(abspath $(VENV)/floors)$(if $(PYTHONPATH),:$(PYTHONPATH))
 floors: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --compile --no-deps --upgrade --target $(VENV)/floors \
-		$$(sed -nE 's/^  "(orbax-checkpoint|tensorstore)>=(.*)",/\1==\2/p' pyproject.toml)
-	PYTHONPATH=$(abspath $(VENV)/floors)$${PYTHONPATH:+:$$PYTHONPATH} \
-		$(BIN)/python -m pytest -n 2 --dist loadgroup -k 'runtime or not slow' $(ARGS)
+		$$($(BIN)/python -m tests.support.floors)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -k 'runtime or not slow' $(ARGS)
+	$(MAKE) --jobs=2 --output-sync bucket-moto bucket-gs
 
 # What a user gets today: a wheel, installed outside the checkout with no constraints file.
 newest:

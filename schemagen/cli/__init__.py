@@ -75,7 +75,25 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype",
         help="of every floating tensor, or `source` with --like (default: each leaf's own)",
     )
-    export.add_argument("--like", metavar="SOURCE", help="copy its skipped tensors and other files")
+    export.add_argument(
+        "--like", metavar="SOURCE", help="copy its config, tokenizer and skipped tensors"
+    )
+    export.add_argument(
+        "--also",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="more files of --like to copy",
+    )
+    export.add_argument(
+        "--leave-out",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="leaves whose trained values the export may lack",
+    )
     export.add_argument("--adapter", action="store_true", help="write only the adapters, for PEFT")
     export.add_argument("--base", metavar="SOURCE", help="the Frozen weights (default: --like)")
     export.add_argument("--max-shard-size", default="5GB", help="(default: %(default)s)")

@@ -42,6 +42,7 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "config": history.config,
         "accepted": [describe_accepted(change) for change in history.accepted],
         "provenance": manifest.notes.provenance,
+        "drifted": manifest.notes.drifted,
     }
     heading = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"
     if stored.schema is None:
@@ -51,6 +52,7 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     if history.base is not None and any(leaf.is_checksum_only for leaf in stored.leaves):
         lines.append(f"Base: {history.base}")
     lines += _listed("Frozen values lie in step", holders)
+    lines += _listed("Copies differed, and the first is stored", list(manifest.notes.drifted))
     lines += _listed("Extras", list(manifest.extras))
     for name, value in document["extra_values"].items():
         lines.append(f"  {name}: {configs.display(value)}")

@@ -3,10 +3,9 @@
 import sys
 from argparse import Namespace
 
-from schemagen.checks.findings import printable
 from schemagen.cli import CLEAN, FINDINGS
 from schemagen.cli._output import print_json
-from schemagen.core.errors import count
+from schemagen.core.errors import count, printable
 from schemagen.runtime.tools.diff import diff
 from schemagen.runtime.tools.pairs import Difference
 

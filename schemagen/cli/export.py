@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from schemagen.checks.variants import closest_variant
 from schemagen.cli import CLEAN
-from schemagen.cli._shared import project_of, require_schema
+from schemagen.cli._shared import project_of, require_schema, split_list
 from schemagen.cli._variants import candidates
 from schemagen.runtime.store.readers import describe
 from schemagen.runtime.store.run import Run
@@ -25,7 +25,12 @@ def run(arguments: Namespace) -> int:
     if subject.lock is not None:
         locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves))
     settings = Settings(
-        arguments.dtype, arguments.like, arguments.max_shard_size, arguments.adapter
+        arguments.dtype,
+        arguments.like,
+        arguments.max_shard_size,
+        arguments.adapter,
+        arguments.also,
+        _paths(arguments.leave_out),
     )
     with project.importable():  # For the functions that a Convert names.
         step = export_checkpoint(
@@ -39,3 +44,7 @@ def run(arguments: Namespace) -> int:
         )
     print(f"Exported {step} to {arguments.out}.", file=sys.stderr)
     return CLEAN
+
+
+def _paths(flags: list[str]) -> list[str]:
+    return [path for flag in flags for path in split_list(flag)]

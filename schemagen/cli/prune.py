@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from schemagen.cli import CLEAN
 from schemagen.cli._tables import size
-from schemagen.core.errors import UsageError, count
+from schemagen.core.errors import UsageError, count, printable
 from schemagen.core.retention import Best
 from schemagen.runtime.tools.pruning import prune
 
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
         commit_file=arguments.commit_file,
     )
     for step, reasons in pruned.kept.items():
-        print(f"Kept {step}: {', '.join(reasons)}")
+        print(printable(f"Kept {step}: {', '.join(reasons)}"))
     verb = "Would delete" if arguments.dry_run else "Deleted"
     for name, nbytes in pruned.deleted.items():
         print(f"{verb} {name}, {size(nbytes)}")

@@ -4,13 +4,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from schemagen.checks.findings import printable
 from schemagen.cli import CLEAN
 from schemagen.cli._output import print_json
 from schemagen.cli._shared import find_schema, project_of
 from schemagen.cli._show_checkpoint import show_checkpoint
 from schemagen.cli._tables import Page, group_leaves, tree
-from schemagen.core.errors import CheckpointNotFoundError, did_you_mean
+from schemagen.core.errors import CheckpointNotFoundError, did_you_mean, printable
 from schemagen.core.fields import Json
 from schemagen.core.locks import UNNAMED
 

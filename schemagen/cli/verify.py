@@ -27,7 +27,7 @@ from schemagen.core.paths import spell
 from schemagen.runtime.store.files import Place
 from schemagen.runtime.store.listing import is_checkpoint
 from schemagen.runtime.store.readers import describe
-from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
+from schemagen.runtime.store.run import Run, StepDeletedError, require_no_pointer, require_undeleted
 from schemagen.runtime.tools.soundness import Verifier
 
 
@@ -103,6 +103,7 @@ def _check(verifier: Verifier, step: Place) -> _Result:
         damage = [str(error)]
     if damage:
         require_undeleted(step, patient=True)
+        require_no_pointer(step)
     return _Result(stored, damage)
 
 

@@ -1,14 +1,16 @@
 """What only s3:// has: AWS's settings, its errors, and moves by copy."""
 
+import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from botocore import exceptions
+from botocore.stub import Stubber
 
 import schemagen
-from schemagen.runtime.store.backends import s3
+from schemagen.runtime.store.backends import aws, s3
 from schemagen.runtime.store.files import locate
 from tests.support import bucket
 from tests.support.bucket import control
@@ -127,3 +129,80 @@ def test_the_demo():
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.count("bit for bit") == 2
     assert any(name.endswith("interrupted/60/commit_success.txt") for name in bucket.objects())
+
+
+@pytest.fixture
+def settings(monkeypatch, tmp_path):
+    """Writes AWS's config file."""
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    return lambda text: (tmp_path / "config").write_text(f"[default]\n{text}")
+
+
+@pytest.mark.parametrize(
+    "endpoint", ["https://s3.amazonaws.com", "https://s3.us-gov-west-1.amazonaws.com"]
+)
+def test_on_amazon_boto3_finds_the_region(monkeypatch, endpoint):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    with Stubber(aws.account().client) as amazon:
+        amazon.add_response(
+            "list_objects_v2",
+            {"ResponseMetadata": {"HTTPHeaders": {"x-amz-bucket-region": "us-gov-east-1"}}},
+        )
+        specs = [locate(RUN).key_store() for _ in range(2)]
+    assert [(spec["aws_region"], spec.get("endpoint")) for spec in specs] == [
+        ("us-gov-east-1", None)
+    ] * 2
+
+
+def test_a_store_that_wants_the_bucket_in_its_host_name(module, monkeypatch, settings):
+    settings("s3 =\n  addressing_style = virtual\n")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://localhost:9000")
+    resolve = socket.getaddrinfo  # TensorStore's curl knows that such a name is loopback.
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda host, *rest, **more: resolve("127.0.0.1", *rest, **more)
+    )
+    signers_of_a_life(module)
+    assert [line for line in control("requests") if " /bkt" in line] == []
+    assert "run/1/commit_success.txt" in bucket.objects()
+
+
+def test_a_claim_carries_no_checksum_that_a_store_may_refuse():
+    sent = []
+    events = aws.account().client.meta.events
+    events.register(
+        "before-send.s3.PutObject", lambda request, **_: sent.extend(request.headers), "spy"
+    )
+    assert locate(f"{RUN}/claim").create(b"ours")
+    events.unregister("before-send.s3.PutObject", unique_id="spy")
+    assert "If-None-Match" in sent
+    assert [name for name in sent if "checksum" in name.lower() or "trailer" in name.lower()] == []
+
+
+def test_a_store_that_ignores_the_condition_is_refused(module, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://localhost:9000")
+    monkeypatch.setenv("AWS_SDK_UA_APP_ID", "its own client")
+    monkeypatch.setattr(locate(RUN)._backend, "_proven_endpoints", set())
+    aws.account().client.meta.events.register(
+        "provide-client-params.s3.PutObject", lambda params, **_: params.__delitem__("IfNoneMatch")
+    )
+    with pytest.raises(schemagen.StorageError, match="ignores `If-None-Match"):
+        save_steps(module, RUN, 1)
+    assert bucket.objects() == {}
+
+
+def test_rotated_keys_are_read(module, no_keys, monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    for key in ("first", "second"):
+        (tmp_path / "credentials").write_text(
+            f"[default]\naws_access_key_id = {key}\naws_secret_access_key = s\n"
+        )
+        bucket.wipe()
+        assert signers_of_a_life(module) == [f"{key} us-east-1"]
+
+
+@pytest.mark.parametrize("name", ["run#2", "a%20b", "a b+c", "run?x=1"])
+def test_odd_names_harm_no_other_object(module, name):
+    locate("s3://bkt/x").write({"run": b"another's"})
+    save_steps(module, f"s3://bkt/x/{name}", 1)
+    assert_same(module.restore(f"s3://bkt/x/{name}", numbered(0)).state, numbered(1))
+    assert locate("s3://bkt/x/run").read() == b"another's"

@@ -11,7 +11,11 @@ import pytest
 from schemagen.checks.rules import RULES
 from tests.support.project import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [
+    REPOSITORY / "README.md",
+    REPOSITORY / "CHANGELOG.md",
+    *sorted((REPOSITORY / "docs").glob("*.md")),
+]
 
 
 @pytest.mark.slow
@@ -67,3 +71,15 @@ def test_the_table_of_rules_is_current():
         for name, rule in RULES.items()
     ]
     assert (REPOSITORY / "docs/ci.md").read_text().endswith("|---|\n" + "\n".join(rows) + "\n")
+
+
+def test_no_install_line_names_a_package_on_the_index():
+    """The name `schemagen` is another project's there."""
+    files = [
+        REPOSITORY / "README.md",
+        *REPOSITORY.glob("docs/*.md"),
+        *REPOSITORY.glob("schemagen/**/*.py"),
+    ]
+    lines = [line for file in files for line in re.findall(r"pip install (.*)", file.read_text())]
+    assert len(lines) > 3
+    assert [line for line in lines if not line.lstrip('"').startswith((".", "-r ", "git+"))] == []

@@ -84,7 +84,7 @@ class Parcel:
 
     def exchange(self) -> None:
         """All hosts call it together."""
-        mesh = _first_device_of_each_host()
+        mesh = Mesh(jax.devices(), ("devices",))
         for window in self._bytes.reshape(-1, self._window):
             window[:] = _add_hosts(mesh, window)
 
@@ -97,15 +97,14 @@ class Parcel:
         return pieces
 
 
-def _first_device_of_each_host() -> Mesh:
-    devices: dict[int, Any] = {}
-    for device in jax.devices():
-        devices.setdefault(device.process_index, device)
-    return Mesh(list(devices.values()), ("hosts",))
-
-
 def _add_hosts(mesh: Mesh, data: Array) -> Array:
-    by_host = NamedSharding(mesh, PartitionSpec("hosts"))
-    stacked = jax.make_array_from_callback((mesh.size, data.size), by_host, lambda _: data[None])
+    """Every device takes part, as in JAX's own broadcast: TPUs may crash on a subset of them."""
+    carrier = jax.devices().index(jax.local_devices()[0])  # The host's other devices add zeros.
+
+    def row(index: Any) -> Array:
+        return data[None] if index[0].start == carrier else np.zeros((1, data.size), np.uint8)
+
+    by_device = NamedSharding(mesh, PartitionSpec("devices"))
+    stacked = jax.make_array_from_callback((mesh.size, data.size), by_device, row)
     (summed,) = add_across(mesh, [stacked], [NamedSharding(mesh, PartitionSpec())])
     return np.asarray(summed.addressable_data(0))

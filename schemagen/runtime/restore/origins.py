@@ -20,8 +20,13 @@ from schemagen.core.retention import Best
 from schemagen.runtime import hosts
 from schemagen.runtime.store import journal, readers
 from schemagen.runtime.store.files import Directory, Place
-from schemagen.runtime.store.published import logical_tensors, open_published
-from schemagen.runtime.store.run import Run, StepDeletedError, require_undeleted
+from schemagen.runtime.store.published import (
+    Published,
+    logical_tensors,
+    open_published,
+    private_files,
+)
+from schemagen.runtime.store.run import Run, StepDeletedError, require_no_pointer, require_undeleted
 from schemagen.runtime.store.steps import resolve_step
 
 if TYPE_CHECKING:
@@ -53,6 +58,13 @@ class Origin(NamedTuple):
     copy: Copy | None = None  # None for a tree in memory.
     edits: tuple[Edit, ...] = ()  # Those that come with it: a base's, or a mapping's.
     part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
+    published: Published | None = None  # Its tensors, if it is mapped.
+
+    def private_places(self) -> list[Place]:
+        """Those whose permissions an output must keep to."""
+        if self.published is not None:
+            return private_files(self.name, self.published)
+        return [self.copy.place] if self.copy else []
 
 
 def published_origin(
@@ -66,7 +78,9 @@ def published_origin(
     manifest = Manifest(replace(wanted, leaves=found.leaves, complete=True))
     reader = SafetensorsReader(files, found.pairings)
     copy = Copy(files.folder)
-    return Origin(str(source), manifest, lambda: reader, copy, found.edits, found.pairings.keys())
+    return Origin(
+        str(source), manifest, lambda: reader, copy, found.edits, found.pairings.keys(), files
+    )
 
 
 def with_adapter(
@@ -80,7 +94,8 @@ def with_adapter(
     from schemagen.runtime.store.readers import peft
 
     resolution = resolve_mapping(entries, wanted.leaves)
-    factors = peft.read_factors(adapter, resolution)
+    assert origin.published is not None
+    factors = peft.read_factors(adapter, resolution, origin.published)
     casts = peft.casts_of(factors, resolution, edits, adapter)
     leaves = list(origin.manifest.inventory.leaves)
     for path, factor in factors.items():
@@ -105,6 +120,7 @@ def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = 
             is_damage = isinstance(error, DamageError)
             channel.first(lambda: require_undeleted(copy.place, patient=is_damage))
             if is_damage:
+                channel.first(lambda: require_no_pointer(copy.place))
                 _require_shared(copy.place, channel)
         raise
 

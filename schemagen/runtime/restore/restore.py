@@ -15,10 +15,10 @@ from schemagen.core.errors import MismatchError, UsageError, listing, log
 from schemagen.core.explain import mismatch_error
 from schemagen.core.history import History
 from schemagen.core.inventory import Inventory
-from schemagen.core.paths import Path, spell
+from schemagen.core.paths import Path, any_covers, parse, parse_patterns, spell
 from schemagen.core.plan import Plan, Request
 from schemagen.core.resolve import resolve
-from schemagen.core.spec import Role
+from schemagen.core.spec import Role, Spec
 from schemagen.runtime import hosts
 from schemagen.runtime.arrays import gc_pause
 from schemagen.runtime.hosts import interrupts
@@ -119,7 +119,10 @@ class Restore:
     def _run(self, origin: Origin, event: str) -> Outcome:
         start, manifest, options = time.perf_counter(), origin.manifest, self.options
         place = origin.copy.place if origin.copy else None
+        masked = history.with_secrets_masked(manifest.history, self.rules.spec.secret_rule)
+        manifest = replace(manifest, history=masked)
         if options.guard is not None:
+            _require_no_drift(manifest, self.rules.spec, origin.name)
             options.guard.require_unchanged(manifest.history.config, origin.name)
         plan, edits = hosts.main.each(lambda: self._plan(origin))
         resumption = hosts.main.each(lambda: Resumption(manifest.extras, options.extras, place))
@@ -239,6 +242,18 @@ class Restore:
             if leaf.role is Role.STEP:
                 return counted_steps(leaf, value)
         return None
+
+
+def _require_no_drift(manifest: Manifest, spec: Spec, where: str) -> None:
+    allowed = parse_patterns(spec.may_drift)
+    drifted = [path for path in manifest.notes.drifted if not any_covers(allowed, parse(path))]
+    if drifted:
+        raise MismatchError(
+            f"The copies of these leaves differed between devices, and {where} has only the first. "
+            "If that will do, list them in the schema's `Options(may_drift=[...])`. Otherwise mend "
+            f"the cause, and roll back to an earlier step:{listing(drifted)}",
+            drifted,
+        )
 
 
 def _saved_under(name: str, counted: int | None) -> int:

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 from schemagen.core.documents import MAX_BYTES, Json, parse_json
 from schemagen.core.errors import DamageError, StorageError, UsageError, summarize
-from schemagen.runtime.store import retries
+from schemagen.core.masking import mask_urls
+from schemagen.runtime.store import names, retries
 from schemagen.runtime.store.backends.base import Backend, Entries, File
 from schemagen.runtime.store.backends.disk import Disk
 from schemagen.runtime.store.backends.gcs import CloudStorage
@@ -43,6 +44,8 @@ def _normalize(text: str) -> str:
     if match is None:
         return os.path.abspath(os.path.expanduser(text))
     scheme = match[1].lower()
+    if scheme == "hf":
+        raise UsageError(f"{text} is a model on the Hugging Face Hub. {names.FOR_WEIGHTS}")
     if scheme == "file":
         url = urllib.parse.urlsplit(text, allow_fragments=False)
         if url.netloc not in ("", "localhost") or url.query:
@@ -50,8 +53,8 @@ def _normalize(text: str) -> str:
         return os.path.abspath(urllib.parse.unquote(url.path))
     if scheme not in _OBJECT_STORES:
         raise UsageError(
-            f"{text} has the scheme {scheme}://, which schemagen cannot open. Use a gs:// or "
-            "s3:// URL, or mount the storage and pass its path."
+            f"{mask_urls(text)} has the scheme {scheme}://, which schemagen cannot open. Use a "
+            "gs:// or s3:// URL, or mount the storage and pass its path."
         )
     address = text[len(f"{scheme}:") :]
     if not re.match(r"//[^/]", address):

@@ -55,11 +55,12 @@ def latest_history(run: Run, spec: Spec) -> History:
         return History()
     unsaved = _unsaved.get(run.place)
     if unsaved is None or unsaved.follows != _name(run.latest()):
-        return stored_history(run)
+        return history.with_secrets_masked(stored_history(run), spec.secret_rule)
     if unsaved.spec == spec:
         return unsaved.history
     # Under another schema, other leaves may be Frozen.
-    return replace(stored_history(run), applied=unsaved.history.applied)
+    stored = history.with_secrets_masked(stored_history(run), spec.secret_rule)
+    return replace(stored, applied=unsaved.history.applied)
 
 
 def _name(step: Found | None) -> str:

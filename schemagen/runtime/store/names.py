@@ -26,6 +26,11 @@ STAGING = re.compile(rf"([0-9]{{1,18}}){re.escape(STAGING_SUFFIX)}(-[0-9a-f]+)?"
 DAMAGED, ROLLED_BACK, UNFINISHED = "damaged", "rolled-back", "unfinished"
 ASIDE = re.compile(rf"(.+)\.({DAMAGED}|{ROLLED_BACK}|{UNFINISHED})[0-9]*")
 
+FOR_WEIGHTS = (
+    "Those are published weights, and no checkpoint. Load them with `import_weights`, `base=` or "
+    "`init_from=`; `schemagen map SOURCE --schema NAME` drafts the mapping for that."
+)
+
 _NUMBERED = re.compile(r"(.*[_-]|ckpt|checkpoint|step|)([0-9]{1,18})")
 
 

@@ -1,6 +1,6 @@
 """Storage gives three answers: yes, no and unknown. Every error is sorted here.
 
-A question returns its yes or its no. An error is unknown, unless evidence makes it damage. It is
+A question returns its yes or its no. An error is unknown, unless it is known to mean damage. It is
 retried for a bounded time where that can help, and then becomes a StorageError.
 """
 
@@ -25,9 +25,16 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.EBUSY, errno.ETIMEDOUT}
 PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # A 401 passes when a token is renewed.
 _PASSING_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
-_WRONG_BYTES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
-# TensorStore gives no status to an index that it has read and cannot decompress.
-_UNDECODABLE = re.compile(r'": Error decoding (b-tree node|manifest): (?!.*Allocation)')
+# What TensorStore says of bytes that it has read and found wrong, or of a file that is not there.
+_WRONG_BYTES = re.compile(
+    r"^DATA_LOSS: "
+    r"|^NOT_FOUND: (Error reading |.* is missing)"
+    r"|^OUT_OF_RANGE: .*(Requested byte range|http_response_code='416')"
+    r"|: Error decoding (b-tree node|manifest): (?!.*Allocation)"
+    r"|: (ZSTD_decompressStream\(\) failed: (?!Allocation)|Truncated \w+-compressed stream)"
+    r"|: (Not enough data|End of data expected|Blosc error|Invalid blosc-compressed data)"
+)
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')  # A path, which may hold any words.
 
 _patient = contextvars.ContextVar("patient", default=True)
 
@@ -83,7 +90,7 @@ def tensorstore_retries() -> dict[str, object]:
 def blames_the_bytes(error: Exception) -> bool:
     """Whether TensorStore read something wrong, or found nothing, as opposed to failing to read."""
     about_content = _errno(error) in (None, errno.ENOENT) and _status(error) in (None, 404, 416)
-    is_wrong = str(error).startswith(_WRONG_BYTES) or _UNDECODABLE.search(str(error)) is not None
+    is_wrong = _WRONG_BYTES.search(_QUOTED.sub('""', str(error))) is not None
     return isinstance(error, ValueError) and about_content and is_wrong
 
 

@@ -20,6 +20,8 @@ from schemagen.runtime.store.commits import ByMarker, ByRename, Commits
 from schemagen.runtime.store.files import Directory, Place, locate
 from schemagen.runtime.store.listing import Found, Status
 
+LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER_SIZES = range(len(LFS_POINTER), 200)
 _MAX_LOOKS = 20  # At a run that changes faster than it can be listed.
 
 
@@ -166,6 +168,7 @@ class Run:
         if listing.is_checkpoint(self.place, entries):
             return listing.step_of(self._itself(step, entries is not None))
         if entries is None and self.place.walk():
+            _refuse_safetensors(self.place, [self.place.name])
             _refuse_foreign_checkpoint(self.place, is_folder=False)
             raise CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it is a file.")
         found = self.latest() if step is None else self._find_number(step, entries or {})
@@ -201,8 +204,9 @@ class Run:
             return CheckpointNotFoundError(
                 f"{self.place} has no step {step}; its latest are {latest}."
             )
-        self.require_empty([])
         entries = self.place.list()
+        _refuse_safetensors(self.place, entries or ())
+        self.require_empty([])
         if entries is None:
             problem = "does not exist"
         elif not entries:
@@ -282,6 +286,11 @@ def first_committed(steps: Iterable[Found]) -> Found | None:
     return None
 
 
+def _refuse_safetensors(place: Place, files: Iterable[str]) -> None:
+    if any(name.lower().endswith((".safetensors", ".safetensors.index.json")) for name in files):
+        raise CheckpointNotFoundError(f"{place} holds safetensors. {names.FOR_WEIGHTS}")
+
+
 def _refuse_foreign_checkpoint(place: Place, is_folder: bool) -> None:
     foreign = listing.find_checkpoint(place, is_folder)
     if foreign is None:
@@ -307,6 +316,15 @@ def require_undeleted(step: Place, *, patient: bool) -> None:
     with contextlib.nullcontext() if patient else retries.at_once():
         if _is_gone(step):
             raise StepDeletedError(f"{step} was deleted while it was being read.") from None
+
+
+def require_no_pointer(step: Place) -> None:
+    """After a read that found wrong bytes. A file that was never fetched is no damage."""
+    for name, file in step.walk().items():
+        if file.size in _LFS_POINTER_SIZES and (step / name).read(len(LFS_POINTER)) == LFS_POINTER:
+            raise StorageError(
+                f"{step / name} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+            ) from None
 
 
 def _is_gone(step: Place) -> bool:

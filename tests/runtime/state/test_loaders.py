@@ -171,3 +171,17 @@ def test_a_shuffle_buffer_loses_what_it_held(module, tmp_path):
     seen += resumed(module, tmp_path, data, make())
     distinct = {example["x"] for example in seen}
     assert 90 <= len(distinct) < 100
+
+
+def test_a_loader_that_is_not_read_between_two_restarts(module, tmp_path):
+    seen = []
+    for last in (9, 10, 20):
+        data = from_dict()
+        with module.open_manager(tmp_path, trained()) as manager:
+            state = manager.restore_or_init(extras={"data": data}).state
+            batches = iter(data)
+            for step in manager.until(last):
+                if step % 4 == 0:
+                    seen.append(next(batches)["x"])
+                manager.save(state, extras={"data": data})
+    assert seen == [0, 1, 2, 3, 4]

@@ -199,3 +199,37 @@ def test_a_link_that_loops_beside_a_run_is_in_nobodys_way(module, tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     save_steps(module, tmp_path / "run", 1)
     assert_same(module.restore(tmp_path / "run", numbered(0)).state, numbered(1))
+
+
+NO_LOCKS = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+int flock(int fd, int operation) { errno = ENOSYS; return -1; }
+#define WITHOUT_LOCKS(name) int without_##name(int fd, int command, void *more) __asm__(#name); \\
+  int without_##name(int fd, int command, void *more) { \\
+    if (command == F_OFD_SETLKW || command == F_OFD_SETLK) { errno = ENOSYS; return -1; } \\
+    return ((int (*)(int, int, void *))dlsym(RTLD_NEXT, #name))(fd, command, more); }
+WITHOUT_LOCKS(fcntl)
+WITHOUT_LOCKS(fcntl64)
+"""
+
+
+@pytest.mark.slow
+def test_a_disk_that_cannot_lock(module, tmp_path):
+    """As Lustre is without `flock`."""
+    library = tmp_path / "no_locks.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=NO_LOCKS, text=True, check=True
+    )
+    code = (
+        f"from tests.support.damage import *; save_steps(standard(), {str(tmp_path / 'run')!r}, 1)"
+    )
+    subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=REPOSITORY,
+        env=os.environ | {"LD_PRELOAD": str(library)},
+        check=True,
+    )
+    assert_same(module.restore(tmp_path / "run", numbered(0)).state, numbered(1))

@@ -108,7 +108,8 @@ class Disk(Backend):
         return False
 
     def key_store(self, path: str) -> dict[str, object]:
-        return {"driver": "file", "path": f"{path}/"}
+        # Each database has one writer, and some network disks, such as Lustre, cannot lock.
+        return {"driver": "file", "path": f"{path}/", "file_io_locking": {"mode": "none"}}
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-from schemagen.core.errors import StorageError
+from schemagen.core.errors import StorageError, how_to_install
 from schemagen.runtime.store import retries
 from schemagen.runtime.store.backends.base import File
 from schemagen.runtime.store.backends.objects import Key, ObjectStore
@@ -97,8 +97,7 @@ def _client(process: int) -> Any:
         from google.cloud import storage
     except ImportError:
         raise StorageError(
-            'gs:// needs the package google-cloud-storage: install schemagen with its "gcs" extra, '
-            "or run `pip install google-cloud-storage`."
+            f"gs:// needs the package google-cloud-storage. {how_to_install('gcs')}"
         ) from None
     return storage.Client(project=None)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from schemagen.core.errors import StorageError
 from schemagen.runtime.store import retries
 from schemagen.runtime.store.backends.aws import account
 from schemagen.runtime.store.backends.base import File
@@ -43,6 +44,7 @@ class S3(ObjectStore):
     def __init__(self) -> None:
         super().__init__()
         self._seen_buckets: set[str] = set()
+        self._proven_endpoints: set[str] = set()  # Those that refuse a second claim.
 
     def write(self, path: str, files: Mapping[str, bytes]) -> None:
         self._require_bucket(Key.of(path))
@@ -51,22 +53,26 @@ class S3(ObjectStore):
     def create(self, path: str, data: bytes) -> None:
         key = Key.of(path)
         self._require_bucket(key)
-        try:
-            account().client.put_object(**_address(key), Body=data, IfNoneMatch="*")
-        except Exception as error:
-            if _status(error) != HTTPStatus.PRECONDITION_FAILED:
-                raise
+        endpoint = account().endpoint
+        if not _put_if_absent(key, data) or endpoint in self._proven_endpoints:
+            return
+        if _put_if_absent(key, data):
+            self._delete_object(key)
+            raise StorageError(
+                f"The store at {endpoint} ignores `If-None-Match: *`, so two jobs could write one "
+                "step at once. Use a store that honours it, or gs:// for Cloud Storage."
+            )
+        self._proven_endpoints.add(endpoint)
 
     def key_store(self, path: str) -> dict[str, object]:
         folder = Key.of(path)
         return {
             "driver": "s3",
-            "bucket": folder.bucket,
             "path": folder.prefix,
             "s3_request_retries": retries.tensorstore_retries(),
             # Else TensorStore probes with a request that SeaweedFS refuses, and OCDBT crashes.
             "use_conditional_write": True,
-            **account().tensorstore_settings(),
+            **account().tensorstore_settings(folder.bucket),
         }
 
     def is_transient(self, error: Exception) -> bool:
@@ -141,6 +147,16 @@ class S3(ObjectStore):
         """On SeaweedFS an administrator's write would make a bucket whose name is mistyped."""
         if key.bucket not in self._seen_buckets:
             next(self._pages(key.bucket, Prefix=key.name, MaxKeys=1))
+
+
+def _put_if_absent(key: Key, data: bytes) -> bool:
+    try:
+        account().client.put_object(**_address(key), Body=data, IfNoneMatch="*")
+    except Exception as error:
+        if _status(error) != HTTPStatus.PRECONDITION_FAILED:
+            raise
+        return False
+    return True
 
 
 def _address(key: Key) -> dict[str, str]:

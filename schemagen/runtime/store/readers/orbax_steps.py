@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from schemagen.core.documents import Json, Manifest, decode_manifest
-from schemagen.core.errors import DamageError, StorageError, warn
+from schemagen.core.errors import DamageError, StorageError
 from schemagen.core.inventory import Inventory, Leaf
 from schemagen.core.layouts.base import AUX_KEY
 from schemagen.core.paths import Path
@@ -105,7 +105,10 @@ def _describe_without_manifest(
         if "" not in folders:
             origin = _manifest_name(step)
             raise DamageError(f"{origin} is missing, although schemagen wrote this step.")
-        warn(f"{step} lies outside its step, which holds the manifest, so no checksum is checked.")
+        raise DamageError(
+            f"{step} is one item of a step, without the step's {names.STEP_METADATA}, so its "
+            "checksums are lost. Copy the whole folder of the step, as `schemagen copy` does."
+        )
 
     items = {}
     leaves = []

@@ -17,9 +17,16 @@ from schemagen.runtime.arrays import regions
 from schemagen.runtime.arrays.factors import Placement, place_adapters
 from schemagen.runtime.arrays.regions import Array
 from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.published.adapters import Keys, StoredAdapter, keys_of, open_adapter
+from schemagen.runtime.store.published import Published
+from schemagen.runtime.store.published.adapters import (
+    Keys,
+    StoredAdapter,
+    keys_of,
+    name_in_base,
+    open_adapter,
+)
 from schemagen.runtime.store.readers.base import Reader, Want
-from schemagen.runtime.store.readers.tensors import read_tensor
+from schemagen.runtime.store.readers.tensors import read_logical, read_tensor
 
 _SCALE_TOLERANCE = 1e-6
 
@@ -78,7 +85,7 @@ class _Factors:
             raise MisfitError(f"the tensors of {spell(leaf.path)} mix {dtype} and {given.dtype}")
 
 
-def read_factors(source: Directory, resolution: Resolution) -> dict[Path, Array]:
+def read_factors(source: Directory, resolution: Resolution, base: Published) -> dict[Path, Array]:
     """Whole, since they are small. Raises one error that lists whatever does not fit."""
     if not resolution.adapters:
         raise UsageError("`adapter=` fills the leaves of Lora entries, and the mapping has none.")
@@ -102,11 +109,25 @@ def read_factors(source: Directory, resolution: Resolution) -> dict[Path, Array]
     problems = _wrong_orientation(adapter, modules)
     for problem, names in modules_by_problem.items():
         problems.append(f"{_some(names)}: {problem}")
-    problems += [f"{name}: no Lora entry takes it" for name in sorted(strays)]
+    for name in sorted(strays):
+        problems += _check_stray(adapter, name, base)
     if not adapter.tensors:
         problems.append("it holds no tensor")
     require_fit(problems or _partly_filled(factors), f"the adapter {source}")
     return factors.values
+
+
+def _check_stray(adapter: StoredAdapter, name: str, base: Published) -> list[str]:
+    """PEFT saves an embedding or a head whole beside its factors, even if it has not changed."""
+    original = name_in_base(name)
+    if original not in base.tensors:
+        return [f"{name}: no Lora entry takes it"]
+    saved = read_tensor(name, adapter.tensors[name])
+    if np.array_equal(saved, read_logical(base, original).astype(saved.dtype)):
+        return []
+    return [
+        f"{name} differs from the base's {original}. Merge the adapter in PEFT, and import that"
+    ]
 
 
 def casts_of(

@@ -1,0 +1,15 @@
+"""Prints the oldest versions that pyproject.toml allows of the storage libraries and the extras."""
+
+import tomllib
+from pathlib import Path
+
+STORAGE = ("orbax-checkpoint", "tensorstore")
+# Those that must match the oldest boto3.
+WITH_BOTO3 = ["botocore==1.36.0", "s3transfer==0.11.0"]
+
+if __name__ == "__main__":
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    floors = [line for line in project["dependencies"] if line.startswith(STORAGE)]
+    for extra, lines in project["optional-dependencies"].items():
+        floors += lines if extra != "dev" else []
+    print(*(line.replace(">=", "==") for line in floors), *WITH_BOTO3)
