@@ -3,6 +3,7 @@ PYTHON ?= python3
 VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
+RUNTIME_TESTS := $(addprefix tests/,adopt arrays checkpoint hosts run state storage tools weights)
 MAXTEXT_PYTHON ?= python3.12
 
 .PHONY: install demo finetune test quick gpu check bucket weights floors newest bench torture
@@ -32,7 +33,7 @@ quick: $(VENV)/installed
 # Runs in an environment of your own, which has a JAX for CUDA. One GPU is enough.
 gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
 gpu:
-	TEST_PLATFORMS=cuda,cpu $(PYTHON) -m pytest -m 'not slow and not four_devices' tests/runtime tests/interop $(ARGS)
+	TEST_PLATFORMS=cuda,cpu $(PYTHON) -m pytest -m 'not slow and not four_devices' $(RUNTIME_TESTS) $(ARGS)
 	$(PYTHON) -m examples.demo
 
 check: $(VENV)/installed
@@ -59,7 +60,7 @@ bucket-weed: $(VENV)/installed
 
 # Downloads a few small models from the Hugging Face Hub.
 weights: $(VENV)/installed
-	$(BIN)/python -m pytest tests/weights $(ARGS)
+	$(BIN)/python -m pytest tests/downloads $(ARGS)
 
 # The oldest Orbax, TensorStore and extras that pyproject.toml allows, in front of the pinned ones.
 floors: export PYTHONPATH := $(abspath $(VENV)/floors)$(if $(PYTHONPATH),:$(PYTHONPATH))

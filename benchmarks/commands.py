@@ -6,10 +6,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from schemagen.core.inventory import Inventory, Leaf
-from schemagen.core.locks import UNNAMED, Lock, encode_locks
-from schemagen.core.spec import Role
-from schemagen.core.vartypes import NNX_LINEAGE
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.spec import Role
+from schemagen.plan.vartypes import NNX_LINEAGE
+from schemagen.schema.locks import UNNAMED, Lock, encode_locks
 
 SCHEMA = Path(__file__).parents[1] / "schemas/pretrain.py"
 

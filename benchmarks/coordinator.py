@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from schemagen.runtime.hosts import Channel, Notice, Service
+from schemagen.hosts import Channel, Notice, Service
 
 ROUNDS = 7 * 20
 calls: collections.Counter[int] = collections.Counter()

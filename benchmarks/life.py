@@ -11,9 +11,9 @@ from flax import nnx
 
 from benchmarks.states import arrays
 from generated import pretrain
-from schemagen.runtime.arrays.encodings import non_finite
-from schemagen.runtime.arrays.threads import map_ahead
-from schemagen.runtime.store.files import locate
+from schemagen.arrays.encodings import non_finite
+from schemagen.storage.files import locate
+from schemagen.threads import map_ahead
 from tests.support.bucket import control
 from tests.support.processes import run_hosts
 

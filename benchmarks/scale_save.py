@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks.coordinator import Simulated
 from benchmarks.tables import heading, row
-from schemagen.runtime.hosts import Channel
-from schemagen.runtime.save.pending import Pending
+from schemagen.checkpoint.save.pending import Pending
+from schemagen.hosts import Channel
 from tests.support.processes import run_hosts
 from tests.support.project import generate
 

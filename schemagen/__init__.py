@@ -6,8 +6,7 @@ Names load on first use, so importing this package costs neither Pydantic nor JA
 import importlib
 from typing import TYPE_CHECKING
 
-from schemagen.core.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
-from schemagen.core.errors import (
+from schemagen.errors import (
     CheckpointNotFoundError,
     ConfigError,
     DamageError,
@@ -22,8 +21,9 @@ from schemagen.core.errors import (
     UsageError,
     VersionError,
 )
-from schemagen.core.mappings.entries import Convert, Lora, Pad, Skip, Tensor
-from schemagen.core.retention import Best
+from schemagen.history.retention import Best
+from schemagen.plan.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
+from schemagen.plan.mapping.entries import Convert, Lora, Pad, Skip, Tensor
 
 if TYPE_CHECKING:
     from schemagen.runtime import Base as Base
@@ -38,7 +38,16 @@ if TYPE_CHECKING:
     from schemagen.runtime import load as load
     from schemagen.runtime import prune as prune
     from schemagen.runtime import steps as steps
-    from schemagen.schema import Aux, Ephemeral, Frozen, Options, OptState, Params, Schema, Step
+    from schemagen.schema.declaration import (
+        Aux,
+        Ephemeral,
+        Frozen,
+        Options,
+        OptState,
+        Params,
+        Schema,
+        Step,
+    )
 
 # Without the runtime's names, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
@@ -105,5 +114,5 @@ if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a mistyped
         if name in _RUNTIME:
             return getattr(importlib.import_module("schemagen.runtime"), name)
         if name in __all__:
-            return getattr(importlib.import_module("schemagen.schema"), name)
+            return getattr(importlib.import_module("schemagen.schema.declaration"), name)
         raise AttributeError(f"module 'schemagen' has no attribute {name!r}", name=name)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from schemagen.core.errors import UsageError, count, listing
-from schemagen.core.paths import Path, spell
-from schemagen.core.spec import Role
+from schemagen.arrays.encodings import plain
+from schemagen.errors import UsageError, count, listing
+from schemagen.plan.paths import Path, spell
+from schemagen.plan.spec import Role
 from schemagen.runtime import Compiled
-from schemagen.runtime.arrays.encodings import plain
-from schemagen.runtime.state.flat import Flat, is_state
-from schemagen.runtime.state.survey import Rules
-from schemagen.runtime.state.target import Target
+from schemagen.state.flat import Flat, is_state
+from schemagen.state.survey import Rules
+from schemagen.state.target import Target
 
 __all__ = ["assert_resumes"]
 

@@ -41,7 +41,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", "accelerator"])
 def side(request, monkeypatch):
     """Each side of the one branch on the platform. A real accelerator is always on its own."""
-    from schemagen.runtime.save import snapshot
+    from schemagen.checkpoint.save import snapshot
 
     def is_on_accelerator(value):
         if not isinstance(value, jax.Array):

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from schemagen.core import errors
+from schemagen import errors
 
 CLEAN, FINDINGS, USAGE, COULD_NOT_RUN = range(4)
 

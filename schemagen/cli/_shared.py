@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from schemagen.checks.findings import FORMATS, Finding
 from schemagen.cli import CLEAN, FINDINGS
-from schemagen.compiler.project import Project, find_project, project_at
-from schemagen.core.errors import DamageError, SchemaError, UsageError, did_you_mean
+from schemagen.errors import DamageError, SchemaError, UsageError, did_you_mean
+from schemagen.schema.checks.findings import FORMATS, Finding
+from schemagen.schema.compiler.project import Project, find_project, project_at
 
 if TYPE_CHECKING:
-    from schemagen.checks.subject import Subject
+    from schemagen.schema.checks.subject import Subject
 
 
 def project_of(arguments: Namespace) -> Project:
@@ -54,8 +54,8 @@ def find_schema(project: Project, name: str) -> "Subject | None":
     if file is None:
         return None
 
-    from schemagen.checks.subject import Subject
-    from schemagen.compiler.load import InvalidSchemaError, load_schema
+    from schemagen.schema.checks.subject import Subject
+    from schemagen.schema.compiler.load import InvalidSchemaError, load_schema
 
     try:
         with project.importable():

@@ -1,16 +1,16 @@
 """What `show` says of a step, and of the run that it is the latest of."""
 
+from schemagen import hosts
+from schemagen.checkpoint.manifest import Json, Manifest
+from schemagen.checkpoint.notes import describe_accepted
+from schemagen.checkpoint.restore.origins import read_step
 from schemagen.cli._tables import Page, group_leaves, size, table, tree
-from schemagen.core import configs
-from schemagen.core.documents import Json, Manifest
-from schemagen.core.history import History
-from schemagen.core.notes import describe_accepted
-from schemagen.core.paths import spell
-from schemagen.runtime import hosts
-from schemagen.runtime.restore.origins import read_step
-from schemagen.runtime.store.listing import is_checkpoint
-from schemagen.runtime.store.run import Run
-from schemagen.runtime.tools.runs import Row, overview
+from schemagen.history import configs
+from schemagen.history.changes import History
+from schemagen.plan.paths import spell
+from schemagen.storage.listing import is_checkpoint
+from schemagen.storage.run import Run
+from schemagen.tools.runs import Row, overview
 
 _DUE = "due for deletion, if it fits the model"
 

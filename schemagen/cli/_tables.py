@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from schemagen.core.documents import Json
-from schemagen.core.errors import count
-from schemagen.core.inventory import Leaf
-from schemagen.core.paths import sort_key, spell
-from schemagen.core.spec import Collection
+from schemagen.checkpoint.manifest import Json
+from schemagen.errors import count
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import sort_key, spell
+from schemagen.plan.spec import Collection
 
 
 class Page(NamedTuple):

@@ -1,9 +1,9 @@
 """The variants that a verb with `--variant` may choose from."""
 
-from schemagen.checks.subject import Subject
-from schemagen.compiler.project import ProjectError
-from schemagen.core.errors import UsageError
-from schemagen.core.locks import UNNAMED
+from schemagen.errors import UsageError
+from schemagen.schema.checks.subject import Subject
+from schemagen.schema.compiler.project import ProjectError
+from schemagen.schema.locks import UNNAMED
 
 
 def candidates(subject: Subject, name: str | None) -> list[Subject]:

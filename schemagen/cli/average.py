@@ -5,8 +5,8 @@ from argparse import Namespace
 from schemagen.cli import CLEAN
 from schemagen.cli._shared import split_list
 from schemagen.cli._tables import size
-from schemagen.core.errors import UsageError
-from schemagen.runtime.sharing.steps import average
+from schemagen.errors import UsageError
+from schemagen.tools.sharing.new_steps import average
 
 
 def run(arguments: Namespace) -> int:

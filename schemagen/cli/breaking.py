@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from schemagen.checks.breaking import breaking
 from schemagen.cli._shared import project_of, report
+from schemagen.schema.checks.breaking import breaking
 
 
 def run(arguments: Namespace) -> int:

@@ -3,15 +3,15 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from schemagen.checks.findings import Finding
-from schemagen.checks.schema_checks import unknown_types
-from schemagen.checks.subject import Subject, load_all
 from schemagen.cli._shared import project_of, report
-from schemagen.compiler.load import LoadedSchema
-from schemagen.compiler.output import Change, pending_changes
-from schemagen.compiler.project import Project
-from schemagen.core.errors import count
-from schemagen.core.vartypes import NNX_LINEAGE
+from schemagen.errors import count
+from schemagen.plan.vartypes import NNX_LINEAGE
+from schemagen.schema.checks.findings import Finding
+from schemagen.schema.checks.schema_checks import unknown_types
+from schemagen.schema.checks.subject import Subject, load_all
+from schemagen.schema.compiler.load import LoadedSchema
+from schemagen.schema.compiler.output import Change, pending_changes
+from schemagen.schema.compiler.project import Project
 
 
 def run(arguments: Namespace) -> int:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
-from schemagen.core.errors import UsageError
-from schemagen.runtime.tools.lives import PLACEHOLDER, NoVerdictError, Trainer
-from schemagen.runtime.tools.proof import check_resume
+from schemagen.errors import UsageError
+from schemagen.tools.check_resume.lives import PLACEHOLDER, NoVerdictError, Trainer
+from schemagen.tools.check_resume.proof import check_resume
 
 _EXAMPLE = "schemagen check-resume -- python train.py --workdir {run}"
 _PREFIX = "schemagen-check-resume-"

@@ -5,9 +5,9 @@ from argparse import Namespace
 
 from schemagen.cli import CLEAN, FINDINGS
 from schemagen.cli._output import print_json
-from schemagen.core.errors import count, printable
-from schemagen.runtime.tools.diff import diff
-from schemagen.runtime.tools.pairs import Difference
+from schemagen.errors import count, printable
+from schemagen.tools.diff import diff
+from schemagen.tools.pairs import Difference
 
 
 def run(arguments: Namespace) -> int:

@@ -4,14 +4,14 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
-from schemagen.checks.variants import closest_variant
+from schemagen.checkpoint.readers import describe
 from schemagen.cli import CLEAN
 from schemagen.cli._shared import project_of, require_schema, split_list
 from schemagen.cli._variants import candidates
-from schemagen.runtime.store.readers import describe
-from schemagen.runtime.store.run import Run
-from schemagen.runtime.weights.settings import Settings
-from schemagen.runtime.weights.stored import export_checkpoint
+from schemagen.schema.checks.variants import closest_variant
+from schemagen.storage.run import Run
+from schemagen.weights.export.settings import Settings
+from schemagen.weights.export.stored import export_checkpoint
 
 
 def run(arguments: Namespace) -> int:

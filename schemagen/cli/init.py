@@ -6,11 +6,11 @@ from argparse import Namespace
 
 from schemagen.cli import CLEAN
 from schemagen.cli._shared import project_of
-from schemagen.compiler import starter
-from schemagen.compiler.output import Change
-from schemagen.compiler.stand_ins import StandIns
-from schemagen.core.errors import SchemaError, StateError, UsageError
-from schemagen.schema import Options
+from schemagen.errors import SchemaError, StateError, UsageError
+from schemagen.schema.compiler import starter
+from schemagen.schema.compiler.output import Change
+from schemagen.schema.compiler.stand_ins import StandIns
+from schemagen.schema.declaration import Options
 
 _DEFAULT_NAME = "training"
 
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
 
     collections = list(starter.USUAL)
     if factory:
-        from schemagen.runtime.tools.lock import sketch
+        from schemagen.tools.tracing_factories import sketch
 
         stand_ins = StandIns(project)
         with project.importable(), stand_ins.installed(), contextlib.chdir(project.root):

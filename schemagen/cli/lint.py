@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from schemagen.checks.lint import lint
-from schemagen.checks.rules import RULES
 from schemagen.cli import CLEAN
 from schemagen.cli._output import print_json
 from schemagen.cli._shared import project_of, report
-from schemagen.core.errors import count
+from schemagen.errors import count
+from schemagen.schema.checks.lint import lint
+from schemagen.schema.checks.rules import RULES
 
 
 def run(arguments: Namespace) -> int:

@@ -4,20 +4,20 @@ import contextlib
 import sys
 from argparse import Namespace
 
-from schemagen.checks.findings import Finding
-from schemagen.checks.schema_checks import unknown_types
-from schemagen.checks.subject import Subject, load_all
-from schemagen.checks.variants import merge_findings
 from schemagen.cli._shared import project_of, report
-from schemagen.compiler.load import LoadedSchema
-from schemagen.compiler.output import Change, read_text
-from schemagen.compiler.project import ProjectError
-from schemagen.core import layouts
-from schemagen.core.errors import RoutingError, StateError, count
-from schemagen.core.locks import UNNAMED, decode_locks, encode_locks
-from schemagen.core.plan import Request
-from schemagen.core.resolve import resolve
-from schemagen.core.settings import without_marks
+from schemagen.errors import RoutingError, StateError, count
+from schemagen.plan import layouts
+from schemagen.plan.planner import Request
+from schemagen.plan.resolve import resolve
+from schemagen.plan.saved_settings import without_marks
+from schemagen.schema.checks.findings import Finding
+from schemagen.schema.checks.schema_checks import unknown_types
+from schemagen.schema.checks.subject import Subject, load_all
+from schemagen.schema.checks.variants import merge_findings
+from schemagen.schema.compiler.load import LoadedSchema
+from schemagen.schema.compiler.output import Change, read_text
+from schemagen.schema.compiler.project import ProjectError
+from schemagen.schema.locks import UNNAMED, decode_locks, encode_locks
 
 
 def run(arguments: Namespace) -> int:
@@ -88,7 +88,7 @@ def _trace(schema: LoadedSchema) -> str | list[Finding]:
         return unknown
 
     # This imports JAX, now that the cheap checks have passed.
-    from schemagen.runtime.tools.lock import trace_lock
+    from schemagen.tools.tracing_factories import trace_lock
 
     locks = {}
     faults: dict[str, list[Finding]] = {}

@@ -5,20 +5,15 @@ import math
 import sys
 from argparse import Namespace
 
-from schemagen.checks.subject import Subject
 from schemagen.cli import CLEAN
 from schemagen.cli._shared import project_of, require_schema
 from schemagen.cli._variants import candidates
-from schemagen.core import dtypes
-from schemagen.core.errors import UsageError
-from schemagen.core.mappings.draft import Member, Source, draft
-from schemagen.core.mappings.resolution import WEIGHTS
-from schemagen.runtime.store.published import (
-    Published,
-    find_quantized,
-    logical_tensors,
-    open_published,
-)
+from schemagen.errors import UsageError
+from schemagen.plan import dtypes
+from schemagen.schema.checks.subject import Subject
+from schemagen.weights.draft import Member, Source, draft
+from schemagen.weights.mapping.resolution import WEIGHTS
+from schemagen.weights.published import Published, find_quantized, logical_tensors, open_published
 
 _CHUNK_BYTES = 1 << 22
 

@@ -5,9 +5,9 @@ from argparse import Namespace
 
 from schemagen.cli import CLEAN
 from schemagen.cli._tables import size
-from schemagen.core.errors import UsageError, count, printable
-from schemagen.core.retention import Best
-from schemagen.runtime.tools.pruning import prune
+from schemagen.errors import UsageError, count, printable
+from schemagen.history.retention import Best
+from schemagen.tools.pruning import prune
 
 # Read from the right, since a metric's name may hold a colon.
 _BEST = re.compile(r"(?P<metric>.+?)(\s*:\s*(?P<n>[0-9]+))?(\s*:\s*(?P<mode>min|max))?", re.I)

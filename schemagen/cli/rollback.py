@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from schemagen.cli import CLEAN
-from schemagen.core.steps import as_step
-from schemagen.runtime.store.run import Run
-from schemagen.runtime.tools.soundness import roll_back
+from schemagen.history.step_numbers import as_step
+from schemagen.storage.run import Run
+from schemagen.tools.soundness import roll_back
 
 
 def run(arguments: Namespace) -> int:

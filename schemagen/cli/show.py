@@ -9,12 +9,12 @@ from schemagen.cli._output import print_json
 from schemagen.cli._shared import find_schema, project_of
 from schemagen.cli._show_checkpoint import show_checkpoint
 from schemagen.cli._tables import Page, group_leaves, tree
-from schemagen.core.errors import CheckpointNotFoundError, did_you_mean, printable
-from schemagen.core.fields import Json
-from schemagen.core.locks import UNNAMED
+from schemagen.errors import CheckpointNotFoundError, did_you_mean, printable
+from schemagen.fields import Json
+from schemagen.schema.locks import UNNAMED
 
 if TYPE_CHECKING:
-    from schemagen.checks.subject import Subject
+    from schemagen.schema.checks.subject import Subject
 
 
 def run(arguments: Namespace) -> int:

@@ -5,14 +5,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
-from schemagen.checks.findings import FORMATS, Finding
-from schemagen.checks.subject import Subject
-from schemagen.checks.variants import closest_variant, plan_restore
+from schemagen.checkpoint.readers import describe
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
 from schemagen.cli._shared import project_of, require_schema
 from schemagen.cli._variants import candidates
-from schemagen.compiler.project import Project, ProjectError
-from schemagen.core.errors import (
+from schemagen.errors import (
     DamageError,
     MismatchError,
     SchemaError,
@@ -21,14 +18,17 @@ from schemagen.core.errors import (
     count,
     listing,
 )
-from schemagen.core.explain import mismatch_error
-from schemagen.core.inventory import Inventory
-from schemagen.core.paths import spell
-from schemagen.runtime.store.files import Place
-from schemagen.runtime.store.listing import is_checkpoint
-from schemagen.runtime.store.readers import describe
-from schemagen.runtime.store.run import Run, StepDeletedError, require_no_pointer, require_undeleted
-from schemagen.runtime.tools.soundness import Verifier
+from schemagen.plan.explain import mismatch_error
+from schemagen.plan.inventory import Inventory
+from schemagen.plan.paths import spell
+from schemagen.schema.checks.findings import FORMATS, Finding
+from schemagen.schema.checks.subject import Subject
+from schemagen.schema.checks.variants import closest_variant, plan_restore
+from schemagen.schema.compiler.project import Project, ProjectError
+from schemagen.storage.files import Place
+from schemagen.storage.listing import is_checkpoint
+from schemagen.storage.run import Run, StepDeletedError, require_no_pointer, require_undeleted
+from schemagen.tools.soundness import Verifier
 
 
 class _Steps(NamedTuple):

@@ -6,30 +6,30 @@ Names load on first use, so that listing the steps of a run imports no JAX.
 import importlib
 from typing import TYPE_CHECKING
 
-from schemagen.core.errors import VersionError
-from schemagen.core.spec import ABI, Collection, Role, Spec
+from schemagen.errors import VersionError
+from schemagen.plan.spec import ABI, Collection, Role, Spec
 
 if TYPE_CHECKING:
+    from schemagen.checkpoint.restore.base import Base
+    from schemagen.checkpoint.restore.results import Report, Restored
+    from schemagen.checkpoint.step_info import StepInfo
+    from schemagen.run.manager import Manager
     from schemagen.runtime.compiled import Compiled
-    from schemagen.runtime.manager.manager import Manager
-    from schemagen.runtime.restore.base import Base
-    from schemagen.runtime.restore.results import Report, Restored
-    from schemagen.runtime.sharing.steps import average, copy
-    from schemagen.runtime.store.steps import StepInfo
-    from schemagen.runtime.tools.pruning import Pruned, prune
-    from schemagen.runtime.tools.reading import load
-    from schemagen.runtime.tools.watching import follow, steps
+    from schemagen.tools.pruning import Pruned, prune
+    from schemagen.tools.reading import load
+    from schemagen.tools.sharing.new_steps import average, copy
+    from schemagen.tools.watching import follow, steps
 
 _MODULE_OF = {
-    "Base": "restore.base",
-    "Compiled": "compiled",
-    "Manager": "manager.manager",
+    "Base": "checkpoint.restore.base",
+    "Compiled": "runtime.compiled",
+    "Manager": "run.manager",
     "Pruned": "tools.pruning",
-    "Report": "restore.results",
-    "Restored": "restore.results",
-    "StepInfo": "store.steps",
-    "average": "sharing.steps",
-    "copy": "sharing.steps",
+    "Report": "checkpoint.restore.results",
+    "Restored": "checkpoint.restore.results",
+    "StepInfo": "checkpoint.step_info",
+    "average": "tools.sharing.new_steps",
+    "copy": "tools.sharing.new_steps",
     "follow": "tools.watching",
     "load": "tools.reading",
     "prune": "tools.pruning",
@@ -75,5 +75,5 @@ if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a mistyped
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}", name=name)
-        module = importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")
+        module = importlib.import_module(f"schemagen.{_MODULE_OF[name]}")
         return getattr(module, name)

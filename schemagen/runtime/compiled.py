@@ -12,27 +12,27 @@ import jax
 from jax.sharding import Mesh
 from typing_extensions import TypeVar
 
-from schemagen.core.edits import Edit
-from schemagen.core.retention import Best
-from schemagen.core.spec import Spec
-from schemagen.runtime.manager.manager import Manager
-from schemagen.runtime.restore.base import Base
-from schemagen.runtime.restore.once import import_published, restore_step, restore_tree
-from schemagen.runtime.restore.results import Restored
-from schemagen.runtime.save.once import save_step
-from schemagen.runtime.state import trees
-from schemagen.runtime.state.extras import Extras
-from schemagen.runtime.state.filters import Filter, default_roots
-from schemagen.runtime.state.flat import Flat
-from schemagen.runtime.state.leaves import is_numeric
-from schemagen.runtime.state.metrics import Metrics
-from schemagen.runtime.state.parts import merge, partition
-from schemagen.runtime.state.survey import Rules, Survey
-from schemagen.runtime.state.target import Target
-from schemagen.runtime.store.files import Directory
-from schemagen.runtime.store.steps import StepInfo
-from schemagen.runtime.weights.live import export_state
-from schemagen.runtime.weights.settings import Settings
+from schemagen.checkpoint.restore.base import Base
+from schemagen.checkpoint.restore.functions import import_published, restore_step, restore_tree
+from schemagen.checkpoint.restore.results import Restored
+from schemagen.checkpoint.step_info import StepInfo
+from schemagen.history.retention import Best
+from schemagen.plan.edits import Edit
+from schemagen.plan.spec import Spec
+from schemagen.run.manager import Manager
+from schemagen.run.save_function import save_step
+from schemagen.state import trees
+from schemagen.state.extras import Extras
+from schemagen.state.filters import Filter, default_roots
+from schemagen.state.flat import Flat
+from schemagen.state.leaves import is_numeric
+from schemagen.state.metrics import Metrics
+from schemagen.state.parts import merge, partition
+from schemagen.state.survey import Rules, Survey
+from schemagen.state.target import Target
+from schemagen.storage.files import Directory
+from schemagen.weights.export.live import export_state
+from schemagen.weights.export.settings import Settings
 
 _Name = TypeVar("_Name", bound=str, default=str)
 _Parts = TypeVar("_Parts", default=Any)

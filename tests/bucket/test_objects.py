@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import schemagen
-from schemagen.runtime.store.files import locate
+from schemagen.storage.files import locate
 from tests.support import bucket, processes
 from tests.support.bucket import control, objects
 from tests.support.damage import numbered, save_steps

@@ -10,8 +10,8 @@ from botocore import exceptions
 from botocore.stub import Stubber
 
 import schemagen
-from schemagen.runtime.store.backends import aws, s3
-from schemagen.runtime.store.files import locate
+from schemagen.storage.backends import aws, s3
+from schemagen.storage.files import locate
 from tests.support import bucket
 from tests.support.bucket import control
 from tests.support.damage import numbered, save_steps

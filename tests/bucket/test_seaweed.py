@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import schemagen
-from schemagen.runtime.store.files import locate
+from schemagen.storage.files import locate
 from tests.support import bucket
 from tests.support.damage import numbered, save_steps
 from tests.support.project import run

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import schemagen
-from schemagen.runtime.store.files import Place, locate
+from schemagen.storage.files import Place, locate
 from tests.support import bucket
 from tests.support.bucket import control, objects
 from tests.support.project import REPOSITORY

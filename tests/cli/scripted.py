@@ -8,11 +8,11 @@ short before its commit, and one of `unrecorded` just after it.
 import os
 import sys
 
-from schemagen.core.documents import Extra, Manifest
-from schemagen.core.inventory import Inventory
-from schemagen.core.notes import Notes
-from schemagen.runtime.store import journal
-from schemagen.runtime.store.files import locate
+from schemagen.checkpoint import journal
+from schemagen.checkpoint.manifest import Extra, Manifest
+from schemagen.checkpoint.notes import Notes
+from schemagen.plan.inventory import Inventory
+from schemagen.storage.files import locate
 
 folder, *lives = sys.argv[1:]
 journal.note_read(locate(folder) / "1")

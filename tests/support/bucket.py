@@ -7,7 +7,7 @@ import time
 import urllib.parse
 import urllib.request
 
-from schemagen.runtime.store.files import locate
+from schemagen.storage.files import locate
 
 URL = os.environ.get("BUCKET_URL", "")  # Empty outside the runners, where `control` fails.
 SCHEME = URL.partition("://")[0]

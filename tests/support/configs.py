@@ -15,7 +15,7 @@ import numpy as np
 import omegaconf
 import pydantic
 
-from schemagen.runtime.state.configs import to_plain
+from schemagen.state.config_values import to_plain
 
 
 class Mode(enum.Enum):

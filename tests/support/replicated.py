@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import schemagen
-from schemagen.runtime import hosts
-from schemagen.runtime.arrays import encodings, placement
-from schemagen.runtime.store.readers.orbax import OrbaxReader
+from schemagen import hosts
+from schemagen.arrays import encodings, placement
+from schemagen.checkpoint.readers.orbax import OrbaxReader
 from tests.support import bucket
 from tests.support.project import generate
 

@@ -45,12 +45,12 @@ from jax.sharding import Mesh
 from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
 
 import schemagen
-from schemagen.runtime import hosts as hosts_of_ours
-from schemagen.runtime.arrays import fingerprints, placement
-from schemagen.runtime.hosts import memory
-from schemagen.runtime.manager.emergency import EmergencyTier
-from schemagen.runtime.save import snapshot, write
-from schemagen.runtime.store import commits
+from schemagen import hosts as hosts_of_ours
+from schemagen.arrays import fingerprints, placement
+from schemagen.checkpoint.save import snapshot, write
+from schemagen.hosts import memory
+from schemagen.run.emergency import EmergencyTier
+from schemagen.storage import commits
 from tests.support import processes, published, replicated, states
 from tests.support.damage import flip_largest_chunk, numbered
 from tests.support.project import generate, run, standard

@@ -25,7 +25,7 @@ import numpy as np
 
 import schemagen
 from generated import ppo
-from schemagen.runtime.store.files import locate
+from schemagen.storage.files import locate
 from tests.support import bucket
 
 FOREVER = 10**9

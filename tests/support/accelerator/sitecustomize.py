@@ -3,7 +3,7 @@
 import importlib.machinery
 import sys
 
-SNAPSHOT = "schemagen.runtime.save.snapshot"
+SNAPSHOT = "schemagen.checkpoint.save.snapshot"
 
 
 class Loader(importlib.machinery.SourceFileLoader):

@@ -1,0 +1,1 @@
+"""Other writers' checkpoints, and their layouts."""

@@ -1,0 +1,147 @@
+"""The one table of encodings: how each type lies on disk. Every encoding keeps the bits."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from schemagen.arrays.regions import Array
+from schemagen.plan import dtypes
+from schemagen.plan.dtypes import OPAQUE, Shape
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.layouts import Layout
+from schemagen.plan.spec import Role
+
+_INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
+_SIGN_BIT = 0x8000
+
+
+def describe(value: Any) -> tuple[Shape, str]:
+    if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+        return tuple(value.shape), _dtype_name(value.dtype)
+    for kind in (bool, int, float, complex):
+        if isinstance(value, kind):
+            return (), kind.__name__
+    return (), OPAQUE
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype)
+    return name if name in dtypes.BITS or dtypes.is_key(name) else OPAQUE
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if dtypes.is_key(name):
+        return np.dtype(np.uint32)
+    return jnp.dtype(dtypes.PYTHON_SCALARS.get(name, name))
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and dtypes.is_key(_dtype_name(value.dtype))
+
+
+def plain(value: Any) -> Any:
+    """A key's words as a last axis, and any other value as it is."""
+    return jax.random.key_data(value) if is_key(value) else value
+
+
+@functools.cache
+def key_words(dtype: Any) -> Shape:
+    """The axes that `plain` adds."""
+    return tuple(jax.eval_shape(plain, jax.ShapeDtypeStruct((), dtype)).shape)
+
+
+def disk_dtype(leaf: Leaf, layout: Layout) -> np.dtype[Any]:
+    """Encoding a piece is a view of it as this type."""
+    if leaf.role is Role.STEP and leaf.dtype == "uint32" and layout.one_model:
+        return np.dtype(np.int32)
+    _, raw_dtype = dtypes.raw_form((), leaf.dtype)
+    return numpy_dtype(raw_dtype)
+
+
+def canonical(piece: Array) -> Array:
+    """A bool's byte may hold any number, as after `np.empty`. Orbax reads only 0 and 1."""
+    if piece.dtype.kind != "b" or piece.view(np.uint8).max(initial=0) <= 1:
+        return piece
+    return np.asarray(piece.view(np.uint8) != 0)
+
+
+def decode(piece: Array, leaf: Leaf) -> Array:
+    dtype = numpy_dtype(leaf.dtype)
+    # Orbax's emergency manager holds a 64-bit host value as a pair of words.
+    is_in_pairs = piece.ndim > len(leaf.shape) and not dtypes.is_key(leaf.dtype)
+    if piece.dtype != dtype or is_in_pairs:
+        piece = piece.reshape(-1).view(dtype).reshape(piece.shape[: len(leaf.shape)])
+    mask = narrow_mask(dtype)
+    if mask is not None:
+        piece = np.asarray(piece.view(np.uint8) & mask).view(dtype)
+    return piece
+
+
+@functools.cache
+def narrow_mask(dtype: np.dtype[np.generic]) -> int | None:
+    """For a type of under 8 bits, the bits that count. The others differ between libraries."""
+    bits = dtypes.BITS.get(str(dtype), 8)
+    return (1 << bits) - 1 if bits < 8 else None
+
+
+def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
+    """Converts a piece. Raises OverflowError if a value does not survive, rounding aside."""
+    if piece.dtype == dtype:
+        return piece
+    if piece.dtype == np.uint8 and str(dtype) in dtypes.STORED_AS_BYTES and not lossy:
+        return piece.view(dtype)
+    wide = piece.astype(np.float64) if piece.dtype.kind == "V" else piece
+    with np.errstate(all="ignore"):
+        converted = wide.astype(dtype)
+        survives = _survives(wide, converted)
+    if not np.all(survives):
+        raise OverflowError(f"the value {wide[~survives].flat[0]} does not fit {dtype}")
+    return converted
+
+
+def _survives(before: Array, after: Array) -> Array:
+    """For each element, whether a conversion did no more than round it."""
+    dtype = after.dtype
+    if np.iscomplexobj(before) and not np.iscomplexobj(after):
+        return np.asarray(before.imag == 0)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        did_not_overflow = np.isfinite(after) | np.isnan(before)
+        return np.where(np.isinf(before), np.isinf(after), did_not_overflow)
+    if jnp.issubdtype(dtype, jnp.integer) and before.dtype.kind != "b":
+        bits = dtypes.BITS[str(dtype)]
+        lowest = -(2 ** (bits - 1)) if jnp.issubdtype(dtype, jnp.signedinteger) else 0
+        return np.asarray((before >= lowest) & (before < lowest + 2**bits))
+    return np.asarray(True)
+
+
+class NonFinite(NamedTuple):
+    has_nan: bool
+    infinities: int  # How many elements are infinite, with either sign.
+
+
+def non_finite(piece: Array) -> NonFinite:
+    if _is_surely_finite(piece):
+        return NonFinite(has_nan=False, infinities=0)
+    with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
+        return NonFinite(bool(np.isnan(piece).any()), int(np.count_nonzero(np.isinf(piece))))
+
+
+def _is_surely_finite(piece: Array) -> bool:
+    """A quick test for the usual types, which needs no temporary array."""
+    if not piece.size or piece.dtype.kind in "biu":
+        return True
+    if piece.dtype in (np.float32, np.float64):
+        # One NaN or infinity spoils the sum. `einsum` adds faster than `sum`.
+        with np.errstate(all="ignore"):
+            return bool(np.isfinite(np.einsum("i->", piece.ravel("K"))))
+    if piece.dtype in (np.float16, jnp.bfloat16):
+        # Read as integers, the bits of infinity and NaN lie above those of every finite value.
+        infinity = _INFINITY_BITS[piece.dtype.name]
+        largest_positive = int(piece.view(np.int16).max())
+        largest_negative = int(piece.view(np.uint16).max()) - _SIGN_BIT
+        return max(largest_positive, largest_negative) < infinity
+    return False

@@ -1,0 +1,151 @@
+"""Where an array lies, and its way between the host and the devices."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from schemagen.arrays.encodings import is_key, plain
+from schemagen.arrays.regions import (
+    Array,
+    Pieces,
+    Region,
+    local_regions,
+    to_index,
+    to_region,
+    whole,
+)
+from schemagen.plan.dtypes import Shape
+
+HOST_MEMORY = ("pinned_host", "unpinned_host")  # JAX's memory kinds that are not a device's own.
+
+
+def on_host(value: Any) -> bool:
+    """Whether it is a host value, or the shape of one that JAX would narrow."""
+    if isinstance(value, jax.ShapeDtypeStruct) and not is_key(value):
+        return bool(jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype)
+    return not isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
+def replicated(mesh: Mesh | None) -> Sharding:
+    if mesh is None and jax.process_count() == 1:
+        device: Sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        return device
+    return NamedSharding(mesh or Mesh(jax.devices(), ("devices",)), PartitionSpec())
+
+
+def local_shards(value: Any) -> dict[Region, Any]:
+    """This host's distinct shards, wherever they are; `to_host` fetches one."""
+    data = plain(value)
+    if not isinstance(data, jax.Array) or is_host_local(data):
+        return {whole(np.shape(value)): data}
+    if data.sharding.num_devices == 1 and data.is_fully_addressable:
+        return {whole(value.shape): data}
+    shards = {}
+    for shard in reversed(data.addressable_shards):  # Of equal ones, the first stays.
+        shards[to_region(shard.index, value.shape)] = shard.data
+    return shards
+
+
+def new_handle(array: jax.Array) -> jax.Array:
+    """Another array over the same device memory. JAX caches a host copy on the one that is read."""
+    shards = [array]
+    if array.sharding.num_devices > 1:
+        shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+
+def to_host(value: Any) -> Array:
+    """Its values, which leave host memory as soon as the caller lets go of them."""
+    if isinstance(value, jax.Array):
+        return np.asarray(new_handle(value))
+    return np.asarray(value)
+
+
+def is_host_local(array: jax.Array) -> bool:
+    """Whether each of several hosts has an array of its own, in place of one global array."""
+    return jax.process_count() > 1 and array.is_fully_addressable
+
+
+def global_sharding(value: Any) -> Sharding | None:
+    """None for a value of which each host has its own."""
+    if isinstance(value, jax.Array) and not is_host_local(value):
+        return value.sharding
+    return None
+
+
+def to_device(
+    pieces: Pieces, shape: Shape, sharding: Sharding | None, key_dtype: Any = None
+) -> jax.Array:
+    """An array from this host's pieces. Without a sharding it is uncommitted, as a new one is."""
+    sample = next(iter(pieces.values()))
+    if sharding is None:
+        data = jax.device_put(sample)
+    else:
+        data = jax.make_array_from_callback(
+            shape + sample.shape[len(shape) :],
+            sharding,
+            lambda index: pieces[to_region(index, shape)],
+        )
+    if key_dtype is not None:
+        data = jax.random.wrap_key_data(data, dtype=key_dtype)
+    array: jax.Array = data
+    return array
+
+
+def place(value: Any, sharding: Sharding | None) -> Any:
+    """Moves a whole array to `sharding`, unless it is there already."""
+    if sharding is None or not isinstance(value, jax.Array):
+        return value
+    if value.committed and value.sharding == sharding:
+        return value
+    if sharding.is_fully_addressable or not value.is_fully_addressable:
+        return jax.device_put(value, sharding)
+    # From one host to many, `device_put` is a collective. Each host cuts out its own shards.
+    data = to_host(plain(value))
+    pieces = {region: data[to_index(region)] for region in local_regions(value.shape, sharding)}
+    key_dtype = value.dtype if is_key(value) else None
+    return to_device(pieces, value.shape, sharding, key_dtype)
+
+
+def weaken(array: jax.Array) -> jax.Array:
+    """Gives back a weak type. Without it `scale * x` would promote a bfloat16 `x` to float32."""
+    if array.dtype not in map(jax.dtypes.canonicalize_dtype, (int, float, complex)):
+        return array
+    sharding = array.sharding
+    strong = array
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+        auto = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+        strong = jax.device_put(array, sharding.update(mesh=auto))
+    with jax.set_mesh(None):
+        weak: jax.Array = _overwrite_weak_zeros(strong)
+    return jax.device_put(weak, sharding) if array.committed else weak
+
+
+@jax.jit
+def _overwrite_weak_zeros(array: jax.Array) -> jax.Array:
+    python_zero = np.zeros((), array.dtype).item()
+    return jnp.full(array.shape, python_zero).at[...].set(array)
+
+
+@functools.lru_cache(4096)
+def holders(sharding: Sharding | None, shape: Shape, rank: int) -> dict[Region, list[int]]:
+    """The hosts that hold each region of the first `rank` axes. All hold a host value."""
+    if sharding is None:
+        return {whole(shape[:rank]): list(range(jax.process_count()))}
+    found: dict[Region, set[int]] = {}
+    device: Any
+    for device, index in sharding.devices_indices_map(shape).items():
+        found.setdefault(to_region(index, shape[:rank]), set()).add(device.process_index)
+    return {region: sorted(hosts) for region, hosts in found.items()}
+
+
+def first_mesh(shardings: Iterable[object]) -> Mesh | None:
+    for sharding in shardings:
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+            return sharding.mesh
+    return None

@@ -1,0 +1,67 @@
+"""Regions of an array, and the host buffers that hold them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from schemagen.plan.dtypes import Shape
+
+Array = NDArray[Any]
+Region = tuple[tuple[int, int], ...]  # Start and stop, for each axis.
+Pieces = Mapping[Region, Array]  # This host's distinct shards. A key's words are a last axis.
+
+
+# JAX's CPU backend adopts a buffer of this alignment without copying it.
+ALIGNMENT = 64
+_WORTH_ALIGNING = 1 << 16
+
+
+def whole(shape: Shape) -> Region:
+    return tuple((0, size) for size in shape)
+
+
+def to_region(index: tuple[slice, ...] | None, shape: Shape) -> Region:
+    return tuple(part.indices(size)[:2] for part, size in zip(index or (), shape, strict=False))
+
+
+def to_index(region: Region) -> tuple[Any, ...]:
+    return (*(slice(*bounds) for bounds in region), ...)
+
+
+def index_within(inner: Region, outer: Region) -> tuple[Any, ...]:
+    index = []
+    for (start, stop), (origin, _) in zip(inner, outer, strict=True):
+        index.append(slice(start - origin, stop - origin))
+    return (*index, ...)
+
+
+def clip(region: Region, shape: Shape) -> Region:
+    """The part of `region` that lies within `shape`, which may be empty."""
+    clipped = []
+    for (start, stop), size in zip(region, shape, strict=True):
+        clipped.append((start, max(start, min(stop, size))))
+    return tuple(clipped)
+
+
+def is_empty(region: Region) -> bool:
+    return any(start == stop for start, stop in region)
+
+
+def local_regions(shape: Shape, sharding: jax.sharding.Sharding | None) -> list[Region]:
+    if sharding is None or sharding.is_fully_replicated:
+        return [whole(shape)]
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    return list(dict.fromkeys(to_region(index, shape) for index in indices))
+
+
+def empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    buffer = np.empty(size + ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,164 @@
+"""Describes Orbax's steps and trees, of today and of older releases.
+
+An *item* is one tree in a step. Where the step has a manifest, no array is opened.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from schemagen.checkpoint.manifest import Json, Manifest, decode_manifest
+from schemagen.errors import DamageError, StorageError
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.layouts.base import AUX_KEY
+from schemagen.plan.paths import Path
+from schemagen.storage import listing, names
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.files import Place
+
+if TYPE_CHECKING:
+    from schemagen.checkpoint.readers.base import Reader
+
+
+class Format(NamedTuple):
+    """How the arrays of an item are stored."""
+
+    ocdbt: bool
+    zarr3: bool
+    stores_zeros: bool  # Older writers left out chunks that held only the fill value.
+
+
+class ItemFolder(NamedTuple):
+    place: Place
+    entries: Entries
+    metadata: Json
+
+    @property
+    def format(self) -> Format:
+        return Format(
+            ocdbt=bool(self.metadata.get("use_ocdbt", names.INDEX in self.entries)),
+            zarr3=bool(self.metadata.get("use_zarr3")),
+            stores_zeros=bool(self.metadata.get("store_array_data_equal_to_fill_value")),
+        )
+
+
+class Item(NamedTuple):
+    format: Format
+    aggregated: frozenset[Path] = frozenset()  # The leaves that lie in its msgpack file.
+
+
+@dataclass(frozen=True)
+class OrbaxCheckpoint:
+    """Its items form one tree."""
+
+    manifest: Manifest
+    items: dict[str, Item]  # "" for a bare tree.
+    main: str | None  # The item at the root of the tree; each other one is a key of it.
+
+    def open(self, place: Place) -> "Reader":
+        from schemagen.checkpoint.readers.orbax import OrbaxReader
+
+        return OrbaxReader(place, self)
+
+    def locate(self, leaf: Leaf) -> tuple[str, Path]:
+        """The item that holds an array, and its path there."""
+        disk = leaf.disk or ("",)
+        if self.main is None or (disk[0] in self.items and disk[0] != self.main):
+            return disk[0], disk[1:]
+        return self.main, disk
+
+
+def manifest_in(metadata: Json, step: Place) -> Manifest | None:
+    if not _is_ours(metadata):
+        return None
+    return decode_manifest(metadata["custom_metadata"][names.OUR_KEY], _manifest_name(step))
+
+
+def describe(step: Place, entries: Entries) -> OrbaxCheckpoint:
+    _require_no_dangling_item(step, entries)
+    folders = _item_folders(step, entries)
+    main = _main_item(folders)
+    manifest = None
+    if names.STEP_METADATA in entries:
+        manifest = manifest_in((step / names.STEP_METADATA).read_json(), step)
+    if manifest is None:
+        return _describe_without_manifest(step, folders, main)
+
+    items = {name: Item(folder.format) for name, folder in folders.items()}
+    checkpoint = OrbaxCheckpoint(manifest, items, main)
+    lost = set()
+    for leaf in manifest.inventory.leaves:
+        item, _ = checkpoint.locate(leaf)
+        if leaf.disk and item not in items:
+            lost.add(item)
+    if lost:
+        raise DamageError(f"{step} lacks its item {min(lost)}.")
+    return checkpoint
+
+
+def _describe_without_manifest(
+    step: Place, folders: Mapping[str, ItemFolder], main: str | None
+) -> OrbaxCheckpoint:
+    from schemagen.adopt.orbax_trees import list_tree
+
+    if any(_is_ours(folder.metadata) for folder in folders.values()):
+        if "" not in folders:
+            origin = _manifest_name(step)
+            raise DamageError(f"{origin} is missing, although schemagen wrote this step.")
+        raise DamageError(
+            f"{step} is one item of a step, without the step's {names.STEP_METADATA}, so its "
+            "checksums are lost. Copy the whole folder of the step, as `schemagen copy` does."
+        )
+
+    items = {}
+    leaves = []
+    for name, folder in folders.items():
+        tree = list_tree(folder)
+        items[name] = Item(folder.format, tree.aggregated)
+        for leaf in tree.leaves:
+            path = leaf.path if name == main else (name, *leaf.path)
+            leaves.append(leaf._replace(path=path, disk=path))
+    if not leaves:
+        raise DamageError(f"{step} holds no array.")
+    if len({leaf.path for leaf in leaves}) < len(leaves):
+        raise DamageError(f"{step} holds one array twice.")
+    return OrbaxCheckpoint(Manifest(Inventory(tuple(leaves))), items, main)
+
+
+def _require_no_dangling_item(step: Place, entries: Entries) -> None:
+    for name in (*names.MAIN_ITEMS, AUX_KEY):
+        if entries.get(name) is False and (step / name).is_link():
+            raise StorageError(f"{step / name} is a link to nowhere. Is its disk mounted?")
+
+
+def _item_folders(step: Place, entries: Entries) -> dict[str, ItemFolder]:
+    folders = {}
+    for name, inner in listing.items_of(step, entries).items():
+        place = step / name
+        if names.TREE_METADATA not in inner and names.AGGREGATE in inner:
+            metadata = {}  # The oldest trees have their structure in the msgpack file alone.
+        else:
+            metadata = (place / names.TREE_METADATA).read_json()
+        folders[name] = ItemFolder(place, inner, metadata)
+    if not folders:
+        raise DamageError(f"{step} holds no Orbax tree.")
+    return folders
+
+
+def _main_item(folders: Mapping[str, ItemFolder]) -> str | None:
+    for name in names.MAIN_ITEMS:
+        if name in folders:
+            return name
+    candidates = [name for name in folders if name != AUX_KEY]
+    if len(candidates) == 1:
+        return candidates[0]
+    return None
+
+
+def _is_ours(metadata: Json) -> bool:
+    custom = metadata.get("custom_metadata")
+    return isinstance(custom, dict) and names.OUR_KEY in custom
+
+
+def _manifest_name(step: Place) -> str:
+    return f"The manifest in {step / names.STEP_METADATA}"

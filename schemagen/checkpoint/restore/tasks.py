@@ -1,0 +1,150 @@
+"""One leaf on its way from a plan to its place in the target."""
+
+import collections
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from schemagen.arrays import encodings, placement, regions
+from schemagen.arrays.placement import on_host
+from schemagen.arrays.regions import Array, Pieces, Region
+from schemagen.checkpoint.readers.base import Reader
+from schemagen.checkpoint.restore.composing import shape_of
+from schemagen.plan import dtypes
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import Path
+from schemagen.plan.planner import Load, Plan
+from schemagen.state.flat import Slot, Value
+from schemagen.state.leaves import NUMBERS
+from schemagen.state.target import Target
+from schemagen.threads import batches
+
+
+class Task(NamedTuple):
+    number: int  # Of the slot.
+    slot: Slot
+    load: Load
+    sharding: Sharding | None
+    trained: Leaf | None  # For a base: the leaf that the run was trained on.
+    initial: Value | None  # For a leaf that is resized.
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the pieces. A Python number keeps the width that it was saved with."""
+        wanted, stored = self.load.wanted.dtype, self.load.source.leaf.dtype
+        is_wide = stored in ("int64", "uint64", "float64", "complex128")
+        keeps_width = wanted in dtypes.PYTHON_SCALARS and not is_wide
+        return encodings.numpy_dtype(stored if keeps_width else wanted)
+
+    @property
+    def key_words(self) -> dtypes.Shape:
+        """The last axes of a piece, if the leaf is a key."""
+        like = self.slot.value
+        return encodings.key_words(like.dtype) if encodings.is_key(like) else ()
+
+    @property
+    def width(self) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize * math.prod(self.key_words)
+
+    def as_piece(self, data: Array, region: Region) -> Array:
+        """From the bytes of that region."""
+        return data.reshape(-1).view(self.dtype).reshape((*shape_of(region), *self.key_words))
+
+    def regions(self) -> dict[Region, Region]:
+        """This host's regions, each with the region of the source that it needs."""
+        wanted, source = self.load.wanted, self.load.source
+        local = regions.local_regions(wanted.shape, self.sharding)
+        if not self.load.resized:  # Another writer's key data has one more axis than the key.
+            words = regions.whole(source.shape[len(wanted.shape) :])
+            return {region: region + words for region in local}
+        if any(map(operator.gt, source.shape, wanted.shape)):  # The checksum needs what is cut off.
+            return dict.fromkeys(local, regions.whole(source.shape))
+        return {region: regions.clip(region, source.shape) for region in local}
+
+    def resize(self, region: Region, stored: Region, piece: Array | None) -> Array:
+        """That region of the initial value, with as much of the stored piece as overlaps it."""
+        initial = placement.local_shards(self.initial)[region]
+        result = np.array(placement.to_host(initial), self.dtype)
+        if piece is not None:
+            overlap = regions.clip(region, self.load.source.shape)
+            kept = piece[regions.index_within(overlap, stored)]
+            result[regions.index_within(overlap, region)] = kept
+        return result
+
+    def assemble(self, pieces: Pieces) -> Any:
+        """The restored value, of the kind that the target has in this slot."""
+        like, sample = self.slot.value, next(iter(pieces.values()))
+        if isinstance(like, np.generic):
+            return sample[()]
+        if isinstance(like, NUMBERS):
+            if sample.dtype == np.asarray(like).dtype:
+                return sample.item()
+            array = jax.device_put(sample)  # `jit` had made an array of it before it was saved.
+        elif on_host(like):
+            return np.array(sample)
+        else:
+            key_dtype = like.dtype if encodings.is_key(like) else None
+            array = placement.to_device(pieces, like.shape, self.sharding, key_dtype)
+        if self.load.source.leaf.weak and not self.load.cast:
+            return placement.weaken(array)
+        return array
+
+
+def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list[Task]:
+    numbers = {leaf.path: number for number, leaf in enumerate(plan.request.wanted.leaves)}
+    initial = target.initial([numbers[load.wanted.path] for load in plan.loads if load.resized])
+    tasks = []
+    for load in plan.loads:
+        number = numbers[load.wanted.path]
+        task = Task(
+            number=number,
+            slot=target.flat.slots[number],
+            load=load,
+            sharding=target.sharding(number),
+            trained=trained.get(load.wanted.path),
+            initial=initial.get(number),
+        )
+        tasks.append(task)
+    return tasks
+
+
+def adopt(task: Task, reader: Reader) -> jax.Array | None:
+    """The reader's own array in its place, if it needs no trip through the host."""
+    wanted, source = task.load.wanted, task.load.source
+    if source.parts or task.load.resized:
+        return None
+    array = reader.resident(source.leaf)
+    if array is None or on_host(task.slot.value):
+        return None
+    if dtypes.is_key(wanted.dtype) and not encodings.is_key(array):
+        array = jax.random.wrap_key_data(array, dtype=task.slot.value.dtype)
+    if str(array.dtype) != wanted.dtype:
+        return None
+    placed: jax.Array = placement.place(array, task.sharding)
+    return placed
+
+
+def wanted_bytes(tasks: Sequence[Task]) -> int:
+    return sum(task.load.wanted.byte_size for task in tasks)
+
+
+def by_array(tasks: Sequence[Task]) -> list[list[Task]]:
+    """Groups the tasks that read the layers of one stored array."""
+    by_path = collections.defaultdict(list)
+    for task in tasks:
+        by_path[task.load.source.leaf.path].append(task)
+    return list(by_path.values())
+
+
+def in_batches(
+    tasks: Sequence[Task], max_bytes: int, max_arrays: int | None = None
+) -> Iterator[list[Task]]:
+    """Keeps the layers of one stored array together."""
+    for groups in batches(by_array(tasks), wanted_bytes, max_bytes, max_arrays):
+        yield [task for group in groups for task in group]

@@ -1,0 +1,192 @@
+"""A step in one destination, from its claim to its commit."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+
+from schemagen.checkpoint import journal, writer
+from schemagen.checkpoint.manifest import MAX_BYTES, Manifest, decode_manifest, encode_manifest
+from schemagen.checkpoint.readers import zarr
+from schemagen.checkpoint.save.blueprints import Blueprint
+from schemagen.checkpoint.save.snapshot import Shard
+from schemagen.checkpoint.step_info import StepInfo
+from schemagen.errors import DamageError, StateError, StorageError, UsageError, log
+from schemagen.plan.layouts import Layout
+from schemagen.plan.layouts.base import array_name
+from schemagen.run.pruner import Pruner
+from schemagen.storage import leftovers, names, retries
+from schemagen.storage.commits import Staging
+from schemagen.storage.run import Run
+
+_VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host another's file.
+
+
+class Destination(NamedTuple):
+    run: Run
+    layout: Layout
+    compress: bool = False
+    pruner: Pruner | None = None
+    shared: bool = True  # Whether all hosts write it together. Otherwise this host does, alone.
+    is_local: bool = False  # Whether it lies on this host's own disk, and takes only its shards.
+    files: Mapping[str, object] | None = None  # More JSON files for the step.
+
+
+class Draft:
+    def __init__(self, blueprint: Blueprint, destination: Destination) -> None:
+        self.destination = destination
+        self.staging: Staging | None = None
+        self.committed: StepInfo | None = None  # On the host that has committed it.
+        self.batches: dict[int, int] = {}  # How many each host has written, as far as we know.
+        self._blueprint = blueprint
+        self._start = time.perf_counter()
+        self._is_led_here = not destination.shared or jax.process_index() == 0
+        self._sees_claim = self._is_led_here
+        self._samples: dict[str, zarr.Slice] = {}  # A small piece of each item, to read back.
+
+    def claim(self) -> None:
+        if not self._is_led_here:
+            return
+        run, step = self.destination.run, self._blueprint.step
+        if self.destination.shared:
+            journal.note_attempt(run.place, step)
+        entries = run.entries()
+        latest = run.require_new(step, entries)
+        number = latest.number if latest else -1
+        nbytes, is_local = self._blueprint.inventory.saved_bytes, self.destination.is_local
+        leftovers.clear_before_save(run, entries, number, nbytes, is_local=is_local)
+        if self.destination.pruner is not None:
+            self.destination.pruner.make_room()
+        self.staging = run.commits.claim(run.place / str(step), is_first=latest is None)
+
+    def require_shared(self) -> None:
+        """Before this host writes: what it wrote to a disk of its own would be lost."""
+        assert self.staging is not None
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not self._sees_claim:
+            if time.monotonic() > deadline:
+                raise StorageError(
+                    f"Host {jax.process_index()} cannot see {self.staging.folder}, which host 0 "
+                    "has made, so they do not share the run's folder. Put it on a network disk or "
+                    "in a bucket. `local_directory` is for each host's own disk."
+                )
+            self._sees_claim = self.staging.is_claimed()
+            if not self._sees_claim:
+                time.sleep(0.1)
+
+    def takes(self, shard: Shard) -> bool:
+        """Whether this host writes it."""
+        return shard.is_own or not self.destination.shared
+
+    @contextlib.contextmanager
+    def writing(self, shards: Sequence[Shard]) -> Iterator[None]:
+        """The shards are written while the block runs. Several blocks may be open at once."""
+        assert self.staging is not None
+        self.require_shared()
+        host = jax.process_index()
+        batch = self.batches.get(host, 0)
+        self.batches[host] = batch + 1
+        with contextlib.ExitStack() as writes:  # Each is awaited, even if another fails.
+            for item, pieces in self._pieces(shards).items():
+                part = self.staging.folder / item / self.staging.part(host, batch)
+                writes.callback(writer.write_part(part, pieces, self.destination.compress))
+                if pieces:
+                    self._samples[item] = _sample(pieces)
+            yield
+
+    def _pieces(self, shards: Sequence[Shard]) -> dict[str, list[writer.Piece]]:
+        """Those that this host writes, by item."""
+        pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._blueprint.items}
+        for shard in filter(self.takes, shards):
+            array = self._blueprint.arrays[shard.number]
+            item, disk = self._blueprint.locate(shard.number)
+            data = shard.data.view(array.dtype)
+            pieces[item].append(writer.Piece(array_name(disk), array, shard.region, data))
+        return pieces
+
+    def write_files(self) -> None:
+        assert self.staging is not None
+        if self._blueprint.files:
+            self.require_shared()
+            self.staging.folder.write(self._blueprint.files)
+
+    def commit(self, manifest: Manifest | None) -> None:
+        if not self._is_led_here:
+            return
+        assert self.staging is not None and manifest is not None
+        staging, step = self.staging, self._blueprint.step
+        run, pruner = self.destination.run, self.destination.pruner
+        now = time.time_ns()
+        self._complete(staging, manifest, now)
+        entries = run.entries()
+        previous = run.require_new(step, entries)
+        run.commits.commit(staging)
+        self.staging = None
+        self.committed = StepInfo.of(step, staging.step, now / 1e9, manifest)
+        if previous is None:  # The run's own folder may be new too.
+            with retries.at_once():
+                run.place.parent.sync()
+        log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
+        if self.destination.shared:
+            journal.note_commit(run.place, step, manifest)
+        if pruner is not None and not manifest.notes.drifted:
+            pruner.tidy(step, manifest, entries)
+        leftovers.clear_after_commit(run, entries, previous.number if previous else -1, step)
+
+    def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
+        """Writes all that the step still lacks, and checks it as a reader would."""
+        destination, arrays = self.destination, self._blueprint.arrays
+        files = {names.STEP_METADATA: self._metadata(manifest, now)}
+        for name, document in (destination.files or {}).items():
+            files[name] = json.dumps(document).encode()
+        parts = []
+        for host, batches in self.batches.items():
+            parts += [staging.part(host, batch) for batch in range(batches)]
+        staging.confirm()
+        for name, tree in self._blueprint.items.items():
+            item, sample = staging.folder / name, self._samples.get(name)
+            writer.write_index(item, parts, tree, arrays, destination.compress)
+            writer.require_readable(item, tree, arrays, sample, is_local=destination.is_local)
+        staging.folder.write(files)
+
+    def _metadata(self, manifest: Manifest, now: int) -> bytes:
+        document = encode_manifest(manifest)
+        try:
+            decode_manifest(document, "Its manifest")
+        except DamageError as error:
+            message = f"Step {self._blueprint.step} could not be restored, so it was not saved."
+            raise StateError(f"{message} {error}") from None
+        handlers = dict.fromkeys(self._blueprint.items, writer.HANDLER)
+        handlers.update(self._blueprint.handlers)
+        metadata = {
+            "item_handlers": handlers,
+            "metrics": {},
+            "performance_metrics": {},
+            "init_timestamp_nsecs": now,
+            "commit_timestamp_nsecs": now,
+            "custom_metadata": {names.OUR_KEY: document},
+        }
+        data = json.dumps(metadata).encode()
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"The manifest is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        return data
+
+    def abandon(self, cause: BaseException) -> None:
+        if self.staging is None or not self._is_led_here:
+            return
+        run = self.destination.run
+        with retries.at_once():
+            run.commits.abandon(self.staging)
+            if isinstance(cause, StorageError) and not self.staging.is_in_place:
+                # Another writer may have won, and removed our folder. That says more.
+                run.require_new(self._blueprint.step, run.entries())
+
+
+def _sample(pieces: Sequence[writer.Piece]) -> zarr.Slice:
+    """One element of the smallest piece."""
+    name, array, region, _ = min(pieces, key=lambda piece: piece.data.nbytes)
+    corner = tuple((start, start + 1) for start, _ in region)
+    return name, array.shape[: len(region)], corner

@@ -1,0 +1,65 @@
+"""A save that is checked and ready to be written, and the manifest that it ends with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.notes import Notes
+from schemagen.checkpoint.save.provenance import provenance
+from schemagen.checkpoint.save.tallies import Tally, add_up
+from schemagen.history import changes as history
+from schemagen.history.changes import History
+from schemagen.plan.inventory import Inventory
+from schemagen.plan.paths import Path
+from schemagen.plan.spec import Role
+from schemagen.state import extras
+from schemagen.state.flat import Value
+from schemagen.state.survey import Survey
+
+
+class Share(NamedTuple):
+    """One host's part of the manifest."""
+
+    extras: extras.Captured
+    tally: Tally
+    batches: int  # How many it has written to the destination that all hosts share.
+
+
+@dataclass
+class Pending:
+    step: int
+    survey: Survey
+    values: list[Value]
+    iterators: extras.GrainItems
+    extras: extras.Captured
+    metrics: Mapping[str, float]
+    history: History  # Up to the step before.
+    may_drift: tuple[Path, ...]
+    frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
+
+    def seal(self, shares: Sequence[Share], drifted: tuple[str, ...]) -> Manifest:
+        tally = add_up([share.tally for share in shares])
+        inventory = self._with_checksums(tally)
+        leaves = self.survey.inventory.leaves
+        infinities = {leaves[number].path: count for number, count in tally.infinities.items()}
+        notes = Notes(
+            self.metrics,
+            has_nan=bool(tally.with_nan),
+            has_new_infinity=history.has_new_infinity(self.history, infinities),
+            provenance=provenance(),
+            drifted=drifted,
+        )
+        combined = extras.combine([share.extras for share in shares])
+        carried = history.after_save(self.history, self.step, inventory, combined, infinities)
+        return Manifest(inventory, combined, notes, carried)
+
+    def _with_checksums(self, tally: Tally) -> Inventory:
+        leaves = []
+        for number, leaf in enumerate(self.survey.inventory.leaves):
+            if leaf.role is Role.FROZEN:
+                checksum = self.frozen[leaf.path]
+            else:
+                checksum = int(tally.sums[number])
+            leaves.append(leaf._replace(checksum=checksum))
+        return replace(self.survey.inventory, leaves=tuple(leaves)).persistent()

@@ -1,0 +1,247 @@
+"""One save on its way: claim the step, take the values, write them, and commit."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from schemagen import hosts
+from schemagen.arrays import placement
+from schemagen.arrays.arena import Arena
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.save.blueprints import blueprint_of
+from schemagen.checkpoint.save.copies import Comparison, Evidence, unequal_leaves
+from schemagen.checkpoint.save.drafts import Destination, Draft
+from schemagen.checkpoint.save.overlap import BATCHES_IN_MEMORY, overlapping
+from schemagen.checkpoint.save.pending import Pending, Share
+from schemagen.checkpoint.save.snapshot import Shard, fetch
+from schemagen.checkpoint.save.tallies import Teller
+from schemagen.checkpoint.step_info import StepInfo
+from schemagen.errors import StateError, StorageError, count, listing, warn
+from schemagen.history.changes import History
+from schemagen.plan.paths import any_covers, spell
+from schemagen.plan.spec import Role
+from schemagen.run import lineage
+from schemagen.storage.commits import Staging
+from schemagen.threads import batches
+
+_PASSING_BYTES = 1 << 28  # Of shards that are fetched, used and let go, at a time.
+
+
+class _Opening(NamedTuple):
+    """What one host says before any value is taken."""
+
+    writes: bool
+    staging: Staging | None  # What it has claimed.
+    evidence: Evidence | None
+
+
+class _Terms(NamedTuple):
+    """What all hosts know before any value is taken."""
+
+    writers: set[int]
+    staging: Staging | None  # Host 0's.
+    unequal: set[int]  # The numbers of the leaves whose copies differ.
+
+
+class _Verdict(NamedTuple):
+    """What host 0 tells the others once it has every share."""
+
+    manifest: Manifest | None  # Only if they need it, for copies of their own.
+    with_nan: list[str]
+    drifted: tuple[str, ...]
+
+
+class Save:
+    """Once it is made with an arena, the state may change. `finish` may run on any thread."""
+
+    def __init__(
+        self,
+        pending: Pending,
+        destination: Destination | None,
+        *,
+        arena: Arena | None,
+        host_memory: int,
+    ) -> None:
+        """None stands for a destination that only other hosts write."""
+        self.step = pending.step
+        self._pending = pending
+        self._destination = destination
+        self._leaves = pending.survey.inventory.leaves
+        self._teller = Teller(self._leaves)
+        self._manifest: Manifest | None = None
+        self._draft: Draft | None = None
+        self._held: list[Shard] = []
+        self._drifted: tuple[str, ...] = ()
+        self._comparison: Comparison | None = None
+        values, pending.values = pending.values, []  # A save in flight keeps no array alive.
+        with self._abandoning_on_error():
+            self._terms = hosts.main.agree(lambda: self._open(values), _agree_on_terms)
+            if self._draft is not None and self._draft.destination.shared:
+                self._draft.staging = self._terms.staging
+            hosts.main.each(lambda: self._take(values, arena, host_memory))
+            if (
+                jax.process_count() == 1
+            ):  # The first copy is taken anyway, so the loop need not wait.
+                self._comparison = self._compare(values)
+
+    @property
+    def history(self) -> History:
+        """With this step in it, on host 0 and once it is finished."""
+        return self._manifest.history if self._manifest else self._pending.history
+
+    @property
+    def committed(self) -> StepInfo | None:
+        """The step, on the host that has committed it."""
+        return self._draft.committed if self._draft else None
+
+    def finish(self, channel: hosts.Channel, *, warns: bool = True) -> None:
+        """Of two saves of one step, only one `warns` of its values."""
+        with self._abandoning_on_error():
+            verdict = channel.agree(self._write_held, self._seal)
+            channel.each(lambda: self._commit(self._manifest or verdict.manifest))
+        self._drifted = verdict.drifted
+        if warns and verdict.with_nan:
+            warn(
+                f"Step {self.step} was saved with NaN in {count(len(verdict.with_nan), 'leaf')}. "
+                "The last step without NaN is kept; `rollback` goes back to it."
+                + listing(verdict.with_nan, 8)
+            )
+
+    def require_equal_copies(self) -> None:
+        """After `finish`, so that the refusal does not cost the step."""
+        if self._drifted:
+            raise StateError(
+                "These leaves are replicated, yet their copies differ between devices or hosts. "
+                f"Step {self.step} was saved with the first copy, and no older step was deleted. "
+                "Average them across the devices, or shard them. If the first copy will do, list "
+                f"them in the schema's `Options(may_drift=[...])`:{listing(self._drifted)}",
+                self._drifted,
+            )
+
+    def _open(self, values: Sequence[Any]) -> _Opening:
+        # Which host writes a shard depends on the result, so several hosts compare first.
+        comparison = self._compare(values) if jax.process_count() > 1 else None
+        if self._destination is not None:
+            layout, is_shared = self._destination.layout, self._destination.shared
+            blueprint = blueprint_of(self._pending, values, layout, has_iterators=is_shared)
+            self._draft = Draft(blueprint, self._destination)
+            self._draft.claim()
+        staging = self._draft.staging if self._draft else None
+        evidence = comparison.evidence() if comparison else None
+        return _Opening(self._draft is not None, staging, evidence)
+
+    def _compare(self, values: Sequence[Any]) -> Comparison:
+        compared = {}
+        for number, leaf in enumerate(self._leaves):
+            is_frozen = leaf.role is Role.FROZEN and 0 not in leaf.shape
+            if (leaf.disk or is_frozen) and not any_covers(self._pending.may_drift, leaf.path):
+                compared[number] = values[number]
+        return Comparison(self._leaves, compared)
+
+    def _take(self, values: Sequence[Any], arena: Arena | None, limit: int) -> None:
+        """Holds up to `limit` bytes for later, and deals with the rest now."""
+        held, early = [], []
+        room = limit
+        for shard in self._shards(values):
+            if not (shard.is_own or (self._draft and self._draft.takes(shard))):
+                continue
+            if shard.nbytes <= room:
+                held.append(shard)
+                room -= shard.nbytes
+            else:
+                early.append(shard)
+
+        passing = min(limit // BATCHES_IN_MEMORY, _PASSING_BYTES)
+        with self._naming_the_step(), overlapping() as writes:
+            for batch in batches(early, _size, passing):
+                nbytes = sum(map(_size, batch))  # One large shard may be more than `passing`.
+                writes.drain_to(limit - nbytes)
+                writes.start(self._writing(fetch(batch)), nbytes)
+        self._held = fetch(held, arena)
+
+    def _shards(self, values: Sequence[Any]) -> Iterator[Shard]:
+        host, is_alone = jax.process_index(), jax.process_count() == 1
+        for number, leaf in enumerate(self._leaves):
+            if leaf.disk is None:
+                continue
+            for region, data in placement.local_shards(values[number]).items():
+                if is_alone:
+                    yield Shard(number, region, data)
+                    continue
+                sharding = placement.global_sharding(values[number])
+                holders = placement.holders(sharding, leaf.shape, len(leaf.shape))[region]
+                yield Shard(number, region, data, self._owner(number, holders) == host)
+
+    def _owner(self, number: int, holders: list[int]) -> int:
+        """The hosts that hold equal copies take turns, from leaf to leaf, to sum and write them."""
+        candidates = [host for host in holders if host in self._terms.writers] or holders
+        may_drift = any_covers(self._pending.may_drift, self._leaves[number].path)
+        if may_drift or number in self._terms.unequal:
+            return candidates[0]
+        return candidates[number % len(candidates)]
+
+    def _write_held(self) -> Share:
+        held, self._held = self._held, []
+        with self._naming_the_step():
+            if self._draft is not None:
+                self._draft.write_files()
+            with self._writing(held):
+                tally = self._teller.finish()
+        written = self._draft.batches[jax.process_index()] if self._draft else 0
+        return Share(self._pending.extras, tally, written)
+
+    @contextlib.contextmanager
+    def _writing(self, shards: Sequence[Shard]) -> Iterator[None]:
+        """The shards are summed while they are written."""
+        with self._draft.writing(shards) if self._draft else contextlib.nullcontext():
+            self._teller.add(shards)
+            yield
+
+    def _seal(self, shares: list[Share]) -> _Verdict:
+        unequal = self._terms.unequal
+        if self._comparison is not None:
+            unequal = unequal_leaves([self._comparison.evidence()])
+        drifted = tuple(self._paths(unequal))
+        self._manifest = self._pending.seal(shares, drifted)
+        with_nan = self._paths(set().union(*(share.tally.with_nan for share in shares)))
+        if self._draft is None or not self._draft.destination.shared:
+            return _Verdict(self._manifest, with_nan, drifted)
+        self._draft.batches = {host: share.batches for host, share in enumerate(shares)}
+        return _Verdict(None, with_nan, drifted)
+
+    def _paths(self, numbers: set[int]) -> list[str]:
+        return [spell(self._leaves[number].path) for number in sorted(numbers)]
+
+    def _commit(self, manifest: Manifest | None) -> None:
+        if self._draft is not None:
+            with self._naming_the_step():
+                self._draft.commit(manifest)
+            lineage.forget(self._draft.destination.run)
+
+    @contextlib.contextmanager
+    def _naming_the_step(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            raise StorageError(f"Cannot save step {self.step}. {error}") from error
+
+    @contextlib.contextmanager
+    def _abandoning_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._draft is not None:
+                self._draft.abandon(error)
+            raise
+
+
+def _agree_on_terms(openings: list[_Opening]) -> _Terms:
+    writers = {host for host, opening in enumerate(openings) if opening.writes}
+    evidence = [opening.evidence for opening in openings if opening.evidence is not None]
+    return _Terms(writers, openings[0].staging, unequal_leaves(evidence))
+
+
+def _size(shard: Shard) -> int:
+    return shard.nbytes

@@ -1,0 +1,138 @@
+"""What the committed steps of a run say of themselves."""
+
+import copy
+import datetime
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from etils import epath
+
+from schemagen.checkpoint.manifest import Json, Manifest
+from schemagen.checkpoint.readers.orbax_steps import manifest_in
+from schemagen.errors import DamageError, UsageError
+from schemagen.history.retention import Best, Facts
+from schemagen.storage import names
+from schemagen.storage.files import Place
+from schemagen.storage.listing import Found, is_checkpoint
+from schemagen.storage.run import Run, StepDeletedError, require_undeleted
+from schemagen.threads import map_ahead
+
+READERS = 8  # A bucket's client keeps ten connections, and warns of more.
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """One committed step, as `steps` lists it.
+
+    Attributes:
+        step: its number.
+        path: its folder.
+        time: when it was committed, in UTC.
+        nbytes: the size of its arrays; of its files, if another writer made it.
+        metrics: what `save` was given as `metrics=`.
+        config: the run's config at that step, as nested dicts. None if it has none.
+        provenance: its `script`, git `commit`, whether that was `dirty`, the `versions` of the
+            libraries and the `devices`, as far as they are known.
+    """
+
+    step: int
+    path: epath.Path
+    time: datetime.datetime
+    nbytes: int
+    metrics: dict[str, float]
+    has_nan: bool | None = field(default=None, repr=False)
+    is_ours: bool = field(default=False, repr=False)
+    config: Json | None = field(default=None, repr=False)
+    provenance: Json = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, step: int, place: Place, seconds: float, manifest: Manifest) -> "StepInfo":
+        return cls(
+            step,
+            epath.Path(place.url),
+            datetime.datetime.fromtimestamp(seconds, datetime.UTC),
+            nbytes=manifest.inventory.saved_bytes,
+            metrics=dict(manifest.notes.metrics),
+            has_nan=manifest.notes.has_nan,
+            is_ours=True,
+            config=copy.deepcopy(manifest.history.config),
+            provenance=copy.deepcopy(manifest.notes.provenance),
+        )
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(self.step, self.metrics, self.has_nan)
+
+
+class Described(NamedTuple):
+    info: StepInfo
+    manifest: Manifest | None
+
+
+def read_info(found: Found) -> Described | None:
+    """None if it was deleted meanwhile. A damaged manifest counts as none."""
+    place = found.place
+    try:
+        metadata = (place / names.STEP_METADATA).read_json()
+        manifest = manifest_in(metadata, place)
+    except DamageError:
+        if _is_deleted(place):
+            return None
+        metadata = {}
+        manifest = None
+
+    seconds = _commit_time(place, metadata)
+    if manifest is not None:
+        return Described(StepInfo.of(found.number, place, seconds, manifest), manifest)
+    time = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
+    nbytes = sum(file.size for file in place.walk().values())
+    return Described(StepInfo(found.number, epath.Path(place.url), time, nbytes, metrics={}), None)
+
+
+def read_commit_time(step: Place) -> float:
+    """In seconds since the epoch. It decodes no manifest."""
+    try:
+        metadata = (step / names.STEP_METADATA).read_json()
+    except DamageError:
+        metadata = {}
+    return _commit_time(step, metadata)
+
+
+def _commit_time(step: Place, metadata: Json) -> float:
+    """What the step's metadata says, or else when the last of its files changed."""
+    nanoseconds = metadata.get("commit_timestamp_nsecs")
+    if type(nanoseconds) is int and 0 < nanoseconds < 2**63:
+        return nanoseconds / 1e9
+    return max((file.time for file in step.walk().values()), default=0)
+
+
+def _is_deleted(step: Place) -> bool:
+    try:
+        require_undeleted(step, patient=True)
+    except StepDeletedError:
+        return True
+    return False
+
+
+def list_steps(run: Run) -> list[StepInfo]:
+    newest_first = [found for found in run.scan(run.entries()) if found.is_committed]
+    steps = []
+    for described in map_ahead(read_info, reversed(newest_first), READERS):
+        if described is not None:
+            steps.append(described.info)
+    return steps
+
+
+def resolve_step(run: Run, step: int | Best | None) -> int | None:
+    """None also for the best step of a run that has none, which is then not found."""
+    if not isinstance(step, Best):
+        return step
+    if is_checkpoint(run.place, run.place.list()):
+        raise UsageError(
+            f"{run.place} is one checkpoint, so there is no best {step.metric!r} to choose. Pass "
+            "the directory that holds the steps, or leave `step` out."
+        )
+    steps = [info.facts for info in list_steps(run)]
+    if not steps:
+        return None
+    return step.choose(steps, run.place)

@@ -1,0 +1,291 @@
+"""Writes an Orbax item with TensorStore: each host its own parts, and then one host the index.
+
+Orbax's handlers open one Zarr array after another, and wait for hosts that may have failed.
+"""
+
+import base64
+import functools
+import itertools
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import tensorstore as ts
+from jax.sharding import NamedSharding, Sharding
+
+from schemagen.arrays.keypaths import to_path
+from schemagen.arrays.regions import Array, Region, local_regions, to_index
+from schemagen.checkpoint.manifest import Json
+from schemagen.checkpoint.nodes import DICT_KEY, EMPTY_TYPES, SEQUENCE_KEY
+from schemagen.checkpoint.readers import zarr
+from schemagen.checkpoint.readers.orbax_steps import Format
+from schemagen.errors import DamageError, StateError, StorageError, listing
+from schemagen.hosts.orbax import ocp
+from schemagen.plan.dtypes import Shape
+from schemagen.plan.paths import Path, spell
+from schemagen.storage import names
+from schemagen.storage.files import Place
+
+HANDLER = ocp.PyTreeCheckpointHandler.typestr()
+
+_CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
+_MAX_CHUNK_BYTES = 2**31
+_FILE_BYTES = 64 * 2**20  # Files are written and synced side by side.
+_MAX_EXTRA_CUTS = 2048  # How many times more chunks than needed an even cut may make.
+
+
+class ZarrArray(NamedTuple):
+    """How an array lies on disk."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    sharding: Sharding | None  # None for a host value.
+    key_impl: str | None  # For a key that Orbax is to restore typed.
+    chunks: Shape | None = None  # If they are not to be chosen from the shards.
+
+    @property
+    def shard(self) -> Shape:
+        return self.sharding.shard_shape(self.shape) if self.sharding else self.shape
+
+
+class Piece(NamedTuple):
+    name: str
+    form: ZarrArray
+    region: Region
+    data: Array
+
+
+def require_writable(form: ZarrArray, path: Path) -> None:
+    if math.prod(chunk_shape(form)) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
+        raise StateError(
+            f"{spell(path)} has shards of shape {form.shard}, which cannot be cut into equal "
+            "chunks of up to 2 GiB. Pad its sharded axes to sizes with small factors."
+        )
+
+
+@functools.lru_cache(4096)
+def chunk_shape(form: ZarrArray) -> Shape:
+    """No chunk spans two shards, so only an axis that is whole may be cut unevenly."""
+    if form.chunks is not None:
+        return form.chunks
+    chunks = list(form.shard)
+    for axis, size in enumerate(form.shard):
+        cuts = math.ceil(math.prod(chunks) * form.dtype.itemsize / _CHUNK_BYTES)
+        is_sharded = size != form.shape[axis]
+        if is_sharded and size >= cuts:
+            cuts = _even_cuts(size, at_least=cuts)
+        chunks[axis] = math.ceil(size / cuts)
+    return tuple(chunks)
+
+
+def _even_cuts(size: int, at_least: int) -> int:
+    """Into how many equal parts an axis can be cut. It stays whole if they would be too many."""
+    at_most = min(size, _MAX_EXTRA_CUTS * at_least)
+    for cuts in range(at_least, at_most + 1):
+        if size % cuts == 0:
+            return cuts
+    return 1
+
+
+class _Zarr(NamedTuple):
+    metadata: Json
+    spec: ts.Spec
+
+
+@functools.lru_cache(4096)
+def _zarr(form: ZarrArray, compress: bool) -> _Zarr:
+    dtype = form.dtype.str if form.dtype.isbuiltin == 1 else form.dtype.name
+    compressor = {"id": "zstd", "level": 1} if compress else None
+    metadata = {
+        "shape": form.shape,
+        "chunks": chunk_shape(form),
+        "dtype": dtype,
+        "compressor": compressor,
+        "fill_value": None,
+        "filters": None,
+        "order": "C",
+        "dimension_separator": ".",
+        "zarr_format": 2,
+    }
+    spec = {"driver": "zarr", "metadata": metadata, "store_data_equal_to_fill_value": True}
+    return _Zarr(metadata, ts.Spec(spec))
+
+
+def _open(root: Place, context: ts.Context) -> ts.KvStore:
+    spec = root.database() | {"target_data_file_size": _FILE_BYTES}
+    return ts.KvStore.open(spec, context=context).result()
+
+
+def write_part(part: Place, pieces: Sequence[Piece], compress: bool) -> Callable[[], None]:
+    """Starts to write. The pieces must not change until the result has been called."""
+
+    def start() -> ts.Future[None]:
+        context = ts.Context()
+        transaction = ts.Transaction()
+        store = _open(part, context)
+        copies = []
+        for name, form, region, data in pieces:
+            spec = _zarr(form, compress).spec
+            place = store / f"{name}/"
+            array = ts.open(spec, kvstore=place, open=True, assume_metadata=True, context=context)
+            target = array.result().with_transaction(transaction)
+            if data.shape != form.shape:
+                target = target[to_index(region)]
+            copies.append(target.write(data, can_reference_source_data_indefinitely=True).copy)
+        for copy in copies:
+            copy.result()
+        return transaction.commit_async()
+
+    started: ts.Future[None] | None = part.ask("write to", start)
+
+    def finish() -> None:
+        nonlocal started
+        commit = start() if started is None else started
+        started = None  # A retry writes everything again.
+        commit.result()
+
+    return lambda: part.ask("write to", finish)
+
+
+def require_readable(
+    item: Place,
+    tree: Any,
+    forms: Mapping[int, ZarrArray],
+    sample: zarr.Slice | None,
+    *,
+    is_local: bool,
+) -> None:
+    """Opens the item as a restore would, before it is committed. It reads one chunk at most.
+
+    A local item needs only this host's shards.
+    """
+    arrays = zarr.Arrays(item, Format(ocdbt=True, zarr3=False, stores_zeros=True))
+    try:
+        stored = arrays.keys()
+        if sample is not None:
+            arrays.read([sample])
+    except DamageError as error:
+        raise StorageError(f"What was written to {item} cannot be read back. {error}") from error
+    incomplete = []
+    for name, form in _by_name(tree, forms).items():
+        if not all(f"{name}/{key}" in stored for key in _keys(form, is_local)):
+            incomplete.append(name)
+    if incomplete:
+        raise StorageError(
+            f"{item} lacks chunks that were written to it. On several hosts, all must share the "
+            f"run's folder. These arrays are incomplete:{listing(incomplete, 8)}",
+            incomplete,
+        )
+
+
+@functools.lru_cache(4096)
+def _keys(form: ZarrArray, is_local: bool) -> list[str]:
+    """The keys that Zarr needs for one array."""
+    keys = [".zarray"]
+    for region in local_regions(form.shape, form.sharding if is_local else None):
+        axes = []
+        for (start, stop), chunk in zip(region, chunk_shape(form), strict=True):
+            axes.append([str(index) for index in range(start // chunk, math.ceil(stop / chunk))])
+        keys += [".".join(index) or "0" for index in itertools.product(*axes)]
+    return keys
+
+
+def _by_name(tree: Any, forms: Mapping[int, ZarrArray]) -> dict[str, ZarrArray]:
+    numbers = jax.tree.leaves_with_path(tree)
+    return {".".join(to_path(keys)): forms[number] for keys, number in numbers}
+
+
+def write_index(
+    item: Place, parts: Sequence[str], tree: Any, forms: Mapping[int, ZarrArray], compress: bool
+) -> None:
+    """Merges the parts, and describes `tree`, which holds a key of `forms` for each array."""
+    arrays = _by_name(tree, forms)
+    item.ask("write to", lambda: _merge(item, parts, arrays, compress))
+
+    shardings = {}
+    array_notes = []
+    for name, form in arrays.items():
+        if form.sharding:
+            encoded_name = base64.urlsafe_b64encode(name.encode()).decode()
+            shardings[encoded_name] = _spell_sharding(form.sharding)
+            array_notes.append(_describe_array(name, form))
+    documents = {
+        names.TREE_METADATA: _describe_tree(tree, forms),
+        "_sharding": shardings,
+        "array_metadatas/process_0": {"array_metadatas": array_notes},
+    }
+    files = {name: json.dumps(document).encode() for name, document in documents.items()}
+    item.write(files | names.MARKER)
+
+
+def _merge(
+    item: Place, parts: Sequence[str], arrays: Mapping[str, ZarrArray], compress: bool
+) -> None:
+    context = ts.Context()
+    transaction = ts.Transaction(atomic=True)
+    root = _open(item, context).with_transaction(transaction)
+    copies = [_open(item / part, context).experimental_copy_range_to(root) for part in parts]
+    for copy in copies:
+        copy.result()
+    for name, form in arrays.items():
+        root.write(f"{name}/.zarray", json.dumps(_zarr(form, compress).metadata))
+    transaction.commit_sync()
+
+
+def _describe_tree(tree: Any, forms: Mapping[int, ZarrArray]) -> Json:
+    nodes = {}
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_childless):
+        nodes[str(to_path(keys))] = {
+            "key_metadata": _describe_keys(keys),
+            "value_metadata": _describe_value(node, forms),
+        }
+    return {
+        "tree_metadata": nodes,
+        "use_ocdbt": True,
+        "use_zarr3": False,
+        "store_array_data_equal_to_fill_value": True,
+        "custom_metadata": {names.OUR_KEY: 1},
+    }
+
+
+def _is_childless(node: Any) -> bool:
+    if isinstance(node, dict):
+        return not node
+    if isinstance(node, int | None):
+        return True
+    return not jax.tree.leaves(node, is_leaf=lambda child: child is not node)
+
+
+def _describe_keys(keys: Sequence[Any]) -> list[Json]:
+    described = []
+    for key, name in zip(keys, to_path(keys), strict=True):
+        kind = SEQUENCE_KEY if isinstance(key, jax.tree_util.SequenceKey) else DICT_KEY
+        described.append({"key": name, "key_type": kind})
+    return described
+
+
+def _describe_value(node: Any, forms: Mapping[int, ZarrArray]) -> Json:
+    if type(node) is not int:
+        return {"value_type": EMPTY_TYPES.get(type(node), "None"), "skip_deserialize": True}
+    form = forms[node]
+    if form.sharding is None:
+        return {"value_type": "np.ndarray", "skip_deserialize": False}
+    return {"value_type": "jax.Array", "skip_deserialize": False, "write_shape": form.shard}
+
+
+def _describe_array(name: str, form: ZarrArray) -> Json:
+    shapes = {"write_shape": form.shard, "chunk_shape": chunk_shape(form)}
+    key = form.key_impl and {"random_key_impl": form.key_impl}
+    return {"array_metadata": {"param_name": name, **shapes, "ext_metadata": key}}
+
+
+@functools.lru_cache(1024)
+def _spell_sharding(sharding: Sharding) -> str:
+    if isinstance(sharding, NamedSharding):
+        metadata = ocp.metadata.NamedShardingMetadata.from_jax_sharding(sharding)
+    else:
+        metadata = ocp.metadata.SingleDeviceShardingMetadata.from_jax_sharding(sharding)
+    return str(metadata.to_serialized_string())

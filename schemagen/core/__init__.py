@@ -1,1 +1,0 @@
-"""What the compiler, the checks and the runtime share. Standard library only."""

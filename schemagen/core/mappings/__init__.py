@@ -1,1 +1,0 @@
-"""Mappings between published tensors and leaves: declared once, and resolved without any array."""

@@ -1,0 +1,154 @@
+"""Every error that schemagen raises, and the helpers that word them."""
+
+import difflib
+import inspect
+import logging
+import os
+import re
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from types import FrameType
+
+_CI_COMMAND = re.compile(r"^(\s*)(?=::)")
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class SchemagenError(Exception):
+    """The base of every error.
+
+    Attributes:
+        problems: one line per offending leaf. The message shows a screenful of them.
+    """
+
+    def __init__(self, message: str, problems: Iterable[str] = ()) -> None:
+        super().__init__(_printable_lines(message))
+        self.problems = tuple(problems)
+
+
+class SchemaError(SchemagenError):
+    """A schema or an edit is invalid."""
+
+
+class UsageError(SchemagenError):
+    """An argument or a setting is invalid."""
+
+
+class RoutingError(SchemagenError):
+    """A leaf belongs to no collection, or to two."""
+
+    has_ties = False
+
+
+class StateError(SchemagenError):
+    """A state or target holds something that cannot be saved or restored."""
+
+
+class MismatchError(SchemagenError):
+    """A checkpoint is whole, but does not fit the target."""
+
+
+class ConfigError(MismatchError):
+    """The config differs from the one that the step was saved with, or between hosts."""
+
+
+class VersionError(SchemagenError):
+    """A checkpoint, lock or generated module comes from a version that this one cannot read."""
+
+
+class CheckpointNotFoundError(SchemagenError):
+    """There is no checkpoint at the given place."""
+
+
+class DamageError(SchemagenError):
+    """A stored file is missing, unreadable or does not match its checksum."""
+
+
+class StepError(SchemagenError):
+    """A step cannot be saved, because it exists already or lies below the latest."""
+
+
+class StorageError(SchemagenError):
+    """Writing, reaching the storage or reaching another host failed."""
+
+
+class SchemagenWarning(UserWarning):
+    """State was initialised, ignored or set aside; the message names it."""
+
+
+def warn(message: str) -> None:
+    """Warns, and blames the nearest caller outside schemagen and generated code."""
+    level = 1
+    frame = inspect.currentframe()
+    while frame and _is_ours(frame):
+        level += 1
+        frame = frame.f_back
+    warnings.warn(_printable_lines(message), SchemagenWarning, stacklevel=level)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    is_generated = "_SCHEMA" in frame.f_globals
+    return is_generated or frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def log(event: str, step: int, where: object, size: int, start: float) -> None:
+    """`start` is a reading of `time.perf_counter`."""
+    seconds = time.perf_counter() - start
+    logger = logging.getLogger("schemagen")
+    logger.info("%s step %d at %s: %d bytes in %.3f s", event, step, where, size, seconds)
+
+
+def listing(lines: Sequence[str], limit: int = 20) -> str:
+    """Indents `lines` under a heading, cut to `limit`."""
+    shown = list(lines[:limit])
+    if len(lines) > limit:
+        shown.append(f"... and {len(lines) - limit} more")
+    return "".join(f"\n  {printable(line)}" for line in shown)
+
+
+def printable(text: str) -> str:
+    """A user's text must not start a line of its own, steer the terminal or command a CI runner."""
+    if not text.isprintable():
+        text = "".join(map(_printable_character, text))
+    return _CI_COMMAND.sub(r"\1\\", text)
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Returns `; did you mean 'x'?`, or nothing if no choice is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    if not close:
+        return ""
+    return f"; did you mean {close[0]!r}?"
+
+
+def count(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    if noun == "leaf":
+        return f"{number:,} leaves"
+    return f"{number:,} {noun}s"
+
+
+def summarize(error: BaseException) -> str:
+    """One line for another library's exception."""
+    first_line = str(error).strip().partition("\n")[0]
+    # TensorStore appends its whole spec and stack in brackets.
+    text = first_line.partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
+    if not text:
+        return type(error).__name__
+    return f"{type(error).__name__}: {text[:300]}"
+
+
+def how_to_install(extra: str) -> str:
+    """By path, since the name `schemagen` on the package index is another project's."""
+    return f'In a clone of schemagen, run `pip install ".[{extra}]"`.'

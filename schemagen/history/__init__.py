@@ -1,0 +1,1 @@
+"""What a run has been through, as pure values: its lineage, config and retention."""

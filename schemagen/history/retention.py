@@ -1,0 +1,271 @@
+"""Which steps of a run stay, and why. Whoever deletes a step or explains one asks `retain`."""
+
+import difflib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from schemagen.errors import UsageError, did_you_mean
+from schemagen.plan.paths import Path
+
+Checksums = frozenset[tuple[Path, int | None]]
+
+
+def require_positive(**numbers: Any) -> None:
+    for name, number in numbers.items():
+        is_integer = hasattr(number, "__index__") and not isinstance(number, bool)
+        if not (is_integer and number.__index__() >= 1):
+            raise UsageError(f"`{name}` must be an integer from 1 up, not {number!r}.")
+
+
+class Facts(NamedTuple):
+    """What retention knows of a step."""
+
+    step: int
+    metrics: Mapping[str, float]
+    has_nan: bool | None  # None for a step whose writer did not look.
+    has_new_infinity: bool = False
+    needs: frozenset[int] = frozenset()  # The steps that hold the values of its Frozen leaves.
+    frozen: Checksums = frozenset()  # Of its Frozen leaves.
+    base: Checksums = frozenset()  # Of those among them that no step is known to hold.
+    is_ours: bool = True  # False for another writer's or another model's, which is never deleted.
+    has_drifted: bool = False  # Whether the copies of a replicated leaf differed.
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self.has_nan) or self.has_new_infinity
+
+
+class Reason(NamedTuple):
+    step: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Best:
+    """Chooses steps by a metric that `save` recorded: for `keep_best=`, or as a `step=`.
+
+    A step that lacks the metric, or has NaN for it, is never best. Of equal ones the earliest is.
+
+    Args:
+        metric: its name in `metrics=`.
+        n: how many steps `keep_best` keeps.
+        mode: "min" if less is better, or "max".
+
+    Raises:
+        UsageError: an argument is invalid.
+
+    >>> for step, loss in enumerate([3.0, 1.0, 2.0]):
+    ...     job.save("runs/best", make_state(), step=step, metrics={"loss": loss})
+    >>> job.restore("runs/best", make_state, step=Best("loss")).path.name
+    '1'
+    """
+
+    metric: str
+    n: int = 1
+    mode: Literal["min", "max"] = "min"
+
+    def __post_init__(self) -> None:
+        require_positive(n=self.n)
+        object.__setattr__(self, "n", int(self.n))
+        if not isinstance(self.metric, str):
+            raise UsageError(f"Best takes the name of a metric, not {self.metric!r}.")
+        if self.mode not in ("min", "max"):
+            raise UsageError(f'The mode of Best is "min" or "max", not {self.mode!r}.')
+
+    def rank(self, steps: Iterable[Facts]) -> list[int]:
+        """The steps that have the metric, best first."""
+        sign = 1 if self.mode == "min" else -1
+        scored = []
+        for facts in steps:
+            value = facts.metrics.get(self.metric, math.nan)
+            if not math.isnan(value):
+                scored.append((sign * value, facts.step))
+        return [step for _, step in sorted(scored)]
+
+    def choose(self, steps: Sequence[Facts], where: object) -> int:
+        """The best step, or an error that says why there is none."""
+        ranked = self.rank(steps)
+        if ranked:
+            return ranked[0]
+        others = sorted(_metric_names(steps) - {self.metric})
+        hint = "."
+        if others:
+            hint = (
+                did_you_mean(self.metric, others) or f"; they have {', '.join(map(repr, others))}"
+            )
+        raise UsageError(f"No step of {where} has a value for {self.metric!r}{hint}")
+
+
+@dataclass(frozen=True)
+class Policy:
+    keep: int | None = None
+    keep_every: int | None = None
+    keep_best: tuple[Best, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("keep", "keep_every"):
+            number = getattr(self, name)
+            if number is not None:
+                require_positive(**{name: number})
+                object.__setattr__(self, name, int(number))  # JSON takes no NumPy integer.
+        for best in self.keep_best:
+            if not isinstance(best, Best):
+                raise UsageError(f'`keep_best` takes a Best("loss"), not {best!r}.')
+
+    @classmethod
+    def of(cls, keep: int | None, keep_every: int | None, keep_best: Any) -> "Policy":
+        """`keep_best` is as a user passes it: None, a Best, or a list of them."""
+        if keep_best is None:
+            return cls(keep, keep_every)
+        if isinstance(keep_best, list | tuple):
+            return cls(keep, keep_every, tuple(keep_best))
+        return cls(keep, keep_every, (keep_best,))
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.keep or self.keep_every or self.keep_best)
+
+    def misspelling(self, steps: Sequence[Facts]) -> str | None:
+        """A metric that no step has may be yet to come, unless they have one much like it."""
+        known = _metric_names(steps)
+        for metric in sorted({best.metric for best in self.keep_best} - known):
+            alike = difflib.get_close_matches(metric, known, n=1, cutoff=0.85)
+            if alike:
+                return f"`keep_best` names {metric!r}; did you mean {alike[0]!r}?"
+        return None
+
+    def left_out_of(self, later: "Policy") -> "Policy | None":
+        """The milestones and bests of which `later` says nothing. Another number is a choice."""
+        still_ranked = {(best.metric, best.mode) for best in later.keep_best}
+        bests = [best for best in self.keep_best if (best.metric, best.mode) not in still_ranked]
+        keep_every = None if later.keep_every else self.keep_every
+        if not bests and keep_every is None:
+            return None
+        return Policy(keep_every=keep_every, keep_best=tuple(bests))
+
+
+class FormerPolicy(NamedTuple):
+    """What a later manager left out. It goes on keeping the steps up to `last_step`."""
+
+    policy: Policy
+    last_step: int
+
+
+def retain(
+    steps: Sequence[Facts], policy: Policy, former: Sequence[FormerPolicy] = ()
+) -> dict[int, list[str]]:
+    """The steps that stay, each with its reasons."""
+    newest_first = sorted(steps, key=lambda facts: -facts.step)
+    ours = [facts for facts in newest_first if facts.is_ours]
+    reasons = [
+        *_recent(ours, policy),
+        *_milestones_and_bests(ours, policy),
+        *_kept_formerly(ours, former),
+        *_ways_back(ours),
+        *_before_drift(ours),
+        *_of_other_bases(ours),
+    ]
+    kept: dict[int, list[str]] = defaultdict(list)
+    for reason in reasons:
+        kept[reason.step].append(reason.text)
+    for facts in newest_first:
+        if not facts.is_ours:
+            kept[facts.step].append("not schemagen's to delete")
+    _keep_what_is_needed(newest_first, kept)
+    return dict(kept)
+
+
+def _metric_names(steps: Iterable[Facts]) -> set[str]:
+    names: set[str] = set()
+    for facts in steps:
+        names.update(facts.metrics)
+    return names
+
+
+def _recent(newest_first: Sequence[Facts], policy: Policy) -> Iterator[Reason]:
+    for age, facts in enumerate(newest_first):
+        if age == 0:
+            yield Reason(facts.step, "latest")
+        elif policy.keeps_all:
+            yield Reason(facts.step, "all are kept")
+        elif age < (policy.keep or 1):
+            yield Reason(facts.step, f"among the latest {policy.keep}")
+
+
+def _milestones_and_bests(steps: Sequence[Facts], policy: Policy) -> Iterator[Reason]:
+    for facts in steps:
+        if policy.keep_every and facts.step % policy.keep_every == 0:
+            yield Reason(facts.step, f"multiple of {policy.keep_every}")
+    for best in policy.keep_best:
+        for place, step in enumerate(best.rank(steps)[: best.n], 1):
+            ranking = f" ({place} of {best.n})" if best.n > 1 else ""
+            yield Reason(step, f"best {best.metric}{ranking}")
+
+
+def _kept_formerly(steps: Sequence[Facts], former: Sequence[FormerPolicy]) -> Iterator[Reason]:
+    for policy, last_step in former:
+        of_its_time = [facts for facts in steps if facts.step <= last_step]
+        for reason in _milestones_and_bests(of_its_time, policy):
+            yield Reason(reason.step, f"{reason.text} under earlier options")
+
+
+def _ways_back(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+    """A run that diverged keeps its last sound step, and any unchecked one after that."""
+    if not newest_first or not newest_first[0].has_diverged:
+        return
+    for facts in newest_first:
+        if facts.has_nan is None:
+            yield Reason(facts.step, "may be the last without NaN")
+        elif not facts.has_diverged:
+            yield Reason(facts.step, "last without NaN or a new infinity")
+            return
+
+
+def _before_drift(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+    if not newest_first or not newest_first[0].has_drifted:
+        return
+    for facts in newest_first:
+        if not facts.has_drifted:
+            yield Reason(facts.step, "last whose copies were equal")
+            return
+
+
+def _of_other_bases(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+    """Another fine-tune that shares the folder is not this one's to delete."""
+    if not newest_first:
+        return
+    latest = newest_first[0]
+    paths = {path for path, _ in latest.frozen}
+    for facts in newest_first:
+        if facts.base is latest.base:
+            continue
+        if any(path in paths for path, _ in facts.base - latest.frozen):
+            yield Reason(facts.step, "has another base")
+
+
+def _keep_what_is_needed(newest_first: Sequence[Facts], kept: dict[int, list[str]]) -> None:
+    """A step needs only earlier ones, so one pass finds what the needed steps need in turn."""
+    needed_by: dict[int, int] = {}
+    bases: dict[Checksums, int] = {}  # Each with the newest kept step that has it.
+    for facts in newest_first:
+        if facts.step in needed_by:
+            kept[facts.step].append(f"holds Frozen values of step {needed_by[facts.step]}")
+        elif facts.step not in kept:
+            # The user may pass an earlier step of this very run as `base=`.
+            users = [step for base, step in bases.items() if not _is_frozen_in(facts, base)]
+            if not users:
+                continue
+            kept[facts.step].append(f"may hold Frozen values of step {users[0]}")
+        for step in facts.needs:
+            needed_by.setdefault(step, facts.step)
+        if facts.base:
+            bases.setdefault(facts.base, facts.step)
+
+
+def _is_frozen_in(facts: Facts, base: Checksums) -> bool:
+    """By checksums alone, since a migration may have moved the leaves."""
+    frozen = {checksum for _, checksum in facts.frozen}
+    return all(checksum in frozen for _, checksum in base)

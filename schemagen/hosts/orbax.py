@@ -1,0 +1,23 @@
+"""The runtime's one import of Orbax, which only a writer or one of several hosts needs."""
+
+from typing import Any
+
+from schemagen.hosts.quiet import without_root_handler
+
+with without_root_handler():
+    import orbax.checkpoint as ocp
+
+__all__ = ["device_ids", "distributed_client", "ocp"]
+
+_multihost = ocp.multihost  # Importing the subpackage of that name would rebind the attribute.
+
+
+def distributed_client() -> Any:
+    return _multihost.get_jax_distributed_client()
+
+
+def device_ids() -> list[list[int]]:
+    with without_root_handler():
+        _multihost.initialize_distributed_to_device_ids()
+    ids: list[list[int]] = _multihost.distributed_to_device_ids()
+    return ids

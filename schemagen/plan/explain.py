@@ -1,0 +1,104 @@
+"""Words a failed plan: every problem, grouped, and what to do about it."""
+
+from collections.abc import Sequence
+
+from schemagen.errors import MismatchError, count, listing
+from schemagen.plan.advice import grown, suggest
+from schemagen.plan.edits import Drop, Edit, Resize, Stack, Unstack
+from schemagen.plan.ensembles import Recount, find_recount
+from schemagen.plan.paths import spell
+from schemagen.plan.planner import Fault, Plan
+
+_SCREEN = 30
+
+
+_NOTES = {
+    Unstack: "The checkpoint has scanned (stacked) layers, and the target does not. ",
+    Stack: "The target has scanned (stacked) layers, and the checkpoint does not. ",
+    Resize: "Resize keeps each value at its index, and initialises the rest. ",
+    Drop: "Drop discards stored values. ",
+}
+
+
+def group_problems(failed: Plan) -> str:
+    groups = {}
+    for fault in Fault:
+        lines = [str(problem) for problem in failed.problems if problem.fault is fault]
+        if lines:
+            groups[fault] = lines
+    limit = _SCREEN
+    if len(failed.problems) > _SCREEN:
+        limit = _SCREEN // len(groups)
+    return "".join(f"\n{fault.value}:{listing(lines, limit)}" for fault, lines in groups.items())
+
+
+def mismatch_error(failed: Plan, where: str) -> MismatchError:
+    message = f"{where} does not fit the target: {count(len(failed.problems), 'problem')}."
+    message += group_problems(failed)
+    message += _idle_note(failed)
+    message += _edit_advice(failed)
+    for advice in reshape_advice(failed):
+        message += f"\n{advice}"
+    return MismatchError(message, map(str, failed.problems))
+
+
+def _idle_note(failed: Plan) -> str:
+    """An edit that is mistyped matches nothing, and may be why the rest does not fit."""
+    if not failed.idle or failed.request.is_guess:
+        return ""
+    lines = [repr(edit) for edit in failed.idle.values()]
+    return f"\nThese edits of the schema's migrations match nothing in it:{listing(lines, 5)}"
+
+
+def _edit_advice(failed: Plan) -> str:
+    # With a bad edit or two readings, it is not yet clear what differs.
+    if any(problem.fault in (Fault.EDIT, Fault.AMBIGUOUS) for problem in failed.problems):
+        return ""
+    edits = suggest([failed]).edits
+    if not edits:
+        return ""
+    lines = [f"{edit}," for edit in edits]
+    return (
+        f"\n{describe_edits(edits)}If that is what changed, declare these edits as a "
+        f"migration in the schema, or pass them as `edits=`:{listing(lines, 12)}"
+    )
+
+
+def reshape_advice(failed: Plan) -> list[str]:
+    recount = find_recount(failed)
+    if recount:
+        return _recount_advice(recount)
+    if len(failed.paths_with(Fault.RESHAPED)) == len(grown(failed)):
+        return []
+    return [
+        "No edit keeps all the values of a leaf that shrank or has other axes. Undo the change, or "
+        "start that leaf afresh with a Drop and an Add of its path."
+    ]
+
+
+def _recount_advice(recount: Recount) -> list[str]:
+    stored, wanted = recount.copies
+    lines = [
+        f"The checkpoint holds {stored} copies of the state along a leading axis, and the target "
+        f"has {wanted}. No edit changes their number.",
+        f"If they are replicas for `pmap`, restore all {stored} and repeat the first. With "
+        "`target` as the state that you build now:",
+        "  def repeat(tree, n): return jax.tree.map(lambda x: jnp.stack([x[0]] * n), tree)",
+        f"  state = repeat(restore(directory, repeat(target, {stored})).state, {wanted})",
+        "  state = jax.device_get(state)  # So that `pmap` places it.",
+        "Then split any RNG key that should differ between devices.",
+        f"If they are an ensemble under `vmap`, its members differ. Restore into a target of "
+        f"{stored}, and then choose which to keep and how to start new ones.",
+    ]
+    if recount.exceptions:
+        paths = [spell(path) for path in recount.exceptions]
+        lines.append(f"Do not repeat these, which have no such axis:{listing(paths, 8)}")
+    return lines
+
+
+def describe_edits(edits: Sequence[Edit]) -> str:
+    text = ""
+    for kind, note in _NOTES.items():
+        if any(isinstance(edit, kind) for edit in edits):
+            text += note
+    return text

@@ -1,0 +1,234 @@
+"""Runs a chain of edits over an inventory, with moments following their parameters."""
+
+import difflib
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from schemagen.plan.dtypes import Shape
+from schemagen.plan.edits import Add, Drop, Edit, Patterns, Rename
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.moments import MomentTree, moment_trees
+from schemagen.plan.paths import Path, capture, covers, fill, overlap, spell, starts_with
+from schemagen.plan.pathtree import PathTree
+from schemagen.plan.sources import Source, apply_edit
+from schemagen.plan.spec import Spec
+
+_MAX_NEAREST_CANDIDATES = 5000
+
+
+@dataclass
+class Migrated:
+    sources: dict[Path, Source]
+    added: Mapping[Path, int] = field(default_factory=dict)  # Wanted leaves that an Add covers.
+    idle: list[int] = field(default_factory=list)  # The numbers of edits that matched nothing.
+    errors: list[str] = field(default_factory=list)
+
+
+class _Link(NamedTuple):
+    """Where a tree of moments and the module that it mirrors lie."""
+
+    prefix: Path  # Of the moments.
+    root: Path  # Of the module.
+
+
+class _Outcome(NamedTuple):
+    """What becomes of a tree of moments if it mirrors the module at `root`."""
+
+    root: Path
+    misses: int  # How many moments would be left over, misshapen or missing.
+    loaded: dict[Path, Path]  # From each wanted moment to the stored one.
+
+
+class _Editor:
+    """Applies edits to stored leaves, and repeats each for the moments of what it touches."""
+
+    def __init__(self, leaves: Iterable[Leaf], links: Iterable[_Link]) -> None:
+        self.sources = PathTree((leaf.path, Source(leaf, leaf.shape)) for leaf in leaves)
+        self.links = list(links)
+        self.matched: set[int] = set()  # The numbers of the edits that matched a leaf.
+        self.errors: list[str] = []
+
+    def apply(self, edits: Sequence[Edit]) -> None:
+        for number, edit in enumerate(edits):
+            if isinstance(edit, Add):
+                continue
+            patterns = edit.patterns()
+            if apply_edit(self.sources, edit, patterns, self.errors):
+                self.matched.add(number)
+            self.links = [self._follow(link, edit, patterns) for link in self.links]
+
+    def _follow(self, link: _Link, edit: Edit, patterns: Patterns) -> _Link:
+        """Repeats `edit` for the moments, if they need it. Returns the link as it is afterwards."""
+        old, new = patterns
+        if overlap(old, link.prefix):  # The edit names the moments itself.
+            return _Link(_moved(link.prefix, edit), _moved(link.root, edit))
+        depth = len(link.root)
+        captured = capture(old[:depth], link.root)
+        if captured is None:  # It is about another module.
+            return link
+        if new is not None:
+            new = fill(new, captured)
+            stays_inside = len(old) >= depth and starts_with(new, link.root)
+            if not stays_inside:
+                return _Link(link.prefix, _moved(link.root, edit))
+            new = link.prefix + new[depth:]
+        apply_edit(self.sources, edit, Patterns(link.prefix + old[depth:], new), self.errors)
+        return link
+
+
+def _moved(path: Path, edit: Edit) -> Path:
+    """Where `path` lies after `edit`."""
+    if not isinstance(edit, Rename):
+        return path
+    old, new = edit.patterns()
+    captured = capture(old, path)
+    if captured is None or new is None:
+        return path
+    return fill(new, captured) + path[len(old) :]
+
+
+def migrate(
+    stored: Sequence[Leaf], wanted: Sequence[Leaf], edits: Sequence[Edit], spec: Spec
+) -> Migrated:
+    if not edits:
+        return Migrated({leaf.path: Source(leaf, leaf.shape) for leaf in stored})
+    result = Migrated({}, _covered_by_add(wanted, edits, spec))
+    links = []
+    for tree in moment_trees(stored, spec):
+        links.append(_Link(tree.prefix, _choose_root(tree, wanted, edits, result)))
+    editor = _Editor(stored, links)
+    editor.apply(edits)
+    result.errors += editor.errors
+
+    for path, source in editor.sources.items():
+        first = result.sources.setdefault(path, source)
+        if first is not source:
+            both = f"{spell(first.leaf.path)} and {spell(source.leaf.path)}"
+            result.errors.append(f"{both} both end up at {spell(path)}; Drop one first")
+
+    matched = editor.matched
+    for path, number in result.added.items():
+        if path not in result.sources:
+            matched.add(number)
+    if len(matched) < len(edits):
+        matched |= _edits_of_added_leaves(edits)
+    result.idle = [number for number in range(len(edits)) if number not in matched]
+    return result
+
+
+def _choose_root(
+    tree: MomentTree, wanted: Sequence[Leaf], edits: Sequence[Edit], result: Migrated
+) -> Path:
+    """Of modules that are alike, picks the one whose edits lead to the target's moments."""
+    if len(tree.roots) == 1:
+        return tree.roots[0]
+    shapes = {leaf.path: leaf.shape for leaf in wanted}
+    outcomes = [_try_root(tree, root, edits, shapes, result.added) for root in tree.roots]
+    best = min(outcomes, key=lambda outcome: outcome.misses)
+    for rival in outcomes:
+        if rival.misses == 0 and rival.loaded != best.loaded:
+            root = spell(best.root)
+            result.errors.append(
+                f"the moments under {spell(tree.prefix)} could belong to {root} or to "
+                f'{spell(rival.root)}; say which in the schema, with OptState(..., of="{root}")'
+            )
+            break
+    return best.root
+
+
+def _try_root(
+    tree: MomentTree,
+    root: Path,
+    edits: Sequence[Edit],
+    wanted: Mapping[Path, Shape],
+    added: Container[Path],
+) -> _Outcome:
+    editor = _Editor(tree.moments, [_Link(tree.prefix, root)])
+    editor.apply(edits)
+    found = dict(editor.sources.items())
+    prefix = editor.links[0].prefix
+
+    misses = 0
+    for path, source in found.items():
+        fits = path in wanted and (source.resizable or source.shape == wanted[path])
+        if not fits:
+            misses += 1
+    loaded = {}
+    for path in wanted:
+        if not starts_with(path, prefix):
+            continue
+        if path in found:
+            loaded[path] = found[path].leaf.path
+        elif path not in added:
+            misses += 1
+    return _Outcome(root, misses, loaded)
+
+
+def _covered_by_add(wanted: Sequence[Leaf], edits: Sequence[Edit], spec: Spec) -> dict[Path, int]:
+    """Walks the wanted leaves back through the edits, to the number of the Add that made them."""
+    covered: dict[Path, int] = {}
+    if not any(isinstance(edit, Add) for edit in edits):
+        return covered
+    earlier = PathTree((leaf.path, leaf.path) for leaf in wanted)  # Holds each leaf's final path.
+    for number, edit in reversed(list(enumerate(edits))):
+        old, new = edit.patterns()
+        if isinstance(edit, Add):
+            for found in earlier.take(old):
+                covered.setdefault(found.item, number)
+        elif new is not None:
+            _undo_move(earlier, old, new)
+    for tree in moment_trees(wanted, spec):
+        for moment in tree.moments:
+            for owner in tree.owners(moment):
+                if owner in covered:
+                    covered.setdefault(moment.path, covered[owner])
+    return covered
+
+
+def _undo_move(paths: PathTree[Path], old: Path, new: Path) -> None:
+    moved_up = len(new) < len(old) and overlap(old, new)
+    for path, captured, final_path in paths.take(new):
+        # Before a Stack, the path had one more `*`. The first layer stands for them all.
+        paths.put(fill(old, (*captured, "0")) + path[len(new) :], final_path)
+        if moved_up:  # It may have been there before.
+            paths.put(path, final_path)
+
+
+def _edits_of_added_leaves(edits: Sequence[Edit]) -> set[int]:
+    """An old checkpoint lacks what one version adds, so later edits of it match nothing there."""
+    excused = set()
+    added: list[tuple[Path, int]] = []
+    for number, edit in enumerate(edits):
+        old, new = edit.patterns()
+        if isinstance(edit, Add):
+            added.append((old, number))
+            continue
+        for origin in {origin for pattern, origin in added if overlap(pattern, old)}:
+            excused.add(number)
+            if isinstance(edit, Drop):
+                excused.add(origin)
+            elif new is not None:
+                added.append((new, origin))
+    return excused
+
+
+def explain_idle(edit: Edit, stored: Iterable[Path], wanted: Iterable[Path]) -> str:
+    """Says that `edit` matched nothing, and what it may have meant."""
+    old = edit.patterns().old
+    if isinstance(edit, Add):
+        side = "path of the target"
+        paths = list(wanted)
+        if any(covers(old, path) for path in paths):
+            return f"{edit} adds nothing: all of it is stored. To reset it, Drop it first"
+    else:
+        side = "stored path"
+        paths = list(stored)
+
+    prefixes = list(dict.fromkeys(path[: len(old)] for path in paths))
+    candidates = [spell(prefix) for prefix in prefixes[:_MAX_NEAREST_CANDIDATES]]
+    nearest = difflib.get_close_matches(spell(old), candidates, n=1, cutoff=0)
+    message = f"{edit} matches nothing"
+    if nearest:
+        message += f"; the nearest {side} is {nearest[0]}"
+    return f"{message}. If no leaf lies there, as for plain SGD, leave it out"

@@ -1,0 +1,146 @@
+"""Paths to leaves, and the patterns that select them.
+
+A path is a tuple of strings, spelled `model/layers/0/kernel`. So that the spelling is
+reversible, `%`, `/` and control characters in a key are percent-escaped, and an empty key is `%`.
+A pattern is a path prefix in which a segment may hold one `*`.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+
+from schemagen.errors import SchemaError
+
+Path = tuple[str, ...]
+
+_NEEDS_ESCAPE = re.compile(r"[%/\x00-\x1f\x7f]")
+_ESCAPE = re.compile(r"%(25|2F|7F|[01][0-9A-F])")
+
+
+def spell(path: Path) -> str:
+    if all(path) and not _NEEDS_ESCAPE.search("".join(path)):
+        return "/".join(path)
+    return "/".join(map(_escape, path))
+
+
+def parse(text: str) -> Path:
+    """The inverse of `spell`."""
+    if text == "":
+        return ()
+    if "%" not in text:
+        return tuple(text.split("/"))
+    return tuple(map(_unescape, text.split("/")))
+
+
+def _escape(key: str) -> str:
+    if key == "":
+        return "%"
+    return _NEEDS_ESCAPE.sub(lambda found: f"%{ord(found[0]):02X}", key)
+
+
+def _unescape(key: str) -> str:
+    if key == "%":
+        return ""
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), key)
+
+
+def parse_pattern(text: object) -> Path:
+    """Parses a path that a user typed."""
+    if not isinstance(text, str):
+        raise SchemaError(f'a path is a string such as "model/layers/0", not {text!r}')
+    if "//" in text:
+        raise SchemaError(f"the path {text!r} has an empty segment")
+    pattern = parse(text.strip("/"))
+    if any(segment.count("*") > 1 for segment in pattern):
+        raise SchemaError(
+            f"the path {text!r} has two `*` in one segment. A path is a prefix, so it "
+            "covers everything below it already, and `*` stands for one segment"
+        )
+    return pattern
+
+
+def parse_patterns(texts: Iterable[object]) -> tuple[Path, ...]:
+    return tuple(map(parse_pattern, texts))
+
+
+def quote(text: str) -> str:
+    """A Python string literal, with the quotes that a formatter would choose."""
+    if not text.isprintable() or text.count('"') > text.count("'"):
+        return repr(text)
+    return json.dumps(text, ensure_ascii=False)
+
+
+def is_index(segment: str) -> bool:
+    return segment.isascii() and segment.isdigit() and len(segment) < 19
+
+
+def sort_key(path: Path) -> tuple[tuple[int, str], ...]:
+    """Orders `layers/2` before `layers/10`."""
+    return tuple(map(_segment_order, path))
+
+
+def _segment_order(segment: str) -> tuple[int, str]:
+    if is_index(segment):
+        return int(segment), segment
+    return -1, segment
+
+
+def starts_with(path: Path, prefix: Path) -> bool:
+    return path[: len(prefix)] == prefix
+
+
+def capture_segment(pattern: str, segment: str) -> str | None:
+    """What the `*` of `pattern` stands for in `segment`."""
+    before, _, after = pattern.partition("*")
+    fits = len(segment) >= len(before) + len(after)
+    if fits and segment.startswith(before) and segment.endswith(after):
+        return segment[len(before) : len(segment) - len(after)]
+    return None
+
+
+def capture(pattern: Path, path: Path) -> Path | None:
+    """What each `*` stands for, if `path` lies under `pattern`."""
+    if len(pattern) > len(path):
+        return None
+    captured = []
+    for wanted, segment in zip(pattern, path, strict=False):
+        if "*" in wanted:
+            text = capture_segment(wanted, segment)
+            if text is None:
+                return None
+            captured.append(text)
+        elif wanted != segment:
+            return None
+    return tuple(captured)
+
+
+def covers(pattern: Path, other: Path) -> bool:
+    """Whether all that lies under `other`, a path or a pattern, lies under `pattern`."""
+    return capture(pattern, other) is not None
+
+
+def any_covers(patterns: Iterable[Path], path: Path) -> bool:
+    return any(covers(pattern, path) for pattern in patterns)
+
+
+def overlap(first: Path, second: Path) -> bool:
+    """Whether some path lies under both patterns."""
+    for one, other in zip(first, second, strict=False):
+        if not covers((one,), (other,)) and not covers((other,), (one,)):
+            return False
+    return True
+
+
+def fill(pattern: Path, captured: Iterable[str]) -> Path:
+    """Replaces each `*` in turn, for as long as `captured` lasts."""
+    texts = iter(captured)
+    filled = []
+    for segment in pattern:
+        if "*" in segment:
+            segment = segment.replace("*", next(texts, "*"))
+        filled.append(segment)
+    return tuple(filled)
+
+
+def count_wildcards(pattern: Path) -> int:
+    return sum("*" in segment for segment in pattern)

@@ -1,0 +1,300 @@
+"""The planner: compares what is stored with what is wanted, before any array is read."""
+
+import enum
+import operator
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from schemagen.plan import dtypes, layouts
+from schemagen.plan.edits import Add, Edit
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.migrate import explain_idle, migrate
+from schemagen.plan.paths import Path, covers, spell
+from schemagen.plan.sources import Source
+from schemagen.plan.spec import Role, Spec
+
+_MAX_EXPLAINED_EDITS = 20
+
+
+class Fault(enum.Enum):
+    """What can be wrong; the value heads the group in an error message."""
+
+    EDIT = "Edits that cannot be applied"
+    AMBIGUOUS = "Can be read in two ways"
+    RESHAPED = "Different shape"
+    RETYPED = "Different dtype"
+    ADDED = "In the target, but not in the checkpoint"
+    REMOVED = "In the checkpoint, but not in the target"
+    UNSAVED = "In the checkpoint, but no longer saved"
+
+
+class Problem(NamedTuple):
+    fault: Fault
+    path: Path | None
+    detail: str
+
+    def __str__(self) -> str:
+        return self.detail if self.path is None else f"{spell(self.path)}: {self.detail}"
+
+
+class Load(NamedTuple):
+    wanted: Leaf
+    source: Source
+    cast: bool = False  # Whether a Cast allows the conversion to lose precision.
+    resized: bool = False
+
+    @property
+    def is_truncated(self) -> bool:
+        if not self.resized or 0 in self.source.shape:
+            return False
+        return any(map(operator.gt, self.source.shape, self.wanted.shape))
+
+    @property
+    def is_migrated(self) -> bool:
+        return self.resized or bool(self.source.parts) or self.source.leaf.path != self.wanted.path
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    stored: Inventory
+    wanted: Inventory
+    edits: tuple[Edit, ...] = ()
+    only: Set[str] | None = None  # The collections to read.
+    part: Set[Path] | None = None  # All that is wanted of a base, which may hold more.
+    has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
+    # `resolve` fills these in. The migrations run before `edits`, and need not match, since the
+    # checkpoint may be of another size than they were written for.
+    migrations: tuple[Edit, ...] = ()
+    is_guess: bool = False  # Whether the checkpoint does not say which migrations it needs.
+
+    def asks_for(self, leaf: Leaf) -> bool:
+        is_in_part = self.part is None or leaf.path in self.part
+        return is_in_part and (self.only is None or leaf.collection in self.only)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Only `plan` fills these lists."""
+
+    request: Request
+    sources: dict[Path, Source]  # The stored leaves, at their paths after the edits.
+    loads: list[Load] = field(default_factory=list)
+    frozen: dict[Path, Source | None] = field(default_factory=dict)  # With the checksum to match.
+    initialized: list[Path] = field(default_factory=list)
+    # What nobody asked for, which a foreign checkpoint is forgiven.
+    forgiven_absent: list[Path] = field(default_factory=list)
+    forgiven_spare: list[Path] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    # The edits of `request.migrations` that matched nothing, by their position.
+    idle: dict[int, Edit] = field(default_factory=dict)
+    doubt: str | None = None  # A guess that the user should hear of.
+
+    @property
+    def ignored(self) -> list[Path]:
+        read = {source.leaf.path for source in self.frozen.values() if source}
+        for load in self.loads:
+            read.update(leaf.path for leaf in load.source.stored())
+        return [leaf.path for leaf in self.request.stored.leaves if leaf.path not in read]
+
+    @property
+    def migrated(self) -> list[Path]:
+        return [load.wanted.path for load in self.loads if load.is_migrated]
+
+    @property
+    def cast(self) -> list[Path]:
+        paths = [load.wanted.path for load in self.loads if load.cast]
+        if not self.frozen:
+            return paths
+        wanted = {leaf.path: leaf.dtype for leaf in self.request.wanted.leaves}
+        for path, source in self.frozen.items():
+            if source is not None and source.leaf.dtype != wanted[path]:
+                paths.append(path)
+        return paths
+
+    def paths_with(self, *faults: Fault) -> list[Path]:
+        paths = []
+        for problem in self.problems:
+            if problem.fault in faults and problem.path is not None:
+                paths.append(problem.path)
+        return paths
+
+
+def plan(request: Request) -> Plan:
+    stored, wanted = request.stored.leaves, request.wanted.persistent().leaves
+    edits = request.migrations + request.edits
+    migrated = migrate(stored, wanted, edits, request.spec)
+    result = Plan(request, migrated.sources)
+    refused = []
+    for number in migrated.idle:
+        if number >= len(request.migrations) or _disproves_guess(edits[number], request):
+            refused.append(edits[number])
+        else:
+            result.idle[number] = edits[number]
+    for text in explain_idle_edits(request, refused) + migrated.errors:
+        result.problems.append(Problem(Fault.EDIT, None, text))
+
+    for leaf in wanted:
+        if request.asks_for(leaf):
+            _plan_wanted(result, leaf, leaf.path in migrated.added)
+        else:
+            _leave_unloaded(result, leaf)
+
+    targets = {leaf.path: leaf for leaf in request.wanted.leaves}
+    for path, source in migrated.sources.items():
+        target = targets.get(path)
+        if target is None or target.role is Role.EPHEMERAL:
+            _plan_unwanted(result, path, source, target)
+    return result
+
+
+def _disproves_guess(idle: Edit, request: Request) -> bool:
+    """Whether the checkpoint has what the edit would make, and so is later than its migration."""
+    if not request.is_guess:
+        return False
+    old, made = idle.patterns()
+    is_whole = request.only is None and request.part is None
+    if isinstance(idle, Add) and is_whole:  # A part may lack the collection that it is about.
+        made = old
+    if made is None:
+        return False
+    return any(covers(made, leaf.path) for leaf in request.stored.leaves)
+
+
+def explain_idle_edits(request: Request, idle: Sequence[Edit]) -> list[str]:
+    """A line for each edit that matched nothing."""
+    lines = []
+    for edit in idle[:_MAX_EXPLAINED_EDITS]:
+        stored = (leaf.path for leaf in request.stored.leaves)
+        wanted = (leaf.path for leaf in request.wanted.persistent().leaves)
+        lines.append(explain_idle(edit, stored, wanted))
+    return lines + [f"{edit} matches nothing" for edit in idle[_MAX_EXPLAINED_EDITS:]]
+
+
+def _leave_unloaded(result: Plan, leaf: Leaf) -> None:
+    if leaf.role is Role.FROZEN and result.request.has_base:
+        source = result.sources.get(leaf.path)
+        result.frozen[leaf.path] = source if source and not source.parts else None
+    else:
+        result.initialized.append(leaf.path)
+
+
+def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
+    request = result.request
+    source = result.sources.get(leaf.path)
+    if source is None:
+        _plan_absent(result, leaf, added)
+        return
+    has_values = not source.leaf.is_checksum_only or request.stored.schema is None
+    is_base = request.part is not None
+    if is_base and 0 in source.shape:  # There are no values to lack.
+        has_values = True
+    if not has_values and added and (is_base or leaf.role is not Role.FROZEN):
+        _leave_unloaded(result, leaf)
+    elif not has_values and is_base:
+        detail = "it was Frozen, so only its checksum is stored"
+        result.problems.append(Problem(Fault.ADDED, leaf.path, detail))
+    else:
+        _plan_present(result, leaf, source, has_values)
+
+
+def _plan_absent(result: Plan, leaf: Leaf, added: bool) -> None:
+    stored = result.request.stored
+    is_foreign = stored.schema is None
+    if added:
+        _leave_unloaded(result, leaf)
+    elif 0 in leaf.shape and _is_stored_whole(stored):  # Orbax cannot have stored it.
+        result.loads.append(Load(leaf, Source(leaf._replace(disk=None), leaf.shape)))
+    elif is_foreign and leaf.role is Role.FROZEN and result.request.part is None:
+        result.frozen[leaf.path] = None
+    elif (is_foreign and leaf.role is Role.AUX) or _may_differ(stored, leaf):
+        result.initialized.append(leaf.path)
+        result.forgiven_absent.append(leaf.path)
+    else:
+        result.problems.append(Problem(Fault.ADDED, leaf.path, leaf.form))
+
+
+def _plan_present(result: Plan, leaf: Leaf, source: Source, has_values: bool) -> None:
+    is_foreign = result.request.stored.schema is None
+    dtype = source.leaf.dtype
+    same_bits = is_foreign and (source.shape, dtype) == dtypes.raw_form(leaf.shape, leaf.dtype)
+    any_step = is_foreign and leaf.role is Role.STEP and dtypes.is_integer(dtype)
+    same_type = same_bits or any_step or dtypes.interchangeable(dtype, leaf.dtype)
+    # A base may be converted without a Cast where the run's checksum will prove the result.
+    may_cast = leaf.dtype in source.casts or leaf.checksum is not None
+    cast = not same_type and may_cast and not dtypes.is_key(dtype)
+    reshaped = source.shape != leaf.shape and not same_bits
+    resized = reshaped and source.resizable and has_values and len(source.shape) == len(leaf.shape)
+
+    if reshaped and not resized:
+        result.problems.append(_other_shape(leaf, source, has_values))
+    elif not (same_type or cast):
+        result.problems.append(Problem(Fault.RETYPED, leaf.path, _both_forms(leaf, source)))
+    elif has_values:
+        result.loads.append(Load(leaf, source, cast, resized))
+    elif source.parts:
+        detail = "the checksum of a Frozen leaf cannot be restacked; Drop and Add it"
+        result.problems.append(Problem(Fault.EDIT, leaf.path, detail))
+    else:  # Whether it is still Frozen or not, its values lie elsewhere.
+        result.frozen[leaf.path] = source
+
+
+def _both_forms(leaf: Leaf, source: Source) -> str:
+    return f"stored {dtypes.describe(source.shape, source.leaf.dtype)}, wanted {leaf.form}"
+
+
+def _other_shape(leaf: Leaf, source: Source, has_values: bool) -> Problem:
+    detail = _both_forms(leaf, source)
+    if dtypes.is_key(source.leaf.dtype) != dtypes.is_key(leaf.dtype):
+        return Problem(Fault.RETYPED, leaf.path, detail)
+    if source.resizable:
+        detail += "; Resize keeps the number of axes" if has_values else "; it is Frozen"
+    return Problem(Fault.RESHAPED, leaf.path, detail)
+
+
+def _is_stored_whole(stored: Inventory) -> bool:
+    """Whether no schema's roles chose what the checkpoint holds."""
+    return stored.schema is None or layouts.named(stored.layout).passes_through
+
+
+def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
+    return wanted.newly_saved and (stored.schema is None or not stored.complete)
+
+
+def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | None) -> None:
+    request = result.request
+    if request.part is not None or not _is_requested(request, path, source.leaf, ephemeral):
+        return
+    if request.stored.schema is None and source.leaf.spare:
+        result.forgiven_spare.append(path)
+    elif ephemeral is None:
+        detail = dtypes.describe(source.shape, source.leaf.dtype)
+        result.problems.append(Problem(Fault.REMOVED, path, detail))
+    elif _is_stored_whole(request.stored) or _may_differ(request.stored, ephemeral):
+        result.forgiven_spare.append(path)
+    elif ephemeral.is_dropped:
+        result.problems.append(Problem(Fault.UNSAVED, path, "it now belongs to no collection"))
+    else:
+        detail = f"it now belongs to the Ephemeral collection {ephemeral.collection!r}"
+        result.problems.append(Problem(Fault.UNSAVED, path, detail))
+
+
+def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | None) -> bool:
+    """Whether `only` asks for the collection that a stored leaf would belong to."""
+    if request.only is None:
+        return True
+    if ephemeral and request.stored.schema is None:
+        return False
+    collections = request.spec.collections
+    if path == leaf.path and any(c.name == leaf.collection for c in collections):
+        return leaf.collection in request.only
+    # A model that was trained whole is wanted whole, though it may be Frozen now.
+    weights = (Role.PARAMS, Role.FROZEN)
+    roles = weights if leaf.role in weights else (leaf.role,)
+    for collection in collections:
+        has_role = leaf.role is None or collection.role in roles
+        is_under = any(covers(prefix, path) for prefix in collection.prefixes)
+        if collection.name in request.only and has_role and is_under:
+            return True
+    return False

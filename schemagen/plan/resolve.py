@@ -1,0 +1,256 @@
+"""Chooses the reading and the migrations that apply to a checkpoint, and plans with them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from schemagen.adopt.recognise import Reading, as_nnx_twin, as_own_tree, readings
+from schemagen.errors import SchemaError, VersionError
+from schemagen.plan import layouts
+from schemagen.plan.edits import Add, Edit, Rename
+from schemagen.plan.inventory import Inventory
+from schemagen.plan.paths import Path, spell, starts_with
+from schemagen.plan.planner import Fault, Plan, Problem, Request, plan
+from schemagen.plan.spec import Spec
+
+_Chain = tuple[Edit, ...]  # The edits of all migrations since some version.
+
+
+class _Fit(NamedTuple):
+    """A plan without problems, and the form of tree that it takes the checkpoint for."""
+
+    form: str
+    plan: Plan
+
+
+class _Cost(NamedTuple):
+    """Compared field by field. Of plans that work, the one that loads the most costs the least."""
+
+    fails: bool
+    faults: int
+    unloaded: int
+
+
+class _Disagreement(NamedTuple):
+    """A wanted path, and the two places on disk that it could be loaded from."""
+
+    path: Path
+    chosen: Path
+    other: Path
+
+
+def resolve(request: Request) -> Plan:
+    """Plans a restore. The schema's migrations run before the request's own edits."""
+    request = replace(request, is_guess=request.stored.schema != request.spec.name)
+    fits = []
+    failed = []
+    for attempt in _attempts(request, _migration_chains(request)):
+        if attempt.problems:
+            failed.append(attempt)
+        elif attempt.idle:  # The migrations may be written in the spelling that comes next.
+            fits.append(attempt)
+        else:
+            return attempt
+    if not fits:
+        return failed[0]
+    return min(fits, key=lambda attempt: len(attempt.idle))
+
+
+def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
+    """A TrainState's leaves have two spellings: their own, and the one that NNX would give them."""
+    stored, wanted = request.stored, request.wanted
+    stored_layout = layouts.named(stored.layout)
+    wanted_layout = layouts.named(wanted.layout)
+
+    if stored.schema is None or (stored_layout.passes_through and not wanted_layout.own_tree):
+        yield _best_reading(request, chains)
+        return
+    if wanted_layout.passes_through:
+        yield _best_plan(replace(request, stored=_with_nnx_paths(stored, request.spec)), chains)
+        return
+
+    if stored_layout.passes_through:
+        leaves = tuple(as_own_tree(stored.leaves, wanted.leaves))
+        yield _best_plan(replace(request, stored=replace(stored, leaves=leaves)), chains)
+    else:
+        yield _best_plan(request, chains)
+
+    # The paths did not fit as they are. If either side is a TrainState, its other spelling may.
+    has_edits = any(chains) or bool(request.edits)
+    if wanted_layout.own_tree and (has_edits or not stored_layout.own_tree):
+        stored = _with_nnx_paths(stored, request.spec)
+        wanted = _with_nnx_paths(wanted, request.spec)
+        yield _best_plan(replace(request, stored=stored, wanted=wanted), chains)
+    elif stored_layout.own_tree and not wanted_layout.own_tree:
+        yield _best_reading(request, chains)
+
+
+def _with_nnx_paths(inventory: Inventory, spec: Spec) -> Inventory:
+    if layouts.named(inventory.layout) is not layouts.TRAIN_STATE:
+        return inventory
+    pairs = zip(inventory.leaves, as_nnx_twin(inventory.leaves, spec), strict=True)
+    leaves = tuple(leaf._replace(path=twin.path) for leaf, twin in pairs)
+    return replace(inventory, leaves=leaves)
+
+
+def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
+    """Plans with each way to read the stored tree, and takes the cheapest."""
+    on_disk = [
+        leaf._replace(path=leaf.disk, role=None) for leaf in request.stored.leaves if leaf.disk
+    ]
+    fits = []
+    failed = []
+    for reading in readings(on_disk, request.wanted, request.spec):
+        attempt = _best_plan(replace(request, stored=reading.inventory), chains)
+        attempt = _with_contests(attempt, reading)
+        if attempt.problems:
+            failed.append(attempt)
+        else:
+            fits.append(_Fit(reading.form, attempt))
+    if not fits:
+        return min(failed, key=_rank)
+
+    best, *rivals = sorted(fits, key=lambda fit: _rank(fit.plan))
+    for rival in rivals:
+        if _rank(rival.plan) != _rank(best.plan):
+            break
+        found = _disagreement(best.plan, rival.plan)
+        if found:
+            detail = (
+                f"it is {spell(found.chosen)} as {best.form}, and {spell(found.other)} as "
+                f"{rival.form}. {_advice(found)}"
+            )
+            return replace(best.plan, problems=[Problem(Fault.AMBIGUOUS, found.path, detail)])
+    return best.plan
+
+
+def _migration_chains(request: Request) -> list[_Chain]:
+    """The chains of migrations that may lead from the checkpoint to today, likeliest first."""
+    spec, stored = request.spec, request.stored
+    if stored.schema == spec.name:
+        _require_migrations(spec, stored.version)
+        return [spec.edits_since(stored.version)]
+    if stored.schema is None:  # Another writer records no version, so it may have any.
+        versions = {spec.version} | {version - 1 for version in spec.migrations}
+        chains = [spec.edits_since(version) for version in sorted(versions, reverse=True)]
+    else:  # Another schema shares our migrations only if one extends the other.
+        chains = [spec.edits_since(stored.version), ()]
+    return list(dict.fromkeys(chains))
+
+
+def _require_migrations(spec: Spec, stored_version: int) -> None:
+    if stored_version > spec.version:
+        raise VersionError(
+            f"The checkpoint was written by version {stored_version} of schema {spec.name!r}, "
+            f"which is later than this code's version {spec.version}. Run the newer code."
+        )
+    gaps = spec.migration_gaps(stored_version)
+    if gaps:
+        raise SchemaError(
+            f"The checkpoint has version {stored_version} of schema {spec.name!r}, which has "
+            f"no migration to version {gaps[0]}. Add `{gaps[0]}: [...]` to its migrations."
+        )
+
+
+def _best_plan(request: Request, chains: list[_Chain]) -> Plan:
+    """Plans with each chain of migrations, and takes the cheapest."""
+    attempts = [plan(replace(request, migrations=chain)) for chain in chains]
+    best, *rivals = sorted(attempts, key=_rank)
+    for rival in rivals:
+        found = _disagreement(best, rival)
+        if found:
+            doubt = (
+                f"has no version of this schema, and fits more than one. {spell(found.path)} was "
+                f"loaded from {spell(found.chosen)}; under other migrations it would be "
+                f"{spell(found.other)}. If so, pass those edits."
+            )
+            return replace(best, doubt=doubt)
+    return _with_doubt_of_adds(best)
+
+
+def _with_doubt_of_adds(attempt: Plan) -> Plan:
+    """Migrations that fit only in part are weak grounds for leaving a leaf at its initial value."""
+    request = attempt.request
+    has_evidence_against = any(not isinstance(edit, Add) for edit in attempt.idle.values())
+    if not (request.is_guess and has_evidence_against):
+        return attempt
+    adds = []
+    for number, edit in enumerate(request.migrations):
+        if isinstance(edit, Add) and number not in attempt.idle:
+            adds.append(edit)
+    asked = {leaf.path for leaf in request.wanted.leaves if request.asks_for(leaf)}
+    if not adds or asked.isdisjoint(attempt.initialized):
+        return attempt
+    doubt = (
+        "has no version of this schema. It fits only after migrations of which some edits match "
+        f"nothing, and {adds[0]} of those left leaves at their initial value. Check that it is "
+        "the checkpoint that you meant."
+    )
+    return replace(attempt, doubt=doubt)
+
+
+def _rank(attempt: Plan) -> tuple[_Cost, int]:
+    """Of plans that cost the same, the one with the fewest idle edits is the likeliest."""
+    return _cost(attempt), len(attempt.idle)
+
+
+def _cost(attempt: Plan) -> _Cost:
+    # A leaf that was found but differs says more about the reading than one that was not.
+    unpaired = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
+    faults = len(attempt.problems) + 2 * len(unpaired)
+    unloaded = len(attempt.initialized) + len(attempt.forgiven_spare)
+    unloaded += sum(source is None for source in attempt.frozen.values())
+    return _Cost(bool(attempt.problems), faults, unloaded)
+
+
+def _with_contests(attempt: Plan, reading: Reading) -> Plan:
+    """Where two stored leaves claim one path, says so instead of listing three strays."""
+    claimants = defaultdict(list)
+    for disk, path in reading.contested.items():
+        claimants[path].append(disk)
+
+    strays = set()
+    contests = []
+    for path, disks in claimants.items():
+        if not any(disk in attempt.sources for disk in disks):  # Edits have settled it.
+            continue
+        strays.update([path, *disks])
+        found = _Disagreement(path, disks[0], disks[1])
+        detail = (
+            f"both {spell(found.chosen)} and {spell(found.other)} could be it. {_advice(found)}"
+        )
+        contests.append(Problem(Fault.AMBIGUOUS, path, detail))
+    problems = [problem for problem in attempt.problems if problem.path not in strays]
+    return replace(attempt, problems=problems + contests)
+
+
+def _advice(found: _Disagreement) -> str:
+    """The edits that settle a disagreement, for as wide a prefix as is safe."""
+    while _holds_for_parents(found):
+        found = _Disagreement(found.path[:-1], found.chosen[:-1], found.other[:-1])
+    rename = Rename(spell(found.chosen), spell(found.path))
+    return f'For the first, pass edits=[Drop("{spell(found.other)}"), {rename}]'
+
+
+def _holds_for_parents(found: _Disagreement) -> bool:
+    path, chosen, other = found
+    if min(len(path), len(chosen), len(other)) < 2:
+        return False
+    if not path[-1] == chosen[-1] == other[-1]:
+        return False
+    # An edit of a parent that holds both would take both.
+    return not starts_with(other, chosen[:-1]) and not starts_with(chosen, other[:-1])
+
+
+def _disagreement(best: Plan, rival: Plan) -> _Disagreement | None:
+    """The first leaf that two plans of equal cost would load from different places."""
+    if _cost(best) != _cost(rival):
+        return None
+    rival_places = {load.wanted.path: load.source.leaf.disk for load in rival.loads}
+    for load in best.loads:
+        chosen = load.source.leaf.disk
+        other = rival_places.get(load.wanted.path)
+        if chosen and other and chosen != other:
+            return _Disagreement(load.wanted.path, chosen, other)
+    return None

@@ -1,0 +1,103 @@
+"""A schema as plain data: what the compiler lowers to, and what generated code declares."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from schemagen.history.masking import Secrets
+from schemagen.plan.edits import Edit
+from schemagen.plan.mapping.entries import Entry
+from schemagen.plan.paths import Path, parse_patterns, quote, spell
+
+LayoutName = Literal["native", "maxtext", "linen"]
+
+# The version of the interface between generated code and the runtime.
+ABI = 3
+
+# The root that Flax's guides and MaxText give to the model.
+MODEL: Path = ("model",)
+
+
+class Role(enum.Enum):
+    PARAMS = "Params"
+    OPT_STATE = "OptState"
+    STEP = "Step"
+    AUX = "Aux"
+    FROZEN = "Frozen"
+    EPHEMERAL = "Ephemeral"
+
+    @property
+    def saved(self) -> bool:
+        return self is not Role.EPHEMERAL and self is not Role.FROZEN
+
+
+@dataclass(frozen=True)
+class Collection:
+    """One field of a schema. No `types` means any leaf, and no `under` the root."""
+
+    name: str
+    role: Role
+    types: tuple[str, ...] = ()
+    under: tuple[str, ...] = ()
+    of: str | None = None
+
+    @property
+    def prefixes(self) -> tuple[Path, ...]:
+        if not self.under:
+            return ((),)
+        return parse_patterns(self.under)
+
+    def __str__(self) -> str:
+        """The line that declares this collection."""
+        arguments = [quote(name) for name in self.types]
+        paths = ", ".join(map(quote, self.under))
+        if len(self.under) == 1:
+            arguments.append(f"under={paths}")
+        elif self.under:
+            arguments.append(f"under=[{paths}]")
+        return f"{self.name}: {self.role.value} = {self.role.value}({', '.join(arguments)})"
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    collections: tuple[Collection, ...]
+    layout: LayoutName = "native"
+    version: int = 1
+    migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)
+    mappings: Mapping[str, tuple[Entry, ...]] = field(default_factory=dict)
+    # Patterns of the config's keys.
+    may_change: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+    not_secret: tuple[str, ...] = ()
+    may_drift: tuple[str, ...] = ()  # Patterns of leaves.
+
+    @property
+    def secret_rule(self) -> Secrets:
+        return Secrets(parse_patterns(self.secrets), parse_patterns(self.not_secret))
+
+    def with_role(self, role: Role) -> list[Collection]:
+        return [collection for collection in self.collections if collection.role is role]
+
+    def prefixes_of(self, role: Role) -> list[Path]:
+        prefixes: list[Path] = []
+        for collection in self.with_role(role):
+            prefixes += collection.prefixes
+        return prefixes
+
+    def migration_gaps(self, since: int = 1) -> list[int]:
+        """The first few versions after `since` that no migration leads to."""
+        last = min(self.version, since + len(self.migrations) + 5)
+        return [version for version in range(since + 1, last + 1) if version not in self.migrations]
+
+    def edits_since(self, version: int) -> tuple[Edit, ...]:
+        edits: list[Edit] = []
+        for later in sorted(self.migrations):
+            if version < later <= self.version:
+                edits += self.migrations[later]
+        return tuple(edits)
+
+
+def describe_selector(type_name: str | None, prefix: Path) -> str:
+    return f"{type_name or 'any leaf'} under {spell(prefix) or 'the root'}"

@@ -1,0 +1,141 @@
+"""The emergency tier: each replica but the first keeps the latest step on its hosts' own disks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, Sharding
+
+from schemagen import hosts
+from schemagen.arrays import placement
+from schemagen.checkpoint.restore.origins import Copy
+from schemagen.checkpoint.save.drafts import Destination
+from schemagen.errors import UsageError, listing
+from schemagen.history.retention import Policy
+from schemagen.hosts.replicas import replicas
+from schemagen.plan.paths import Path, spell
+from schemagen.run.pruner import Pruner
+from schemagen.run.tiers import StoredStep, Tier
+from schemagen.state.survey import Rules
+from schemagen.state.target import Target
+from schemagen.storage.files import Directory
+from schemagen.storage.listing import Status
+from schemagen.storage.run import Run
+
+
+class EmergencyTier(Tier):
+    def __init__(
+        self, directory: Directory, main: Destination, target: Target, rules: Rules
+    ) -> None:
+        run = Run(directory, main.run.commit_file)
+        if run.place == main.run.place:
+            raise UsageError("`local_directory` must differ from the run's directory.")
+        self.run = run
+        self.pruner = Pruner(run, Policy(keep=1), is_local=True)  # All its steps are this run's.
+        self.pruner.learn(run.entries())
+        own = _shardings(target, rules)
+        mesh = _choose_mesh(target, own)
+        _refuse_replica_sharding(mesh, own)
+        # A host reads back the very shards that it wrote, so arrays move here before a save.
+        self.shardings: dict[Path, Sharding] = {}
+        for path, sharding in own.items():
+            is_on_mesh = isinstance(sharding, NamedSharding)
+            self.shardings[path] = sharding if is_on_mesh else placement.replicated(mesh)
+        self._replicas = replicas(mesh)
+        self.has_writers = len(self._replicas[0].hosts) < jax.process_count()
+        # Both tiers hold what Orbax's emergency manager would write.
+        item = "default" if len(self._replicas) > 1 else "state"
+        self.layout = replace(main.layout, item=item, aux_item=False, typed_keys=False)
+        self.latest: int | None = None  # The newest step that a replica holds whole.
+
+    def destination(self) -> Destination | None:
+        hosts.main.each(self.run.place.make_folder)
+        # With these, Orbax's emergency manager can restore a local step.
+        mesh_ids = self._replicas[0].mesh.device_ids.ravel().tolist()
+        files = {
+            "process_metadata/global_process_metadata.json": hosts.device_ids(),
+            "process_metadata/mesh_metadata.json": mesh_ids,
+        }
+        if jax.process_index() in self._replicas[0].hosts:
+            return None
+        layout = replace(self.layout, item="state")
+        return Destination(
+            self.run, layout, pruner=self.pruner, shared=False, is_local=True, files=files
+        )
+
+    def note_commit(self, step: int) -> None:
+        self.latest = step
+
+    def scan(self) -> Iterator[StoredStep]:
+        for step, whole in self.look().items():
+            place = self.run.place / str(step)
+            for number in whole:
+                yield StoredStep(step, Copy(place, self._replicas[number]), Status.COMMITTED, self)
+            if not whole:
+                yield StoredStep(step, Copy(place), Status.UNFINISHED, self)
+
+    def look(self) -> dict[int, list[int]]:
+        """For each step, newest first, the replicas that hold it whole. It updates `latest`."""
+        steps = hosts.main.agree(self._list_own, self._whole_replicas)
+        self.latest = max((step for step, whole in steps.items() if whole), default=None)
+        return steps
+
+    def set_aside(self, copy: Copy, reason: str) -> str:
+        def move() -> str:
+            if jax.process_index() not in copy.hosts or copy.place.list() is None:
+                return ""
+            return self.run.commits.set_aside(copy.place, reason)
+
+        self.pruner.forget(copy.place.name)
+        name: str = hosts.main.agree(move, lambda names: max(names))
+        self.look()
+        return name
+
+    def _list_own(self) -> dict[int, bool]:
+        """Whether each step on this host's disk is committed."""
+        steps = {}
+        for found in self.run.scan(self.run.entries()):
+            if found.place.name == str(found.number):
+                steps[found.number] = found.is_committed
+        return steps
+
+    def _whole_replicas(self, listings: list[dict[int, bool]]) -> dict[int, list[int]]:
+        # Replicas that have the same hosts have the same disks, so the first stands for them all.
+        distinct = {replica.hosts: replica.number for replica in reversed(self._replicas)}
+        steps: dict[int, list[int]] = {}
+        for step in sorted(set().union(*listings), reverse=True):
+            steps[step] = []
+            for members, number in distinct.items():
+                if all(listings[host].get(step) for host in members):
+                    steps[step].append(number)
+        return steps
+
+
+def _shardings(target: Target, rules: Rules) -> dict[Path, Any]:
+    leaves = target.survey(rules).inventory.leaves
+    return {leaf.path: target.sharding(number) for number, leaf in enumerate(leaves) if leaf.disk}
+
+
+def _choose_mesh(target: Target, shardings: Mapping[Path, Any]) -> Mesh:
+    mesh = target.mesh or placement.first_mesh(shardings.values())
+    if mesh is not None:
+        return mesh
+    if jax.process_count() > 1:
+        raise UsageError("`local_directory` needs `mesh=`, whose first axis counts the replicas.")
+    return Mesh(jax.devices()[:1], ("replica",))
+
+
+def _refuse_replica_sharding(mesh: Mesh, shardings: Mapping[Path, Any]) -> None:
+    """No replica could restore such a leaf from its own disks."""
+    axis = mesh.axis_names[0]
+    split = []
+    for path, sharding in shardings.items():
+        if isinstance(sharding, NamedSharding) and axis in jax.tree.leaves(tuple(sharding.spec)):
+            split.append(spell(path))
+    if split and len(replicas(mesh)) > 1:
+        raise UsageError(
+            f"With `local_directory`, the mesh's first axis ({axis!r}) counts replicas, and each "
+            f"must hold the whole state. These leaves are sharded over it:{listing(split)}",
+            split,
+        )

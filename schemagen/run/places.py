@@ -1,0 +1,85 @@
+"""Where a manager keeps its run: the persistent tier, and perhaps a local one."""
+
+from collections.abc import Mapping
+
+import jax
+from jax.sharding import Sharding
+
+from schemagen import hosts
+from schemagen.checkpoint.save.drafts import Destination
+from schemagen.errors import warn
+from schemagen.plan.paths import Path
+from schemagen.run import rollback
+from schemagen.run.emergency import EmergencyTier
+from schemagen.run.rollbacks import Rollbacks, find_rollbacks
+from schemagen.run.schedule import LastStep
+from schemagen.run.tiers import PersistentTier, Tier
+from schemagen.state.survey import Rules
+from schemagen.state.target import Target
+from schemagen.storage import leftovers
+from schemagen.storage.files import Directory
+
+
+class Storage:
+    """All hosts make these calls together, except for `latest_step`."""
+
+    def __init__(
+        self, main: Destination, local_directory: Directory | None, target: Target, rules: Rules
+    ) -> None:
+        self.run = main.run
+        self.local: EmergencyTier | None = None
+        if local_directory is not None:
+            local = hosts.main.each(lambda: EmergencyTier(local_directory, main, target, rules))
+            main = main._replace(layout=local.layout)
+            if local.has_writers:
+                self.local = local
+                local.look()
+            else:
+                cause = "one host" if jax.process_count() == 1 else "one replica"
+                warn(f"With {cause} there is no local tier, so {local.run.place} stays empty.")
+        self.persistent = PersistentTier(main)
+        self.has_local = self.local is not None
+        self.tiers: list[Tier] = [self.persistent]  # In the order in which to try their copies.
+        if self.local is not None:
+            self.tiers.insert(0, self.local)
+
+    @property
+    def shardings(self) -> Mapping[Path, Sharding] | None:
+        """Where arrays must lie for a save, if that matters."""
+        return self.local.shardings if self.local else None
+
+    def latest_step(self) -> int | None:
+        steps = []
+        found = self.run.latest()
+        if found is not None:
+            steps.append(found.number)
+        if self.local is not None and self.local.latest is not None:
+            steps.append(self.local.latest)
+        return max(steps, default=None)
+
+    def has_missed_a_save(self, resumed: LastStep | None) -> bool:
+        """Whether local steps had overtaken a persistent save when the job was killed. It warns."""
+        if resumed is None or resumed.is_durable:
+            return False
+        missed = hosts.main.first(lambda: leftovers.last_cut_short(self.run, resumed.number))
+        if missed is None:
+            return False
+        warn(
+            f"The job ended before step {missed} was committed in {self.run.place}. The run goes "
+            f"on from local step {resumed.number}, and the next step is saved there in its place."
+        )
+        return True
+
+    def roll_back(self, step: int) -> None:
+        rollback.roll_back(self.tiers, step)
+
+    def follow_rollbacks(self) -> None:
+        if self.local is not None:
+            rollback.follow_rollbacks(self.local, self._rollbacks())
+
+    def rolled_back(self) -> tuple[str, ...]:
+        """What new steps record, so that a local one can be told from one before a rollback."""
+        return self._rollbacks().set_aside if self.has_local else ()
+
+    def _rollbacks(self) -> Rollbacks:
+        return hosts.main.first(lambda: find_rollbacks(self.run))

@@ -1,0 +1,155 @@
+"""Turns a signal on any host into a save at the same step on all of them."""
+
+import atexit
+import ctypes
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from schemagen import hosts
+from schemagen.errors import UsageError, did_you_mean, warn
+
+# JAX installs its handler in C++, where only Python's C API can see it and put it back.
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
+
+
+class _Handler(NamedTuple):
+    python: Any
+    native: int | None
+
+    @property
+    def is_the_programs_own(self) -> bool:
+        return callable(self.python) and self.python is not signal.default_int_handler
+
+
+_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_displaced: dict[int, _Handler] = {}  # By signal.
+_forking = threading.local()
+
+
+def parse_signals(given: Iterable[str | int] | None) -> frozenset[int]:
+    """With SIGTERM, which always means preemption."""
+    if given is None:
+        given = []
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    return frozenset({signal.SIGTERM, *map(_parse_signal, given)})
+
+
+def _parse_signal(given: object) -> int:
+    names = signal.Signals.__members__
+    number, hint = given, ""
+    if isinstance(given, str):
+        name = "SIG" + given.strip().upper().removeprefix("SIG")
+        number, hint = names.get(name), did_you_mean(name, names)
+    if (
+        not isinstance(number, int)
+        or isinstance(number, bool)
+        or number not in signal.valid_signals()
+    ):
+        raise UsageError(f"`signals` has {given!r}, which is no signal{hint or '.'}")
+    if number in (signal.SIGKILL, signal.SIGSTOP):
+        raise UsageError(f"`signals` has {given!r}, which no process can catch.")
+    return number
+
+
+class Watch:
+    """Listens for the signals of a preemption while a manager is open.
+
+    JAX's own service is not used: it needs `jax.distributed` and a call at every consecutive
+    step, and it shares its one counter with any Orbax manager in the process.
+    """
+
+    def __init__(self, signals: frozenset[int]) -> None:
+        self.signals = signals
+        self.notice = hosts.Notice(hosts.main.fork())
+        self.received: int | None = None
+        self._process = os.getpid()
+        _watches.add(self)
+        missing = [number for number in signals if not _is_installed(number)]
+        if missing and not _is_main_thread():
+            warn("The manager was opened outside the main thread, so it cannot catch SIGTERM.")
+            return
+        for number in missing:
+            python = signal.getsignal(number) or signal.SIG_DFL
+            _displaced[number] = _Handler(python, _get_handler(number))
+            signal.signal(number, _on_signal)
+
+    def close(self, answered: bool) -> None:
+        """A signal that no save has `answered` goes to whoever would have had it."""
+        if self._process != os.getpid():
+            return
+        for number in self.signals:
+            if set(_listeners(number)) <= {self} and _is_main_thread():
+                _give_back(number)
+        _watches.discard(self)
+        self.notice.close()
+        if self.received is None or answered or _listeners(self.received):
+            return
+        if not _displaced[self.received].is_the_programs_own:  # That one has been called already.
+            os.kill(self._process, self.received)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _listeners(number: int) -> list[Watch]:
+    return [watch for watch in list(_watches) if number in watch.signals]
+
+
+def _is_installed(number: int) -> bool:
+    return signal.getsignal(number) is _on_signal
+
+
+def _give_back(number: int) -> None:
+    if _is_installed(number):
+        signal.signal(number, _displaced[number].python)
+        _set_handler(number, _displaced[number].native)
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    listeners = _listeners(number)
+    for watch in listeners:
+        watch.received = number
+        watch.notice.post()
+    if _displaced[number].is_the_programs_own:
+        _displaced[number].python(number, frame)
+    elif not listeners:  # A manager was dropped without `close`, so nobody would act.
+        _give_back(number)
+        signal.raise_signal(number)
+
+
+@atexit.register
+def _stop_listening() -> None:
+    for watch in list(_watches):
+        watch.close(answered=True)
+
+
+def _before_fork() -> None:
+    # A child that is terminated before it has dropped our handler would swallow the signal.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _displaced)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A data worker saves nothing, so a signal must end it."""
+    _watches.clear()
+    for number, handler in _displaced.items():
+        if _is_installed(number):
+            signal.signal(number, handler.python)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,0 +1,177 @@
+"""Deletes the steps that retention lets go, and only those that are provably this run's."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.step_info import READERS, read_info
+from schemagen.errors import SchemagenError, VersionError, listing, log, warn
+from schemagen.history.retention import Facts, FormerPolicy, Policy, retain
+from schemagen.plan.inventory import Inventory
+from schemagen.plan.paths import is_index
+from schemagen.storage import retries
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.claims import read_claim
+from schemagen.storage.commits import remove_claim_last
+from schemagen.storage.listing import Found, Status
+from schemagen.storage.run import Run
+from schemagen.threads import map_ahead
+
+
+class _Record(NamedTuple):
+    facts: Facts
+    outline: str
+    nbytes: int
+
+    @classmethod
+    def of(cls, step: int, manifest: Manifest) -> "_Record":
+        inventory = manifest.inventory
+        return cls(manifest.facts(step), inventory.outline(), inventory.saved_bytes)
+
+    def is_like(self, other: "_Record") -> bool:
+        same_leaves = self.outline == other.outline and self.nbytes == other.nbytes
+        return same_leaves and self.facts.frozen == other.facts.frozen
+
+
+class Pruner:
+    """It reads each step once, so that a save costs the same however long the run is."""
+
+    def __init__(
+        self,
+        run: Run,
+        policy: Policy,
+        can_restore: Callable[[Inventory], bool] = lambda inventory: True,
+        *,
+        is_local: bool = False,
+    ) -> None:
+        """On a host's own disk, the run's history keeps nothing: its steps lie elsewhere."""
+        self._run = run
+        self._policy = policy
+        self._can_restore = can_restore
+        self._is_local = is_local
+        self._records: dict[str, _Record | None] = {}  # None for what is not to be touched.
+        self._fits: dict[str, bool] = {}  # By outline.
+        self._half_deleted: set[str] = set()
+        self._has_warned = False
+
+    def learn(self, entries: Entries, threads: int = READERS) -> None:
+        if self._policy.keeps_all:
+            return
+        for name in self._records.keys() - entries.keys():
+            self.forget(name)
+        unknown = entries.keys() - self._records.keys()
+        new = [name for name in unknown if is_index(name) and entries[name]]
+        self._records |= zip(new, map_ahead(self._read, new, threads), strict=True)
+
+    def forget(self, name: str) -> None:
+        self._records.pop(name, None)
+        self._half_deleted.discard(name)
+
+    def make_room(self) -> None:
+        """Before a save: finishes the deletions that were cut short."""
+        for name in sorted(self._half_deleted):
+            self.forget(name)
+            if self._is_half_deleted(name):  # Somebody may have put something else there since.
+                with retries.at_once():
+                    remove_claim_last(self._run.place / name)
+
+    def tidy(self, step: int, manifest: Manifest, entries: Entries) -> None:
+        """After a commit, given the run's `entries` from just before it."""
+        if self._policy.keeps_all:
+            return
+        try:
+            self.follow(step, manifest, entries, threads=0)
+            self.make_room()
+            former = () if self._is_local else manifest.history.former_policies
+            for name in self._doomed(step, former):
+                self.delete(name)
+        except SchemagenError as error:  # The new step is safe, so this is no failed save.
+            warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
+
+    def follow(self, step: int, manifest: Manifest, entries: Entries, threads: int) -> None:
+        """Takes `step` for the latest, and reads the others."""
+        self.forget(str(step))
+        record = self._records[str(step)] = _Record.of(step, manifest)
+        # Steps like this one, or like one that it descends from, are this run's.
+        self._fits |= dict.fromkeys([record.outline, *manifest.history.outlines], True)
+        self.learn(entries | {str(step): True}, threads)
+
+    def steps(self, latest: int) -> dict[str, Facts]:
+        """Newest first, so that deletions which are cut short leave no step without its holder."""
+        steps = {}
+        for name in sorted(self._records, key=int, reverse=True):
+            record = self._records[name]
+            if record is not None:
+                steps[name] = self._facts(record, latest)
+        return steps
+
+    def _doomed(self, latest: int, former: Sequence[FormerPolicy]) -> list[str]:
+        by_name = self.steps(latest)
+        steps = list(by_name.values())
+        kept = retain(steps, self._policy, former)
+        if former and not self._has_warned:
+            self._warn_of_spared(kept, retain(steps, self._policy))
+        doomed = [name for name, facts in by_name.items() if facts.step not in kept]
+        typo = self._policy.misspelling([facts for facts in steps if facts.is_ours])
+        if doomed and typo:
+            warn(f"{typo} No step of {self._run.place} is deleted until one has it.")
+            return []
+        return doomed
+
+    def _facts(self, record: _Record, latest: int) -> Facts:
+        facts = record.facts
+        if self._is_local:
+            facts = facts._replace(needs=frozenset(), base=frozenset())
+        is_ours = facts.is_ours and self._fits[record.outline] and facts.step <= latest
+        return facts._replace(is_ours=is_ours)
+
+    def _warn_of_spared(self, kept: dict[int, list[str]], wanted: dict[int, list[str]]) -> None:
+        spared = [f"{step}: {', '.join(kept[step])}" for step in sorted(kept.keys() - wanted)]
+        if spared:
+            self._has_warned = True
+            warn(
+                f"These steps of {self._run.place} stay, since an earlier manager kept them by a "
+                "`keep_best` or `keep_every` that this one lacks. Pass that option again, or "
+                f"delete them:{listing(spared, 8)}"
+            )
+
+    def delete(self, name: str) -> bool:
+        """False if it is gone, or is no longer the step that was read."""
+        start, step = time.perf_counter(), self._run.place / name
+        record = self._records[name]
+        self.forget(name)  # If this fails, the next save looks at it anew.
+        now = self._read(name)  # Somebody may have put something else there since.
+        if record is None or now is None or not now.is_like(record):
+            return False
+        self._run.commits.delete(step)
+        log("Deleted", int(name), step, record.nbytes, start)
+        return True
+
+    def _is_half_deleted(self, name: str) -> bool:
+        step = self._run.place / name
+        claim = read_claim(step)
+        if claim is None or not claim.is_deleting:
+            return False
+        return self._run.commits.status(step) is Status.UNFINISHED
+
+    def _read(self, name: str) -> _Record | None:
+        step = self._run.place / name
+        status = self._run.commits.status(step)
+        if status is not Status.COMMITTED:
+            if status is Status.UNFINISHED and self._is_half_deleted(name):
+                self._half_deleted.add(name)
+            return None
+        try:
+            described = read_info(Found(int(name), step, status))
+        except VersionError:
+            return None
+        if described is None:
+            return None
+        _, manifest = described
+        if manifest is None:
+            return None
+        record = _Record.of(int(name), manifest)
+        if record.outline not in self._fits:
+            self._fits[record.outline] = self._can_restore(manifest.inventory)
+        return record

@@ -1,1 +1,0 @@
-"""When to save and what to keep, preemption, and the tiers."""

@@ -1,1 +1,0 @@
-"""Exports to safetensors. An import is a restore, from one more reader."""

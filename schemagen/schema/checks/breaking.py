@@ -1,0 +1,303 @@
+"""Would checkpoints written at a git ref still restore? The planner of `restore` answers."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from schemagen.errors import DamageError, count, listing
+from schemagen.plan.advice import suggest
+from schemagen.plan.edits import Edit
+from schemagen.plan.explain import describe_edits, reshape_advice
+from schemagen.plan.inventory import Inventory
+from schemagen.plan.paths import spell
+from schemagen.plan.planner import Fault, Load, Plan, explain_idle_edits
+from schemagen.plan.spec import Role
+from schemagen.schema.checks import lock_checks, schema_checks
+from schemagen.schema.checks.baseline import read_baseline
+from schemagen.schema.checks.findings import Finding
+from schemagen.schema.checks.subject import Subject, load_all
+from schemagen.schema.checks.variants import count_changes, merge_findings, plan_restore
+from schemagen.schema.compiler.project import Project, ProjectError
+from schemagen.schema.locks import Lock, decode_locks, history_of
+
+_RULES = {
+    Fault.EDIT: "invalid-edit",
+    Fault.AMBIGUOUS: "invalid-edit",
+    Fault.RESHAPED: "leaf-reshaped",
+    Fault.RETYPED: "leaf-retyped",
+    Fault.ADDED: "leaf-added",
+    Fault.REMOVED: "leaf-removed",
+    Fault.UNSAVED: "leaf-no-longer-saved",
+}
+
+
+class _Rehearsal(NamedTuple):
+    """How a checkpoint of an old variant would restore into its successor."""
+
+    name: str  # Of the variant, for findings.
+    subject: Subject
+    plan: Plan
+
+
+def breaking(project: Project, ref: str, retired: Collection[str] = ()) -> list[Finding]:
+    baseline = read_baseline(project, ref)
+    if not baseline:
+        project.require_schemas()
+    with project.importable():
+        schemas, findings = load_all(project)
+    present = {file.stem for file in project.schema_files()}
+    for name in sorted(baseline.keys() - present - set(retired)):
+        message = (
+            f"checkpoints of {name!r} from {ref} have lost their schema. "
+            f"If none is needed any more, pass `--retire {name}`"
+        )
+        findings.append(Finding(project.schemas / f"{name}.py", 1, "schema-removed", message))
+    for schema in schemas:
+        if schema.spec.name in baseline:
+            subject = Subject(schema)
+            found = _compare(subject, baseline[schema.spec.name], ref, retired)
+            findings += subject.without_ignored(found)
+    return findings
+
+
+def _compare(
+    subject: Subject, old_lock: bytes | None, ref: str, retired: Collection[str]
+) -> Iterator[Finding]:
+    variants = subject.variants()
+    if subject.lock_error or any(each.outdated_leaves() for each in variants):
+        yield from merge_findings({each.variant: _lock_faults(each) for each in variants})
+        if any(each.lock is None for each in variants):
+            return
+    if subject.lock is None:
+        yield _unchecked(subject, "the schema names no factory")
+        return
+    if old_lock is None:
+        yield _unchecked(subject, f"it had no lock at {ref}")
+        return
+
+    old = subject.lock_file.variants
+    if old_lock != subject.lock_file.data:
+        old = _decode(old_lock, f"{subject.schema.lock_file.name} at {ref}")
+    released = old[min(old)]  # All variants have one version and one history.
+    yield from _edited_history(subject, released, ref)
+    if subject.spec.migration_gaps(released.inventory.version):
+        yield from schema_checks.migration_gaps(subject)
+    elif released.inventory.version <= subject.spec.version:
+        yield from _compare_variants(variants, old, ref, retired)
+
+
+def _lock_faults(subject: Subject) -> list[Finding]:
+    return [*lock_checks.lock_is_usable(subject), *lock_checks.lost_leaves(subject)]
+
+
+def _unchecked(subject: Subject, cause: str) -> Finding:
+    mend = 'To accept that, add "unchecked" to `ignore` in its Options'
+    return subject.at("options", "unchecked", f"nothing can be compared, as {cause}. {mend}")
+
+
+def _decode(lock: bytes, where: str) -> dict[str, Lock]:
+    try:
+        return decode_locks(lock, where)
+    except DamageError as error:
+        raise ProjectError(f"{error}. Compare against another ref.") from None
+
+
+def _compare_variants(
+    variants: Sequence[Subject], old: Mapping[str, Lock], ref: str, retired: Collection[str]
+) -> Iterator[Finding]:
+    schema = variants[0].spec.name
+    successors = {}
+    for name, lock in old.items():
+        address = f"{schema}/{name or lock.factory}"
+        if address in retired:
+            continue
+        successor = _successor(name, old, variants)
+        if successor is not None:
+            successors[name] = successor
+        else:
+            message = (
+                f"checkpoints of {name or lock.factory} from {ref} fit no variant of today. Keep a "
+                f"factory for them, or if none is needed any more, pass `--retire {address}`"
+            )
+            yield variants[0].at("options", "variant-removed", message)
+
+    if all(_is_unchanged(old[name], subject) for name, subject in successors.items()):
+        return  # Most changes leave most schemas alone.
+    rehearsals = []
+    for name, subject in successors.items():
+        plan = plan_restore(subject, _stored(old[name], subject))
+        rehearsals.append(_Rehearsal(name or subject.variant, subject, plan))
+    yield from _stranded(rehearsals, ref)
+    yield from merge_findings({each.name: _warnings(each) for each in rehearsals})
+
+
+def _successor(name: str, old: Mapping[str, Lock], variants: Sequence[Subject]) -> Subject | None:
+    """The variant of the same name, or else one that fits, or else that of the same factory."""
+    for subject in variants:
+        if subject.variant == name:
+            return subject
+
+    changes = {}
+    for subject in variants:
+        plan = plan_restore(subject, _stored(old[name], subject))
+        number = count_changes(plan)
+        # A Resize or an Add may let a run restore into what always was another size.
+        is_other_size = subject.variant in old and number > 0
+        if not plan.problems and not is_other_size:
+            changes[subject] = number
+    if changes:
+        return min(changes, key=lambda subject: changes[subject])
+
+    for subject in variants:
+        if subject.schema.factories.get(subject.variant) == old[name].factory:
+            return subject
+    return None
+
+
+def _stored(old: Lock, subject: Subject) -> Inventory:
+    """What a checkpoint of the old state lists."""
+    return replace(old.inventory.persistent(), schema=subject.spec.name)
+
+
+def _is_unchanged(old: Lock, subject: Subject) -> bool:
+    has_same_version = old.inventory.version == subject.spec.version
+    return has_same_version and _stored(old, subject) == subject.inventory.persistent()
+
+
+def _warnings(rehearsal: _Rehearsal) -> list[Finding]:
+    _, subject, plan = rehearsal
+    findings = [*_newly_frozen(subject, plan), *_moved_on_disk(subject, plan)]
+    return [finding._replace(topic=finding.rule) for finding in findings]
+
+
+def _edited_history(subject: Subject, old: Lock, ref: str) -> Iterator[Finding]:
+    rule, released = "migration-history-edited", old.inventory.version
+    if subject.spec.version < released:
+        message = f"the version went down from {released}, so checkpoints from {ref} are refused"
+        yield subject.at("options", rule, message)
+    history = history_of(subject.spec)
+    for version in sorted(old.history):
+        if version <= released and history.get(version) != old.history[version]:
+            message = (
+                f"migration {version} differs from that at {ref}, on which checkpoints rely. "
+                f"Put it back, and make the change in migration {released + 1}"
+            )
+            yield subject.at("options", rule, message)
+
+
+def _stranded(rehearsals: Sequence[_Rehearsal], ref: str) -> list[Finding]:
+    """Each reason why old checkpoints would not restore. The last finding says what to do."""
+    idle = _idle_everywhere(rehearsals)
+    problems = merge_findings({each.name: _problems(each) for each in rehearsals})
+    if not problems:
+        return idle
+    advice = [f"Checkpoints from {ref} would no longer restore.", *_advice(rehearsals)]
+    problems[-1] = problems[-1]._replace(details="\n".join(advice))
+    return idle + problems
+
+
+def _idle_everywhere(rehearsals: Sequence[_Rehearsal]) -> list[Finding]:
+    """A restore passes over an edit that matches nothing, so a mistyped one is caught here."""
+    _, subject, plan = max(rehearsals, key=lambda each: len(each.plan.sources))
+    idle = []
+    for number, edit in plan.idle.items():
+        if all(number in each.plan.idle for each in rehearsals):
+            idle.append(edit)
+    faults = [(None, text) for text in explain_idle_edits(plan.request, idle)]
+    return list(subject.at_leaves("invalid-edit", faults))
+
+
+def _problems(rehearsal: _Rehearsal) -> list[Finding]:
+    _, subject, plan = rehearsal
+    leaves = {leaf.path: leaf for leaf in subject.leaves}
+    findings = []
+    for fault, rule in _RULES.items():
+        problems = [problem for problem in plan.problems if problem.fault is fault]
+        faults = [(leaves.get(problem.path or ()), str(problem)) for problem in problems]
+        # A leaf's shape differs between variants, and its path does not.
+        topics = {str(problem): spell(problem.path or ()) for problem in problems}
+        for finding in subject.at_leaves(rule, faults):
+            findings.append(finding._replace(topic=topics.get(finding.message, "")))
+    return findings
+
+
+def _advice(rehearsals: Sequence[_Rehearsal]) -> list[str]:
+    plans = [each.plan for each in rehearsals]
+    suggestion = suggest(plans)
+    contested = set()
+    for plan in suggestion.plans:
+        contested.update(plan.paths_with(Fault.REMOVED, Fault.UNSAVED))
+
+    advice = []
+    if contested and len(plans) > 1:
+        paths = listing(sorted(map(spell, contested)), 8)
+        advice.append(
+            "No one migration serves all variants, since one has lost leaves that another keeps. "
+            "Undo the change. Or resume that variant's runs with a Drop of each in `edits=`, and "
+            f"pass `--retire {plans[0].request.spec.name}/VARIANT` here:{paths}"
+        )
+    elif suggestion.edits:
+        released = plans[0].request.stored.version
+        advice += _migration(rehearsals[0].subject, released, suggestion.edits)
+    for plan in plans:
+        advice += [line for line in reshape_advice(plan) if line not in advice]
+    return advice
+
+
+def _migration(subject: Subject, released: int, edits: Sequence[Edit]) -> list[str]:
+    """The lines that tell the user which migration to paste, and where."""
+    version = max(subject.spec.version, released + 1)
+    file = subject.schema.file.name
+    block = [f"            {edit}," for edit in edits]
+    if version in subject.spec.migrations:
+        where = f"append this to migration {version} in {file}"
+    else:
+        where = f"put this in the Options of {file}"
+        if subject.spec.migrations:
+            where += ", after its earlier migrations"
+        block = [
+            f"    version={version},",
+            "    migrations={",
+            f"        {version}: [",
+            *block,
+            "        ],",
+            "    },",
+        ]
+    names = ", ".join(sorted({type(edit).__name__ for edit in edits}))
+    return [
+        f"{describe_edits(edits)}If this is what changed, {where}:",
+        *block,
+        f"Import {names} from schemagen. Then run `schemagen build` and `schemagen lock`.",
+    ]
+
+
+def _newly_frozen(subject: Subject, plan: Plan) -> Iterator[Finding]:
+    """Old checkpoints restore, but their successors would not hold these values."""
+    frozen = [load.wanted for load in plan.loads if load.wanted.role is Role.FROZEN]
+    if frozen:
+        message = (
+            f"{count(len(frozen), 'leaf')} such as {spell(frozen[0].path)} became Frozen, so new "
+            "checkpoints will not hold their values. A run that resumes under this schema keeps "
+            "the step that holds them, by itself; for any other, keep an old checkpoint for `base=`"
+        )
+        yield subject.at(frozen[0].collection, "leaf-frozen", message)
+
+
+def _moved_on_disk(subject: Subject, plan: Plan) -> Iterator[Finding]:
+    moved = [load for load in plan.loads if _has_moved(load)]
+    if moved:
+        example = moved[0]
+        before = spell(example.source.leaf.disk or ())
+        after = spell(example.wanted.disk or ())
+        message = (
+            f"{count(len(moved), 'leaf')} moved on disk, such as {before} to {after}; "
+            "only readers without schemagen need to follow"
+        )
+        yield from subject.at_leaves("disk-path-moved", [(example.wanted, message)])
+
+
+def _has_moved(load: Load) -> bool:
+    before, after = load.source.leaf.disk, load.wanted.disk
+    if not before or not after:
+        return False
+    return before != after

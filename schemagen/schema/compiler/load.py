@@ -1,0 +1,187 @@
+"""Runs a schema file, and lowers its class to a `Spec`."""
+
+import ast
+import inspect
+import keyword
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import PydanticUserError
+
+import schemagen
+from schemagen.errors import SchemaError, did_you_mean, summarize
+from schemagen.plan.spec import Collection, Spec
+from schemagen.schema.compiler.project import Project
+from schemagen.schema.compiler.typenames import is_python_name
+from schemagen.schema.declaration import Options, Schema
+from schemagen.schema.locks import UNNAMED
+
+
+@dataclass(frozen=True)
+class LoadedSchema:
+    file: Path
+    spec: Spec
+    options: Options
+    doc: str
+    class_line: int
+    field_lines: Mapping[str, int]  # Of each assignment in the class.
+
+    @property
+    def lock_file(self) -> Path:
+        return self.file.with_suffix(".lock")
+
+    @property
+    def factories(self) -> Mapping[str, str]:
+        """By the name of their variant."""
+        factory = self.options.factory
+        if isinstance(factory, str):
+            return {UNNAMED: factory}
+        return factory or {}
+
+    def line_of(self, field: str) -> int:
+        return self.field_lines.get(field, self.class_line)
+
+
+class InvalidSchemaError(SchemaError):
+    def __init__(self, file: Path, line: int, message: str) -> None:
+        super().__init__(message)
+        self.file = file
+        self.line = line
+
+
+def load_schema(project: Project, file: Path) -> LoadedSchema:
+    """Call this within `project.importable()`."""
+    _require_importable_name(file)
+    try:
+        tree = ast.parse(file.read_bytes(), str(file))
+        module = _execute(project, file, tree)
+    except (Exception, SystemExit) as error:
+        raise _locate(project, file, error) from None
+
+    cls = _schema_class(module, file)
+    class_line, field_lines = _lines(tree, cls.__name__)
+    if not any(field.default.role.saved for field in cls.model_fields.values()):
+        raise InvalidSchemaError(file, class_line, f"{cls.__name__} declares nothing to save")
+    doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
+    return LoadedSchema(file, lower(cls, file.stem), cls.options, doc, class_line, field_lines)
+
+
+def _require_importable_name(file: Path) -> None:
+    if is_python_name(file.stem):
+        return
+    cause = "a Python keyword" if keyword.iskeyword(file.stem) else "no Python identifier"
+    message = f"{file.stem!r} is {cause}, so its module could not be imported; rename the file"
+    raise InvalidSchemaError(file, 1, message)
+
+
+def _schema_class(module: types.ModuleType, file: Path) -> type[Schema]:
+    """The one that the file defines, as opposed to those that it imports."""
+    classes = set()
+    for value in vars(module).values():
+        is_schema = isinstance(value, type) and issubclass(value, Schema)
+        if is_schema and value.__module__ == module.__name__:
+            classes.add(value)
+    if len(classes) != 1:
+        found = ", ".join(sorted(cls.__name__ for cls in classes)) or "none"
+        raise InvalidSchemaError(
+            file,
+            1,
+            f"a schema file defines one Schema subclass, and this one defines {found}. "
+            "Files whose name starts with `_` are not compiled",
+        )
+    cls: type[Schema] = classes.pop()
+    return cls
+
+
+def lower(cls: type[Schema], name: str) -> Spec:
+    collections = []
+    for field_name, field in cls.model_fields.items():
+        declared = field.default
+        collections.append(
+            Collection(field_name, declared.role, declared.types, declared.under, declared.of)
+        )
+    options = cls.options
+    migrations = {version: tuple(edits) for version, edits in sorted(options.migrations.items())}
+    mappings = {key: tuple(entries) for key, entries in options.mappings.items()}
+    return Spec(
+        name,
+        tuple(collections),
+        layout=options.layout,
+        version=options.version,
+        migrations=migrations,
+        mappings=mappings,
+        may_change=tuple(options.may_change),
+        secrets=tuple(options.secrets),
+        not_secret=tuple(options.not_secret),
+        may_drift=tuple(options.may_drift),
+    )
+
+
+def _execute(project: Project, file: Path, tree: ast.Module) -> types.ModuleType:
+    parts: tuple[str, ...] = (file.stem,)
+    if file.is_relative_to(project.root):
+        parts = file.relative_to(project.root).with_suffix("").parts
+    module = types.ModuleType(".".join(parts))
+    module.__file__ = str(file)
+    module.__package__ = ".".join(parts[:-1])
+    # Pydantic looks annotations up there. Another schema that imports this one gets its own copy.
+    previous = sys.modules.get(module.__name__)
+    sys.modules[module.__name__] = module
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Field name .* shadows an attribute")
+            exec(compile(tree, str(file), "exec", dont_inherit=True), vars(module))
+    finally:
+        del sys.modules[module.__name__]
+        if previous is not None:
+            sys.modules[module.__name__] = previous
+    return module
+
+
+def _lines(tree: ast.Module, class_name: str) -> tuple[int, dict[str, int]]:
+    """The line of the class, and that of each assignment in it."""
+    class_line = 1
+    field_lines = {}
+    for node in tree.body:
+        if not (isinstance(node, ast.ClassDef) and node.name == class_name):
+            continue
+        class_line = node.lineno
+        for statement in node.body:
+            match statement:
+                case ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]):
+                    field_lines[name] = statement.lineno
+    return class_line, field_lines
+
+
+def _locate(project: Project, file: Path, error: BaseException) -> InvalidSchemaError:
+    """Blames the innermost line of a schema that led to the error."""
+    if isinstance(error, SyntaxError):
+        message = f"syntax error: {error.msg}"
+        return InvalidSchemaError(Path(error.filename or file), error.lineno or 1, message)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        source = Path(frame.filename)
+        if source.is_relative_to(project.schemas):
+            return InvalidSchemaError(source, frame.lineno or 1, _explain(error))
+    return InvalidSchemaError(file, 1, _explain(error))
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, SchemaError):
+        return str(error)
+    if isinstance(error, PydanticUserError) and error.code == "model-field-missing-annotation":
+        name = error.message.partition("`")[2].partition(" ")[0]
+        return f"{name!r} needs an annotation, as in `{name}: Params = Params(...)`"
+    text = summarize(error)
+    if isinstance(error, ImportError) and error.name == "schemagen":
+        name = str(error).split("'")[1]
+        return f"schemagen has no {name!r}{did_you_mean(name, schemagen.__all__)}"
+    if isinstance(error, NameError | AttributeError) and error.name:
+        if error.name in schemagen.__all__:
+            return f"{text}; import it from schemagen"
+        return text + did_you_mean(error.name, schemagen.__all__)
+    return text

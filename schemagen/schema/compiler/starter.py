@@ -1,0 +1,260 @@
+"""Proposes a first schema, for the usual training state or for a given one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from schemagen.plan import dtypes
+from schemagen.plan.inventory import Leaf, Sketch
+from schemagen.plan.moments import mirror
+from schemagen.plan.paths import Path, covers, is_index, spell, starts_with
+from schemagen.plan.spec import MODEL, Collection, Role
+from schemagen.plan.vartypes import ARRAY, is_a
+from schemagen.schema.compiler.emit import render
+
+_CACHES = ("nnx.Cache", "nnx.Intermediate")
+
+# The keys of what Keras 3's `get_state_tree()` returns.
+_KERAS_WEIGHTS = ("trainable_variables",)
+_KERAS_OPTIMIZER = ("optimizer_variables",)
+_KERAS_COUNTERS = ("iteration", "iterations")
+
+USUAL = (
+    Collection("params", Role.PARAMS, ("nnx.Param",), ("model",)),
+    Collection("opt_state", Role.OPT_STATE, (), ("optimizer/opt_state",)),
+    Collection("step", Role.STEP, (), ("optimizer/step",)),
+    Collection("nnx_aux", Role.AUX, (), ("model",)),
+    Collection("caches", Role.EPHEMERAL, _CACHES, ("model",)),
+)
+
+
+def starter(name: str, collections: Sequence[Collection], factory: str | None) -> str:
+    roles = {collection.role.value for collection in collections}
+    words = re.split("_+", name)
+    return render(
+        "starter.py.jinja",
+        imports=sorted({"Options", "Schema", *roles}, key=str.lower),
+        class_name="".join(map(str.capitalize, words)) + "State",
+        factory=factory,
+        collections=collections,
+    )
+
+
+def fit(state: Sketch) -> list[Collection]:
+    """Collections that route every leaf that can be saved."""
+    leaves = [leaf for leaf in state.leaves if leaf.dtype != dtypes.OPAQUE]
+    collections = _fit_state(state, [leaf for leaf in leaves if not leaf.setting])
+    if any(leaf.setting for leaf in leaves):
+        patterns = _setting_patterns(leaves, collections)
+        collections.append(_declare("settings", Role.EPHEMERAL, (), patterns))
+    return collections
+
+
+def _setting_patterns(leaves: Sequence[Leaf], collections: Sequence[Collection]) -> list[Path]:
+    """The paths of the settings. A `*` stands for the number of a layer, where that is safe."""
+    prefixes: list[Path] = []
+    for collection in collections:
+        prefixes += collection.prefixes
+    paths_by_pattern = defaultdict(list)
+    for leaf in leaves:
+        if leaf.setting:
+            paths_by_pattern[_without_indices(leaf.path, prefixes)].append(leaf.path)
+
+    others = [leaf.path for leaf in leaves if not leaf.setting]
+    patterns = []
+    for pattern, paths in paths_by_pattern.items():
+        if len(paths) > 1 and not any(covers(pattern, other) for other in others):
+            patterns.append(pattern)
+        else:
+            patterns += paths
+    return patterns
+
+
+def _without_indices(path: Path, prefixes: Sequence[Path]) -> Path:
+    """It keeps what other selectors spell out, so that it stays narrower than they are."""
+    kept = max((len(prefix) for prefix in prefixes if starts_with(path, prefix)), default=0)
+    pattern = list(path)
+    for position in range(kept, len(path)):
+        if is_index(path[position]):
+            pattern[position] = "*"
+    return tuple(pattern)
+
+
+def _fit_state(state: Sketch, leaves: Sequence[Leaf]) -> list[Collection]:
+    optimizers = _find_optimizers(state, leaves)
+    train_states = _find_train_states(leaves, optimizers)
+    step = _step_of(train_states, leaves) or _find_step(state, leaves, optimizers)
+    taken = list(optimizers)
+    if step:
+        taken.append(step)
+    rest = [leaf for leaf in leaves if not _is_under(leaf.path, taken)]
+
+    # Without an optimizer or a `model` beside it, the state is the model itself.
+    has_roots = bool(taken) or any(leaf.path[:1] in (MODEL, _KERAS_WEIGHTS) for leaf in rest)
+    by_root: dict[Path, list[Leaf]] = defaultdict(list)
+    for leaf in rest:
+        root = _root_of(leaf.path, train_states) if has_roots else ()
+        by_root[root].append(leaf)
+
+    weight_roots = {MODEL, ("params",), _KERAS_WEIGHTS, ()}
+    weight_roots |= {(*prefix, "params") for prefix in train_states}
+    weight_roots |= _optimized_roots(leaves, optimizers, rest)
+    modules = {}  # The roots that hold Variables.
+    plain_weights = []
+    for root, members in by_root.items():
+        if any(leaf.type != ARRAY for leaf in members):
+            modules[root] = members
+        elif root in weight_roots:
+            plain_weights.append(root)
+    others = [root for root in by_root if root not in plain_weights]
+
+    collections = _module_weights(state, modules)
+    if plain_weights:
+        name = "weights" if collections else "params"
+        collections.append(_declare(name, Role.PARAMS, (), plain_weights))
+    if optimizers:
+        collections.append(_declare("opt_state", Role.OPT_STATE, (), optimizers))
+    if step:
+        collections.append(_declare("step", Role.STEP, (), [step]))
+    if others:
+        name = "nnx_aux" if modules else "aux"
+        collections.append(_declare(name, Role.AUX, (), others))
+    if modules:
+        collections.append(_declare("caches", Role.EPHEMERAL, _CACHES, modules))
+    return collections
+
+
+def _declare(name: str, role: Role, types: Sequence[str], under: Iterable[Path]) -> Collection:
+    return Collection(name, role, tuple(types), tuple(spell(path) for path in under if path))
+
+
+def _is_under(path: Path, prefixes: Sequence[Path]) -> bool:
+    return any(starts_with(path, prefix) for prefix in prefixes)
+
+
+def _nnx_counters(leaves: Sequence[Leaf]) -> list[Path]:
+    """An nnx.Optimizer is known by its counter, the one leaf whose type is exactly OptState."""
+    counters = []
+    for leaf in leaves:
+        if (
+            leaf.type == "nnx.OptState"
+            and leaf.path[-1] == "step"
+            and dtypes.is_integer(leaf.dtype)
+        ):
+            counters.append(leaf.path)
+    return counters
+
+
+def _find_optimizers(state: Sketch, leaves: Sequence[Leaf]) -> list[Path]:
+    """Where the optimizers' states lie."""
+    optimizers = [counter[:-1] for counter in _nnx_counters(leaves)]
+    if optimizers:  # The first one's counter is the Step. The other counters are plain state.
+        optimizers[0] += ("opt_state",)
+    for path in state.optax_states:
+        while len(path) > 1 and is_index(path[-1]):  # A link of a chain.
+            path = path[:-1]
+        has_leaves = any(starts_with(leaf.path, path) for leaf in leaves)
+        if has_leaves and path not in optimizers:
+            optimizers.append(path)
+    if not optimizers and any(starts_with(leaf.path, _KERAS_OPTIMIZER) for leaf in leaves):
+        optimizers.append(_KERAS_OPTIMIZER)
+    return optimizers
+
+
+def _find_train_states(leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> list[Path]:
+    """Where a TrainState lies inside the state, as in the tuple that a PPO carries."""
+    prefixes = []
+    for optimizer in optimizers:
+        prefix = optimizer[:-1]
+        has_params = any(starts_with(leaf.path, (*prefix, "params")) for leaf in leaves)
+        if prefix and has_params:
+            prefixes.append(prefix)
+    return prefixes
+
+
+def _root_of(path: Path, train_states: Sequence[Path]) -> Path:
+    """The field of the state, or of a TrainState inside it, that holds a leaf."""
+    for prefix in train_states:
+        if starts_with(path, prefix):
+            return path[: len(prefix) + 1]
+    return path[:1]
+
+
+def _step_of(train_states: Sequence[Path], leaves: Sequence[Leaf]) -> Path | None:
+    """The first TrainState's own count, unless the state has one beside it."""
+    integers = {leaf.path for leaf in leaves if dtypes.is_integer(leaf.dtype)}
+    if ("step",) in integers:
+        return None
+    for prefix in train_states:
+        if (*prefix, "step") in integers:
+            return (*prefix, "step")
+    return None
+
+
+def _find_step(state: Sketch, leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> Path | None:
+    """The leaf that most likely counts the steps."""
+    counters = _nnx_counters(leaves)
+    if counters:
+        return counters[0]
+    integers = [leaf for leaf in leaves if dtypes.is_integer(leaf.dtype)]
+    if any(leaf.path == ("step",) for leaf in integers):
+        return ("step",)
+    scalar_fields = []
+    for leaf in integers:
+        if len(leaf.path) == 1 and leaf.shape == () and leaf.type == ARRAY:
+            scalar_fields.append(leaf.path)
+    if len(scalar_fields) == 1 and state.optax_states:
+        return scalar_fields[0]
+    for leaf in integers:
+        if leaf.path[-1] == "count" and _is_under(leaf.path, optimizers):
+            return leaf.path
+        if leaf.path[-1] in _KERAS_COUNTERS and starts_with(leaf.path, _KERAS_OPTIMIZER):
+            return leaf.path
+    return None
+
+
+def _optimized_roots(
+    leaves: Sequence[Leaf], optimizers: Sequence[Path], candidates: Sequence[Leaf]
+) -> set[Path]:
+    """The roots of those `candidates` that an optimizer has moments for."""
+    moments = []
+    for leaf in leaves:
+        if _is_under(leaf.path, optimizers) and not dtypes.is_integer(leaf.dtype):
+            moments.append(leaf)
+    roots: set[Path] = set()
+    for tree in mirror(moments, candidates):
+        for moment in tree.moments:
+            roots.update(owner[:1] for owner in tree.owners(moment))
+    return roots
+
+
+def _module_weights(state: Sketch, modules: Mapping[Path, Sequence[Leaf]]) -> list[Collection]:
+    """The Params. Where only adapters are trained, the rest of their module is a Frozen base."""
+    roots = []
+    trained_types = set()
+    untrained_types = set()
+    for root, leaves in modules.items():
+        weights = [leaf for leaf in leaves if is_a(state.lineage, leaf.type, "nnx.Param")]
+        if weights:
+            roots.append(root)
+        for leaf in weights:
+            if leaf.path in state.untrained:
+                untrained_types.add(leaf.type)
+            else:
+                trained_types.add(leaf.type)
+    if not roots:
+        return []
+
+    adapted = [root for root in roots if root == MODEL or len(roots) == 1]
+    trains_some = bool(trained_types and untrained_types)
+    types_tell_which = trained_types.isdisjoint({"nnx.Param", *untrained_types})
+    if not (adapted and trains_some and types_tell_which):
+        return [_declare("params", Role.PARAMS, ["nnx.Param"], roots)]
+    collections = [
+        _declare("params", Role.PARAMS, sorted(trained_types), adapted),
+        _declare("base", Role.FROZEN, ["nnx.Param"], adapted),
+    ]
+    others = [root for root in roots if root not in adapted]
+    if others:
+        collections.append(_declare("other_params", Role.PARAMS, ["nnx.Param"], others))
+    return collections

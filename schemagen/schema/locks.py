@@ -1,0 +1,137 @@
+"""A schema's lock: the leaves of each state that its factories build.
+
+It is JSON from outside, so everything is validated, and nothing it names is ever imported.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+from schemagen.checkpoint.manifest import check_format, decode_inventory, encode_header, encode_leaf
+from schemagen.errors import DamageError
+from schemagen.fields import Json, get_field, parse_json, require_strings
+from schemagen.plan.inventory import Inventory
+from schemagen.plan.paths import sort_key
+from schemagen.plan.spec import Spec
+from schemagen.plan.vartypes import NNX_LINEAGE, Lineage
+
+ONE_FACTORY_FORMAT = 1
+VARIANTS_FORMAT = 2
+
+UNNAMED = ""  # The variant of a schema whose `factory` is no mapping.
+VARIANT_NAME = re.compile(r"\w[\w.-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Lock:
+    """What a lock file says of one variant."""
+
+    inventory: Inventory
+    lineage: Lineage
+    history: Mapping[int, list[str]]
+    factory: str
+
+
+def history_of(spec: Spec) -> dict[int, list[str]]:
+    history = {}
+    for version in sorted(spec.migrations):
+        history[version] = [repr(edit) for edit in spec.migrations[version]]
+    return history
+
+
+def encode_locks(variants: Mapping[str, Lock]) -> str:
+    """JSON with one leaf a line, in the order of their variants' names and of their paths."""
+    if UNNAMED in variants:
+        return _encode_one_factory(variants[UNNAMED])
+    names = sorted(variants)
+    first = variants[names[0]]
+    lineage: dict[str, Set[str]] = {}
+    blocks = []
+    for name in names:
+        lineage.update(variants[name].lineage)
+        blocks.append(f"{_dump(name)}: {_encode_variant(variants[name])}")
+    header = {
+        "format": VARIANTS_FORMAT,
+        "schema": first.inventory.schema,
+        "version": first.inventory.version,
+        "migrations": first.history,
+        "types": _encode_types(lineage),
+    }
+    # Not `textwrap.indent`, which also breaks lines at characters that a path may hold.
+    body = ",\n".join(blocks).replace("\n", "\n    ")
+    return f'{_left_open(header)},\n  "variants": {{\n    {body}\n  }}\n}}\n'
+
+
+def _encode_one_factory(lock: Lock) -> str:
+    header = {
+        **encode_header(lock.inventory, ONE_FACTORY_FORMAT),
+        "factory": lock.factory,
+        "migrations": lock.history,
+        "types": _encode_types(lock.lineage),
+    }
+    return _with_leaves(header, lock.inventory) + "\n"
+
+
+def _encode_variant(lock: Lock) -> str:
+    whole = encode_header(lock.inventory, VARIANTS_FORMAT)
+    header = {
+        "factory": lock.factory,
+        "layout": whole["layout"],
+        "collections": whole["collections"],
+    }
+    return _with_leaves(header, lock.inventory)
+
+
+def _encode_types(lineage: Lineage) -> Json:
+    custom = sorted(lineage.keys() - NNX_LINEAGE.keys())
+    return {name: sorted(lineage[name] - {name}) for name in custom}
+
+
+def _with_leaves(header: Json, inventory: Inventory) -> str:
+    leaves = sorted(inventory.leaves, key=lambda leaf: sort_key(leaf.path))
+    rows = ",\n".join(f"    {_dump(encode_leaf(leaf))}" for leaf in leaves)
+    return f'{_left_open(header)},\n  "leaves": [\n{rows}\n  ]\n}}'
+
+
+def _left_open(header: Json) -> str:
+    return json.dumps(header, indent=2, ensure_ascii=False).removesuffix("\n}")
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def decode_locks(data: bytes, origin: str) -> dict[str, Lock]:
+    """Each variant by its name, in the order of the file."""
+    try:
+        body = check_format(parse_json(data), VARIANTS_FORMAT, origin)
+        if body["format"] == ONE_FACTORY_FORMAT:
+            return {UNNAMED: _decode_lock(body)}
+        return _decode_variants(body)
+    except ValueError as error:
+        raise DamageError(f"{origin} is unreadable: {error}") from None
+
+
+def _decode_variants(body: Json) -> dict[str, Lock]:
+    rows = get_field(body, "variants", dict)
+    if not rows:
+        raise ValueError("it lists no variant")
+    shared = {key: body.get(key) for key in ("schema", "version", "migrations", "types")}
+    variants = {}
+    for name in rows:
+        if not VARIANT_NAME.fullmatch(name):
+            raise ValueError(f"{name[:200]!r} is no name of a variant")
+        variants[name] = _decode_lock(get_field(rows, name, dict) | shared)
+    return variants
+
+
+def _decode_lock(body: Json) -> Lock:
+    lineage = {}
+    for name, bases in get_field(body, "types", dict).items():
+        lineage[name] = {name, *require_strings(bases)}
+    history = {}
+    for version, edits in get_field(body, "migrations", dict).items():
+        history[int(version)] = require_strings(edits)
+    inventory = decode_inventory(body)
+    return Lock(inventory, {**lineage, **NNX_LINEAGE}, history, get_field(body, "factory", str))

@@ -1,0 +1,276 @@
+"""Extras: JSON values and data iterators, which are committed in the manifest."""
+
+import base64
+import copy
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from schemagen.checkpoint.manifest import MAX_BYTES, Extra
+from schemagen.errors import (
+    MismatchError,
+    UsageError,
+    count,
+    did_you_mean,
+    listing,
+    summarize,
+    warn,
+)
+from schemagen.plan.layouts.base import AUX_KEY
+from schemagen.state import iterators, tagged_values
+from schemagen.state.json_values import JsonCopy
+from schemagen.state.tagged_values import TaggedCopy
+from schemagen.storage.files import Place
+from schemagen.storage.names import MAIN_ITEMS
+
+Extras = Mapping[str, Any]
+
+_TAKEN_FOLDERS = (*MAIN_ITEMS, AUX_KEY, "metrics")
+_MAX_LOADER_BYTES = MAX_BYTES // 2  # Of all hosts together, as they lie in the manifest.
+
+
+class HostExtra(NamedTuple):
+    """One extra as one host has it. `kind` is as in `Extra`."""
+
+    kind: str
+    state: Any
+
+
+Captured = dict[str, HostExtra]
+
+
+def validate(extras: Extras | None) -> Extras:
+    if extras is None:
+        return {}
+    if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
+        raise UsageError('`extras` maps names to JSON values and iterators: {"data": iterator}.')
+    return extras
+
+
+def capture(extras: Extras | None, warned: set[str] | None = None) -> Captured:
+    """Copies the extras as they are now.
+
+    A writer of many steps keeps one set of `warned` names, so that each extra is warned of once.
+    """
+    if warned is None:
+        warned = set()
+    captured = {}
+    for name, value in validate(extras).items():
+        kind, state = _current_state(value)
+        copied: JsonCopy | TaggedCopy
+        if kind == "state_dict":
+            copied = TaggedCopy(state, f"extras[{name!r}].state_dict()")
+        else:
+            copied = JsonCopy(state, f"extras[{name!r}]")
+        if copied.lost_types and name not in warned:
+            warned.add(name)
+            warn(
+                f"The extra {name!r} is saved as JSON, which keeps no classes. Pass a plain value, "
+                "such as `dict(counter)`, and convert it back after a restore."
+                + listing(copied.lost_types, 5)
+            )
+        captured[name] = HostExtra(kind, copied.value)
+    return captured
+
+
+def _current_state(value: Any) -> HostExtra:
+    if not iterators.is_iterator(value):
+        return HostExtra("value", value)
+    state = iterators.get_state(value)
+    if iterators.is_loader(value):
+        return HostExtra("state_dict", state)
+    if isinstance(state, bytes):
+        return HostExtra("bytes", base64.b64encode(state).decode())
+    if iterators.is_grain(value):
+        state = json.loads(json.dumps(state))  # Grain's own handler does the same.
+    return HostExtra("iterator", state)
+
+
+def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
+    """A value that all hosts agree on is stored once, and anything else for each host."""
+    if any(captured.keys() != hosts[0].keys() for captured in hosts):
+        raise UsageError("Every host must save extras of the same names.")
+    combined = {}
+    for name, (kind, first_state) in hosts[0].items():
+        # Between hosts, a `HostExtra` travels as a plain pair.
+        states = [HostExtra(*captured[name]).state for captured in hosts]
+        if kind == "value" and len({json.dumps(state) for state in states}) == 1:
+            combined[name] = Extra(kind, [first_state], per_host=False)
+        else:
+            combined[name] = Extra(kind, states, per_host=True)
+    _require_room(combined)
+    return combined
+
+
+def _require_room(extras: Mapping[str, Extra]) -> None:
+    states = [extra.states for extra in extras.values() if extra.kind == "state_dict"]
+    if len(json.dumps(states)) > _MAX_LOADER_BYTES:
+        raise UsageError(
+            "The states of all hosts' loaders are larger than the limit of "
+            f"{_MAX_LOADER_BYTES >> 20} MiB. Put their large arrays in the state."
+        )
+
+
+class GrainItems(NamedTuple):
+    """Grain's iterators as Grain writes them, for readers without schemagen."""
+
+    files: dict[str, bytes]
+    handlers: dict[str, str]
+
+
+def grain_items(extras: Extras | None) -> GrainItems:
+    items = GrainItems({}, {})
+    for name, value in validate(extras).items():
+        can_name_folder = name.isidentifier() and name not in _TAKEN_FOLDERS
+        if can_name_folder and iterators.is_grain(value):
+            for file, data in iterators.to_grain_files(value).items():
+                items.files[f"{name}/{file}"] = data
+            items.handlers[name] = iterators.grain_handler().typestr()
+    return items
+
+
+class Resumption:
+    """Checks the stored extras against the given ones, and changes nothing until `apply`.
+
+    Attributes:
+        values: the extras of the restore's result.
+        unclaimed: the stored iterators that nobody passed, and the values of other hosts.
+    """
+
+    def __init__(
+        self, stored: Mapping[str, Extra], given: Extras | None, step: Place | None
+    ) -> None:
+        given = validate(given)
+        self.values = dict(given)
+        self.unclaimed: list[str] = []
+        self._moves: dict[str, Callable[[], None]] = {}  # Each sets one iterator.
+        self._moved: list[str] = []
+        self._earlier_states: dict[str, Any] = {}
+        for name, extra in stored.items():
+            self._take(name, extra)
+        for name, value in given.items():
+            if step and name not in stored and iterators.is_iterator(value):
+                files = _read_grain_item(step, name, value, stored)
+                self._moves[name] = functools.partial(iterators.set_from_grain_files, value, files)
+
+    def apply(self) -> None:
+        """Sets every iterator to its stored state. If one refuses, none has moved."""
+        self._earlier_states = self._current_states()
+        for name, move in self._moves.items():
+            self._moved.append(name)  # One that refuses may have moved half way.
+            try:
+                move()
+            except Exception as error:
+                self.undo()
+                message = f"The iterator {name!r} refused its stored state. {summarize(error)}"
+                raise MismatchError(message) from error
+
+    def undo(self) -> None:
+        """Puts the iterators back where they were before `apply`. Without one, it does nothing."""
+        stuck = []
+        while self._moved:
+            name = self._moved.pop()
+            if not self._put_back(name):
+                stuck.append(name)
+        if stuck:
+            warn(
+                "The restore failed, and these iterators could not be put back where they were. "
+                f"Make them anew before you use them:{listing(sorted(stuck))}"
+            )
+
+    def _current_states(self) -> dict[str, Any]:
+        states = {}
+        for name in self._moves:
+            try:
+                states[name] = self._state_of(name)
+            except Exception:
+                continue  # Some have no state until they are started, and must still resume.
+        return states
+
+    def _state_of(self, name: str) -> Any:
+        # `get_state` may return the very object that `set_state` changes.
+        return copy.deepcopy(iterators.get_state(self.values[name]))
+
+    def _put_back(self, name: str) -> bool:
+        """Returns whether the iterator is now where it was."""
+        if name not in self._earlier_states:
+            return False
+        earlier = self._earlier_states[name]
+        try:
+            iterators.set_state(self.values[name], earlier)
+        except Exception:
+            return self._is_at(name, earlier)  # One that refuses every state may never have moved.
+        return True
+
+    def _is_at(self, name: str, state: Any) -> bool:
+        try:
+            current = self._state_of(name)
+            if iterators.is_loader(self.values[name]):  # `==` cannot compare arrays.
+                return bool(TaggedCopy(current, name).value == TaggedCopy(state, name).value)
+            return bool(current == state)
+        except Exception:
+            return False
+
+    def _take(self, name: str, extra: Extra) -> None:
+        given = self.values.get(name)
+        is_usable = not extra.per_host or _has_our_hosts(extra) or _is_elastic(extra, given)
+        if not iterators.is_iterator(given):
+            if is_usable:
+                self.values[name] = _own_state(extra)
+            if extra.kind != "value" or not is_usable:
+                self.unclaimed.append(name)
+            return
+        if extra.kind == "value":
+            raise MismatchError(f"The extra {name!r} was saved as a value, not from an iterator.")
+        if not is_usable:
+            raise MismatchError(
+                f"The iterator {name!r} was saved by {count(len(extra.states), 'host')}, each with "
+                f"its own position, and this job has {jax.process_count()}: examples would be "
+                "repeated or skipped. Use as many hosts, use Grain's ElasticIterator over a "
+                "MapDataset, or leave it out of `extras` to start it afresh."
+            )
+        self._moves[name] = functools.partial(iterators.set_state, given, _own_state(extra))
+
+
+def _has_our_hosts(extra: Extra) -> bool:
+    """Whether there is one state for each host of this job."""
+    return extra.per_host and len(extra.states) == jax.process_count()
+
+
+def _is_elastic(extra: Extra, given: object) -> bool:
+    """Only over a MapDataset is an ElasticIterator's state one position that all hosts share."""
+    first = extra.states[0]
+    is_global = isinstance(first, dict) and first.keys() == {"global_next_index"}
+    is_shared = all(state == first for state in extra.states)
+    return iterators.is_elastic(given) and is_global and is_shared
+
+
+def _own_state(extra: Extra) -> Any:
+    """This host's state, or else the first host's."""
+    state = extra.states[0]
+    if _has_our_hosts(extra):
+        state = extra.states[jax.process_index()]
+    if extra.kind == "bytes":
+        return base64.b64decode(state)
+    if extra.kind == "state_dict":
+        return tagged_values.decode(state)
+    return state
+
+
+def _read_grain_item(
+    step: Place, name: str, iterator: object, stored: Mapping[str, Extra]
+) -> dict[str, bytes]:
+    """The files that Grain's own handler left in a step that does not list the iterator."""
+    entries = None
+    if iterators.is_grain(iterator) and name.isidentifier():
+        entries = (step / name).list()
+    if not entries:
+        raise MismatchError(
+            f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start that "
+            "iterator afresh, leave it out of `extras` for this restore."
+        )
+    files = [file for file, is_folder in entries.items() if not is_folder]
+    return {file: (step / name / file).require() for file in files}

@@ -1,0 +1,101 @@
+"""What a leaf is: state, structure, or something that cannot be saved."""
+
+import collections
+import dataclasses
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Iterable, Mapping
+
+import jax
+import numpy as np
+
+from schemagen.state.generators import is_generator
+from schemagen.state.nnx_types import is_graphdef, is_variable
+
+ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+NUMBERS = (bool, int, float, complex)
+
+_STRUCTURE = (
+    types.NoneType,
+    str,
+    type,
+    types.ModuleType,
+    functools.partial,
+    np.dtype,
+    jax.sharding.Mesh,
+    jax.sharding.Sharding,
+    jax.sharding.PartitionSpec,
+    jax.Device,
+)
+_LIBRARIES = ("equinox", "flax", "jax", "optax")
+_MAX_SEARCHED = 10_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Opaque:
+    """Stands for a leaf that no array can hold. A restore leaves the target's own in place."""
+
+    leaf: object
+
+
+def is_numeric(leaf: object) -> bool:
+    """A subclass such as a masked array or an IntEnum would not come back as it is."""
+    plain_array = isinstance(leaf, ARRAYS) and not isinstance(leaf, np.ma.MaskedArray)
+    return plain_array or type(leaf) in NUMBERS
+
+
+def is_function(leaf: object) -> bool:
+    wraps = callable(leaf) and hasattr(leaf, "__wrapped__")
+    return wraps or inspect.isroutine(leaf) or isinstance(leaf, functools.partial)
+
+
+def is_structure(leaf: object) -> bool:
+    """Whether this is part of the program, as a function or a string is, rather than state."""
+    if _is_plainly_structure(leaf):
+        return True
+    is_transform = hasattr(leaf, "init") and hasattr(leaf, "update")  # Such as optax.MultiSteps.
+    if not (callable(leaf) or is_transform):
+        return False
+    if holds_state(leaf):
+        return False
+    if dataclasses.is_dataclass(leaf) and getattr(leaf, "__hash__", None) is not None:
+        return True
+    if type(leaf).__module__.partition(".")[0] in _LIBRARIES:
+        return True
+    # A scheduler of the user's own may count or decay in a plain number.
+    attributes = getattr(leaf, "__dict__", {}).values()
+    return not any(isinstance(attribute, NUMBERS) for attribute in attributes)
+
+
+def _is_plainly_structure(leaf: object) -> bool:
+    return isinstance(leaf, _STRUCTURE) or is_graphdef(leaf) or is_function(leaf)
+
+
+def holds_state(value: object) -> bool:
+    """Whether an object that is no pytree is a buffer, or has an array or a generator in it."""
+    pending = collections.deque([value])
+    seen: set[int] = set()
+    while pending and len(seen) < _MAX_SEARCHED:
+        item = pending.popleft()
+        if id(item) in seen or isinstance(item, NUMBERS) or _is_plainly_structure(item):
+            continue
+        seen.add(id(item))
+        if isinstance(item, jax.Array | np.ndarray | collections.deque):
+            return True
+        if is_variable(item) or is_generator(item):
+            return True
+        pending.extend(_contents(item))
+    return False
+
+
+def _contents(item: object) -> Iterable[object]:
+    if isinstance(item, Mapping):
+        return itertools.islice(item.values(), _MAX_SEARCHED)
+    if isinstance(item, list | tuple | set):
+        return itertools.islice(item, _MAX_SEARCHED)
+    attributes = list(getattr(item, "__dict__", {}).values())
+    for name in getattr(item, "__slots__", ()):
+        attributes.append(getattr(item, name, None))
+    return attributes

@@ -1,0 +1,104 @@
+"""Splits a state by collection, and joins the parts again."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from schemagen.arrays.keypaths import to_path
+from schemagen.errors import StateError, listing
+from schemagen.plan.paths import Path, spell
+from schemagen.state.flat import Flat, to_nnx_state
+from schemagen.state.nnx_types import is_nnx_state, is_variable
+from schemagen.state.survey import Rules
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Structure:
+    """Holds a function or a string in every part, out of the sight of JAX's transforms."""
+
+    leaf: object
+
+
+def partition(flat: Flat, rules: Rules) -> dict[str, Any]:
+    """An `nnx.State` for each collection of a graph; of any other state, its tree with gaps."""
+    leaves = rules.route(flat).leaves
+    names = [collection.name for collection in rules.spec.collections]
+    stray = []
+    for leaf in leaves:
+        if leaf.collection and leaf.collection not in names:
+            stray.append(spell(leaf.path))
+    if stray:
+        raise StateError(f"The schema has no collection for these:{listing(stray)}", stray)
+
+    parts = {}
+    for name in names:
+        contents: list[Any] = [None] * len(leaves)
+        for number, leaf in enumerate(leaves):
+            if leaf.collection == name:
+                contents[number] = flat.slots[number].leaf
+        if flat.kind.is_graph or is_nnx_state(flat.root):
+            parts[name] = _as_nnx_state(flat, contents, rules, name)
+        else:
+            parts[name] = flat.outline(contents, Structure)
+    return parts
+
+
+def _as_nnx_state(flat: Flat, contents: Sequence[Any], rules: Rules, collection: str) -> Any:
+    """The nodes that hold any of `contents`. One that lies wholly in the collection is shared."""
+    owned = {}
+    for node, item in zip(flat.kind.nodes, flat.nodes_with(contents), strict=True):
+        held = len(jax.tree.leaves(node.item))
+        kept = len(jax.tree.leaves(item))
+        if held == 0:
+            if rules.collection_of(node) == collection:
+                owned[node.keys] = node.item
+        elif kept == held:
+            owned[node.keys] = node.item
+        elif kept:
+            owned[node.keys] = item
+    return to_nnx_state(owned)
+
+
+def merge(parts: Iterable[Any]) -> Any:
+    twice: list[str] = []
+    merged = _join((), list(parts), twice)
+    if twice:
+        raise StateError(f"These leaves are in two parts:{listing(twice)}", twice)
+    return merged
+
+
+def _join(path: Path, items: Sequence[Any], twice: list[str]) -> Any:
+    """Joins what the parts have at `path`. A leaf that two of them have is added to `twice`."""
+    present = [item for item in items if item is not None]
+    if not present:
+        return None
+    first, *rest = present
+    if isinstance(first, Structure):
+        return first.leaf
+    if all(item is first for item in rest):
+        return first
+    if is_nnx_state(first) or type(first) is dict:
+        return type(first)(_join_mappings(path, present, twice))
+    if jax.tree_util.all_leaves([first]):
+        twice.append(spell(path))
+        return first
+
+    def join_children(keys: Sequence[Any], *children: Any) -> Any:
+        if is_variable(first):  # Its value adds no level to the path.
+            return _join(path, children, twice)
+        return _join(path + to_path(keys), children, twice)
+
+    return jax.tree.map_with_path(join_children, *present, is_leaf=lambda item: item is not first)
+
+
+def _join_mappings(path: Path, mappings: Sequence[Any], twice: list[str]) -> dict[Any, Any]:
+    values_by_key: dict[Any, list[Any]] = {}
+    for mapping in mappings:
+        if is_nnx_state(mapping):
+            mapping = mapping.raw_mapping
+        for key, value in mapping.items():
+            values_by_key.setdefault(key, []).append(value)
+    return {key: _join((*path, str(key)), values, twice) for key, values in values_by_key.items()}

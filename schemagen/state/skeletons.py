@@ -1,0 +1,227 @@
+"""Builds the containers of the on-disk tree, with the number of a slot in place of each array."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from schemagen.arrays.keypaths import to_path
+from schemagen.errors import SchemaError, StateError, listing
+from schemagen.plan import layouts
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.layouts.base import find_roots
+from schemagen.plan.paths import Path, is_index, spell, starts_with
+from schemagen.plan.routing import Router
+from schemagen.plan.spec import Role
+from schemagen.state.flat import Flat
+from schemagen.state.generators import is_generator
+from schemagen.state.kinds.base import Keys, child
+from schemagen.state.nnx_types import is_nnx_state, is_variable
+
+
+class _Draft(NamedTuple):
+    """What a skeleton is built from. `leaves` and `places` have one item for each slot."""
+
+    router: Router
+    flat: Flat
+    leaves: Sequence[Leaf]
+    places: list[Path | None]  # Where the layout puts each leaf, if it is written.
+    type_name: Callable[[object], str]
+
+    def written_numbers(self) -> list[int | None]:
+        """The number of each slot, or None for one that is not written."""
+        return [number if place else None for number, place in enumerate(self.places)]
+
+    def nested_dicts(self) -> dict[Any, Any]:
+        tree: dict[Any, Any] = {}
+        for number, place in enumerate(self.places):
+            if place is not None:
+                _insert(tree, place, number)
+        return tree
+
+
+def arrange(
+    layout: layouts.Layout,
+    router: Router,
+    flat: Flat,
+    leaves: Sequence[Leaf],
+    type_name: Callable[[object], str],
+) -> tuple[tuple[Leaf, ...], Any]:
+    """The leaves with their disk paths, and the skeleton.
+
+    Layout "linen" has no skeleton for a bare `nnx.State`, which it can read but not write.
+    """
+    obstacle = layout.obstacle(router.spec)
+    if obstacle:
+        raise SchemaError(f"Schema {router.spec.name!r}: {obstacle}.")
+    roots = find_roots(router.spec, leaves)
+    places: list[Path | None] = [None] * len(leaves)
+    for number, leaf in enumerate(leaves):
+        if leaf.is_written:
+            places[number] = layout.place(leaf, roots, router.lineage)
+    skeleton = _BUILDERS[layout](_Draft(router, flat, leaves, places, type_name))
+    placed = tuple(leaf._replace(disk=place) for leaf, place in zip(leaves, places, strict=True))
+    return placed, skeleton
+
+
+def own_paths(flat: Flat) -> list[Path]:
+    """Where each slot lies in the state's own tree, in which a Variable adds a level."""
+    paths = [slot.path for slot in flat.slots]
+    if any(slot.variable is not None for slot in flat.slots):
+        for keys, number in jax.tree.leaves_with_path(_own_tree(flat, range(len(paths)))):
+            paths[number] = to_path(keys)
+    return paths
+
+
+def _own_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
+    contents: list[Any] = []
+    for slot, number in zip(flat.slots, numbers, strict=True):
+        if number is not None and is_generator(slot.leaf):
+            algorithm = slot.path[-1]
+            contents.append({algorithm: number})
+        else:
+            contents.append(number)
+    return flat.outline(contents, lambda structure: None)
+
+
+def _train_state(draft: _Draft) -> Any:
+    return _own_tree(draft.flat, draft.written_numbers())
+
+
+def _native(draft: _Draft) -> Any:
+    tree = draft.nested_dicts()
+    collections = draft.router.spec.collections
+    names = [collection.name for collection in collections if collection.role.saved]
+    return {name: tree.get(name, {}) for name in names}
+
+
+class _Verbatim(NamedTuple):
+    """A subtree whose keys stay as they are."""
+
+    pytree: Any
+
+
+def _maxtext(draft: _Draft) -> Any:
+    """MaxText keeps NNX's integer keys, and makes a list of the top of the optimizer's chain."""
+    tree = draft.nested_dicts()
+    for place, pytree in _pytrees_in_variables(draft).items():
+        _insert(tree, place, _Verbatim(pytree))
+    tree = {key: _with_integer_keys(value) for key, value in tree.items()}
+    chain = tree.get("opt_state")
+    if isinstance(chain, dict) and all(isinstance(key, int) for key in chain):
+        tree["opt_state"] = [chain.get(index) for index in range(max(chain) + 1)]
+    return tree
+
+
+def _pytrees_in_variables(draft: _Draft) -> dict[Path, Any]:
+    """MaxText keeps a Variable's own pytree, such as the empty moment of a masked parameter."""
+    router, flat = draft.router, draft.flat
+    roots = find_roots(router.spec, draft.leaves)
+    with_generator = {id(slot.node) for slot in flat.slots if is_generator(slot.leaf)}
+    numbered_nodes = flat.nodes_with(draft.written_numbers())
+    pytrees = {}
+    for node, numbered in zip(flat.kind.nodes, numbered_nodes, strict=True):
+        if not is_variable(numbered) or id(node) in with_generator:
+            continue
+        if jax.tree_util.all_leaves([node.item.get_raw_value()]):
+            continue
+        path = tuple(map(str, node.keys))
+        claims = router.claims(path, draft.type_name(numbered))
+        if len(claims) != 1 or not claims[0].collection.role.saved:
+            continue
+        whole = Leaf(path, (), "", role=claims[0].collection.role)
+        place = layouts.MAXTEXT.place(whole, roots, router.lineage)
+        inner_places = [draft.places[number] or () for number in jax.tree.leaves(numbered)]
+        if all(starts_with(inner, place) for inner in inner_places):
+            pytrees[place] = numbered.get_raw_value()
+    return pytrees
+
+
+def _with_integer_keys(node: Any) -> Any:
+    if isinstance(node, _Verbatim):
+        return node.pytree
+    if not isinstance(node, dict):
+        return node
+    converted = {key: _with_integer_keys(value) for key, value in node.items()}
+    if all(is_index(key) and str(int(key)) == key for key in node):
+        return {int(key): value for key, value in converted.items()}
+    return converted
+
+
+def _linen(draft: _Draft) -> Any:
+    """Also adds the moments' `params` level to the draft's `places`."""
+    has_optimizer = any(leaf.role in (Role.OPT_STATE, Role.STEP) for leaf in draft.leaves)
+    if is_nnx_state(draft.flat.root) and has_optimizer:
+        return None
+    tree = draft.nested_dicts()
+    opt_state = _linen_opt_state(draft)
+    if opt_state is not None:
+        tree["opt_state"] = opt_state
+    for key_path, number in jax.tree.leaves_with_path(tree):
+        draft.places[number] = to_path(key_path)
+    return tree
+
+
+def _linen_opt_state(draft: _Draft) -> Any:
+    """Optax's own structure, empty states included, with each parameter tree under "params"."""
+    flat, leaves = draft.flat, draft.leaves
+    root = find_roots(draft.router.spec, leaves).opt_state
+    unplaced = {}
+    for number, leaf in enumerate(leaves):
+        if leaf.role is Role.OPT_STATE:
+            unplaced[leaf.path] = number
+    root_keys: Keys = root
+    if unplaced:  # A node's keys have the integers that a path spells as strings.
+        first_slot = flat.slots[min(unplaced.values())]
+        root_keys = first_slot.node.keys[: len(root)]
+    try:
+        live = functools.reduce(child, root_keys, flat.root)
+    except (AttributeError, KeyError):
+        return None  # A model alone.
+
+    def convert(path: Path, node: Any, in_params: bool) -> Any:
+        if is_variable(node):
+            node = node.get_raw_value()
+        if is_nnx_state(node):
+            items = {}
+            for key, value in node.items():
+                items[str(key)] = convert((*path, str(key)), value, in_params=True)
+            if in_params:
+                return items
+            return {"params": items}
+        if jax.tree_util.all_leaves([node]):
+            number = unplaced.pop(path, None)
+            if number is None or 0 in leaves[number].shape:
+                return None
+            return number
+        return jax.tree.map_with_path(
+            lambda keys, item: convert(path + to_path(keys), item, in_params),
+            node,
+            is_leaf=_is_state_or_variable,
+        )
+
+    skeleton = convert(root, live, in_params=False)
+    stray = [spell(path) for path in unplaced if starts_with(path, root)]
+    if stray:
+        raise StateError(f'Layout "linen" needs an optax state, unlike:{listing(stray)}', stray)
+    return skeleton
+
+
+def _is_state_or_variable(node: object) -> bool:
+    return is_nnx_state(node) or is_variable(node)
+
+
+def _insert(tree: dict[Any, Any], place: Path, item: Any) -> None:
+    for key in place[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[place[-1]] = item
+
+
+_BUILDERS = {
+    layouts.NATIVE: _native,
+    layouts.MAXTEXT: _maxtext,
+    layouts.LINEN: _linen,
+    layouts.TRAIN_STATE: _train_state,
+    layouts.AS_IS: _train_state,
+}

@@ -1,0 +1,230 @@
+"""Applies a schema to a live state: names its types, routes its leaves and places them on disk."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+
+from schemagen.adopt.recognise import as_nnx_twin
+from schemagen.arrays.encodings import describe
+from schemagen.checkpoint.manifest import MAX_DEPTH
+from schemagen.errors import SchemaError, StateError, listing, warn
+from schemagen.plan import layouts
+from schemagen.plan.inventory import Inventory, Leaf, step_faults
+from schemagen.plan.layouts.base import collisions
+from schemagen.plan.paths import Path, spell
+from schemagen.plan.routing import Router
+from schemagen.plan.spec import Role, Spec
+from schemagen.plan.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, class_name
+from schemagen.state import settings, skeletons
+from schemagen.state.flat import Flat, Slot
+from schemagen.state.kinds.base import Node
+from schemagen.state.kinds.pytree import is_train_state
+from schemagen.state.leaves import Opaque
+from schemagen.state.nnx_types import is_variable, is_variable_type
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a schema makes of a state. The inventory's leaves match its slots one to one."""
+
+    inventory: Inventory
+    skeleton: Any  # The on-disk tree, with the number of a slot for each array.
+    item: str  # A TrainState has its own tree, under the name that the schema's layout gives.
+
+    @property
+    def layout(self) -> layouts.Layout:
+        own = layouts.named(self.inventory.layout)
+        return replace(own, item=self.item)
+
+
+class _Outline(NamedTuple):
+    """All that routing depends on."""
+
+    root_type: type
+    leaves: list[Leaf]
+    node_depths: list[int]  # How much of each leaf's path leads to its Variable.
+
+
+class _Routed(NamedTuple):
+    outline: _Outline
+    inventory: Inventory
+
+
+class Rules:
+    """A schema, with the Variable types that it has met so far."""
+
+    def __init__(self, spec: Spec, classes: Callable[[], Mapping[str, Any]] = dict) -> None:
+        self.spec = spec
+        self.lineage = dict(NNX_LINEAGE)
+        self._load_classes = classes
+        self._names: dict[type, str] = {}
+        self._routed: _Routed | None = None  # A run saves one outline over and over.
+
+    @functools.cached_property
+    def _classes(self) -> Mapping[str, type]:
+        try:
+            classes = self._load_classes()
+        except (AttributeError, ImportError) as error:
+            raise SchemaError(f"Schema {self.spec.name!r} names an unknown type: {error}") from None
+        for name, cls in classes.items():
+            if not is_variable_type(cls):
+                raise SchemaError(f"Schema {self.spec.name!r}: {name} is no nnx.Variable type.")
+        return classes
+
+    @functools.cached_property
+    def router(self) -> Router:
+        for name, cls in self._classes.items():
+            self.lineage[name] = self._ancestry(cls)
+        return Router(self.spec, self.lineage)
+
+    def type_name(self, node: object) -> str:
+        if not is_variable(node):
+            return ARRAY
+        cls = node.type
+        if cls not in self._names:
+            name = class_name(cls)
+            ancestry = self._ancestry(cls)
+            while self.lineage.setdefault(name, ancestry) != ancestry:
+                name += "'"  # Two local classes may share a name.
+                ancestry |= {name}
+            self._names[cls] = name
+        return self._names[cls]
+
+    def _ancestry(self, cls: type) -> frozenset[str]:
+        bases = [base for base in cls.__mro__ if is_variable_type(base)]
+        # A script that is also imported by its module's name defines each class twice.
+        origins = set(map(_origin, bases))
+        aliases = (name for name, other in self._classes.items() if _origin(other) in origins)
+        return frozenset({*map(class_name, bases), *aliases})
+
+    def collection_of(self, node: Node) -> str:
+        """Of a Variable that holds no leaf."""
+        leaf = Leaf(tuple(map(str, node.keys)), (), "", self.type_name(node.item))
+        routed = self.router.assign([leaf], layouts.NATIVE)
+        self.router.refuse_lost(routed)
+        return routed[0].collection
+
+    def list_leaves(self, flat: Flat) -> list[Leaf]:
+        """The leaves, not yet routed."""
+        leaves = [self._leaf(slot) for slot in flat.slots]
+        for number in settings.find(flat):
+            leaves[number] = leaves[number]._replace(setting=True)
+        return leaves
+
+    def route(self, flat: Flat) -> Inventory:
+        """The leaves in their collections, not yet placed on disk."""
+        leaves = self.list_leaves(flat)
+        depths = [len(slot.node.keys) for slot in flat.slots]
+        outline = _Outline(type(flat.root), leaves, depths)
+        routed = self._routed
+        if routed is None or routed.outline != outline:
+            routed = _Routed(outline, self._route(flat, leaves))
+            self._routed = routed
+        return routed.inventory
+
+    def _route(self, flat: Flat, leaves: list[Leaf]) -> Inventory:
+        layout = layouts.named(self.spec.layout)
+        if is_train_state(flat.root):
+            layout = layouts.TRAIN_STATE
+            pairs = zip(leaves, skeletons.own_paths(flat), strict=True)
+            leaves = [leaf._replace(disk=path) for leaf, path in pairs]
+            if not self.router.is_written_for(leaves):
+                # The schema is for an NNX model, so the leaves take that model's paths.
+                layout = layouts.AS_IS
+                leaves = [leaf._replace(type=ARRAY) for leaf in as_nnx_twin(leaves, self.spec)]
+        leaves = self.router.assign(leaves, layout)
+        self.router.refuse_lost(leaves)
+        leaves = [self._unmark_if_saved_by_name(leaf) for leaf in leaves]
+        marked = tuple(map(self._mark_if_routed_apart, flat.slots, leaves))
+        return Inventory(marked, self.spec.name, self.spec.version, layout.name)
+
+    def survey(self, flat: Flat, *, strict: bool = True) -> Survey:
+        """`strict=False` leaves to `lint` the faults that it has rules for."""
+        inventory = self.route(flat)
+        _refuse(_unstorable(flat.slots, inventory.leaves))
+        layout = layouts.named(inventory.layout)
+        leaves, tree = skeletons.arrange(
+            layout, self.router, flat, inventory.leaves, self.type_name
+        )
+        if strict:
+            _refuse(self.explain_dropped(flat, leaves, newly_saved=False))
+            faults = step_faults(leaves) + collisions(leaves, for_orbax=False)
+            _refuse([text for _, text in faults])
+        item = layouts.named(self.spec.layout).item
+        return Survey(replace(inventory, leaves=leaves), tree, item)
+
+    def warn_of_dropped(self, flat: Flat, leaves: Sequence[Leaf]) -> None:
+        lost = self.explain_dropped(flat, leaves, newly_saved=True)
+        if lost:
+            warn(f"These leaves are not saved, so a resume will reset them:{listing(lost)}")
+
+    def explain_dropped(
+        self, flat: Flat, leaves: Sequence[Leaf], *, newly_saved: bool
+    ) -> list[str]:
+        """A line for each leaf that would be lost. Only one that older steps lack may be."""
+        lines = []
+        for slot, leaf in zip(flat.slots, leaves, strict=True):
+            if leaf.is_dropped and leaf.newly_saved is newly_saved:
+                held = slot.value.leaf if isinstance(slot.value, Opaque) else slot.leaf
+                kind = getattr(held, "dtype", type(held).__name__)
+                cause = self.router.why_dropped(leaf)
+                lines.append(f"{spell(leaf.path)} holds a value ({kind}) that {cause}")
+        return lines
+
+    def _leaf(self, slot: Slot) -> Leaf:
+        type_name = BARE_ARRAY if slot.bare else self.type_name(slot.node.item)
+        weak = isinstance(slot.value, jax.Array) and getattr(slot.value, "weak_type", False)
+        shape, dtype = describe(slot.value)
+        return Leaf(
+            slot.path, shape, dtype, type_name, weak=weak, newly_saved=slot.node.newly_saved
+        )
+
+    def _unmark_if_saved_by_name(self, leaf: Leaf) -> Leaf:
+        """A schema says that training changes a setting by saving it under its whole path."""
+        if not leaf.is_saved_setting:
+            return leaf
+        claims = self.router.claims(leaf.path, leaf.type)
+        is_named = any(len(claim.prefix) == len(leaf.path) for claim in claims)
+        return leaf._replace(setting=not is_named)
+
+    def _mark_if_routed_apart(self, slot: Slot, leaf: Leaf) -> Leaf:
+        """Older steps may lack a leaf that is routed apart from the Variable that holds it.
+
+        Their writer routed a Variable as a whole, whatever a selector said of a leaf in it.
+        """
+        node_path = leaf.path[: len(slot.node.keys)]
+        if node_path == leaf.path or leaf.is_dropped:
+            return leaf
+        if self.router.claims(node_path, leaf.type) == self.router.claims(leaf.path, leaf.type):
+            return leaf
+        return leaf._replace(newly_saved=True)
+
+
+def _origin(cls: type) -> tuple[str, str]:
+    module = sys.modules.get(cls.__module__)
+    return getattr(module, "__file__", None) or cls.__module__, cls.__qualname__
+
+
+def _unstorable(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> list[str]:
+    faults = []
+    seen: set[Path] = set()
+    for slot, leaf in zip(slots, leaves, strict=True):
+        if leaf.role is Role.EPHEMERAL:
+            continue
+        if leaf.dtype == "int" and not -(2**63) <= slot.value < 2**63:
+            faults.append(f"{spell(leaf.path)} holds a value of over 64 bits; pass it in `extras`")
+        elif leaf.path in seen:
+            faults.append(f"{spell(leaf.path)} is the path of two leaves; rename one")
+        elif len(leaf.path) > MAX_DEPTH - 3:  # A layout adds up to three levels.
+            faults.append(f"{spell(leaf.path)} is nested more than {MAX_DEPTH - 3} deep")
+        seen.add(leaf.path)
+    return faults
+
+
+def _refuse(faults: Sequence[str]) -> None:
+    if faults:
+        raise StateError(f"This state cannot be saved:{listing(faults)}", faults)

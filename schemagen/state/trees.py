@@ -1,0 +1,99 @@
+"""The on-disk tree of a state: with values, and abstract."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from schemagen.arrays import encodings, placement
+from schemagen.errors import StateError, listing
+from schemagen.plan import dtypes
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.layouts.base import collisions
+from schemagen.plan.paths import spell
+from schemagen.plan.spec import Role
+from schemagen.state.flat import Flat, Slot
+from schemagen.state.survey import Survey
+from schemagen.state.target import Target
+
+
+def build(survey: Survey, value_of: Callable[[int, Leaf], Any]) -> Any:
+    """The skeleton, with `value_of(number, leaf)` for each leaf that is written."""
+    require_writable(survey)
+    values = {}
+    for number, leaf in enumerate(survey.inventory.leaves):
+        if leaf.disk:
+            values[number] = value_of(number, leaf)
+    return jax.tree.map(values.get, survey.skeleton)
+
+
+def require_writable(survey: Survey) -> None:
+    if survey.skeleton is None:
+        raise StateError(
+            'Layout "linen" needs the live optimizer, since an nnx.State has lost its empty '
+            "states. Pass the modules themselves, or a function that builds them."
+        )
+
+
+def require_distinct_names(leaves: Sequence[Leaf]) -> None:
+    faults = [text for _, text in collisions(leaves)]
+    if faults:
+        raise StateError(f"This state cannot be saved:{listing(faults)}", faults)
+
+
+def require_concrete(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> None:
+    faults = []
+    for slot, leaf in zip(slots, leaves, strict=True):
+        if leaf.role is Role.EPHEMERAL:
+            continue
+        if isinstance(slot.value, jax.core.Tracer):
+            faults.append(f"{spell(leaf.path)} is abstract; save outside `jit`, `scan` and `vmap`")
+        elif isinstance(slot.value, jax.ShapeDtypeStruct):
+            faults.append(f"{spell(leaf.path)} is abstract")
+        elif isinstance(slot.value, jax.Array) and slot.value.is_deleted():
+            faults.append(f"{spell(leaf.path)} was donated or deleted")
+    if faults:
+        raise StateError(f"These leaves have no value to save:{listing(faults)}", faults)
+
+
+def concrete_tree(flat: Flat, survey: Survey) -> Any:
+    require_distinct_names(survey.inventory.leaves)
+    layout = survey.layout
+
+    def encode(number: int, leaf: Leaf) -> Any:
+        value = flat.slots[number].value
+        dtype = encodings.disk_dtype(leaf, layout)
+        if not isinstance(value, jax.Array):
+            return encodings.canonical(np.array(value)).view(dtype)
+        if encodings.is_key(value) or value.dtype == dtype:
+            if layout.typed_keys:
+                return value
+            return encodings.plain(value)
+        pieces = {}
+        for region, shard in placement.local_shards(value).items():
+            pieces[region] = np.array(placement.to_host(shard)).view(dtype)
+        sharding = value.sharding if value.committed else None
+        return placement.to_device(pieces, leaf.shape, sharding)
+
+    return build(survey, encode)
+
+
+def abstract_tree(target: Target, survey: Survey) -> Any:
+    layout = survey.layout
+
+    def abstract(number: int, leaf: Leaf) -> jax.ShapeDtypeStruct:
+        slot = target.flat.slots[number]
+        form = jax.ShapeDtypeStruct(leaf.shape, encodings.disk_dtype(leaf, layout))
+        if encodings.is_key(slot.value):
+            form = jax.ShapeDtypeStruct(leaf.shape, slot.value.dtype)
+            if not layout.typed_keys:
+                form = jax.eval_shape(encodings.plain, form)
+        elif layout.own_tree and leaf.dtype in dtypes.PYTHON_SCALARS:
+            form = jax.eval_shape(lambda: jax.numpy.asarray(slot.value))  # As `jit` makes it.
+        if placement.on_host(form):  # Given a sharding, Orbax would narrow it in silence.
+            return form
+        sharding = target.sharding(number) or placement.replicated(target.mesh)
+        return jax.ShapeDtypeStruct(form.shape, form.dtype, sharding=sharding)
+
+    return build(survey, abstract)

@@ -1,0 +1,202 @@
+"""The two ways to commit a step: by a rename, and by a marker where nothing can be renamed."""
+
+import secrets
+from typing import NamedTuple, Protocol
+
+from schemagen.errors import StepError, StorageError
+from schemagen.storage import claims, listing, names, retries
+from schemagen.storage.claims import Claim, read_claim
+from schemagen.storage.files import Place
+from schemagen.storage.listing import Status
+
+
+class Staging(NamedTuple):
+    """Where one writer puts a step until it is committed."""
+
+    step: Place
+    folder: Place
+    token: str  # Of the writer's claim.
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.folder == self.step
+
+    def part(self, host: int, batch: int) -> str:
+        """Each batch has a database of its own, so that none rewrites another's manifest."""
+        name = f"{names.PART}{host}"
+        if self.is_in_place:  # A writer that lost its claim then adds only files that nobody reads.
+            name += f"_{self.token}"
+        if batch:
+            name += f"_batch_{batch}"
+        return name
+
+    def is_claimed(self) -> bool:
+        claim = read_claim(self.folder)
+        return claim is not None and claim.token == self.token
+
+    def confirm(self) -> None:
+        if not self.is_claimed():
+            raise StepError(f"Another job has taken {self.step} over, so this save is dropped.")
+
+
+class Commits(Protocol):
+    def claim(self, step: Place, is_first: bool) -> Staging:
+        """Raises StepError, having changed nothing, if another writer has the step."""
+
+    def commit(self, staging: Staging) -> None:
+        """Returns once the step would survive a power cut."""
+
+    def abandon(self, staging: Staging) -> None:
+        """Removes what this writer wrote, unless it is committed."""
+
+    def status(self, step: Place, is_folder: bool = True) -> Status: ...
+
+    def set_aside(self, step: Place, reason: str) -> str:
+        """Gives it a name that is no step's, and returns that."""
+
+    def delete(self, step: Place) -> None:
+        """First stops it being a step, so that a kill leaves no half of one."""
+
+
+class ByRename(Commits):
+    """Each writer fills a folder of its own, and the first to rename it wins."""
+
+    def claim(self, step: Place, is_first: bool) -> Staging:
+        if step.list() or step.walk() or step.is_link():
+            raise _taken(step)
+        claim = Claim(is_first=is_first)
+        folder = _staging_folder(step)
+        folder.write({names.CLAIM: claim.encode()})
+        return Staging(step, folder, claim.token)
+
+    def commit(self, staging: Staging) -> None:
+        staging.folder.write(names.MARKER)
+        staging.folder.sync(deep=True)
+        staging.confirm()  # Last, since a write makes anew a folder that was taken away.
+        try:
+            staging.folder.move(staging.step)
+        except StorageError as error:
+            if not staging.step.list():
+                hint = "On a mount that cannot rename a folder, pass `commit_file=True`."
+                raise StorageError(f"{error}. {hint}") from error
+            if not staging._replace(folder=staging.step).is_claimed():
+                raise StepError(f"Another job has committed {staging.step} first.") from None
+            # Only the answer to our rename was lost.
+        staging.step.parent.sync()
+        with retries.at_once():
+            (staging.step / names.CLAIM).remove()
+
+    def abandon(self, staging: Staging) -> None:
+        claims.abandoned.add(staging.token)
+        staging.folder.remove()
+
+    def status(self, step: Place, is_folder: bool = True) -> Status:
+        return listing.status_of(step, is_folder, renames=True)
+
+    def set_aside(self, step: Place, reason: str) -> str:
+        if names.CLAIM in (step.list() or {}):  # Written in place, perhaps on a mount.
+            return ByMarker().set_aside(step, reason)
+        return _rename_aside(step, reason)
+
+    def delete(self, step: Place) -> None:
+        folder = _staging_folder(step)
+        try:
+            step.move(folder)
+        except StorageError:
+            if step.list() is not None or step.is_link():
+                raise
+            # `prune` and a trainer may both delete it.
+        folder.remove()
+
+
+class ByMarker(Commits):
+    """One writer creates the claim and writes in place. The step counts once it has its marker.
+
+    No folder is ever renamed.
+    """
+
+    def claim(self, step: Place, is_first: bool) -> Staging:
+        if step.is_link() or step.list():
+            raise _taken(step)
+        claim = Claim(is_first=is_first)
+        try:
+            if not (step / names.CLAIM).create(claim.encode()):
+                raise _taken(step)
+        except StorageError:
+            claims.abandoned.add(claim.token)
+            raise
+        return Staging(step, step, claim.token)
+
+    def commit(self, staging: Staging) -> None:
+        staging.step.sync(deep=True)
+        staging.confirm()
+        staging.step.write(names.MARKER)
+        staging.step.sync()
+        staging.step.parent.sync()
+
+    def abandon(self, staging: Staging) -> None:
+        claims.abandoned.add(staging.token)
+        if staging.is_claimed() and self.status(staging.step) is not Status.COMMITTED:
+            remove_claim_last(staging.step)
+
+    def status(self, step: Place, is_folder: bool = True) -> Status:
+        return listing.status_of(step, is_folder, renames=False)
+
+    def set_aside(self, step: Place, reason: str) -> str:
+        entries = step.list()
+        if entries is None or step.is_link():  # One file moves in one go.
+            return _rename_aside(step, reason)
+        # Files move one by one. The claim says where to, so that the next job can go on.
+        earlier = read_claim(step)
+        if earlier is not None and earlier.moving_to:
+            claim = Claim(is_first=earlier.is_first, moving_to=earlier.moving_to)
+        else:
+            claim = Claim(is_first=reason == names.UNFINISHED, moving_to=_free_name(step, reason))
+        aside = step.parent / claim.moving_to
+        step.write({names.CLAIM: claim.encode()})
+        if names.COMMIT_MARKER in (step.list() or {}):  # Its writer may just have finished.
+            (step / names.COMMIT_MARKER).move(aside / names.COMMIT_MARKER)
+        step.move_files(aside, last=names.CLAIM)
+        return aside.name
+
+    def delete(self, step: Place) -> None:
+        if step.is_link():
+            step.remove()
+            return
+        step.write({names.CLAIM: Claim(is_deleting=True).encode()})
+        (step / names.COMMIT_MARKER).remove()
+        remove_claim_last(step)
+
+
+def remove_claim_last(folder: Place) -> None:
+    """So that whatever a kill leaves still says whose it was."""
+    folder.remove(spare=names.CLAIM)
+    folder.remove()
+
+
+def _rename_aside(step: Place, reason: str) -> str:
+    name = _free_name(step, reason)
+    step.move(step.parent / name)
+    return name
+
+
+def _taken(step: Place) -> StepError:
+    return StepError(
+        f"{step} is unfinished, or no step: another job is writing it, one was killed doing so, or "
+        "it is your own. `restore_or_init` sets an unfinished step aside."
+    )
+
+
+def _staging_folder(step: Place) -> Place:
+    number = step.name.partition(names.STAGING_SUFFIX)[0]
+    return step.parent / f"{number}{names.STAGING_SUFFIX}-{secrets.token_hex(4)}"
+
+
+def _free_name(step: Place, reason: str) -> str:
+    taken = step.parent.list() or {}
+    name = f"{step.name}.{reason}"
+    repeats = 0
+    while name in taken:
+        repeats += 1
+        name = f"{step.name}.{reason}{repeats}"
+    return name

@@ -1,0 +1,180 @@
+"""Places on a disk or in a bucket. Every question to storage goes through one."""
+
+import os
+import posixpath
+import re
+import unicodedata
+import urllib.parse
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from schemagen.checkpoint.manifest import MAX_BYTES, Json, parse_json
+from schemagen.errors import DamageError, StorageError, UsageError, summarize
+from schemagen.history.masking import mask_urls
+from schemagen.storage import names, retries
+from schemagen.storage.backends.base import Backend, Entries, File
+from schemagen.storage.backends.disk import Disk
+from schemagen.storage.backends.gcs import CloudStorage
+from schemagen.storage.backends.s3 import S3
+
+T = TypeVar("T")
+Directory = str | os.PathLike[str]
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")  # `pathlib` leaves a URL one slash.
+_DISK = Disk()
+_OBJECT_STORES: dict[str, Backend] = {"gs": CloudStorage(), "s3": S3()}
+
+
+def locate(directory: Directory) -> "Place":
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise UsageError(f"A directory is a path, or a gs:// or s3:// URL, not {directory!r}.")
+    text = _normalize(os.fspath(directory))
+    if "\\" in text or any(unicodedata.category(char) in ("Cc", "Cs") for char in text):
+        raise UsageError(
+            f"{text!r} has a backslash or a control character in it, which TensorStore misreads. "
+            "Choose another directory."
+        )
+    return Place(text)
+
+
+def _normalize(text: str) -> str:
+    """An absolute path, or the URL of a place in a bucket."""
+    match = _URL.match(text)
+    if match is None:
+        return os.path.abspath(os.path.expanduser(text))
+    scheme = match[1].lower()
+    if scheme == "hf":
+        raise UsageError(f"{text} is a model on the Hugging Face Hub. {names.FOR_WEIGHTS}")
+    if scheme == "file":
+        url = urllib.parse.urlsplit(text, allow_fragments=False)
+        if url.netloc not in ("", "localhost") or url.query:
+            raise UsageError(f"{text} is no local file URL; write file:///absolute/path.")
+        return os.path.abspath(urllib.parse.unquote(url.path))
+    if scheme not in _OBJECT_STORES:
+        raise UsageError(
+            f"{mask_urls(text)} has the scheme {scheme}://, which schemagen cannot open. Use a "
+            "gs:// or s3:// URL, or mount the storage and pass its path."
+        )
+    address = text[len(f"{scheme}:") :]
+    if not re.match(r"//[^/]", address):
+        raise UsageError(
+            f"{text} names no bucket. Pass {scheme}://BUCKET/PATH, as a str and not a Path."
+        )
+    return f"{scheme}://{posixpath.normpath(address.removeprefix('//'))}"
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """A file or a folder, which need not exist. See `Backend` for what the questions mean."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(f"{self.url.rstrip('/')}/{name}") if name else self
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.url)
+
+    @property
+    def parent(self) -> "Place":
+        is_bucket = self.is_remote and self.url.count("/") == 2
+        return self if is_bucket else Place(posixpath.dirname(self.url))
+
+    @property
+    def is_remote(self) -> bool:
+        return self._backend.is_remote
+
+    @property
+    def _backend(self) -> Backend:
+        scheme = self.url.partition("://")[0]
+        return _OBJECT_STORES.get(scheme, _DISK)
+
+    def ask(self, verb: str, question: Callable[[], T]) -> T:
+        what = f"{verb} {self}"
+        backend = self._backend
+        return retries.ask(
+            what, question, remote=backend.is_remote, is_transient=backend.is_transient
+        )
+
+    def list(self) -> Entries | None:
+        return self.ask("list", lambda: self._backend.list(self.url))
+
+    def walk(self) -> dict[str, File]:
+        return self.ask("list", lambda: self._backend.walk(self.url))
+
+    def has_room(self, nbytes: int) -> bool:
+        return self.ask("inspect", lambda: self._backend.has_room(self.url, nbytes))
+
+    def is_link(self) -> bool:
+        return self.ask("inspect", lambda: self._backend.is_link(self.url))
+
+    def read(self, limit: int | None = None) -> bytes | None:
+        return self.ask("read", lambda: self._backend.read(self.url, limit))
+
+    def read_range(self, start: int, stop: int) -> memoryview:
+        return self.ask("read", lambda: self._backend.read_range(self.url, start, stop))
+
+    def require(self, limit: int | None = None) -> bytes:
+        """A file that should be there. Only a listing that lacks it shows that it is lost."""
+        data = self.read(limit)
+        if data is not None:
+            return data
+        if (self.parent.list() or {}).get(self.name) is not False:
+            raise DamageError(f"{self} is missing.")
+        data = self.read(limit)
+        if data is None:
+            raise StorageError(f"Cannot read {self}, although its folder lists it.")
+        return data
+
+    def read_json(self) -> Json:
+        try:
+            document = parse_json(self.require(MAX_BYTES + 1))
+        except ValueError as error:
+            raise DamageError(f"{self} is damaged. {summarize(error)}") from error
+        if not isinstance(document, dict):
+            raise DamageError(f"{self} is damaged: it is no JSON object.")
+        return document
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        self.ask("write to", lambda: self._backend.write(self.url, files))
+
+    def write_with(self, produce: Callable[[str], object]) -> None:
+        self.ask("write", lambda: self._backend.write_with(self.url, produce))
+
+    def create(self, data: bytes) -> bool:
+        """Whether the file holds `data`, which must be unique, and no earlier writer's."""
+        self.ask("create", lambda: self._backend.create(self.url, data))
+        return self.read(len(data) + 1) == data
+
+    def make_folder(self) -> None:
+        self.ask("create", lambda: self._backend.make_folder(self.url))
+
+    def sync(self, *, deep: bool = False) -> None:
+        self.ask("sync", lambda: self._backend.sync(self.url, deep))
+
+    def move(self, new: "Place") -> None:
+        self.ask("move", lambda: self._backend.move(self.url, new.url))
+
+    def move_files(self, new: "Place", last: str) -> None:
+        self.ask("move", lambda: self._backend.move_files(self.url, new.url, last))
+
+    def remove(self, spare: str | None = None) -> None:
+        self.ask("remove", lambda: self._backend.remove(self.url, spare))
+
+    def key_store(self) -> Json:
+        return self._backend.key_store(self.url)
+
+    def database(self) -> Json:
+        """TensorStore's spec of an OCDBT database here, configured as Orbax configures it."""
+        config = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
+        return {
+            "driver": "ocdbt",
+            "base": self.key_store(),
+            "config": config,
+            "assume_config": True,
+        }

@@ -1,0 +1,144 @@
+"""What dead writers left in a run. It was never a checkpoint, and must not take one's room."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from schemagen.plan.paths import is_index
+from schemagen.storage import names, retries
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.claims import has_expired, read_claim
+from schemagen.storage.commits import ByRename, remove_claim_last
+from schemagen.storage.files import Place
+from schemagen.storage.run import Run
+
+
+def is_leftover(run: Run, step: Place) -> bool:
+    """Of a step that is not committed: whether one of our own writers began it."""
+    entries = step.list() or {}
+    if names.COMMIT_MARKER in entries or step.is_link():
+        return False
+    if not entries:  # A writer in place makes its folder just before its claim.
+        return run.commit_file
+    return names.CLAIM in entries
+
+
+def last_cut_short(run: Run, up_to: int) -> int | None:
+    """The last step up to `up_to` that a writer began after the latest committed one."""
+    latest = run.latest()
+    numbers = []
+    for name in run.entries():
+        number = _begun_number(name)
+        if number is None or number > up_to or (latest and number <= latest.number):
+            continue
+        if names.STAGING.fullmatch(name) or is_leftover(run, run.place / name):
+            numbers.append(number)
+    return max(numbers, default=None)
+
+
+def _begun_number(name: str) -> int | None:
+    """For each name under which an unfinished step may lie."""
+    staging = names.STAGING.fullmatch(name)
+    if staging:
+        return int(staging[1])
+    if is_index(name):
+        return int(name)
+    return _set_aside_number(name)
+
+
+def _set_aside_number(name: str) -> int | None:
+    """Of a step that was set aside as unfinished."""
+    aside = names.ASIDE.fullmatch(name)
+    if aside is None or aside[2] != names.UNFINISHED or not is_index(aside[1]):
+        return None
+    return int(aside[1])
+
+
+def clear_before_save(
+    run: Run, entries: Entries, latest: int, nbytes: int, *, is_local: bool
+) -> None:
+    """`latest` is the number of the latest committed step, or -1. The save will write `nbytes`.
+
+    On a host's own disk, a step is also unfinished if another host never committed its part.
+    """
+    listed = list(entries)
+    for name in entries:
+        if is_index(name) and int(name) > latest and entries[name]:
+            listed += _clear_in_place(run, run.place / name, is_superseded=False)
+    with retries.at_once():  # Their writers may be at them too. A later save tries again.
+        for name in listed:
+            staging = names.STAGING.fullmatch(name)
+            if staging:
+                _clear_staging(run, run.place / name, is_superseded=int(staging[1]) <= latest)
+        unfinished = _set_aside_unfinished(run, listed, is_local)
+        # The highest may be a whole step that lost only its marker, so it stays while it can.
+        may_stay = bool(unfinished) and not is_local and unfinished[-1].may_be_whole(after=latest)
+        if may_stay and run.place.has_room(2 * nbytes):  # With a margin, for the index and others.
+            unfinished.pop()
+        for leftover in unfinished:
+            remove_claim_last(leftover.folder)
+
+
+def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> None:
+    """Whoever was writing a step up to `step` can no longer commit it."""
+    with retries.at_once():
+        for name in entries:
+            staging = names.STAGING.fullmatch(name)
+            if staging and int(staging[1]) <= step:
+                (run.place / name).remove()
+            elif is_index(name) and previous < int(name) < step and entries[name]:
+                _clear_in_place(run, run.place / name, is_superseded=True)
+        for leftover in _set_aside_unfinished(run, entries, is_local=False):
+            if leftover.number <= step:
+                remove_claim_last(leftover.folder)
+
+
+class _Unfinished(NamedTuple):
+    number: int
+    folder: Place
+
+    def may_be_whole(self, after: int) -> bool:
+        return self.number > after and _has_manifest(self.folder)
+
+
+def _has_manifest(folder: Place) -> bool:
+    return names.STEP_METADATA in (folder.list() or {})
+
+
+def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> list[_Unfinished]:
+    """Lowest first."""
+    found = []
+    for name in listed:
+        number = _set_aside_number(name)
+        if number is None:
+            continue
+        if is_local or is_leftover(run, run.place / name):
+            found.append(_Unfinished(number, run.place / name))
+    return sorted(found)
+
+
+def _clear_in_place(run: Run, step: Place, *, is_superseded: bool) -> list[str]:
+    """Returns its new name, if it was set aside."""
+    claim = read_claim(step)
+    if claim is None or not (is_superseded or claim.is_dead(step)):
+        return []
+    if not is_leftover(run, step):
+        return []
+    # Half of a step that was being set aside may be a good one, and goes where its claim says.
+    if claim.moving_to or (_has_manifest(step) and not is_superseded):
+        return [run.commits.set_aside(step, names.UNFINISHED)]
+    remove_claim_last(step)
+    return []
+
+
+def _clear_staging(run: Run, folder: Place, *, is_superseded: bool) -> None:
+    claim = read_claim(folder)
+    if is_superseded:
+        folder.remove()
+    elif claim is None:  # Orbax's, or that of a writer which is about to claim it.
+        if folder.walk() and has_expired(folder):
+            folder.remove()
+    elif claim.is_dead(folder):
+        remove_claim_last(folder)
+    elif not claim.is_from_here and isinstance(run.commits, ByRename):
+        # A job mostly restarts on another machine. If the writer does live, it loses its claim.
+        run.commits.delete(folder)

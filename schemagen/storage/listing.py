@@ -1,0 +1,203 @@
+"""What one entry of a run is, by the evidence in it."""
+
+import enum
+import re
+from typing import NamedTuple
+
+from schemagen.errors import DamageError
+from schemagen.plan.paths import is_index
+from schemagen.storage import names
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.files import Place
+
+# A map whose first key is a string; and the first of the arrays that Equinox writes end to end.
+_MSGPACK = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
+_NPY = b"\x93NUMPY"
+_FLAX_STEP = re.compile(r"checkpoint_[0-9]+")  # Whatever is left of its bytes.
+_LOGS = re.compile(r"\.(csv|html|jpe?g|jsonl?|log|md|npy|png|py|toml|txt|ya?ml)$|tfevents", re.I)
+
+_STEP_FILES = frozenset({names.STEP_METADATA, names.COMMIT_MARKER})
+
+# How far `find_checkpoint` looks into a folder of logs.
+_MAX_DEPTH, _MAX_WIDTH = 3, 256
+
+
+class Status(enum.Enum):
+    COMMITTED = enum.auto()
+    UNFINISHED = enum.auto()  # Being written, or deleted; or whoever did that was killed.
+    UNPROVEN = enum.auto()  # Another writer's, which may be whole, or a link to nowhere.
+    OTHER = enum.auto()  # No step: the user's own, or gone since it was listed.
+
+
+class Found(NamedTuple):
+    number: int
+    place: Place
+    status: Status
+
+    @property
+    def is_committed(self) -> bool:
+        return self.status is Status.COMMITTED
+
+
+class ForeignCheckpoint(NamedTuple):
+    place: Place
+    writer: str  # "Orbax", "Flax" or "Equinox".
+
+
+def is_tree(folder: Entries | None) -> bool:
+    return not names.TREE_FILES.isdisjoint(folder or ())
+
+
+def is_msgpack(file: Place) -> bool:
+    return _MSGPACK.match(file.read(16) or b"") is not None
+
+
+def items_of(step: Place, entries: Entries) -> dict[str, Entries]:
+    """The Orbax trees in a step, or the step itself under "" if it is a bare tree."""
+    if _is_item(step, entries):
+        return {"": entries}
+    items = {}
+    for name in sorted(entries):
+        if not entries[name]:
+            continue
+        folder = (step / name).list() or {}
+        if _is_item(step / name, folder):
+            items[name] = folder
+    return items
+
+
+def _is_item(place: Place, folder: Entries) -> bool:
+    if is_tree(folder):
+        return True
+    has_aggregate = folder.get(names.AGGREGATE) is False
+    return has_aggregate and is_msgpack(place / names.AGGREGATE)
+
+
+def is_checkpoint(place: Place, entries: Entries | None) -> bool:
+    """Whether it is one step, bare tree or file, as opposed to a run."""
+    if entries is None:
+        return is_msgpack(place)
+    if is_tree(entries) or names.CLAIM in entries or not _STEP_FILES.isdisjoint(entries):
+        return True
+    if any(is_folder and is_index(name) for name, is_folder in entries.items()):
+        return False
+    return bool(items_of(place, _possible_items(place, entries)))
+
+
+def _possible_items(place: Place, entries: Entries) -> Entries:
+    """The less a folder is named like a step, the fewer of its entries can make it one."""
+    if is_index(place.name):
+        allowed = list(entries)
+    elif names.step_number(place.name) is not None:
+        allowed = [names.AGGREGATE, *names.MAIN_ITEMS]
+    else:
+        allowed = [names.AGGREGATE]
+    possible = {}
+    for name in allowed:
+        if name in entries and names.step_number(name) is None and not names.is_withdrawn(name):
+            possible[name] = entries[name]
+    return possible
+
+
+def status_of(step: Place, is_folder: bool, *, renames: bool) -> Status:
+    """`renames` says whether a step appears whole on this storage, or is written in place."""
+    entries = step.list() if is_folder else None
+    if entries is None:
+        return _status_without_folder(step, is_folder)
+    if names.COMMIT_MARKER in entries:
+        return Status.COMMITTED
+    if names.CLAIM in entries or not entries:
+        return Status.UNFINISHED
+    if names.STEP_METADATA in entries:
+        return _status_by_metadata(step)
+    items = items_of(step, entries)
+    if not items:
+        return Status.UNFINISHED if _has_begun_an_item(step, entries) else Status.OTHER
+    # Older Orbax wrote no marker where it could rename, and such a run may have been copied here.
+    if renames:
+        return Status.COMMITTED
+    statuses = [_status_of_item(item) for item in items.values()]
+    for status in (Status.UNPROVEN, Status.UNFINISHED):
+        if status in statuses:
+            return status
+    return Status.COMMITTED
+
+
+def _status_without_folder(step: Place, was_listed_as_folder: bool) -> Status:
+    if step.is_link() and not step.walk():
+        return Status.UNPROVEN
+    if was_listed_as_folder:
+        return Status.OTHER
+    if _FLAX_STEP.fullmatch(step.name) or is_msgpack(step):
+        return Status.COMMITTED
+    return Status.OTHER
+
+
+def _status_by_metadata(step: Place) -> Status:
+    """Orbax writes the time of commit after all the arrays."""
+    try:
+        metadata = (step / names.STEP_METADATA).read_json()
+    except DamageError:
+        return Status.COMMITTED
+    if metadata.get("commit_timestamp_nsecs") is None:
+        return Status.UNFINISHED
+    return Status.COMMITTED
+
+
+def _has_begun_an_item(step: Place, entries: Entries) -> bool:
+    """A writer begins with the folders of its parts or arrays, and adds the other files last."""
+    for item in names.MAIN_ITEMS:
+        if not entries.get(item):
+            continue
+        inner = (step / item).list() or {}
+        if all(is_folder or name.startswith(names.PART) for name, is_folder in inner.items()):
+            return True
+    return False
+
+
+def _status_of_item(item: Entries) -> Status:
+    if names.INDEX in item or names.COMMIT_MARKER in item:
+        return Status.COMMITTED
+    if any(name.startswith(names.PART) for name in item):
+        return Status.UNFINISHED
+    return Status.UNPROVEN
+
+
+def find_checkpoint(place: Place, is_folder: bool, depth: int = 0) -> ForeignCheckpoint | None:
+    """Something at or below `place` that Orbax, Flax or Equinox wrote."""
+    if names.STAGING_SUFFIX in place.name or (depth and names.ASIDE.fullmatch(place.name)):
+        return None
+    if not is_folder:
+        return _recognise_file(place)
+    entries = place.list() or {}
+    if is_tree(entries) or ".zarray" in entries or not _STEP_FILES.isdisjoint(entries):
+        return ForeignCheckpoint(place, "Orbax")
+    if depth >= _MAX_DEPTH:
+        return None
+    candidates = [name for name in entries if entries[name] or not _LOGS.search(name)]
+    candidates.sort(key=lambda name: (names.step_number(name) is None, name))  # Steps first.
+    width = _MAX_WIDTH // 4**depth
+    for name in candidates[:width]:
+        foreign = find_checkpoint(place / name, entries[name], depth + 1)
+        if foreign is not None:
+            return foreign
+    return None
+
+
+def _recognise_file(file: Place) -> ForeignCheckpoint | None:
+    head = file.read(16) or b""
+    if head.startswith(_NPY) and not file.name.lower().endswith(".npy"):
+        return ForeignCheckpoint(file, "Equinox")
+    if _MSGPACK.match(head):
+        return ForeignCheckpoint(file, "Flax")
+    return None
+
+
+def step_of(place: Place) -> Place:
+    """For the main item of a step, the step: the manifest and `nnx_aux` lie beside the item."""
+    if place.name not in names.MAIN_ITEMS or not is_tree(place.list()):
+        return place
+    parent = place.parent
+    if is_index(parent.name) or not _STEP_FILES.isdisjoint(parent.list() or ()):
+        return parent
+    return place

@@ -1,0 +1,130 @@
+"""Storage gives three answers: yes, no and unknown. Every error is sorted here.
+
+A question returns its yes or its no. An error is unknown, unless it is known to mean damage. It is
+retried for a bounded time where that can help, and then becomes a StorageError.
+"""
+
+import contextlib
+import contextvars
+import errno
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from schemagen.errors import SchemagenError, StorageError, UsageError, summarize
+
+T = TypeVar("T")
+
+_SETTING, _DEFAULT_SECONDS = "SCHEMAGEN_RETRY_SECONDS", 30.0
+_DISK_SHARE = 0.1  # Of that time. A disk that still fails by then seldom recovers.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
+
+_PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.EBUSY, errno.ETIMEDOUT}
+PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # A 401 passes when a token is renewed.
+_PASSING_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
+# What TensorStore says of bytes that it has read and found wrong, or of a file that is not there.
+_WRONG_BYTES = re.compile(
+    r"^DATA_LOSS: "
+    r"|^NOT_FOUND: (Error reading |.* is missing)"
+    r"|^OUT_OF_RANGE: .*(Requested byte range|http_response_code='416')"
+    r"|: Error decoding (b-tree node|manifest): (?!.*Allocation)"
+    r"|: (ZSTD_decompressStream\(\) failed: (?!Allocation)|Truncated \w+-compressed stream)"
+    r"|: (Not enough data|End of data expected|Blosc error|Invalid blosc-compressed data)"
+)
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')  # A path, which may hold any words.
+
+_patient = contextvars.ContextVar("patient", default=True)
+
+
+def ask(
+    what: str,
+    question: Callable[[], T],
+    *,
+    remote: bool,
+    is_transient: Callable[[Exception], bool] = lambda error: False,
+) -> T:
+    """`what` completes "Cannot ...". The question may be put several times.
+
+    Patience starts at the first failure, since one upload may take longer than all of it.
+    """
+    seconds = patience()
+    if not remote:
+        seconds *= _DISK_SHARE
+    deadline = math.inf
+    pause = _FIRST_PAUSE
+    while True:
+        try:
+            return question()
+        except SchemagenError:
+            raise
+        except Exception as error:
+            now = time.monotonic()
+            deadline = min(deadline, now + seconds)
+            has_time = _patient.get() and now + pause < deadline
+            if not has_time or not (_may_pass(error) or is_transient(error)):
+                raise StorageError(f"Cannot {what}. {summarize(error)}") from error
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+@contextlib.contextmanager
+def at_once() -> Iterator[None]:
+    """For cleaning up after a failure: tries once, and leaves the rest to a later save."""
+    token = _patient.set(False)
+    try:
+        with contextlib.suppress(StorageError):
+            yield
+    finally:
+        _patient.reset(token)
+
+
+def tensorstore_retries() -> dict[str, object]:
+    """TensorStore retries single requests, for a few seconds; `ask` then starts over."""
+    retries = max(1, min(6, int(math.log2(1 + patience()))))
+    return {"max_retries": retries, "initial_delay": f"{_FIRST_PAUSE}s", "max_delay": "2s"}
+
+
+def blames_the_bytes(error: Exception) -> bool:
+    """Whether TensorStore read something wrong, or found nothing, as opposed to failing to read."""
+    about_content = _errno(error) in (None, errno.ENOENT) and _status(error) in (None, 404, 416)
+    is_wrong = _WRONG_BYTES.search(_QUOTED.sub('""', str(error))) is not None
+    return isinstance(error, ValueError) and about_content and is_wrong
+
+
+def _may_pass(error: Exception) -> bool:
+    status = _status(error)
+    if status is not None:
+        return status in PASSING_STATUSES
+    number = _errno(error)
+    if number is not None:
+        return number in _PASSING_ERRNOS
+    # A lost connection is an OSError without a number.
+    return isinstance(error, OSError) or str(error).startswith(_PASSING_WORDS)
+
+
+def _status(error: Exception) -> int | None:
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None) or _payload(error, "http_response_code")
+
+
+def _errno(error: Exception) -> int | None:
+    return getattr(error, "errno", None) or _payload(error, "os_error_code")
+
+
+def _payload(error: Exception, name: str) -> int | None:
+    """TensorStore raises ValueError for everything, and appends the details to its text."""
+    match = re.search(rf"\[{name}='(\d+)'\]", str(error))
+    return int(match[1]) if match else None
+
+
+def patience() -> float:
+    """For how many seconds a request to a bucket is retried."""
+    text = os.environ.get(_SETTING, "").strip()
+    with contextlib.suppress(ValueError):
+        seconds = float(text or _DEFAULT_SECONDS)
+        if 0 <= seconds < math.inf:
+            return seconds
+    raise UsageError(f"{_SETTING} is a number of seconds, not {text!r}.")

@@ -1,0 +1,356 @@
+"""A run's folder: finds the step that is asked for, or says why there is none."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from schemagen.errors import (
+    CheckpointNotFoundError,
+    DamageError,
+    StepError,
+    StorageError,
+    UsageError,
+)
+from schemagen.plan.paths import is_index
+from schemagen.storage import listing, names, retries
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.claims import read_claim
+from schemagen.storage.commits import ByMarker, ByRename, Commits
+from schemagen.storage.files import Directory, Place, locate
+from schemagen.storage.listing import Found, Status
+
+LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER_SIZES = range(len(LFS_POINTER), 200)
+_MAX_LOOKS = 20  # At a run that changes faster than it can be listed.
+
+
+class StepDeletedError(CheckpointNotFoundError):
+    pass
+
+
+class Run:
+    def __init__(self, directory: Directory, commit_file: bool = False) -> None:
+        self.place = locate(directory)
+        self.commit_file = commit_file
+        self.commits: Commits = ByRename()
+        if commit_file or self.place.is_remote:
+            self.commits = ByMarker()
+
+    def entries(self) -> Entries:
+        """Raises unless this is a run, or nothing yet."""
+        entries = self.place.list()
+        mend = "pass the directory that holds the steps"
+        if entries is None:
+            if not self.place.is_remote:
+                _require_no_dangling_link(self.place)
+            if self.place.walk():
+                raise UsageError(f"{self.place} is a file; {mend}.")
+            return {}
+        if entries and listing.is_checkpoint(self.place, entries):
+            raise UsageError(f"{self.place} is one checkpoint; {mend}.")
+        return entries
+
+    def scan(self, entries: Entries, lowest: int = 0) -> Iterator[Found]:
+        """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
+        plain = [name for name in entries if is_index(name)]
+        plain.sort(key=lambda name: (-int(name), len(name)))  # `3` comes before `003`.
+        oldest_committed: int | None = None
+        for name in plain:
+            number = int(name)
+            if number < lowest:
+                return
+            if number == oldest_committed:
+                continue
+            found = self._inspect(number, name, entries)
+            if found.is_committed:
+                oldest_committed = number
+            if found.status is not Status.OTHER:
+                yield found
+        yield from self._scan_older_names(entries, lowest, oldest_committed)
+
+    def _scan_older_names(
+        self, entries: Entries, lowest: int, below: int | None
+    ) -> Iterator[Found]:
+        """Steps with a prefix came before ours. Beside or above them, `best_900` is a copy."""
+        numbered = _prefixed_names(entries, lowest, below)
+        has_step = below is not None
+        for number in sorted(numbered, reverse=True):
+            steps = []
+            for name in numbered[number]:
+                found = self._inspect(number, name, entries)
+                if found.status in (Status.COMMITTED, Status.UNPROVEN):
+                    steps.append(found)
+            if steps and not has_step:  # This is the latest step, so it must be beyond doubt.
+                self._require_one_name(steps)
+                self._require_one_series(steps[0].place.name, numbered, entries)
+                has_step = True
+            if len(steps) == 1:
+                yield steps[0]
+        if not has_step and lowest == 0:
+            yield from self._lone_flax_file(entries)
+
+    def _lone_flax_file(self, entries: Entries) -> Iterator[Found]:
+        """One file of Flax's, whatever its name, is a run of one step."""
+        files = []
+        for name, is_folder in entries.items():
+            if is_folder or names.is_withdrawn(name):
+                continue
+            if listing.is_msgpack(self.place / name):
+                files.append(self.place / name)
+        if len(files) == 1:
+            yield Found(0, files[0], Status.COMMITTED)
+
+    def _require_one_name(self, steps: Sequence[Found]) -> None:
+        if len(steps) > 1:
+            first, second = steps[:2]
+            raise UsageError(
+                f"{self.place} holds step {first.number} under two names, {first.place.name} and "
+                f"{second.place.name}. Pass the one to restore, or move the other away."
+            )
+
+    def _require_one_series(
+        self, name: str, numbered: dict[int, list[str]], entries: Entries
+    ) -> None:
+        """In `step500_acc_91` or `10-30-59`, the last number does not tell which is the latest."""
+        prefix = names.prefix_of(name)
+        for other in itertools.chain.from_iterable(numbered.values()):
+            other_prefix = names.prefix_of(other)
+            has_more_numbers = any(char.isdigit() for char in prefix + other_prefix)
+            if other_prefix == prefix or not has_more_numbers:
+                continue
+            if self._is_committed(other, entries):
+                raise UsageError(
+                    f"{self.place} holds {name} and {other}, whose names do not tell which is "
+                    "later. Pass the one to restore, or rename each to its step."
+                )
+
+    def passed_over(self, step: int) -> list[str]:
+        """Steps with a prefix that lie above `step`, which `scan` takes for copies."""
+        entries = self.entries()
+        if str(step) not in entries:
+            return []
+        later = []
+        for name in entries:
+            number = names.step_number(name)
+            if is_index(name) or number is None:
+                continue
+            if number > step and self._is_committed(name, entries):
+                later.append(name)
+        return later
+
+    def _is_committed(self, name: str, entries: Entries) -> bool:
+        return self.commits.status(self.place / name, entries[name]) is Status.COMMITTED
+
+    def _inspect(self, number: int, name: str, entries: Entries) -> Found:
+        place = self.place / name
+        return Found(number, place, self.commits.status(place, entries[name]))
+
+    def latest(self) -> Found | None:
+        """Looks again if a writer may have committed one step and deleted another meanwhile."""
+        before = None
+        for _ in range(_MAX_LOOKS):
+            entries = self.entries()
+            seen = list(until_committed(self.scan(entries)))
+            latest = first_committed(seen)
+            highest = max(map(int, filter(is_index, entries)), default=0)
+            if latest is not None and latest.number >= highest:
+                break
+            if (entries, seen) == before:
+                break
+            before = entries, seen
+        require_proven(seen)
+        return latest
+
+    def find(self, step: int | None) -> Place:
+        """The step to restore. The directory may be a step, a bare tree or a file itself."""
+        entries = self.place.list()
+        if listing.is_checkpoint(self.place, entries):
+            return listing.step_of(self._itself(step, entries is not None))
+        if entries is None and self.place.walk():
+            _refuse_safetensors(self.place, [self.place.name])
+            _refuse_foreign_checkpoint(self.place, is_folder=False)
+            raise CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it is a file.")
+        found = self.latest() if step is None else self._find_number(step, entries or {})
+        if found is None:
+            raise self.not_found(step)
+        require_proven([found])
+        if not found.is_committed:
+            raise DamageError(f"Step {step} in {self.place} was never committed.")
+        return found.place
+
+    def _find_number(self, step: int, entries: Entries) -> Found | None:
+        if step > 0 and str(step) in entries:  # Then the later steps need not cost a request.
+            entries = {name: entries[name] for name in entries if names.step_number(name) == step}
+        for found in self.scan(entries, step):
+            if found.number == step:
+                return found
+        return None
+
+    def _itself(self, step: int | None, is_folder: bool) -> Place:
+        if step is not None and step != names.step_number(self.place.name):
+            raise CheckpointNotFoundError(f"{self.place} is one checkpoint, and not step {step}.")
+        # Whoever names a bare tree vouches for it.
+        is_unfinished = self.commits.status(self.place, is_folder) is Status.UNFINISHED
+        if names.STAGING_SUFFIX in self.place.name or is_unfinished:
+            raise DamageError(f"{self.place} was never committed, so it may be half-written.")
+        return self.place
+
+    def not_found(self, step: int | None) -> CheckpointNotFoundError:
+        committed = (found for found in self.scan(self.entries()) if found.is_committed)
+        newest = [str(found.number) for found in itertools.islice(committed, 10)]
+        if newest:
+            latest = ", ".join(reversed(newest))
+            return CheckpointNotFoundError(
+                f"{self.place} has no step {step}; its latest are {latest}."
+            )
+        entries = self.place.list()
+        _refuse_safetensors(self.place, entries or ())
+        self.require_empty([])
+        if entries is None:
+            problem = "does not exist"
+        elif not entries:
+            problem = "is empty"
+        else:
+            problem = f"holds no committed step, only {', '.join(sorted(entries)[:5])}"
+        return CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it {problem}.")
+
+    def require_empty(self, unfinished: Sequence[Found]) -> None:
+        """Of a run without a committed step: raises if it has, or ever had, a checkpoint."""
+        for found in unfinished:
+            if self._shows_earlier_state(found.place, is_only=len(unfinished) == 1):
+                raise self._not_empty(f"{found.place.name}, which is not a whole checkpoint")
+        entries = self.entries()
+        for name in sorted(entries):
+            if names.was_committed(name) and not self._is_emptied(name, entries):
+                raise self._not_empty(f"{name}, which was set aside")
+        cut_short = {found.place.name for found in self.scan(entries)}
+        for name in sorted(entries):
+            if name not in cut_short and not names.is_withdrawn(name):
+                _refuse_foreign_checkpoint(self.place / name, entries[name])
+
+    def _shows_earlier_state(self, step: Place, *, is_only: bool) -> bool:
+        """Whether an unfinished step is more than a first save that was cut short."""
+        claim = read_claim(step)
+        files = step.list() or {}
+        if isinstance(self.commits, ByMarker):
+            if claim is not None:
+                return not claim.is_first
+            return bool(files) and not is_only
+        if not files:
+            return False
+        is_first_save = claim is not None and claim.is_first
+        return names.STEP_METADATA in files or not is_first_save
+
+    def _is_emptied(self, name: str, entries: Entries) -> bool:
+        """Some object stores go on listing a folder that holds no file any more."""
+        return entries[name] and (self.place / name).list() is None
+
+    def _not_empty(self, what: str) -> DamageError:
+        return DamageError(
+            f"{self.place} has no committed step, but it holds {what}. To start from nothing, "
+            "move that away."
+        )
+
+    def require_new(self, step: int, entries: Entries) -> Found | None:
+        """Returns the latest step, which lies below `step`."""
+        latest = first_committed(self.scan(entries))
+        if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
+            return latest
+        if latest.number == step or self.commits.status(self.place / str(step)) is Status.COMMITTED:
+            raise StepError(
+                f"Step {step} exists already in {self.place}, and is never overwritten."
+            )
+        raise StepError(
+            f"Step {step} lies below the latest step in {self.place}, {latest.number}. To go back, "
+            "use `rollback`, or save to a new directory."
+        )
+
+
+def _prefixed_names(entries: Entries, lowest: int, below: int | None) -> dict[int, list[str]]:
+    """Names such as `checkpoint_3`, by their numbers."""
+    numbered = defaultdict(list)
+    for name in sorted(itertools.filterfalse(is_index, entries)):
+        number = names.step_number(name)
+        if number is None or number < lowest:
+            continue
+        if below is None or number < below:
+            numbered[number].append(name)
+    return numbered
+
+
+def first_committed(steps: Iterable[Found]) -> Found | None:
+    for found in steps:
+        if found.is_committed:
+            return found
+    return None
+
+
+def _refuse_safetensors(place: Place, files: Iterable[str]) -> None:
+    if any(name.lower().endswith((".safetensors", ".safetensors.index.json")) for name in files):
+        raise CheckpointNotFoundError(f"{place} holds safetensors. {names.FOR_WEIGHTS}")
+
+
+def _refuse_foreign_checkpoint(place: Place, is_folder: bool) -> None:
+    foreign = listing.find_checkpoint(place, is_folder)
+    if foreign is None:
+        return
+    mend = "Pass it, or the folder of its steps, as the directory to restore"
+    if foreign.writer == "Equinox":
+        mend = "It holds no names, so load it with Equinox and save that state"
+    raise UsageError(
+        f"{foreign.place} looks like a checkpoint that {foreign.writer} wrote, and is no step of "
+        f"a run. {mend}. To start from nothing, move it away."
+    )
+
+
+def _require_no_dangling_link(place: Place) -> None:
+    while place.list() is None and not place.walk():
+        if place.is_link():
+            raise StorageError(f"{place} is a link to nowhere. Is its disk mounted?")
+        place = place.parent
+
+
+def require_undeleted(step: Place, *, patient: bool) -> None:
+    """After a failed read. A missing file is damage only while its step is still committed."""
+    with contextlib.nullcontext() if patient else retries.at_once():
+        if _is_gone(step):
+            raise StepDeletedError(f"{step} was deleted while it was being read.") from None
+
+
+def require_no_pointer(step: Place) -> None:
+    """After a read that found wrong bytes. A file that was never fetched is no damage."""
+    for name, file in step.walk().items():
+        if file.size in _LFS_POINTER_SIZES and (step / name).read(len(LFS_POINTER)) == LFS_POINTER:
+            raise StorageError(
+                f"{step / name} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+            ) from None
+
+
+def _is_gone(step: Place) -> bool:
+    entries = step.list()
+    if entries is None:
+        return not step.walk()
+    if not entries:  # A deletion has removed its claim, and is about to remove the folder.
+        return True
+    return names.CLAIM in entries and names.COMMIT_MARKER not in entries
+
+
+def until_committed(steps: Iterator[Found]) -> Iterator[Found]:
+    for found in steps:
+        yield found
+        if found.is_committed:
+            return
+
+
+def require_proven(steps: Iterable[Found]) -> None:
+    for found in steps:
+        if found.status is not Status.UNPROVEN:
+            continue
+        place = found.place
+        if place.is_link():
+            raise StorageError(f"{place} is a link to nowhere. Mount its disk, or remove the link.")
+        raise DamageError(
+            f"{place} has no {names.COMMIT_MARKER}, so it may be half-written. If it is whole, "
+            "create that file in it. Otherwise move it away."
+        )

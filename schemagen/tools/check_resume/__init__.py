@@ -1,0 +1,1 @@
+"""Kills a trainer, resumes it, and compares it with an uninterrupted run."""

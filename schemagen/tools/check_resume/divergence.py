@@ -1,0 +1,127 @@
+"""Finds where two sequences of commits part, from their manifests alone."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from schemagen.checkpoint.journal import Event
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.plan.paths import spell
+
+
+class StepKey(NamedTuple):
+    run: str
+    step: int
+    repeat: int  # A trainer that rolls back saves a step more than once.
+
+
+Commits = dict[StepKey, Event]  # In the order in which they were made.
+
+
+class Divergence(NamedTuple):
+    """What differs at one step. Each line names a leaf, an extra or a metric."""
+
+    key: StepKey
+    leaves: list[str]
+    extras: list[str]
+    metrics: list[str]
+
+
+class _LoaderState(NamedTuple):
+    name: str
+    digest: int  # The states of all steps could fill the memory.
+
+
+def by_key(commits: Sequence[Event]) -> Commits:
+    seen: Counter[tuple[str, int]] = Counter()
+    keyed = {}
+    for commit in commits:
+        keyed[StepKey(commit.run, commit.step, seen[commit.run, commit.step])] = commit
+        seen[commit.run, commit.step] += 1
+    return keyed
+
+
+def steps_by_run(commits: Commits) -> dict[str, list[int]]:
+    steps: dict[str, list[int]] = {}
+    for key in commits:
+        steps.setdefault(key.run, []).append(key.step)
+    return steps
+
+
+def first_divergence(
+    expected: Commits, found: Commits, ignored: Collection[str], recounted: Collection[str] = ()
+) -> Divergence | None:
+    """Among the steps that both have.
+
+    `ignored` names extras and metrics. A `recounted` loader is listed only beside something else.
+    """
+    for key, commit in expected.items():
+        if key not in found:
+            continue
+        first, second = commit.manifest(), found[key].manifest()
+        leaves = _differences(_leaves(first), _leaves(second))
+        extras = _differences(_extras(first), _extras(second), ignored)
+        metrics = _differences(_metrics(first), _metrics(second), ignored, with_values=True)
+        if leaves or metrics or set(extras).difference(recounted):
+            return Divergence(key, leaves, extras, metrics)
+    return None
+
+
+def recounted_loaders(expected: Commits, found: Commits) -> set[str]:
+    """The loaders whose state differs, but is never one that belongs to another step.
+
+    After `load_state_dict`, those of Hugging Face yield the same batches under other counters.
+    """
+    states_by_step = {key: _loaders(commit.manifest()) for key, commit in expected.items()}
+    known = set().union(*states_by_step.values())
+    differing: set[_LoaderState] = set()
+    for key in expected.keys() & found.keys():
+        differing |= _loaders(found[key].manifest()) - states_by_step[key]
+    misplaced = {state.name for state in differing & known}
+    return {state.name for state in differing} - misplaced
+
+
+def _loaders(manifest: Manifest) -> set[_LoaderState]:
+    states = set()
+    for name, text in _extras(manifest).items():
+        if manifest.extras[name].kind == "state_dict":
+            states.add(_LoaderState(name, hash(text)))
+    return states
+
+
+def _leaves(manifest: Manifest) -> dict[str, str]:
+    leaves = manifest.inventory.leaves
+    return {spell(leaf.path): f"{leaf.form} {leaf.checksum}" for leaf in leaves}
+
+
+def _extras(manifest: Manifest) -> dict[str, str]:
+    extras = manifest.extras
+    return {name: json.dumps(vars(extras[name]), sort_keys=True) for name in extras}
+
+
+def _metrics(manifest: Manifest) -> dict[str, str]:
+    """As text, in which NaN equals itself and -0.0 is not 0.0."""
+    return {name: repr(value) for name, value in manifest.notes.metrics.items()}
+
+
+def _differences(
+    expected: Mapping[str, str],
+    found: Mapping[str, str],
+    ignored: Collection[str] = (),
+    *,
+    with_values: bool = False,
+) -> list[str]:
+    lines = []
+    for name in {**expected, **found}:
+        if name in ignored or expected.get(name) == found.get(name):
+            continue
+        if name not in found:
+            lines.append(f"{name} is missing")
+        elif name not in expected:
+            lines.append(f"{name} is new")
+        elif with_values:
+            lines.append(f"{name} is {found[name]}, not {expected[name]}")
+        else:
+            lines.append(name)
+    return lines

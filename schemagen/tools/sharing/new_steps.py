@@ -1,0 +1,301 @@
+"""`copy` and `average`: which leaves the new step has, and where their values come from."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from schemagen import hosts
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.notes import Notes
+from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.checkpoint.step_info import READERS, StepInfo
+from schemagen.errors import MismatchError, UsageError, count, did_you_mean, listing, warn
+from schemagen.history.retention import Best, require_positive
+from schemagen.history.step_numbers import as_choice, as_step
+from schemagen.plan import dtypes, layouts
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.layouts.base import AUX_KEY, collisions
+from schemagen.plan.paths import Path, spell
+from schemagen.plan.spec import Role
+from schemagen.storage import names
+from schemagen.storage.files import Directory
+from schemagen.storage.run import Run
+from schemagen.tools.sharing.bases import find_frozen, whereabouts
+from schemagen.tools.sharing.leaf_values import LeafValues, Mean, StoredLeaf
+from schemagen.tools.sharing.streaming import NewStep, write_step
+
+
+def copy(
+    source: Directory,
+    out: Directory,
+    *,
+    step: int | Best | None = None,
+    only: Iterable[str] | None = None,
+    base: Directory | None = None,
+    compress: bool = False,
+    commit_file: bool = False,
+) -> StepInfo:
+    """Copies one step to another run, and checks every checksum on the way.
+
+    The values of its Frozen leaves are written in, so the copy stands alone. Another writer's
+    checkpoint becomes a step with checksums.
+
+    Args:
+        source: a run, a step or a bare Orbax tree.
+        out: the run that gets the step, under the same number.
+        step: a number or a `Best`. The default is the latest.
+        only: the collections to copy, each by its name or by its role, such as "aux".
+        base: the checkpoint or published weights with the Frozen values that the run lacks.
+        compress: compress the new step's arrays with Zstd.
+        commit_file: commit by a marker file, on a mount that cannot rename.
+
+    Returns:
+        The new step.
+
+    Raises:
+        DamageError: a file is missing, or does not match its checksum. Nothing was written.
+        MismatchError: `base` has other values than the step was trained on.
+        StepError: `out` has that step already, or a later one.
+
+    >>> job.save("runs/whole", make_state(), step=7)
+    >>> copy("runs/whole", "runs/slim", only=["params"]).step
+    7
+    """
+    run, wanted = Run(out, commit_file), _parse_only(only)
+
+    def write(origin: Origin) -> StepInfo:
+        leaves = _select(origin, wanted)
+        frozen = _frozen_values(origin, leaves, base)
+        lacking = [leaf for leaf in _valueless(leaves) if leaf.path not in frozen]
+        _require_values(origin, [leaf for leaf in lacking if _is_named(leaf, wanted)])
+        new = _new_step(origin, leaves, _stored_values(origin, leaves) | frozen)
+        return write_step(new, run, compress=compress)
+
+    return read_step(Run(source), as_choice(step), write, hosts.alone)
+
+
+def average(
+    run: Directory,
+    out: Directory,
+    *,
+    last: int | None = None,
+    steps: Iterable[int] | None = None,
+    compress: bool = False,
+    commit_file: bool = False,
+) -> StepInfo:
+    """Writes the mean of several steps' Params as a step of another run.
+
+    It has the latest of their numbers, and takes all else from that step. It has no OptState and
+    no metrics, since neither would be true of the mean.
+
+    Args:
+        run: the run whose steps are averaged.
+        out: the run that gets the new step.
+        last: how many of the latest steps to average.
+        steps: their numbers, instead of `last`.
+        compress: compress the new step's arrays with Zstd.
+        commit_file: commit by a marker file, on a mount that cannot rename.
+
+    Returns:
+        The new step.
+
+    Raises:
+        CheckpointNotFoundError: one of the steps is not there.
+        DamageError: a file is missing, or does not match its checksum. Nothing was written.
+        MismatchError: the steps have different leaves.
+
+    >>> for step in (1, 2):
+    ...     job.save("runs/noisy", make_state(), step=step)
+    >>> average("runs/noisy", "runs/mean", last=2).step
+    2
+    """
+    source, destination = Run(run), Run(out, commit_file)
+    numbers = _choose_steps(source, last, steps)
+    origins = [read_step(source, number, lambda origin: origin, hosts.alone) for number in numbers]
+    latest = origins[-1]
+    for origin in origins:
+        _require_alike(origin, latest)
+    leaves = [leaf for leaf in latest.manifest.inventory.leaves if leaf.role is not Role.OPT_STATE]
+    values = _stored_values(latest, leaves) | _frozen_values(latest, leaves, None) | _means(origins)
+    new = _new_step(latest, leaves, values)
+    notes = _notes_of_mean(origins, numbers)
+    # One chunk at a time, since its sum is up to eight times as large.
+    new = replace(new, manifest=replace(new.manifest, notes=notes), threads=0)
+    return write_step(new, destination, compress=compress)
+
+
+def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
+    each = [origin.manifest.notes for origin in origins]
+    diverged = []
+    for origin, notes in zip(origins, each, strict=True):
+        if notes.has_nan or notes.has_new_infinity:
+            diverged.append(origin.name)
+    if diverged:
+        warn(
+            "These steps hold NaN or a new infinity, so the mean may too. Name the others in "
+            f"`steps`:{listing(diverged, 8)}"
+        )
+    return Notes(
+        has_nan=any(notes.has_nan for notes in each) or each[-1].has_nan,
+        has_new_infinity=any(notes.has_new_infinity for notes in each),
+        provenance=each[-1].provenance | {"averaged": numbers},
+        drifted=each[-1].drifted,
+    )
+
+
+def _parse_only(only: Iterable[str] | None) -> frozenset[str] | None:
+    if only is None:
+        return None
+    wanted = frozenset([only] if isinstance(only, str) else only)
+    if not wanted:
+        raise UsageError("`only` is empty, so nothing would be copied.")
+    return wanted
+
+
+def _names_of(leaf: Leaf) -> set[str]:
+    """Another writer's leaf has no collection, and goes by the first key of its path."""
+    if leaf.role is None:
+        return {leaf.path[0]}
+    return {leaf.collection, leaf.role.name.lower()}
+
+
+def _is_named(leaf: Leaf, wanted: frozenset[str] | None) -> bool:
+    return wanted is None or not wanted.isdisjoint(_names_of(leaf))
+
+
+def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
+    stored = origin.manifest.inventory.leaves
+    texts = [spell(leaf.path) for leaf in stored if leaf.dtype == dtypes.OPAQUE]
+    if texts:
+        warn(f"A step holds only arrays, so the copy of {origin.name} lacks:{listing(texts, 8)}")
+    leaves = [leaf for leaf in stored if leaf.dtype != dtypes.OPAQUE]
+    if wanted is None:
+        return leaves
+    known = set().union(*map(_names_of, leaves))
+    for name in sorted(wanted - known):
+        hint = did_you_mean(name, known) or f"; choose from {', '.join(sorted(known))}"
+        raise UsageError(f"{origin.name} has no collection {name!r}{hint}")
+    collections = {leaf.collection for leaf in leaves}
+    # A name that is a collection's means just that one, although it may be a role's too.
+    by_role = wanted - collections
+    chosen = [leaf for leaf in leaves if leaf.collection in wanted or _is_named(leaf, by_role)]
+    if not any(leaf.role is Role.PARAMS for leaf in chosen):
+        return chosen
+    paths = {leaf.path for leaf in chosen}  # Weights are of no use without their Frozen base.
+    return [leaf for leaf in leaves if leaf.path in paths or leaf.role is Role.FROZEN]
+
+
+def _valueless(leaves: Iterable[Leaf]) -> list[Leaf]:
+    return [leaf for leaf in leaves if leaf.is_checksum_only and 0 not in leaf.shape]
+
+
+def _frozen_values(origin: Origin, leaves: Sequence[Leaf], base: Directory | None) -> LeafValues:
+    frozen = _valueless(leaves)
+    if frozen:
+        return find_frozen(origin, frozen, base)
+    if base is not None:
+        raise UsageError(f"A base gives Frozen values, and this copy of {origin.name} lacks none.")
+    return {}
+
+
+def _require_values(origin: Origin, lacking: Sequence[Leaf]) -> None:
+    if lacking:
+        paths = [spell(leaf.path) for leaf in lacking]
+        raise UsageError(
+            f"The run does not hold the Frozen values of {origin.name}. Pass the checkpoint that "
+            f"has them as the base.{whereabouts(origin)}{listing(paths, 8)}",
+            paths,
+        )
+
+
+def _stored_values(origin: Origin, leaves: Sequence[Leaf]) -> LeafValues:
+    reader = origin.open()
+    written = [leaf for leaf in leaves if leaf.disk is not None and 0 not in leaf.shape]
+    return {leaf.path: StoredLeaf(origin, reader, leaf) for leaf in written}
+
+
+def _new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> NewStep:
+    assert origin.copy is not None
+    stored = origin.manifest.inventory
+    placed = []
+    for leaf in leaves:
+        disk = (leaf.disk or _place_frozen(leaf, stored)) if leaf.path in values else None
+        placed.append(leaf._replace(disk=disk))
+    if not values:
+        raise UsageError(f"These collections of {origin.name} hold no array.")
+    for _, text in collisions(placed):
+        raise UsageError(f"{origin.name} cannot be copied: {text}.")
+    manifest = replace(origin.manifest, inventory=replace(stored, leaves=tuple(placed)))
+    place = origin.copy.place
+    number = names.saved_under(place.name) or 0
+    # From a disk, threads gain nothing and scatter the buffers over more memory.
+    threads = READERS if place.is_remote else 0
+    sources = {place}.union(*(each.sources for each in values.values()))
+    return NewStep(number, place, manifest, values, threads, sorted(sources))
+
+
+def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:
+    layout = layouts.named(stored.layout)
+    if layout.own_tree:
+        return leaf.path
+    if layout.one_model:
+        return (AUX_KEY, *leaf.path)
+    return (leaf.collection, *leaf.path)
+
+
+def _choose_steps(run: Run, last: int | None, steps: Iterable[int] | None) -> list[int]:
+    """In order."""
+    if (last is None) == (steps is None):
+        raise UsageError("Say which steps to average, with either `last` or `steps`.")
+    if steps is not None:
+        numbers = sorted(map(as_step, steps))
+        if not numbers or len(set(numbers)) < len(numbers):
+            raise UsageError(f"`steps` must name one or more different steps, not {numbers}.")
+        return numbers
+    require_positive(last=last)
+    committed = sorted(found.number for found in run.scan(run.entries()) if found.is_committed)
+    if not committed:
+        raise run.not_found(None)
+    if last is None or last > len(committed):
+        raise UsageError(f"{run.place} has only {count(len(committed), 'step')}, not {last}.")
+    return committed[-last:]
+
+
+def _require_alike(origin: Origin, latest: Origin) -> None:
+    if origin.manifest.inventory.schema is None:
+        raise UsageError(f"{origin.name} is another writer's, and does not say what is Params.")
+    ours, theirs = _outline(origin.manifest), _outline(latest.manifest)
+    differing = [spell(path) for path in ours | theirs if ours.get(path) != theirs.get(path)]
+    if differing:
+        raise MismatchError(
+            f"{origin.name} and {latest.name} cannot be averaged. They differ in the shape, dtype "
+            "or role of these leaves, or in values that have no mean, such as Frozen or integer "
+            f"ones:{listing(differing)}",
+            differing,
+        )
+
+
+def _outline(manifest: Manifest) -> dict[Path, object]:
+    """What must be equal in all steps."""
+    outline: dict[Path, object] = {}
+    for leaf in manifest.inventory.leaves:
+        is_fixed = leaf.role is Role.FROZEN or (leaf.role is Role.PARAMS and not _has_mean(leaf))
+        outline[leaf.path] = (leaf.form, leaf.role, leaf.checksum if is_fixed else None)
+    return outline
+
+
+def _has_mean(leaf: Leaf) -> bool:
+    return dtypes.is_floating(leaf.dtype) or leaf.dtype.startswith("complex")
+
+
+def _means(origins: Sequence[Origin]) -> LeafValues:
+    terms: dict[Path, list[StoredLeaf]] = {}
+    leaves: dict[Path, Leaf] = {}
+    for origin in origins:
+        reader = origin.open()
+        for leaf in origin.manifest.inventory.with_role(Role.PARAMS):
+            if leaf.disk is not None and _has_mean(leaf):
+                terms.setdefault(leaf.path, []).append(StoredLeaf(origin, reader, leaf))
+                leaves[leaf.path] = leaf
+    if not terms:
+        raise UsageError(f"{origins[-1].name} has no floating Params to average.")
+    return {path: Mean(leaves[path], terms[path]) for path in terms}

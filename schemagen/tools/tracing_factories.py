@@ -1,0 +1,120 @@
+"""Traces a schema's factory to the lock that `lint` and `breaking` read."""
+
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from schemagen.arrays.keypaths import to_path
+from schemagen.errors import StateError, summarize
+from schemagen.plan import layouts
+from schemagen.plan.inventory import Sketch
+from schemagen.plan.paths import Path
+from schemagen.plan.spec import Spec
+from schemagen.plan.vartypes import NNX_LINEAGE
+from schemagen.schema.locks import Lock, history_of
+from schemagen.state.flat import Flat
+from schemagen.state.nnx_types import is_nnx
+from schemagen.state.settings import is_optax_state
+from schemagen.state.survey import Rules
+from schemagen.state.target import Target
+
+
+def _trace(factory_name: str) -> Flat:
+    try:
+        factory: Callable[[], Any] = pkgutil.resolve_name(factory_name)
+    except (Exception, SystemExit) as error:
+        raise StateError(f"Cannot import the factory {factory_name}. {summarize(error)}") from error
+
+    def build() -> Any:
+        try:
+            return factory()
+        except SystemExit as error:
+            raise RuntimeError(f"it called sys.exit({error.code!r})") from None
+
+    try:
+        return _flatten(build)
+    except StateError as error:
+        if error.__cause__:
+            cause = summarize(error.__cause__)
+            raise StateError(f"The factory {factory_name} raised {cause}") from error
+        raise StateError(f"The factory {factory_name} failed. {error}") from error
+
+
+def _flatten(build: Callable[[], Any]) -> Flat:
+    if "flax.nnx" not in sys.modules:
+        try:
+            return Target(build).flat
+        except StateError:
+            if "flax.nnx" not in sys.modules:
+                raise
+            # The factory imports NNX only when it is called, and may have failed for a mesh.
+
+    from flax import nnx
+
+    with nnx.use_eager_sharding(False):  # A lock records no shardings, so it needs no mesh.
+        return Target(build).flat
+
+
+def trace_lock(spec: Spec, factory_name: str) -> Lock:
+    usable = spec
+    if layouts.named(spec.layout).obstacle(spec):
+        # `lint` reports a layout that cannot hold the schema, and needs a lock to run on.
+        usable = replace(spec, layout="native")
+    rules = Rules(usable, lambda: _custom_types(spec))
+    inventory = rules.survey(_trace(factory_name), strict=False).inventory
+    if inventory.layout == usable.layout:
+        inventory = replace(inventory, layout=spec.layout)
+    leaves = tuple(leaf._replace(weak=False) for leaf in inventory.leaves)
+    return Lock(replace(inventory, leaves=leaves), rules.lineage, history_of(spec), factory_name)
+
+
+def _custom_types(spec: Spec) -> dict[str, Any]:
+    types = {}
+    for collection in spec.collections:
+        for name in collection.types:
+            if name not in NNX_LINEAGE:
+                types[name] = pkgutil.resolve_name(name)
+    return types
+
+
+def sketch(factory_name: str) -> Sketch:
+    """What there is to know of a state that has no schema yet."""
+    rules = Rules(Spec("", ()))
+    flat = _trace(factory_name)
+    leaves = rules.list_leaves(flat)
+    return Sketch(leaves, rules.lineage, _optax_states(flat), _untrained(flat))
+
+
+def _optax_states(flat: Flat) -> list[Path]:
+    """Those that lie outside every NNX object."""
+
+    def is_leaf(node: object) -> bool:
+        return is_optax_state(node) or is_nnx(node)
+
+    nodes = jax.tree.leaves_with_path(flat.root, is_leaf=is_leaf)
+    return [to_path(keys) for keys, node in nodes if is_optax_state(node)]
+
+
+def _untrained(flat: Flat) -> set[Path]:
+    """If the state has NNX optimizers, the leaves that none of them trains."""
+    modules = [flat.kind.leaves[position] for position in flat.kind.objects]
+    if not modules:
+        return set()
+
+    from flax import nnx
+
+    filters = []
+    for _, node in nnx.iter_graph(modules, graph=True):
+        if isinstance(node, nnx.Optimizer):
+            filters.append(nnx.filterlib.to_predicate(node.wrt))
+    if not filters:
+        return set()
+    untrained = set()
+    for slot in flat.slots:
+        if not any(trains(slot.node.keys[1:], slot.node.item) for trains in filters):
+            untrained.add(slot.path)
+    return untrained

@@ -1,0 +1,1 @@
+"""Published weights: mappings, safetensors, PEFT, FP8 and exports."""

@@ -1,0 +1,205 @@
+"""Chooses a leaf for each tensor: shapes say which can fit, and names say which is likeliest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from schemagen.plan import dtypes
+from schemagen.plan.paths import quote
+from schemagen.weights.draft import names
+from schemagen.weights.draft.families import Family
+from schemagen.weights.draft.layouts import Layout, Order, layouts
+
+_MAX_PIECES = 8  # A longer list holds layers, and not the parts of one layer.
+_TORCH_BONUS = 0.3  # If names cannot tell an MLP's two kernels apart, assume PyTorch's layout.
+
+
+class Fit(NamedTuple):
+    tensor: Family
+    leaf: Family
+    tensor_meaning: names.Meaning
+    leaf_meaning: names.Meaning
+    layouts: Sequence[Layout]
+
+    @property
+    def is_kernel(self) -> bool:
+        return len(self.tensor.shape) == 2 and not self.is_table
+
+    @property
+    def is_table(self) -> bool:
+        """PyTorch and Flax store an embedding alike."""
+        if "head" in self.leaf_meaning.words or self.leaf.text.endswith("kernel"):
+            return False
+        return bool(self.leaf_meaning.subject & {"embed", "token", "position", "relative"})
+
+    @property
+    def names_disagree(self) -> bool:
+        return names.disagree(self.tensor_meaning, self.leaf_meaning)
+
+    @property
+    def names_are_alike(self) -> bool:
+        return self.tensor_meaning.words == self.leaf_meaning.words
+
+    def score(self) -> float:
+        score = names.likeness(self.tensor_meaning, self.leaf_meaning)
+        if self.is_kernel and self.layouts[0].order is Order.TORCH:
+            score += _TORCH_BONUS
+        return score
+
+
+class Guess(NamedTuple):
+    tensor: Family
+    leaf: Family
+    pattern: str | None
+    doubts: Sequence[str]
+
+
+class Guesses(NamedTuple):
+    paired: list[Guess]
+    spare_tensors: list[Family]
+    spare_leaves: list[Family]
+
+
+def guess_pairs(tensors: Sequence[Family], leaves: Sequence[Family]) -> Guesses:
+    """Pairs whole families, and then the pieces of the short ones that remain."""
+    fits = find_fits(tensors, leaves)
+    chosen = _choose(fits)
+
+    tensor_pieces = _pieces(_unpaired(tensors, {fit.tensor for fit in chosen}))
+    leaf_pieces = _pieces(_unpaired(leaves, {fit.leaf for fit in chosen}))
+    piece_fits = find_fits(tensor_pieces, leaf_pieces)
+    chosen += _choose([fit for fit in piece_fits if not fit.names_disagree])
+
+    rivals = defaultdict(list)
+    for fit in [*fits, *piece_fits]:
+        rivals[fit.tensor].append(fit)
+        rivals[fit.leaf].append(fit)
+    kernel_order = _order_of_kernels(chosen)
+    paired = []
+    for fit in chosen:
+        guess = settle(fit, kernel_order)
+        doubts = _doubts_of_names(fit, [*rivals[fit.tensor], *rivals[fit.leaf]])
+        paired.append(guess._replace(doubts=[*guess.doubts, *doubts]))
+    spare_tensors = _spare(tensors, {fit.tensor for fit in chosen})
+    spare_leaves = _spare(leaves, {fit.leaf for fit in chosen})
+    return Guesses(paired, spare_tensors, spare_leaves)
+
+
+def find_fits(tensors: Sequence[Family], leaves: Sequence[Family]) -> list[Fit]:
+    """Every tensor and leaf that could go together, the likeliest first."""
+    tensor_meanings = names.interpret(tensors)
+    leaf_meanings = names.interpret(leaves)
+    leaves_by_size = defaultdict(list)
+    for leaf in leaves:
+        leaves_by_size[leaf.size].append(leaf)
+
+    fits = []
+    for tensor in tensors:
+        tensor_meaning = tensor_meanings[tensor]
+        for leaf in leaves_by_size[tensor.size]:
+            leaf_meaning = leaf_meanings[leaf]
+            if names.contradict(tensor_meaning.traits, leaf_meaning.traits, len(tensor.shape)):
+                continue
+            found = _layouts_of(tensor, leaf)
+            if found:
+                fits.append(Fit(tensor, leaf, tensor_meaning, leaf_meaning, found))
+    return sorted(fits, key=Fit.score, reverse=True)
+
+
+def _layouts_of(tensor: Family, leaf: Family) -> list[Layout]:
+    # Integers that became floats would be the codes of a quantised weight, without their scale.
+    if dtypes.is_floating(tensor.dtype) != dtypes.is_floating(leaf.dtype):
+        return []
+    lengths = [len(numbers) for numbers in tensor.numbers]
+    carried = len(leaf.numbers)
+    if lengths[:carried] != [len(numbers) for numbers in leaf.numbers]:
+        return []
+    stacked = dict(zip(tensor.variables[carried:], lengths[carried:], strict=True))
+    return layouts(tensor.shape, leaf.shape, stacked)
+
+
+def _choose(fits: Sequence[Fit]) -> list[Fit]:
+    """Gives each tensor the first leaf that fits it and is still free."""
+    chosen = []
+    tensors = set()
+    leaves = set()
+    for fit in fits:
+        if fit.tensor not in tensors and fit.leaf not in leaves:
+            chosen.append(fit)
+            tensors.add(fit.tensor)
+            leaves.add(fit.leaf)
+    return chosen
+
+
+def _unpaired(families: Sequence[Family], paired: set[Family]) -> list[Family]:
+    return [family for family in families if family not in paired]
+
+
+def _pieces(families: Sequence[Family]) -> list[Family]:
+    """A short list on one side may be several names on the other, as "mlp.0" is "fc1"."""
+    pieces = []
+    for family in families:
+        if family.numbers and len(family.numbers[-1]) <= _MAX_PIECES:
+            pieces += family.pieces()
+        else:
+            pieces.append(family)
+    return pieces
+
+
+def _spare(families: Sequence[Family], paired: set[Family]) -> list[Family]:
+    spare = []
+    for family in _unpaired(families, paired):
+        pieces = _pieces([family])
+        if paired.isdisjoint(pieces):
+            spare.append(family)
+        else:
+            spare += _unpaired(pieces, paired)
+    return spare
+
+
+def _order_of_kernels(chosen: Sequence[Fit]) -> Order:
+    """The kernels that fit only one way show how the source stores the square ones."""
+    votes: Counter[Order] = Counter()
+    for fit in chosen:
+        if fit.is_kernel and len(fit.layouts) == 1:
+            votes[fit.layouts[0].order] += 1
+    if votes[Order.UNCHANGED] > votes[Order.TORCH]:
+        return Order.UNCHANGED
+    return Order.TORCH
+
+
+def settle(fit: Fit, kernel_order: Order = Order.TORCH) -> Guess:
+    """Takes the likeliest layout, and says what the shapes leave open."""
+    expected = Order.TORCH
+    if fit.is_kernel:
+        expected = kernel_order
+    elif fit.is_table:
+        expected = Order.UNCHANGED
+    layout, *others = sorted(fit.layouts, key=lambda layout: layout.order is not expected)
+
+    doubts = []
+    long_axes = [size for size in fit.tensor.shape if size > 1]
+    if others:
+        doubts.append(f"the shapes also fit {quote(others[0].pattern or '... -> ...')}")
+    elif layout.order is not Order.TORCH and len(set(long_axes)) < len(long_axes):
+        doubts.append("axes of equal size may need to be swapped")
+    if layout.pattern and "(" in layout.pattern:
+        doubts.append("the order within ( ) is assumed")
+    for in_name, in_path in zip(fit.tensor.numbers, fit.leaf.numbers, strict=False):
+        if in_name != in_path:
+            doubts.append("the layers have other numbers, and are paired in order")
+            break
+    return Guess(fit.tensor, fit.leaf, layout.pattern, doubts)
+
+
+def _doubts_of_names(chosen: Fit, fits: Sequence[Fit]) -> list[str]:
+    if chosen.names_disagree:
+        return ["the shapes fit, but the names do not agree"]
+    for rival in fits:
+        if chosen.names_are_alike and not rival.names_are_alike:
+            continue
+        if rival.leaf != chosen.leaf:
+            return [f"paired by name, as {quote(rival.leaf.text)} fits too"]
+        if rival.tensor != chosen.tensor:
+            return [f"paired by name, as {quote(rival.tensor.text)} fits too"]
+    return []

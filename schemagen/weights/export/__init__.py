@@ -1,0 +1,1 @@
+"""Writes safetensors. An import is a restore, from one more reader."""

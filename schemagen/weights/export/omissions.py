@@ -1,0 +1,44 @@
+"""The trained values that an export would lack. It is refused unless `leave_out` names them."""
+
+from collections.abc import Iterable, Set
+
+from schemagen.errors import MismatchError, UsageError, did_you_mean, listing
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import Path, any_covers, covers, parse_patterns, quote, spell
+from schemagen.plan.spec import Role
+from schemagen.weights.export.settings import Settings, as_texts
+from schemagen.weights.mapping.resolution import Resolution
+
+
+def parse_leave_out(settings: Settings, resolution: Resolution) -> tuple[Path, ...]:
+    patterns = parse_patterns(as_texts(settings.leave_out, "leave_out"))
+    for pattern in patterns:
+        if not any(covers(pattern, leaf.path) for leaf in resolution.leaves):
+            prefixes = {spell(leaf.path[: len(pattern)]) for leaf in resolution.leaves}
+            hint = did_you_mean(spell(pattern), prefixes) or "."
+            raise UsageError(f"`leave_out` names {spell(pattern)!r}, which covers no leaf{hint}")
+    return patterns
+
+
+def trained_leaves(resolution: Resolution, once_trained: Set[Path]) -> list[Path]:
+    """Those of the model that training may have changed. `once_trained` ones are Frozen by now."""
+    mapped_modules = {path[:-1] for path in resolution.pairings}
+
+    def is_trained(leaf: Leaf) -> bool:
+        if leaf.role is Role.FROZEN:
+            return leaf.path in once_trained
+        is_statistic = leaf.type == "nnx.BatchStat" and leaf.path[:-1] in mapped_modules
+        return leaf.role is Role.PARAMS or leaf.path in resolution.pairings or is_statistic
+
+    return [leaf.path for leaf in resolution.leaves if is_trained(leaf)]
+
+
+def require_allowed(lacking: Iterable[Path], leave_out: tuple[Path, ...], advice: str) -> None:
+    paths = [spell(path) for path in lacking if not any_covers(leave_out, path)]
+    if paths:
+        raise MismatchError(
+            f"The export would lack what training did to these leaves. {advice} If you mean to "
+            f"leave them out, pass `leave_out=[{', '.join(map(quote, paths[:4]))}]`, or "
+            f"`--leave-out` to the command:{listing(paths)}",
+            paths,
+        )

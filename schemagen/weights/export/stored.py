@@ -1,0 +1,183 @@
+"""Exports a checkpoint, without the model's code."""
+
+import functools
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, replace
+
+from schemagen import hosts
+from schemagen.arrays import checksums, encodings, regions
+from schemagen.arrays.regions import Array
+from schemagen.checkpoint import holders
+from schemagen.checkpoint.readers.base import Reader
+from schemagen.checkpoint.restore import base as bases
+from schemagen.checkpoint.restore.composing import read_source
+from schemagen.checkpoint.restore.frozen import FrozenLeaves, plan_base, read_holder, trained_leaves
+from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.errors import MismatchError, UsageError, listing
+from schemagen.history.changes import History
+from schemagen.plan import dtypes
+from schemagen.plan.edits import Add, Cast, Drop
+from schemagen.plan.explain import mismatch_error
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.mapping.entries import choose
+from schemagen.plan.paths import Path, spell
+from schemagen.plan.planner import Load, Plan, Request
+from schemagen.plan.resolve import resolve
+from schemagen.plan.spec import Spec
+from schemagen.storage.files import Directory, Place
+from schemagen.storage.run import Run
+from schemagen.weights.export.settings import Settings
+from schemagen.weights.export.whole_model import plan_export
+from schemagen.weights.mapping.resolution import Resolution, resolve_mapping
+from schemagen.weights.published import hub
+
+Readers = dict[Path, Callable[[], Array]]
+
+
+def export_checkpoint(
+    spec: Spec,
+    locked: Inventory | None,
+    checkpoint: Directory,
+    directory: Directory,
+    mapping: str | None,
+    settings: Settings,
+    base: Directory | None,
+) -> str:
+    """Returns the name of the step that it exported."""
+    entries = spec.mappings[choose(spec.mappings, mapping)]
+
+    def read(origin: Origin) -> str:
+        wanted = _todays_leaves(origin, spec, locked)
+        resolution = resolve_mapping(entries, wanted.leaves)
+        history = origin.manifest.history
+        export = plan_export(
+            resolution, _with_recorded_base(settings, history), history.holders.keys()
+        )
+        needed = export.needed
+        only = {leaf.collection for leaf in wanted.leaves if leaf.path in needed}
+        plan = resolve(Request(spec, origin.manifest.inventory, wanted, only=only))
+        if plan.problems:
+            raise mismatch_error(plan, origin.name)
+        readers = _readers(origin, plan, {})
+        sources = origin.private_places()
+        frozen = {path: source for path, source in plan.frozen.items() if path in needed}
+        finder = _FrozenReaders(spec, wanted, resolution, mapping, sources)
+        readers |= finder.find(frozen, origin, base or settings.like)
+        _require_all(needed, readers, origin.name)
+        fetch = export.by_whole_leaves(lambda leaf: readers[leaf.path]())
+        export.write(directory, fetch, hosts.alone, sources)
+        return origin.name
+
+    return read_step(Run(checkpoint), None, read, hosts.alone)
+
+
+def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inventory:
+    stored = origin.manifest.inventory
+    is_current = (stored.schema, stored.version) == (spec.name, spec.version)
+    if is_current and (stored.complete or locked is None):
+        return stored
+    if locked is None:
+        raise UsageError(f"{origin.name} is not of today's {spec.name}; run `schemagen lock`.")
+    return locked
+
+
+def _with_recorded_base(settings: Settings, history: History) -> Settings:
+    """An adapter's config names its base, which the step knows if it came from the Hub."""
+    if (
+        settings.adapter
+        and settings.like is None
+        and history.base
+        and hub.is_on_hub(history.base.location)
+    ):
+        return settings._replace(like=history.base.location)
+    return settings
+
+
+@dataclass(frozen=True)
+class _FrozenReaders:
+    spec: Spec
+    wanted: Inventory
+    resolution: Resolution
+    mapping: str | None
+    sources: list[Place]  # It adds what it reads from.
+
+    def find(self, frozen: FrozenLeaves, origin: Origin, base: Directory | None) -> Readers:
+        """From the steps of the run that hold them, and else from `base`."""
+        assert origin.copy is not None
+        run = origin.copy.place.parent
+        readers: Readers = {}
+        found = holders.find_holders(run, origin.manifest, trained_leaves(frozen))
+        for step, held in holders.by_step(found):
+            if holders.manifest_of(run, step) is None:
+                continue
+            read = functools.partial(self._read, {path: frozen[path] for path in held})
+            readers |= read_holder(run / step, held, self.spec, self.wanted, read, hosts.alone)
+        rest = {path: source for path, source in frozen.items() if path not in readers}
+        if not rest:
+            return readers
+        if base is None:
+            record = origin.manifest.history.base
+            hint = f" Its base was {record}." if record else ""
+            raise UsageError(f"{origin.name} holds no Frozen weights. Pass them with --base.{hint}")
+        read = functools.partial(self._read, rest)
+        source = self._as_base(base, rest)
+        return readers | bases.read_base(source, self.spec, self.wanted, read, hosts.alone)
+
+    def _as_base(self, directory: Directory, frozen: FrozenLeaves) -> bases.Base:
+        base = bases.Base(directory)
+        if not bases.is_mapped(base):
+            return base
+        # The step has the other leaves, whatever became of them, and checksums vouch for a cast.
+        others = [spell(path) for path in self.resolution.pairings if path not in frozen]
+        trained = {leaf.dtype for leaf in trained_leaves(frozen).values()}
+        casts = [Cast("", dtype) for dtype in trained if dtypes.is_floating(dtype)]
+        edits = [*map(Drop, others), *map(Add, others), *casts]
+        return replace(base, mapping=self.mapping, edits=edits)
+
+    def _read(self, frozen: FrozenLeaves, origin: Origin) -> Readers:
+        self.sources.extend(origin.private_places())
+        plan = plan_base(origin, self.spec, self.wanted, frozen)
+        return _readers(origin, plan, trained_leaves(frozen))
+
+
+def _readers(origin: Origin, plan: Plan, trained: Mapping[Path, Leaf]) -> Readers:
+    reader = origin.open()
+    readers: Readers = {}
+    for load in plan.loads:
+        path = load.wanted.path
+        if not load.resized:
+            readers[path] = functools.partial(_read, origin.name, reader, load, trained.get(path))
+    return readers
+
+
+def _read(name: str, reader: Reader, load: Load, trained: Leaf | None) -> Array:
+    path = spell(load.wanted.path)
+
+    def convert(array: Array, leaf: Leaf) -> Array:
+        try:
+            return encodings.convert(array, encodings.numpy_dtype(leaf.dtype), lossy=True)
+        except OverflowError as error:
+            raise MismatchError(f"{name}: {path}: {error}") from None
+
+    array = read_source(name, reader, load.source)
+    if trained is not None:
+        array = convert(array, trained)
+        if (
+            checksums.partial_sum(array, regions.whole(array.shape), array.shape)
+            != trained.checksum
+        ):
+            raise MismatchError(
+                f"The run was trained on other Frozen weights than {name} has: {path} differs. "
+                "Pass the right ones with --base."
+            )
+    return convert(array, load.wanted)
+
+
+def _require_all(needed: Set[Path], readers: Readers, where: str) -> None:
+    lacking = sorted(map(spell, needed - readers.keys()))
+    if lacking:
+        raise MismatchError(
+            f"Only the model's code can give the values that {where} lacks. Restore it, and call "
+            f"`export_weights`:{listing(lacking)}",
+            lacking,
+        )

@@ -1,0 +1,324 @@
+"""Makes tensors of leaves, one shard at a time."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from schemagen import hosts
+from schemagen.arrays import encodings, regions
+from schemagen.arrays.progress import progress
+from schemagen.arrays.regions import Array, Region
+from schemagen.errors import MismatchError, StateError, UsageError, listing, warn
+from schemagen.plan import dtypes
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.mapping.entries import Lora, Tensor
+from schemagen.plan.paths import Path, spell
+from schemagen.storage.files import Directory, Place
+from schemagen.weights.export import model_config
+from schemagen.weights.export.adapters import AdapterExport
+from schemagen.weights.export.adjusting import as_published
+from schemagen.weights.export.companions import SETTINGS, matches
+from schemagen.weights.export.folder import ExportFolder
+from schemagen.weights.export.merging import Fetch, Merger
+from schemagen.weights.export.omissions import parse_leave_out, require_allowed, trained_leaves
+from schemagen.weights.export.original import Original
+from schemagen.weights.export.settings import (
+    SOURCE_DTYPE,
+    Settings,
+    as_texts,
+    validate_dtype,
+    validate_size,
+)
+from schemagen.weights.mapping.matching import Form, unaccounted
+from schemagen.weights.mapping.pairing import Pairing
+from schemagen.weights.mapping.resolution import Resolution, absent_ties, require_fit
+from schemagen.weights.published.headers import DTYPES
+from schemagen.weights.published.names import CONFIG, INDEX, SINGLE
+from schemagen.weights.rearranging import Block, bits
+
+_MUCH = 0.1  # Of an adapter's update. Rounding to 16 bits always loses a little.
+
+
+def plan_export(
+    resolution: Resolution, settings: Settings, once_trained: Set[Path] = frozenset()
+) -> "Export | AdapterExport":
+    if not isinstance(settings.adapter, bool):
+        raise UsageError(f"An export's `adapter` is True or False, not {settings.adapter!r}.")
+    if settings.adapter:
+        return AdapterExport(resolution, settings, once_trained)
+    return Export(resolution, settings, once_trained)
+
+
+class _Version(NamedTuple):
+    """A tensor as one entry of the mapping makes it. Tied entries must all make the same."""
+
+    first_leaf: Leaf
+    tensor: Array
+
+
+class Export:
+    """Creating one checks all that can be checked without reading an array."""
+
+    def __init__(self, resolution: Resolution, settings: Settings, once_trained: Set[Path]) -> None:
+        require_fit(resolution.problems, "the state")
+        self._resolution = resolution
+        self._claims = resolution.by_tensor()
+        self.needed = resolution.pairings.keys() | resolution.factors()
+        self._dtype = validate_dtype(settings)
+        self._shard_size = validate_size(settings.max_shard_size)
+        self._leave_out = parse_leave_out(settings, resolution)
+        also = as_texts(settings.also, "also")
+        self._like: Original | None = None
+        if settings.like is not None:
+            self._like = Original(settings.like, resolution, also)
+        elif also:
+            raise UsageError("`also` names more files of `like=`, so pass that too.")
+        self._forms = {name: self._form(name) for name in self._claims}
+        self._is_widened = False
+        if self._like:
+            self._follow(self._like.forms, self._like.name)
+        if not self._claims:
+            raise UsageError("The mapping pairs no leaf with a tensor, so nothing is exported.")
+        lacking = [
+            path for path in trained_leaves(resolution, once_trained) if path not in self.needed
+        ]
+        require_allowed(lacking, self._leave_out, "Give each a Tensor in the mapping.")
+        idle = [repr(entry) for entry in resolution.unused if isinstance(entry, Tensor | Lora)]
+        if idle:
+            warn(f"These entries match no leaf, so nothing is exported for them:{listing(idle)}")
+
+    def by_whole_leaves(self, read: Callable[[Leaf], Array]) -> Fetch:
+        """For a source that gives only whole leaves. It keeps those of one tensor."""
+        most_leaves = max(len(claims) for claims in self._claims.values())
+        cached_read = functools.lru_cache(most_leaves)(read)
+
+        def fetch(leaf: Leaf, region: Region) -> Array:
+            piece: Array = cached_read(leaf)[regions.to_index(region)]
+            return piece
+
+        return fetch
+
+    def write(
+        self,
+        directory: Directory,
+        fetch: Fetch,
+        channel: hosts.Channel,
+        sources: Sequence[Place] = (),
+    ) -> None:
+        """Every host makes the tensors, since that may gather; the first one writes them.
+
+        The files are readable by nobody who cannot read `sources`.
+        """
+        folder = channel.each(lambda: ExportFolder(directory))
+        merger = Merger(fetch, self._resolution)
+        merged = as_published(merger.fetch, self._resolution)
+        self._keep_updates(merger)
+        settings: dict[str, bytes] = {}
+        if self._like:
+            self._require_no_stale_copy(self._like, merged)
+            settings = channel.first(functools.partial(self._settings, self._like, folder))
+            sources = [*sources, *self._like.private_files]
+        shards = _assign_to_files(self._forms, self._shard_size)
+        total = sum(dtypes.byte_size(*form) for form in self._forms.values())
+
+        def write_shard(file: str, advance: Callable[[int], None]) -> None:
+            tensors = {}
+            for name in shards[file]:
+                tensors[name] = self._tensor(name, merged)
+                advance(tensors[name].nbytes)
+            channel.first(lambda: folder.write_shard(file, tensors))
+
+        try:
+            channel.first(lambda: folder.begin(sources))
+            with progress(f"Exporting to {directory}", total) as advance:
+                for file in shards:
+                    write_shard(file, advance)
+            if self._like:
+                channel.first(functools.partial(self._like.copy_companions, folder, settings))
+            channel.first(lambda: _commit(folder, shards, total))
+        finally:
+            folder.close()
+        if self._like:
+            self._like.warn_of_narrowed(self._forms)
+            self._like.name_what_is_left()
+
+    def _keep_updates(self, merger: Merger) -> None:
+        """Widens the export if rounding would lose much of an adapter, unless a type was named."""
+        lost = {}
+        for path in self._resolution.adapters:
+            pairing = self._resolution.pairings[path][0]
+            leaf = pairing.leaf
+            dtype = self._exported_dtype(leaf, next(iter(pairing.tensors.values())))
+            if dtypes.BITS[dtype] < 32:
+                share = merger.lost_share(self._resolution.padded.get(path, leaf), dtype)
+                if share > _MUCH:
+                    lost[path] = f"{spell(path)}: {min(share, 1):.0%} in {dtype}"
+        if lost and self._dtype is not None:
+            warn(
+                "The `dtype` that you named rounds away much of the update of these adapters. "
+                f"Leave it out, or export them with `adapter=True`:{listing([*lost.values()], 8)}"
+            )
+        elif lost:
+            self._is_widened = True
+            for name, form in self._forms.items():
+                is_adapted = any(each.leaf.path in lost for each, _ in self._claims.get(name, ()))
+                if is_adapted or (name in self._claims and form.dtype in ("bfloat16", "float16")):
+                    self._forms[name] = Form(form.shape, "float32")
+
+    def _require_no_stale_copy(self, like: Original, fetch: Fetch) -> None:
+        for name in like.twins:
+            stale = like.stale_copies(name, self._tensor(name, fetch))
+            if stale:
+                require_allowed(
+                    [pairing.leaf.path for pairing, _ in self._claims[name]],
+                    self._leave_out,
+                    f"In {like.name}, the skipped {stale[0]} equals {name}, and its copy would be "
+                    "untrained. If the two are tied, replace the Skip with a Tensor that has the "
+                    "same path as the other.",
+                )
+
+    def _settings(self, like: Original, folder: ExportFolder) -> dict[str, bytes]:
+        """The copied files that have to change, by their names."""
+        settings = {}
+        for name, file in like.companions.files.items():
+            if matches(file.name, SETTINGS):
+                settings[name] = model_config.updated(file)
+        original = like.companions.files.get(CONFIG)
+        if original is None:
+            return settings
+        dtype, own = self._new_dtype(like.forms), folder.file_of_user(CONFIG)
+        if own is None or own.require() == original.require():
+            self._require_same_shapes(like)
+        if own is None:
+            settings[CONFIG] = model_config.updated(
+                original, dtype, is_dequantized=like.is_dequantized
+            )
+        elif self._is_widened and model_config.dtype_in(own) not in (None, dtype):
+            raise MismatchError(f"The export is {dtype}, and {own} names another dtype. Mend it.")
+        return settings
+
+    def _require_same_shapes(self, like: Original) -> None:
+        changed = []
+        for name, form in self._forms.items():
+            theirs = like.forms.get(name)
+            if theirs is None:
+                changed.append(f"{name} is new")
+            elif theirs.shape != form.shape:
+                changed.append(f"{name} is {list(form.shape)}, and was {list(theirs.shape)}")
+        if changed:
+            raise MismatchError(
+                f"The {CONFIG} of {like.name} would not describe these tensors. Put one that does "
+                f"in the export's folder first, such as one with another vocab_size:"
+                + listing(changed, 8),
+                changed,
+            )
+
+    def _form(self, name: str) -> Form:
+        pairings = [pairing for pairing, _ in self._claims[name]]
+        leaves = [pairing.leaf for pairing in pairings]
+        dtype, *other_dtypes = {self._exported_dtype(leaf, name) for leaf in leaves}
+        if other_dtypes or dtype not in DTYPES.values():
+            forms = listing([f"{spell(leaf.path)}: {leaf.form}" for leaf in leaves])
+            raise UsageError(f"No safetensors type holds {name} as it is; pass `dtype=`:{forms}")
+        return Form(pairings[0].shape, dtype)
+
+    def _exported_dtype(self, leaf: Leaf, tensor: str) -> str:
+        dtype = dtypes.PYTHON_SCALARS.get(leaf.dtype, leaf.dtype)
+        if self._like and self._dtype == SOURCE_DTYPE:
+            theirs = self._like.forms.get(tensor)
+            if theirs is None:
+                return dtype
+            return theirs.dtype
+        if self._dtype and dtypes.is_floating(dtype):
+            return self._dtype
+        return dtype
+
+    def _follow(self, theirs: Mapping[str, Form], where: str) -> None:
+        """Takes over the skipped tensors, and leaves out the tied ones that the source does."""
+        require_fit(unaccounted(self._resolution, theirs), where)
+        for tied in self._resolution.pairings.values():
+            for pairing in absent_ties(tied, theirs):
+                self._drop_tensors(pairing)
+        for name, form in theirs.items():
+            if name not in self._claims:
+                self._forms[name] = form
+
+    def _drop_tensors(self, pairing: Pairing) -> None:
+        for name in pairing.tensors.values():
+            if len(self._claims[name]) == 1:  # Else another leaf needs it.
+                del self._forms[name]
+
+    def _new_dtype(self, theirs: Mapping[str, Form]) -> str | None:
+        """The widest floating type, if the export changes the type of any tensor."""
+        ours = {name: form.dtype for name, form in self._forms.items() if name in self._claims}
+        is_same = all(name not in theirs or theirs[name].dtype == ours[name] for name in ours)
+        if is_same and not self._is_widened:
+            return None
+        floating = filter(dtypes.is_floating, ours.values())
+        return max(floating, key=lambda dtype: dtypes.BITS[dtype], default=None)
+
+    def _tensor(self, name: str, fetch: Fetch) -> Array:
+        if self._like and name not in self._claims:
+            return self._like.read(name)
+        form = self._forms[name]
+        versions: dict[int, _Version] = {}  # By the id of the entry.
+        for pairing, index in self._claims[name]:
+            entry = id(pairing.entry)
+            if entry not in versions:
+                empty = np.empty(form.shape, encodings.numpy_dtype(form.dtype))
+                versions[entry] = _Version(pairing.leaf, empty)
+            tensor = versions[entry].tensor
+            block = Block.of_tensor(pairing, index)
+            piece = fetch(pairing.leaf, block.region)
+            try:
+                piece = encodings.convert(piece, tensor.dtype, lossy=True)
+            except OverflowError as error:
+                raise StateError(f"Cannot export {spell(pairing.leaf.path)}: {error}.") from None
+            if piece.size:
+                parts = dict(block.in_leaf(bits(piece)))
+                block.in_tensor(bits(tensor))[...] = parts[name]
+        first, *tied = versions.values()
+        for other in tied:
+            _require_same(name, first, other)
+        return first.tensor
+
+
+def _commit(folder: ExportFolder, shards: Mapping[str, list[str]], total_size: int) -> None:
+    if len(shards) == 1:
+        folder.commit(last=SINGLE)
+        return
+    file_of = {}
+    for file, names in shards.items():
+        file_of.update(dict.fromkeys(names, file))
+    weight_map = dict(sorted(file_of.items()))
+    folder.write_json(INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    folder.commit(last=INDEX)
+
+
+def _require_same(name: str, first: _Version, second: _Version) -> None:
+    if not np.array_equal(bits(first.tensor), bits(second.tensor)):
+        both = f"{spell(first.first_leaf.path)} and {spell(second.first_leaf.path)}"
+        problem = f"{both} differ, but the mapping ties both to {name}"
+        raise MismatchError(f"{problem}. Give each a tensor of its own.", [problem])
+
+
+def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[str]]:
+    """The tensors of each file. One that is over the limit gets a file to itself."""
+    shards: list[list[str]] = []
+    used = math.inf
+    for name, form in forms.items():
+        size = dtypes.byte_size(*form)
+        if used + size > limit:
+            shards.append([])
+            used = 0
+        shards[-1].append(name)
+        used += size
+    if len(shards) == 1:
+        return {SINGLE: shards[0]}
+    files = {}
+    for number, names in enumerate(shards, 1):
+        files[f"model-{number:05}-of-{len(shards):05}.safetensors"] = names
+    return files

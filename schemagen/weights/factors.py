@@ -1,0 +1,161 @@
+"""Lines the factors of `Lora` entries up with the published tensors that they adapt.
+
+A mapping may transpose, permute, stack and split a kernel. Its factors follow: the rows of `a`
+lie along one axis of the tensor, and the columns of `b` along the other.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from schemagen.arrays.regions import Array
+from schemagen.plan.mapping.patterns import MisfitError, axes_of
+from schemagen.plan.paths import spell
+from schemagen.weights.mapping.pairing import Pairing
+from schemagen.weights.mapping.resolution import Adapter, Resolution, require_fit
+
+_WEIGHT = ".weight"
+
+
+class Features(NamedTuple):
+    """Where the same inputs, or the same outputs, lie in a factor and in a tensor."""
+
+    in_factor: Array
+    in_tensor: Array
+    total: int  # Of the tensor.
+
+
+class Placement(NamedTuple):
+    """One layer of one adapter, within one tensor."""
+
+    adapter: Adapter
+    layer: int  # Among the factors' leading axes, flattened.
+    inputs: Features
+    outputs: Features
+    inputs_first: bool  # The tensor is (in, out), unlike that of a torch.nn.Linear.
+    is_embedding: bool
+
+    @property
+    def rank(self) -> int:
+        return self.adapter.a.shape[-1]
+
+    def a_of(self, a: Array) -> Array:
+        """This layer of the leaf `a`, as a view of shape (in, rank)."""
+        layers = math.prod(a.shape[: self.adapter.batch])
+        layer: Array = a.reshape(layers, -1, self.rank)[self.layer]
+        return layer
+
+    def b_of(self, b: Array) -> Array:
+        """This layer of the leaf `b`, as a view of shape (out, rank)."""
+        layers = math.prod(b.shape[: self.adapter.batch])
+        layer: Array = b.reshape(layers, self.rank, -1)[self.layer]
+        return layer.T
+
+
+def place_adapters(resolution: Resolution) -> dict[str, list[Placement]]:
+    """By the name of the module, which is that of its tensor without `.weight`."""
+    modules = defaultdict(list)
+    problems = []
+    for path, adapters in resolution.adapters.items():
+        for adapter in adapters:
+            try:
+                if path in resolution.padded or path in resolution.converts:
+                    raise MisfitError("with its Pad or Convert, an adapter can only be merged")
+                pairing = _only_pairing(resolution.pairings[path])
+                for index, name in pairing.tensors.items():
+                    modules[_module_of(name)].append(_place(adapter, pairing, index))
+            except MisfitError as error:
+                problems.append(f"{spell(path)}: {error}")
+    require_fit(problems, "a PEFT adapter")
+    for placements in modules.values():
+        placements.sort(key=lambda placement: placement.outputs.in_tensor[0])
+    return dict(modules)
+
+
+def _only_pairing(tied: Sequence[Pairing]) -> Pairing:
+    if len(tied) > 1:
+        raise MisfitError("it is tied to several tensors, and PEFT adapts each by itself")
+    return tied[0]
+
+
+def _module_of(tensor: str) -> str:
+    if not tensor.endswith(_WEIGHT):
+        raise MisfitError(f"PEFT adapts the `weight` of a module, and its tensor is {tensor}")
+    return tensor.removesuffix(_WEIGHT)
+
+
+def _place(adapter: Adapter, pairing: Pairing, index: tuple[int, ...]) -> Placement:
+    if len(pairing.shape) != 2 or 0 in pairing.shape or not adapter.a.shape[-1]:
+        raise MisfitError(f"only a matrix is adapted, and its tensor is {list(pairing.shape)}")
+    position = dict(zip(pairing.entry.stacked, index, strict=True))
+    cut = _first_output_axis(adapter, pairing)
+    groups = pairing.pattern.right
+    layer_axes = axes_of(groups[: adapter.batch])
+    input_axes = axes_of(groups[adapter.batch : cut])
+    output_axes = axes_of(groups[cut:])
+
+    first, second = (_axes_in_leaf(group, pairing) for group in pairing.pattern.left)
+    own_inputs = set(input_axes) - position.keys()
+    own_outputs = set(output_axes) - position.keys()
+    if set(first) == own_inputs and set(second) == own_outputs:
+        input_side, output_side = 0, 1
+    elif set(second) == own_inputs and set(first) == own_outputs:
+        input_side, output_side = 1, 0
+    else:
+        raise MisfitError("its pattern mixes the inputs with the outputs or the layers")
+
+    def features(axes: Sequence[str], side: int) -> Features:
+        order = _axes_in_leaf(pairing.pattern.left[side], pairing)
+        in_factor = _in_factor(axes, order, position, pairing.sizes)
+        return Features(in_factor, _in_tensor(pairing, side), pairing.shape[side])
+
+    (layer,) = _in_factor(layer_axes, [], position, pairing.sizes)
+    inputs_first = input_side == 0
+    return Placement(
+        adapter,
+        int(layer),
+        features(input_axes, input_side),
+        features(output_axes, output_side),
+        inputs_first,
+        # The files do not tell an embedding from GPT-2's kernels, but Flax's name for it does.
+        is_embedding=inputs_first and pairing.leaf.path[-1:] == ("embedding",),
+    )
+
+
+def _first_output_axis(adapter: Adapter, pairing: Pairing) -> int:
+    shape = pairing.leaf.shape
+    inputs = math.prod(adapter.a.shape[adapter.batch : -1])
+    outputs = math.prod(adapter.b.shape[adapter.batch + 1 :])
+    for cut in range(adapter.batch + 1, len(shape)):
+        if math.prod(shape[adapter.batch : cut]) == inputs and math.prod(shape[cut:]) == outputs:
+            return cut
+    raise MisfitError("its factors have other sizes than its tensor")
+
+
+def _axes_in_leaf(group: Sequence[str], pairing: Pairing) -> list[str]:
+    return [axis for axis in group if axis not in pairing.entry.split]
+
+
+def _in_factor(
+    axes: Sequence[str], order: Sequence[str], position: Mapping[str, int], sizes: Mapping[str, int]
+) -> Array:
+    """The flat indices along a leaf's `axes` that one tensor covers, in that tensor's `order`."""
+    shape = [sizes[axis] for axis in axes]
+    indices = np.arange(math.prod(shape)).reshape(shape)
+    covered = indices[tuple(position.get(axis, slice(None)) for axis in axes)]
+    remaining = [axis for axis in axes if axis not in position]
+    return np.transpose(covered, [remaining.index(axis) for axis in order]).ravel()
+
+
+def _in_tensor(pairing: Pairing, side: int) -> Array:
+    """The indices along one axis of the tensor that the leaf covers."""
+    # In the pairing's view, each split variable adds an axis.
+    split_in_first = set(pairing.pattern.left[0]) & set(pairing.entry.split)
+    boundary = 1 + len(split_in_first)
+    view_axes = (slice(None, boundary), slice(boundary, None))[side]
+    indices = np.arange(pairing.shape[side]).reshape(pairing.view[view_axes])
+    window = tuple(slice(start, stop) for start, stop in pairing.window[view_axes])
+    return indices[window].ravel()

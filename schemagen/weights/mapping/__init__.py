@@ -1,0 +1,1 @@
+"""Pairs the leaves of a state with published tensors."""

@@ -1,0 +1,227 @@
+"""A resume under other settings is another run."""
+
+import getpass
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import omegaconf
+import optax
+import pydantic
+import pytest
+
+import schemagen
+from schemagen.state.config_values import to_plain
+from tests.support import configs
+from tests.support.damage import flip_largest_chunk, names
+from tests.support.history import assert_holds, state
+from tests.support.project import REPOSITORY, generate, run
+from tests.support.states import files
+
+CONFIG = {"lr": 0.1, "seed": 0, "batch": 4, "log_every": 5, "eval": {"every": 9}}
+
+
+def job():
+    return generate("all: Params = Params()", 'may_change=["log_every", "eval", "heads/*/note"]')
+
+
+def resume(folder, config, step=None, **options):
+    with job().open_manager(folder, state, config=config) as manager:
+        restored = manager.restore_or_init(**options)
+        if step is not None:
+            manager.save(state(a=step), step=step)
+    return restored
+
+
+@pytest.mark.parametrize("kind", configs.KINDS)
+def test_each_kind_of_config_is_stored_and_guarded(tmp_path, kind):
+    make = configs.KINDS[kind]
+    assert resume(tmp_path, make(0.1), step=1).config is None
+    assert resume(tmp_path, make(0.1)).config == configs.plain(0.1)
+    assert resume(tmp_path, configs.plain(0.1)).config == schemagen.steps(tmp_path)[0].config
+    with pytest.raises(schemagen.ConfigError) as caught:
+        resume(tmp_path, make(0.2))
+    assert caught.value.problems == ("optimizer/lr: 0.1 there, 0.2 now",)
+    assert 'accept=["optimizer/lr"]' in str(caught.value)
+
+
+def test_odd_values_count_by_name(tmp_path):
+    resume(tmp_path, configs.ODD, step=1)
+    stored = resume(tmp_path, configs.ODD).config
+    assert stored["dtypes"] == ["bfloat16", "float32", "int8"]
+    assert (stored["enum"], stored["path"], stored["class"]) == ("FAST", "data/train", "Optimizer")
+    assert stored["functions"] == ["gelu", "relu", "tanh", "tanh", "<lambda>"]
+    assert stored["partial"]["keywords"] == {"negative_slope": 0.2}
+    assert stored["keys"] == {"1": "one", "FAST": "fast"}
+
+
+@pytest.mark.slow
+def test_another_process_and_hash_seed_raise_no_alarm():
+    here = [to_plain(configs.ODD), *(configs.plain(0.1) for _ in configs.KINDS)]
+    for seed in ("1", "2"):
+        command = [sys.executable, "-m", "tests.support.configs"]
+        env = os.environ | {"PYTHONHASHSEED": seed}
+        printed = subprocess.check_output(command, cwd=REPOSITORY, env=env, text=True)
+        assert json.dumps(json.loads(printed), sort_keys=True) == json.dumps(here, sort_keys=True)
+
+
+@pytest.mark.parametrize("change", [{"lr": 0.2}, {"seed": 1}, {"batch": 8}, {"lr": {"peak": 0.1}}])
+def test_a_changed_value_is_refused_before_anything_is_read_or_moved(tmp_path, change):
+    for step in (1, 2):
+        resume(tmp_path, CONFIG, step)
+    flip_largest_chunk(tmp_path / "2")
+    before = files(tmp_path)
+    with job().open_manager(tmp_path, state, config=CONFIG | change) as manager:
+        for call in (manager.restore_or_init, lambda: manager.rollback(1)):
+            with pytest.raises(schemagen.ConfigError, match=f"{next(iter(change))}: "):
+                call()
+    assert files(tmp_path) == before
+
+
+def test_may_change_covers_prefixes_wildcards_and_new_keys(tmp_path):
+    resume(tmp_path, CONFIG | {"heads": [{"note": "a", "size": 2}]}, step=1)
+    later = CONFIG | {"log_every": 1, "eval": {"data": "b"}, "heads": [{"note": "b", "size": 2}]}
+    assert_holds(resume(tmp_path, later).state, a=1)
+    with pytest.raises(schemagen.ConfigError, match="heads/0/size"):
+        resume(tmp_path, later | {"heads": [{"note": "b", "size": 3}]})
+
+
+def test_an_accepted_change_is_recorded_once_and_carried_forward(tmp_path):
+    resume(tmp_path, CONFIG, step=1)
+    lower = CONFIG | {"lr": 0.01, "log_every": 2}
+    for accept in (None, [""], ["seed"]):
+        with pytest.raises(schemagen.ConfigError):
+            resume(tmp_path, lower, accept=accept)
+    for step in (2, 3):
+        resume(tmp_path, lower, step, accept=["lr"])
+    job().save(tmp_path, state(a=4), step=4)
+    shown = json.loads(run("show", tmp_path, "--format", "json").out)
+    assert shown["config"] == lower
+    assert shown["accepted"] == [{"step": 1, "key": "lr", "old": 0.1, "new": 0.01}]
+    assert "after step 1, lr from 0.1 to 0.01" in run("show", tmp_path).out
+    with job().open_manager(tmp_path, state, config=lower) as manager:
+        assert_holds(manager.rollback(1, accept="lr").state, a=1)
+    assert names(tmp_path)[:2] == ["1", "2.rolled-back"]
+
+
+def test_new_and_gone_keys_and_a_missing_config_warn(tmp_path):
+    resume(tmp_path, CONFIG, step=1)
+    renamed = {"rate" if key == "lr" else key: value for key, value in CONFIG.items()}
+    with pytest.warns(schemagen.SchemagenWarning, match=r"(?s)rate is new.*lr is gone") as caught:
+        resume(tmp_path, renamed)
+    assert len(caught) == 1
+    with pytest.warns(schemagen.SchemagenWarning, match="Pass `config=`"):
+        resume(tmp_path, None, step=2)
+    assert schemagen.steps(tmp_path)[-1].config == CONFIG
+
+
+def test_a_warm_start_and_a_look_compare_nothing(tmp_path):
+    resume(tmp_path / "old", CONFIG, step=1)
+    assert resume(tmp_path / "new", {"lr": 5}, init_from=tmp_path / "old").config is None
+    with job().open_manager(tmp_path / "old", state, config=CONFIG | {"lr": 5}) as manager:
+        restored = manager.restore()
+        with pytest.warns(schemagen.SchemagenWarning, match="lr: 0.1 there, 5 now"):
+            manager.save(restored.state, step=2)
+
+
+def test_an_object_counts_by_its_type_with_one_warning(tmp_path):
+    for step in (1, 2):
+        with pytest.warns(schemagen.SchemagenWarning, match="tokenizer: object") as caught:
+            resume(tmp_path, {"tokenizer": object(), "other": object()}, step)
+        assert len(caught) == 1
+    resume(tmp_path / "quiet", {"eval": object()}, step=1)
+
+
+def test_no_secret_is_stored(tmp_path, monkeypatch):
+    class Keys(pydantic.BaseModel):
+        token: pydantic.SecretStr
+
+    monkeypatch.setenv("TOKEN", "hunter2")
+    written = {"key": "${oc.env:TOKEN}", "url": "https://${key}@x", "size": 2, "twice": "${size}"}
+    config = {"keys": Keys(token="hunter2"), "omega": omegaconf.OmegaConf.create(written)}
+    resume(tmp_path, config, step=1)
+    text = (tmp_path / "1/_CHECKPOINT_METADATA").read_text()
+    for secret in ("hunter2", f'"{getpass.getuser()}"', socket.gethostname(), str(REPOSITORY)):
+        assert secret not in text
+    assert resume(tmp_path, config).config["omega"]["twice"] == 2
+
+
+def cyclic():
+    config = {"a": []}
+    config["a"].append(config)
+    return config
+
+
+def laughs():
+    value = [0] * 10
+    for _ in range(30):
+        value = [value] * 10
+    return {"a": value}
+
+
+def deep():
+    config = {}
+    for _ in range(5000):
+        config = {"a": config}
+    return config
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (cyclic, "cyclic"),
+        (laughs, "more than 100,000"),
+        (deep, "nested more than 50"),
+        (lambda: {"a": "x" * (1 << 23)}, "characters"),
+        (lambda: {1: 0, "1": 0}, "two keys"),
+        (lambda: [1], "not a list"),
+    ],
+)
+def test_a_bad_config_is_refused_when_the_manager_opens(tmp_path, make, says):
+    with pytest.raises(schemagen.UsageError, match=says):
+        job().open_manager(tmp_path, state, config=make())
+
+
+def test_values_stay_text(tmp_path):
+    nasty = {"name\n\x1b[2J": "a\nb\x1b[31m\u202e[bold]"}
+    resume(tmp_path, nasty, step=1)
+    with pytest.raises(schemagen.ConfigError) as caught:
+        resume(tmp_path, dict.fromkeys(nasty, "c"))
+    for text in (str(caught.value), run("show", tmp_path).out):
+        assert "[bold]" in text and all(line.isprintable() for line in text.splitlines())
+
+
+def test_diff_names_extras_and_settings(tmp_path):
+    for step, position in ((1, 1), (2, 999)):
+        extras = {"data": position, "same": float("nan")}
+        job().save(tmp_path, state(), step=step, extras=extras, config={"lr": step})
+    result = run("diff", tmp_path / "1", tmp_path / "2")
+    assert result.code == 1
+    assert result.out == "extra data: 1 in A, 999 in B\nconfig lr: 1 in A, 2 in B\n"
+    assert "  data: 999" in run("show", tmp_path).out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_git", [True, False])
+def test_provenance(project, has_git):
+    project.schema("all: Params = Params()")
+    project.ok("build")
+    script = "import numpy\nfrom generated import job\n"
+    script += "for step in (1, 2):\n    job.save('run', [numpy.ones(2)], step=step)\n"
+    project.write("train.py", script)
+    project.commit()
+    project.write("train.py", script + "# Changed.\n")
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+    env = os.environ | ({} if has_git else {"PATH": ""})
+    subprocess.run([sys.executable, "train.py", "--token=hunter2"], env=env, check=True)
+    found = schemagen.steps("run")[-1].provenance
+    assert found.pop("versions")["python"].startswith("3.") and found.pop("devices")["hosts"] == 1
+    assert found == {"script": "train.py"} | ({"commit": commit, "dirty": True} if has_git else {})
+    assert 'script: "train.py"' in run("show", "run").out
+
+
+def test_an_optimizer_in_the_config_is_warned_of(tmp_path):
+    with pytest.warns(schemagen.SchemagenWarning, match="tx: GradientTransformation"):
+        job().save(tmp_path, state(), step=1, config={"tx": optax.adam(0.1)})
