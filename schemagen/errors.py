@@ -22,7 +22,7 @@ class SchemagenError(Exception):
     """
 
     def __init__(self, message: str, problems: Iterable[str] = ()) -> None:
-        super().__init__(_printable_lines(message))
+        super().__init__(message)
         self.problems = tuple(problems)
 
 
@@ -83,7 +83,7 @@ def warn(message: str) -> None:
     while frame and _is_ours(frame):
         level += 1
         frame = frame.f_back
-    warnings.warn(_printable_lines(message), SchemagenWarning, stacklevel=level)
+    warnings.warn(message, SchemagenWarning, stacklevel=level)
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -119,7 +119,7 @@ def _printable_character(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
-def _printable_lines(text: str) -> str:
+def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 

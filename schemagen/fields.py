@@ -1,17 +1,78 @@
-"""JSON from outside: parsed within limits, and read one checked field at a time."""
+"""JSON from outside: parsed within limits, and checked against the shape that it must have.
+
+The checking is done by Pydantic's core, which imports in a fraction of Pydantic's own time.
+"""
 
 import json
 import re
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
+
+from schemagen.errors import VersionError
 
 MAX_BYTES = 128 * 2**20
 MAX_INTEGER_BITS = 4096  # Python refuses to print a much longer one.
-MAX_DEPTH = 100  # Of a path, of a shape, and of a JSON value among the extras.
+MAX_DEPTH = 100  # Of a path, of a shape, and of a value among the extras.
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
+ANY = core_schema.any_schema()
+BOOL = core_schema.bool_schema(strict=True)
+INTEGER = core_schema.int_schema(strict=True)
+TEXT = core_schema.is_instance_schema(str)  # A string schema refuses half a surrogate pair.
+list_of = core_schema.list_schema
+
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+
+
+def by_name(values: CoreSchema) -> CoreSchema:
+    return core_schema.dict_schema(TEXT, values)
+
+
+def optional(schema: CoreSchema, default: Any = None) -> CoreSchema:
+    """Of a field that may be absent. It may also be null if that is its default."""
+    if default is None:
+        schema = core_schema.nullable_schema(schema)
+    return core_schema.with_default_schema(schema, default=default)
+
+
+def record(**fields: CoreSchema) -> CoreSchema:
+    """An object with these fields. Others are passed over."""
+    return core_schema.typed_dict_schema(
+        {name: core_schema.typed_dict_field(schema) for name, schema in fields.items()}
+    )
+
+
+class Checker:
+    def __init__(self, schema: CoreSchema) -> None:
+        self._validator = SchemaValidator(schema)
+
+    def check(self, document: object) -> Json:
+        """With the defaults filled in. The ValueError names the place, and never shows a value."""
+        try:
+            checked: Json = self._validator.validate_python(document)
+        except ValidationError as error:
+            first, *_ = error.errors(include_input=False)
+            place = "/".join(map(str, first["loc"]))
+            raise ValueError(f"{place[:200]!r} is malformed. {first['msg']}") from None
+        return checked
+
+
+_HEADER = Checker(record(format=core_schema.int_schema(strict=True, ge=1)))
+
+
+def check_format(document: Any, supported: int, origin: str) -> Json:
+    if not isinstance(document, Mapping):
+        raise ValueError("it is no JSON object")
+    found = _HEADER.check(document)["format"]
+    if found > supported:
+        raise VersionError(
+            f"{origin} has format {found}, and this schemagen reads up to format {supported}. "
+            "Upgrade schemagen."
+        )
+    return dict(document)
 
 
 def parse_json(data: bytes) -> Any:
@@ -29,22 +90,3 @@ def parse_json(data: bytes) -> Any:
             raise
         line = text.count("\n", 0, marker.start()) + 1
         raise ValueError(f"it has a merge conflict marker on line {line}") from None
-
-
-def get_field(row: Json, key: str, kind: type[T]) -> T:
-    value = row.get(key)
-    if type(value) is not kind:
-        raise ValueError(f"{key!r} is missing, or is no {kind.__name__}")
-    return value
-
-
-def get_optional(row: Json, key: str, kind: type[T]) -> T | None:
-    if row.get(key) is None:
-        return None
-    return get_field(row, key, kind)
-
-
-def require_strings(values: object) -> list[str]:
-    if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
-        raise ValueError("expected a list of strings")
-    return list(values)

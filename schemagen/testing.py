@@ -125,9 +125,6 @@ def _snapshot(rules: Rules, state: Any) -> _Snapshot:
     """The bits of every leaf that is not Ephemeral."""
     flat = Flat(state)
     leaves = rules.survey(flat).inventory.leaves
-    lost = rules.explain_dropped(flat, leaves, newly_saved=True)
-    if lost:
-        raise AssertionError(f"A resume would reset these leaves:{listing(lost)}")
     snapshot = {}
     for leaf, slot in zip(leaves, flat.slots, strict=True):
         if leaf.role is not Role.EPHEMERAL:

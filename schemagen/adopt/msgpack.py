@@ -12,9 +12,6 @@ from schemagen.storage.files import Place
 class MsgpackCheckpoint:
     manifest: Manifest
 
-    def open(self, place: Place) -> TreeReader:
-        return read_tree(place)
-
 
 def describe(file: Place) -> MsgpackCheckpoint:
     return MsgpackCheckpoint(read_tree(file).manifest)

@@ -1,20 +1,23 @@
 """Lists the leaves of an Orbax tree that has no manifest, which means opening its arrays."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 
 from schemagen.adopt import msgpack
+from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.nodes import nodes_in
 from schemagen.checkpoint.readers import zarr
-from schemagen.checkpoint.readers.orbax_steps import ItemFolder
+from schemagen.checkpoint.readers.orbax_steps import Item, ItemFolder, OrbaxCheckpoint, main_item
 from schemagen.errors import DamageError, summarize
 from schemagen.plan import dtypes
-from schemagen.plan.inventory import Leaf
+from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.layouts.base import array_name
 from schemagen.plan.paths import Path
 from schemagen.storage import names
+from schemagen.storage.files import Place
 
 _PLACEHOLDER = "PLACEHOLDER://"  # In the msgpack file, for an array that lies outside it.
 _PYTHON_TYPES = {"int64": "int", "float64": "float"}  # Of what Orbax calls a scalar.
@@ -25,7 +28,24 @@ class Tree(NamedTuple):
     aggregated: frozenset[Path]  # Those that lie in its msgpack file.
 
 
-def list_tree(folder: ItemFolder) -> Tree:
+def describe(step: Place, folders: Mapping[str, ItemFolder]) -> OrbaxCheckpoint:
+    main = main_item(folders)
+    items = {}
+    leaves = []
+    for name, folder in folders.items():
+        tree = _checked_tree(folder)
+        items[name] = Item(folder.format, tree.aggregated)
+        for leaf in tree.leaves:
+            path = leaf.path if name == main else (name, *leaf.path)
+            leaves.append(leaf._replace(path=path, disk=path))
+    if not leaves:
+        raise DamageError(f"{step} holds no array.")
+    if len({leaf.path for leaf in leaves}) < len(leaves):
+        raise DamageError(f"{step} holds one array twice.")
+    return OrbaxCheckpoint(Manifest(Inventory(tuple(leaves))), items, main)
+
+
+def _checked_tree(folder: ItemFolder) -> Tree:
     try:
         return _list_tree(folder)
     except (AttributeError, KeyError, TypeError) as error:

@@ -58,7 +58,7 @@ def as_nnx_twin(leaves: Sequence[Leaf], spec: Spec) -> list[Leaf]:
     context = _Context(spec, {}, find_roots(spec, ()))
     tree = []
     for leaf in leaves:
-        place = leaf.disk or leaf.path
+        place = leaf.disk_in_tree or leaf.path
         tree.append(leaf._replace(path=place, disk=place, role=None))
     likeliest = next(_linen(tree, context), _Candidate("a tree without params", tree))
     in_nnx = _label(likeliest, context).inventory.leaves

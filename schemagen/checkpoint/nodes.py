@@ -6,7 +6,7 @@ If the metadata is damaged, these functions raise AttributeError, KeyError or Ty
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from schemagen.checkpoint.manifest import Json
+from schemagen.fields import Json
 from schemagen.plan.paths import Path
 
 # Orbax's words for an empty container, and for the two kinds of key.

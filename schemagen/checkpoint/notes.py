@@ -2,15 +2,67 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+
+from pydantic_core import core_schema
 
 from schemagen.errors import UsageError
-from schemagen.fields import Json, get_field, get_optional, require_strings
-from schemagen.history.changes import Accepted, BaseRecord, History, Holder
+from schemagen.fields import (
+    ANY,
+    BOOL,
+    INTEGER,
+    TEXT,
+    Checker,
+    Json,
+    by_name,
+    list_of,
+    optional,
+    record,
+)
+from schemagen.history.changes import ConfigChange, History
+from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
+from schemagen.history.lineage import Fork, Lineage, Link
 from schemagen.history.retention import Best, FormerPolicy, Policy
-from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path, parse, spell
-from schemagen.plan.spec import Role
+
+_TEXTS = optional(list_of(TEXT), ())
+_NUMBER = core_schema.union_schema([INTEGER, core_schema.float_schema(strict=True)])
+_FOLDER_NAME = core_schema.str_schema(pattern=r"^\.{0,2}[^/.][^/]*$")
+_POLICY = record(keep=ANY, keep_every=ANY, keep_best=list_of(record(metric=ANY, n=ANY, mode=ANY)))
+_LINEAGE = record(
+    run=optional(TEXT, ""),
+    branch=optional(TEXT, ""),
+    forks=optional(list_of(core_schema.tuple_schema([TEXT, INTEGER])), ()),
+    number=optional(INTEGER, -1),
+    step=optional(TEXT, ""),
+    parent=optional(TEXT, ""),
+    links=optional(list_of(core_schema.tuple_schema([INTEGER, TEXT])), ()),
+    set_aside=_TEXTS,
+)
+_CHANGE = record(step=INTEGER, key=TEXT, old=ANY, new=ANY, is_accepted=optional(BOOL, True))
+_NOTES = Checker(
+    record(
+        metrics=optional(by_name(_NUMBER), {}),
+        has_nan=optional(BOOL),
+        has_new_infinity=optional(BOOL, False),
+        provenance=optional(by_name(ANY), {}),
+        drifted=_TEXTS,
+    )
+)
+_HISTORY = Checker(
+    record(
+        lineage=_LINEAGE,
+        applied=_TEXTS,
+        holders=core_schema.dict_schema(_FOLDER_NAME, by_name(TEXT)),
+        base=optional(record(location=TEXT, step=optional(INTEGER))),
+        unstored=_TEXTS,
+        policy=optional(_POLICY),
+        former_policies=optional(list_of(record(policy=_POLICY, last_step=INTEGER)), ()),
+        infinities=optional(by_name(INTEGER)),
+        outlines=_TEXTS,
+        config=optional(by_name(ANY)),
+        accepted=optional(list_of(_CHANGE), ()),
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -22,114 +74,82 @@ class Notes:
     drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The step has the first.
 
 
-def encode_notes(notes: Notes, history: History) -> Json:
-    holders: dict[str, dict[str, str | None]] = {}
-    for path, holder in history.holders.items():
-        disk = None if holder.disk is None else spell(holder.disk)
-        holders.setdefault(holder.step, {})[spell(path)] = disk
+def decode_notes(document: object) -> Notes:
+    row = _NOTES.check(document)
+    row["drifted"] = tuple(row["drifted"])
+    return Notes(**row)
+
+
+def encode_history(history: History) -> Json:
+    holders: dict[str, dict[str, str]] = {}
+    for path, holder in history.frozen.holders.items():
+        holders.setdefault(holder.step, {})[spell(path)] = spell(holder.disk)
     former = []
     for policy, last_step in history.former_policies:
         former.append({"policy": asdict(policy), "last_step": last_step})
     infinities = None
     if history.infinities is not None:
         infinities = {spell(path): count for path, count in history.infinities.items()}
-    base = history.base._asdict() if history.base else None
     return {
-        **asdict(notes),
+        "lineage": asdict(history.lineage),
         "applied": history.applied,
-        "holder": next(iter(holders), ""),  # For a reader that knows of only one.
         "holders": holders,
-        "base": base,
+        "base": history.frozen.base._asdict() if history.frozen.base else None,
+        "unstored": sorted(map(spell, history.frozen.unstored)),
         "policy": asdict(history.policy) if history.policy else None,
         "former_policies": former,
-        "rollbacks": history.rollbacks,
         "infinities": infinities,
         "outlines": history.outlines,
         "config": history.config,
-        "accepted": [describe_accepted(change) for change in history.accepted],
+        "accepted": [describe_change(change) for change in history.config_changes],
     }
 
 
-def describe_accepted(change: Accepted) -> Json:
-    return change._asdict() | {"key": spell(change.key)}
+def describe_change(change: ConfigChange) -> Json:
+    row = change._asdict() | {"key": spell(change.key)}
+    if change.is_accepted:
+        del row["is_accepted"]
+    return row
 
 
-def decode_notes(row: Any, inventory: Inventory) -> tuple[Notes, History]:
-    """Raises ValueError. The oldest steps have no notes, and older ones lack some keys."""
-    if row is None:
-        return Notes(), History()
-    try:
-        return _decode_notes(row), _decode_history(row, inventory)
-    except (AttributeError, KeyError, TypeError, UsageError):
-        raise ValueError("its notes are malformed") from None
-
-
-def _decode_notes(row: Json) -> Notes:
-    metrics = get_field(row, "metrics", dict)
-    if any(type(value) not in (int, float) for value in metrics.values()):
-        raise ValueError("a metric is no number")
-    has_new_infinity = get_optional(row, "has_new_infinity", bool) or False
-    provenance = get_optional(row, "provenance", dict) or {}
-    drifted = tuple(require_strings(row.get("drifted", ())))
-    return Notes(metrics, get_optional(row, "has_nan", bool), has_new_infinity, provenance, drifted)
-
-
-def _decode_history(row: Json, inventory: Inventory) -> History:
-    former = []
-    for entry in row.get("former_policies", ()):
-        last_step = get_field(entry, "last_step", int)
-        former.append(FormerPolicy(_decode_policy(entry["policy"]), last_step))
-    policy = get_optional(row, "policy", dict)
+def decode_history(document: object) -> History:
+    """Raises ValueError."""
+    row = _HISTORY.check(document)
+    former = [
+        FormerPolicy(_policy(each["policy"]), each["last_step"]) for each in row["former_policies"]
+    ]
+    changes = [ConfigChange(**each | {"key": parse(each["key"])}) for each in row["accepted"]]
+    infinities = row["infinities"] and {parse(path): n for path, n in row["infinities"].items()}
     return History(
-        applied=tuple(require_strings(row["applied"])),
-        holders=_decode_holders(row, inventory),
-        base=_decode_base(get_optional(row, "base", dict)),
-        policy=None if policy is None else _decode_policy(policy),
+        lineage=_lineage(row["lineage"]),
+        applied=tuple(row["applied"]),
+        frozen=_whereabouts(row),
+        policy=row["policy"] and _policy(row["policy"]),
         former_policies=tuple(former),
-        rollbacks=tuple(require_strings(row["rollbacks"])),
-        infinities=_decode_counts(get_optional(row, "infinities", dict)),
-        outlines=tuple(require_strings(row.get("outlines", ()))),
-        config=get_optional(row, "config", dict),
-        accepted=tuple(map(_decode_accepted, row.get("accepted", ()))),
+        infinities=infinities,
+        outlines=tuple(row["outlines"]),
+        config=row["config"],
+        config_changes=tuple(changes),
     )
 
 
-def _decode_accepted(row: Json) -> Accepted:
-    key = parse(get_field(row, "key", str))
-    return Accepted(get_field(row, "step", int), key, row["old"], row["new"])
+def _lineage(row: Json) -> Lineage:
+    row["forks"] = tuple(map(Fork._make, row["forks"]))
+    row["links"] = tuple(map(Link._make, row["links"]))
+    row["set_aside"] = tuple(row["set_aside"])
+    return Lineage(**row)
 
 
-def _decode_policy(row: Json) -> Policy:
-    bests = tuple(Best(**best) for best in row["keep_best"])
-    return Policy(row["keep"], row["keep_every"], bests)
+def _whereabouts(row: Json) -> Whereabouts:
+    holders: dict[Path, Holder] = {}
+    for step, held in row["holders"].items():
+        holders |= {parse(path): Holder(step, parse(disk)) for path, disk in held.items()}
+    base = row["base"] and BaseRecord(**row["base"])
+    return Whereabouts(holders, base, frozenset(map(parse, row["unstored"])))
 
 
-def _decode_base(row: Json | None) -> BaseRecord | None:
-    if row is None:
-        return None
-    return BaseRecord(get_field(row, "location", str), get_optional(row, "step", int))
-
-
-def _decode_counts(row: Json | None) -> dict[Path, int] | None:
-    if row is None:
-        return None
-    return {parse(path): get_field(row, path, int) for path in row}
-
-
-def _decode_holders(row: Json, inventory: Inventory) -> dict[Path, Holder]:
-    if "holders" not in row:  # One step was named for all Frozen leaves, or none.
-        step = get_field(row, "holder", str)
-        frozen = inventory.with_role(Role.FROZEN) if step else []
-        return {leaf.path: Holder(_require_name(step), None) for leaf in frozen}
-    holders = {}
-    for step, leaves in row["holders"].items():
-        for path in leaves:
-            disk = get_optional(leaves, path, str)
-            holders[parse(path)] = Holder(_require_name(step), parse(disk) if disk else None)
-    return holders
-
-
-def _require_name(step: str) -> str:
-    if "/" in step or step in ("", ".", ".."):
-        raise ValueError(f"{step[:200]!r} is no name of a step")
-    return step
+def _policy(row: Json) -> Policy:
+    try:
+        return Policy(row["keep"], row["keep_every"], tuple(Best(**x) for x in row["keep_best"]))
+    except UsageError as error:
+        raise ValueError(f"its policy is malformed. {error}") from None

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from etils import epath
 
-from schemagen.checkpoint.manifest import Json, Manifest
+from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers.orbax_steps import manifest_in
 from schemagen.errors import DamageError, UsageError
+from schemagen.fields import Json
 from schemagen.history.retention import Best, Facts
 from schemagen.storage import names
 from schemagen.storage.files import Place

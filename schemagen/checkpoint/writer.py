@@ -18,11 +18,11 @@ from jax.sharding import NamedSharding, Sharding
 
 from schemagen.arrays.keypaths import to_path
 from schemagen.arrays.regions import Array, Region, local_regions, to_index
-from schemagen.checkpoint.manifest import Json
 from schemagen.checkpoint.nodes import DICT_KEY, EMPTY_TYPES, SEQUENCE_KEY
 from schemagen.checkpoint.readers import zarr
 from schemagen.checkpoint.readers.orbax_steps import Format
 from schemagen.errors import DamageError, StateError, StorageError, listing
+from schemagen.fields import Json
 from schemagen.hosts.orbax import ocp
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.paths import Path, spell

@@ -135,6 +135,11 @@ def _add_sharing_options(
         help="the N steps with the lowest value stay, or with the highest",
     )
     prune.add_argument(
+        "--forget-policy",
+        action="store_true",
+        help="also delete the best steps and milestones that the run keeps",
+    )
+    prune.add_argument(
         "--set-aside", action="store_true", help="also delete folders such as 16.rolled-back"
     )
     prune.add_argument("--dry-run", action="store_true", help="print what would go, delete nothing")
@@ -190,7 +195,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_RUN
     except (errors.SchemagenError, OSError) as error:
-        print(f"schemagen: {error}", file=sys.stderr)
+        print(errors.printable_lines(f"schemagen: {error}"), file=sys.stderr)
         return _exit_code(error)
 
 
@@ -224,4 +229,4 @@ def run_as_process() -> NoReturn:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"schemagen: warning: {message}", file=sys.stderr)
+    print(errors.printable_lines(f"schemagen: warning: {message}"), file=sys.stderr)

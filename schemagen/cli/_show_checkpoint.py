@@ -1,13 +1,15 @@
 """What `show` says of a step, and of the run that it is the latest of."""
 
 from schemagen import hosts
-from schemagen.checkpoint.manifest import Json, Manifest
-from schemagen.checkpoint.notes import describe_accepted
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.notes import describe_change
 from schemagen.checkpoint.restore.origins import read_step
 from schemagen.cli._tables import Page, group_leaves, size, table, tree
+from schemagen.fields import Json
 from schemagen.history import configs
-from schemagen.history.changes import History
+from schemagen.history.changes import ConfigChange, History
 from schemagen.plan.paths import spell
+from schemagen.run.record import Standing
 from schemagen.storage.listing import is_checkpoint
 from schemagen.storage.run import Run
 from schemagen.tools.runs import Row, overview
@@ -21,14 +23,14 @@ def show_checkpoint(directory: str, with_leaves: bool) -> Page:
     page = _step(origin.name, origin.manifest, with_leaves)
     if is_checkpoint(run.place, run.place.list()):
         return page
-    steps = _steps(run, origin.manifest.history)
+    steps = _steps(run, Standing(run).history())
     return Page(page.document | steps.document, page.lines + steps.lines)
 
 
 def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     stored, history = manifest.inventory, manifest.history
     groups = group_leaves(stored.leaves, with_leaves)
-    holders = sorted({holder.step for holder in history.holders.values()})
+    holders = sorted({holder.step for holder in history.frozen.holders.values()})
     document: Json = {
         "path": path,
         "schema": stored.schema,
@@ -36,11 +38,15 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "layout": stored.layout,
         "collections": groups,
         "extras": list(manifest.extras),
-        "base": history.base._asdict() if history.base else None,
+        "base": history.frozen.base._asdict() if history.frozen.base else None,
         "holders": holders,
         "extra_values": {name: extra.readable() for name, extra in manifest.extras.items()},
         "config": history.config,
-        "accepted": [describe_accepted(change) for change in history.accepted],
+        "accepted": [describe_change(x) for x in history.config_changes if x.is_accepted],
+        "not_compared": [describe_change(x) for x in history.config_changes if not x.is_accepted],
+        "run": history.lineage.run or None,
+        "id": history.lineage.step or None,
+        "parent": history.lineage.parent or None,
         "provenance": manifest.notes.provenance,
         "drifted": manifest.notes.drifted,
     }
@@ -49,21 +55,28 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         lacking = "schema" if stored.has_checksums else "manifest"
         heading = f"no {lacking}; paths are those on disk"
     lines = [f"{path}: {heading}", *tree(groups)]
-    if history.base is not None and any(leaf.is_checksum_only for leaf in stored.leaves):
-        lines.append(f"Base: {history.base}")
+    if history.frozen.base is not None and any(leaf.is_checksum_only for leaf in stored.leaves):
+        lines.append(f"Base: {history.frozen.base}")
     lines += _listed("Frozen values lie in step", holders)
     lines += _listed("Copies differed, and the first is stored", list(manifest.notes.drifted))
     lines += _listed("Extras", list(manifest.extras))
     for name, value in document["extra_values"].items():
         lines.append(f"  {name}: {configs.display(value)}")
     lines += _section("Config", history.config)
-    if history.accepted:
-        lines.append("Accepted changes:")
-    for step, key, old, new in history.accepted:
-        change = f"from {configs.display(old)} to {configs.display(new)}"
-        lines.append(f"  after step {step}, {spell(key)} {change}")
+    lines += _changes("Accepted changes", [x for x in history.config_changes if x.is_accepted])
+    lines += _changes(
+        "Changes that were not compared", [x for x in history.config_changes if not x.is_accepted]
+    )
     lines += _section("Provenance", manifest.notes.provenance)
     return Page(document, lines)
+
+
+def _changes(title: str, changes: list[ConfigChange]) -> list[str]:
+    lines = [f"{title}:"] if changes else []
+    for step, key, old, new, _ in changes:
+        values = f"from {configs.display(old)} to {configs.display(new)}"
+        lines.append(f"  after step {step}, {spell(key)} {values}")
+    return lines
 
 
 def _section(title: str, values: Json | None) -> list[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from schemagen.checkpoint.manifest import Json
 from schemagen.errors import count
+from schemagen.fields import Json
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import sort_key, spell
 from schemagen.plan.spec import Collection

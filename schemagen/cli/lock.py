@@ -6,10 +6,6 @@ from argparse import Namespace
 
 from schemagen.cli._shared import project_of, report
 from schemagen.errors import RoutingError, StateError, count
-from schemagen.plan import layouts
-from schemagen.plan.planner import Request
-from schemagen.plan.resolve import resolve
-from schemagen.plan.saved_settings import without_marks
 from schemagen.schema.checks.findings import Finding
 from schemagen.schema.checks.schema_checks import unknown_types
 from schemagen.schema.checks.subject import Subject, load_all
@@ -17,14 +13,13 @@ from schemagen.schema.checks.variants import merge_findings
 from schemagen.schema.compiler.load import LoadedSchema
 from schemagen.schema.compiler.output import Change, read_text
 from schemagen.schema.compiler.project import ProjectError
-from schemagen.schema.locks import UNNAMED, decode_locks, encode_locks
+from schemagen.schema.locks import encode_locks
 
 
 def run(arguments: Namespace) -> int:
     project = project_of(arguments)
     project.require_schemas()
     changes = []
-    older = set()  # The locks that differ from the state, and still serve.
     # What a factory prints must not end up among the findings.
     with (
         project.importable(),
@@ -46,16 +41,13 @@ def run(arguments: Namespace) -> int:
             if old == outcome:
                 continue
             changes.append(Change(schema.lock_file, old, outcome))
-            if old == without_marks(outcome) or _only_gained_roles(Subject(schema), outcome):
-                older.add(schema.lock_file)
 
     done = []
     for change in changes:
         name = project.relative(change.file)
         if arguments.check:
             message = "the lock differs from the state; run `schemagen lock`"
-            rule = "older-lock" if change.file in older else "stale-lock"
-            findings.append(Finding(change.file, 1, rule, message, change.diff(name)))
+            findings.append(Finding(change.file, 1, "stale-lock", message, change.diff(name)))
         elif not findings:
             change.apply()
             done.append(f"Wrote {name}")
@@ -65,19 +57,6 @@ def run(arguments: Namespace) -> int:
         if not schema.options.factory:
             done.append(f"Skipped {schema.spec.name}, which names no factory.")
     return report(findings, project, arguments, "\n".join(done))
-
-
-def _only_gained_roles(subject: Subject, text: str) -> bool:
-    """An older lock of a TrainState lacks its schema's roles. Such a lock still serves."""
-    if subject.variant != UNNAMED:
-        return False
-    if subject.lock is None or subject.outdated_leaves() or subject.outdated_history():
-        return False
-    old = subject.lock.inventory
-    new = decode_locks(text.encode(), "the lock")[UNNAMED].inventory
-    if not layouts.named(old.layout).passes_through or layouts.named(new.layout).passes_through:
-        return False
-    return not resolve(Request(subject.spec, old, new)).problems
 
 
 def _trace(schema: LoadedSchema) -> str | list[Finding]:

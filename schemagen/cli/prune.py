@@ -19,6 +19,7 @@ def run(arguments: Namespace) -> int:
         keep=arguments.keep,
         keep_every=arguments.keep_every,
         keep_best=[_parse_best(text) for text in arguments.keep_best],
+        forget_policy=arguments.forget_policy,
         set_aside=arguments.set_aside,
         dry_run=arguments.dry_run,
         commit_file=arguments.commit_file,

@@ -94,8 +94,9 @@ def changed_error(changes: Sequence[Change], where: str) -> ConfigError:
     keys = ", ".join(quote(spell(change.key)) for change in changes[:20])
     return ConfigError(
         f"{where} was saved with another config, so this would be another run:{listing(problems)}\n"
-        f"If you mean to change these, pass `accept=[{keys}]` at this start. List a key that may "
-        "always differ in the schema's `Options(may_change=[...])`, and run `schemagen build`.",
+        f"If you mean to change these, pass `accept=[{keys}]` to `restore_or_init`. List a key "
+        "that may always differ in the schema's `Options(may_change=[...])`, and run "
+        "`schemagen build`.",
         problems,
     )
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from schemagen.plan.paths import Path, any_covers
+from schemagen.plan.paths import Path, any_covers, parse_patterns
+from schemagen.plan.spec import Spec
 
 MASK = "**********"
 
@@ -44,6 +45,10 @@ class Secrets:
 
     also: tuple[Path, ...] = ()
     exempt: tuple[Path, ...] = ()
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Secrets":
+        return cls(parse_patterns(spec.secrets), parse_patterns(spec.not_secret))
 
     def mask(self, value: Any, key: Path = ()) -> Any:
         """A copy of a JSON value without its secrets. `key` is where it lies in the config."""

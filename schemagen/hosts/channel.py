@@ -59,6 +59,10 @@ class Channel:
         """Host 0 does `work`, and all return its result."""
         return self.agree(lambda: None, lambda _: work())
 
+    def only_on_first(self, work: Callable[[], T]) -> T | None:
+        """Host 0 does `work` and keeps its result, unless it fails. The others return None."""
+        return self.each(lambda: work() if self.service.host == 0 else None)
+
     def fail(self, error: Exception) -> NoReturn:
         """Raises here at once, and on each other host in its next round, if it has one."""
         host = self.service.host

@@ -4,8 +4,6 @@ Each path is a prefix. An edit of a parameter carries its optimizer moments alon
 that matches nothing is an error, unless it belongs to a schema's migration.
 """
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -201,15 +199,3 @@ class Unstack(_Restack):
     def patterns(self) -> Patterns:
         many, one = self._split(self.new, self.old)
         return Patterns(one, many)
-
-
-def not_yet_applied(edits: Iterable[Edit], applied: Iterable[str]) -> tuple[Edit, ...]:
-    """`applied` has the text of each edit that a step descends from."""
-    done = Counter(applied)
-    remaining = []
-    for edit in edits:
-        if done[repr(edit)] > 0:
-            done[repr(edit)] -= 1
-        else:
-            remaining.append(edit)
-    return tuple(remaining)

@@ -11,6 +11,9 @@ from schemagen.plan.paths import Path, spell
 from schemagen.plan.spec import Role
 from schemagen.plan.vartypes import ARRAY, Lineage
 
+# The item of a step for the values of Frozen leaves. It lies outside the layout's tree.
+FROZEN_ITEM = "_frozen"
+
 
 class Leaf(NamedTuple):
     path: Path
@@ -23,15 +26,16 @@ class Leaf(NamedTuple):
     checksum: int | None = None
     weak: bool = False  # JAX's weak type, which decides how the value promotes.
     spare: bool = False  # Another writer's leaf that a restore may leave unread.
-    # A step that is not `complete` may lack this leaf, or hold it although it is Ephemeral, and
-    # an old schema may have no selector for it. Each is forgiven, with a warning.
-    newly_saved: bool = False
     # The program chooses it, as it does a dropout rate, and the schema does not say otherwise.
     setting: bool = False
 
     @property
     def form(self) -> str:
         return dtypes.describe(self.shape, self.dtype)
+
+    @property
+    def disk_in_tree(self) -> Path | None:
+        return None if self.disk is None or self.disk[0] == FROZEN_ITEM else self.disk
 
     @property
     def is_dropped(self) -> bool:
@@ -44,7 +48,7 @@ class Leaf(NamedTuple):
 
     @property
     def is_checksum_only(self) -> bool:
-        """Of a stored leaf. Only a copy of a step has the values of its Frozen leaves."""
+        """Of a stored leaf. A step has Frozen values only if it is a copy, or nobody else does."""
         return self.role is Role.FROZEN and self.disk is None
 
     @property
@@ -64,7 +68,7 @@ class Inventory:
     schema: str | None = None
     version: int = 1
     layout: str = "native"
-    complete: bool = True  # False for a step from before the `newly_saved` leaves were saved.
+    complete: bool = True  # False if its writer overlooked what no NNX Variable holds whole.
     # Only of a target: the numbers that it holds beside its leaves.
     statics: Mapping[Path, float] = field(default_factory=dict, compare=False, repr=False)
 

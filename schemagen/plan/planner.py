@@ -64,6 +64,7 @@ class Request:
     only: Set[str] | None = None  # The collections to read.
     part: Set[Path] | None = None  # All that is wanted of a base, which may hold more.
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
+    repeated: Set[Edit] = frozenset()  # Those of `edits` that may match nothing.
     # `resolve` fills these in. The migrations run before `edits`, and need not match, since the
     # checkpoint may be of another size than they were written for.
     migrations: tuple[Edit, ...] = ()
@@ -128,6 +129,8 @@ def plan(request: Request) -> Plan:
     result = Plan(request, migrated.sources)
     refused = []
     for number in migrated.idle:
+        if number >= len(request.migrations) and edits[number] in request.repeated:
+            continue
         if number >= len(request.migrations) or _disproves_guess(edits[number], request):
             refused.append(edits[number])
         else:
@@ -136,7 +139,7 @@ def plan(request: Request) -> Plan:
         result.problems.append(Problem(Fault.EDIT, None, text))
 
     for leaf in wanted:
-        if request.asks_for(leaf):
+        if request.asks_for(leaf) or _was_trained_on(result, leaf):
             _plan_wanted(result, leaf, leaf.path in migrated.added)
         else:
             _leave_unloaded(result, leaf)
@@ -170,6 +173,13 @@ def explain_idle_edits(request: Request, idle: Sequence[Edit]) -> list[str]:
         wanted = (leaf.path for leaf in request.wanted.persistent().leaves)
         lines.append(explain_idle(edit, stored, wanted))
     return lines + [f"{edit} matches nothing" for edit in idle[_MAX_EXPLAINED_EDITS:]]
+
+
+def _was_trained_on(result: Plan, leaf: Leaf) -> bool:
+    """The rest of a step is of no use without its Frozen leaves, whatever `only` says."""
+    source = result.sources.get(leaf.path)
+    is_still_frozen = source is not None and source.leaf.role is leaf.role is Role.FROZEN
+    return is_still_frozen and result.request.part is None
 
 
 def _leave_unloaded(result: Plan, leaf: Leaf) -> None:
@@ -259,7 +269,9 @@ def _is_stored_whole(stored: Inventory) -> bool:
 
 
 def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
-    return wanted.newly_saved and (stored.schema is None or not stored.complete)
+    """Whether the writer may have overlooked this leaf, or saved it although it is Ephemeral."""
+    is_number = wanted.dtype in dtypes.PYTHON_SCALARS
+    return not stored.complete and (is_number or wanted.role in (Role.AUX, Role.EPHEMERAL))
 
 
 def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from schemagen.adopt.recognise import Reading, as_nnx_twin, as_own_tree, readings
+from schemagen import registry
 from schemagen.errors import SchemaError, VersionError
 from schemagen.plan import layouts
 from schemagen.plan.edits import Add, Edit, Rename
@@ -71,7 +71,7 @@ def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
         return
 
     if stored_layout.passes_through:
-        leaves = tuple(as_own_tree(stored.leaves, wanted.leaves))
+        leaves = tuple(registry.as_own_tree(stored.leaves, wanted.leaves))
         yield _best_plan(replace(request, stored=replace(stored, leaves=leaves)), chains)
     else:
         yield _best_plan(request, chains)
@@ -89,7 +89,7 @@ def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
 def _with_nnx_paths(inventory: Inventory, spec: Spec) -> Inventory:
     if layouts.named(inventory.layout) is not layouts.TRAIN_STATE:
         return inventory
-    pairs = zip(inventory.leaves, as_nnx_twin(inventory.leaves, spec), strict=True)
+    pairs = zip(inventory.leaves, registry.as_nnx_twin(inventory.leaves, spec), strict=True)
     leaves = tuple(leaf._replace(path=twin.path) for leaf, twin in pairs)
     return replace(inventory, leaves=leaves)
 
@@ -97,11 +97,13 @@ def _with_nnx_paths(inventory: Inventory, spec: Spec) -> Inventory:
 def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
     """Plans with each way to read the stored tree, and takes the cheapest."""
     on_disk = [
-        leaf._replace(path=leaf.disk, role=None) for leaf in request.stored.leaves if leaf.disk
+        leaf._replace(path=leaf.disk, role=None)
+        for leaf in request.stored.leaves
+        if leaf.disk and leaf.disk_in_tree
     ]
     fits = []
     failed = []
-    for reading in readings(on_disk, request.wanted, request.spec):
+    for reading in registry.readings(on_disk, request.wanted, request.spec):
         attempt = _best_plan(replace(request, stored=reading.inventory), chains)
         attempt = _with_contests(attempt, reading)
         if attempt.problems:
@@ -204,7 +206,7 @@ def _cost(attempt: Plan) -> _Cost:
     return _Cost(bool(attempt.problems), faults, unloaded)
 
 
-def _with_contests(attempt: Plan, reading: Reading) -> Plan:
+def _with_contests(attempt: Plan, reading: "registry.Reading") -> Plan:
     """Where two stored leaves claim one path, says so instead of listing three strays."""
     claimants = defaultdict(list)
     for disk, path in reading.contested.items():

@@ -88,7 +88,7 @@ class Router:
                 if leaf.collection == owner.name and leaf.role is owner.role:
                     return leaf  # Copying every leaf of a large lock would slow lint down.
                 return leaf._replace(collection=owner.name, role=owner.role)
-        if leaf.dtype == OPAQUE or leaf.newly_saved or leaf.is_dropped:
+        if leaf.dtype == OPAQUE or leaf.is_dropped:
             return leaf._replace(collection="", role=Role.EPHEMERAL)
         if not layout.own_tree:
             return leaf._replace(collection="", role=None)

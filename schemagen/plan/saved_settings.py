@@ -20,8 +20,3 @@ def mend(paths: Sequence[Path], layout: Layout) -> str:
         f"declare `{declaration}`, and give existing runs the migration `[{drops}]`. If training "
         "changes a setting, give its whole path to an `Aux(under=...)` instead"
     )
-
-
-def without_marks(lock: str) -> str:
-    """The text of a lock, as it was written before locks marked their saved settings."""
-    return lock.replace(', "setting": true', "")

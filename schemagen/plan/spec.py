@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from schemagen.history.masking import Secrets
 from schemagen.plan.edits import Edit
 from schemagen.plan.mapping.entries import Entry
 from schemagen.plan.paths import Path, parse_patterns, quote, spell
@@ -72,10 +71,6 @@ class Spec:
     secrets: tuple[str, ...] = ()
     not_secret: tuple[str, ...] = ()
     may_drift: tuple[str, ...] = ()  # Patterns of leaves.
-
-    @property
-    def secret_rule(self) -> Secrets:
-        return Secrets(parse_patterns(self.secrets), parse_patterns(self.not_secret))
 
     def with_role(self, role: Role) -> list[Collection]:
         return [collection for collection in self.collections if collection.role is role]

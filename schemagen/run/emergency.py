@@ -1,5 +1,6 @@
 """The emergency tier: each replica but the first keeps the latest step on its hosts' own disks."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,16 +10,20 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from schemagen import hosts
 from schemagen.arrays import placement
-from schemagen.checkpoint.restore.origins import Copy
-from schemagen.checkpoint.save.drafts import Destination
-from schemagen.errors import UsageError, listing
+from schemagen.checkpoint.restore.origins import Copy, Origin, read_copy
+from schemagen.checkpoint.save.drafts import Destination, Keeper
+from schemagen.errors import DamageError, UsageError, listing
+from schemagen.history.lineage import Lineage, continues
 from schemagen.history.retention import Policy
 from schemagen.hosts.replicas import replicas
 from schemagen.plan.paths import Path, spell
+from schemagen.run.keeper import LocalKeeper
 from schemagen.run.pruner import Pruner
+from schemagen.run.record import Standing
 from schemagen.run.tiers import StoredStep, Tier
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
+from schemagen.storage import names
 from schemagen.storage.files import Directory
 from schemagen.storage.listing import Status
 from schemagen.storage.run import Run
@@ -32,7 +37,9 @@ class EmergencyTier(Tier):
         if run.place == main.run.place:
             raise UsageError("`local_directory` must differ from the run's directory.")
         self.run = run
-        self.pruner = Pruner(run, Policy(keep=1), is_local=True)  # All its steps are this run's.
+        self._main = main.run
+        self._abandoned: list[Copy] = []
+        self.pruner = Pruner(run, Policy(keep=1), is_local=True)
         self.pruner.learn(run.entries())
         own = _shardings(target, rules)
         mesh = _choose_mesh(target, own)
@@ -60,9 +67,10 @@ class EmergencyTier(Tier):
         if jax.process_index() in self._replicas[0].hosts:
             return None
         layout = replace(self.layout, item="state")
-        return Destination(
-            self.run, layout, pruner=self.pruner, shared=False, is_local=True, files=files
-        )
+        return Destination(self.run, layout, shared=False, is_local=True, files=files)
+
+    def keeper(self, lineage: Lineage) -> Keeper:
+        return LocalKeeper(self.pruner)
 
     def note_commit(self, step: int) -> None:
         self.latest = step
@@ -78,6 +86,13 @@ class EmergencyTier(Tier):
     def look(self) -> dict[int, list[int]]:
         """For each step, newest first, the replicas that hold it whole. It updates `latest`."""
         steps = hosts.main.agree(self._list_own, self._whole_replicas)
+        self._abandoned = self._off_the_branch(steps)
+        for copy in self._abandoned:
+            assert copy.replica is not None
+            steps[int(copy.place.name)].remove(copy.replica.number)
+        for number in {int(copy.place.name) for copy in self._abandoned}:
+            if not steps[number]:
+                del steps[number]
         self.latest = max((step for step, whole in steps.items() if whole), default=None)
         return steps
 
@@ -91,6 +106,32 @@ class EmergencyTier(Tier):
         name: str = hosts.main.agree(move, lambda names: max(names))
         self.look()
         return name
+
+    def set_abandoned_aside(self) -> list[str]:
+        """Makes way for this run's own steps. Returns the new names."""
+        self.look()
+        abandoned = self._abandoned
+        moved = [self.set_aside(copy, names.ROLLED_BACK) for copy in abandoned]
+        for step, whole in self.look().items() if abandoned else ():
+            place = self.run.place / str(step)
+            if not whole and any(copy.place == place for copy in abandoned):
+                self.set_aside(Copy(place), names.ROLLED_BACK)  # The parts on other replicas.
+        return sorted(set(moved))
+
+    def _off_the_branch(self, steps: Mapping[int, list[int]]) -> list[Copy]:
+        """The whole copies that are another run's, or that a rollback has abandoned."""
+        if not any(steps.values()):
+            return []
+        standing = hosts.main.first(lambda: Standing(self._main).history().lineage)
+        copies = []
+        for step, whole in steps.items():
+            for number in whole:
+                copy = Copy(self.run.place / str(step), self._replicas[number])
+                # A resume deals with one that is damaged.
+                with contextlib.suppress(DamageError):
+                    if not continues(read_copy(copy, _lineage_of), standing):
+                        copies.append(copy)
+        return copies
 
     def _list_own(self) -> dict[int, bool]:
         """Whether each step on this host's disk is committed."""
@@ -110,6 +151,10 @@ class EmergencyTier(Tier):
                 if all(listings[host].get(step) for host in members):
                     steps[step].append(number)
         return steps
+
+
+def _lineage_of(origin: Origin) -> Lineage:
+    return origin.manifest.history.lineage
 
 
 def _shardings(target: Target, rules: Rules) -> dict[Path, Any]:

@@ -27,7 +27,10 @@ class Lane:
     def start(self, pending: Pending, *, warns: bool) -> Save:
         """Call `wait` first, since the save in flight reads the arena."""
         own = replace(pending)  # A save takes the values out of it.
-        save = Save(own, self._tier.destination(), arena=self.arena, host_memory=self.host_memory)
+        keeper = self._tier.keeper(pending.history.lineage)
+        save = Save(
+            own, self._tier.destination(), keeper, arena=self.arena, host_memory=self.host_memory
+        )
         self._background.start(functools.partial(_finish, save, self._tier, warns))
         self._in_flight = save.step
         return save

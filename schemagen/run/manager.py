@@ -1,44 +1,48 @@
 """The manager: resumes a run, and saves it in the background."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Generic, Self
-
-import jax
-from jax.sharding import Mesh
 
 from schemagen import hosts
 from schemagen.arrays import gc_pause
 from schemagen.checkpoint.restore.base import Base, as_base
-from schemagen.checkpoint.restore.guard import ConfigGuard, warn_of_unaccepted
 from schemagen.checkpoint.restore.options import RestoreOptions
 from schemagen.checkpoint.restore.restore import Restore
 from schemagen.checkpoint.restore.results import Restored, S
 from schemagen.checkpoint.save.drafts import Destination
 from schemagen.checkpoint.save.provenance import provenance
 from schemagen.checkpoint.save.saver import Offer, Saver
-from schemagen.errors import SchemagenError, StepError, UsageError, warn
-from schemagen.history import changes as history
+from schemagen.checkpoint.step_info import resolve_step
+from schemagen.errors import SchemagenError, UsageError, warn
+from schemagen.history import changes
 from schemagen.history.changes import History
 from schemagen.history.configs import parse_keys
-from schemagen.history.retention import Best, Policy, require_positive
+from schemagen.history.retention import Best, Policy
 from schemagen.history.step_numbers import as_choice, as_step
 from schemagen.hosts import interrupts
 from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory
+from schemagen.plan.paths import parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
-from schemagen.run import lineage
+from schemagen.run import rollback
+from schemagen.run.announcer import Announcer
+from schemagen.run.descent import Descent
+from schemagen.run.guard import ConfigGuard
 from schemagen.run.loop import Loop
-from schemagen.run.places import Storage
+from schemagen.run.options import ManagerOptions, check_options
+from schemagen.run.places import Places
 from schemagen.run.preemption import Watch, parse_signals
 from schemagen.run.pruner import Pruner
-from schemagen.run.resume import Resumed, restore_exactly, resume_or_start
-from schemagen.run.saving import OnCommit, Saving, require_callback
+from schemagen.run.resume import Resumed, guarded, restore_exactly, resume_or_start
+from schemagen.run.saving import Saving
 from schemagen.run.schedule import Due, Schedule
+from schemagen.run.turns import Turns
 from schemagen.state.config_values import agree_on_config, may_change
 from schemagen.state.extras import Extras
+from schemagen.state.kept_target import KeptTarget
 from schemagen.state.metrics import Metrics, validate
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
@@ -61,60 +65,45 @@ class Manager(Generic[S]):
     """
 
     def __init__(
-        self,
-        rules: Rules,
-        directory: Directory,
-        target: object,
-        *,
-        mesh: Mesh | None = None,
-        config: object = None,
-        every: int | None = None,
-        every_seconds: float | None = None,
-        keep: int | None = None,
-        keep_every: int | None = None,
-        keep_best: Best | Sequence[Best] | None = None,
-        local_directory: Directory | None = None,
-        local_every: int = 1,
-        compress: bool | None = None,
-        commit_file: bool = False,
-        host_memory: int | None = None,
-        signals: Iterable[str | int] = (),
-        on_commit: OnCommit | None = None,
+        self, rules: Rules, directory: Directory, target: object, options: ManagerOptions
     ) -> None:
-        def check() -> tuple[Run, Target, frozenset[int]]:
-            require_callback(on_commit)
-            if host_memory is not None:
-                require_positive(host_memory=host_memory)
-            self._policy = Policy.of(keep, keep_every, keep_best)
-            self._schedule = Schedule(every, every_seconds, local_every)
-            run, opened = Run(directory, commit_file), Target(target, mesh)
-            opened.survey(rules)
-            return run, opened, parse_signals(signals)
 
-        self._config = agree_on_config(config, rules.spec)
-        self._may_change = may_change(rules.spec)
+        def check() -> tuple[Run, Target, frozenset[int]]:
+            check_options(options)
+            self._policy = Policy.of(
+                options.get("keep"), options.get("keep_every"), options.get("keep_best")
+            )
+            self._schedule = Schedule(
+                options.get("every"), options.get("every_seconds"), options.get("local_every", 1)
+            )
+            run, opened = (
+                Run(directory, options.get("commit_file", False)),
+                Target(target, options.get("mesh")),
+            )
+            opened.survey(rules)
+            return run, opened, parse_signals(options.get("signals"))
+
+        self._rules = rules
+        self._config = agree_on_config(options.get("config"), rules.spec)
         run, opened, signal_numbers = hosts.main.each(check)
         hosts.main.first(provenance)  # Now, since the checkout may change while the job runs.
         survey = opened.survey(rules)
-        can_restore = functools.partial(_can_restore, rules, survey.inventory)
-        pruner = Pruner(run, self._policy, can_restore)
-        destination = Destination(run, survey.layout, bool(compress), pruner)
-        self._storage = Storage(destination, local_directory, opened, rules)
-        saver = Saver(rules, survey.inventory)
-        self._saving = Saving(saver, self._storage, host_memory, on_commit)
-
-        self._rules = rules
-        self._open_target = functools.partial(Target, target, mesh, default_mesh=opened.mesh)
-        # A trace is worth keeping for the restore to come. A live target may change until then.
-        self._unused_target = opened if opened.factory else None
-        self._history: History | None = None  # None until it has resumed or saved.
-        self._resumed_with = RestoreOptions()  # A rollback restores in the same way.
-
+        self._inventory = survey.inventory
+        self._target = KeptTarget(target, options.get("mesh"), opened)
+        pruner = Pruner(run, self._policy, functools.partial(_can_restore, rules, self._inventory))
+        destination = Destination(run, survey.layout, bool(options.get("compress")))
+        self._places = Places(destination, pruner, options.get("local_directory"), opened, rules)
+        saver = Saver(rules, self._inventory)
+        self._saving = Saving(saver, self._places, options.get("host_memory"))
+        self._descent = Descent(self._places, saver, rules.spec, self._config)
+        self._turns = Turns()
+        self._announcer = Announcer(options.get("on_commit"), self._turns)
+        self._history: History | None = None  # None until it has resumed, or was offered a step.
+        self._resumed_with = RestoreOptions(is_resume=True)  # A rollback restores in the same way.
         self._loop = Loop()
         self._invalid_metrics: UsageError | None = None
         self._watch: Watch | None = Watch(signal_numbers)
         self._preempted = False
-        self._inventory = survey.inventory
         self._saving.prepare_memory(self._inventory)
         self._schedule.restart_clock()
 
@@ -161,47 +150,51 @@ class Manager(Generic[S]):
             step: its number. Inside `until` the default is the loop's. Elsewhere it is the
                 state's Step, which each call then reads from the device.
             force: save even if the step is not due.
-            extras: JSON values, data iterators and random generators, by name.
+            extras: plain values, data iterators and random generators, by name.
             metrics: numbers or scalar arrays by name, for `keep_best` and `Best`.
 
         Returns:
             Whether a save was started. The step that was last saved or restored is skipped.
 
         Raises:
-            StepError: the step exists already, or lies below the latest.
+            StepError: the step exists already or lies below the latest, or another job has saved.
+            ConfigError: the manager has not resumed, and its config differs from the run's.
             MismatchError: the manager's target could not restore this state.
             StorageError: this save, or the one before it, failed.
         """
-        watch = self._require_open()
-        metrics = self._check_metrics(metrics)
-        if self._saving.has_failed():
-            self.wait()
-        preempting = not self._preempted and watch.notice.is_due()
-        is_time = self._schedule.tick()
-        step = self._check_step(step, state)
-        due = self._schedule.due(
-            step,
-            is_time=is_time,
-            forced=force or preempting or self._loop.is_at_end,
-            has_local=self._storage.has_local,
-        )
-        self._loop.record_offer(step, is_saved=due.anywhere or self._schedule.has_passed(step))
-        if due.anywhere:
-            self._finish_save_before(due)
-        elif metrics:
-            self._warn_of_late(step, metrics)
-        try:
-            self._saving.announce()  # Before the next save can delete that step.
-        finally:  # An error in `on_commit` must not cost this step.
-            if due.anywhere:
-                # An interrupt here could leave a step claimed, and never written.
-                with interrupts.deferred(), gc_pause.paused():
-                    self._start_save(Offer(state, step, extras, metrics), due)
-            if preempting:
+        with self._turns.take("save"):
+            watch = self._require_open()
+            metrics = self._check_metrics(metrics)
+            if self._history is None:
+                self._history = self._descent.from_latest()
+            if self._saving.has_failed():
                 self._wait()
-                self._preempted = True
-        self._saving.announce()
-        return due.anywhere
+            preempting = not self._preempted and watch.notice.is_due()
+            is_time = self._schedule.tick()
+            step = self._check_step(step, state)
+            due = self._schedule.due(
+                step,
+                is_time=is_time,
+                forced=force or preempting or self._loop.is_at_end,
+                has_local=self._places.has_local,
+            )
+            self._loop.record_offer(step, is_saved=due.anywhere or self._schedule.has_passed(step))
+            if due.anywhere:
+                self._finish_save_before(due)
+            elif metrics:
+                self._warn_of_late(step, metrics)
+            try:
+                self._announce()  # Before the next save can delete that step.
+            finally:  # An error in `on_commit` must not cost this step.
+                if due.anywhere:
+                    self._start_save(Offer(state, step, extras, metrics), due)
+                if preempting:
+                    self._wait()
+                    self._preempted = True
+            self._announce()
+            if due.anywhere:
+                self._announcer.raise_on_all_hosts()
+            return due.anywhere
 
     def restore(
         self,
@@ -212,10 +205,9 @@ class Manager(Generic[S]):
         base: Directory | Base | None = None,
         extras: Extras | None = None,
     ) -> Restored[S]:
-        """Restores one step and never another, and changes nothing on disk.
+        """Reads one step and never another, as to evaluate it.
 
-        If the manager has neither resumed nor saved yet, the run goes on from that step. Later it
-        is only a look, as to evaluate, and changes nothing that the manager records or schedules.
+        It changes nothing on disk, and nothing that the manager records or schedules.
 
         Args:
             step: a number or a `Best`. The default is the latest.
@@ -234,17 +226,16 @@ class Manager(Generic[S]):
             StorageError: the storage is out of reach.
         """
 
-        def parse() -> RestoreOptions:
+        def parse() -> tuple[int | Best | None, RestoreOptions]:
             spec = self._rules.spec
             options = RestoreOptions.parse(spec, only=only, edits=edits, base=base, extras=extras)
-            return replace(options, is_resume=self._history is None)
+            return as_choice(step), options
 
-        choice, options = hosts.main.each(lambda: (as_choice(step), parse()))
-        restore = self._start_restore(options)
-        resumed = restore_exactly(restore, self._storage.persistent, self._storage.tiers, choice)
-        if options.is_resume:
-            self._go_on_from(resumed, options)
-        return resumed.outcome.restored
+        # It overwrites a target that is a state, which a save under way may be about to take.
+        with self._turns.take("restore", only_reads=not self._target.is_a_state):
+            choice, options = hosts.main.each(parse)
+            restore = self._start_restore(options)
+            return restore_exactly(restore.run, self._places, choice).outcome.restored
 
     def rollback(
         self,
@@ -274,21 +265,20 @@ class Manager(Generic[S]):
             DamageError: the step is damaged. Nothing was moved.
         """
 
-        def parse() -> tuple[int | Best, RestoreOptions]:
-            choice = step if isinstance(step, Best) else as_step(step)
+        def parse() -> tuple[int | Best, RestoreOptions, ConfigGuard]:
             given = RestoreOptions.parse(self._rules.spec, extras=extras)
-            options = replace(self._resumed_with, only=None, extras=given.extras, is_resume=True)
-            chosen_base = as_base(base) or options.base
-            return choice, replace(options, base=chosen_base, guard=self._guard(accept))
+            chosen_base = as_base(base) or self._resumed_with.base
+            options = replace(self._resumed_with, only=None, extras=given.extras, base=chosen_base)
+            return step if isinstance(step, Best) else as_step(step), options, self._guard(accept)
 
-        choice, options = hosts.main.each(parse)
-        restore = self._start_restore(options)
-        resumed = restore_exactly(restore, self._storage.persistent, self._storage.tiers, choice)
-        assert resumed.step is not None
-        with interrupts.deferred():
-            self._storage.roll_back(resumed.step.number)
-        self._go_on_from(resumed, options)
-        return resumed.outcome.restored
+        with self._turns.take("rollback"):
+            choice, options, guard = hosts.main.each(parse)
+            restore, run = self._start_restore(options), self._places.run
+            number = hosts.main.first(lambda: resolve_step(run, choice))
+            with rollback.announced(run, number or 0, hosts.main):
+                resumed = restore_exactly(guarded(restore, guard), self._places, number)
+                self._go_on_from(resumed, self._descent.from_rollback(resumed))
+            return resumed.outcome.restored
 
     def restore_or_init(
         self,
@@ -306,7 +296,7 @@ class Manager(Generic[S]):
         Newer steps that are damaged or unfinished are then renamed, to be saved again.
 
         Args:
-            step: a number or a `Best`. The default is the latest.
+            step: the step that the run must stand at. To go back to an earlier one, use `rollback`.
             only: the collections to read. The others keep their initial value.
             edits: how the stored leaves become the target's, after the migrations. They apply
                 once: a step that descends from them is not edited again.
@@ -322,10 +312,11 @@ class Manager(Generic[S]):
             ConfigError: another key of the config differs. Nothing was read or moved.
             DamageError: there are steps, but none is whole. Nothing was moved.
             MismatchError: the step does not fit the target.
+            StepError: `step` lies below the latest.
             StorageError: the storage is out of reach.
         """
 
-        def parse() -> RestoreOptions:
+        def parse() -> tuple[int | Best | None, RestoreOptions, ConfigGuard]:
             options = RestoreOptions.parse(
                 self._rules.spec,
                 only=only,
@@ -334,18 +325,16 @@ class Manager(Generic[S]):
                 extras=extras,
                 init_from=init_from,
             )
-            return replace(
-                options, guard=self._guard(accept), edits_apply_once=True, is_resume=True
-            )
+            return as_choice(step), replace(options, is_resume=True), self._guard(accept)
 
-        choice, options = hosts.main.each(lambda: (as_choice(step), parse()))
-        restore = self._start_restore(options)
-        self._resumed_with = options
-        self._storage.follow_rollbacks()
-        resumed = resume_or_start(restore, self._storage.persistent, self._storage.tiers, choice)
-        self._go_on_from(resumed, options)
-        self._saving.prepare_memory(self._inventory)
-        return resumed.outcome.restored
+        with self._turns.take("restore_or_init"):
+            choice, options, guard = hosts.main.each(parse)
+            restore = self._start_restore(options)
+            self._resumed_with = options
+            resumed, search = resume_or_start(restore, guard, self._places, choice)
+            self._go_on_from(resumed, self._descent.from_resume(resumed, search))
+            self._saving.prepare_memory(self._inventory)
+            return resumed.outcome.restored
 
     def wait(self) -> None:
         """Returns once the save in flight is committed.
@@ -353,8 +342,9 @@ class Manager(Generic[S]):
         Raises:
             StorageError: the save failed. Each failure is raised once.
         """
-        self._wait()
-        self._saving.announce()
+        with self._turns.take("wait", only_reads=True):
+            self._wait()
+            self._announce()
 
     def latest_step(self) -> int | None:
         """Waits for the save in flight.
@@ -365,8 +355,10 @@ class Manager(Generic[S]):
         Raises:
             StorageError: the save failed, or the storage is out of reach.
         """
-        self.wait()
-        return self._storage.latest_step()
+        with self._turns.take("latest_step", only_reads=True):
+            self._wait()
+            self._announce()
+            return self._places.latest_step()
 
     def close(self) -> None:
         """Waits for the save in flight, and gives the signals back, with any that came too late.
@@ -388,10 +380,10 @@ class Manager(Generic[S]):
         return self._watch
 
     def _require_no_step(self) -> None:
-        latest = self._storage.latest_step()
+        latest = self._places.latest_step()
         if latest is not None:
             raise UsageError(
-                f"{self._storage.run.place} stands at step {latest}, and `until` would count from "
+                f"{self._places.run.place} stands at step {latest}, and `until` would count from "
                 "1 again. Call `restore_or_init` first, and train the state that it returns."
             )
 
@@ -400,7 +392,7 @@ class Manager(Generic[S]):
         try:
             return validate(metrics)
         except UsageError as error:
-            if jax.process_count() == 1:
+            if hosts.main.service.hosts == 1:
                 raise
             self._invalid_metrics = self._invalid_metrics or error
             return {}
@@ -437,68 +429,66 @@ class Manager(Generic[S]):
         if refusal is not None:
             hosts.main.fail(refusal)
 
+    def _announce(self) -> None:
+        self._announcer.announce(self._saving.take_committed())
+
     def _start_save(self, offer: Offer, due: Due) -> None:
-        self._unused_target = None
-        run, spec = self._storage.run, self._rules.spec
-        before = self._history or hosts.main.each(lambda: lineage.latest_history(run, spec))
-        so_far = history.under_policy(before, self._policy)
-        so_far = history.under_config(so_far, self._config, self._may_change)
-        warn_of_unaccepted(so_far.accepted[len(before.accepted) :])
-        try:
-            self._saving.start(offer, so_far, due)
-        except StepError as error:
-            last = self._schedule.last
-            if last is None or last.number >= offer.step:
-                raise
-            mend = f"To go on from step {last.number}, call `rollback({last.number})`."
-            raise StepError(f"{error} {mend}") from None
-        self._history = so_far
-        self._schedule.record_save(offer.step, due, offer.metrics or ())
+        assert self._history is not None
+        history = changes.under_policy(self._history, self._policy)
+        # An interrupt here could leave a step claimed, and never written.
+        with interrupts.deferred(), gc_pause.paused():
+            self._history, due = self._saving.start(offer, history, due)
+            self._schedule.record_save(offer.step, due, offer.metrics or ())
+        self._target.release(self._inventory)
 
     def _guard(self, accept: Iterable[str] | None) -> ConfigGuard:
-        return ConfigGuard(self._config, self._may_change + parse_keys(accept))
+        return ConfigGuard(self._config, may_change(self._rules.spec) + parse_keys(accept))
 
     def _start_restore(self, options: RestoreOptions) -> Restore:
         self._require_open()
-        self.wait()
+        self._wait()
+        self._announce()
         self._saving.release_memory()
-        unused, self._unused_target = self._unused_target, None
-        options = replace(options, run=self._storage.run.place)
-        return hosts.main.each(lambda: Restore(self._rules, unused or self._open_target(), options))
+        options = replace(options, run=self._places.run.place)
+        return hosts.main.each(lambda: Restore(self._rules, self._target.open(), options))
 
-    def _go_on_from(self, resumed: Resumed, options: RestoreOptions) -> None:
-        outcome, run = resumed.outcome, self._storage.run
+    def _go_on_from(self, resumed: Resumed, history: History) -> None:
+        restored = resumed.outcome.restored
+        self._history = history
         self._saving.go_on_from(resumed.step)
-        is_overdue = self._storage.has_missed_a_save(resumed.step)
+        is_overdue = self._places.has_missed_a_save(resumed.step)
         self._schedule.go_on_from(resumed.step, is_overdue=is_overdue)
-        self._loop.go_on_from(outcome.restored.number)
-        so_far = history.after_rollback(outcome.history, self._storage.rolled_back())
-        if options.guard is not None:
-            so_far = history.under_config(so_far, self._config, self._may_change)
-        if resumed.step is None and so_far.base is not None:
-            frozen = self._saving.saver.frozen_inventory(outcome.restored.state)
-            so_far = history.with_frozen_start(so_far, frozen)
-        spec, is_plain_restore = self._rules.spec, options.guard is None
-        self._history = hosts.main.each(
-            lambda: lineage.go_on_from(run, spec, so_far, may_be_a_look=is_plain_restore)
-        )
+        self._loop.go_on_from(restored.number)
+        if (
+            resumed.step is not None
+        ):  # A rollback may need the initial values of what edits changed.
+            edited = restored.report.initialized + restored.report.migrated
+            self._target.release(self._inventory, but={parse(path) for path in edited})
 
     def _close(self, is_failing: bool) -> None:
-        answered = True  # A signal that was handed on would end the process before an error shows.
-        try:
-            self.wait()
-            error, self._invalid_metrics = self._invalid_metrics, None
-            if error is not None and not is_failing:
-                raise error
-            if not is_failing:
-                self._loop.warn_of_unsaved()
-            answered = is_failing or self._preempted
-        finally:
-            self._saving.release_memory()
-            watch, self._watch = self._watch, None
-            if watch is not None:
-                self._schedule.close()
-                watch.close(answered)
+        with self._turns.take("close"):
+            answered = (
+                True  # A signal that was handed on would end the process before an error shows.
+            )
+            try:
+                self._wait()
+                self._announce()
+                if not is_failing and self._watch is not None:
+                    self._raise_what_has_waited()
+                answered = is_failing or self._preempted
+            finally:
+                self._saving.release_memory()
+                watch, self._watch = self._watch, None
+                if watch is not None:
+                    self._schedule.close()
+                    watch.close(answered)
+
+    def _raise_what_has_waited(self) -> None:
+        self._announcer.raise_on_all_hosts()
+        error, self._invalid_metrics = self._invalid_metrics, None
+        if error is not None:
+            raise error
+        self._loop.warn_of_unsaved()
 
 
 def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:

@@ -1,5 +1,6 @@
 """Where a manager keeps its run: the persistent tier, and perhaps a local one."""
 
+import itertools
 from collections.abc import Mapping
 
 import jax
@@ -11,20 +12,25 @@ from schemagen.errors import warn
 from schemagen.plan.paths import Path
 from schemagen.run import rollback
 from schemagen.run.emergency import EmergencyTier
-from schemagen.run.rollbacks import Rollbacks, find_rollbacks
+from schemagen.run.pruner import Pruner
 from schemagen.run.schedule import LastStep
-from schemagen.run.tiers import PersistentTier, Tier
+from schemagen.run.tiers import PersistentTier, StoredStep, Tier, by_step
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage import leftovers
 from schemagen.storage.files import Directory
 
 
-class Storage:
+class Places:
     """All hosts make these calls together, except for `latest_step`."""
 
     def __init__(
-        self, main: Destination, local_directory: Directory | None, target: Target, rules: Rules
+        self,
+        main: Destination,
+        pruner: Pruner,
+        local_directory: Directory | None,
+        target: Target,
+        rules: Rules,
     ) -> None:
         self.run = main.run
         self.local: EmergencyTier | None = None
@@ -37,7 +43,7 @@ class Storage:
             else:
                 cause = "one host" if jax.process_count() == 1 else "one replica"
                 warn(f"With {cause} there is no local tier, so {local.run.place} stays empty.")
-        self.persistent = PersistentTier(main)
+        self.persistent = PersistentTier(main, pruner)
         self.has_local = self.local is not None
         self.tiers: list[Tier] = [self.persistent]  # In the order in which to try their copies.
         if self.local is not None:
@@ -70,16 +76,9 @@ class Storage:
         )
         return True
 
-    def roll_back(self, step: int) -> None:
-        rollback.roll_back(self.tiers, step)
+    def later_than(self, step: int) -> list[StoredStep]:
+        return rollback.to_set_aside(itertools.chain.from_iterable(by_step(self.tiers)), step)
 
-    def follow_rollbacks(self) -> None:
-        if self.local is not None:
-            rollback.follow_rollbacks(self.local, self._rollbacks())
-
-    def rolled_back(self) -> tuple[str, ...]:
-        """What new steps record, so that a local one can be told from one before a rollback."""
-        return self._rollbacks().set_aside if self.has_local else ()
-
-    def _rollbacks(self) -> Rollbacks:
-        return hosts.main.first(lambda: find_rollbacks(self.run))
+    def clear_local_disks(self) -> list[str]:
+        """Of the steps that do not continue the run. Returns their new names."""
+        return self.local.set_abandoned_aside() if self.local else []

@@ -10,9 +10,8 @@ from schemagen.errors import SchemagenError, VersionError, listing, log, warn
 from schemagen.history.retention import Facts, FormerPolicy, Policy, retain
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import is_index
-from schemagen.storage import retries
+from schemagen.storage import leftovers, retries
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.claims import read_claim
 from schemagen.storage.commits import remove_claim_last
 from schemagen.storage.listing import Found, Status
 from schemagen.storage.run import Run
@@ -72,7 +71,8 @@ class Pruner:
         """Before a save: finishes the deletions that were cut short."""
         for name in sorted(self._half_deleted):
             self.forget(name)
-            if self._is_half_deleted(name):  # Somebody may have put something else there since.
+            # Somebody may have put something else there since.
+            if leftovers.is_half_deleted(self._run, self._run.place / name):
                 with retries.at_once():
                     remove_claim_last(self._run.place / name)
 
@@ -136,30 +136,24 @@ class Pruner:
                 f"delete them:{listing(spared, 8)}"
             )
 
-    def delete(self, name: str) -> bool:
-        """False if it is gone, or is no longer the step that was read."""
+    def delete(self, name: str, is_wanted: Callable[[], bool] = lambda: False) -> bool:
+        """False if it is gone, is no longer the step that was read, or `is_wanted` after all."""
         start, step = time.perf_counter(), self._run.place / name
         record = self._records[name]
         self.forget(name)  # If this fails, the next save looks at it anew.
         now = self._read(name)  # Somebody may have put something else there since.
         if record is None or now is None or not now.is_like(record):
             return False
-        self._run.commits.delete(step)
+        if not self._run.commits.delete(step, is_wanted):
+            return False
         log("Deleted", int(name), step, record.nbytes, start)
         return True
-
-    def _is_half_deleted(self, name: str) -> bool:
-        step = self._run.place / name
-        claim = read_claim(step)
-        if claim is None or not claim.is_deleting:
-            return False
-        return self._run.commits.status(step) is Status.UNFINISHED
 
     def _read(self, name: str) -> _Record | None:
         step = self._run.place / name
         status = self._run.commits.status(step)
         if status is not Status.COMMITTED:
-            if status is Status.UNFINISHED and self._is_half_deleted(name):
+            if status is Status.UNFINISHED and leftovers.is_half_deleted(self._run, step):
                 self._half_deleted.add(name)
             return None
         try:

@@ -3,7 +3,8 @@
 import itertools
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from schemagen import hosts
@@ -11,10 +12,17 @@ from schemagen.checkpoint.restore.frozen import DamagedBaseError
 from schemagen.checkpoint.restore.origins import Origin, read_copy, read_step
 from schemagen.checkpoint.restore.restore import Outcome, Restore
 from schemagen.checkpoint.step_info import resolve_step
-from schemagen.errors import DamageError, MismatchError, listing, log, warn
+from schemagen.errors import DamageError, MismatchError, StepError, listing, log, warn
+from schemagen.history.changes import with_secrets_masked
+from schemagen.history.frozen import without_holder
+from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best
+from schemagen.plan.paths import any_covers, parse, parse_patterns
+from schemagen.plan.spec import Spec
+from schemagen.run.guard import ConfigGuard
+from schemagen.run.places import Places
 from schemagen.run.schedule import LastStep
-from schemagen.run.tiers import PersistentTier, StoredStep, Tier, by_step
+from schemagen.run.tiers import PersistentTier, StoredStep, by_step
 from schemagen.storage import leftovers, names
 from schemagen.storage.listing import Status
 from schemagen.storage.run import require_proven
@@ -30,40 +38,83 @@ class _Damaged(NamedTuple):
     error: DamageError
 
 
+Read = Callable[[Origin], Outcome]
+
+
+def guarded(restore: Restore, guard: ConfigGuard) -> Read:
+    """Reads a step only if the run may go on from it."""
+    spec = restore.rules.spec
+
+    def read(origin: Origin) -> Outcome:
+        config = with_secrets_masked(origin.manifest.history, Secrets.of(spec)).config
+        hosts.main.each(lambda: guard.require_unchanged(config, origin.name))
+        _require_no_drift(origin, spec)
+        outcome = restore.run(origin)
+        guard.warn_of_unmatched(config, origin.name)
+        return outcome
+
+    return read
+
+
+def _require_no_drift(origin: Origin, spec: Spec) -> None:
+    allowed = parse_patterns(spec.may_drift)
+    drifted = [
+        path for path in origin.manifest.notes.drifted if not any_covers(allowed, parse(path))
+    ]
+    if drifted:
+        raise MismatchError(
+            f"The copies of these leaves differed between devices, and {origin.name} has only the "
+            "first. If that will do, list them in the schema's `Options(may_drift=[...])`. "
+            f"Otherwise mend the cause, and roll back to an earlier step:{listing(drifted)}",
+            drifted,
+        )
+
+
 def resume_or_start(
-    restore: Restore, persistent: PersistentTier, tiers: Sequence[Tier], step: int | Best | None
-) -> Resumed:
-    number = hosts.main.first(lambda: resolve_step(persistent.run, step))
+    restore: Restore, guard: ConfigGuard, places: Places, step: int | Best | None
+) -> tuple[Resumed, "Search"]:
+    """It changes nothing on disk. The search knows what lies in the way of the next save."""
+    number = hosts.main.first(lambda: resolve_step(places.run, step))
+    if number is not None:
+        _require_newest(places, number)
     while True:
-        search = _Search(restore, persistent)
-        resumed = search.first_whole(by_step(tiers), number)
+        search = Search(guarded(restore, guard), places.persistent)
+        resumed = search.first_whole(by_step(places.tiers), number)
         if not search.is_overtaken():
             break
     if resumed is not None:
-        search.clear_the_way(resumed)
-        return resumed
-    if number is not None and any(map(_committed, by_step(tiers))):
+        return resumed, search
+    if number is not None and any(map(_committed, by_step(places.tiers))):
         raise search.not_found(number)
-    return Resumed(search.begin(), None)
+    return Resumed(search.begin(restore), None), search
 
 
-def restore_exactly(
-    restore: Restore, persistent: PersistentTier, tiers: Sequence[Tier], step: int | Best | None
-) -> Resumed:
+def _require_newest(places: Places, step: int) -> None:
+    newest = next(filter(None, map(_committed, by_step(places.tiers))), None)
+    if newest is not None and newest[0].number > step:
+        raise StepError(
+            f"{places.run.place} stands at step {newest[0].number}, so nothing could be saved "
+            f"after a resume from step {step}. To go back, call `rollback({step})`. To read that "
+            "step, call `restore`."
+        )
+
+
+def restore_exactly(read: Read, places: Places, step: int | Best | None) -> Resumed:
     """That step and no other. It changes nothing on disk."""
 
-    def read(origin: Origin) -> Resumed:
+    def read_durable(origin: Origin) -> Resumed:
         assert origin.copy is not None
         number = names.step_number(origin.copy.place.name) or 0
-        return Resumed(restore.run(origin), LastStep(number, is_durable=True))
+        return Resumed(read(origin), LastStep(number, is_durable=True))
 
-    if len(tiers) == 1:  # Then a writer may be at work beside it.
-        return read_step(persistent.run, step, read)
-    number = hosts.main.first(lambda: resolve_step(persistent.run, step))
-    steps: Iterable[list[StoredStep]] = filter(_committed, by_step(tiers))
+    if not places.has_local:  # Then a writer may be at work beside it.
+        return read_step(places.run, step, read_durable)
+
+    number = hosts.main.first(lambda: resolve_step(places.run, step))
+    steps: Iterable[list[StoredStep]] = filter(_committed, by_step(places.tiers))
     if number is None:
         steps = itertools.islice(steps, 1)
-    search = _Search(restore, persistent)
+    search = Search(read, places.persistent)
     resumed = search.first_whole(steps, number)
     if resumed is None:
         raise search.not_found(number)
@@ -84,11 +135,11 @@ def _release_arrays(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-class _Search:
+class Search:
     """One attempt to resume. It changes nothing on disk until `clear_the_way`."""
 
-    def __init__(self, restore: Restore, persistent: PersistentTier) -> None:
-        self._restore = restore
+    def __init__(self, read: Read, persistent: PersistentTier) -> None:
+        self._read = read
         self._persistent = persistent
         self._run = persistent.run
         self.damaged: list[_Damaged] = []
@@ -115,12 +166,12 @@ class _Search:
         return None
 
     def not_found(self, step: int | None) -> DamageError:
-        hosts.main.first(lambda: self._run.find(step))  # It words the cause.
+        hosts.main.first(lambda: self._run.find(step))  # Its error says why there is none.
         return DamageError(f"{self._run.place} changed while it was being read.")
 
-    def begin(self) -> Outcome:
+    def begin(self, restore: Restore) -> Outcome:
         """After a search that found nothing: a warm start, or one from nothing."""
-        began, restore = time.perf_counter(), self._restore
+        began = time.perf_counter()
         unfinished = [stored.found for stored in self._unfinished_in_the_run()]
         hosts.main.first(lambda: self._run.require_empty(unfinished))
         if restore.options.init_from is not None:
@@ -132,7 +183,6 @@ class _Search:
             outcome = restore.initialize()
             size = restore.wanted.saved_bytes
             log("Started", outcome.restored.number, self._run.place, size, began)
-        self.clear_the_way(None)
         return outcome
 
     def is_overtaken(self) -> bool:
@@ -142,9 +192,12 @@ class _Search:
             return False
         return hosts.main.first(lambda: Status.COMMITTED in map(self._run.commits.status, places))
 
-    def clear_the_way(self, resumed: Resumed | None) -> None:
-        """Renames what is damaged or unfinished, so that those steps can be saved again."""
-        if resumed is not None and resumed.step is not None:
+    def clear_the_way(self, resumed: Resumed) -> bool:
+        """Renames what is damaged or unfinished, so that those steps can be saved again.
+
+        Returns whether there was any.
+        """
+        if resumed.step is not None:
             self._warn_of_copies(resumed.step.number)
         aside = []
         for stored, _ in self.damaged:
@@ -152,15 +205,16 @@ class _Search:
         note = ""
         for stored in self.unfinished:
             reason = names.DAMAGED
-            if resumed is None or self._is_leftover(stored):
+            if resumed.step is None or self._is_leftover(stored):
                 reason, note = names.UNFINISHED, "\nLater saves delete what a killed save left."
             aside.append(stored.tier.set_aside(stored.copy, reason))
         if not aside:
-            return
+            return False
         outcome = "Initialised the state"
-        if resumed is not None:
+        if resumed.step is not None:
             outcome = f"Resumed from {resumed.outcome.restored.path}"
         warn(f"{outcome}, and set aside as {', '.join(aside)}:{self.causes()}{note}")
+        return True
 
     def causes(self) -> str:
         lines = []
@@ -173,20 +227,16 @@ class _Search:
         is_durable = any(stored.tier is self._persistent for stored in copies)
         for stored in copies:
             try:
-                outcome = read_copy(stored.copy, self._restore.run)
+                outcome = read_copy(stored.copy, self._read)
             except DamagedBaseError:
                 raise
             except DamageError as error:
                 _release_arrays(error)
                 self.damaged.append(_Damaged(stored, error))
                 continue
-            is_holder = stored.number in outcome.history.needed_steps
-            if is_holder and not is_durable and self._restore.options.is_resume:
-                raise MismatchError(
-                    f"Step {stored.number} lies only on the hosts' own disks, so it cannot hold "
-                    "the values of leaves that are Frozen from now on. Resume once under the old "
-                    "schema, and save that step with `force=True`."
-                )
+            if not is_durable:
+                lasting = without_holder(outcome.history.frozen, stored.copy.place.name)
+                outcome = outcome._replace(history=replace(outcome.history, frozen=lasting))
             return Resumed(outcome, LastStep(stored.number, is_durable))
         return None
 

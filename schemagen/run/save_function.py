@@ -1,14 +1,19 @@
-"""The `save` function: one step, without a manager."""
+"""The `save` function: a manager's save for one step, without a schedule or a thread."""
+
+from dataclasses import replace
 
 from schemagen import hosts
 from schemagen.arrays import gc_pause
 from schemagen.checkpoint.save.drafts import Destination
 from schemagen.checkpoint.save.saver import Offer, Saver
 from schemagen.checkpoint.save.write import Save
-from schemagen.history.changes import under_config
+from schemagen.history import changes, lineage
+from schemagen.history.changes import History
+from schemagen.history.masking import Secrets
 from schemagen.history.step_numbers import as_step
 from schemagen.hosts import interrupts, memory
-from schemagen.run.lineage import latest_history
+from schemagen.run import record
+from schemagen.run.keeper import RunKeeper
 from schemagen.state.config_values import agree_on_config, may_change
 from schemagen.state.extras import Extras
 from schemagen.state.metrics import Metrics
@@ -29,16 +34,23 @@ def save_step(
     compress: bool | None = None,
     commit_file: bool = False,
 ) -> None:
-    saver = Saver(rules)
+    saver, spec = Saver(rules), rules.spec
     run = hosts.main.each(lambda: Run(directory, commit_file))
     number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
-    plain = agree_on_config(config, rules.spec)
-    before = hosts.main.each(lambda: latest_history(run, rules.spec))
-    history = under_config(before, plain, may_change(rules.spec))
+    plain = agree_on_config(config, spec)
+
+    def go_on() -> History:
+        history = changes.with_secrets_masked(record.going_on(run), Secrets.of(spec))
+        history = changes.under_config(history, plain, may_change(spec), is_accepted=False)
+        ids = lineage.with_next_step(history.lineage, number, record.new_id(), is_durable=True)
+        return replace(history, lineage=ids)
+
+    history = hosts.main.only_on_first(go_on) or History()
     pending = saver.prepare(Offer(state, number, extras, metrics), history)
     destination = Destination(run, pending.survey.layout, bool(compress))
+    keeper = RunKeeper(run, history.lineage)
     host_memory = memory.default_budget(hosts.main)
     with interrupts.deferred(), gc_pause.paused():
-        save = Save(pending, destination, arena=None, host_memory=host_memory)
+        save = Save(pending, destination, keeper, arena=None, host_memory=host_memory)
         save.finish(hosts.main)
     save.require_equal_copies()

@@ -1,6 +1,6 @@
-"""A manager's saves: one at a time for each tier, each announced once it is committed."""
+"""A manager's saves: one at a time for each tier."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from schemagen import hosts
@@ -8,20 +8,15 @@ from schemagen.checkpoint.save import snapshot
 from schemagen.checkpoint.save.saver import Offer, Saver
 from schemagen.checkpoint.save.write import Save
 from schemagen.checkpoint.step_info import StepInfo
-from schemagen.errors import StepError, UsageError
+from schemagen.errors import StepError
+from schemagen.history import lineage
 from schemagen.history.changes import History
 from schemagen.hosts import memory
 from schemagen.plan.inventory import Inventory
 from schemagen.run.lane import Lane
-from schemagen.run.places import Storage
+from schemagen.run.places import Places
+from schemagen.run.record import new_id
 from schemagen.run.schedule import Due, LastStep
-
-OnCommit = Callable[[StepInfo], object]
-
-
-def require_callback(on_commit: object) -> None:
-    if on_commit is not None and not callable(on_commit):
-        raise UsageError(f"`on_commit` is a function that takes a StepInfo, not {on_commit!r}.")
 
 
 class _Newest(NamedTuple):
@@ -32,29 +27,31 @@ class _Newest(NamedTuple):
 
 
 class Saving:
-    def __init__(
-        self, saver: Saver, storage: Storage, host_memory: int | None, on_commit: OnCommit | None
-    ) -> None:
+    def __init__(self, saver: Saver, places: Places, host_memory: int | None) -> None:
         self.saver = saver
-        self._storage = storage
-        self._on_commit = on_commit
+        self._places = places
         budget = memory.default_budget(hosts.main)
-        share = max((host_memory or budget) // len(storage.tiers), 1)
-        self._persistent = Lane(storage.persistent, share)
+        share = max((host_memory or budget) // len(places.tiers), 1)
+        self._persistent = Lane(places.persistent, share)
         # The persistent tier comes first: a step that it refuses is saved nowhere.
         self._lanes = [self._persistent]
         self._local: Lane | None = None
-        if storage.local is not None:
-            self._local = Lane(storage.local, share)
+        if places.local is not None:
+            self._local = Lane(places.local, share)
             self._lanes.append(self._local)
         self._newest: _Newest | None = None
         self._history: History | None = None
         self._unannounced: Save | None = None
         self._failure: Exception | None = None  # Until it is raised, which Ctrl-C may put off.
 
-    def start(self, offer: Offer, history: History, due: Due) -> None:
-        """Call `wait(due)` first."""
-        pending = self.saver.prepare(offer, history, self._storage.shardings)
+    def start(self, offer: Offer, history: History, due: Due) -> tuple[History, Due]:
+        """Call `wait(due)` first. Returns the history to go on from if it fails, and its tiers."""
+        pending = self.saver.prepare(offer, history, self._places.shardings)
+        if pending.stores_frozen:  # Every later step needs this one, so it must last.
+            due = Due(durable=True, local=False)
+            self.wait(due)
+        ids = lineage.with_next_step(history.lineage, offer.step, new_id(), is_durable=due.durable)
+        pending.history = replace(pending.history, lineage=ids)
         due_lanes = self._due_lanes(due)
         # A step that has failed in one tier alone is offered again for that one.
         lacking = [lane for lane in due_lanes if lane.saved != offer.step]
@@ -66,6 +63,7 @@ class Saving:
             self._newest = _Newest(lane, save)
             if lane is self._persistent:
                 self._unannounced = save
+        return replace(history, lineage=ids), due
 
     def has_failed(self) -> bool:
         alarms = [lane.has_failed() for lane in self._lanes]  # Each must count this call.
@@ -91,14 +89,12 @@ class Saving:
         history, self._history = self._history, None
         return history
 
-    def announce(self) -> None:
-        """Calls `on_commit` if a step has been committed since the last time. It does not wait."""
-        if self._on_commit is None or self._unannounced is None:
-            return
-        committed = self._unannounced.committed
+    def take_committed(self) -> StepInfo | None:
+        """On host 0, the step that has been committed since the last time. It does not wait."""
+        committed = self._unannounced.committed if self._unannounced else None
         if committed is not None:
             self._unannounced = None
-            self._on_commit(committed)
+        return committed
 
     def prepare_memory(self, inventory: Inventory) -> None:
         for lane in self._lanes:
@@ -117,7 +113,7 @@ class Saving:
 
     def _require_new_locally(self, step: int) -> None:
         """Before the persistent save starts: a resume would prefer the older, local step to it."""
-        local = self._storage.local
+        local = self._places.local
         if local is not None and local.latest is not None and step <= local.latest:
             raise StepError(
                 f"Step {step} does not lie above the latest local step, {local.latest}, which is "
@@ -135,7 +131,7 @@ class Saving:
     def _wait_for(self, lane: Lane) -> Exception | None:
         failure = lane.wait()
         if self._newest is not None and self._newest.lane is lane:
-            if failure is None:
+            if self._newest.save.is_committed:
                 self._history = self._newest.save.history
             self._newest = None
         return failure

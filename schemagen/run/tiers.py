@@ -7,7 +7,9 @@ from typing import NamedTuple, Protocol
 
 from schemagen import hosts
 from schemagen.checkpoint.restore.origins import Copy
-from schemagen.checkpoint.save.drafts import Destination
+from schemagen.checkpoint.save.drafts import Destination, Keeper
+from schemagen.history.lineage import Lineage
+from schemagen.run.keeper import RunKeeper
 from schemagen.run.pruner import Pruner
 from schemagen.storage.listing import Found, Status
 from schemagen.storage.run import Run
@@ -34,6 +36,9 @@ class Tier(Protocol):
 
     def set_aside(self, copy: Copy, reason: str) -> str: ...
 
+    def keeper(self, lineage: Lineage) -> Keeper:
+        """For the save of the step that has this lineage."""
+
     def destination(self) -> Destination | None:
         """None on a host that does not write to it."""
 
@@ -49,10 +54,9 @@ def by_step(tiers: Sequence[Tier]) -> Iterator[list[StoredStep]]:
 
 
 class PersistentTier(Tier):
-    def __init__(self, destination: Destination) -> None:
-        assert destination.pruner is not None
+    def __init__(self, destination: Destination, pruner: Pruner) -> None:
         self.run: Run = destination.run
-        self.pruner: Pruner = destination.pruner
+        self.pruner: Pruner = pruner
         self._destination = destination
         hosts.main.first(lambda: self.pruner.learn(self.run.entries()))
 
@@ -70,6 +74,9 @@ class PersistentTier(Tier):
     def set_aside(self, copy: Copy, reason: str) -> str:
         self.pruner.forget(copy.place.name)
         return hosts.main.first(lambda: self.run.commits.set_aside(copy.place, reason))
+
+    def keeper(self, lineage: Lineage) -> Keeper:
+        return RunKeeper(self.run, lineage, self.pruner)
 
     def destination(self) -> Destination:
         return self._destination

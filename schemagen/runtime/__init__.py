@@ -58,12 +58,13 @@ __all__ = [
 
 
 def require_abi(abi: int) -> None:
-    """Refuses a module that was generated for a later runtime."""
-    if not 1 <= abi <= ABI:
-        raise VersionError(
-            f"This module was generated for ABI {abi}, and the installed schemagen has ABI {ABI}. "
-            "Upgrade schemagen, or run `schemagen build` again."
-        )
+    """Refuses a module that was generated for another runtime."""
+    if abi == ABI:
+        return
+    mend = "Run `schemagen build` again." if abi < ABI else "Upgrade schemagen."
+    raise VersionError(
+        f"This module was generated for ABI {abi}, and the installed schemagen has ABI {ABI}. {mend}"
+    )
 
 
 def __dir__() -> list[str]:

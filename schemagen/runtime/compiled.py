@@ -5,8 +5,8 @@ function that builds the state, or from the state itself, but not from the union
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
-from typing import Any, Generic, cast, overload
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, Unpack, cast, overload
 
 import jax
 from jax.sharding import Mesh
@@ -15,11 +15,11 @@ from typing_extensions import TypeVar
 from schemagen.checkpoint.restore.base import Base
 from schemagen.checkpoint.restore.functions import import_published, restore_step, restore_tree
 from schemagen.checkpoint.restore.results import Restored
-from schemagen.checkpoint.step_info import StepInfo
 from schemagen.history.retention import Best
 from schemagen.plan.edits import Edit
 from schemagen.plan.spec import Spec
 from schemagen.run.manager import Manager
+from schemagen.run.options import ManagerOptions
 from schemagen.run.save_function import save_step
 from schemagen.state import trees
 from schemagen.state.extras import Extras
@@ -46,15 +46,15 @@ class Compiled(Generic[_Name, _Parts]):
     Args:
         spec: the schema.
         classes: looks up the Variable types that the schema names, other than Flax's own.
-        parts: the module's `Parts`. A module of ABI 1 or 2 passes none, and converts for itself:
-            it gets a dict from `partition`, and gives `merge` the values of one.
+        parts: the module's `Parts`.
     """
 
     def __init__(
         self,
         spec: Spec,
         classes: Callable[[], Mapping[str, Any]] = dict,
-        parts: Callable[..., Any] = dict,
+        *,
+        parts: Callable[..., Any],
     ) -> None:
         self.rules = Rules(spec, classes)
         self._make_parts: Callable[..., _Parts] = parts
@@ -102,8 +102,6 @@ class Compiled(Generic[_Name, _Parts]):
         Raises:
             StateError: a leaf is in two parts.
         """
-        if isinstance(parts, ValuesView):  # From a module of ABI 1 or 2.
-            return merge(parts)
         return merge(vars(parts).values())
 
     def to_checkpoint(self, state: object) -> Any:
@@ -124,7 +122,6 @@ class Compiled(Generic[_Name, _Parts]):
         if _is_saved_as_it_is(state, survey):
             return state
         trees.require_concrete(flat.slots, survey.inventory.leaves)
-        self.rules.warn_of_dropped(flat, survey.inventory.leaves)
         return trees.concrete_tree(flat, survey)
 
     def abstract_partition(self, target: object, *, mesh: Mesh | None = None) -> Any:
@@ -181,7 +178,7 @@ class Compiled(Generic[_Name, _Parts]):
             directory: the run, which holds one folder for each step.
             state: the state to save.
             step: the step's number. The default is the value of the state's Step.
-            extras: JSON values, data iterators and random generators, by name.
+            extras: plain values, data iterators and random generators, by name.
             metrics: numbers or scalar arrays by name, for `schemagen.Best`.
             config: the run's settings, to store with the step. The default is the last step's.
             compress: whether to compress the arrays. The default is not to.
@@ -205,32 +202,6 @@ class Compiled(Generic[_Name, _Parts]):
             commit_file=commit_file,
         )
 
-    @overload
-    def restore(
-        self,
-        directory: Directory,
-        target: Callable[[], _State],
-        *,
-        step: int | Best | None = None,
-        mesh: Mesh | None = None,
-        only: Iterable[_Name] | None = None,
-        edits: Iterable[Edit] = (),
-        base: Directory | Base | None = None,
-        extras: Extras | None = None,
-    ) -> Restored[_State]: ...
-    @overload
-    def restore(
-        self,
-        directory: Directory,
-        target: _State,
-        *,
-        step: int | Best | None = None,
-        mesh: Mesh | None = None,
-        only: Iterable[_Name] | None = None,
-        edits: Iterable[Edit] = (),
-        base: Directory | Base | None = None,
-        extras: Extras | None = None,
-    ) -> Restored[_State]: ...
     def restore(
         self,
         directory: Directory,
@@ -254,7 +225,7 @@ class Compiled(Generic[_Name, _Parts]):
             only: the collections to read. The others keep their initial value.
             edits: how the stored leaves become the target's, after the migrations.
             base: the checkpoint that holds the Frozen leaves.
-            extras: iterators and generators to set, and defaults for JSON values.
+            extras: iterators and generators to set, and defaults for plain values.
 
         Returns:
             The state, its step, and a report of every leaf that was not simply loaded.
@@ -282,68 +253,27 @@ class Compiled(Generic[_Name, _Parts]):
         self,
         directory: Directory,
         target: Callable[[], _State],
-        *,
-        mesh: Mesh | None = None,
-        config: object = None,
-        every: int | None = None,
-        every_seconds: float | None = None,
-        keep: int | None = None,
-        keep_every: int | None = None,
-        keep_best: Best | Sequence[Best] | None = None,
-        local_directory: Directory | None = None,
-        local_every: int = 1,
-        compress: bool | None = None,
-        commit_file: bool = False,
-        host_memory: int | None = None,
-        signals: Iterable[str | int] = (),
-        on_commit: Callable[[StepInfo], object] | None = None,
+        **options: Unpack[ManagerOptions],
     ) -> Manager[_State]: ...
     @overload
     def open_manager(
         self,
         directory: Directory,
         target: _State,
-        *,
-        mesh: Mesh | None = None,
-        config: object = None,
-        every: int | None = None,
-        every_seconds: float | None = None,
-        keep: int | None = None,
-        keep_every: int | None = None,
-        keep_best: Best | Sequence[Best] | None = None,
-        local_directory: Directory | None = None,
-        local_every: int = 1,
-        compress: bool | None = None,
-        commit_file: bool = False,
-        host_memory: int | None = None,
-        signals: Iterable[str | int] = (),
-        on_commit: Callable[[StepInfo], object] | None = None,
+        **options: Unpack[ManagerOptions],
     ) -> Manager[_State]: ...
     def open_manager(
         self,
         directory: Directory,
         target: Callable[[], _State] | _State,
-        *,
-        mesh: Mesh | None = None,
-        config: object = None,
-        every: int | None = None,
-        every_seconds: float | None = None,
-        keep: int | None = None,
-        keep_every: int | None = None,
-        keep_best: Best | Sequence[Best] | None = None,
-        local_directory: Directory | None = None,
-        local_every: int = 1,
-        compress: bool | None = None,
-        commit_file: bool = False,
-        host_memory: int | None = None,
-        signals: Iterable[str | int] = (),
-        on_commit: Callable[[StepInfo], object] | None = None,
+        **options: Unpack[ManagerOptions],
     ) -> Manager[_State]:
         """Opens a run, to resume it and to save it in the background.
 
         Args:
-            directory: the run. It is created at the first save.
+            directory: the run, which need not exist yet.
             target: a function that builds the state, or a state.
+            options: any of the following.
             mesh: the mesh to shard over.
             config: the run's settings, which each step stores and each resume compares. It is
                 a mapping, dataclass, Pydantic model, Namespace, ConfigDict or OmegaConf.
@@ -372,25 +302,7 @@ class Compiled(Generic[_Name, _Parts]):
             UsageError: an argument is invalid.
             RoutingError: a leaf belongs to no collection, or to two.
         """
-        return Manager(
-            self.rules,
-            directory,
-            target,
-            mesh=mesh,
-            config=config,
-            every=every,
-            every_seconds=every_seconds,
-            keep=keep,
-            keep_every=keep_every,
-            keep_best=keep_best,
-            local_directory=local_directory,
-            local_every=local_every,
-            compress=compress,
-            commit_file=commit_file,
-            host_memory=host_memory,
-            signals=signals,
-            on_commit=on_commit,
-        )
+        return Manager(self.rules, directory, target, options)
 
     @overload
     def import_weights(

@@ -8,10 +8,20 @@ import re
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
-from schemagen.checkpoint.manifest import check_format, decode_inventory, encode_header, encode_leaf
 from schemagen.errors import DamageError
-from schemagen.fields import Json, get_field, parse_json, require_strings
+from schemagen.fields import (
+    ANY,
+    TEXT,
+    Checker,
+    Json,
+    by_name,
+    check_format,
+    list_of,
+    parse_json,
+    record,
+)
 from schemagen.plan.inventory import Inventory
+from schemagen.plan.leaf_lists import decode_inventory, encode_header, encode_leaf
 from schemagen.plan.paths import sort_key
 from schemagen.plan.spec import Spec
 from schemagen.plan.vartypes import NNX_LINEAGE, Lineage
@@ -21,6 +31,13 @@ VARIANTS_FORMAT = 2
 
 UNNAMED = ""  # The variant of a schema whose `factory` is no mapping.
 VARIANT_NAME = re.compile(r"\w[\w.-]{0,63}")
+
+_VARIANTS = Checker(record(variants=by_name(by_name(ANY))))
+_LOCK = Checker(
+    record(
+        schema=TEXT, factory=TEXT, types=by_name(list_of(TEXT)), migrations=by_name(list_of(TEXT))
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +82,8 @@ def encode_locks(variants: Mapping[str, Lock]) -> str:
 
 def _encode_one_factory(lock: Lock) -> str:
     header = {
-        **encode_header(lock.inventory, ONE_FACTORY_FORMAT),
+        "format": ONE_FACTORY_FORMAT,
+        **encode_header(lock.inventory),
         "factory": lock.factory,
         "migrations": lock.history,
         "types": _encode_types(lock.lineage),
@@ -74,7 +92,7 @@ def _encode_one_factory(lock: Lock) -> str:
 
 
 def _encode_variant(lock: Lock) -> str:
-    whole = encode_header(lock.inventory, VARIANTS_FORMAT)
+    whole = encode_header(lock.inventory)
     header = {
         "factory": lock.factory,
         "layout": whole["layout"],
@@ -114,7 +132,7 @@ def decode_locks(data: bytes, origin: str) -> dict[str, Lock]:
 
 
 def _decode_variants(body: Json) -> dict[str, Lock]:
-    rows = get_field(body, "variants", dict)
+    rows = _VARIANTS.check(body)["variants"]
     if not rows:
         raise ValueError("it lists no variant")
     shared = {key: body.get(key) for key in ("schema", "version", "migrations", "types")}
@@ -122,16 +140,12 @@ def _decode_variants(body: Json) -> dict[str, Lock]:
     for name in rows:
         if not VARIANT_NAME.fullmatch(name):
             raise ValueError(f"{name[:200]!r} is no name of a variant")
-        variants[name] = _decode_lock(get_field(rows, name, dict) | shared)
+        variants[name] = _decode_lock(rows[name] | shared)
     return variants
 
 
 def _decode_lock(body: Json) -> Lock:
-    lineage = {}
-    for name, bases in get_field(body, "types", dict).items():
-        lineage[name] = {name, *require_strings(bases)}
-    history = {}
-    for version, edits in get_field(body, "migrations", dict).items():
-        history[int(version)] = require_strings(edits)
-    inventory = decode_inventory(body)
-    return Lock(inventory, {**lineage, **NNX_LINEAGE}, history, get_field(body, "factory", str))
+    row = _LOCK.check(body)
+    lineage = {name: {name, *bases} for name, bases in row["types"].items()}
+    history = {int(version): edits for version, edits in row["migrations"].items()}
+    return Lock(decode_inventory(body), {**lineage, **NNX_LINEAGE}, history, row["factory"])

@@ -44,7 +44,7 @@ def agree_on_config(config: object, spec: Spec) -> Json | None:
         configs.require_same_on_all_hosts(each, unguarded)
         return each[0]
 
-    return hosts.main.agree(lambda: to_plain(config, unguarded, spec.secret_rule), choose)
+    return hosts.main.agree(lambda: to_plain(config, unguarded, Secrets.of(spec)), choose)
 
 
 def to_plain(

@@ -1,32 +1,10 @@
-"""Step numbers: those that a caller passes, and those that a state counts."""
-
-import operator
-from typing import Any
+"""The number of steps that a state has counted."""
 
 from schemagen.arrays.placement import local_shards, to_host
-from schemagen.errors import StateError, UsageError
-from schemagen.history.retention import Best
+from schemagen.errors import StateError
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import spell
 from schemagen.state.flat import Value
-
-_MAX_STEP = 10**18
-
-
-def as_step(step: Any) -> int:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        number = -1
-    if isinstance(step, bool) or not 0 <= number < _MAX_STEP:
-        raise UsageError(f"A step is an integer from 0 up, not {step!r}.")
-    return number
-
-
-def as_choice(step: Any) -> int | Best | None:
-    if step is None or isinstance(step, Best):
-        return step
-    return as_step(step)
 
 
 def counted_steps(leaf: Leaf, value: Value) -> int:

@@ -1,6 +1,5 @@
-"""Extras: JSON values and data iterators, which are committed in the manifest."""
+"""Extras: plain values and data iterators, which are committed in the manifest."""
 
-import base64
 import copy
 import functools
 import json
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from schemagen.checkpoint.manifest import MAX_BYTES, Extra
 from schemagen.errors import (
+    DamageError,
     MismatchError,
     UsageError,
     count,
@@ -19,10 +18,10 @@ from schemagen.errors import (
     summarize,
     warn,
 )
+from schemagen.fields import MAX_BYTES
 from schemagen.plan.layouts.base import AUX_KEY
-from schemagen.state import iterators, tagged_values
-from schemagen.state.json_values import JsonCopy
-from schemagen.state.tagged_values import TaggedCopy
+from schemagen.state import iterators, tagged
+from schemagen.state.tagged import Extra, TaggedCopy
 from schemagen.storage.files import Place
 from schemagen.storage.names import MAIN_ITEMS
 
@@ -60,11 +59,10 @@ def capture(extras: Extras | None, warned: set[str] | None = None) -> Captured:
     captured = {}
     for name, value in validate(extras).items():
         kind, state = _current_state(value)
-        copied: JsonCopy | TaggedCopy
-        if kind == "state_dict":
+        if iterators.is_loader(value):
             copied = TaggedCopy(state, f"extras[{name!r}].state_dict()")
         else:
-            copied = JsonCopy(state, f"extras[{name!r}]")
+            copied = TaggedCopy(state, f"extras[{name!r}]", MAX_BYTES)
         if copied.lost_types and name not in warned:
             warned.add(name)
             warn(
@@ -80,11 +78,7 @@ def _current_state(value: Any) -> HostExtra:
     if not iterators.is_iterator(value):
         return HostExtra("value", value)
     state = iterators.get_state(value)
-    if iterators.is_loader(value):
-        return HostExtra("state_dict", state)
-    if isinstance(state, bytes):
-        return HostExtra("bytes", base64.b64encode(state).decode())
-    if iterators.is_grain(value):
+    if iterators.is_grain(value) and not isinstance(state, bytes):
         state = json.loads(json.dumps(state))  # Grain's own handler does the same.
     return HostExtra("iterator", state)
 
@@ -106,7 +100,7 @@ def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
 
 
 def _require_room(extras: Mapping[str, Extra]) -> None:
-    states = [extra.states for extra in extras.values() if extra.kind == "state_dict"]
+    states = [extra.states for extra in extras.values() if extra.kind == "iterator"]
     if len(json.dumps(states)) > _MAX_LOADER_BYTES:
         raise UsageError(
             "The states of all hosts' loaders are larger than the limit of "
@@ -208,9 +202,8 @@ class Resumption:
     def _is_at(self, name: str, state: Any) -> bool:
         try:
             current = self._state_of(name)
-            if iterators.is_loader(self.values[name]):  # `==` cannot compare arrays.
-                return bool(TaggedCopy(current, name).value == TaggedCopy(state, name).value)
-            return bool(current == state)
+            # `==` cannot compare arrays.
+            return bool(TaggedCopy(current, name).value == TaggedCopy(state, name).value)
         except Exception:
             return False
 
@@ -243,7 +236,8 @@ def _has_our_hosts(extra: Extra) -> bool:
 def _is_elastic(extra: Extra, given: object) -> bool:
     """Only over a MapDataset is an ElasticIterator's state one position that all hosts share."""
     first = extra.states[0]
-    is_global = isinstance(first, dict) and first.keys() == {"global_next_index"}
+    keys = tagged.readable(first)
+    is_global = isinstance(keys, dict) and keys.keys() == {"global_next_index"}
     is_shared = all(state == first for state in extra.states)
     return iterators.is_elastic(given) and is_global and is_shared
 
@@ -253,11 +247,10 @@ def _own_state(extra: Extra) -> Any:
     state = extra.states[0]
     if _has_our_hosts(extra):
         state = extra.states[jax.process_index()]
-    if extra.kind == "bytes":
-        return base64.b64decode(state)
-    if extra.kind == "state_dict":
-        return tagged_values.decode(state)
-    return state
+    try:
+        return tagged.decode(state)
+    except ValueError as error:
+        raise DamageError(f"A stored extra is malformed. {error}") from None
 
 
 def _read_grain_item(

@@ -12,7 +12,7 @@ from etils import epath
 from schemagen.history import configs
 from schemagen.hosts.quiet import without_root_handler
 from schemagen.state import generators
-from schemagen.state.tagged_values import TaggedCopy
+from schemagen.state.tagged import TaggedCopy
 
 
 class _GeneratorAsIterator:

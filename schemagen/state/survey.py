@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from schemagen.adopt.recognise import as_nnx_twin
+from schemagen import registry
 from schemagen.arrays.encodings import describe
-from schemagen.checkpoint.manifest import MAX_DEPTH
-from schemagen.errors import SchemaError, StateError, listing, warn
+from schemagen.errors import SchemaError, StateError, listing
+from schemagen.fields import MAX_DEPTH
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, Leaf, step_faults
 from schemagen.plan.layouts.base import collisions
@@ -46,7 +46,6 @@ class _Outline(NamedTuple):
 
     root_type: type
     leaves: list[Leaf]
-    node_depths: list[int]  # How much of each leaf's path leads to its Variable.
 
 
 class _Routed(NamedTuple):
@@ -118,8 +117,7 @@ class Rules:
     def route(self, flat: Flat) -> Inventory:
         """The leaves in their collections, not yet placed on disk."""
         leaves = self.list_leaves(flat)
-        depths = [len(slot.node.keys) for slot in flat.slots]
-        outline = _Outline(type(flat.root), leaves, depths)
+        outline = _Outline(type(flat.root), leaves)
         routed = self._routed
         if routed is None or routed.outline != outline:
             routed = _Routed(outline, self._route(flat, leaves))
@@ -135,12 +133,13 @@ class Rules:
             if not self.router.is_written_for(leaves):
                 # The schema is for an NNX model, so the leaves take that model's paths.
                 layout = layouts.AS_IS
-                leaves = [leaf._replace(type=ARRAY) for leaf in as_nnx_twin(leaves, self.spec)]
+                leaves = [
+                    leaf._replace(type=ARRAY) for leaf in registry.as_nnx_twin(leaves, self.spec)
+                ]
         leaves = self.router.assign(leaves, layout)
         self.router.refuse_lost(leaves)
         leaves = [self._unmark_if_saved_by_name(leaf) for leaf in leaves]
-        marked = tuple(map(self._mark_if_routed_apart, flat.slots, leaves))
-        return Inventory(marked, self.spec.name, self.spec.version, layout.name)
+        return Inventory(tuple(leaves), self.spec.name, self.spec.version, layout.name)
 
     def survey(self, flat: Flat, *, strict: bool = True) -> Survey:
         """`strict=False` leaves to `lint` the faults that it has rules for."""
@@ -151,24 +150,17 @@ class Rules:
             layout, self.router, flat, inventory.leaves, self.type_name
         )
         if strict:
-            _refuse(self.explain_dropped(flat, leaves, newly_saved=False))
+            _refuse(self._explain_dropped(flat, leaves))
             faults = step_faults(leaves) + collisions(leaves, for_orbax=False)
             _refuse([text for _, text in faults])
         item = layouts.named(self.spec.layout).item
         return Survey(replace(inventory, leaves=leaves), tree, item)
 
-    def warn_of_dropped(self, flat: Flat, leaves: Sequence[Leaf]) -> None:
-        lost = self.explain_dropped(flat, leaves, newly_saved=True)
-        if lost:
-            warn(f"These leaves are not saved, so a resume will reset them:{listing(lost)}")
-
-    def explain_dropped(
-        self, flat: Flat, leaves: Sequence[Leaf], *, newly_saved: bool
-    ) -> list[str]:
-        """A line for each leaf that would be lost. Only one that older steps lack may be."""
+    def _explain_dropped(self, flat: Flat, leaves: Sequence[Leaf]) -> list[str]:
+        """A line for each leaf that would be lost."""
         lines = []
         for slot, leaf in zip(flat.slots, leaves, strict=True):
-            if leaf.is_dropped and leaf.newly_saved is newly_saved:
+            if leaf.is_dropped:
                 held = slot.value.leaf if isinstance(slot.value, Opaque) else slot.leaf
                 kind = getattr(held, "dtype", type(held).__name__)
                 cause = self.router.why_dropped(leaf)
@@ -179,9 +171,7 @@ class Rules:
         type_name = BARE_ARRAY if slot.bare else self.type_name(slot.node.item)
         weak = isinstance(slot.value, jax.Array) and getattr(slot.value, "weak_type", False)
         shape, dtype = describe(slot.value)
-        return Leaf(
-            slot.path, shape, dtype, type_name, weak=weak, newly_saved=slot.node.newly_saved
-        )
+        return Leaf(slot.path, shape, dtype, type_name, weak=weak)
 
     def _unmark_if_saved_by_name(self, leaf: Leaf) -> Leaf:
         """A schema says that training changes a setting by saving it under its whole path."""
@@ -190,18 +180,6 @@ class Rules:
         claims = self.router.claims(leaf.path, leaf.type)
         is_named = any(len(claim.prefix) == len(leaf.path) for claim in claims)
         return leaf._replace(setting=not is_named)
-
-    def _mark_if_routed_apart(self, slot: Slot, leaf: Leaf) -> Leaf:
-        """Older steps may lack a leaf that is routed apart from the Variable that holds it.
-
-        Their writer routed a Variable as a whole, whatever a selector said of a leaf in it.
-        """
-        node_path = leaf.path[: len(slot.node.keys)]
-        if node_path == leaf.path or leaf.is_dropped:
-            return leaf
-        if self.router.claims(node_path, leaf.type) == self.router.claims(leaf.path, leaf.type):
-            return leaf
-        return leaf._replace(newly_saved=True)
 
 
 def _origin(cls: type) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """The two ways to commit a step: by a rename, and by a marker where nothing can be renamed."""
 
 import secrets
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from schemagen.errors import StepError, StorageError
@@ -39,6 +40,10 @@ class Staging(NamedTuple):
             raise StepError(f"Another job has taken {self.step} over, so this save is dropped.")
 
 
+def _never() -> bool:
+    return False
+
+
 class Commits(Protocol):
     def claim(self, step: Place, is_first: bool) -> Staging:
         """Raises StepError, having changed nothing, if another writer has the step."""
@@ -54,8 +59,11 @@ class Commits(Protocol):
     def set_aside(self, step: Place, reason: str) -> str:
         """Gives it a name that is no step's, and returns that."""
 
-    def delete(self, step: Place) -> None:
-        """First stops it being a step, so that a kill leaves no half of one."""
+    def delete(self, step: Place, is_wanted: Callable[[], bool] = _never) -> bool:
+        """First stops it being a step, so that a kill leaves no half of one.
+
+        If it then `is_wanted` after all, it becomes a step again, and the result is False.
+        """
 
 
 class ByRename(Commits):
@@ -98,15 +106,20 @@ class ByRename(Commits):
             return ByMarker().set_aside(step, reason)
         return _rename_aside(step, reason)
 
-    def delete(self, step: Place) -> None:
+    def delete(self, step: Place, is_wanted: Callable[[], bool] = _never) -> bool:
         folder = _staging_folder(step)
         try:
             step.move(folder)
         except StorageError:
             if step.list() is not None or step.is_link():
                 raise
-            # `prune` and a trainer may both delete it.
+            folder.remove()  # `prune` and a trainer may both delete it, or the answer was lost.
+            return True
+        if is_wanted():
+            folder.move(step)
+            return False
         folder.remove()
+        return True
 
 
 class ByMarker(Commits):
@@ -159,13 +172,18 @@ class ByMarker(Commits):
         step.move_files(aside, last=names.CLAIM)
         return aside.name
 
-    def delete(self, step: Place) -> None:
+    def delete(self, step: Place, is_wanted: Callable[[], bool] = _never) -> bool:
         if step.is_link():
             step.remove()
-            return
+            return True
         step.write({names.CLAIM: Claim(is_deleting=True).encode()})
         (step / names.COMMIT_MARKER).remove()
+        if is_wanted():
+            step.write(names.MARKER)
+            (step / names.CLAIM).remove()
+            return False
         remove_claim_last(step)
+        return True
 
 
 def remove_claim_last(folder: Place) -> None:

@@ -3,14 +3,15 @@
 import os
 import posixpath
 import re
+import secrets
 import unicodedata
 import urllib.parse
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from schemagen.checkpoint.manifest import MAX_BYTES, Json, parse_json
 from schemagen.errors import DamageError, StorageError, UsageError, summarize
+from schemagen.fields import MAX_BYTES, Json, parse_json
 from schemagen.history.masking import mask_urls
 from schemagen.storage import names, retries
 from schemagen.storage.backends.base import Backend, Entries, File
@@ -142,6 +143,16 @@ class Place:
 
     def write(self, files: Mapping[str, bytes]) -> None:
         self.ask("write to", lambda: self._backend.write(self.url, files))
+
+    def replace(self, data: bytes) -> None:
+        """Writes this file so that a kill leaves the old one or the new one."""
+        if self.is_remote:
+            self.parent.write({self.name: data})
+            return
+        draft = f"{self.name}.{secrets.token_hex(4)}.new"
+        self.parent.write({draft: data})
+        (self.parent / draft).move(self)
+        self.parent.sync()
 
     def write_with(self, produce: Callable[[str], object]) -> None:
         self.ask("write", lambda: self._backend.write_with(self.url, produce))

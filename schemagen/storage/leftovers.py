@@ -6,9 +6,10 @@ from typing import NamedTuple
 from schemagen.plan.paths import is_index
 from schemagen.storage import names, retries
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.claims import has_expired, read_claim
+from schemagen.storage.claims import Claim, has_expired, read_claim
 from schemagen.storage.commits import ByRename, remove_claim_last
 from schemagen.storage.files import Place
+from schemagen.storage.listing import Found, Status
 from schemagen.storage.run import Run
 
 
@@ -33,6 +34,36 @@ def last_cut_short(run: Run, up_to: int) -> int | None:
         if names.STAGING.fullmatch(name) or is_leftover(run, run.place / name):
             numbers.append(number)
     return max(numbers, default=None)
+
+
+def live_claims(run: Run, entries: Entries, latest: Found | None, *, but: int) -> dict[str, Claim]:
+    """Of the writers that may still commit a step above the latest, by their folders' names."""
+    claims = {}
+    for name, is_folder in entries.items():
+        number = None if names.ASIDE.fullmatch(name) else _begun_number(name)
+        if not is_folder or number is None or number == but or (latest and number <= latest.number):
+            continue
+        claim = read_claim(run.place / name)
+        if claim is not None and not claim.moving_to and not claim.is_dead(run.place / name):
+            claims[name] = claim
+    return claims
+
+
+def clear_deletions(run: Run, entries: Entries, latest: int) -> None:
+    """Finishes the deletions that were cut short."""
+    for name in entries:
+        staging = names.STAGING.fullmatch(name)
+        if staging and int(staging[1]) < latest:
+            (run.place / name).remove()
+        elif is_index(name) and int(name) < latest and is_half_deleted(run, run.place / name):
+            remove_claim_last(run.place / name)
+
+
+def is_half_deleted(run: Run, step: Place) -> bool:
+    if run.commits.status(step) is not Status.UNFINISHED:
+        return False
+    claim = read_claim(step)
+    return claim is not None and claim.is_deleting
 
 
 def _begun_number(name: str) -> int | None:

@@ -11,6 +11,9 @@ PART = "ocdbt.process_"
 AGGREGATE = "checkpoint"  # The msgpack file in which older Orbax kept small leaves.
 TREE_FILES = frozenset({TREE_METADATA, INDEX, "_sharding"})
 CLAIM = "_SCHEMAGEN_CLAIM"
+# Beside the steps: what a resume has decided, and the step that a rollback is reading.
+RECORD = "_SCHEMAGEN_RUN"
+GOING_BACK = "_SCHEMAGEN_GOING_BACK."
 
 # What schemagen, MaxText and Orbax's managers call the item that holds the state.
 MAIN_ITEMS = ("state", "items", "default")

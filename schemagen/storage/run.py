@@ -209,7 +209,7 @@ class Run:
         self.require_empty([])
         if entries is None:
             problem = "does not exist"
-        elif not entries:
+        elif entries.keys() <= {names.RECORD}:
             problem = "is empty"
         else:
             problem = f"holds no committed step, only {', '.join(sorted(entries)[:5])}"

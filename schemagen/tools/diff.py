@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from schemagen import hosts
-from schemagen.checkpoint.manifest import Extra, Json, Manifest
+from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.fields import Json
 from schemagen.history import configs
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, sort_key, spell
+from schemagen.state.tagged import Extra
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 from schemagen.tools.pairs import Difference, Pair, has_values

@@ -1,5 +1,6 @@
 """`prune`: applies a retention to a run now, with the pruner that a manager uses."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,10 +8,13 @@ from typing import NamedTuple
 from schemagen import hosts
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.step_info import READERS
-from schemagen.errors import DamageError, StepError, UsageError, listing
+from schemagen.errors import DamageError, UsageError, listing
+from schemagen.history import changes
 from schemagen.history.retention import Best, Policy, retain
+from schemagen.run import rollback
 from schemagen.run.pruner import Pruner
-from schemagen.storage import names
+from schemagen.run.record import Standing
+from schemagen.storage import leftovers, names
 from schemagen.storage.commits import remove_claim_last
 from schemagen.storage.files import Directory, Place
 from schemagen.storage.run import Run
@@ -47,6 +51,7 @@ def prune(
     keep: int | None = None,
     keep_every: int | None = None,
     keep_best: Best | Sequence[Best] | None = None,
+    forget_policy: bool = False,
     set_aside: bool = False,
     dry_run: bool = False,
     commit_file: bool = False,
@@ -61,6 +66,8 @@ def prune(
         keep: this many of the latest steps stay.
         keep_every: multiples of this stay.
         keep_best: the best steps by a metric stay.
+        forget_policy: also delete the run's own best steps and milestones. Otherwise they stay,
+            unless `keep_best` or `keep_every` is given anew.
         set_aside: also delete the folders that were set aside, such as `16.rolled-back`.
         dry_run: only say what would go.
         commit_file: delete without a rename, on a mount that has none.
@@ -83,7 +90,7 @@ def prune(
     aside = _set_aside_steps(entries) if set_aside else []
 
     def choose(latest: Origin) -> _Choice:
-        choice = _choose(folder, policy, latest)
+        choice = _choose(folder, policy, latest, forget_policy)
         if (choice.doomed or aside) and not dry_run:
             _require_whole(latest)
         return choice
@@ -92,18 +99,21 @@ def prune(
     sizes = {name: _size(folder.place / name) for name in [*choice.doomed, *aside]}
     if dry_run:
         return Pruned(sizes, choice.kept)
-    deleted = {}
+    leftovers.clear_deletions(folder, entries, choice.latest)
+    deleted, kept = {}, dict(choice.kept)
     for name in choice.doomed:
-        _require_no_rollback(folder, choice.latest)
-        if choice.pruner.delete(name):
+        is_wanted = functools.partial(_is_wanted_by_rollback, folder, int(name), choice.latest)
+        if not is_wanted() and choice.pruner.delete(name, is_wanted):
             deleted[name] = sizes[name]
+        elif is_wanted():
+            kept[int(name)] = ["the run is going back"]
     for name in aside:
         remove_claim_last(folder.place / name)
         deleted[name] = sizes[name]
-    return Pruned(deleted, choice.kept)
+    return Pruned(deleted, dict(sorted(kept.items())))
 
 
-def _choose(run: Run, policy: Policy, latest: Origin) -> _Choice:
+def _choose(run: Run, policy: Policy, latest: Origin, forget_policy: bool) -> _Choice:
     assert latest.copy is not None
     inventory = latest.manifest.inventory
     if inventory.schema is None:
@@ -115,7 +125,9 @@ def _choose(run: Run, policy: Policy, latest: Origin) -> _Choice:
     facts = list(steps.values())
     for best in policy.keep_best:
         best.choose(facts, run.place)  # A misspelled metric would keep nothing.
-    kept = retain(facts, policy)
+    stored = latest.manifest.history_after(latest.copy.place.name, number)
+    history = changes.under_policy(Standing(run).history(stored), policy)
+    kept = retain(facts, policy, () if forget_policy else history.former_policies)
     doomed = [name for name in steps if steps[name].step not in kept]
     if policy.keeps_all:  # Then the pruner has read no step.
         kept = {}
@@ -140,10 +152,12 @@ def _require_whole(latest: Origin) -> None:
         raise DamageError(message + listing(damage), damage)
 
 
-def _require_no_rollback(run: Run, latest: int) -> None:
+def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
+    """A rollback announces itself before it reads, and ends that after the run has gone back."""
+    if any(step <= target for target in rollback.announced_steps(run)):
+        return True
     now = run.latest()
-    if now is None or now.number < latest:
-        raise StepError(f"{run.place} has gone back from step {latest}, so `prune` has stopped.")
+    return now is None or now.number < latest
 
 
 def _size(folder: Place) -> int:

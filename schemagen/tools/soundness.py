@@ -1,14 +1,15 @@
 """Whether a step is whole, together with the steps that hold its Frozen values."""
 
+from schemagen import hosts
 from schemagen.checkpoint import holders, readers
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.errors import DamageError, count, listing
 from schemagen.plan.paths import spell
 from schemagen.plan.spec import Role
-from schemagen.run.rollbacks import to_set_aside
+from schemagen.run import rollback
 from schemagen.storage import names
 from schemagen.storage.files import Place
-from schemagen.storage.run import Run
+from schemagen.storage.run import Run, require_no_pointer
 from schemagen.tools.verify import verify
 
 
@@ -29,7 +30,8 @@ class Verifier:
     def _holders_damage(self, run: Place, manifest: Manifest) -> list[str]:
         frozen = {leaf.path: leaf for leaf in manifest.inventory.with_role(Role.FROZEN)}
         damage = []
-        for name, held in holders.by_step(holders.find_holders(run, manifest, frozen)):
+        for place, held in holders.find_holders(run, manifest, frozen):
+            name = place.name
             needed = f"{count(len(held), 'leaf')} that it has Frozen, such as {spell(min(held))},"
             if holders.manifest_of(run, name) is None:
                 damage.append(f"step {name} held the values of {needed} and is gone or unreadable")
@@ -40,9 +42,13 @@ class Verifier:
 
 def roll_back(run: Run, step: int) -> list[str]:
     """Sets the later steps aside, once `step` has proved whole. Returns their new names."""
-    entries, place = run.entries(), run.find(step)
-    damage = Verifier().damage(place, readers.describe(place).manifest)
-    if damage:
-        raise DamageError(f"{place} is damaged, so nothing was moved:{listing(damage)}", damage)
-    later = to_set_aside(run.scan(entries, step + 1), step)
-    return [run.commits.set_aside(found.place, names.ROLLED_BACK) for found in later]
+    place = run.find(step)
+    with rollback.announced(run, step, hosts.alone):
+        manifest = readers.describe(place).manifest
+        damage = Verifier().damage(place, manifest)
+        if damage:
+            require_no_pointer(place)
+            raise DamageError(f"{place} is damaged, so nothing was moved:{listing(damage)}", damage)
+        later = rollback.to_set_aside(run.scan(run.entries(), step + 1), step)
+        rollback.begin_branch(run, manifest.history_after(place.name, step), is_durable=True)
+        return [run.commits.set_aside(found.place, names.ROLLED_BACK) for found in later]

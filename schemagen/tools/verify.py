@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from schemagen.arrays.progress import progress
 from schemagen.arrays.regions import Region
+from schemagen.checkpoint.readers import open_reader
 from schemagen.checkpoint.readers.base import Checked, Checkpoint, Want, mismatches
 from schemagen.errors import DamageError
 from schemagen.plan.dtypes import OPAQUE, Shape
@@ -18,7 +19,7 @@ _MAX_THREADS = 4
 def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
     """Returns what is damaged."""
     inventory = checkpoint.manifest.inventory
-    reader = checkpoint.open(place)
+    reader = open_reader(checkpoint, place)
     checked = Checked(reader, {})
     leaves = [leaf for leaf in inventory.leaves if leaf.disk and leaf.dtype != OPAQUE]
     unreadable: dict[Leaf, str] = {}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import schemagen
 from schemagen.checkpoint import manifest as documents
-from schemagen.checkpoint.manifest import Extra, Manifest
+from schemagen.checkpoint.manifest import Manifest
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import parse, spell
@@ -18,6 +18,7 @@ from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Collection, Role, Spec
 from schemagen.plan.vartypes import NNX_LINEAGE
 from schemagen.schema.locks import UNNAMED, Lock, decode_locks, encode_locks
+from schemagen.state.tagged import Extra
 
 LEAVES = (
     Leaf(("m", "a/b"), (2, 3), "float32", "x.Y", "params", Role.PARAMS, ("p", "a/b"), 2**63),

@@ -9,9 +9,10 @@ import os
 import sys
 
 from schemagen.checkpoint import journal
-from schemagen.checkpoint.manifest import Extra, Manifest
+from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.notes import Notes
 from schemagen.plan.inventory import Inventory
+from schemagen.state.tagged import Extra
 from schemagen.storage.files import locate
 
 folder, *lives = sys.argv[1:]

@@ -10,8 +10,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import schemagen
-from schemagen.checkpoint.manifest import Extra
 from schemagen.state.extras import Resumption, capture
+from schemagen.state.tagged import Extra
 from tests.support.states import files, make_state, other_seed, trained
 
 

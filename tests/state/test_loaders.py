@@ -12,9 +12,9 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 
 import schemagen
-from schemagen.checkpoint import tagged
-from schemagen.checkpoint.manifest import Extra
+from schemagen.state import tagged
 from schemagen.state.extras import Resumption, capture, combine
+from schemagen.state.tagged import Extra
 from tests.support.project import run
 from tests.support.states import other_seed, trained
 

@@ -14,7 +14,6 @@ from schemagen.plan import dtypes
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, spell
-from schemagen.storage.files import Place
 from schemagen.threads import map_ahead
 
 Want = tuple[Leaf, Region]
@@ -40,8 +39,6 @@ class Checkpoint(Protocol):
 
     @property
     def manifest(self) -> Manifest: ...
-
-    def open(self, place: Place) -> Reader: ...
 
 
 class Checked:

@@ -5,19 +5,17 @@ An *item* is one tree in a step. Where the step has a manifest, no array is open
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from schemagen.checkpoint.manifest import Json, Manifest, decode_manifest
+from schemagen.checkpoint.manifest import Manifest, decode_manifest
 from schemagen.errors import DamageError, StorageError
-from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.fields import Json
+from schemagen.plan.inventory import FROZEN_ITEM, Leaf
 from schemagen.plan.layouts.base import AUX_KEY
 from schemagen.plan.paths import Path
 from schemagen.storage import listing, names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import Place
-
-if TYPE_CHECKING:
-    from schemagen.checkpoint.readers.base import Reader
 
 
 class Format(NamedTuple):
@@ -55,11 +53,6 @@ class OrbaxCheckpoint:
     items: dict[str, Item]  # "" for a bare tree.
     main: str | None  # The item at the root of the tree; each other one is a key of it.
 
-    def open(self, place: Place) -> "Reader":
-        from schemagen.checkpoint.readers.orbax import OrbaxReader
-
-        return OrbaxReader(place, self)
-
     def locate(self, leaf: Leaf) -> tuple[str, Path]:
         """The item that holds an array, and its path there."""
         disk = leaf.disk or ("",)
@@ -74,18 +67,19 @@ def manifest_in(metadata: Json, step: Place) -> Manifest | None:
     return decode_manifest(metadata["custom_metadata"][names.OUR_KEY], _manifest_name(step))
 
 
-def describe(step: Place, entries: Entries) -> OrbaxCheckpoint:
-    _require_no_dangling_item(step, entries)
-    folders = _item_folders(step, entries)
-    main = _main_item(folders)
+def describe(
+    step: Place, entries: Entries, folders: Mapping[str, ItemFolder]
+) -> OrbaxCheckpoint | None:
+    """None for a step that another writer made."""
     manifest = None
     if names.STEP_METADATA in entries:
         manifest = manifest_in((step / names.STEP_METADATA).read_json(), step)
     if manifest is None:
-        return _describe_without_manifest(step, folders, main)
+        _require_another_writers(step, folders)
+        return None
 
     items = {name: Item(folder.format) for name, folder in folders.items()}
-    checkpoint = OrbaxCheckpoint(manifest, items, main)
+    checkpoint = OrbaxCheckpoint(manifest, items, main_item(folders))
     lost = set()
     for leaf in manifest.inventory.leaves:
         item, _ = checkpoint.locate(leaf)
@@ -96,33 +90,15 @@ def describe(step: Place, entries: Entries) -> OrbaxCheckpoint:
     return checkpoint
 
 
-def _describe_without_manifest(
-    step: Place, folders: Mapping[str, ItemFolder], main: str | None
-) -> OrbaxCheckpoint:
-    from schemagen.adopt.orbax_trees import list_tree
-
-    if any(_is_ours(folder.metadata) for folder in folders.values()):
-        if "" not in folders:
-            origin = _manifest_name(step)
-            raise DamageError(f"{origin} is missing, although schemagen wrote this step.")
-        raise DamageError(
-            f"{step} is one item of a step, without the step's {names.STEP_METADATA}, so its "
-            "checksums are lost. Copy the whole folder of the step, as `schemagen copy` does."
-        )
-
-    items = {}
-    leaves = []
-    for name, folder in folders.items():
-        tree = list_tree(folder)
-        items[name] = Item(folder.format, tree.aggregated)
-        for leaf in tree.leaves:
-            path = leaf.path if name == main else (name, *leaf.path)
-            leaves.append(leaf._replace(path=path, disk=path))
-    if not leaves:
-        raise DamageError(f"{step} holds no array.")
-    if len({leaf.path for leaf in leaves}) < len(leaves):
-        raise DamageError(f"{step} holds one array twice.")
-    return OrbaxCheckpoint(Manifest(Inventory(tuple(leaves))), items, main)
+def _require_another_writers(step: Place, folders: Mapping[str, ItemFolder]) -> None:
+    if not any(_is_ours(folder.metadata) for folder in folders.values()):
+        return
+    if "" not in folders:
+        raise DamageError(f"{_manifest_name(step)} is missing, although schemagen wrote this step.")
+    raise DamageError(
+        f"{step} is one item of a step, without the step's {names.STEP_METADATA}, so its "
+        "checksums are lost. Copy the whole folder of the step, as `schemagen copy` does."
+    )
 
 
 def _require_no_dangling_item(step: Place, entries: Entries) -> None:
@@ -131,7 +107,8 @@ def _require_no_dangling_item(step: Place, entries: Entries) -> None:
             raise StorageError(f"{step / name} is a link to nowhere. Is its disk mounted?")
 
 
-def _item_folders(step: Place, entries: Entries) -> dict[str, ItemFolder]:
+def item_folders(step: Place, entries: Entries) -> dict[str, ItemFolder]:
+    _require_no_dangling_item(step, entries)
     folders = {}
     for name, inner in listing.items_of(step, entries).items():
         place = step / name
@@ -145,11 +122,11 @@ def _item_folders(step: Place, entries: Entries) -> dict[str, ItemFolder]:
     return folders
 
 
-def _main_item(folders: Mapping[str, ItemFolder]) -> str | None:
+def main_item(folders: Mapping[str, ItemFolder]) -> str | None:
     for name in names.MAIN_ITEMS:
         if name in folders:
             return name
-    candidates = [name for name in folders if name != AUX_KEY]
+    candidates = [name for name in folders if name not in (AUX_KEY, FROZEN_ITEM)]
     if len(candidates) == 1:
         return candidates[0]
     return None

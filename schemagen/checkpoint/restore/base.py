@@ -1,25 +1,24 @@
 """A base: another run, or published weights, from which a state takes some of its leaves."""
 
+import posixpath
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from schemagen import hosts
-from schemagen.checkpoint.restore.origins import Origin, published_origin, read_step, with_adapter
-from schemagen.errors import UsageError, listing, warn
-from schemagen.history.changes import BaseRecord
+from schemagen import hosts, registry
+from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.checkpoint.step_info import read_info
+from schemagen.errors import UsageError
+from schemagen.history.frozen import BaseRecord
 from schemagen.history.retention import Best
 from schemagen.history.step_numbers import as_choice
 from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory
-from schemagen.plan.mapping.entries import choose
-from schemagen.plan.paths import spell
-from schemagen.plan.spec import Role, Spec
+from schemagen.plan.spec import Spec
 from schemagen.storage.files import Directory
+from schemagen.storage.listing import Status
 from schemagen.storage.names import step_number
 from schemagen.storage.run import Run
-from schemagen.weights.mapping.resolution import resolve_mapping
-from schemagen.weights.published import is_published
 
 T = TypeVar("T")
 
@@ -35,6 +34,7 @@ class Base:
         only: the collections that `init_from=` loads. The default is all but OptState and Step.
         mapping: for published weights, the name of the schema's mapping, if it has several.
         adapter: for published weights, a PEFT adapter that fills the leaves of the `Lora` entries.
+        borrow: never write its Frozen values into this run, even if its own run may delete it.
 
     >>> from schemagen import Cast
     >>> Base("runs/pretrain", step=9000, edits=[Cast("model", "bfloat16")]).step
@@ -47,6 +47,7 @@ class Base:
     only: Sequence[str] | None = None
     mapping: str | None = None
     adapter: Directory | None = None
+    borrow: bool = False
 
 
 def as_base(source: Directory | Base | None) -> Base | None:
@@ -66,7 +67,7 @@ def validate_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
 
 
 def is_mapped(base: Base) -> bool:
-    return base.mapping is not None or is_published(base.directory)
+    return base.mapping is not None or registry.is_published(base.directory)
 
 
 def read_base(
@@ -86,15 +87,7 @@ def read_base(
         return read_step(run, step, lambda origin: read(origin._replace(edits=edits)), channel)
     if base.step is not None:
         raise UsageError(f"Published weights have no steps; leave `step` out for {base.directory}.")
-    entries = spec.mappings[choose(spec.mappings, base.mapping)]
-
-    def open_origin() -> Origin:
-        origin = published_origin(base.directory, entries, wanted, edits)
-        if base.adapter is None:
-            return origin
-        return with_adapter(origin, base.adapter, entries, wanted, edits)
-
-    return read(channel.each(open_origin))
+    return read(channel.each(lambda: registry.open_published(base, spec, wanted, edits)))
 
 
 def record_of(origin: Origin) -> BaseRecord:
@@ -103,21 +96,31 @@ def record_of(origin: Origin) -> BaseRecord:
     return BaseRecord(origin.name, step_number(origin.copy.place.name))
 
 
-def warn_of_unused(base: Base, spec: Spec, wanted: Inventory) -> None:
-    """For a start from `base` alone, whose mapping may give more than Frozen leaves."""
-    if not is_mapped(base):
-        return
-    entries = spec.mappings[choose(spec.mappings, base.mapping)]
-    resolution = resolve_mapping(entries, wanted.leaves)
-    given = set(resolution.pairings)
-    if base.adapter is not None:
-        given |= resolution.factors()
-    unused = []
-    for leaf in resolution.leaves:
-        if leaf.path in given and leaf.role is not Role.FROZEN:
-            unused.append(spell(leaf.path))
-    if unused:
-        warn(
-            f"`base=` fills only Frozen leaves. Pass {base.directory} as `init_from=` to load "
-            f"these too, which now keep their initial value:{listing(unused, 8)}"
-        )
+def is_lasting(base: Base, origin: Origin) -> bool:
+    """Whether no retention will delete what was read. Another writer's run does not say its own."""
+    if base.borrow or record_of(origin).step is None:
+        return True
+    assert origin.copy is not None
+    if origin.manifest.inventory.schema is None:
+        return False
+    latest = Run(origin.copy.place.parent.url).latest()
+    described = read_info(latest) if latest else None
+    if described is None or described.manifest is None:
+        return False
+    policy = described.manifest.history.policy
+    return policy is None or policy.keeps_all
+
+
+def at_recorded_step(base: Base, record: BaseRecord | None) -> Base:
+    """A base's run may have trained on since, and still have the step that was read."""
+    if record is None or record.step is None or not isinstance(base.step, Best | None):
+        return base
+
+    def is_there() -> bool:
+        if is_mapped(base):
+            return False
+        run = Run(base.directory)
+        step = run.place / posixpath.basename(record.location)
+        return step.list() is not None and run.commits.status(step) is Status.COMMITTED
+
+    return replace(base, step=record.step) if hosts.main.first(is_there) else base

@@ -1,17 +1,23 @@
-"""The values of leaves of which a step has only checksums.
+"""Reads the values of leaves of which a step has only checksums.
 
 They come from an earlier step of the run, from a base or from the target, and must match.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from schemagen import hosts
 from schemagen.arrays import checksums
-from schemagen.checkpoint.holders import by_step, find_holders
+from schemagen.checkpoint.holders import Held, find_holders
 from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.restore.base import Base, read_base, record_of
+from schemagen.checkpoint.restore.base import (
+    Base,
+    at_recorded_step,
+    is_lasting,
+    read_base,
+    record_of,
+)
 from schemagen.checkpoint.restore.loading import load
 from schemagen.checkpoint.restore.origins import Origin
 from schemagen.errors import (
@@ -20,21 +26,19 @@ from schemagen.errors import (
     MismatchError,
     SchemagenError,
     listing,
-    warn,
 )
-from schemagen.history.changes import BaseRecord, Holder
+from schemagen.history.frozen import BaseRecord, Holder, Whereabouts, find_counterparts
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import Path, spell
 from schemagen.plan.planner import Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.sources import Source
-from schemagen.plan.spec import Role, Spec
+from schemagen.plan.spec import Spec
 from schemagen.state.flat import Values
 from schemagen.state.target import Target
 from schemagen.storage.files import Place
 
-T = TypeVar("T")
 # By the wanted path: what the step says of the leaf, or None if any values will do.
 FrozenLeaves = Mapping[Path, Source | None]
 
@@ -47,13 +51,14 @@ class Attempt(NamedTuple):
     values: Values
     wrong: list[str]  # The leaves that differ from what the run was trained on.
     base: BaseRecord | None = None
+    borrowed: frozenset[Path] = frozenset()  # Those that came from a place that will last.
 
 
 @dataclass
-class FrozenValues:
+class _FromHolders:
     values: Values = field(default_factory=dict)
     holders: dict[Path, Holder] = field(default_factory=dict)  # Those that were read.
-    base: BaseRecord | None = None
+    lost: dict[str, SchemagenError] = field(default_factory=dict)  # Why a step was of no use.
 
 
 def trained_leaves(frozen: FrozenLeaves) -> dict[Path, Leaf]:
@@ -75,30 +80,6 @@ def plan_base(origin: Origin, spec: Spec, wanted: Inventory, frozen: FrozenLeave
     return plan
 
 
-def read_holder(
-    step: Place,
-    held: Mapping[Path, Holder],
-    spec: Spec,
-    wanted: Inventory,
-    read: Callable[[Origin], T],
-    channel: hosts.Channel = hosts.main,
-) -> T:
-    """Shows `read` that step as a base which has just the `held` leaves, at today's paths."""
-
-    def read_in_place(origin: Origin) -> T:
-        if any(holder.disk is None for holder in held.values()):
-            return read(origin)
-        stored = {leaf.disk: leaf for leaf in origin.manifest.inventory.leaves}
-        leaves = []
-        for path, holder in held.items():
-            if holder.disk in stored:
-                leaves.append(stored[holder.disk]._replace(path=path))
-        manifest = Manifest(replace(wanted, leaves=tuple(leaves)))
-        return read(origin._replace(manifest=manifest, part=held.keys()))
-
-    return read_base(Base(step.url), spec, wanted, read_in_place, channel)
-
-
 @dataclass(frozen=True)
 class FrozenLoader:
     spec: Spec
@@ -112,109 +93,99 @@ class FrozenLoader:
         run: Place,
         base: Base | None,
         fallback: Base | None,
-    ) -> FrozenValues:
+    ) -> tuple[Values, Whereabouts]:
         """Without a `base`, the `fallback` serves if the target's own leaves are the wrong ones."""
-        result = FrozenValues()
-        lost = self._from_holders(frozen, origin.manifest, run, result)
-        rest = _without(frozen, result.holders)
+        stored = origin.manifest.history.frozen
+        held = self._from_holders(frozen, origin.manifest, run)
+        rest = _without(frozen, held.holders)
         try:
-            attempt = self._from_elsewhere(rest, origin.name, base, fallback)
+            attempt = self._from_elsewhere(rest, origin, base, fallback)
         except (CheckpointNotFoundError, MismatchError) as error:
-            raise _with_whereabouts(error, origin, lost) from None
-        result.values |= attempt.values
-        result.base = attempt.base
-        return result
+            raise _with_whereabouts(error, stored, held.lost) from None
+        borrowed = attempt.borrowed
+        if attempt.base is None and stored.base is not None:  # The target has the base in it.
+            trained = trained_leaves(rest)
+            borrowed = frozenset(
+                path for path in trained if trained[path].path not in stored.holders
+            )
+        unstored = frozenset(rest.keys() - borrowed)
+        whereabouts = Whereabouts(held.holders, attempt.base or stored.base, unstored)
+        return held.values | attempt.values, whereabouts
 
     def from_base(self, frozen: FrozenLeaves, base: Base) -> Attempt:
         def read(origin: Origin) -> Attempt:
-            held = FrozenValues()  # The base may be a run that has frozen some of them itself.
-            if origin.copy is not None and origin.manifest.history.holders:
-                self._from_holders(frozen, origin.manifest, origin.copy.place.parent, held)
+            held = _FromHolders()  # The base may be a run that has frozen some of them itself.
+            if origin.copy is not None and origin.manifest.history.frozen.holders:
+                known = _with_sources(frozen, origin.manifest)
+                held = self._from_holders(known, origin.manifest, origin.copy.place.parent)
             attempt = self._read(origin, _without(frozen, held.holders))
-            return attempt._replace(values=attempt.values | held.values)
+            borrowed = attempt.borrowed.union(held.holders)
+            if not hosts.main.first(lambda: is_lasting(base, origin)):
+                borrowed = frozenset()
+            return attempt._replace(values=attempt.values | held.values, borrowed=borrowed)
 
         try:
             return read_base(base, self.spec, self.wanted, read)
         except DamageError as error:
             raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
 
-    def add_unrequested(self, plan: Plan, origin: Origin, run: Place, result: FrozenValues) -> None:
-        """The Frozen leaves that `only` leaves out: a holder's, or else the target's own."""
-        frozen = {}
-        for leaf in self.wanted.with_role(Role.FROZEN):
-            if plan.request.asks_for(leaf) or leaf.path in plan.frozen:
-                continue
-            source = plan.sources.get(leaf.path)
-            if source is not None and source.leaf.role is Role.FROZEN:
-                frozen[leaf.path] = source
-        written_in = {path: source for path, source in frozen.items() if source.leaf.disk}
-        if written_in:  # The step is a copy.
-            result.values |= self._read(origin, written_in).values
-        frozen = {path: source for path, source in frozen.items() if path not in written_in}
-        if not frozen:
-            return
-        self._from_holders(frozen, origin.manifest, run, result)
-        attempt = self._from_target(_without(frozen, result.holders))
-        result.values |= attempt.values
-        if attempt.wrong:
-            warn(
-                f"{origin.name} was trained on a base, and the target's Frozen weights are not "
-                "that base. Pass its checkpoint as `base=`. These keep their initial value:"
-                + listing(attempt.wrong, 8)
-            )
-
-    def _from_holders(
-        self, frozen: FrozenLeaves, manifest: Manifest, run: Place, result: FrozenValues
-    ) -> dict[str, SchemagenError]:
-        """Adds to `result`, and returns why any holder was of no use."""
-        holders = hosts.main.first(lambda: find_holders(run, manifest, trained_leaves(frozen)))
-        lost: dict[str, SchemagenError] = {}
-        for step, held in by_step(holders):
+    def _from_holders(self, frozen: FrozenLeaves, manifest: Manifest, run: Place) -> _FromHolders:
+        result = _FromHolders()
+        for held in hosts.main.first(lambda: find_holders(run, manifest, trained_leaves(frozen))):
             try:
-                result.values |= self._from_holder(run / step, held, frozen)
-                result.holders |= held
+                result.values |= self._from_holder(held, frozen)
+                result.holders |= held.leaves
             except (CheckpointNotFoundError, DamageError, MismatchError) as error:
-                lost[step] = error
-        return lost
+                result.lost[held.place.name] = error
+        return result
 
-    def _from_holder(
-        self, step: Place, held: Mapping[Path, Holder], frozen: FrozenLeaves
-    ) -> Values:
-        leaves = {path: frozen[path] for path in held}
-        attempt = read_holder(step, held, self.spec, self.wanted, lambda at: self._read(at, leaves))
+    def _from_holder(self, held: Held, frozen: FrozenLeaves) -> Values:
+        def read(origin: Origin) -> Attempt:
+            leaves = {path: frozen[path] for path in held.leaves}
+            return self._read(held.view(origin, self.wanted), leaves)
+
+        attempt = read_base(Base(held.place.url), self.spec, self.wanted, read)
         if attempt.wrong:
             raise MismatchError(f"It has other values:{listing(attempt.wrong, 8)}", attempt.wrong)
         return attempt.values
 
     def _from_elsewhere(
-        self, frozen: FrozenLeaves, where: str, base: Base | None, fallback: Base | None
+        self, frozen: FrozenLeaves, origin: Origin, base: Base | None, fallback: Base | None
     ) -> Attempt:
         absent = [spell(path) for path, source in frozen.items() if source is None]
         if base is None and absent:
-            message = f"{where} lacks these Frozen leaves; pass `base=` to load them:"
+            message = f"{origin.name} lacks these Frozen leaves; pass `base=` to load them:"
             raise MismatchError(message + listing(absent), absent)
-        attempt = self._from_target(frozen) if base is None else self.from_base(frozen, base)
+        if base is None or not frozen:
+            attempt = self._from_target(frozen)
+        elif absent:
+            attempt = self.from_base(frozen, base)
+        else:
+            attempt = self.from_base(
+                frozen, at_recorded_step(base, origin.manifest.history.frozen.base)
+            )
         if not attempt.wrong:
             return attempt
         if base is None and fallback is not None:
-            return self._from_elsewhere(frozen, where, fallback, None)
+            return self._from_elsewhere(frozen, origin, fallback, None)
         tried = f"the base {base.directory}" if base else "the target"
         raise MismatchError(
-            f"{where} was trained on other Frozen weights than {tried} has. Of a leaf that was "
-            "Frozen, only its checksum is stored, so pass the checkpoint that has its values as "
-            f"`base=`. These differ:{listing(attempt.wrong)}",
+            f"{origin.name} was trained on other Frozen weights than {tried} has. Of these leaves "
+            "only the checksums are stored, so pass the checkpoint that has their values as "
+            f"`base=`:{listing(attempt.wrong)}",
             attempt.wrong,
         )
 
     def _read(self, origin: Origin, frozen: FrozenLeaves) -> Attempt:
         plan = hosts.main.each(lambda: plan_base(origin, self.spec, self.wanted, frozen))
-        loaded = {each.wanted.path for each in plan.loads}
+        loaded = frozenset(each.wanted.path for each in plan.loads)
         trained = trained_leaves(frozen)
         expected = {path: leaf for path, leaf in trained.items() if path in loaded}
         values, wrong = load(origin, plan, self.target, expected)
         # What the base's own edits Add, the run took from the target.
         added = self._from_target({path: frozen[path] for path in trained if path not in loaded})
-        return Attempt(values | added.values, wrong + added.wrong, record_of(origin))
+        whole = frozenset(each.wanted.path for each in plan.loads if not each.resized)
+        return Attempt(values | added.values, wrong + added.wrong, record_of(origin), whole)
 
     def _from_target(self, frozen: FrozenLeaves) -> Attempt:
         if not frozen:
@@ -251,8 +222,21 @@ def _without(frozen: FrozenLeaves, held: Mapping[Path, Holder]) -> FrozenLeaves:
     return {path: source for path, source in frozen.items() if path not in held}
 
 
+def _with_sources(frozen: FrozenLeaves, base: Manifest) -> FrozenLeaves:
+    """The leaves as a base that has them Frozen too knows them: by their values, or their paths."""
+    trained = trained_leaves(frozen)
+    by_values = find_counterparts(base.inventory.leaves, list(trained.values()))
+    by_path = {leaf.path: leaf for leaf in base.inventory.leaves}
+    known = {}
+    for path, source in frozen.items():
+        theirs = by_path.get(path) if source is None else by_values.get(source.leaf.path)
+        if theirs is not None:
+            known[path] = (source or Source(theirs, theirs.shape))._replace(leaf=theirs)
+    return known
+
+
 def _with_whereabouts(
-    error: SchemagenError, origin: Origin, lost: Mapping[str, SchemagenError]
+    error: SchemagenError, stored: Whereabouts, lost: Mapping[str, SchemagenError]
 ) -> SchemagenError:
     """Adds what the step has recorded of where its Frozen values lay."""
     kind, lines = type(error), [str(error)]
@@ -262,6 +246,6 @@ def _with_whereabouts(
         )
         if isinstance(cause, DamageError):
             kind = DamagedBaseError
-    if origin.manifest.history.base is not None:
-        lines.append(f"Its base was {origin.manifest.history.base}.")
+    if stored.base is not None:
+        lines.append(stored.hint().strip())
     return kind("\n".join(lines), error.problems)

@@ -19,7 +19,6 @@ from schemagen.history.retention import Best
 from schemagen.history.step_numbers import as_choice
 from schemagen.plan.edits import Edit
 from schemagen.plan.mapping.entries import choose
-from schemagen.run import lineage
 from schemagen.state.extras import Extras
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
@@ -47,13 +46,7 @@ def restore_step(
     restore = functools.cache(lambda: hosts.main.each(prepare))
     run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
 
-    def read(origin: Origin) -> Restored[Any]:
-        outcome = restore().run(origin)
-        if only is None:
-            lineage.note_restore(run, rules.spec, outcome.history, origin.manifest.history)
-        return outcome.restored
-
-    return read_step(run, choice, read)
+    return read_step(run, choice, lambda origin: restore().run(origin).restored)
 
 
 def restore_tree(rules: Rules, tree: object, target: object) -> Any:

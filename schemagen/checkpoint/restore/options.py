@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from schemagen.checkpoint.restore.base import Base, as_base, validate_edits
-from schemagen.checkpoint.restore.guard import ConfigGuard
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.plan.edits import Edit
 from schemagen.plan.spec import Role, Spec
@@ -19,9 +18,7 @@ class RestoreOptions:
     base: Base | None = None
     extras: Extras = field(default_factory=dict)
     init_from: Base | None = None
-    guard: ConfigGuard | None = None
-    edits_apply_once: bool = False
-    is_resume: bool = False  # Whether the run goes on from the restored state.
+    is_resume: bool = False  # Then the edits that the step has been through are skipped.
     run: Place | None = None  # Where the step's holders lie, if not beside it.
 
     @classmethod

@@ -5,7 +5,6 @@ Finding and describing a step imports no JAX. Opening it does.
 
 import functools
 from collections.abc import Callable, Sequence, Set
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from schemagen import hosts
@@ -15,14 +14,9 @@ from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import CheckpointNotFoundError, DamageError, StorageError
 from schemagen.history.retention import Best
 from schemagen.plan.edits import Edit
-from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.mapping.entries import Entry
 from schemagen.plan.paths import Path
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Place
 from schemagen.storage.run import Run, StepDeletedError, require_no_pointer, require_undeleted
-from schemagen.weights.mapping.matching import match
-from schemagen.weights.mapping.resolution import resolve_mapping
-from schemagen.weights.published import Published, logical_tensors, open_published, private_files
 
 if TYPE_CHECKING:
     from schemagen.checkpoint.readers.base import Checkpoint, Reader
@@ -30,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_MAX_MOVES = 100  # To a newer step, after the latest was deleted during its read.
+MAX_MOVES = 100  # To a newer step, after the latest was deleted during its read.
 
 
 class Copy(NamedTuple):
@@ -53,63 +47,19 @@ class Origin(NamedTuple):
     copy: Copy | None = None  # None for a tree in memory.
     edits: tuple[Edit, ...] = ()  # Those that come with it: a base's, or a mapping's.
     part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
-    published: Published | None = None  # Its tensors, if it is mapped.
-
-    def private_places(self) -> list[Place]:
-        """Those whose permissions an output must keep to."""
-        if self.published is not None:
-            return private_files(self.name, self.published)
-        return [self.copy.place] if self.copy else []
-
-
-def published_origin(
-    source: Directory, entries: Sequence[Entry], wanted: Inventory, edits: Sequence[Edit]
-) -> Origin:
-    from schemagen.weights.published.reader import SafetensorsReader
-
-    files = logical_tensors(open_published(source), resolve_mapping(entries, wanted.leaves))
-    found = match(entries, wanted.leaves, files.forms, str(source), edits, files.scaled.keys())
-    # The mapping is written for today's leaves, so no migration applies.
-    manifest = Manifest(replace(wanted, leaves=found.leaves, complete=True))
-    reader = SafetensorsReader(files, found.pairings)
-    copy = Copy(files.folder)
-    return Origin(
-        str(source), manifest, lambda: reader, copy, found.edits, found.pairings.keys(), files
-    )
-
-
-def with_adapter(
-    origin: Origin,
-    adapter: Directory,
-    entries: Sequence[Entry],
-    wanted: Inventory,
-    edits: Sequence[Edit],
-) -> Origin:
-    """Published weights that also have the factors of the mapping's `Lora` entries."""
-    from schemagen.weights.published import peft
-
-    resolution = resolve_mapping(entries, wanted.leaves)
-    assert origin.published is not None
-    factors = peft.read_factors(adapter, resolution, origin.published)
-    casts = peft.casts_of(factors, resolution, edits, adapter)
-    leaves = list(origin.manifest.inventory.leaves)
-    for path, factor in factors.items():
-        leaves.append(Leaf(path, factor.shape, str(factor.dtype), role=None, disk=path))
-    reader = peft.WithFactors(origin.open(), factors)
-    return origin._replace(
-        manifest=Manifest(replace(origin.manifest.inventory, leaves=tuple(leaves))),
-        open=lambda: reader,
-        edits=(*casts, *origin.edits),
-        part={leaf.path for leaf in leaves},
-    )
+    private_files: Sequence[Place] = ()  # Those whose permissions an output must keep to.
 
 
 def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main) -> T:
     journal.note_read(copy.place)
     try:
         checkpoint = _describe(copy, channel)
-        open_reader = functools.partial(checkpoint.open, copy.place)
-        return read(Origin(str(copy.place), checkpoint.manifest, open_reader, copy))
+        open_reader = functools.partial(readers.open_reader, checkpoint, copy.place)
+        return read(
+            Origin(
+                str(copy.place), checkpoint.manifest, open_reader, copy, private_files=[copy.place]
+            )
+        )
     except (DamageError, StorageError) as error:
         if copy.replica is None:
             is_damage = isinstance(error, DamageError)
@@ -157,7 +107,7 @@ def read_step(
     channel: hosts.Channel = hosts.main,
 ) -> T:
     """Whoever asks for the latest or the best moves on when a writer deletes it."""
-    for _ in range(_MAX_MOVES):
+    for _ in range(MAX_MOVES):
         place = channel.first(lambda: run.find(resolve_step(run, step)))
         try:
             return read_copy(Copy(place), read, channel)

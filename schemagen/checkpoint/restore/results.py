@@ -1,13 +1,13 @@
 """What a restore tells its caller."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Generic
+from dataclasses import dataclass, field
+from typing import Any, Generic
 
 from etils import epath
 from typing_extensions import TypeVar
 
-from schemagen.errors import count, listing, warn
+from schemagen.errors import UsageError, count, listing, warn
 from schemagen.plan.paths import spell
 from schemagen.plan.planner import Load, Plan
 
@@ -46,8 +46,6 @@ class Restored(Generic[S]):
 
     Attributes:
         state: the state, of the target's kind.
-        step: the loaded Step leaf's value, else `number`. An optimizer that updates several
-            times in a step counts differently from the loop, so go on from `number`.
         path: the checkpoint that was read; None if the state was initialised from nothing.
         extras: the stored JSON values, and the iterators that were passed in.
         report: what was initialised, ignored, migrated or cast.
@@ -56,40 +54,29 @@ class Restored(Generic[S]):
     """
 
     state: S = field(repr=False)
-    step: int = field(repr=False)
     path: epath.Path | None
     extras: dict[str, Any]
     report: Report
-    number: int = -1  # Stands for `step`, in one that a program has made itself.
+    number: int
     config: dict[str, Any] | None = field(default=None, repr=False)
+    _counted: int | None = field(default=None, repr=False)  # By the Step leaf, if it was read.
 
-    def __post_init__(self) -> None:
-        if self.number < 0:
-            vars(self)["number"] = vars(self)["step"]
+    @property
+    def step(self) -> int:
+        """The value of the state's Step, or `number` if it has none.
 
-    def updated(self, **changes: Any) -> "Restored[S]":
-        """A copy with other fields. Unlike `dataclasses.replace`, it does not read `step`."""
-        names = [each.name for each in fields(self)]
-        return Restored(**{name: vars(self)[name] for name in names} | changes)
-
-    if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a mistyped name.
-
-        def __getattribute__(self, name: str) -> Any:
-            value = super().__getattribute__(name)
-            if name == "step" and value not in (self.number, self.number + 1):
-                _warn_of_other_count(self, value)
-            return value
-
-
-def _warn_of_other_count(restored: Restored[Any], step: int) -> None:
-    if vars(restored).get("_has_warned"):
-        return
-    vars(restored)["_has_warned"] = True
-    warn(
-        f"`restored.step` is {step}, the value of the state's Step, but the run stands at step "
-        f"{restored.number}. A loop that goes on from it would skip or repeat steps. Use "
-        "`manager.until(...)` or `restored.number`."
-    )
+        Raises:
+            UsageError: it is neither `number` nor one more, so the two count different things.
+        """
+        if self._counted is None:
+            return self.number
+        if self._counted not in (self.number, self.number + 1):
+            raise UsageError(
+                f"The state's Step is {self._counted}, but the run stands at step {self.number}. A "
+                "loop that goes on from `restored.step` would skip or repeat steps. Use "
+                "`manager.until(...)` or `restored.number`."
+            )
+        return self._counted
 
 
 def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:

@@ -9,7 +9,7 @@ import jax
 from schemagen.arrays import encodings, placement
 from schemagen.checkpoint import writer
 from schemagen.checkpoint.save.pending import Pending
-from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
 from schemagen.plan.layouts import Layout
 from schemagen.plan.layouts.base import AUX_KEY
 from schemagen.plan.paths import Path
@@ -47,6 +47,11 @@ def blueprint_of(
         if leaf.disk is not None:
             arrays[number] = _array(leaf, values[number], layout)
     items = _items(survey.skeleton, layout)
+    if pending.stores_frozen:
+        leaves = survey.inventory.leaves
+        items[FROZEN_ITEM] = {
+            str(number): number for number in arrays if not leaves[number].disk_in_tree
+        }
     blueprint = Blueprint(pending.step, survey.inventory, layout.item, items, arrays)
     if not has_iterators:
         return blueprint

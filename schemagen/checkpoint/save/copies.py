@@ -75,7 +75,7 @@ class Comparison:
 def _has_copies(value: Any) -> bool:
     sharding = placement.global_sharding(value)
     if sharding is None:
-        return jax.process_count() > 1
+        return bool(jax.process_count() > 1)
     shards = placement.holders(sharding, value.shape, value.ndim)
     return bool(sharding.num_devices > len(shards))
 

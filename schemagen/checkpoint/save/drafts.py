@@ -4,22 +4,24 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 
 from schemagen.checkpoint import journal, writer
-from schemagen.checkpoint.manifest import MAX_BYTES, Manifest, decode_manifest, encode_manifest
+from schemagen.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
 from schemagen.checkpoint.readers import zarr
 from schemagen.checkpoint.save.blueprints import Blueprint
 from schemagen.checkpoint.save.snapshot import Shard
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import DamageError, StateError, StorageError, UsageError, log
+from schemagen.fields import MAX_BYTES
 from schemagen.plan.layouts import Layout
 from schemagen.plan.layouts.base import array_name
-from schemagen.run.pruner import Pruner
 from schemagen.storage import leftovers, names, retries
+from schemagen.storage.backends.base import Entries
 from schemagen.storage.commits import Staging
+from schemagen.storage.listing import Found
 from schemagen.storage.run import Run
 
 _VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host another's file.
@@ -29,14 +31,24 @@ class Destination(NamedTuple):
     run: Run
     layout: Layout
     compress: bool = False
-    pruner: Pruner | None = None
     shared: bool = True  # Whether all hosts write it together. Otherwise this host does, alone.
     is_local: bool = False  # Whether it lies on this host's own disk, and takes only its shards.
     files: Mapping[str, object] | None = None  # More JSON files for the step.
 
 
+class Keeper(Protocol):
+    """The run's say in a save. It raises to refuse the step, and gets the run's latest one."""
+
+    def before_claim(self, entries: Entries, latest: Found | None) -> None: ...
+
+    def before_commit(self, entries: Entries, latest: Found | None) -> None: ...
+
+    def after_commit(self, step: int, manifest: Manifest, entries: Entries) -> None: ...
+
+
 class Draft:
-    def __init__(self, blueprint: Blueprint, destination: Destination) -> None:
+    def __init__(self, blueprint: Blueprint, destination: Destination, keeper: Keeper) -> None:
+        self._keeper = keeper
         self.destination = destination
         self.staging: Staging | None = None
         self.committed: StepInfo | None = None  # On the host that has committed it.
@@ -57,9 +69,8 @@ class Draft:
         latest = run.require_new(step, entries)
         number = latest.number if latest else -1
         nbytes, is_local = self._blueprint.inventory.saved_bytes, self.destination.is_local
+        self._keeper.before_claim(entries, latest)
         leftovers.clear_before_save(run, entries, number, nbytes, is_local=is_local)
-        if self.destination.pruner is not None:
-            self.destination.pruner.make_room()
         self.staging = run.commits.claim(run.place / str(step), is_first=latest is None)
 
     def require_shared(self) -> None:
@@ -118,11 +129,12 @@ class Draft:
             return
         assert self.staging is not None and manifest is not None
         staging, step = self.staging, self._blueprint.step
-        run, pruner = self.destination.run, self.destination.pruner
+        run = self.destination.run
         now = time.time_ns()
         self._complete(staging, manifest, now)
         entries = run.entries()
         previous = run.require_new(step, entries)
+        self._keeper.before_commit(entries, previous)
         run.commits.commit(staging)
         self.staging = None
         self.committed = StepInfo.of(step, staging.step, now / 1e9, manifest)
@@ -132,8 +144,7 @@ class Draft:
         log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
         if self.destination.shared:
             journal.note_commit(run.place, step, manifest)
-        if pruner is not None and not manifest.notes.drifted:
-            pruner.tidy(step, manifest, entries)
+        self._keeper.after_commit(step, manifest, entries)
         leftovers.clear_after_commit(run, entries, previous.number if previous else -1, step)
 
     def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
@@ -162,12 +173,12 @@ class Draft:
         handlers = dict.fromkeys(self._blueprint.items, writer.HANDLER)
         handlers.update(self._blueprint.handlers)
         metadata = {
-            "item_handlers": handlers,
             "metrics": {},
             "performance_metrics": {},
             "init_timestamp_nsecs": now,
             "commit_timestamp_nsecs": now,
             "custom_metadata": {names.OUR_KEY: document},
+            "item_handlers": handlers,
         }
         data = json.dumps(metadata).encode()
         if len(data) > MAX_BYTES:

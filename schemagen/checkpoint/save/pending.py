@@ -8,7 +8,7 @@ from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.notes import Notes
 from schemagen.checkpoint.save.provenance import provenance
 from schemagen.checkpoint.save.tallies import Tally, add_up
-from schemagen.history import changes as history
+from schemagen.history import changes
 from schemagen.history.changes import History
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path
@@ -37,6 +37,7 @@ class Pending:
     history: History  # Up to the step before.
     may_drift: tuple[Path, ...]
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
+    stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
 
     def seal(self, shares: Sequence[Share], drifted: tuple[str, ...]) -> Manifest:
         tally = add_up([share.tally for share in shares])
@@ -46,12 +47,12 @@ class Pending:
         notes = Notes(
             self.metrics,
             has_nan=bool(tally.with_nan),
-            has_new_infinity=history.has_new_infinity(self.history, infinities),
+            has_new_infinity=changes.has_new_infinity(self.history, infinities),
             provenance=provenance(),
             drifted=drifted,
         )
         combined = extras.combine([share.extras for share in shares])
-        carried = history.after_save(self.history, self.step, inventory, combined, infinities)
+        carried = changes.after_save(self.history, self.step, inventory, combined, infinities)
         return Manifest(inventory, combined, notes, carried)
 
     def _with_checksums(self, tally: Tally) -> Inventory:

@@ -13,11 +13,12 @@ from schemagen.checkpoint.save.frozen_sums import FrozenSums, sum_up
 from schemagen.checkpoint.save.pending import Pending
 from schemagen.checkpoint.save.unsaved import UnsavedNumbers
 from schemagen.errors import MismatchError, StateError, UsageError, listing, warn
-from schemagen.history.changes import History, changed_frozen, frozen_without_values, lost_extras
+from schemagen.history import frozen
+from schemagen.history.changes import History, Parent, lost_extras
 from schemagen.history.step_numbers import as_step
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.explain import group_problems
-from schemagen.plan.inventory import Inventory
+from schemagen.plan.inventory import FROZEN_ITEM, Inventory
 from schemagen.plan.paths import Path, parse_patterns, spell
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
@@ -57,7 +58,6 @@ class Saver:
         self._rules = rules
         self._target = target
         self._accepted = None if target is None else _outline(target)
-        self._warned_of: set[Path] = set()
         self._warned_extras: set[str] = set()
         self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
@@ -101,8 +101,9 @@ class Saver:
         hosts.main.agree(intent, _require_same)
         pending = hosts.main.each(take)
         if inventory.with_role(Role.FROZEN):
-            frozen = self._with_checksums(inventory, values, history)
-            pending.frozen = {leaf.path: leaf.checksum for leaf in frozen.leaves}
+            self._settle_frozen(pending, values)
+        else:
+            pending.history = replace(history, frozen=frozen.Whereabouts(base=history.frozen.base))
         self._warn_of_lost_extras(pending)
         return pending
 
@@ -116,29 +117,41 @@ class Saver:
             )
 
     def frozen_inventory(self, state: object) -> Inventory:
-        """All hosts call it. On host 0, the state's Frozen leaves have their checksums."""
+        """All hosts call it, and get the state's Frozen leaves with their checksums."""
         flat = Flat(state)
         inventory = self._rules.survey(flat).inventory
-        return self._with_checksums(inventory, [slot.value for slot in flat.slots], History())
+        values = [slot.value for slot in flat.slots]
+        return hosts.main.agree(
+            lambda: self._frozen_share(inventory, values),
+            lambda shares: _with_checksums(inventory, shares),
+        )
 
-    def _with_checksums(
-        self, inventory: Inventory, values: Sequence[Any], history: History
-    ) -> Inventory:
-        """Only the Frozen leaves. Raises if they are not those of the step before."""
-        frozen = {}
-        for leaf, value in zip(inventory.leaves, values, strict=True):
-            if leaf.role is Role.FROZEN:
-                frozen[leaf.path] = value
-        leaves = inventory.with_role(Role.FROZEN)
+    def _frozen_share(self, inventory: Inventory, values: Sequence[Any]) -> _FrozenShare:
+        pairs = zip(inventory.leaves, values, strict=True)
+        return self._sum_frozen({leaf.path: x for leaf, x in pairs if leaf.role is Role.FROZEN})
 
-        def add_up(shares: list[_FrozenShare]) -> None:
-            for index, leaf in enumerate(leaves):
-                total = checksums.total_of_first_copies(share[leaf.path] for share in shares)
-                leaves[index] = leaf._replace(checksum=total)
-            _require_unchanged(history, replace(inventory, leaves=tuple(leaves)))
+    def _settle_frozen(self, pending: Pending, values: Sequence[Any]) -> None:
+        """Refuses Frozen leaves that have changed, and gives a place to those that lie nowhere."""
+        inventory = pending.survey.inventory
 
-        hosts.main.agree(lambda: self._sum_frozen(frozen), add_up)
-        return replace(inventory, leaves=tuple(leaves))
+        def find_unstored(shares: list[_FrozenShare]) -> frozenset[Path]:
+            leaves = _with_checksums(inventory, shares)
+            parent = pending.history.parent or Parent("", Inventory(()))
+            _require_unchanged(parent.inventory, leaves)
+            found = frozen.for_next_step(
+                pending.history.frozen, parent.inventory, parent.step, leaves.leaves
+            )
+            pending.frozen = {leaf.path: leaf.checksum for leaf in leaves.leaves}
+            pending.history = replace(pending.history, frozen=replace(found, unstored=frozenset()))
+            return found.unstored
+
+        unstored = hosts.main.agree(lambda: self._frozen_share(inventory, values), find_unstored)
+        leaves = list(inventory.leaves)
+        for number, leaf in enumerate(leaves):
+            if leaf.path in unstored:
+                leaves[number] = leaf._replace(disk=(FROZEN_ITEM, str(number)))
+        pending.survey = replace(pending.survey, inventory=replace(inventory, leaves=tuple(leaves)))
+        pending.stores_frozen = bool(unstored)
 
     def _check(self, offer: Offer) -> tuple[Survey, list[Any]]:
         flat = Flat(offer.state)
@@ -153,10 +166,6 @@ class Saver:
         for slot, leaf in zip(flat.slots, leaves, strict=True):
             if leaf.role is Role.STEP and leaf.shape:
                 counted_steps(leaf, slot.value)
-        dropped = {leaf.path for leaf in leaves if leaf.is_dropped}
-        if not dropped <= self._warned_of:
-            self._rules.warn_of_dropped(flat, leaves)
-            self._warned_of |= dropped
         values = [slot.value for slot in flat.slots]
         self._check_python_integers(survey.inventory, values)
         if self._unsaved is not None:
@@ -217,19 +226,21 @@ def _require_same(intents: list[_Intent]) -> None:
         raise StateError("The hosts are saving states of different structure.")
 
 
-def _require_unchanged(history: History, frozen: Inventory) -> None:
-    changed = [spell(path) for path in changed_frozen(history, frozen)]
+def _with_checksums(inventory: Inventory, shares: Sequence[_FrozenShare]) -> Inventory:
+    """Only the Frozen leaves."""
+    leaves = []
+    for leaf in inventory.with_role(Role.FROZEN):
+        total = checksums.total_of_first_copies(share[leaf.path] for share in shares)
+        leaves.append(leaf._replace(checksum=total))
+    return replace(inventory, leaves=tuple(leaves))
+
+
+def _require_unchanged(parent: Inventory, leaves: Inventory) -> None:
+    changed = [spell(path) for path in frozen.changed_leaves(parent, leaves)]
     if changed:
         raise StateError(
-            "The state was not saved: these Frozen leaves have changed, and a step holds no Frozen "
-            "values. If they are trained or updated, make them Params or Aux. To swap the base, "
-            f"resume with a Drop and an Add of their paths.{listing(changed)}",
+            "The state was not saved: these Frozen leaves have changed. If they are trained or "
+            "updated, make them Params or Aux. To swap the base, resume with a Drop and an Add of "
+            f"their paths.{listing(changed)}",
             changed,
-        )
-    unheld = [spell(path) for path in frozen_without_values(history, frozen)]
-    if unheld:
-        warn(
-            "These leaves were saved until now, and are Frozen with other values than the latest "
-            "step has, so this step restores only with a `base=` that has them. To freeze trained "
-            f"values, first save them under the old schema:{listing(unheld, 8)}"
         )

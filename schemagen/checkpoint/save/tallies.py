@@ -9,7 +9,7 @@ import numpy as np
 from schemagen.arrays import checksums, encodings
 from schemagen.arrays.regions import Array
 from schemagen.checkpoint.save.snapshot import Shard
-from schemagen.history import changes as history
+from schemagen.history import changes
 from schemagen.plan.inventory import Leaf
 
 
@@ -45,7 +45,7 @@ class Teller:
                 continue
             leaf = self._leaves[shard.number]
             self._sums[shard.number] += checksums.partial_sum(shard.data, shard.region, leaf.shape)
-            if leaf.role in history.TRAINED:
+            if leaf.role in changes.TRAINED:
                 self._count_non_finite(shard)
 
     def finish(self) -> Tally:

@@ -12,7 +12,7 @@ from schemagen.arrays.arena import Arena
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.save.blueprints import blueprint_of
 from schemagen.checkpoint.save.copies import Comparison, Evidence, unequal_leaves
-from schemagen.checkpoint.save.drafts import Destination, Draft
+from schemagen.checkpoint.save.drafts import Destination, Draft, Keeper
 from schemagen.checkpoint.save.overlap import BATCHES_IN_MEMORY, overlapping
 from schemagen.checkpoint.save.pending import Pending, Share
 from schemagen.checkpoint.save.snapshot import Shard, fetch
@@ -22,7 +22,6 @@ from schemagen.errors import StateError, StorageError, count, listing, warn
 from schemagen.history.changes import History
 from schemagen.plan.paths import any_covers, spell
 from schemagen.plan.spec import Role
-from schemagen.run import lineage
 from schemagen.storage.commits import Staging
 from schemagen.threads import batches
 
@@ -60,6 +59,7 @@ class Save:
         self,
         pending: Pending,
         destination: Destination | None,
+        keeper: Keeper,
         *,
         arena: Arena | None,
         host_memory: int,
@@ -68,6 +68,8 @@ class Save:
         self.step = pending.step
         self._pending = pending
         self._destination = destination
+        self._keeper = keeper
+        self.is_committed = False
         self._leaves = pending.survey.inventory.leaves
         self._teller = Teller(self._leaves)
         self._manifest: Manifest | None = None
@@ -101,6 +103,7 @@ class Save:
         with self._abandoning_on_error():
             verdict = channel.agree(self._write_held, self._seal)
             channel.each(lambda: self._commit(self._manifest or verdict.manifest))
+        self.is_committed = True
         self._drifted = verdict.drifted
         if warns and verdict.with_nan:
             warn(
@@ -126,7 +129,7 @@ class Save:
         if self._destination is not None:
             layout, is_shared = self._destination.layout, self._destination.shared
             blueprint = blueprint_of(self._pending, values, layout, has_iterators=is_shared)
-            self._draft = Draft(blueprint, self._destination)
+            self._draft = Draft(blueprint, self._destination, self._keeper)
             self._draft.claim()
         staging = self._draft.staging if self._draft else None
         evidence = comparison.evidence() if comparison else None
@@ -218,7 +221,6 @@ class Save:
         if self._draft is not None:
             with self._naming_the_step():
                 self._draft.commit(manifest)
-            lineage.forget(self._draft.destination.run)
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:

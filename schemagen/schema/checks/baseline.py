@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path, PurePosixPath
 
-from schemagen.checkpoint.manifest import MAX_BYTES
+from schemagen.fields import MAX_BYTES
 from schemagen.schema.compiler.project import Project, ProjectError, configure, read_settings
 
 

@@ -51,9 +51,6 @@ RULES = {
         "A schema with a mapping has a lock to check it against.", "warning"
     ),
     "stale-lock": _lint("The lock is there, and agrees with the schema."),
-    "older-lock": _lint(
-        "The lock marks its saved settings, and lists the roles of a TrainState.", "warning"
-    ),
     "unreadable-lock": _lint("The lock can be parsed."),
     "stale-generated": _lint("Generated code is what `schemagen build` would write."),
     "leaf-added": _breaking("Old checkpoints hold every leaf that is now wanted."),

@@ -16,7 +16,6 @@ class Node(NamedTuple):
 
     keys: Keys
     item: Any
-    newly_saved: bool = False  # Older steps may lack it: see `Leaf.newly_saved`.
 
 
 class Kind(Protocol):

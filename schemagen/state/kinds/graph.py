@@ -66,20 +66,16 @@ class Graph(Kind):
         return objects
 
     def _left_in_graphdef(self, item: Any, keys: Keys, is_data: bool) -> Iterator[Node]:
-        """What `nnx.split` leaves in the GraphDef, although it is state or holds some.
-
-        Older steps lack these leaves, since they hold only what `nnx.split` gives.
-        """
+        """What `nnx.split` leaves in the GraphDef, although it is state or holds some."""
         if id(item) in self._seen or keys in self._split:
             return
         if is_module(item):
             self._seen.add(id(item))
             yield from self._left_in_attributes(item, keys)
         elif is_generator(item) or (is_data and not leaves.is_structure(item)):
-            # An abstract array stands for a real one, which `nnx.split` does give.
-            yield Node(keys, item, newly_saved=not isinstance(item, jax.ShapeDtypeStruct))
+            yield Node(keys, item)
         elif leaves.holds_state(item):
-            yield Node(keys, leaves.Opaque(item), newly_saved=True)
+            yield Node(keys, leaves.Opaque(item))
 
     def _left_in_attributes(self, module: Any, keys: Keys) -> Iterator[Node]:
         for name in self._attributes_to_search(module):

@@ -5,11 +5,10 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from schemagen.arrays.keypaths import key_name
 from schemagen.state import leaves
-from schemagen.state.kinds.base import Keys, Kind, Node, child
+from schemagen.state.kinds.base import Kind, Node
 from schemagen.state.kinds.graph import Graph
 from schemagen.state.nnx_types import is_module, is_nnx, is_nnx_state, is_variable
 
@@ -60,11 +59,9 @@ class Pytree(Kind):
         self.nodes = []
         for node in self._graph.nodes:
             object_keys = self.keys[self.objects[node.keys[0]]]
-            self.nodes.append(Node(object_keys + node.keys[1:], node.item, node.newly_saved))
+            self.nodes.append(Node(object_keys + node.keys[1:], node.item))
         for position in self._loose:
-            keys, leaf = self.keys[position], self.leaves[position]
-            newly_saved = self.is_graph and _older_steps_may_lack(root, keys, leaf)
-            self.nodes.append(Node(keys, leaf, newly_saved))
+            self.nodes.append(Node(self.keys[position], self.leaves[position]))
 
     def rebuild(self, items: Sequence[Any], in_place: bool) -> Any:
         """Modules change `in_place` wherever they are, and so do the containers of a graph."""
@@ -93,21 +90,6 @@ def _is_graph(root: object) -> bool:
     if is_nnx_state(root) or dataclasses.is_dataclass(root):
         return False
     return isinstance(root, Mapping)
-
-
-def _older_steps_may_lack(root: Any, keys: Keys, leaf: object) -> bool:
-    """Of a graph, older steps hold only the arrays.
-
-    None lacks a number that lies in plain containers, since such a state was refused.
-    """
-    if not isinstance(leaf, int | float | np.generic):
-        return not isinstance(leaf, leaves.ARRAYS)
-    container = root
-    for key in keys[:-1]:
-        container = child(container, key)
-        if not isinstance(container, dict | list | tuple):
-            return True
-    return False
 
 
 def _update_in_place(old: Any, new: Any) -> Any:

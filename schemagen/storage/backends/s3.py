@@ -14,28 +14,8 @@ from schemagen.storage.backends.objects import Key, ObjectStore, usable_threads
 _COPY_BYTES = 1 << 30  # A larger object is copied in parts. One request may copy 5 GB at most.
 _PART_BYTES = 1 << 25
 
-# What botocore retries whatever the status, a race of two conditional writes, and expired keys.
-_TRANSIENT_CODES = {
-    "BandwidthLimitExceeded",
-    "ConditionalRequestConflict",
-    "EC2ThrottledException",
-    "ExpiredToken",
-    "InternalError",
-    "LimitExceededException",
-    "PriorRequestNotComplete",
-    "ProvisionedThroughputExceededException",
-    "RequestLimitExceeded",
-    "RequestThrottled",
-    "RequestThrottledException",
-    "RequestTimeout",
-    "RequestTimeoutException",
-    "SlowDown",
-    "ThrottledException",
-    "Throttling",
-    "ThrottlingException",
-    "TooManyRequestsException",
-    "TransactionInProgressException",
-}
+# The errors that pass although their status is 400 or 409. Any other goes by its status.
+_TRANSIENT_CODES = {"ConditionalRequestConflict", "ExpiredToken", "RequestTimeout"}
 # TensorStore gives the code only in its text.
 _TRANSIENT_TEXT = re.compile(rf"\b({'|'.join(sorted(_TRANSIENT_CODES))})\b")
 

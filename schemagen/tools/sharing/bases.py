@@ -1,12 +1,14 @@
 """Finds the values of a step's Frozen leaves by their checksums, since there is no schema."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from schemagen import hosts
 from schemagen.checkpoint import holders
-from schemagen.checkpoint.restore.origins import Copy, Origin, read_copy, read_step
+from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.errors import MismatchError, listing
+from schemagen.history.frozen import find_counterparts
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import spell
@@ -27,20 +29,19 @@ def find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) 
         return found | _in_published(origin, rest, base)
     other = read_step(Run(base), None, lambda other: other, hosts.alone)
     found |= _search(other, rest)
-    found |= _in_holders(other, [leaf for leaf in rest if leaf.path not in found])
+    theirs = find_counterparts(
+        other.manifest.inventory.leaves, [x for x in rest if x.path not in found]
+    )
+    held = _in_holders(other, list(theirs.values()))
+    found |= {path: held[leaf.path] for path, leaf in theirs.items() if leaf.path in held}
     lacking = [spell(leaf.path) for leaf in rest if leaf.path not in found]
     if lacking:
         raise MismatchError(
             f"{origin.name} was trained on other Frozen weights than {other.name} has."
-            f"{whereabouts(origin)} It lacks the values of:{listing(lacking)}",
+            f"{origin.manifest.history.frozen.hint()} It lacks the values of:{listing(lacking)}",
             lacking,
         )
     return found
-
-
-def whereabouts(origin: Origin) -> str:
-    record = origin.manifest.history.base
-    return f" Its base was {record}." if record else ""
 
 
 def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> LeafValues:
@@ -49,23 +50,19 @@ def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> Le
     if lacking:
         raise MismatchError(
             f"No tensor of {base} has the values of these Frozen leaves of {origin.name}."
-            f"{whereabouts(origin)} If a mapping stacks, splits or permutes them, save what "
-            "`import_weights` gives under a schema in which they are Params, and pass that step:"
-            + listing(lacking),
+            f"{origin.manifest.history.frozen.hint()} If a mapping stacks, splits or permutes "
+            "them, save what `import_weights` gives under a schema in which they are Params, and "
+            "pass that step:" + listing(lacking),
             lacking,
         )
     return found
 
 
 def _in_holders(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
-    assert origin.copy is not None
-    run = origin.copy.place.parent
     by_path = {leaf.path: leaf for leaf in frozen}
     found: LeafValues = {}
-    for step, held in holders.by_step(holders.find_holders(run, origin.manifest, by_path)):
-        if holders.manifest_of(run, step) is not None:
-            holder = read_copy(Copy(run / step), lambda holder: holder, hosts.alone)
-            found |= _search(holder, [by_path[path] for path in held])
+    for held, holder in holders.open_holders(origin, by_path, origin.manifest.inventory):
+        found |= _search(holder, [by_path[path] for path in held.leaves])
     return found
 
 
@@ -89,15 +86,14 @@ def _search(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
             return None
 
     found: LeafValues = {}
+    readable = [leaf for leaves in by_shape.values() for leaf in leaves]
+    equals = find_counterparts(readable, frozen)
+    namesakes = {leaf.path: leaf for leaf in readable}
     for leaf in frozen:
-        candidates = by_shape.get(leaf.shape, [])
-        for stored in sorted(candidates, key=functools.partial(_unlikeness, leaf)):
-            if checksum_as(stored, leaf.dtype) == leaf.checksum:
+        # The likeliest come first, as each that is tried may have to be read.
+        likeliest = filter(None, (equals.get(leaf.path), namesakes.get(leaf.path)))
+        for stored in itertools.chain(likeliest, by_shape.get(leaf.shape, [])):
+            if stored.shape == leaf.shape and checksum_as(stored, leaf.dtype) == leaf.checksum:
                 found[leaf.path] = StoredLeaf(origin, reader, stored, leaf.dtype)
                 break
     return found
-
-
-def _unlikeness(leaf: Leaf, stored: Leaf) -> tuple[bool, int]:
-    """The likeliest comes first, as each that is tried may have to be read."""
-    return stored.checksum != leaf.checksum, len(set(leaf.path) ^ set(stored.path))

@@ -39,7 +39,7 @@ class StoredLeaf(Values):
     ) -> None:
         """With `dtype`, the values are converted to that."""
         self._name = origin.name
-        self.sources = origin.private_places()
+        self.sources = origin.private_files
         self._reader = reader
         self._leaf = leaf
         self._dtype = encodings.numpy_dtype(dtype or leaf.dtype)

@@ -6,9 +6,20 @@ from dataclasses import replace
 from schemagen import hosts
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.notes import Notes
-from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.checkpoint.restore.origins import MAX_MOVES, Origin, read_step
 from schemagen.checkpoint.step_info import READERS, StepInfo
-from schemagen.errors import MismatchError, UsageError, count, did_you_mean, listing, warn
+from schemagen.errors import (
+    CheckpointNotFoundError,
+    DamageError,
+    MismatchError,
+    StorageError,
+    UsageError,
+    count,
+    did_you_mean,
+    listing,
+    warn,
+)
+from schemagen.history.lineage import lies_on_branch_of
 from schemagen.history.retention import Best, require_positive
 from schemagen.history.step_numbers import as_choice, as_step
 from schemagen.plan import dtypes, layouts
@@ -19,7 +30,7 @@ from schemagen.plan.spec import Role
 from schemagen.storage import names
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
-from schemagen.tools.sharing.bases import find_frozen, whereabouts
+from schemagen.tools.sharing.bases import find_frozen
 from schemagen.tools.sharing.leaf_values import LeafValues, Mean, StoredLeaf
 from schemagen.tools.sharing.streaming import NewStep, write_step
 
@@ -101,7 +112,7 @@ def average(
     Raises:
         CheckpointNotFoundError: one of the steps is not there.
         DamageError: a file is missing, or does not match its checksum. Nothing was written.
-        MismatchError: the steps have different leaves.
+        MismatchError: the steps have different leaves, or an edit or a migration lies between them.
 
     >>> for step in (1, 2):
     ...     job.save("runs/noisy", make_state(), step=step)
@@ -109,18 +120,37 @@ def average(
     2
     """
     source, destination = Run(run), Run(out, commit_file)
-    numbers = _choose_steps(source, last, steps)
+    steps = None if steps is None else list(steps)
+    for _ in range(MAX_MOVES):
+        numbers = _choose_steps(source, last, steps)
+        try:
+            return write_step(_mean_of(source, numbers), destination, compress=compress)
+        except (CheckpointNotFoundError, DamageError, StorageError):
+            committed = {
+                found.number for found in source.scan(source.entries()) if found.is_committed
+            }
+            gone = sorted(set(numbers) - committed)
+            if not gone:
+                raise
+            if steps is not None:
+                raise source.not_found(gone[0]) from None
+    raise CheckpointNotFoundError(
+        f"The steps of {source.place} are deleted faster than they can be read. Raise its `keep`."
+    )
+
+
+def _mean_of(source: Run, numbers: list[int]) -> NewStep:
     origins = [read_step(source, number, lambda origin: origin, hosts.alone) for number in numbers]
     latest = origins[-1]
-    for origin in origins:
+    for number, origin in zip(numbers, origins, strict=True):
         _require_alike(origin, latest)
+        _require_one_line(origin, number, latest)
     leaves = [leaf for leaf in latest.manifest.inventory.leaves if leaf.role is not Role.OPT_STATE]
     values = _stored_values(latest, leaves) | _frozen_values(latest, leaves, None) | _means(origins)
     new = _new_step(latest, leaves, values)
     notes = _notes_of_mean(origins, numbers)
     # One chunk at a time, since its sum is up to eight times as large.
-    new = replace(new, manifest=replace(new.manifest, notes=notes), threads=0)
-    return write_step(new, destination, compress=compress)
+    return replace(new, manifest=replace(new.manifest, notes=notes), threads=0)
 
 
 def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
@@ -135,7 +165,7 @@ def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
             f"`steps`:{listing(diverged, 8)}"
         )
     return Notes(
-        has_nan=any(notes.has_nan for notes in each) or each[-1].has_nan,
+        has_nan=any(notes.has_nan for notes in each),
         has_new_infinity=any(notes.has_new_infinity for notes in each),
         provenance=each[-1].provenance | {"averaged": numbers},
         drifted=each[-1].drifted,
@@ -192,8 +222,8 @@ def _frozen_values(origin: Origin, leaves: Sequence[Leaf], base: Directory | Non
     frozen = _valueless(leaves)
     if frozen:
         return find_frozen(origin, frozen, base)
-    if base is not None:
-        raise UsageError(f"A base gives Frozen values, and this copy of {origin.name} lacks none.")
+    if base is not None and not any(leaf.role is Role.FROZEN for leaf in leaves):
+        raise UsageError(f"A base gives Frozen values, and this copy of {origin.name} has none.")
     return {}
 
 
@@ -202,7 +232,7 @@ def _require_values(origin: Origin, lacking: Sequence[Leaf]) -> None:
         paths = [spell(leaf.path) for leaf in lacking]
         raise UsageError(
             f"The run does not hold the Frozen values of {origin.name}. Pass the checkpoint that "
-            f"has them as the base.{whereabouts(origin)}{listing(paths, 8)}",
+            f"has them as the base.{origin.manifest.history.frozen.hint()}{listing(paths, 8)}",
             paths,
         )
 
@@ -218,13 +248,18 @@ def _new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> New
     stored = origin.manifest.inventory
     placed = []
     for leaf in leaves:
-        disk = (leaf.disk or _place_frozen(leaf, stored)) if leaf.path in values else None
+        disk = (leaf.disk_in_tree or _place_frozen(leaf, stored)) if leaf.path in values else None
         placed.append(leaf._replace(disk=disk))
     if not values:
         raise UsageError(f"These collections of {origin.name} hold no array.")
     for _, text in collisions(placed):
         raise UsageError(f"{origin.name} cannot be copied: {text}.")
-    manifest = replace(origin.manifest, inventory=replace(stored, leaves=tuple(placed)))
+    history = origin.manifest.history
+    if len(leaves) < len(stored.leaves):  # No whole step is an earlier form of a part.
+        history = replace(history, outlines=())
+    manifest = replace(
+        origin.manifest, inventory=replace(stored, leaves=tuple(placed)), history=history
+    )
     place = origin.copy.place
     number = names.saved_under(place.name) or 0
     # From a disk, threads gain nothing and scatter the buffers over more memory.
@@ -272,6 +307,20 @@ def _require_alike(origin: Origin, latest: Origin) -> None:
             f"ones:{listing(differing)}",
             differing,
         )
+
+
+def _require_one_line(origin: Origin, number: int, latest: Origin) -> None:
+    """Leaves of the same paths and shapes may yet mean other things."""
+    earlier, later = origin.manifest, latest.manifest
+    if not lies_on_branch_of(earlier.history.lineage, number, later.history.lineage):
+        cause = "the later does not descend from the earlier"
+    elif earlier.inventory.version != later.inventory.version:
+        cause = "a migration lies between them"
+    elif earlier.history.applied != later.history.applied:
+        cause = "an edit lies between them"
+    else:
+        return
+    raise MismatchError(f"{origin.name} and {latest.name} cannot be averaged: {cause}.")
 
 
 def _outline(manifest: Manifest) -> dict[Path, object]:

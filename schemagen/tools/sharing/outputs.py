@@ -3,7 +3,9 @@
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers import describe
 from schemagen.errors import UsageError
+from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import is_index
+from schemagen.plan.spec import Role
 from schemagen.storage.files import Place
 from schemagen.storage.run import Run
 
@@ -15,11 +17,17 @@ def require_fit(run: Run, step: int, manifest: Manifest) -> None:
         return
     theirs = describe(latest.place).manifest.inventory
     outlines = [manifest.inventory.outline(), *manifest.history.outlines]
-    if theirs.outline() not in outlines and not theirs.is_older_version_of(manifest.inventory):
+    is_earlier_form = theirs.outline() in outlines or theirs.is_older_version_of(manifest.inventory)
+    if not is_earlier_form or not _roles(theirs) <= _roles(manifest.inventory):
         raise UsageError(
             f"{latest.place} has other leaves than the new step, which would become the latest of "
             "that run and keep it from resuming. Write to a new folder."
         )
+
+
+def _roles(inventory: Inventory) -> set[Role | None]:
+    """Those that a step which lacks them would take from the run."""
+    return {leaf.role for leaf in inventory.leaves} - {Role.FROZEN}
 
 
 def _require_outside_steps(out: Place) -> None:

@@ -16,11 +16,12 @@ from schemagen.checkpoint.save.drafts import Destination, Draft
 from schemagen.checkpoint.save.overlap import overlapping
 from schemagen.checkpoint.save.snapshot import Shard
 from schemagen.checkpoint.step_info import StepInfo
-from schemagen.checkpoint.tagged import KEY_IMPLEMENTATIONS
-from schemagen.history import changes as history
+from schemagen.history import changes, lineage
 from schemagen.plan import dtypes, layouts
 from schemagen.plan.inventory import Leaf
-from schemagen.run import lineage
+from schemagen.run import record
+from schemagen.run.keeper import RunKeeper
+from schemagen.state.tagged import KEY_IMPLEMENTATIONS
 from schemagen.storage import listing, names
 from schemagen.storage.access import access_to, restrict
 from schemagen.storage.files import Place
@@ -57,7 +58,13 @@ def write_step(new: NewStep, run: Run, *, compress: bool) -> StepInfo:
         layout = replace(layout, typed_keys=True)
     access = access_to(new.sources, run.place)
     is_new_run = run.place.list() is None
-    draft = Draft(_blueprint(new, layout), Destination(run, layout, compress, shared=False))
+    standing = record.Standing(run).history()
+    history = changes.for_another_run(new.manifest.history, standing, new.number, record.new_id())
+    keeper = RunKeeper(
+        run,
+        lineage.with_next_step(standing.lineage, new.number, history.lineage.step, is_durable=True),
+    )
+    draft = Draft(_blueprint(new, layout), Destination(run, layout, compress, shared=False), keeper)
     try:
         draft.claim()
         assert draft.staging is not None
@@ -68,12 +75,11 @@ def write_step(new: NewStep, run: Run, *, compress: bool) -> StepInfo:
             sums = _stream(new, draft, advance)
         for values in new.values.values():
             values.require_intact()
-        draft.commit(_sealed(new, sums, run))
+        draft.commit(replace(_with_checksums(new, sums), history=history))
     except BaseException as error:
         draft.abandon(error)
         raise
     restrict(run.place / str(new.number), access)
-    lineage.forget(run)
     assert draft.committed is not None
     return draft.committed
 
@@ -105,18 +111,13 @@ def _chunks(new: NewStep) -> Iterator[_Chunk]:
             yield _Chunk(number, region, dtypes.byte_size(shape, leaf.dtype))
 
 
-def _sealed(new: NewStep, sums: dict[int, checksums.Sums], run: Run) -> Manifest:
+def _with_checksums(new: NewStep, sums: dict[int, checksums.Sums]) -> Manifest:
     leaves = []
     for number, leaf in enumerate(new.manifest.inventory.leaves):
         if leaf.path in new.values or leaf.checksum is None:
             leaf = leaf._replace(checksum=checksums.total([sums[number]]))
         leaves.append(leaf)
-    moved = history.moved_to_run(new.manifest.history, lineage.stored_history(run))
-    return replace(
-        new.manifest,
-        inventory=replace(new.manifest.inventory, leaves=tuple(leaves)),
-        history=history.without_local_paths(moved),
-    )
+    return replace(new.manifest, inventory=replace(new.manifest.inventory, leaves=tuple(leaves)))
 
 
 def _blueprint(new: NewStep, layout: layouts.Layout) -> Blueprint:

@@ -18,7 +18,7 @@ from schemagen.weights.export.omissions import parse_leave_out, require_allowed,
 from schemagen.weights.export.settings import SOURCE_DTYPE, Settings, as_texts, validate_dtype
 from schemagen.weights.factors import Placement, place_adapters
 from schemagen.weights.mapping.resolution import Resolution, require_fit
-from schemagen.weights.published import peft_folder as adapters
+from schemagen.weights.published import peft_folder
 
 
 class AdapterExport:
@@ -73,19 +73,19 @@ class AdapterExport:
 
         tensors = {}
         for module, placements in self._modules.items():
-            keys = adapters.keys_of(module, is_embedding=placements[0].is_embedding)
+            keys = peft_folder.keys_of(module, is_embedding=placements[0].is_embedding)
             tensors[keys.a], tensors[keys.b] = _join(placements, factor)
         channel.first(lambda: self._write_files(directory, tensors, sources))
 
     def _write_files(
         self, directory: Directory, tensors: dict[str, Array], sources: Sequence[Place]
     ) -> None:
-        folder = ExportFolder(directory, reserved=[adapters.CONFIG])
+        folder = ExportFolder(directory, reserved=[peft_folder.CONFIG])
         try:
             folder.begin(sources)
-            folder.write_json(adapters.CONFIG, self._config)
-            folder.write_shard(adapters.WEIGHTS, tensors)
-            folder.commit(last=adapters.WEIGHTS)
+            folder.write_json(peft_folder.CONFIG, self._config)
+            folder.write_shard(peft_folder.WEIGHTS, tensors)
+            folder.commit(last=peft_folder.WEIGHTS)
         finally:
             folder.close()
 
@@ -97,10 +97,10 @@ class AdapterExport:
             if any(other.adapter.scale != first.adapter.scale for other in placements):
                 raise UsageError(f"PEFT has one scale for {module}, and its Lora entries differ.")
             rank = sum(placement.rank for placement in placements)
-            scalings[module] = adapters.Scaling(rank, first.adapter.scale)
+            scalings[module] = peft_folder.Scaling(rank, first.adapter.scale)
             if first.inputs_first and not first.is_embedding:
                 fan_in_fan_out = True
-        return adapters.make_config(scalings, base, fan_in_fan_out=fan_in_fan_out)
+        return peft_folder.make_config(scalings, base, fan_in_fan_out=fan_in_fan_out)
 
 
 def _join(placements: Sequence[Placement], factor: Callable[[Leaf], Array]) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from schemagen.checkpoint import holders
 from schemagen.checkpoint.readers.base import Reader
 from schemagen.checkpoint.restore import base as bases
 from schemagen.checkpoint.restore.composing import read_source
-from schemagen.checkpoint.restore.frozen import FrozenLeaves, plan_base, read_holder, trained_leaves
+from schemagen.checkpoint.restore.frozen import FrozenLeaves, plan_base, trained_leaves
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.errors import MismatchError, UsageError, listing
 from schemagen.history.changes import History
@@ -23,7 +23,7 @@ from schemagen.plan.mapping.entries import choose
 from schemagen.plan.paths import Path, spell
 from schemagen.plan.planner import Load, Plan, Request
 from schemagen.plan.resolve import resolve
-from schemagen.plan.spec import Spec
+from schemagen.plan.spec import Role, Spec
 from schemagen.storage.files import Directory, Place
 from schemagen.storage.run import Run
 from schemagen.weights.export.settings import Settings
@@ -51,7 +51,7 @@ def export_checkpoint(
         resolution = resolve_mapping(entries, wanted.leaves)
         history = origin.manifest.history
         export = plan_export(
-            resolution, _with_recorded_base(settings, history), history.holders.keys()
+            resolution, _with_recorded_base(settings, history), _once_trained(origin)
         )
         needed = export.needed
         only = {leaf.collection for leaf in wanted.leaves if leaf.path in needed}
@@ -59,7 +59,7 @@ def export_checkpoint(
         if plan.problems:
             raise mismatch_error(plan, origin.name)
         readers = _readers(origin, plan, {})
-        sources = origin.private_places()
+        sources = list(origin.private_files)
         frozen = {path: source for path, source in plan.frozen.items() if path in needed}
         finder = _FrozenReaders(spec, wanted, resolution, mapping, sources)
         readers |= finder.find(frozen, origin, base or settings.like)
@@ -83,14 +83,21 @@ def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inve
 
 def _with_recorded_base(settings: Settings, history: History) -> Settings:
     """An adapter's config names its base, which the step knows if it came from the Hub."""
-    if (
-        settings.adapter
-        and settings.like is None
-        and history.base
-        and hub.is_on_hub(history.base.location)
-    ):
-        return settings._replace(like=history.base.location)
+    base = history.frozen.base
+    if settings.adapter and settings.like is None and base and hub.is_on_hub(base.location):
+        return settings._replace(like=base.location)
     return settings
+
+
+def _once_trained(origin: Origin) -> set[Path]:
+    """The Frozen leaves whose values the run stored before it froze them."""
+    stored = origin.manifest.inventory
+    frozen = {leaf.path: leaf for leaf in stored.with_role(Role.FROZEN)}
+    trained = set()
+    for _, holder in holders.open_holders(origin, frozen, stored):
+        leaves = holder.manifest.inventory.leaves
+        trained |= {leaf.path for leaf in leaves if leaf.role is not Role.FROZEN}
+    return trained
 
 
 @dataclass(frozen=True)
@@ -103,21 +110,14 @@ class _FrozenReaders:
 
     def find(self, frozen: FrozenLeaves, origin: Origin, base: Directory | None) -> Readers:
         """From the steps of the run that hold them, and else from `base`."""
-        assert origin.copy is not None
-        run = origin.copy.place.parent
         readers: Readers = {}
-        found = holders.find_holders(run, origin.manifest, trained_leaves(frozen))
-        for step, held in holders.by_step(found):
-            if holders.manifest_of(run, step) is None:
-                continue
-            read = functools.partial(self._read, {path: frozen[path] for path in held})
-            readers |= read_holder(run / step, held, self.spec, self.wanted, read, hosts.alone)
+        for held, holder in holders.open_holders(origin, trained_leaves(frozen), self.wanted):
+            readers |= self._read({path: frozen[path] for path in held.leaves}, holder)
         rest = {path: source for path, source in frozen.items() if path not in readers}
         if not rest:
             return readers
         if base is None:
-            record = origin.manifest.history.base
-            hint = f" Its base was {record}." if record else ""
+            hint = origin.manifest.history.frozen.hint()
             raise UsageError(f"{origin.name} holds no Frozen weights. Pass them with --base.{hint}")
         read = functools.partial(self._read, rest)
         source = self._as_base(base, rest)
@@ -135,7 +135,7 @@ class _FrozenReaders:
         return replace(base, mapping=self.mapping, edits=edits)
 
     def _read(self, frozen: FrozenLeaves, origin: Origin) -> Readers:
-        self.sources.extend(origin.private_places())
+        self.sources.extend(origin.private_files)
         plan = plan_base(origin, self.spec, self.wanted, frozen)
         return _readers(origin, plan, trained_leaves(frozen))
 

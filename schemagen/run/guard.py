@@ -1,12 +1,10 @@
 """Holds the config of a resume against the one that the step was saved with."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from schemagen.errors import listing, warn
 from schemagen.fields import Json
 from schemagen.history import configs
-from schemagen.history.changes import Accepted
 from schemagen.plan.paths import Path, spell
 
 
@@ -40,15 +38,3 @@ class ConfigGuard(NamedTuple):
                 f"The config has other keys than {where} was saved with. Check that the run "
                 f"trains as before; naming them in `accept=` says so:{listing(lines)}"
             )
-
-
-def warn_of_unaccepted(changes: Sequence[Accepted]) -> None:
-    lines = []
-    for change in changes:
-        old, new = configs.display(change.old), configs.display(change.new)
-        lines.append(f"{spell(change.key)}: {old} there, {new} now")
-    if lines:
-        warn(
-            f"The run goes on from step {changes[0].step} with another config, which was not "
-            f"guarded. Resume with `restore_or_init(accept=[...])`:{listing(lines)}"
-        )

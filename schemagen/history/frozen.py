@@ -1,0 +1,121 @@
+"""Where the values of Frozen leaves lie. A step has only their checksums, unless nobody else does.
+
+They lie in an earlier step of the run, their *holder*, or in a *base* outside it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.paths import Path, is_index
+from schemagen.plan.planner import Plan
+from schemagen.plan.spec import Role
+
+
+class Holder(NamedTuple):
+    step: str  # The name of its folder.
+    disk: Path  # Of the array there. It is empty if an older release has not said which.
+
+
+class BaseRecord(NamedTuple):
+    location: str
+    step: int | None  # None for published weights, or a checkpoint without a number.
+
+    def __str__(self) -> str:
+        if self.step is None:
+            return self.location
+        return f"{self.location} (step {self.step})"
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """A leaf that is neither held nor `unstored` lies in the base."""
+
+    holders: Mapping[Path, Holder] = field(default_factory=dict)
+    base: BaseRecord | None = None
+    unstored: frozenset[Path] = frozenset()  # After a resume: those that no lasting place has.
+
+    @property
+    def needed_steps(self) -> frozenset[int]:
+        names = {holder.step for holder in self.holders.values()}
+        return frozenset(int(name) for name in names if is_index(name))
+
+    def hint(self) -> str:
+        """A sentence for an error."""
+        return f" Its base was {self.base}." if self.base else ""
+
+
+def after_restore(found: Whereabouts, plan: Plan, step: str) -> Whereabouts:
+    """`found` covers the leaves that `step` has only checksums of. It holds the others itself."""
+    frozen = {leaf.path for leaf in plan.request.wanted.with_role(Role.FROZEN)}
+    holders = {path: holder for path, holder in found.holders.items() if path in frozen}
+    unstored = (found.unstored | set(plan.initialized)) & frozen
+    for load in plan.loads:
+        path, source = load.wanted.path, load.source
+        if path not in frozen:
+            continue
+        if load.resized or source.parts or source.leaf.disk is None:
+            unstored |= {path}
+        else:
+            holders[path] = Holder(step, source.leaf.disk)
+    return Whereabouts(holders, found.base, unstored)
+
+
+def without_holder(whereabouts: Whereabouts, step: str) -> Whereabouts:
+    """For a step that will not last, as one on a host's own disk."""
+    lost = {path for path, holder in whereabouts.holders.items() if holder.step == step}
+    holders = {path: holder for path, holder in whereabouts.holders.items() if path not in lost}
+    return replace(whereabouts, holders=holders, unstored=whereabouts.unstored | lost)
+
+
+def for_next_step(
+    before: Whereabouts, parent: Inventory, parent_step: str, frozen: Sequence[Leaf]
+) -> Whereabouts:
+    """`frozen` has the new step's leaves, with their checksums. It must store the `unstored`."""
+    holders, unstored = {}, set()
+    counterparts = find_counterparts(parent.leaves, frozen)
+    for leaf in frozen:
+        old = counterparts.get(leaf.path)
+        holder = None if old is None else before.holders.get(old.path)
+        if old is not None and old.disk is not None:
+            holder = Holder(parent_step, old.disk)
+        is_in_base = old is not None and holder is None and before.base is not None
+        if holder is not None and holder.disk:
+            holders[leaf.path] = holder
+        elif 0 not in leaf.shape and (old is None or old.path in before.unstored or not is_in_base):
+            unstored.add(leaf.path)
+    return Whereabouts(holders, before.base, frozenset(unstored))
+
+
+def find_counterparts(stored: Sequence[Leaf], leaves: Sequence[Leaf]) -> dict[Path, Leaf]:
+    """For each of `leaves`, a stored one with the same values, even if a migration has moved it."""
+    by_path = {leaf.path: leaf for leaf in stored}
+    # A Frozen leaf comes last, and so wins: equal values elsewhere are a coincidence.
+    ordered = sorted(stored, key=lambda leaf: leaf.role is Role.FROZEN)
+    by_values = {_values(leaf): leaf for leaf in ordered}
+    found = {}
+    for leaf in leaves:
+        namesake = by_path.get(leaf.path)
+        if namesake is not None and _values(namesake) == _values(leaf):
+            found[leaf.path] = namesake
+        elif _values(leaf) in by_values:
+            found[leaf.path] = by_values[_values(leaf)]
+    return found
+
+
+def _values(leaf: Leaf) -> object:
+    return leaf.shape, leaf.dtype, leaf.checksum
+
+
+def changed_leaves(parent: Inventory, frozen: Inventory) -> list[Path]:
+    """The Frozen leaves of a new step that had other values when they were Frozen in the last."""
+    if (parent.schema, parent.version) != (frozen.schema, frozen.version):
+        return []  # A migration may have replaced them on purpose.
+    earlier = {leaf.path: leaf for leaf in parent.with_role(Role.FROZEN)}
+    changed = []
+    for leaf in frozen.leaves:
+        before = earlier.get(leaf.path)
+        if before is not None and before.form == leaf.form and before.checksum != leaf.checksum:
+            changed.append(leaf.path)
+    return changed

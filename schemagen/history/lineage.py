@@ -1,0 +1,95 @@
+"""Which run a step belongs to, and which steps it descends from.
+
+A *branch* is a line of steps that no rollback interrupts. The caller makes the random ids.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+_LINKS_KEPT = 8  # More than one, since the newest saves may be in flight, or have failed.
+
+
+class Link(NamedTuple):
+    """A step in the run's own directory."""
+
+    number: int
+    id: str  # Empty for a step that has none: another writer's, or an older release's.
+
+
+class Fork(NamedTuple):
+    """A branch that a rollback has left."""
+
+    branch: str
+    last_step: int  # The last of its steps that the later branch descends from.
+
+
+@dataclass(frozen=True)
+class Lineage:
+    run: str = ""  # Empty until a writer gives the run an id.
+    branch: str = ""
+    forks: tuple[Fork, ...] = ()  # Oldest first.
+    number: int = -1  # Of the step. There is none at the start of a run.
+    step: str = ""  # The step's id. Its copies in both tiers share it.
+    parent: str = ""
+    links: tuple[Link, ...] = ()  # The newest that it descends from, with itself if it is one.
+    # In place of a branch, a run without an id has the folders that rollbacks have set aside.
+    set_aside: tuple[str, ...] = ()
+
+
+def with_ids(lineage: Lineage, new_id: str) -> Lineage:
+    """For a run that has none. One that has steps already stays on their nameless branch."""
+    if lineage.run:
+        return lineage
+    is_new = lineage.number < 0 and not lineage.branch
+    return replace(lineage, run=new_id, branch=new_id if is_new else lineage.branch, set_aside=())
+
+
+def in_run(lineage: Lineage, run: Lineage) -> Lineage:
+    """For a step that was resumed from, in a run whose present branch is that of `run`."""
+    if not run.run:
+        return lineage
+    return replace(lineage, run=run.run, branch=run.branch, forks=run.forks)
+
+
+def on_top_of(lineage: Lineage, latest: Link | None) -> Lineage:
+    if latest is None:
+        return lineage
+    earlier = [link for link in lineage.links if link.number < latest.number]
+    return replace(lineage, links=(*earlier, latest)[-_LINKS_KEPT:])
+
+
+def after_rollback(lineage: Lineage, new_id: str) -> Lineage:
+    """`lineage` is that of the step which the run goes back to."""
+    forks = [fork._replace(last_step=min(fork.last_step, lineage.number)) for fork in lineage.forks]
+    return replace(lineage, branch=new_id, forks=(*forks, Fork(lineage.branch, lineage.number)))
+
+
+def with_next_step(lineage: Lineage, number: int, new_id: str, *, is_durable: bool) -> Lineage:
+    if number != lineage.number:  # Else it is the same step, saved to the other tier.
+        lineage = replace(lineage, number=number, step=new_id, parent=lineage.step)
+    return on_top_of(lineage, Link(number, lineage.step) if is_durable else None)
+
+
+def descends_from(lineage: Lineage, step: Link) -> bool:
+    """A step whose id cannot be read goes by its number."""
+    return any(link.number == step.number and step.id in ("", link.id) for link in lineage.links)
+
+
+def continues(local: Lineage, run: Lineage) -> bool:
+    """Whether a step on a host's own disk lies on the present branch of the run."""
+    if local.step == run.step:
+        return True
+    if (local.run, local.branch) != (run.run, run.branch):
+        return False
+    if not run.run:
+        return set(run.set_aside) <= set(local.set_aside)
+    if not run.links or run.links[-1].number > local.number:
+        return True
+    return descends_from(local, run.links[-1])
+
+
+def lies_on_branch_of(earlier: Lineage, number: int, later: Lineage) -> bool:
+    """`number` is that of the earlier step."""
+    if earlier.branch == later.branch:
+        return True
+    return any(earlier.branch == branch and number <= last for branch, last in later.forks)

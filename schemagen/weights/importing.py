@@ -1,0 +1,53 @@
+"""Presents published weights to a restore, through a mapping."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.readers.base import Reader
+from schemagen.checkpoint.restore.base import Base
+from schemagen.checkpoint.restore.origins import Copy, Origin
+from schemagen.plan.edits import Edit
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.mapping.entries import choose
+from schemagen.plan.spec import Role, Spec
+from schemagen.weights.mapping.matching import match
+from schemagen.weights.mapping.resolution import resolve_mapping
+from schemagen.weights.published import logical_tensors, open_published, peft, private_files
+from schemagen.weights.published.reader import SafetensorsReader
+
+
+def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]) -> Origin:
+    entries = spec.mappings[choose(spec.mappings, base.mapping)]
+    resolution = resolve_mapping(entries, wanted.leaves)
+    name = str(base.directory)
+    files = logical_tensors(open_published(base.directory), resolution)
+    found = match(entries, wanted.leaves, files.forms, name, edits, files.scaled.keys())
+    leaves, all_edits = list(found.leaves), found.edits
+    reader: Reader = SafetensorsReader(files, found.pairings)
+    if base.adapter is not None:
+        factors = peft.read_factors(base.adapter, resolution, files)
+        all_edits = (*peft.casts_of(factors, resolution, edits, base.adapter), *all_edits)
+        for path, factor in factors.items():
+            leaves.append(Leaf(path, factor.shape, str(factor.dtype), role=None, disk=path))
+        reader = peft.WithFactors(reader, factors)
+    return Origin(
+        name,
+        # The mapping is written for today's leaves, so no migration applies.
+        Manifest(replace(wanted, leaves=tuple(leaves))),
+        open=lambda: reader,
+        copy=Copy(files.folder),
+        edits=all_edits,
+        part={leaf.path for leaf in leaves},
+        private_files=private_files(base.directory, files),
+    )
+
+
+def gives_trained_leaves(base: Base, spec: Spec, wanted: Inventory) -> bool:
+    """Whether its mapping fills more than the Frozen leaves."""
+    entries = spec.mappings[choose(spec.mappings, base.mapping)]
+    resolution = resolve_mapping(entries, wanted.leaves)
+    given = set(resolution.pairings)
+    if base.adapter is not None:
+        given |= resolution.factors()
+    return any(leaf.path in given and leaf.role is not Role.FROZEN for leaf in resolution.leaves)
