@@ -25,10 +25,10 @@ test quick floors: export PYTHONPATH := $(abspath tests/support/accelerator)
 endif
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 quick: $(VENV)/installed
-	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
 
 # Runs in an environment of your own, which has a JAX for CUDA. One GPU is enough.
 gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
@@ -67,8 +67,8 @@ floors: export PYTHONPATH := $(abspath $(VENV)/floors)$(if $(PYTHONPATH),:$(PYTH
 floors: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --compile --no-deps --upgrade --target $(VENV)/floors \
 		$$($(BIN)/python -m tests.support.floors)
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -k 'runtime or not slow' $(ARGS)
-	$(MAKE) --jobs=2 --output-sync bucket-moto bucket-gs
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow or floors' $(ARGS)
+	$(MAKE) --jobs=2 --output-sync bucket-moto bucket-gs ARGS='-m floors'
 
 # What a user gets today: a wheel, installed outside the checkout with no constraints file.
 newest:

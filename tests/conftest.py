@@ -1,8 +1,18 @@
 import os
 import signal
 import sys
+import tempfile
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("TEST_PLATFORMS", "cpu")
+
+# The tests compile much and compute little. Each worker shares a cache with the processes it starts.
+COMPILED = tempfile.TemporaryDirectory(prefix="compiled-")
+os.environ |= {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_COMPILATION_CACHE_DIR": COMPILED.name,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
+}
 
 import jax
 import pytest

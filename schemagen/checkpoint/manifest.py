@@ -30,7 +30,7 @@ OPENING_BYTES = 1 << 14
 _ID = re.compile(rb'"schemagen": \{"format": \d+, "id": "(\w+)"')
 
 _EXTRA = record(
-    kind=core_schema.literal_schema(["value", "iterator"]),
+    kind=core_schema.literal_schema(["value", "iterator", "loader"]),
     states=list_of(ANY, min_length=1),
     per_host=BOOL,
 )

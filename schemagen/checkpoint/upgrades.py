@@ -51,7 +51,8 @@ def _extra(row: Json) -> Json:
         states = [{"bytes": state} for state in states]
     elif kind != "state_dict":
         states = [_tagged(state) for state in states]
-    return row | {"kind": "iterator" if kind in ("bytes", "state_dict") else kind, "states": states}
+    kind = {"bytes": "iterator", "state_dict": "loader"}.get(kind, kind)
+    return row | {"kind": kind, "states": states}
 
 
 def _tagged(value: Any) -> Any:

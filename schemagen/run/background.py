@@ -71,6 +71,12 @@ class Background:
             raise error
 
 
+def join_all() -> None:
+    """Waits for this process's saves in flight. A failure stays with its manager."""
+    for background in list(_unsettled):
+        background.join()
+
+
 @atexit.register
 def _exit_if_a_save_failed() -> None:
     failed = False

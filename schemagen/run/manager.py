@@ -154,7 +154,7 @@ class Manager(Generic[S]):
             metrics: numbers or scalar arrays by name, for `keep_best` and `Best`.
 
         Returns:
-            Whether a save was started. The step that was last saved or restored is skipped.
+            Whether a save was started. The step that was last saved or resumed is skipped.
 
         Raises:
             StepError: the step exists already or lies below the latest, or another job has saved.
@@ -439,7 +439,7 @@ class Manager(Generic[S]):
         with interrupts.deferred(), gc_pause.paused():
             self._history, due = self._saving.start(offer, history, due)
             self._schedule.record_save(offer.step, due, offer.metrics or ())
-        self._target.release(self._inventory)
+        self._target.release(self._inventory, offer.state)
 
     def _guard(self, accept: Iterable[str] | None) -> ConfigGuard:
         return ConfigGuard(self._config, may_change(self._rules.spec) + parse_keys(accept))
@@ -459,17 +459,17 @@ class Manager(Generic[S]):
         is_overdue = self._places.has_missed_a_save(resumed.step)
         self._schedule.go_on_from(resumed.step, is_overdue=is_overdue)
         self._loop.go_on_from(restored.number)
-        if (
-            resumed.step is not None
-        ):  # A rollback may need the initial values of what edits changed.
+        if resumed.step is not None:
+            # A rollback may need the initial values of what edits changed.
             edited = restored.report.initialized + restored.report.migrated
-            self._target.release(self._inventory, but={parse(path) for path in edited})
+            self._target.release(
+                self._inventory, restored.state, but={parse(path) for path in edited}
+            )
 
     def _close(self, is_failing: bool) -> None:
         with self._turns.take("close"):
-            answered = (
-                True  # A signal that was handed on would end the process before an error shows.
-            )
+            # A signal that was handed on would end the process before an error shows.
+            answered = True
             try:
                 self._wait()
                 self._announce()

@@ -76,7 +76,7 @@ class Standing:
         """
         ids_matter = needs_ids or history.lineage.forks != stored.lineage.forks
         is_same_step = history.number == (self.latest.number if self.latest else -1)
-        if ids_matter or not is_same_step or replace(history, lineage=stored.lineage) != stored:
+        if ids_matter or not is_same_step or _decides_more(history, stored):
             write_record(self._run, history)
         elif names.RECORD in self._entries:
             (self._run.place / names.RECORD).remove()
@@ -98,6 +98,14 @@ class Standing:
             if aside and aside[2] == names.ROLLED_BACK and is_later:
                 found.append(name)
         return tuple(found)
+
+
+def _decides_more(resumed: History, stored: History) -> bool:
+    """That the step itself holds Frozen values goes without saying."""
+    own = stored.parent.step if stored.parent else ""
+    holders = {path: each for path, each in resumed.frozen.holders.items() if each.step != own}
+    frozen = replace(resumed.frozen, holders=holders)
+    return replace(resumed, lineage=stored.lineage, frozen=frozen) != stored
 
 
 def _follows(decided: Lineage, latest: Link | None) -> bool:

@@ -12,7 +12,7 @@ from schemagen.history.changes import History
 from schemagen.history.masking import Secrets
 from schemagen.history.step_numbers import as_step
 from schemagen.hosts import interrupts, memory
-from schemagen.run import record
+from schemagen.run import background, record
 from schemagen.run.keeper import RunKeeper
 from schemagen.state.config_values import agree_on_config, may_change
 from schemagen.state.extras import Extras
@@ -45,6 +45,7 @@ def save_step(
         ids = lineage.with_next_step(history.lineage, number, record.new_id(), is_durable=True)
         return replace(history, lineage=ids)
 
+    background.join_all()  # A last save may come while a manager's is still in flight.
     history = hosts.main.only_on_first(go_on) or History()
     pending = saver.prepare(Offer(state, number, extras, metrics), history)
     destination = Destination(run, pending.survey.layout, bool(compress))

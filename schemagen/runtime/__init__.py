@@ -63,7 +63,7 @@ def require_abi(abi: int) -> None:
         return
     mend = "Run `schemagen build` again." if abi < ABI else "Upgrade schemagen."
     raise VersionError(
-        f"This module was generated for ABI {abi}, and the installed schemagen has ABI {ABI}. {mend}"
+        f"This module was generated for ABI {abi}, but this schemagen has ABI {ABI}. {mend}"
     )
 
 

@@ -80,7 +80,7 @@ def _current_state(value: Any) -> HostExtra:
     state = iterators.get_state(value)
     if iterators.is_grain(value) and not isinstance(state, bytes):
         state = json.loads(json.dumps(state))  # Grain's own handler does the same.
-    return HostExtra("iterator", state)
+    return HostExtra("loader" if iterators.is_loader(value) else "iterator", state)
 
 
 def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
@@ -100,7 +100,7 @@ def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
 
 
 def _require_room(extras: Mapping[str, Extra]) -> None:
-    states = [extra.states for extra in extras.values() if extra.kind == "iterator"]
+    states = [extra.states for extra in extras.values() if extra.kind != "value"]
     if len(json.dumps(states)) > _MAX_LOADER_BYTES:
         raise UsageError(
             "The states of all hosts' loaders are larger than the limit of "

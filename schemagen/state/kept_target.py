@@ -26,25 +26,26 @@ class KeptTarget:
         unused, self._unused = self._unused, None
         return unused or Target(self._get(), self._mesh, default_mesh=self._default_mesh)
 
-    def release(self, inventory: Inventory, but: Set[Path] = frozenset()) -> None:
-        """Lets go of the saved arrays of an immutable state, since training goes on with new ones.
+    def release(self, inventory: Inventory, current: object, but: Set[Path] = frozenset()) -> None:
+        """Lets go of the target's saved arrays once training has gone on with another state.
 
         They still serve as initial values for as long as somebody else keeps them.
         """
         self._unused = None
-        if not self.is_a_state or self._is_released:
+        if not self.is_a_state or self._is_released or current is self._get():
             return
         self._is_released = True
         flat = Flat(self._get())
-        if flat.kind.is_graph or flat.kind.objects:  # It is changed in place, so there is one.
+        if flat.kind.objects:  # Modules are changed in place, so there is only one state.
+            return
+        if len(flat.slots) != len(inventory.leaves):  # It has been changed since it was given.
             return
         values = [slot.value for slot in flat.slots]
-        paths = {leaf.path for leaf in inventory.leaves if leaf.is_written} - but
         references = {}
-        for number, slot in enumerate(flat.slots):
-            if slot.path in paths and isinstance(slot.value, jax.Array):
-                references[number] = weakref.ref(slot.value)
-                values[number] = _abstract(slot.value)
+        for number, (leaf, value) in enumerate(zip(inventory.leaves, values, strict=True)):
+            if leaf.is_written and leaf.path not in but and isinstance(value, jax.Array):
+                references[number] = weakref.ref(value)
+                values[number] = _abstract(value)
         self._get = _Refilled(Flat(flat.rebuild(values, in_place=False)), references)
 
 

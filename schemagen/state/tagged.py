@@ -32,7 +32,7 @@ _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 class Extra:
     """One named extra: a single state that all hosts share, or one for each host."""
 
-    kind: str  # "value" or "iterator".
+    kind: str  # "value", "iterator", or "loader" for an iterator that has a `state_dict`.
     states: list[Any]  # As tagged JSON.
     per_host: bool
 

@@ -30,6 +30,7 @@ TRANSIENT = [
 
 
 @pytest.mark.parametrize("error", TRANSIENT, ids=lambda error: type(error).__name__)
+@pytest.mark.floors
 def test_what_googles_client_calls_transient_is_retried(error):
     assert fail_once(error) == "answer"
 

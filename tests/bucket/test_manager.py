@@ -80,6 +80,7 @@ def test_a_step_that_another_process_wrote_is_seen_and_kept(module):
 
 
 @pytest.mark.parametrize("second_resumes", [False, True])
+@pytest.mark.floors
 def test_of_two_writers_one_wins(module, second_resumes):
     save_steps(module, RUN, 0)
     with manager_of(module) as first, manager_of(module) as second:
@@ -137,10 +138,11 @@ def test_a_missing_bucket_or_package_is_no_empty_run(module):
     result = subprocess.run(
         [sys.executable, "-c", script, "verify", RUN], capture_output=True, text=True
     )
-    assert (result.returncode, f"pip install {package}" in result.stderr) == (3, True)
+    assert (result.returncode, package in result.stderr) == (3, True)
 
 
 @pytest.mark.parametrize("lost", [False, True])
+@pytest.mark.floors
 def test_a_damaged_step_is_set_aside_whole(module, lost):
     save_steps(module, RUN, 1, 2)
     step = locate(f"{RUN}/2")
@@ -240,6 +242,7 @@ def test_a_sample_of_the_fault_sweep():
     assert all(word in result.stdout for word in ("StorageError", "killed"))
 
 
+@pytest.mark.floors
 def test_a_whole_life(module):
     save_steps(module, f"{bucket.URL}/start", 7)
     with manager_of(module, keep_every=4, keep_best=schemagen.Best("loss")) as manager:

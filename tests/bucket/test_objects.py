@@ -35,6 +35,7 @@ def contents(place):
     return {name: (place / name).read() for name in place.walk()}
 
 
+@pytest.mark.floors
 def test_a_large_file_is_stored_and_read_in_ranges():
     data = np.random.default_rng(0).bytes(33 << 20)  # Both clients send this much in parts.
     file = locate(f"{RUN}/weights")
@@ -72,7 +73,7 @@ def test_a_run_at_the_top_of_a_bucket_or_under_an_odd_name(module, path):
         for step in (1, 2, 3):
             manager.save(numbered(step), step=step)
         assert_same(manager.rollback(2).state, numbered(2))
-    assert sorted(locate(path).list()) == ["2", "3.rolled-back"]
+    assert sorted(locate(path).list()) == ["2", "3.rolled-back", "_SCHEMAGEN_RUN"]
 
 
 @pytest.mark.parametrize("kind", ["move", "delete"] if bucket.IS_S3 else ["move"])
@@ -182,7 +183,7 @@ def test_files_move_and_upload_during_exit():
     locate(RUN).write({"old/a": b"1", "old/b": b"2"})
     script = """
 import atexit, pathlib, sys
-from schemagen.runtime.store.files import locate
+from schemagen.storage.files import locate
 run = locate(sys.argv[1])
 run.list()
 atexit.register((run / "old").move_files, run / "new", "b")

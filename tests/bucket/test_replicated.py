@@ -5,7 +5,7 @@ import pytest
 from tests.support import bucket
 from tests.support.processes import run_hosts
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
+pytestmark = pytest.mark.slow
 
 RUN = f"{bucket.URL}/run"
 

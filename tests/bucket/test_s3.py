@@ -53,6 +53,7 @@ def signers_of_a_life(module):
 
 
 @pytest.mark.parametrize("error", TRANSIENT, ids=str)
+@pytest.mark.floors
 def test_what_botocore_calls_transient_is_retried(error):
     assert bucket.fail_once(error) == "answer"
 
@@ -62,6 +63,7 @@ def test_a_refusal_is_not_retried():
         bucket.fail_once(client_error(403, "AccessDenied"))
 
 
+@pytest.mark.floors
 def test_keys_that_expire_during_a_read_are_no_damage(module):
     save_steps(module, RUN, 1)
     control("fault", status=400, count=3, kind="read", path="/d/")
@@ -92,6 +94,7 @@ def test_both_clients_take_keys_region_and_endpoint_from_variables(module, monke
 
 
 @pytest.mark.parametrize("source", ["credentials file", "config file", "process"])
+@pytest.mark.floors
 def test_both_clients_follow_a_profile(module, no_keys, monkeypatch, tmp_path, capfd, source):
     keys = "aws_access_key_id = team\naws_secret_access_key = secret\n"
     config = "[profile work]\nregion = eu-north-1\nendpoint_url = http://127.0.0.1:9000\n"
@@ -112,6 +115,7 @@ def test_both_clients_follow_a_profile(module, no_keys, monkeypatch, tmp_path, c
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.floors
 def test_a_large_object_is_copied_in_parts(monkeypatch):
     monkeypatch.setattr(s3, "_COPY_BYTES", 1 << 25)
     data = np.random.default_rng(0).bytes(33 << 20)
@@ -154,6 +158,7 @@ def test_on_amazon_boto3_finds_the_region(monkeypatch, endpoint):
     ] * 2
 
 
+@pytest.mark.floors
 def test_a_store_that_wants_the_bucket_in_its_host_name(module, monkeypatch, settings):
     settings("s3 =\n  addressing_style = virtual\n")
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://localhost:9000")
@@ -166,6 +171,7 @@ def test_a_store_that_wants_the_bucket_in_its_host_name(module, monkeypatch, set
     assert "run/1/commit_success.txt" in bucket.objects()
 
 
+@pytest.mark.floors
 def test_a_claim_carries_no_checksum_that_a_store_may_refuse():
     sent = []
     events = aws.account().client.meta.events

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import schemagen
 from schemagen.checkpoint import manifest as documents
 from schemagen.checkpoint.manifest import Manifest
+from schemagen.fields import MAX_BYTES
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import parse, spell
@@ -184,15 +185,15 @@ def test_malformed_extras(extra):
 
 @BOTH
 def test_a_later_format_is_refused_by_name(read, make):
-    with pytest.raises(schemagen.VersionError, match=r"has format 3.*Upgrade schemagen"):
-        read(make() | {"format": 3, "leaves": "something new"})
+    with pytest.raises(schemagen.VersionError, match=r"has format 9.*Upgrade schemagen"):
+        read(make() | {"format": 9, "leaves": "something new"})
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (lambda: b"[" * 10**6, "nested too deeply"),
-        (lambda: b" " * (documents.MAX_BYTES + 1), "limit of 128 MiB"),
+        (lambda: b" " * (MAX_BYTES + 1), "limit of 128 MiB"),
         (lambda: b"1" * 10**6, "unreadable"),
     ],
 )

@@ -16,7 +16,7 @@ from tests.support.processes import run_hosts
 from tests.support.project import REPOSITORY, run
 from tests.support.states import Bag, assert_same
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,7 @@ def tiers(tmp_path_factory):
     return root
 
 
+@pytest.mark.floors
 def test_the_emergency_tier_resumes_bit_for_bit(tiers):
     first, second = run_hosts("emergency_second_life", tiers)
 
@@ -44,7 +45,7 @@ def test_the_emergency_tier_resumes_bit_for_bit(tiers):
             "flipped": resumed(4, warnings=1),
             "manifest": resumed(4, warnings=1),
             "swapped": resumed(6),
-            "only local": resumed(6),
+            "only local": resumed(0, warnings=1) | {"exact": False},  # The run is a new one.
         }
     )
     assert (tiers.with_name("flipped") / "local1/6.damaged/state").is_dir()
@@ -101,6 +102,7 @@ def shared(tmp_path_factory):
     return root, run_hosts("hosts_save_and_fail", root)
 
 
+@pytest.mark.floors
 def test_two_hosts_save_and_one_restores_on_another_mesh(shared, module):
     def make(seed, spec=None):
         table = np.random.default_rng(seed).standard_normal((64, 64), np.float32)
@@ -181,6 +183,7 @@ def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
     assert run("verify", tmp_path / "run").code == 0
 
 
+@pytest.mark.floors
 def test_a_host_fetches_only_what_it_writes_and_replicas_that_differ_are_caught(tmp_path):
     for results in run_hosts("replicas_on_devices", tmp_path, hosts=3):
         assert results["fetched"] == 2 << 16
@@ -197,6 +200,7 @@ def test_a_host_fetches_only_what_it_writes_and_replicas_that_differ_are_caught(
         assert "division by zero" in results["one device fails"]
 
 
+@pytest.mark.floors
 def test_orbax_reads_what_two_hosts_wrote_with_a_target_and_without(tmp_path):
     assert run_hosts("read_by_orbax", tmp_path) == [[True, True]] * 2
 
@@ -254,6 +258,7 @@ def test_two_hosts_under_a_mesh_on_the_accelerator_side_resume_after_a_kill(tmp_
     assert first == second and first["from"] in (4, 6) and first["exact"]
 
 
+@pytest.mark.floors
 def test_the_whole_run_on_two_hosts(tmp_path):
     first, second = run_hosts("whole_run", tmp_path)
     stop = first["preempted"]["to"]
@@ -264,3 +269,22 @@ def test_the_whole_run_on_two_hosts(tmp_path):
         assert results["changed"].startswith("ConfigError") and "lr: 1 there" in results["changed"]
         assert results["preempted"] == {"from": 0, "to": stop, "position": stop}
         assert results["finished"] == {"from": stop, "to": 30, "position": 30}
+
+
+def test_a_local_step_is_resumed_only_on_the_runs_present_branch(tmp_path):
+    first, second = run_hosts("one_writer", tmp_path)
+    for results in (first, second):
+        assert results["another run's disks"] == [4, 54]
+        assert (results["pruned"], results["trained"]) == ([4, 4], [8, 58])
+        assert results["accept"].startswith("ConfigError")
+        assert "division by zero" in results["on_commit"][1]
+    assert first["on_commit"][0] == second["on_commit"][0]
+
+
+def test_a_walk_over_both_tiers(tmp_path):
+    assert run_hosts("walk", tmp_path, 0, 1) == [True, True]
+
+
+def test_the_tiers_of_an_earlier_release_resume(tmp_path):
+    root = shutil.copytree(REPOSITORY / "tests/fixtures/tiers", tmp_path / "tiers")
+    assert run_hosts("older_local_steps", root) == [[[6, 7], True]] * 2

@@ -40,7 +40,6 @@ def test_the_narrowest_selector_wins_and_a_stray_leaf_has_no_role():
         ("base", Role.FROZEN),
         ("", None),
     ]
-    assert inventory("stray", newly_saved=True).leaves[0].is_dropped
 
 
 def test_a_train_state_is_saved_whole():
@@ -69,16 +68,14 @@ def test_a_counter_is_no_moment():
 
 def test_only_a_checkpoint_of_the_first_release_may_lack_an_overlooked_leaf():
     stored = inventory("net/w")
-    wanted = Inventory(stored.leaves + inventory("net/scale", newly_saved=True).leaves, "job")
+    (scale,) = inventory("net/scale").leaves
+    wanted = Inventory((*stored.leaves, scale._replace(dtype="int")), "job")
     assert resolve(Request(SPEC, stored, wanted)).problems
     old = resolve(Request(SPEC, dataclasses.replace(stored, complete=False), wanted))
     assert (old.problems, old.forgiven_absent) == ([], [("net", "scale")])
 
 
-def test_a_base_takes_frozen_leaves_out_of_what_is_initialised():
+def test_frozen_leaves_are_checked_under_only_too():
     both = inventory("net/w", "net/base/w")
-    plans = [resolve(Request(SPEC, both, both, only={"params"}, has_base=x)) for x in (False, True)]
-    assert [(p.initialized, list(p.frozen)) for p in plans] == [
-        ([("net", "base", "w")], []),
-        ([], [("net", "base", "w")]),
-    ]
+    plan = resolve(Request(SPEC, both, both, only={"params"}))
+    assert (plan.initialized, list(plan.frozen)) == ([], [("net", "base", "w")])

@@ -52,4 +52,6 @@ def test_the_tutorial_in_an_empty_folder(tmp_path, source, monkeypatch):
     work.mkdir()
     monkeypatch.setenv("PATH", f"{env / 'bin'}{os.pathsep}{os.environ['PATH']}")
     call("python", "-c", f"import schemagen; assert {str(env)!r} in schemagen.__file__", cwd=work)
-    call(sys.executable, "-c", TUTORIAL, cwd=work)
+    call("schemagen", "--help", cwd=work)
+    if source == "wheel":  # pip builds the same wheel from git.
+        call(sys.executable, "-c", TUTORIAL, cwd=work)

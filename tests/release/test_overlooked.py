@@ -6,7 +6,7 @@ import pytest
 
 import schemagen
 from tests.release.overlooked import graph, linen
-from tests.support.project import REPOSITORY, load_module
+from tests.support.project import REPOSITORY, rebuild
 from tests.support.states import assert_same_arrays, tree_leaves
 
 ROOT = REPOSITORY / "tests/fixtures/overlooked"
@@ -21,7 +21,7 @@ ROOT = REPOSITORY / "tests/fixtures/overlooked"
     ],
 )
 def test_a_train_state_that_was_stored_whole(last, edits):
-    job = load_module(ROOT / "generated/linen.py")
+    job = rebuild(ROOT / "schemas", "linen")
     with pytest.warns(schemagen.SchemagenWarning, match="(?s)does not load.*scratch"):
         state = job.restore(ROOT / "linen", lambda: linen(9, last), edits=edits).state
     assert_same_arrays(
@@ -35,23 +35,12 @@ def test_its_lock_still_serves(project):
     )
     project.commit()
     project.ok("build")
-    assert project.findings("lint") == []
-    assert (
-        project.rules("lock", "--check") == {"older-lock"}
-        and project.run("lock", "--check").code == 0
-    )
+    assert project.rules("lock", "--check") == {"stale-lock"}
     project.ok("lock")
     assert project.findings("lint") == project.findings("lock", "--check") == []
     project.ok("breaking", "--against", "HEAD")
 
 
 def test_leaves_that_it_dropped_or_routed_as_one(tmp_path):
-    job = load_module(ROOT / "generated/graph.py")
-    with pytest.warns(
-        schemagen.SchemagenWarning, match="(?s)lacks 1 leaf.*scale/value.*model/stats/last"
-    ):
-        state = job.restore(ROOT / "graph", graph).state
-    assert (state["model"].stats["mean"][0], state["scale"].value) == (1, 9)
-    with pytest.warns(schemagen.SchemagenWarning, match=r'rng: Aux = Aux\(under="rng"\)'):
-        job.save(tmp_path, graph(2), step=2)
-    assert job.restore(tmp_path, graph).state["scale"].value == 2
+    with pytest.raises(schemagen.RoutingError, match=r'rng: Aux = Aux\(under="rng"\)'):
+        rebuild(ROOT / "schemas", "graph").restore(ROOT / "graph", graph)

@@ -9,18 +9,44 @@ from flax import nnx
 
 import schemagen
 from tests.release.state import CONFIG, EXTRAS, LAYOUTS, make
-from tests.support.project import load_module, run
+from tests.support.history import lineage_of
+from tests.support.project import load_module, rebuild, run
 from tests.support.states import assert_same
 
 STORED = Path(__file__).with_name("stored")
 RELEASES = pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda p: p.name)
 COPIES = ("whole", "plain")
+OLDER_ABIS = ("0.1.0", "0.2.0")
+
+
+def module_of(release, layout):
+    file = release / "generated" / f"{layout}.py"
+    if release.name not in OLDER_ABIS:
+        return load_module(file)
+    with pytest.raises(schemagen.VersionError, match="Run `schemagen build`"):
+        load_module(file)
+    return rebuild(release / "schemas", layout)
+
+
+@RELEASES
+def test_its_run_resumes_and_gains_ids(release, tmp_path):
+    module = module_of(release, "native")
+    folder = shutil.copytree(release / "checkpoints/native", tmp_path / "run")
+    for step in (4, 5):
+        with module.open_manager(folder, make, config=CONFIG) as manager:
+            assert_same(manager.restore_or_init().state, make(step - 1))
+            manager.save(make(step), extras=EXTRAS)
+    first, second = (lineage_of(folder / step) for step in "45")
+    assert first["run"] == second["run"] != ""
+    assert second["parent"] == first["step"] != ""
+    for step in (3, 4, 5):
+        assert_same(module.restore(folder, make, step=step).state, make(step))
 
 
 @RELEASES
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_its_module_restores_its_checkpoint_and_saves_again(release, layout, tmp_path):
-    module = load_module(release / "generated" / f"{layout}.py")
+    module = module_of(release, layout)
     restored = module.restore(release / "checkpoints" / layout, make)
     assert (restored.step, restored.extras, restored.report) == (3, EXTRAS, schemagen.Report())
     assert_same(restored.state, make(3))

@@ -117,12 +117,12 @@ def test_new_and_gone_keys_and_a_missing_config_warn(tmp_path):
     assert schemagen.steps(tmp_path)[-1].config == CONFIG
 
 
-def test_a_warm_start_and_a_look_compare_nothing(tmp_path):
+def test_a_warm_start_and_a_restore_compare_nothing(tmp_path):
     resume(tmp_path / "old", CONFIG, step=1)
     assert resume(tmp_path / "new", {"lr": 5}, init_from=tmp_path / "old").config is None
     with job().open_manager(tmp_path / "old", state, config=CONFIG | {"lr": 5}) as manager:
         restored = manager.restore()
-        with pytest.warns(schemagen.SchemagenWarning, match="lr: 0.1 there, 5 now"):
+        with pytest.raises(schemagen.ConfigError, match=r"lr: 0\.1 there, 5 now"):
             manager.save(restored.state, step=2)
 
 

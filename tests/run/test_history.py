@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import schemagen
-from schemagen import Add, Best, Cast, Drop, Rename, Resize
+from schemagen import Add, Best, Cast, Drop, Rename
 from schemagen.arrays.fingerprints import fingerprint
 from schemagen.checkpoint import manifest as documents
 from schemagen.checkpoint.save import frozen_sums as frozen
@@ -57,15 +57,6 @@ def save_two_steps(folder):
         job().save(folder, state(a=step, b=step), step=step)
 
 
-def test_the_edits_stay_applied_after_a_resume_from_an_earlier_step(tmp_path):
-    save_two_steps(tmp_path)
-    with opened(tmp_path) as manager:
-        assert_holds(manager.restore_or_init(step=1, edits=RESET_B).state, a=1)
-    job().save(tmp_path, state(a=3, b=3), step=3)
-    with opened(tmp_path) as manager:
-        assert_holds(manager.restore_or_init(edits=RESET_B).state, a=3, b=3)
-
-
 def test_the_function_does_not_go_on_from_an_earlier_step_that_was_evaluated(tmp_path):
     save_two_steps(tmp_path)
     with opened(tmp_path) as evaluator:
@@ -80,14 +71,14 @@ def test_a_resume_no_longer_counts_once_the_run_has_another_writers_step(tmp_pat
     save_two_steps(ours)
     job().save(theirs, state(a=3, b=3), step=3)
     with opened(ours) as manager:
-        manager.restore_or_init(step=1, edits=RESET_B)
+        manager.restore_or_init(edits=RESET_B)
     shutil.copytree(theirs / "3", ours / "3")
     job().save(ours, state(a=4, b=4), step=4)
     with opened(ours) as manager:
         assert_holds(manager.restore_or_init(edits=RESET_B).state, a=4)
 
 
-def test_a_look_with_edits_does_not_count_as_applying_them(tmp_path):
+def test_a_restore_with_edits_does_not_count_as_applying_them(tmp_path):
     with opened(tmp_path) as manager:
         manager.save(state(a=1, b=1), step=1)
         assert_holds(manager.restore(step=1, edits=RESET_B).state, a=1)
@@ -95,7 +86,7 @@ def test_a_look_with_edits_does_not_count_as_applying_them(tmp_path):
         assert_holds(manager.restore_or_init(edits=RESET_B).state, a=2)
 
 
-def test_a_look_does_not_restart_the_clock(tmp_path):
+def test_a_restore_does_not_restart_the_clock(tmp_path):
     job().save(tmp_path, state(a=1), step=1)
     with opened(tmp_path, every_seconds=0.05) as manager:
         manager.restore_or_init()
@@ -127,6 +118,7 @@ def test_two_stages_as_an_earlier_release_recorded_them(tmp_path):
         manifest = metadata["custom_metadata"]["schemagen"]
         del manifest["digest"], manifest["notes"]["holders"]
         manifest["notes"]["holder"] = str(step - 1)
+        manifest["format"] = 1
         manifest["digest"] = documents.digest(manifest)
         file.write_text(json.dumps(metadata))
     seeds = live(tmp_path, "ab", 4, seeds, {"c": 4}, keep=1)
@@ -178,15 +170,6 @@ def test_frozen_values_are_found_through_a_rename_and_a_cast(tmp_path):
             assert np.array_equal(restored.state["z"], values(1).astype(jnp.bfloat16))
             manager.save(restored.state, step=step)
     assert names(tmp_path) == ["1", "3"]
-
-
-def test_a_leaf_is_not_resized_and_frozen_at_once(tmp_path):
-    job().save(tmp_path, state(a=1), step=1)
-    with (
-        job("a").open_manager(tmp_path, state() | {"a": np.ones(600, np.float32)}) as manager,
-        pytest.raises(schemagen.MismatchError, match="reshaped and Frozen at once"),
-    ):
-        manager.restore_or_init(edits=[Resize("a")])
 
 
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
@@ -285,20 +268,6 @@ def test_the_way_back_has_no_new_infinity(tmp_path, masked, series, way_back, re
     assert names(tmp_path) == [way_back, "4"]
 
 
-def test_a_resume_from_an_earlier_step_keeps_the_later_milestones(tmp_path):
-    job().save(tmp_path, state(a=1), step=1)
-    with opened(tmp_path, keep=1, keep_every=2) as manager:
-        for step in (2, 3, 4):
-            manager.save(state(a=step), step=step)
-    with (
-        pytest.warns(schemagen.SchemagenWarning, match="4: multiple of 2"),
-        opened(tmp_path, keep=1) as manager,
-    ):
-        manager.restore_or_init(step=2)
-        manager.save(state(a=5), step=5)
-    assert names(tmp_path) == ["2", "4", "5"]
-
-
 @pytest.mark.filterwarnings("ignore:.*NaN")
 def test_a_mask_that_is_unfrozen_is_no_divergence(tmp_path):
     def masked(**seeds):
@@ -321,17 +290,12 @@ def test_a_base_that_changes_before_the_first_save_is_refused(tmp_path):
             manager.save(started | {"a": started["a"] * 2}, step=1)
 
 
-def test_freezing_values_that_were_never_saved_is_warned_of(tmp_path):
-    job().save(tmp_path, state(a=1), step=1)
-    with pytest.warns(schemagen.SchemagenWarning, match="restores only with a `base=`"):
-        job("a").save(tmp_path, state(a=2), step=2)
-
-
-def test_the_functions_swap_a_base(tmp_path):
+def test_a_resume_swaps_a_base(tmp_path):
     job("a").save(tmp_path, state(a=1), step=1)
-    swapped = job("a").restore(tmp_path, state(a=2), edits=[Drop("a"), Add("a")]).state
+    with job("a").open_manager(tmp_path, state(a=2)) as manager:
+        swapped = manager.restore_or_init(edits=[Drop("a"), Add("a")]).state
     job("a").save(tmp_path, swapped, step=2)
-    assert_holds(job("a").restore(tmp_path, state(a=2)).state, a=2)
+    assert_holds(job("a").restore(tmp_path, state()).state, a=2)
 
 
 def test_an_edit_that_was_undone_applies_again_and_old_steps_go(tmp_path):

@@ -19,7 +19,7 @@ import schemagen
 from schemagen import Add, Base, Best, Drop, Rename, Resize
 from tests.release import state as released
 from tests.support.damage import flip_largest_chunk, names, numbered, save_steps
-from tests.support.project import FIELDS, REPOSITORY, generate, load_module, run
+from tests.support.project import FIELDS, REPOSITORY, generate, rebuild, run
 from tests.support.states import (
     Bag,
     assert_same,
@@ -81,11 +81,9 @@ def test_a_run_that_diverges_keeps_its_way_back(module, tmp_path, leaf, bits):
 def test_a_step_from_the_release_has_no_metrics(tmp_path):
     stored = REPOSITORY / "tests/release/stored/0.1.0"
     directory = shutil.copytree(stored / "checkpoints/native", tmp_path / "run")
-    job = load_module(stored / "generated/native.py")
+    job = rebuild(stored / "schemas", "native")
     assert [(x.step, x.metrics) for x in schemagen.steps(directory)] == [(3, {})]
-    with schemagen.Manager(
-        job._SCHEMA.rules, directory, released.make, keep_best=Best("loss")
-    ) as manager:
+    with job.open_manager(directory, released.make, keep_best=Best("loss")) as manager:
         manager.save(released.make(4), metrics={"loss": 1}, extras=released.EXTRAS)
     assert names(directory) == ["4"]
 
@@ -224,7 +222,7 @@ def test_rollback_deletes_nothing_and_saving_goes_on(module, tmp_path):
     save_steps(module, tmp_path, 1, 2, 3, 4, 5)
     with module.open_manager(tmp_path, numbered(0), keep=2) as manager:
         manager.restore(step=3)
-        with pytest.raises(schemagen.StepError, match=r"rollback\(3\)"):
+        with pytest.raises(schemagen.StepError, match="exists already"):
             manager.save(numbered(4), step=4)
         for seed in (40, 41):
             assert_same(manager.rollback(3).state, numbered(3))
@@ -323,7 +321,7 @@ def test_metrics_that_would_lose_the_best_step_are_named(module, tmp_path):
             manager.save(trained(), step=step, metrics={"val/loss": step})
         manager.save(trained(), step=3, metrics={"accuracy": 1}, force=True)
     text = " ".join(str(warning.message) for warning in caught)
-    assert "did you mean 'val/loss'" in text and "saved already, without accuracy" in text
+    assert "did you mean 'val/loss'" in text and "saved already, without 'accuracy'" in text
     assert names(tmp_path) == ["1", "2", "3"]
 
 

@@ -30,9 +30,8 @@ def test_a_loop_with_four_updates_a_step_goes_on_by_its_own_numbers(module, tmp_
     assert (restored.number, steps, run(4)[1]) == (2, [3, 4], [])
     assert_same(module.restore(tmp_path, other_seed).state, trained(16))
     repr(restored)
-    with pytest.warns(schemagen.SchemagenWarning, match="is 8.*stands at step 2") as caught:
-        assert restored.step == restored.step == 8
-    assert len(caught) == 1
+    with pytest.raises(schemagen.UsageError, match=r"is 8.*stands at step 2"):
+        _ = restored.step
 
 
 @pytest.mark.parametrize("number", [2, 3])
@@ -139,7 +138,7 @@ def test_until_without_a_resume_is_refused_on_a_run_that_has_steps(module, tmp_p
     with opened(module, tmp_path, config={"lr": 2}) as manager:
         with pytest.raises(schemagen.UsageError, match=r"stands at step 3.*restore_or_init"):
             manager.until(9)
-        with pytest.warns(schemagen.SchemagenWarning, match="lr: 1 there, 2 now"):
+        with pytest.raises(schemagen.ConfigError, match="lr: 1 there, 2 now"):
             manager.save(numbered(4), step=4)
 
 

@@ -57,8 +57,8 @@ def test_which_steps_are_saved_skipped_or_refused(module, tmp_path):
             with pytest.raises(schemagen.StepError, match=message):
                 manager.save(state, step=step)
     with module.open_manager(tmp_path, other_seed, every=2) as manager:
-        manager.restore(step=2)
-        assert manager.save(state, step=2) is False
+        manager.restore_or_init()
+        assert manager.save(state, step=5, force=True) is False
     assert steps_in(tmp_path) == [2, 5]
     with pytest.raises(schemagen.UsageError, match="closed"):
         manager.save(state, step=6)

@@ -9,7 +9,7 @@ from tests.support import processes
 from tests.support.damage import kill_campaign, numbered
 from tests.support.states import assert_same
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
+pytestmark = pytest.mark.slow
 
 
 def assert_resumes_at(module, directory, step, **size):

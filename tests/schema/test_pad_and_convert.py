@@ -17,7 +17,7 @@ MATHS = "raise SystemExit('lint ran it')\ndef there(w): ...\ndef back(w): ...\n"
         ('Pad("model/embed", 4, axis=2)', "mapping-does-not-fit", "no such axis"),
         ('Pad("model/embed", 4), Pad("model/embed", 5, -2)', "mapping-does-not-fit", "both pad"),
         ('Pad("model/query", 3, axis=-1)', "mapping-does-not-fit", "not a multiple of 2"),
-        ('Pad("model/typo", 4)', "unused-entry", "matches no leaf"),
+        ('Pad("model/typo", 4)', "mapping-does-not-fit", "matches no leaf"),
         (f"{GOOD}, {GOOD}", "mapping-does-not-fit", "both convert model/embed"),
         (GOOD.replace(":back", ":bakc"), "unknown-function", "maths does not define bakc"),
         (GOOD.replace("maths:back", "nowhere:back"), "unknown-function", "no module 'nowhere'"),

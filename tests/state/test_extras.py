@@ -61,8 +61,14 @@ def test_values_come_back_as_they_were_when_saved(module, tmp_path):
         assert manager.restore(extras={"log": {}, "new": 1}).extras == {"log": value, "new": 1}
 
 
-@pytest.mark.parametrize("value", [(1, 2), {1: 2}, np.ones(2), {"a": [b"x"]}, iter([])])
-def test_what_json_would_change_is_refused(module, tmp_path, value):
+@pytest.mark.parametrize("value", [(1, 2), {1: 2}, np.arange(2), np.float32(0.5), {"a": [b"x"]}])
+def test_what_json_lacks_keeps_its_type(module, tmp_path, value):
+    module.save(tmp_path, trained(), extras={"x": value})
+    assert repr(module.restore(tmp_path, other_seed).extras["x"]) == repr(value)
+
+
+@pytest.mark.parametrize("value", [iter([]), {"a": [object()]}, np.array(["text"])])
+def test_what_only_a_pickle_could_hold_is_refused(module, tmp_path, value):
     with pytest.raises(schemagen.UsageError, match=r"extras\['x'\]"):
         module.save(tmp_path, trained(), extras={"x": value})
     assert files(tmp_path) == {}
@@ -138,7 +144,9 @@ def advanced(iterator, steps):
 
 
 def positions(**given):
-    return {name: Extra("iterator", [{"position": at}], True) for name, at in given.items()}
+    return {
+        name: Extra("iterator", [{"dict": [["position", at]]}], True) for name, at in given.items()
+    }
 
 
 @pytest.mark.parametrize("refusing", [HalfWay, Immovable])
@@ -194,7 +202,7 @@ def test_a_writer_is_warned_of_each_extra_once():
     warned = set()
     with pytest.warns(schemagen.SchemagenWarning, match="Counter"):
         capture({"seen": collections.Counter(a=1)}, warned)
-    assert capture({"seen": collections.Counter(a=2)}, warned)["seen"].state == {"a": 2}
+    assert capture({"seen": collections.Counter(a=2)}, warned)["seen"].state == {"dict": [["a", 2]]}
 
 
 def test_a_numpy_float_is_a_plain_value(module, tmp_path):

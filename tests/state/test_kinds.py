@@ -13,6 +13,7 @@ from generated import ppo
 from schemagen import Add, Drop, Rename
 from schemagen.testing import assert_resumes
 from tests.support import plain_orbax
+from tests.support.history import save_borrowing
 from tests.support.kinds import KINDS, arrays
 from tests.support.project import generate
 from tests.support.states import assert_same_arrays, bits, tree_leaves
@@ -43,7 +44,7 @@ def test_a_function_a_live_state_and_an_abstract_one_restore(kind, job, tmp_path
         assert not restored.state.scratch.any()
         assert_equal(kind.train_step(restored.state, 3), kind.trained(4))
     assert_equal(live, kind.other())
-    (item,) = (path for path in (tmp_path / "3").iterdir() if path.is_dir())
+    (item,) = (path for path in (tmp_path / "3").glob("[!_]*") if path.is_dir())
     on_disk = tree_leaves(plain_orbax.read_tree(item))
     assert on_disk
     for path in on_disk:
@@ -99,8 +100,9 @@ def test_a_frozen_leaf_comes_from_the_base_and_is_checked(kind, job, tmp_path):
 
         return jax.tree.map_with_path(spoil, kind.other())
 
-    job.save(tmp_path / "run", state := kind.trained())
+    state = kind.trained()
     plain_orbax.save_tree(tmp_path / "base", {"teacher": state.teacher})
+    save_borrowing(job, tmp_path / "run", state, tmp_path / "base")
     with pytest.raises(schemagen.MismatchError, match=r"(?s)other Frozen weights.*teacher"):
         job.restore(tmp_path / "run", wrong)
     assert_equal(job.restore(tmp_path / "run", wrong, base=tmp_path / "base").state, state)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import random
+import re
 import tempfile
 import warnings
 from typing import Any, NamedTuple
@@ -19,10 +20,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import schemagen
-from schemagen.testing import assert_resumes
 from tests.support import linen
 from tests.support.project import FIELDS, generate
-from tests.support.states import Bag, assert_same, bits, make_state, other_seed, train_step, trained
+from tests.support.states import Bag, bits, other_seed, trained
 
 
 class Pair(NamedTuple):
@@ -248,33 +248,17 @@ LOST = {
 
 
 @pytest.mark.parametrize("case", LOST)
-def test_what_is_not_saved_is_named_once_at_save_and_by_lint_and_fails_assert_resumes(
-    project, case
-):
+def test_what_cannot_be_saved_is_refused_until_it_is_declared_ephemeral(project, case):
     change, path, mend = LOST[case]
     source = f"from {__name__} import *\ndef make():\n    state = make_state()\n    {change}\n    return state"
     exec(source, namespace := {})
     project.write("model.py", source)
     project.schema(options='factory="model:make"')
     project.ok("build")
-    project.ok("lock")
-    (finding,) = project.findings("lint")
-    assert (
-        finding["rule"] == "unsaved-leaf"
-        and path in finding["message"]
-        and mend in finding["message"]
-    )
-
-    job, make = project.load(), namespace["make"]
-    with job.open_manager("run", make) as manager:
-        with pytest.warns(schemagen.SchemagenWarning, match=path):
-            manager.save(make(), step=1)
-        manager.save(make(), step=2)
-        assert_same(manager.restore().state, make_state())
-    with pytest.raises(AssertionError, match=path):
-        assert_resumes(
-            job, make, lambda state, n: train_step({k: state[k] for k in ("model", "optimizer")}, n)
-        )
+    make = namespace["make"]
+    refusals = (schemagen.StateError, schemagen.RoutingError)
+    with pytest.raises(refusals, match=f"(?s){path}.*{re.escape(mend)}"):
+        project.load().open_manager("run", make)
 
     project.schema(FIELDS + f'gone: Ephemeral = Ephemeral(under="{path}")', 'factory="model:make"')
     project.ok("build")

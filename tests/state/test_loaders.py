@@ -103,17 +103,17 @@ def test_a_class_that_is_lost_warns():
         {"numpy": {"dtype": "uint8", "shape": [2**40], "data": "AA=="}},
         {"numpy": {"dtype": "uint8", "shape": [-1, -1], "data": "AA=="}},
         {"scalar": {"dtype": "uint8", "shape": [1], "data": "AA=="}},
-        json.loads("[" * 200 + "]" * 200),
+        json.loads("[" * 900 + "]" * 900),
     ],
 )
 def test_a_malformed_state_is_refused(node):
     with pytest.raises(ValueError):
-        tagged.validate(node)
+        tagged.decode(node)
 
 
 def test_each_host_has_its_own_position():
     stored = combine([capture({"data": Loader((host,))}) for host in range(2)])
-    assert stored["data"] == Extra("state_dict", [{"tuple": [0]}, {"tuple": [1]}], per_host=True)
+    assert stored["data"] == Extra("loader", [{"tuple": [0]}, {"tuple": [1]}], per_host=True)
     with pytest.raises(schemagen.MismatchError, match="saved by 2 hosts"):
         Resumption(stored, {"data": Loader()}, None)
 

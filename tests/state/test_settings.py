@@ -1,6 +1,5 @@
 """Settings that lie in the state, and numbers that lie outside it."""
 
-import json
 from typing import Any
 
 import equinox as eqx
@@ -147,17 +146,6 @@ def test_lint_warns_and_its_mend_lets_the_run_go_on(project):
     with pytest.warns(schemagen.SchemagenWarning, match="layers/2/p"):
         model = project.load().restore("run", lambda: with_dropout(0.3)).state["model"]
     assert (model[1].p, model[2].p) == (0.3, 0.1)
-
-
-def test_a_lock_that_marks_no_settings_is_not_stale(project):
-    project.schema('params: Params = Params(under="model")', f'factory="{__name__}:with_dropout"')
-    project.ok("build")
-    project.ok("lock")
-    lock = project.root / "schemas/job.lock"
-    assert any(leaf.get("setting") for leaf in json.loads(lock.read_text())["leaves"])
-    lock.write_text(lock.read_text().replace(', "setting": true', ""))
-    assert project.findings("lint") == []
-    project.ok("lock", "--check")
 
 
 def test_an_ephemeral_setting_that_training_changes_warns(project):

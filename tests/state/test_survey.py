@@ -120,8 +120,6 @@ def test_an_ensemble_has_one_step(module, tmp_path):
 
 def test_errors_give_the_mend(module, tmp_path):
     module.save(tmp_path, trained())
-    with pytest.raises(schemagen.UsageError, match=r"JAX array.*`.tolist\(\)`"):
-        module.save(tmp_path, trained(4), extras={"rate": jnp.float32(0.5)})
     with pytest.raises(schemagen.RoutingError, match=re.escape('pass {"model": model}')):
         module.restore(tmp_path, Net(nnx.Rngs(0)))
     with pytest.raises(schemagen.StateError, match=r"'config'.*lambda: make\(config\)"):

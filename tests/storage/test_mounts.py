@@ -105,8 +105,10 @@ def test_a_plain_save_clears_what_it_has_passed(module, tmp_path, commit_file):
 
 def test_a_live_writer_on_this_machine_keeps_its_files(module, tmp_path):
     die_in_a_save(module, tmp_path, 9, False, machine=claims.Claim().machine)
-    save_steps(module, tmp_path, 1)
-    assert len(names(tmp_path)) == 2
+    before = names(tmp_path)
+    with pytest.raises(schemagen.StepError, match="Another job is writing 9"):
+        save_steps(module, tmp_path, 1)
+    assert names(tmp_path) == before
 
 
 def test_a_writer_that_was_taken_for_dead_commits_nothing(module, tmp_path, monkeypatch):
@@ -181,7 +183,6 @@ def test_a_new_step_is_durable_before_an_old_one_goes(module, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("processes")
 def test_a_kill_on_a_nearly_full_disk(tmp_path):
     assert shutil.which("unshare"), "this test mounts a small disk in a namespace of its own"
     script = 'mount -t tmpfs -o size=160m none "$1" && exec "$0" -m tests.support.scenarios small_disk "$1"'

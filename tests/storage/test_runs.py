@@ -141,7 +141,7 @@ def test_steps_that_were_restored_with_edits_are_this_runs(module, tmp_path):
     del old["model"].small
     module.save(tmp_path, old, step=1)
     with module.open_manager(tmp_path, numbered(0), keep=1) as manager:
-        manager.save(manager.restore(edits=[schemagen.Add("model/small")]).state, step=2)
+        manager.save(manager.restore_or_init(edits=[schemagen.Add("model/small")]).state, step=2)
     assert names(tmp_path) == ["2"]
 
 

@@ -40,7 +40,8 @@ def save_steps(module, directory, *steps):
 
 
 def names(directory):
-    return sorted(path.name for path in directory.iterdir())
+    """Without the record, which lies beside the steps from a resume until the next save."""
+    return sorted(path.name for path in directory.iterdir() if path.name != "_SCHEMAGEN_RUN")
 
 
 def flip(file, offset, mask=0x10):

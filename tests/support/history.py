@@ -1,7 +1,10 @@
 """A state of three small leaves, and a schema for each choice of those that are Frozen."""
 
+import json
+
 import numpy as np
 
+from schemagen import Base
 from tests.support.project import generate
 
 LEAVES = ("a", "b", "c")
@@ -11,6 +14,13 @@ UNTRAINED = {"a": 101, "b": 102, "c": 103}
 def job(*frozen):
     roles = {name: "Frozen" if name in frozen else "Params" for name in LEAVES}
     return generate("\n".join(f'{n}: {role} = {role}(under="{n}")' for n, role in roles.items()))
+
+
+def save_borrowing(module, folder, saved, base, **options):
+    """A step that has only the checksums of its Frozen leaves."""
+    with module.open_manager(folder, saved) as manager:
+        manager.restore_or_init(base=Base(base, borrow=True))
+        manager.save(saved, **options)
 
 
 def values(seed):
@@ -25,3 +35,8 @@ def state(**seeds):
 def assert_holds(actual, **seeds):
     differing = [name for name, x in state(**seeds).items() if not np.array_equal(actual[name], x)]
     assert differing == [], seeds
+
+
+def lineage_of(step):
+    metadata = json.loads((step / "_CHECKPOINT_METADATA").read_text())
+    return metadata["custom_metadata"]["schemagen"]["notes"]["lineage"]

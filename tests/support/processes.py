@@ -17,7 +17,8 @@ LAUNCH_SECONDS = 120
 def start(scenario, *arguments, **options):
     command = [sys.executable, "-m", "tests.support.scenarios", scenario, *map(str, arguments)]
     env = os.environ | options.pop("env", {})
-    env.pop("JAX_COMPILATION_CACHE_DIR", None)  # Cached collectives hang between CPU hosts.
+    if "TEST_HOST" in env:  # Cached collectives hang between CPU hosts.
+        env.pop("JAX_COMPILATION_CACHE_DIR", None)
     return subprocess.Popen(command, cwd=REPOSITORY, env=env, text=True, **options)
 
 

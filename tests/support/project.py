@@ -101,6 +101,16 @@ def load_module(file):
 
 
 @functools.cache
+def rebuild(schemas, name):
+    """The module that today's `schemagen build` makes of a stored schema."""
+    with tempfile.TemporaryDirectory() as root:
+        project = Project(Path(root))
+        project.write(f"schemas/{name}.py", (schemas / f"{name}.py").read_bytes())
+        project.ok("build")
+        return project.load(name)
+
+
+@functools.cache
 def generate(fields=FIELDS, options="", name="job"):
     """The module that `schemagen build` makes of these fields."""
     with tempfile.TemporaryDirectory() as root:

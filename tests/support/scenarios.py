@@ -6,6 +6,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import random
 import resource
 import shutil
 import signal
@@ -54,6 +55,7 @@ from schemagen.storage import commits
 from tests.support import processes, published, replicated, states
 from tests.support.damage import flip_largest_chunk, numbered
 from tests.support.project import generate, run, standard
+from tests.support.walk import Walk
 
 module = standard()
 ODD_FLOATS = np.array([0x80000000, 0x00000001, 0x7FA00000, 0x3F800000], np.uint32).view(np.float32)
@@ -885,6 +887,75 @@ def whole_run(root):
         "finished": live({"lr": 1, "rank": HOST}),
         "heard": heard,
     }
+
+
+def walk(root, *seeds):
+    warnings.simplefilter("ignore", schemagen.SchemagenWarning)
+    for seed in seeds:
+        Walk(Path(root, seed), random.Random(int(seed)), mesh()).go(40)
+    return True
+
+
+def one_writer(root):
+    """Local disks that hold steps of another run or branch, and errors on one host."""
+    root, results = Path(root), {}
+
+    def at(seed):
+        with jax.set_mesh(mesh()):
+            return sharded(seed, (None, "model"))
+
+    def opened(name, disks, **options):
+        local = root / f"{disks}{HOST}"
+        options |= {"mesh": mesh(), "every": 4, "local_directory": local}
+        return module.open_manager(root / name, at(99), **options)
+
+    def live(name, disks, last=0, offset=0):
+        """Returns the step that it resumed from, and the seed of that step's values."""
+        with warnings.catch_warnings(action="ignore"), opened(name, disks) as manager:
+            restored = manager.restore_or_init()
+            found, start = fingerprint(restored.state), restored.number
+            for step in range(start + 1, last + 1):
+                manager.save(at(step + offset), step=step)
+        return [start, *(seed for seed in (start, start + 50) if fingerprint(at(seed)) == found)]
+
+    def from_a_shell(*arguments):
+        assert hosts_of_ours.main.first(lambda: run(*arguments).code) == 0
+
+    live("b", "own", 4, offset=50)
+    live("a", "shared", 7)
+    results["another run's disks"] = live("b", "shared")
+    for name in ("pruned", "trained"):
+        live(name, name, 11)
+        from_a_shell("rollback", root / name, 4)
+    from_a_shell("prune", root / "pruned", "--set-aside")
+    results["pruned"] = live("pruned", "pruned")
+    live("trained", "other", 8, offset=50)
+    results["trained"] = live("trained", "trained")
+
+    module.save(root / "config", at(1), step=1, config={"lr": 1})
+    with opened("config", "config", config={"lr": 2}) as manager:
+        results["accept"] = outcome(lambda: manager.restore_or_init(accept=["lr"] * HOST).number)
+    try:
+        with opened("callback", "callback", on_commit=lambda info: 1 / 0) as manager:
+            for step in range(1, 13):
+                barrier()
+                manager.save(at(step), step=step)
+    except Exception as error:
+        results["on_commit"] = [step, str(error)]
+    return results
+
+
+def older_local_steps(root):
+    """Release 0.3 wrote `root`, in `emergency_first_life`. Its steps have no ids."""
+    steps, states_by_life = [], []
+    for _ in range(2):
+        with open_tiers(root) as manager:
+            restored = manager.restore_or_init()
+            steps.append(restored.number)
+            states_by_life.append(fingerprint(restored.state))
+            manager.save(restored.state, step=restored.number + 1)
+    is_trained = int(restored.state["optimizer"].step[...]) == 6
+    return steps, is_trained and states_by_life[0] == states_by_life[1]
 
 
 def demo_life(root, kill_after):

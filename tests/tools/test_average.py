@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import schemagen
+from schemagen.tools.sharing import new_steps
 from tests.support import damage, history
 from tests.support.project import generate, run
 from tests.support.states import bits, leaves, other_seed, to_numpy, trained
@@ -114,3 +115,44 @@ def test_a_step_with_nan_is_named(tmp_path):
     job.save(tmp_path / "a", {"w": np.ones(1)}, step=2)
     with pytest.warns(schemagen.SchemagenWarning, match="a/1"):
         assert schemagen.average(tmp_path / "a", tmp_path / "b", last=2).has_nan
+
+
+def test_a_mean_is_not_written_into_a_run_that_has_optimizer_state(module, tmp_path):
+    for step in (1, 2):
+        module.save(tmp_path / "source", trained(step), step=step + 10)
+    module.save(tmp_path / "run", trained(1), step=1)
+    with module.open_manager(tmp_path / "run", other_seed) as manager:
+        edits = [schemagen.Drop("model/seen"), schemagen.Add("model/seen")]
+        manager.save(manager.restore_or_init(edits=edits).state, step=2)
+    with pytest.raises(schemagen.SchemagenError, match="Write to a new folder"):
+        schemagen.average(tmp_path / "source", tmp_path / "run", last=2)
+    assert [info.step for info in schemagen.steps(tmp_path / "run")] == [1, 2]
+
+
+def test_steps_with_a_migration_or_an_edit_between_them_have_no_mean(tmp_path):
+    swap = '[Rename("a", "z"), Rename("b", "a"), Rename("z", "b")]'
+    generate("all: Params = Params()").save(tmp_path, history.state(a=1, b=2), step=1)
+    later = generate("all: Params = Params()", f"version=2, migrations={{2: {swap}}}")
+    for step, edits in ((2, []), (3, [schemagen.Drop("c"), schemagen.Add("c")])):
+        with later.open_manager(tmp_path, history.state) as manager:
+            manager.save(manager.restore_or_init(edits=edits).state, step=step)
+    for steps, cause in (([1, 2], "a migration"), ([2, 3], "an edit")):
+        with pytest.raises(schemagen.MismatchError, match=f"{cause} lies between them"):
+            schemagen.average(tmp_path, tmp_path / "mean", steps=steps)
+
+
+def test_a_mean_beside_a_live_trainer_takes_the_new_latest_steps(tmp_path, monkeypatch):
+    def train_once(*arguments, **options):
+        monkeypatch.undo()
+        manager.save(history.state(a=3), step=3)
+        manager.wait()
+        return new_steps.write_step(*arguments, **options)
+
+    with history.job().open_manager(tmp_path / "run", history.state, keep=2) as manager:
+        for step in (1, 2):
+            manager.save(history.state(a=step), step=step)
+        manager.wait()
+        monkeypatch.setattr(new_steps, "write_step", train_once)
+        assert schemagen.average(tmp_path / "run", tmp_path / "mean", last=2).step == 3
+    mean = history.job().restore(tmp_path / "mean", history.state).state["a"]
+    assert np.array_equal(mean, (history.values(2) + history.values(3)) / 2)

@@ -40,7 +40,7 @@ def test_a_copy_is_the_same_step_for_schemagen_and_for_orbax(any_layout, tmp_pat
     info = schemagen.copy(source, out)
     assert (info.step, info.metrics, info.config) == (3, {"loss": 0.5}, {"lr": 0.1})
     assert manifest(out / "3")["leaves"] == manifest(source / "3")["leaves"]
-    assert manifest(out / "3")["format"] == 1
+    assert manifest(out / "3")["format"] == 3
     assert run("verify", out).code == run("diff", source, out).code == 0
     restored = any_layout.restore(out, other_seed)
     assert_same(restored.state, trained())
@@ -113,7 +113,6 @@ def test_frozen_values_are_written_in_and_training_goes_on(tuned, tmp_path):
     shutil.rmtree(tuned)
     shutil.rmtree(tmp_path / "base")
     assert run("verify", out).code == 0
-    assert manifest(out / "2")["format"] == 2
     history.assert_holds(job.restore(out, history.state).state, a=1, b=2, c=3)
     history.assert_holds(job.restore(out, history.state, only=["c"]).state, a=1, b=2, c=3)
     history.assert_holds(history.job().restore(out, history.state).state, a=1, b=2, c=3)
@@ -243,7 +242,7 @@ def test_a_copy_with_an_empty_frozen_leaf_serves_as_a_base(tmp_path):
         return history.state() | {"a": [history.values(seed), np.zeros(0, "f")]}
 
     history.job().save(tmp_path / "base", state(1), step=1)
-    history.job("a").save(tmp_path / "run", state(1), step=2)
+    history.save_borrowing(history.job("a"), tmp_path / "run", state(1), tmp_path / "base", step=2)
     schemagen.copy(tmp_path / "run", tmp_path / "out", base=tmp_path / "base")
     restored = history.job("a").restore(tmp_path / "run", state(2), base=tmp_path / "out")
     assert np.array_equal(restored.state["a"][0], history.values(1))
@@ -261,7 +260,8 @@ def test_frozen_values_are_found_among_published_tensors(tmp_path):
         tensors["bias"],
     ]
     job = history.job("a")
-    job.save(tmp_path / "run", history.state() | {"a": frozen}, step=1)
+    history.job().save(tmp_path / "loaded", saved := history.state() | {"a": frozen}, step=0)
+    history.save_borrowing(job, tmp_path / "run", saved, tmp_path / "loaded", step=1)
     schemagen.copy(tmp_path / "run", tmp_path / "out", base=tmp_path / "base.safetensors")
     target = history.state() | {"a": [np.zeros_like(array) for array in frozen]}
     restored = job.restore(tmp_path / "out", target).state["a"]

@@ -1,5 +1,6 @@
 """`prune`: it frees space, and never takes what the run needs."""
 
+import os
 import threading
 
 import numpy as np
@@ -105,3 +106,16 @@ def test_beside_a_live_trainer(tmp_path, commit_file):
             pruner.join()
     assert errors == []
     history.assert_holds(job.restore(tmp_path, history.state).state, a=29)
+
+
+@pytest.mark.parametrize("commit_file", [False, True])
+def test_what_a_killed_prune_has_left_is_cleared(steps, monkeypatch, commit_file):
+    def killed(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "rmdir", killed)
+        schemagen.prune(steps, keep=5, commit_file=commit_file)
+    assert len(damage.names(steps)) == 6 and run("verify", steps).code == 0
+    schemagen.prune(steps, keep=5, commit_file=commit_file)
+    assert damage.names(steps) == ["2", "3", "4", "5", "6"]

@@ -259,11 +259,8 @@ def test_a_run_starts_from_an_adapter_and_the_command_exports_one(project):
     start = schemagen.Base(source, adapter=root / "out")
     with module.open_manager(root / "next", lambda: tunable(1)) as manager:
         assert_same(manager.restore_or_init(init_from=start).state["model"], tuned["model"])
-    with (
-        module.open_manager(root / "other", tunable) as manager,
-        pytest.warns(schemagen.SchemagenWarning, match="(?s)init_from.*lora_a"),
-    ):
-        manager.restore_or_init(base=start)
+    with module.open_manager(root / "other", tunable) as manager:
+        assert_same(manager.restore_or_init(base=start).state["model"], tuned["model"])
     with (
         module.open_manager(root / "third", tunable) as manager,
         pytest.raises(schemagen.UsageError, match="goes with published weights"),

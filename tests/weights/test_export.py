@@ -175,13 +175,12 @@ def test_a_fine_tune_from_start_to_export(project, argument):
     assert contents(root / "out") == contents(root / "live")
 
 
-def test_a_base_says_what_it_leaves_unloaded(tmp_path):
+def test_a_mapped_base_also_gives_the_leaves_that_are_trained(tmp_path):
     module = mapped(fields=FIELDS.replace("Params", "Frozen"))
-    with (
-        module.open_manager(tmp_path / "run", state(2)) as manager,
-        pytest.warns(schemagen.SchemagenWarning, match="(?s)init_from.*stats/mean"),
-    ):
-        manager.restore_or_init(base=publish(tmp_path / "in", tensors(1)))
+    source = publish(tmp_path / "in", tensors(1))
+    with module.open_manager(tmp_path / "run", state(2)) as manager:
+        started = manager.restore_or_init(base=source).state
+    assert_same(started, module.import_weights(source, state(2)).state)
 
 
 def test_the_command_migrates_and_checks_a_step(project):

@@ -85,7 +85,7 @@ def recounted_loaders(expected: Commits, found: Commits) -> set[str]:
 def _loaders(manifest: Manifest) -> set[_LoaderState]:
     states = set()
     for name, text in _extras(manifest).items():
-        if manifest.extras[name].kind == "state_dict":
+        if manifest.extras[name].kind == "loader":
             states.add(_LoaderState(name, hash(text)))
     return states
 

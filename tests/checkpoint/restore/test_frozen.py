@@ -1,4 +1,4 @@
-"""LoRA: a frozen base, saved only as checksums."""
+"""LoRA: a frozen base, of which a step has only checksums."""
 
 import grain
 import jax
@@ -9,6 +9,7 @@ from flax import nnx
 import schemagen
 from schemagen import Add, Base, Cast, Rename
 from tests.support import plain_orbax
+from tests.support.history import save_borrowing
 from tests.support.project import FIELDS, generate
 from tests.support.states import (
     Bag,
@@ -135,10 +136,11 @@ def test_a_tree_without_a_manifest_needs_the_base(lora, base, tmp_path):
 
 
 def test_unfreezing_needs_the_values(lora, module, tmp_path):
-    lora.save(tmp_path, state := train(make_lora(1), 0, 2))
+    module.save(tmp_path / "base", state := train(make_lora(1), 0, 2))
+    save_borrowing(lora, tmp_path / "run", state, tmp_path / "base")
     with pytest.raises(schemagen.MismatchError, match="only its checksum is stored"):
-        module.restore(tmp_path, make_lora)
-    assert_same(module.restore(tmp_path, lambda: make_lora(1)).state, state)
+        module.restore(tmp_path / "run", make_lora)
+    assert_same(module.restore(tmp_path / "run", lambda: make_lora(1)).state, state)
 
 
 def small(weight, adapter=1.0):
@@ -160,8 +162,8 @@ def test_a_base_is_used_under_only_and_under_an_add(lora, tmp_path):
 
 def test_a_damaged_base_sets_no_step_aside(lora, module, tmp_path):
     module.save(tmp_path / "base", small(3.0), step=0)
-    module.save(tmp_path / "run", small(3.0), step=1)  # From before the weight was Frozen.
-    lora.save(tmp_path / "run", small(3.0), step=2)
+    for step in (1, 2):
+        save_borrowing(lora, tmp_path / "run", small(3.0), tmp_path / "base", step=step)
     (tmp_path / "base/0/state/_METADATA").unlink()
     with lora.open_manager(tmp_path / "run", small(5.0)) as manager:
         with pytest.raises(schemagen.DamageError, match="The base is damaged"):
@@ -171,7 +173,7 @@ def test_a_damaged_base_sets_no_step_aside(lora, module, tmp_path):
 
 def test_adapters_never_land_on_a_random_base_in_silence(lora, base, tmp_path):
     run_lora(lora, tmp_path, base, 1)
-    with pytest.warns(schemagen.SchemagenWarning, match=r"(?s)`base=`.*model/stem/kernel"):
+    with pytest.raises(schemagen.MismatchError, match=r"(?s)`base=`.*model/stem/kernel"):
         lora.restore(tmp_path, make_lora, only=["params"])
 
 
@@ -182,7 +184,7 @@ def test_the_right_base_under_a_cast(lora, tmp_path, only):
 
     for name, weight in (("right", 3.001), ("wrong", 3.002)):  # Equal in bfloat16.
         plain_orbax.save_tree(tmp_path / name, {"params": {"w": jnp.full(2, weight)}})
-    lora.save(tmp_path / "run", small(3.001, 2.0), step=1)
+    save_borrowing(lora, tmp_path / "run", small(3.001, 2.0), tmp_path / "right", step=1)
     options = {"only": only, "edits": [Cast("model", "bfloat16")]}
     for right in (tmp_path / "right", Base(tmp_path / "right", edits=options["edits"])):
         restored = lora.restore(tmp_path / "run", half, base=right, **options)
@@ -194,13 +196,11 @@ def test_the_right_base_under_a_cast(lora, tmp_path, only):
         lora.restore(tmp_path / "run", half, base=tmp_path / "wrong", **options)
 
 
-def test_keep_spares_the_step_that_holds_what_is_now_frozen_and_one_of_another_base(
-    lora, module, tmp_path
-):
+def test_keep_spares_the_step_that_holds_what_is_now_frozen(lora, module, tmp_path):
     lora.save(tmp_path, small(7.0), step=0)
     module.save(tmp_path, small(3.0), step=1)
     for step in (2, 3):
         with lora.open_manager(tmp_path, lambda: small(5.0), keep=1) as manager:
             assert_same((state := manager.restore_or_init().state), small(3.0))
             manager.save(state, step=step)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "3"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "3"]

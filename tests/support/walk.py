@@ -1,0 +1,261 @@
+"""A seeded walk over all that can happen to a run, beside a model of what the docs promise."""
+
+import random
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import schemagen
+from schemagen import Add, Best, Drop, Resize, hosts
+from tests.support.damage import flip_largest_chunk
+from tests.support.history import UNTRAINED, job
+from tests.support.project import run
+
+MOVES = {
+    "train": 12,
+    "restart": 5,
+    "save_by_function": 2,
+    "roll_back": 2,
+    "evaluate": 2,
+    "meet_a_rival": 2,
+    "damage": 1,
+    "prune": 1,
+    "copy": 1,
+    "average": 1,
+}
+EDITABLE = ("a", "b")  # They are frozen and reset, and `c` grows.
+
+
+def values(seed, size=512):
+    return np.random.default_rng(seed).standard_normal(size, np.float32)
+
+
+def initial(size):
+    return {name: values(seed, size if name == "c" else 512) for name, seed in UNTRAINED.items()}
+
+
+def resets(names):
+    return [edit(name) for name in names for edit in (Drop, Add)]
+
+
+def assert_equal(actual, expected):
+    assert [name for name in expected if not np.array_equal(actual[name], expected[name])] == []
+
+
+def from_a_shell(action):
+    hosts.main.first(lambda: action() and None)
+
+
+@dataclass
+class Step:
+    number: int
+    state: dict
+    applied: frozenset = frozenset()  # The leaves whose reset it descends from.
+    frozen: tuple = ()
+    loss: int = 0
+    is_pinned: bool = False  # It was kept as a milestone.
+
+    def target(self):
+        return initial(len(self.state["c"]))
+
+
+@dataclass
+class Walk:
+    root: Path
+    random: random.Random
+    mesh: object = None  # With one, the run has a local tier.
+    steps: dict = field(default_factory=dict)  # Those that must be in the run's folder.
+    local_steps: dict = field(default_factory=dict)  # By the set of disks: one that may be resumed.
+    disks: int = 0
+    now: Step = field(default_factory=lambda: Step(0, initial(512)))
+    size: int = 512
+    script: tuple = ()  # The leaves that its edits reset.
+    frozen: tuple = ()
+    options: dict = field(default_factory=dict)
+    manager: object = None
+    outputs: int = 0
+
+    @property
+    def folder(self):
+        return self.root / "run"
+
+    def go(self, count):
+        moves = []
+        self.restart()
+        try:
+            for _ in range(count):
+                moves += self.random.choices(list(MOVES), list(MOVES.values()))
+                getattr(self, moves[-1])()
+                self.check()
+        except Exception as error:
+            error.add_note(f"After {moves}")
+            raise
+        finally:
+            self.manager.close()
+        assert hosts.main.first(lambda: run("verify", self.folder).code) == 0
+
+    def open(self, **options):
+        target = initial(self.size)
+        return job(*self.frozen).open_manager(self.folder, lambda: dict(target), **options)
+
+    def edits(self):
+        return [Resize("c")] * (self.size > 512) + resets(self.script)
+
+    def restart(self, damaged=None):
+        if self.manager is not None:
+            self.manager.close()
+        pick = self.random.choice
+        self.frozen = tuple(sorted(self.random.sample(EDITABLE, pick([0, 0, 1, 2]))))
+        self.size += pick([0, 0, 0, 64])
+        script = dict.fromkeys([*self.script * pick([0, 1, 1]), *pick(["", "", "a", "b"])])
+        # A leaf that an edit drops is not read, so its damage would not set the step aside.
+        self.script = tuple(name for name in script if name not in (*self.frozen, damaged))
+        self.options = {
+            "keep": pick([1, 2]),
+            "keep_every": pick([None, None, 5]),
+            "keep_best": pick([None, Best("loss")]),
+        }
+        tiers = {}
+        if self.mesh is not None:
+            self.disks = pick([0, 0, 1])
+            local = self.root / f"disks{self.disks}/host{hosts.main.service.host}"
+            tiers = {"mesh": self.mesh, "every": 3, "local_directory": local}
+        self.manager = self.open(**self.options, **tiers)
+        latest = self.steps[max(self.steps)] if self.steps else Step(0, initial(self.size))
+        restored = self.manager.restore_or_init(edits=self.edits())
+        self.go_on_from(self.local_steps.get(self.disks, latest), restored)
+
+    def go_on_from(self, step, restored):
+        fresh = initial(self.size)
+        state = step.state | {name: fresh[name] for name in self.script if name not in step.applied}
+        state["c"] = np.concatenate([state["c"], fresh["c"][len(state["c"]) :]])
+        self.now = Step(step.number, state, step.applied | set(self.script), self.frozen)
+        assert restored.number == step.number
+        assert_equal(restored.state, state)
+
+    def advance(self):
+        state = dict(self.now.state)
+        for name in state:
+            if name not in self.frozen:
+                state[name] = values(self.random.randrange(10**6), len(state[name]))
+        loss = self.random.randrange(10**6)
+        self.now = replace(self.now, number=self.now.number + 1, state=state, loss=loss)
+        return {"step": self.now.number, "metrics": {"loss": loss}}
+
+    def train(self):
+        options = self.advance()
+        assert self.manager.save(self.now.state, **options)
+        self.manager.wait()
+        if not hosts.main.first((self.folder / str(self.now.number)).exists):
+            self.local_steps[self.disks] = replace(self.now)
+            return
+        self.note_durable()
+        self.retain(self.options["keep"])
+
+    def note_durable(self):
+        self.steps[self.now.number] = replace(self.now)
+        self.local_steps.clear()
+
+    def save_by_function(self):
+        options = self.advance()
+        job(*self.frozen).save(self.folder, self.now.state, **options)
+        self.note_durable()
+        self.restart()
+
+    def retain(self, keep):
+        """The least that stays: the latest, the best, and every milestone that ever was one."""
+        stay = set(sorted(self.steps)[-keep:])
+        listed = {info.step: info.metrics["loss"] for info in self.listed()}
+        if self.options["keep_best"]:
+            best = min(self.steps, key=lambda number: self.steps[number].loss)
+            # A step that has outlived its promise may be a better one.
+            stay |= {best} if self.steps[best].loss <= min(listed.values()) else set()
+        for number, step in self.steps.items():
+            step.is_pinned |= bool(self.options["keep_every"]) and number % 5 == 0
+        self.steps = {n: step for n, step in self.steps.items() if n in stay or step.is_pinned}
+
+    def listed(self):
+        return schemagen.steps(self.folder) if self.steps else []
+
+    def any_step(self):
+        return self.steps[self.random.choice(list(self.steps))]
+
+    def evaluate(self):
+        if not self.steps:
+            return
+        step, name = self.any_step(), self.random.choice(EDITABLE)
+        with job().open_manager(self.folder, step.target()) as evaluator:
+            restored = evaluator.restore(step=step.number, edits=resets(name))
+        assert_equal(restored.state, step.state | {name: step.target()[name]})
+
+    def meet_a_rival(self):
+        """It resumes beside the trainer, which then saves first."""
+        with self.open(keep=1) as rival:
+            state = rival.restore_or_init(edits=self.edits()).state
+            self.train_until_stored()
+            with pytest.raises(schemagen.StepError, match="one writer"):
+                rival.save(state, step=self.now.number + 100)
+                rival.wait()
+
+    def roll_back(self):
+        if not self.steps:
+            return
+        step = self.any_step()
+        self.steps = {n: each for n, each in self.steps.items() if n <= step.number}
+        self.local_steps.clear()
+        if self.random.random() < 0.5:
+            self.go_on_from(step, self.manager.rollback(step.number))
+            return
+        assert hosts.main.first(lambda: run("rollback", self.folder, step.number).code) == 0
+        self.restart()
+
+    def damage(self):
+        """Of a new step, which the next start sets aside."""
+        self.train_until_stored()
+        step = self.folder / str(self.now.number + 1)
+        job(*self.frozen).save(self.folder, self.now.state, step=self.now.number + 1)
+        key = hosts.main.first(lambda: flip_largest_chunk(step).key.decode())
+        self.restart(damaged=key.partition(".")[0])
+
+    def train_until_stored(self):
+        self.train()
+        while self.now.number not in self.steps:
+            self.train()
+
+    def prune(self):
+        if self.steps:
+            from_a_shell(lambda: schemagen.prune(self.folder, keep=1, set_aside=True))
+            latest = max(self.steps)
+            self.steps = {n: s for n, s in self.steps.items() if n == latest or s.is_pinned}
+
+    def output(self):
+        self.outputs += 1
+        return self.root / f"out{self.outputs}"
+
+    def copy(self):
+        if self.steps:
+            step, out = self.any_step(), self.output()
+            from_a_shell(lambda: schemagen.copy(self.folder, out, step=step.number))
+            assert_equal(job().restore(out, step.target()).state, step.state)
+
+    def average(self):
+        if len(self.steps) < 2:
+            return
+        first, last = (self.steps[n] for n in sorted(self.random.sample(list(self.steps), 2)))
+        out, numbers = self.output(), [first.number, last.number]
+        forms = [(s.applied, s.frozen, len(s.state["c"])) for s in (first, last)]
+        is_alike = forms[0] == forms[1]
+        if not is_alike or any(first.state[n] is not last.state[n] for n in last.frozen):
+            with pytest.raises(schemagen.MismatchError, match="cannot be averaged"):
+                from_a_shell(lambda: schemagen.average(self.folder, out, steps=numbers))
+            return
+        from_a_shell(lambda: schemagen.average(self.folder, out, steps=numbers))
+        mean = {name: (first.state[name] + last.state[name]) / 2 for name in last.state}
+        assert_equal(job().restore(out, last.target()).state, mean)
+
+    def check(self):
+        for number, step in self.steps.items():
+            restored = job(*self.frozen).restore(self.folder, step.target(), step=number)
+            assert_equal(restored.state, step.state)
