@@ -184,12 +184,12 @@ def _decode_array(tag: str, body: Mapping[str, Any]) -> Any:
     implementation = KEY_IMPLEMENTATIONS.get(dtype)
     if implementation:
         shape, dtype = dtypes.raw_form(shape, dtype)
-    if dtype not in dtypes.BITS or min(shape, default=0) < 0:
-        raise ValueError("an array has an unknown dtype, or a negative size")
+    if dtype not in dtypes.BITS or min(shape, default=0) < 0 or (tag == "scalar" and shape):
+        raise ValueError("an array has an unknown dtype, or an impossible shape")
     data = base64.b64decode(body["data"], validate=True)
     array = np.frombuffer(data, encodings.numpy_dtype(dtype)).reshape(shape).copy()
     if tag == "scalar":
-        return array.reshape(())[()]
+        return array[()]
     if tag == "numpy":
         return array
     if implementation:

@@ -250,7 +250,7 @@ LOST = {
 @pytest.mark.parametrize("case", LOST)
 def test_what_cannot_be_saved_is_refused_until_it_is_declared_ephemeral(project, case):
     change, path, mend = LOST[case]
-    source = f"from {__name__} import *\ndef make():\n    state = make_state()\n    {change}\n    return state"
+    source = f"from {__name__} import *\nfrom tests.support.states import make_state\ndef make():\n    state = make_state()\n    {change}\n    return state"
     exec(source, namespace := {})
     project.write("model.py", source)
     project.schema(options='factory="model:make"')

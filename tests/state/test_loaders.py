@@ -1,6 +1,7 @@
 """Extras that have `state_dict` and `load_state_dict`."""
 
 import collections
+import functools
 import itertools
 import json
 
@@ -103,7 +104,7 @@ def test_a_class_that_is_lost_warns():
         {"numpy": {"dtype": "uint8", "shape": [2**40], "data": "AA=="}},
         {"numpy": {"dtype": "uint8", "shape": [-1, -1], "data": "AA=="}},
         {"scalar": {"dtype": "uint8", "shape": [1], "data": "AA=="}},
-        json.loads("[" * 900 + "]" * 900),
+        functools.reduce(lambda inner, _: [inner], range(5000), []),
     ],
 )
 def test_a_malformed_state_is_refused(node):

@@ -138,7 +138,7 @@ def test_a_tree_without_a_manifest_needs_the_base(lora, base, tmp_path):
 def test_unfreezing_needs_the_values(lora, module, tmp_path):
     module.save(tmp_path / "base", state := train(make_lora(1), 0, 2))
     save_borrowing(lora, tmp_path / "run", state, tmp_path / "base")
-    with pytest.raises(schemagen.MismatchError, match="only its checksum is stored"):
+    with pytest.raises(schemagen.MismatchError, match="only the checksums are stored"):
         module.restore(tmp_path / "run", make_lora)
     assert_same(module.restore(tmp_path / "run", lambda: make_lora(1)).state, state)
 
