@@ -82,7 +82,7 @@ def train(directory: str, steps: int, every: int, init_from: str | None, accept:
         print(f"Starting at step {restored.number}", flush=True)
         for step in manager.until(steps):
             loss = train_step(restored.state, next(data))
-            if manager.save(restored.state, extras={"data": data}, metrics={"loss": loss}):
+            if manager.save(restored.state, metrics={"loss": loss}):
                 print(f"Step {step}: loss {loss:.4f}", flush=True)
     return manager.preempted
 

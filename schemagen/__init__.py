@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from schemagen.runtime import Report as Report
     from schemagen.runtime import Restored as Restored
     from schemagen.runtime import StepInfo as StepInfo
+    from schemagen.runtime import add_metrics as add_metrics
     from schemagen.runtime import average as average
     from schemagen.runtime import copy as copy
     from schemagen.runtime import follow as follow
@@ -95,6 +96,7 @@ _RUNTIME = (
     "Report",
     "Restored",
     "StepInfo",
+    "add_metrics",
     "average",
     "copy",
     "follow",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 
 from schemagen.adopt import msgpack
+from schemagen.adopt.maxtext import MAXTEXT
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.nodes import nodes_in
 from schemagen.checkpoint.readers import zarr
@@ -42,7 +43,8 @@ def describe(step: Place, folders: Mapping[str, ItemFolder]) -> OrbaxCheckpoint:
         raise DamageError(f"{step} holds no array.")
     if len({leaf.path for leaf in leaves}) < len(leaves):
         raise DamageError(f"{step} holds one array twice.")
-    return OrbaxCheckpoint(Manifest(Inventory(tuple(leaves))), items, main)
+    layout = "maxtext" if main == MAXTEXT.item else "native"
+    return OrbaxCheckpoint(Manifest(Inventory(tuple(leaves), layout=layout)), items, main)
 
 
 def _checked_tree(folder: ItemFolder) -> Tree:

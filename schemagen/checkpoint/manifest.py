@@ -6,12 +6,18 @@ import json
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from pydantic_core import core_schema
 
 from schemagen.checkpoint import upgrades
-from schemagen.checkpoint.notes import Notes, decode_history, decode_notes, encode_history
+from schemagen.checkpoint.notes import (
+    Notes,
+    decode_history,
+    decode_notes,
+    encode_history,
+    encode_notes,
+)
 from schemagen.errors import DamageError, UsageError
 from schemagen.fields import ANY, BOOL, Checker, Json, by_name, check_format, list_of, record
 from schemagen.history.changes import History, Parent
@@ -21,7 +27,7 @@ from schemagen.plan.inventory import Inventory
 from schemagen.plan.leaf_lists import decode_inventory, encode_inventory
 from schemagen.plan.paths import spell
 from schemagen.plan.spec import Role
-from schemagen.state.tagged import Extra
+from schemagen.state.tagged import Extra, carried
 
 MANIFEST_FORMAT = 3
 
@@ -46,10 +52,13 @@ class Manifest:
 
     def history_after(self, name: str, number: int) -> History:
         """For whoever goes on from this step, which lies in the folder `name`."""
-        parent = Parent(name, self.inventory, frozenset(self.extras), number)
+        parent = Parent(name, self.inventory, carried(self.extras), number)
         return replace(
             self.history, parent=parent, lineage=replace(self.history.lineage, number=number)
         )
+
+    def with_metrics(self, added: Mapping[str, float]) -> "Manifest":
+        return replace(self, notes=replace(self.notes, metrics={**self.notes.metrics, **added}))
 
     def facts(self, step: int) -> Facts:
         leaves = self.inventory.with_role(Role.FROZEN)
@@ -87,7 +96,7 @@ def encode_manifest(manifest: Manifest) -> Json:
         **encode_inventory(manifest.inventory),
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
         "complete": manifest.inventory.complete,
-        "notes": asdict(manifest.notes) | encode_history(manifest.history),
+        "notes": encode_notes(manifest.notes) | encode_history(manifest.history),
     }
     return {**body, "digest": digest(body)}
 

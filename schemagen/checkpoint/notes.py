@@ -1,7 +1,8 @@
 """The `notes` of a manifest: what a step says of itself, and the history that it stores."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from pydantic_core import core_schema
 
@@ -22,6 +23,8 @@ from schemagen.history.changes import ConfigChange, History
 from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
 from schemagen.history.lineage import Fork, Lineage, Link
 from schemagen.history.retention import Best, FormerPolicy, Policy
+from schemagen.history.settings import Setting, Settings
+from schemagen.history.traits import Trait, Traits
 from schemagen.plan.paths import Path, parse, spell
 
 _TEXTS = optional(list_of(TEXT), ())
@@ -39,6 +42,7 @@ _LINEAGE = record(
     set_aside=_TEXTS,
 )
 _CHANGE = record(step=INTEGER, key=TEXT, old=ANY, new=ANY, is_accepted=optional(BOOL, True))
+_TRAITS = optional(by_name(core_schema.tuple_schema([TEXT, by_name(ANY)])), {})
 _NOTES = Checker(
     record(
         metrics=optional(by_name(_NUMBER), {}),
@@ -46,6 +50,9 @@ _NOTES = Checker(
         has_new_infinity=optional(BOOL, False),
         provenance=optional(by_name(ANY), {}),
         drifted=_TEXTS,
+        classes=_TRAITS,
+        orders=optional(by_name(list_of(ANY)), {}),
+        seeds=optional(by_name(TEXT), {}),
     )
 )
 _HISTORY = Checker(
@@ -60,6 +67,8 @@ _HISTORY = Checker(
         infinities=optional(by_name(INTEGER)),
         outlines=_TEXTS,
         config=optional(by_name(ANY)),
+        traits=_TRAITS,
+        settings=optional(by_name(list_of(ANY, min_length=1))),
         accepted=optional(list_of(_CHANGE), ()),
     )
 )
@@ -72,11 +81,34 @@ class Notes:
     has_new_infinity: bool = False
     provenance: Json = field(default_factory=dict)
     drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The step has the first.
+    classes: Traits = field(default_factory=dict)  # Of the optimizer's state.
+    orders: Mapping[Path, list[str | None]] = field(default_factory=dict)  # Of pytrees' children.
+    seeds: Mapping[Path, str] = field(default_factory=dict)  # From which generators spawn others.
+
+
+def encode_notes(notes: Notes) -> Json:
+    by_path = {name: _spelled(getattr(notes, name)) for name in ("classes", "orders", "seeds")}
+    return vars(notes) | by_path
+
+
+def _spelled(by_path: Mapping[Path, Any]) -> Json:
+    return {spell(path): value for path, value in by_path.items()}
+
+
+def _parsed(by_text: Json, make: Callable[[Any], Any] = lambda value: value) -> dict[Path, Any]:
+    return {parse(text): make(value) for text, value in by_text.items()}
+
+
+def _encode_settings(settings: Settings) -> Json:
+    """Most were never changed, and are written once."""
+    return {spell(path): list(x) if x.is_trained else [x.initial] for path, x in settings.items()}
 
 
 def decode_notes(document: object) -> Notes:
     row = _NOTES.check(document)
     row["drifted"] = tuple(row["drifted"])
+    row["classes"] = _parsed(row["classes"], Trait._make)
+    row["orders"], row["seeds"] = _parsed(row["orders"]), _parsed(row["seeds"])
     return Notes(**row)
 
 
@@ -101,6 +133,8 @@ def encode_history(history: History) -> Json:
         "infinities": infinities,
         "outlines": history.outlines,
         "config": history.config,
+        "traits": _spelled(history.traits),
+        "settings": history.settings and _encode_settings(history.settings),
         "accepted": [describe_change(change) for change in history.config_changes],
     }
 
@@ -129,7 +163,9 @@ def decode_history(document: object) -> History:
         infinities=infinities,
         outlines=tuple(row["outlines"]),
         config=row["config"],
+        traits=_parsed(row["traits"], Trait._make),
         config_changes=tuple(changes),
+        settings=row["settings"] and _parsed(row["settings"], lambda x: Setting(x[0], x[-1])),
     )
 
 

@@ -2,19 +2,21 @@
 
 import copy
 import datetime
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from etils import epath
 
+from schemagen.checkpoint import added_metrics
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers.orbax_steps import manifest_in
-from schemagen.errors import DamageError, UsageError
+from schemagen.errors import CheckpointNotFoundError, DamageError, UsageError
 from schemagen.fields import Json
 from schemagen.history.retention import Best, Facts
 from schemagen.storage import names
 from schemagen.storage.files import Place
-from schemagen.storage.listing import Found, is_checkpoint
+from schemagen.storage.listing import Found, Status, is_checkpoint
 from schemagen.storage.run import Run, StepDeletedError, require_undeleted
 from schemagen.threads import map_ahead
 
@@ -30,7 +32,7 @@ class StepInfo:
         path: its folder.
         time: when it was committed, in UTC.
         nbytes: the size of its arrays; of its files, if another writer made it.
-        metrics: what `save` was given as `metrics=`.
+        metrics: what `save` and `add_metrics` were given.
         config: the run's config at that step, as nested dicts. None if it has none.
         provenance: its `script`, git `commit`, whether that was `dirty`, the `versions` of the
             libraries and the `devices`, as far as they are known.
@@ -76,18 +78,19 @@ def read_info(found: Found) -> Described | None:
     try:
         metadata = (place / names.STEP_METADATA).read_json()
         manifest = manifest_in(metadata, place)
+        added = added_metrics.read(place, place.list() or {})
     except DamageError:
         if _is_deleted(place):
             return None
-        metadata = {}
-        manifest = None
+        metadata, manifest, added = {}, None, {}
 
     seconds = _commit_time(place, metadata)
     if manifest is not None:
+        manifest = manifest.with_metrics(added)
         return Described(StepInfo.of(found.number, place, seconds, manifest), manifest)
     time = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
     nbytes = sum(file.size for file in place.walk().values())
-    return Described(StepInfo(found.number, epath.Path(place.url), time, nbytes, metrics={}), None)
+    return Described(StepInfo(found.number, epath.Path(place.url), time, nbytes, added), None)
 
 
 def read_commit_time(step: Place) -> float:
@@ -116,12 +119,12 @@ def _is_deleted(step: Place) -> bool:
 
 
 def list_steps(run: Run) -> list[StepInfo]:
+    return [described.info for described in _describe_all(run)]
+
+
+def _describe_all(run: Run) -> Iterator[Described]:
     newest_first = [found for found in run.scan(run.entries()) if found.is_committed]
-    steps = []
-    for described in map_ahead(read_info, reversed(newest_first), READERS):
-        if described is not None:
-            steps.append(described.info)
-    return steps
+    return filter(None, map_ahead(read_info, reversed(newest_first), READERS))
 
 
 def resolve_step(run: Run, step: int | Best | None) -> int | None:
@@ -133,7 +136,26 @@ def resolve_step(run: Run, step: int | Best | None) -> int | None:
             f"{run.place} is one checkpoint, so there is no best {step.metric!r} to choose. Pass "
             "the directory that holds the steps, or leave `step` out."
         )
-    steps = [info.facts for info in list_steps(run)]
+    steps = []
+    recorded: list[Best] = []
+    for info, manifest in _describe_all(run):
+        steps.append(info.facts)
+        recorded = manifest.history.bests if manifest else recorded
     if not steps:
         return None
-    return step.choose(steps, run.place)
+    return step.with_mode(recorded).choose(steps, run.place)
+
+
+def add_missing_metrics(run: Run, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+    """Returns those that the step lacked, and none if the run has no such step."""
+    try:
+        place = run.find(step)
+    except CheckpointNotFoundError:
+        return {}
+    described = read_info(Found(step, place, Status.COMMITTED))
+    if described is None:
+        return {}
+    missing = {name: x for name, x in metrics.items() if name not in described.info.metrics}
+    if missing:
+        added_metrics.add(place, missing)
+    return missing

@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from typing import Any
 
 from schemagen.cli import CLEAN
 from schemagen.cli._tables import size
@@ -42,5 +43,5 @@ def _parse_best(text: str) -> Best:
     match = _BEST.fullmatch(text.strip())
     if match is None:
         raise UsageError(f"--keep-best takes METRIC[:N[:max]], such as loss:3, not {text!r}.")
-    is_max = (match["mode"] or "").lower() == "max"
-    return Best(match["metric"], int(match["n"] or 1), "max" if is_max else "min")
+    mode: Any = match["mode"] and match["mode"].lower()
+    return Best(match["metric"], int(match["n"] or 1), mode)

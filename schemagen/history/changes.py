@@ -11,11 +11,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from schemagen.fields import Json
-from schemagen.history import configs, lineage
+from schemagen.history import configs, lineage, traits
+from schemagen.history.configs import Change, Comparison
 from schemagen.history.frozen import Whereabouts
 from schemagen.history.lineage import Lineage
 from schemagen.history.masking import Secrets, mask_local_paths
-from schemagen.history.retention import FormerPolicy, Policy
+from schemagen.history.retention import Best, FormerPolicy, Policy
+from schemagen.history.settings import Settings
+from schemagen.history.traits import Traits
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import Path
 from schemagen.plan.planner import Load, Plan
@@ -25,6 +28,13 @@ TRAINED = frozenset({Role.PARAMS, Role.OPT_STATE})  # Whose NaN and infinities a
 
 _MAX_CHANGES = 100  # Of the config, that a step remembers.
 _MAX_CHANGE_CHARACTERS = 200
+
+
+class Config(NamedTuple):
+    """What a writer is started with."""
+
+    values: Json | None
+    traits: Traits
 
 
 class ConfigChange(NamedTuple):
@@ -43,7 +53,8 @@ class Parent:
 
     step: str  # The name of its folder.
     inventory: Inventory
-    extras: frozenset[str] = frozenset()  # Their names.
+    # By name: each plain value as it is stored, and None for an iterator.
+    extras: Mapping[str, Json | None] = field(default_factory=dict)
     number: int = 0
 
     @cached_property
@@ -62,7 +73,9 @@ class History:
     infinities: Mapping[Path, int] | None = None
     outlines: tuple[str, ...] = ()  # Of the earlier steps, from before its leaves changed.
     config: Json | None = None
+    traits: Traits = field(default_factory=dict)
     config_changes: tuple[ConfigChange, ...] = ()
+    settings: Settings | None = None  # None until a manager has seen the factory.
     # The config of a step from before secrets were masked. It serves only `with_secrets_masked`.
     unmasked_config: Json | None = field(default=None, compare=False, repr=False)
     # A step does not store this, since it is its own record of it.
@@ -71,6 +84,12 @@ class History:
     @property
     def number(self) -> int:
         return self.parent.number if self.parent else -1
+
+    @property
+    def bests(self) -> list[Best]:
+        """Those that the run is kept by, the latest first."""
+        policies = [self.policy, *(former.policy for former in reversed(self.former_policies))]
+        return [best for policy in policies if policy for best in policy.keep_best]
 
 
 def after_start(edits: Iterable[object], frozen: Whereabouts) -> History:
@@ -165,21 +184,35 @@ def under_policy(history: History, policy: Policy) -> History:
     return replace(history, policy=policy, former_policies=tuple(former))
 
 
+def compare_config(history: History, config: Config, ignored: Sequence[Path]) -> Comparison:
+    found = Comparison()
+    if history.config is not None and config.values is not None:
+        found = configs.compare(history.config, config.values, ignored)
+    keys = [change.key for change in found.changed]
+    found.changed += traits.compare(history.traits, config.traits, [*ignored, *keys])
+    return found
+
+
 def under_config(
-    history: History, config: Json | None, may_change: Sequence[Path], *, is_accepted: bool
+    history: History, config: Config, may_change: Sequence[Path], *, is_accepted: bool
 ) -> History:
-    """A writer takes over, and each guarded value that it changes is recorded in short."""
-    if config is None:
-        return history
+    """A writer takes over, and each guarded value that it changes is recorded."""
+    found = compare_config(history, config, may_change)
+    history = with_changes(history, found.changed + found.unmatched, is_accepted=is_accepted)
+    if config.values is None:
+        return replace(history, traits={**history.traits, **config.traits})
+    return replace(history, config=config.values, traits=config.traits)
+
+
+def with_changes(history: History, changes: Sequence[Change], *, is_accepted: bool) -> History:
     recorded = list(history.config_changes)
-    if history.config is not None and history.number >= 0:
-        for change in configs.compare(history.config, config, may_change).changed:
-            recorded.append(ConfigChange(history.number, *change, is_accepted))
+    if history.number >= 0:
+        recorded += [ConfigChange(history.number, *change, is_accepted) for change in changes]
     short = [
         each._replace(old=_short(each.old), new=_short(each.new))
         for each in recorded[-_MAX_CHANGES:]
     ]
-    return replace(history, config=config, config_changes=tuple(short))
+    return replace(history, config_changes=tuple(short))
 
 
 def _short(value: Any) -> Any:
@@ -216,15 +249,20 @@ def for_another_run(history: History, run: History, number: int, new_id: str) ->
         frozen=Whereabouts(base=base),
         policy=run.policy,
         former_policies=run.former_policies,
+        settings=history.settings and _without_local_paths(history.settings),
     )
     return _with_masked(moved, lambda value, key: mask_local_paths(value))
 
 
-def lost_extras(history: History, extras: Iterable[str]) -> set[str]:
-    """Those that the step before had, and a new one lacks."""
+def _without_local_paths(settings: Settings) -> Settings:
+    return {path: x for path, x in settings.items() if mask_local_paths(list(x)) == list(x)}
+
+
+def without_extras(history: History, names: Iterable[str]) -> History:
     if history.parent is None:
-        return set()
-    return set(history.parent.extras).difference(extras)
+        return history
+    kept = {name: x for name, x in history.parent.extras.items() if name not in names}
+    return replace(history, parent=replace(history.parent, extras=kept))
 
 
 def has_new_infinity(history: History, infinities: Mapping[Path, int]) -> bool:
@@ -243,11 +281,11 @@ def after_save(
     history: History,
     step: int,
     inventory: Inventory,
-    extras: Iterable[str],
+    extras: Mapping[str, Json | None],
     infinities: Mapping[Path, int],
 ) -> History:
     """What the new step stores. `inventory` has its checksums."""
     if has_new_infinity(history, infinities):
         infinities = history.infinities or {}
-    parent = Parent(str(step), inventory, frozenset(extras), step)
+    parent = Parent(str(step), inventory, extras, step)
     return replace(history, infinities=infinities, parent=parent)

@@ -10,6 +10,9 @@ from schemagen.fields import Json
 from schemagen.history.masking import MASK, may_be_equal
 from schemagen.plan.paths import Path, any_covers, parse_pattern, quote, spell
 
+WHOLE: Path = ("config",)  # The key by which the config as a whole is accepted.
+ABSENT = "(absent)"
+
 _SHOWN_CHARACTERS = 100
 
 
@@ -19,7 +22,7 @@ class Change(NamedTuple):
     new: Any
 
 
-class Setting(NamedTuple):
+class Entry(NamedTuple):
     key: Path
     value: Any
 
@@ -27,8 +30,13 @@ class Setting(NamedTuple):
 @dataclass
 class Comparison:
     changed: list[Change] = field(default_factory=list)
-    added: list[Setting] = field(default_factory=list)
-    removed: list[Setting] = field(default_factory=list)
+    added: list[Entry] = field(default_factory=list)
+    removed: list[Entry] = field(default_factory=list)
+
+    @property
+    def unmatched(self) -> list[Change]:
+        gone = [Change(key, value, ABSENT) for key, value in self.removed]
+        return gone + [Change(key, ABSENT, value) for key, value in self.added]
 
 
 def compare(old: Json, new: Json, ignored: Sequence[Path] = ()) -> Comparison:
@@ -57,9 +65,9 @@ def compare(old: Json, new: Json, ignored: Sequence[Path] = ()) -> Comparison:
     return found
 
 
-def flatten(value: Any, key: Path = ()) -> Iterator[Setting]:
+def flatten(value: Any, key: Path = ()) -> Iterator[Entry]:
     if not isinstance(value, dict) or (key and not value):
-        yield Setting(key, value)
+        yield Entry(key, value)
         return
     for name, inner in value.items():
         yield from flatten(inner, (*key, name))
@@ -87,16 +95,21 @@ def parse_keys(keys: Iterable[str] | None) -> tuple[Path, ...]:
         raise UsageError(f"`accept` is a list of the config's keys: {error}.") from None
 
 
+def describe_changes(changes: Sequence[Change]) -> list[str]:
+    return [f"{spell(key)}: {display(old)} there, {display(new)} now" for key, old, new in changes]
+
+
+def accept_advice(keys: Sequence[Path]) -> str:
+    listed = ", ".join(quote(spell(key)) for key in keys[:20])
+    return f"If you mean this change, pass `accept=[{listed}]` to `restore_or_init`."
+
+
 def changed_error(changes: Sequence[Change], where: str) -> ConfigError:
-    problems = []
-    for key, old, new in changes:
-        problems.append(f"{spell(key)}: {display(old)} there, {display(new)} now")
-    keys = ", ".join(quote(spell(change.key)) for change in changes[:20])
+    problems = describe_changes(changes)
     return ConfigError(
         f"{where} was saved with another config, so this would be another run:{listing(problems)}\n"
-        f"If you mean to change these, pass `accept=[{keys}]` to `restore_or_init`. List a key "
-        "that may always differ in the schema's `Options(may_change=[...])`, and run "
-        "`schemagen build`.",
+        f"{accept_advice([change.key for change in changes])} List a key that may always differ "
+        "in the schema's `Options(may_change=[...])`, and run `schemagen build`.",
         problems,
     )
 
@@ -120,7 +133,7 @@ def require_same_on_all_hosts(configs: Sequence[Json | None], may_change: Sequen
             )
 
 
-def _guarded(key: Path, value: Any, ignored: Sequence[Path]) -> list[Setting]:
+def _guarded(key: Path, value: Any, ignored: Sequence[Path]) -> list[Entry]:
     settings = [setting for setting in flatten(value, key) if setting.value != MASK]
     return [setting for setting in settings if not any_covers(ignored, setting.key)]
 

@@ -2,15 +2,23 @@
 
 import difflib
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.plan.paths import Path
 
 Checksums = frozenset[tuple[Path, int | None]]
+
+_WORDS = re.compile(r"(?i:f1|r2|top(?=[0-9])|miou|iou|map\b)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_MORE_IS_BETTER = frozenset(
+    "acc accuracy auc auroc bleu dice elbo f1 iou likelihood map miou ndcg precision psnr r2 "  # noqa: SIM905
+    "recall return returns reward rewards rouge score ssim success top win".split()
+)
+_LESS_IS_BETTER = frozenset({"loss", "error", "err", "negative", "neg"})
 
 
 def require_positive(**numbers: Any) -> None:
@@ -52,7 +60,8 @@ class Best:
     Args:
         metric: its name in `metrics=`.
         n: how many steps `keep_best` keeps.
-        mode: "min" if less is better, or "max".
+        mode: "min" if less is better, or "max". The default is the one that the run is kept by,
+            or else "min". A name such as "accuracy" has no default.
 
     Raises:
         UsageError: an argument is invalid.
@@ -65,19 +74,34 @@ class Best:
 
     metric: str
     n: int = 1
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["min", "max"] | None = None
 
     def __post_init__(self) -> None:
         require_positive(n=self.n)
         object.__setattr__(self, "n", int(self.n))
         if not isinstance(self.metric, str):
             raise UsageError(f"Best takes the name of a metric, not {self.metric!r}.")
-        if self.mode not in ("min", "max"):
+        if self.mode not in ("min", "max", None):
             raise UsageError(f'The mode of Best is "min" or "max", not {self.mode!r}.')
+
+    def with_mode(self, recorded: Iterable["Best"]) -> "Best":
+        """`recorded` are those that the run is kept by, the latest first."""
+        if self.mode is not None:
+            return self
+        for best in recorded:
+            if best.metric == self.metric:
+                return replace(self, mode=best.mode)
+        words = {word.lower() for word in _WORDS.findall(self.metric)}
+        if words & _MORE_IS_BETTER and not words & _LESS_IS_BETTER:
+            raise UsageError(
+                f"Is more or less {self.metric!r} better? Say so, as in "
+                f'`Best({self.metric!r}, mode="max")`, or `{self.metric}:max` in a command.'
+            )
+        return replace(self, mode="min")
 
     def rank(self, steps: Iterable[Facts]) -> list[int]:
         """The steps that have the metric, best first."""
-        sign = 1 if self.mode == "min" else -1
+        sign = -1 if self.mode == "max" else 1
         scored = []
         for facts in steps:
             value = facts.metrics.get(self.metric, math.nan)
@@ -123,6 +147,9 @@ class Policy:
         if isinstance(keep_best, list | tuple):
             return cls(keep, keep_every, tuple(keep_best))
         return cls(keep, keep_every, (keep_best,))
+
+    def with_modes(self, recorded: Sequence[Best]) -> "Policy":
+        return replace(self, keep_best=tuple(best.with_mode(recorded) for best in self.keep_best))
 
     @property
     def keeps_all(self) -> bool:

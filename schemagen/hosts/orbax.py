@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from schemagen.hosts.quiet import without_root_handler
 
 with without_root_handler():
@@ -17,6 +19,8 @@ def distributed_client() -> Any:
 
 
 def device_ids() -> list[list[int]]:
+    if not jax.distributed.is_initialized():
+        return [[device.id for device in jax.devices()]]
     with without_root_handler():
         _multihost.initialize_distributed_to_device_ids()
     ids: list[list[int]] = _multihost.distributed_to_device_ids()

@@ -12,14 +12,16 @@ from schemagen.plan.dtypes import Shape
 from schemagen.plan.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
 from schemagen.plan.ensembles import find_recount
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.moments import moment_trees
+from schemagen.plan.leftovers import leftover_renames
+from schemagen.plan.moments import moment_names, moment_trees
 from schemagen.plan.paths import Path, is_index, sort_key, spell, starts_with
 from schemagen.plan.pathtree import PathTree
 from schemagen.plan.planner import Fault, Plan, plan
-from schemagen.plan.spec import Role, Spec
+from schemagen.plan.spec import Role
 
 # Keeps the search linear where thousands of leaves look alike.
 _MAX_PARTNERS = 8
+_WEIGHTS_FIRST = ({Role.PARAMS, Role.FROZEN}, set(Role))
 
 
 class _Difference:
@@ -67,6 +69,10 @@ def suggest(plans: Sequence[Plan]) -> Suggestion:
             if found.plans[number].problems:
                 moves = list(find_moves(_Difference(found.plans[number], optimizer)))
                 found = _with_harmless(found, moves, number)
+
+    for roles, number in itertools.product(_WEIGHTS_FIRST, range(len(plans))):
+        if found.plans[number].problems:
+            found = _with_harmless(found, leftover_renames(found.plans[number], roles), number)
 
     for phase in ([_resizes, _casts], [_drops], [_adds]):
         for optimizer, find_edits in itertools.product((False, True), phase):
@@ -202,8 +208,8 @@ class _RenameSearch:
             stored = [
                 difference.stored(path)._replace(path=path) for path in difference.plan.sources
             ]
-            self._stored_moments = _moment_names(stored, spec)
-            self._wanted_moments = _moment_names(list(difference.wanted.values()), spec)
+            self._stored_moments = moment_names(stored, spec)
+            self._wanted_moments = moment_names(list(difference.wanted.values()), spec)
 
     def renames(self) -> Iterator[Edit]:
         for path in list(self._removed):
@@ -262,17 +268,6 @@ class _RenameSearch:
             del self._added[destination]
 
 
-def _moment_names(leaves: Sequence[Leaf], spec: Spec) -> dict[Path, str]:
-    """For each moment, the name of its tree, such as "mu"."""
-    names = {}
-    for tree in moment_trees(leaves, spec):
-        keys = [key for key in tree.prefix if not is_index(key)]
-        name = keys[-1] if keys else ""
-        for moment in tree.moments:
-            names[moment.path] = name
-    return names
-
-
 def _kind(leaf: Leaf) -> _Kind:
     if dtypes.is_floating(leaf.dtype):
         return _Kind(leaf.shape, "float")
@@ -305,14 +300,22 @@ def _moves(old: Path, new: Path) -> Iterator[_Move]:
 
 
 def grown(failed: Plan) -> list[Path]:
-    """The reshaped leaves of which a Resize would keep every value."""
+    """The reshaped weights and moments of which a Resize would keep every value.
+
+    Other state, such as a replay buffer, would take the initial values for its own.
+    """
     if find_recount(failed):  # The new copies would be untrained.
         return []
     wanted = {leaf.path: leaf.shape for leaf in failed.request.wanted.leaves}
+    leaves = failed.request.wanted.leaves
+    resizable = {leaf.path for leaf in leaves if leaf.role is Role.PARAMS}
+    for tree in moment_trees(leaves, failed.request.spec):
+        resizable.update(moment.path for moment in tree.moments)
     paths = []
     for path in failed.paths_with(Fault.RESHAPED):
         source = failed.sources[path]
-        if source.leaf.role is not Role.FROZEN and _fits_inside(source.shape, wanted[path]):
+        is_resizable = path in resizable and source.leaf.role is not Role.FROZEN
+        if is_resizable and _fits_inside(source.shape, wanted[path]):
             paths.append(path)
     return paths
 

@@ -6,7 +6,7 @@ from schemagen.errors import MismatchError, count, listing
 from schemagen.plan.advice import grown, suggest
 from schemagen.plan.edits import Drop, Edit, Resize, Stack, Unstack
 from schemagen.plan.ensembles import Recount, find_recount
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import Path, spell
 from schemagen.plan.planner import Fault, Plan
 
 _SCREEN = 30
@@ -32,12 +32,15 @@ def group_problems(failed: Plan) -> str:
     return "".join(f"\n{fault.value}:{listing(lines, limit)}" for fault, lines in groups.items())
 
 
-def mismatch_error(failed: Plan, where: str) -> MismatchError:
+def mismatch_error(
+    failed: Plan, where: str, unequal: Sequence[Path] | None = None
+) -> MismatchError:
+    """If the state is a stack of copies, `unequal` has the leaves in which those differ."""
     message = f"{where} does not fit the target: {count(len(failed.problems), 'problem')}."
     message += group_problems(failed)
     message += _idle_note(failed)
     message += _edit_advice(failed)
-    for advice in reshape_advice(failed):
+    for advice in reshape_advice(failed, unequal):
         message += f"\n{advice}"
     return MismatchError(message, map(str, failed.problems))
 
@@ -64,32 +67,39 @@ def _edit_advice(failed: Plan) -> str:
     )
 
 
-def reshape_advice(failed: Plan) -> list[str]:
+def reshape_advice(failed: Plan, unequal: Sequence[Path] | None = None) -> list[str]:
     recount = find_recount(failed)
     if recount:
-        return _recount_advice(recount)
+        return _recount_advice(recount, unequal)
     if len(failed.paths_with(Fault.RESHAPED)) == len(grown(failed)):
         return []
     return [
-        "No edit keeps all the values of a leaf that shrank or has other axes. Undo the change, or "
-        "start that leaf afresh with a Drop and an Add of its path."
+        "No edit is safe for a leaf that shrank, has other axes, or is no weight. Undo the change, "
+        "or restore it with its old shape and convert it yourself. A Drop and an Add of its path "
+        "start it afresh."
     ]
 
 
-def _recount_advice(recount: Recount) -> list[str]:
+def _recount_advice(recount: Recount, unequal: Sequence[Path] | None) -> list[str]:
     stored, wanted = recount.copies
     lines = [
         f"The checkpoint holds {stored} copies of the state along a leading axis, and the target "
         f"has {wanted}. No edit changes their number.",
-        f"If they are replicas for `pmap`, restore all {stored} and repeat the first. With "
+        f"If they are replicas for `pmap`, restore all {stored} and repeat them in turn. With "
         "`target` as the state that you build now:",
-        "  def repeat(tree, n): return jax.tree.map(lambda x: jnp.stack([x[0]] * n), tree)",
-        f"  state = repeat(restore(directory, repeat(target, {stored})).state, {wanted})",
-        "  state = jax.device_get(state)  # So that `pmap` places it.",
-        "Then split any RNG key that should differ between devices.",
+        "  def repeat(tree, n): return jax.tree.map(lambda x: x[jnp.arange(n) % len(x)], tree)",
+        f"  restored = restore(directory, repeat(target, {stored}))",
+        f"  state = jax.device_get(repeat(restored.state, {wanted}))  # So that `pmap` places it.",
+        "Then loop with `manager.until(n, start=restored.number)`, and split any RNG key that "
+        "should differ between devices.",
         f"If they are an ensemble under `vmap`, its members differ. Restore into a target of "
         f"{stored}, and then choose which to keep and how to start new ones.",
     ]
+    if unequal:
+        paths = [spell(path) for path in unequal]
+        lines.append(
+            f"The copies differ in these leaves, so share them out yourself:{listing(paths)}"
+        )
     if recount.exceptions:
         paths = [spell(path) for path in recount.exceptions]
         lines.append(f"Do not repeat these, which have no such axis:{listing(paths, 8)}")

@@ -1,8 +1,8 @@
 """The inventory: the leaves of a state, a lock or a checkpoint, without their values."""
 
 import hashlib
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from schemagen.plan import dtypes
@@ -13,6 +13,11 @@ from schemagen.plan.vartypes import ARRAY, Lineage
 
 # The item of a step for the values of Frozen leaves. It lies outside the layout's tree.
 FROZEN_ITEM = "_frozen"
+
+_STREAMS = ("nnx.RngKey", "nnx.RngCount")
+_ALGORITHMS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+# The last segment of a generator's path, which names its algorithm.
+GENERATORS = frozenset({"Random", *_ALGORITHMS, *(f"RandomState{name}" for name in _ALGORITHMS)})
 
 
 class Leaf(NamedTuple):
@@ -47,6 +52,17 @@ class Leaf(NamedTuple):
         return self.setting and self.role not in (None, Role.EPHEMERAL)
 
     @property
+    def is_random(self) -> bool:
+        """Whether it is a PRNG key, part of an NNX stream, or a generator's state."""
+        is_generator = self.dtype == "uint32" and self.path[-1] in GENERATORS
+        return dtypes.is_key(self.dtype) or self.type in _STREAMS or is_generator
+
+    @property
+    def is_raw_key(self) -> bool:
+        """Whether it looks like what `jax.random.PRNGKey` returns."""
+        return self.dtype == "uint32" and self.shape[-1:] == (2,)
+
+    @property
     def is_checksum_only(self) -> bool:
         """Of a stored leaf. A step has Frozen values only if it is a copy, or nobody else does."""
         return self.role is Role.FROZEN and self.disk is None
@@ -69,8 +85,6 @@ class Inventory:
     version: int = 1
     layout: str = "native"
     complete: bool = True  # False if its writer overlooked what no NNX Variable holds whole.
-    # Only of a target: the numbers that it holds beside its leaves.
-    statics: Mapping[Path, float] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def saved_bytes(self) -> int:
@@ -104,6 +118,7 @@ class Sketch(NamedTuple):
     lineage: Lineage
     optax_states: Sequence[Path]  # Those that lie outside any nnx.Optimizer.
     untrained: Set[Path]  # The leaves that the `wrt` of every nnx.Optimizer leaves out.
+    early_stoppings: Sequence[Path] = ()
 
 
 def step_faults(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from schemagen.plan.dtypes import is_integer, is_key
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, parse_pattern
+from schemagen.plan.paths import Path, is_index, parse_pattern
 from schemagen.plan.spec import MODEL, Role, Spec
 from schemagen.plan.vartypes import ARRAY
 
@@ -39,6 +39,17 @@ def moment_trees(leaves: Sequence[Leaf], spec: Spec) -> list[MomentTree]:
             owners.append(leaf)
     weights = {leaf.path for leaf in owners if leaf.role is Role.PARAMS}
     return [_narrow_roots(tree, spec, weights) for tree in mirror(moments, owners)]
+
+
+def moment_names(leaves: Sequence[Leaf], spec: Spec) -> dict[Path, str]:
+    """For each moment, the name of its tree, such as "mu"."""
+    names = {}
+    for tree in moment_trees(leaves, spec):
+        keys = [key for key in tree.prefix if not is_index(key)]
+        name = keys[-1] if keys else ""
+        for moment in tree.moments:
+            names[moment.path] = name
+    return names
 
 
 def _may_have_moments(leaf: Leaf) -> bool:

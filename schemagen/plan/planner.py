@@ -63,16 +63,19 @@ class Request:
     edits: tuple[Edit, ...] = ()
     only: Set[str] | None = None  # The collections to read.
     part: Set[Path] | None = None  # All that is wanted of a base, which may hold more.
+    unread: Set[Path] = frozenset()  # These keep their initial value, whatever is stored.
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
     repeated: Set[Edit] = frozenset()  # Those of `edits` that may match nothing.
     # `resolve` fills these in. The migrations run before `edits`, and need not match, since the
     # checkpoint may be of another size than they were written for.
     migrations: tuple[Edit, ...] = ()
+    lacks_aux: bool = False  # Whether it is MaxText's, from before that saved any `nnx_aux`.
     is_guess: bool = False  # Whether the checkpoint does not say which migrations it needs.
 
     def asks_for(self, leaf: Leaf) -> bool:
         is_in_part = self.part is None or leaf.path in self.part
-        return is_in_part and (self.only is None or leaf.collection in self.only)
+        is_in_only = self.only is None or leaf.collection in self.only
+        return is_in_part and is_in_only and leaf.path not in self.unread
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,6 @@ class Plan:
     problems: list[Problem] = field(default_factory=list)
     # The edits of `request.migrations` that matched nothing, by their position.
     idle: dict[int, Edit] = field(default_factory=dict)
-    doubt: str | None = None  # A guess that the user should hear of.
 
     @property
     def ignored(self) -> list[Path]:
@@ -218,11 +220,17 @@ def _plan_absent(result: Plan, leaf: Leaf, added: bool) -> None:
         result.loads.append(Load(leaf, Source(leaf._replace(disk=None), leaf.shape)))
     elif is_foreign and leaf.role is Role.FROZEN and result.request.part is None:
         result.frozen[leaf.path] = None
-    elif (is_foreign and leaf.role is Role.AUX) or _may_differ(stored, leaf):
+    elif (is_foreign and _may_be_lacking(leaf, result.request)) or _may_differ(stored, leaf):
         result.initialized.append(leaf.path)
         result.forgiven_absent.append(leaf.path)
     else:
         result.problems.append(Problem(Fault.ADDED, leaf.path, leaf.form))
+
+
+def _may_be_lacking(leaf: Leaf, request: Request) -> bool:
+    """From another writer's checkpoint."""
+    is_random = leaf.is_random or leaf.is_raw_key
+    return leaf.role is Role.AUX and (is_random or request.lacks_aux)
 
 
 def _plan_present(result: Plan, leaf: Leaf, source: Source, has_values: bool) -> None:
@@ -278,7 +286,9 @@ def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | N
     request = result.request
     if request.part is not None or not _is_requested(request, path, source.leaf, ephemeral):
         return
-    if request.stored.schema is None and source.leaf.spare:
+    if request.stored.schema is None and ephemeral is not None and ephemeral.setting:
+        _plan_present(result, ephemeral, source, has_values=True)  # A resume compares it.
+    elif request.stored.schema is None and source.leaf.spare:
         result.forgiven_spare.append(path)
     elif ephemeral is None:
         detail = dtypes.describe(source.shape, source.leaf.dtype)
@@ -296,7 +306,7 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
     """Whether `only` asks for the collection that a stored leaf would belong to."""
     if request.only is None:
         return True
-    if ephemeral and request.stored.schema is None:
+    if (ephemeral and request.stored.schema is None) or (request.unread and leaf.is_random):
         return False
     collections = request.spec.collections
     if path == leaf.path and any(c.name == leaf.collection for c in collections):

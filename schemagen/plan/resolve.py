@@ -10,11 +10,17 @@ from schemagen.errors import SchemaError, VersionError
 from schemagen.plan import layouts
 from schemagen.plan.edits import Add, Edit, Rename
 from schemagen.plan.inventory import Inventory
+from schemagen.plan.layouts.base import AUX_KEY
 from schemagen.plan.paths import Path, spell, starts_with
 from schemagen.plan.planner import Fault, Plan, Problem, Request, plan
 from schemagen.plan.spec import Spec
 
 _Chain = tuple[Edit, ...]  # The edits of all migrations since some version.
+
+_SETTLE = (
+    "Pass the edits that it needs as `edits=`. If it needs none, restore it once with a schema "
+    "that has no migrations, and save it with this one"
+)
 
 
 class _Fit(NamedTuple):
@@ -101,6 +107,9 @@ def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
         for leaf in request.stored.leaves
         if leaf.disk and leaf.disk_in_tree
     ]
+    is_maxtexts = "maxtext" in (request.stored.layout, request.spec.layout)
+    has_aux = any(leaf.path[0] in (AUX_KEY, "batch_stats") for leaf in on_disk)
+    request = replace(request, lacks_aux=is_maxtexts and not has_aux)
     fits = []
     failed = []
     for reading in registry.readings(on_disk, request.wanted, request.spec):
@@ -158,24 +167,26 @@ def _require_migrations(spec: Spec, stored_version: int) -> None:
 def _best_plan(request: Request, chains: list[_Chain]) -> Plan:
     """Plans with each chain of migrations, and takes the cheapest."""
     attempts = [plan(replace(request, migrations=chain)) for chain in chains]
+    for chain, attempt in zip(chains, attempts, strict=True):
+        if request.edits and not chain and not attempt.problems:  # The caller has said how it fits.
+            return attempt
     best, *rivals = sorted(attempts, key=_rank)
-    for rival in rivals:
+    for rival in () if best.problems else rivals:
         found = _disagreement(best, rival)
         if found:
-            doubt = (
-                f"has no version of this schema, and fits more than one. {spell(found.path)} was "
-                f"loaded from {spell(found.chosen)}; under other migrations it would be "
-                f"{spell(found.other)}. If so, pass those edits."
+            detail = (
+                f"it is {spell(found.chosen)} or {spell(found.other)}, since the checkpoint has no "
+                f"version of this schema. {_SETTLE}"
             )
-            return replace(best, doubt=doubt)
-    return _with_doubt_of_adds(best)
+            return replace(best, problems=[Problem(Fault.AMBIGUOUS, found.path, detail)])
+    return _without_doubtful_adds(best)
 
 
-def _with_doubt_of_adds(attempt: Plan) -> Plan:
+def _without_doubtful_adds(attempt: Plan) -> Plan:
     """Migrations that fit only in part are weak grounds for leaving a leaf at its initial value."""
     request = attempt.request
     has_evidence_against = any(not isinstance(edit, Add) for edit in attempt.idle.values())
-    if not (request.is_guess and has_evidence_against):
+    if attempt.problems or not (request.is_guess and has_evidence_against):
         return attempt
     adds = []
     for number, edit in enumerate(request.migrations):
@@ -184,12 +195,11 @@ def _with_doubt_of_adds(attempt: Plan) -> Plan:
     asked = {leaf.path for leaf in request.wanted.leaves if request.asks_for(leaf)}
     if not adds or asked.isdisjoint(attempt.initialized):
         return attempt
-    doubt = (
-        "has no version of this schema. It fits only after migrations of which some edits match "
-        f"nothing, and {adds[0]} of those left leaves at their initial value. Check that it is "
-        "the checkpoint that you meant."
+    detail = (
+        "The checkpoint has no version of this schema. It fits only after migrations of which some "
+        f"edits match nothing, and {adds[0]} would leave leaves at their initial value. {_SETTLE}"
     )
-    return replace(attempt, doubt=doubt)
+    return replace(attempt, problems=[Problem(Fault.AMBIGUOUS, None, detail)])
 
 
 def _rank(attempt: Plan) -> tuple[_Cost, int]:

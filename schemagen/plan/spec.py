@@ -40,6 +40,7 @@ class Collection:
     types: tuple[str, ...] = ()
     under: tuple[str, ...] = ()
     of: str | None = None
+    warm_start: bool = True
 
     @property
     def prefixes(self) -> tuple[Path, ...]:
@@ -55,6 +56,8 @@ class Collection:
             arguments.append(f"under={paths}")
         elif self.under:
             arguments.append(f"under=[{paths}]")
+        if not self.warm_start:
+            arguments.append("warm_start=False")
         return f"{self.name}: {self.role.value} = {self.role.value}({', '.join(arguments)})"
 
 

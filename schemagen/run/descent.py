@@ -3,16 +3,16 @@
 All hosts make these calls together.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from schemagen import hosts
 from schemagen.checkpoint.restore.restore import Outcome
 from schemagen.checkpoint.save.saver import Saver
 from schemagen.errors import warn
-from schemagen.fields import Json
 from schemagen.history import changes
-from schemagen.history.changes import History
+from schemagen.history.changes import Config, History
 from schemagen.history.masking import Secrets
+from schemagen.history.settings import untrained
 from schemagen.hosts import interrupts
 from schemagen.plan.spec import Role, Spec
 from schemagen.run import record, rollback
@@ -21,6 +21,7 @@ from schemagen.run.places import Places
 from schemagen.run.record import Standing
 from schemagen.run.resume import Resumed, Search
 from schemagen.state.config_values import may_change
+from schemagen.state.settings import Initial
 from schemagen.storage import names
 
 
@@ -29,9 +30,9 @@ class Descent:
     places: Places
     saver: Saver
     spec: Spec
-    config: Json | None
+    config: Config
 
-    def from_latest(self) -> History:
+    def from_latest(self, initial: Initial) -> History:
         """For a manager that saves without having resumed."""
 
         def go_on() -> History:
@@ -39,10 +40,12 @@ class Descent:
                 record.going_on(self.places.run), Secrets.of(self.spec)
             )
             guard = ConfigGuard(self.config, may_change(self.spec))
-            guard.require_unchanged(history.config, f"{self.places.run.place}")
+            guard.require_unchanged(history, f"{self.places.run.place}")
             if self.places.has_local:
                 record.write_record(self.places.run, history)
-            return self._under_config(history)
+            known = {} if initial.is_trained else untrained(initial.values)
+            settings = untrained(initial.values) | dict(history.settings or {}) | known
+            return replace(self._under_config(history), settings=settings)
 
         self._clear_local_disks()
         return hosts.main.only_on_first(go_on) or History()

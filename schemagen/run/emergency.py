@@ -1,4 +1,4 @@
-"""The emergency tier: each replica but the first keeps the latest step on its hosts' own disks."""
+"""The emergency tier: the replicas keep the latest step on its hosts' own disks."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -50,7 +50,9 @@ class EmergencyTier(Tier):
             is_on_mesh = isinstance(sharding, NamedSharding)
             self.shardings[path] = sharding if is_on_mesh else placement.replicated(mesh)
         self._replicas = replicas(mesh)
-        self.has_writers = len(self._replicas[0].hosts) < jax.process_count()
+        # The first replica is spared, as Orbax spares it, if there are other hosts to write.
+        first = self._replicas[0].hosts
+        self._is_writer = jax.process_index() not in first or len(first) == jax.process_count()
         # Both tiers hold what Orbax's emergency manager would write.
         item = "default" if len(self._replicas) > 1 else "state"
         self.layout = replace(main.layout, item=item, aux_item=False, typed_keys=False)
@@ -64,7 +66,7 @@ class EmergencyTier(Tier):
             "process_metadata/global_process_metadata.json": hosts.device_ids(),
             "process_metadata/mesh_metadata.json": mesh_ids,
         }
-        if jax.process_index() in self._replicas[0].hosts:
+        if not self._is_writer:
             return None
         layout = replace(self.layout, item="state")
         return Destination(self.run, layout, shared=False, is_local=True, files=files)

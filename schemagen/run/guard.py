@@ -2,39 +2,32 @@
 
 from typing import NamedTuple
 
-from schemagen.errors import listing, warn
-from schemagen.fields import Json
-from schemagen.history import configs
-from schemagen.plan.paths import Path, spell
+from schemagen.errors import ConfigError
+from schemagen.history import changes, configs
+from schemagen.history.changes import Config, History
+from schemagen.plan.paths import Path, any_covers
 
 
 class ConfigGuard(NamedTuple):
-    config: Json | None
-    unguarded: tuple[Path, ...]  # The patterns of `may_change` and of `accept`.
+    config: Config
+    may_change: tuple[Path, ...]
+    accept: tuple[Path, ...] = ()
 
-    def require_unchanged(self, stored: Json | None, where: str) -> None:
-        if stored is None or self.config is None:
-            return
-        changed = configs.compare(stored, self.config, self.unguarded).changed
-        if changed:
-            raise configs.changed_error(changed, where)
-
-    def warn_of_unmatched(self, stored: Json | None, where: str) -> None:
-        """For the keys that cannot be compared."""
-        if stored is None:
-            return
-        if self.config is None:
-            warn(
+    def require_unchanged(self, stored: History, where: str) -> None:
+        unguarded = self.may_change + self.accept
+        is_left_out = stored.config is not None and self.config.values is None
+        if is_left_out and not any_covers(unguarded, configs.WHOLE):
+            raise ConfigError(
                 f"{where} has a config, and this manager has none, so a changed setting would go "
-                "unnoticed. Pass `config=` to `open_manager`."
+                "unnoticed. Pass `config=` to `open_manager`. "
+                + configs.accept_advice([configs.WHOLE])
             )
-            return
-        found = configs.compare(stored, self.config, self.unguarded)
-        lines = [f"{spell(key)} is new: {configs.display(value)}" for key, value in found.added]
-        for key, value in found.removed:
-            lines.append(f"{spell(key)} is gone: it was {configs.display(value)}")
-        if lines:
-            warn(
-                f"The config has other keys than {where} was saved with. Check that the run "
-                f"trains as before; naming them in `accept=` says so:{listing(lines)}"
-            )
+        found = changes.compare_config(stored, self.config, unguarded)
+        # A key that is only new or only gone has no two values to compare. Both are a rename.
+        refused = found.changed + (found.unmatched if found.added and found.removed else [])
+        if refused:
+            raise configs.changed_error(refused, where)
+
+    def accepts_a_change(self, stored: History) -> bool:
+        found = changes.compare_config(stored, self.config, self.may_change)
+        return any(any_covers(self.accept, each.key) for each in found.changed + found.unmatched)

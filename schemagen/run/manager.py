@@ -14,12 +14,14 @@ from schemagen.checkpoint.restore.results import Restored, S
 from schemagen.checkpoint.save.drafts import Destination
 from schemagen.checkpoint.save.provenance import provenance
 from schemagen.checkpoint.save.saver import Offer, Saver
-from schemagen.checkpoint.step_info import resolve_step
-from schemagen.errors import SchemagenError, UsageError, warn
+from schemagen.checkpoint.step_info import add_missing_metrics, resolve_step
+from schemagen.errors import SchemagenError, UsageError, listing, warn
 from schemagen.history import changes
 from schemagen.history.changes import History
 from schemagen.history.configs import parse_keys
+from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best, Policy
+from schemagen.history.settings import untrained
 from schemagen.history.step_numbers import as_choice, as_step
 from schemagen.hosts import interrupts
 from schemagen.plan.edits import Edit
@@ -27,23 +29,28 @@ from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
-from schemagen.run import rollback
+from schemagen.run import background, rollback
 from schemagen.run.announcer import Announcer
 from schemagen.run.descent import Descent
+from schemagen.run.evaluations import Evaluations
 from schemagen.run.guard import ConfigGuard
 from schemagen.run.loop import Loop
+from schemagen.run.offers import Offers
 from schemagen.run.options import ManagerOptions, check_options
 from schemagen.run.places import Places
 from schemagen.run.preemption import Watch, parse_signals
 from schemagen.run.pruner import Pruner
+from schemagen.run.record import Standing
 from schemagen.run.resume import Resumed, guarded, restore_exactly, resume_or_start
 from schemagen.run.saving import Saving
 from schemagen.run.schedule import Due, Schedule
 from schemagen.run.turns import Turns
+from schemagen.state import settings
 from schemagen.state.config_values import agree_on_config, may_change
 from schemagen.state.extras import Extras
+from schemagen.state.flat import Flat
 from schemagen.state.kept_target import KeptTarget
-from schemagen.state.metrics import Metrics, validate
+from schemagen.state.metrics import Metrics, capture, validate
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
@@ -86,9 +93,13 @@ class Manager(Generic[S]):
         self._rules = rules
         self._config = agree_on_config(options.get("config"), rules.spec)
         run, opened, signal_numbers = hosts.main.each(check)
+        self._policy = _with_modes(self._policy, run)
         hosts.main.first(provenance)  # Now, since the checkout may change while the job runs.
         survey = opened.survey(rules)
         self._inventory = survey.inventory
+        self._initial = hosts.main.each(
+            lambda: settings.initial_of(opened, self._inventory.leaves, Secrets.of(rules.spec))
+        )
         self._target = KeptTarget(target, options.get("mesh"), opened)
         pruner = Pruner(run, self._policy, functools.partial(_can_restore, rules, self._inventory))
         destination = Destination(run, survey.layout, bool(options.get("compress")))
@@ -101,36 +112,44 @@ class Manager(Generic[S]):
         self._history: History | None = None  # None until it has resumed, or was offered a step.
         self._resumed_with = RestoreOptions(is_resume=True)  # A rollback restores in the same way.
         self._loop = Loop()
+        self._offers = Offers()
+        self._evaluations = Evaluations(run, self._policy.keep_best)
         self._invalid_metrics: UsageError | None = None
         self._watch: Watch | None = Watch(signal_numbers)
         self._preempted = False
+        self._is_heeded = False  # Whether the program has seen that it was preempted.
         self._saving.prepare_memory(self._inventory)
         self._schedule.restart_clock()
 
     @property
     def preempted(self) -> bool:
         """True once a signal of preemption has come, and the step saved in answer is committed."""
+        self._is_heeded |= self._preempted
         return self._preempted
 
-    def until(self, last: int) -> Iterator[int]:
+    def until(self, last: int, *, start: int | None = None) -> Iterator[int]:
         """Counts the steps of the training loop, from wherever the run stands.
 
         Inside the loop, `save` takes the loop's step, and the last one is always due.
 
         Args:
             last: the number of the run's last step.
+            start: how many steps are trained, if the checkpoint's number does not say so. It has
+                no effect once the run has passed it.
 
         Yields:
             `restored.number + 1` up to `last`. It ends early once a preemption is saved, and
             after a `rollback` it goes on from that step.
 
         Raises:
-            UsageError: the run has steps, and this manager has not resumed from one.
+            UsageError: the run has steps, and this manager has not resumed from one. Or the
+                checkpoint's number cannot be right, and there is no `start`.
         """
         self._require_open()
-        if self._history is None:
+        if self._history is None and start is None:
             hosts.main.first(self._require_no_step)
-        return self._loop.until(as_step(last), lambda: self._preempted)
+        first = None if start is None else as_step(start)
+        return self._loop.until(as_step(last), first, lambda: self.preempted)
 
     def save(
         self,
@@ -144,14 +163,17 @@ class Manager(Generic[S]):
         """Starts a save if the step is due, after which the state may be changed or donated.
 
         After a signal of preemption any step is due, and the call returns once it is committed.
+        If the loop goes on without reading `preempted`, the next call passes the signal on.
 
         Args:
             state: the state to save.
             step: its number. Inside `until` the default is the loop's. Elsewhere it is the
                 state's Step, which each call then reads from the device.
             force: save even if the step is not due.
-            extras: plain values, data iterators and random generators, by name.
-            metrics: numbers or scalar arrays by name, for `keep_best` and `Best`.
+            extras: plain values, data iterators and random generators, by name. Each is saved with
+                every later step too.
+            metrics: numbers or scalar arrays by name, for `keep_best` and `Best`. Those for a
+                step that is saved already are added to it.
 
         Returns:
             Whether a save was started. The step that was last saved or resumed is skipped.
@@ -164,30 +186,30 @@ class Manager(Generic[S]):
         """
         with self._turns.take("save"):
             watch = self._require_open()
+            if self._preempted and not self._is_heeded:
+                watch.pass_on()
             metrics = self._check_metrics(metrics)
             if self._history is None:
-                self._history = self._descent.from_latest()
+                self._history = self._descent.from_latest(self._initial)
             if self._saving.has_failed():
                 self._wait()
             preempting = not self._preempted and watch.notice.is_due()
-            is_time = self._schedule.tick()
             step = self._check_step(step, state)
-            due = self._schedule.due(
-                step,
-                is_time=is_time,
-                forced=force or preempting or self._loop.is_at_end,
-                has_local=self._places.has_local,
-            )
-            self._loop.record_offer(step, is_saved=due.anywhere or self._schedule.has_passed(step))
+            if self._adds_to_an_earlier_step(step, metrics):
+                return False
+            self._offers.take(extras)
+            offer = Offer(state, step, self._offers.extras, metrics)
+            due = self._due(offer, forced=force or preempting or self._loop.is_at_end)
             if due.anywhere:
                 self._finish_save_before(due)
-            elif metrics:
-                self._warn_of_late(step, metrics)
+            else:
+                self._pass_over(offer)
+            self._loop.record_offer(step, is_saved=due.anywhere or self._schedule.has_passed(step))
             try:
                 self._announce()  # Before the next save can delete that step.
             finally:  # An error in `on_commit` must not cost this step.
                 if due.anywhere:
-                    self._start_save(Offer(state, step, extras, metrics), due)
+                    self._start_save(offer, due)
                 if preempting:
                     self._wait()
                     self._preempted = True
@@ -214,7 +236,7 @@ class Manager(Generic[S]):
             only: the collections to read. The others keep their initial value.
             edits: how the stored leaves become the target's, after the migrations.
             base: the checkpoint that holds the Frozen leaves.
-            extras: iterators and generators to set, and defaults for JSON values.
+            extras: iterators and generators to set, and defaults for plain values.
 
         Returns:
             The state, its step, and a report of every leaf that was not simply loaded.
@@ -244,17 +266,19 @@ class Manager(Generic[S]):
         base: Directory | Base | None = None,
         extras: Extras | None = None,
         accept: Iterable[str] | None = (),
+        fresh: Iterable[str] | None = (),
     ) -> Restored[S]:
         """Goes back to a step, as after a spike in the loss, so that saving goes on from there.
 
         Once it is restored, the later steps are renamed to `N.rolled-back`. None is deleted. The
-        `edits` are those of the last `restore_or_init`.
+        `edits` are those of the last `restore_or_init`, and the manager's iterators go back too.
 
         Args:
             step: a number or a `Best`.
             base: the checkpoint that holds the Frozen leaves, unless `restore_or_init` had it.
-            extras: iterators and generators to set, and defaults for JSON values.
+            extras: iterators and generators to set, and defaults for plain values.
             accept: the keys of the config that may differ from that step's.
+            fresh: the extras that start anew, or are forgotten.
 
         Returns:
             That step's state.
@@ -266,9 +290,15 @@ class Manager(Generic[S]):
         """
 
         def parse() -> tuple[int | Best, RestoreOptions, ConfigGuard]:
-            given = RestoreOptions.parse(self._rules.spec, extras=extras)
-            chosen_base = as_base(base) or self._resumed_with.base
-            options = replace(self._resumed_with, only=None, extras=given.extras, base=chosen_base)
+            given = RestoreOptions.parse(self._rules.spec, extras=extras, fresh=fresh)
+            earlier = self._resumed_with
+            options = replace(
+                earlier,
+                only=None,
+                extras={**earlier.extras, **self._offers.iterators, **given.extras},
+                fresh=given.fresh,
+                base=as_base(base) or earlier.base,
+            )
             return step if isinstance(step, Best) else as_step(step), options, self._guard(accept)
 
         with self._turns.take("rollback"):
@@ -276,7 +306,8 @@ class Manager(Generic[S]):
             restore, run = self._start_restore(options), self._places.run
             number = hosts.main.first(lambda: resolve_step(run, choice))
             with rollback.announced(run, number or 0, hosts.main):
-                resumed = restore_exactly(guarded(restore, guard), self._places, number)
+                read = guarded(restore, guard, self._initial)
+                resumed = restore_exactly(read, self._places, number)
                 self._go_on_from(resumed, self._descent.from_rollback(resumed))
             return resumed.outcome.restored
 
@@ -290,6 +321,7 @@ class Manager(Generic[S]):
         extras: Extras | None = None,
         init_from: Directory | Base | None = None,
         accept: Iterable[str] | None = (),
+        fresh: Iterable[str] | None = (),
     ) -> Restored[S]:
         """Restores the newest whole step, or initialises the state if there is no checkpoint.
 
@@ -301,9 +333,12 @@ class Manager(Generic[S]):
             edits: how the stored leaves become the target's, after the migrations. They apply
                 once: a step that descends from them is not edited again.
             base: the checkpoint that holds the Frozen leaves.
-            extras: iterators and generators to set, and defaults for JSON values.
+            extras: iterators and generators to set, and defaults for plain values. Each is saved
+                with every later step.
             init_from: another run to take the weights from, while this one has no checkpoint.
-            accept: the keys of the config that may differ at this start. The change is recorded.
+            accept: the keys of the config, or the paths of settings in the state, that may differ
+                at this start. The change is recorded.
+            fresh: the extras that start anew at this start, or are forgotten.
 
         Returns:
             The state, its step, and a report of every leaf that was not simply loaded.
@@ -324,6 +359,7 @@ class Manager(Generic[S]):
                 base=base,
                 extras=extras,
                 init_from=init_from,
+                fresh=fresh,
             )
             return as_choice(step), replace(options, is_resume=True), self._guard(accept)
 
@@ -331,7 +367,10 @@ class Manager(Generic[S]):
             choice, options, guard = hosts.main.each(parse)
             restore = self._start_restore(options)
             self._resumed_with = options
-            resumed, search = resume_or_start(restore, guard, self._places, choice)
+            read = guarded(restore, guard, self._initial)
+            resumed, search = resume_or_start(restore, read, self._places, choice)
+            if resumed.step is None:
+                resumed = self._with_initial_settings(resumed)
             self._go_on_from(resumed, self._descent.from_resume(resumed, search))
             self._saving.prepare_memory(self._inventory)
             return resumed.outcome.restored
@@ -361,7 +400,7 @@ class Manager(Generic[S]):
             return self._places.latest_step()
 
     def close(self) -> None:
-        """Waits for the save in flight, and gives the signals back, with any that came too late.
+        """Saves the last step if it was not due, waits, and gives the signals back.
 
         Raises:
             StorageError: the save failed.
@@ -407,11 +446,53 @@ class Manager(Generic[S]):
         except UsageError as error:
             hosts.main.fail(error)
 
-    def _warn_of_late(self, step: int, metrics: Metrics) -> None:
-        late = self._schedule.late_metrics(step, metrics)
-        if late:
-            names = ", ".join(map(repr, late))
-            warn(f"Step {step} is saved already, without {names}. Evaluate, then save.")
+    def _due(self, offer: Offer, *, forced: bool) -> Due:
+        step, has_local = offer.step, self._places.has_local
+        due = self._schedule.due(
+            step, is_time=self._schedule.tick(), forced=forced, has_local=has_local
+        )
+        bests = self._evaluations.evaluated(step, offer.metrics or {})
+        if not bests or due.durable:
+            return due
+        if_best = self._schedule.due(step, is_time=False, forced=True, has_local=has_local)
+        if if_best.durable and self._evaluations.is_best(step, offer.metrics or {}, bests):
+            return if_best
+        return due
+
+    def _pass_over(self, offer: Offer) -> None:
+        """Of a step that is not due. No other host is waited for."""
+        if self._schedule.has_passed(offer.step):
+            if offer.metrics and hosts.main.service.host == 0:
+                self._add_metrics(offer.step, offer.metrics)
+            return
+        if not self._saving.saver.is_checked:
+            try:
+                self._saving.saver.check(offer)
+                self._places.require_room_for(offer.step)
+            except Exception as error:
+                hosts.main.fail(error)
+        self._offers.remember(offer)
+
+    def _adds_to_an_earlier_step(self, step: int, metrics: Metrics) -> bool:
+        last = self._schedule.last
+        if not metrics or last is None or step >= last.number:
+            return False
+        return hosts.main.first(lambda: self._add_metrics(step, metrics))
+
+    def _add_metrics(self, step: int, metrics: Metrics) -> bool:
+        """Returns whether the run has that step, and it lacked any of them."""
+        background.join_all()
+        added = add_missing_metrics(self._places.run, step, capture(metrics))
+        self._evaluations.record(step, added)
+        return bool(added)
+
+    def _with_initial_settings(self, started: Resumed) -> Resumed:
+        """The factory was called anew, and may have given other statics, such as the time."""
+        flat = Flat(started.outcome.restored.state)
+        statics = settings.public_statics(flat, Secrets.of(self._rules.spec))
+        self._initial = self._initial._replace(values={**self._initial.values, **statics})
+        history = replace(started.outcome.history, settings=untrained(self._initial.values))
+        return started._replace(outcome=started.outcome._replace(history=history))
 
     def _wait(self, due: Due | None = None) -> None:
         try:
@@ -437,12 +518,19 @@ class Manager(Generic[S]):
         history = changes.under_policy(self._history, self._policy)
         # An interrupt here could leave a step claimed, and never written.
         with interrupts.deferred(), gc_pause.paused():
-            self._history, due = self._saving.start(offer, history, due)
-            self._schedule.record_save(offer.step, due, offer.metrics or ())
+            started = self._saving.start(offer, history, due)
+            self._history = started.history
+            self._schedule.record_save(offer.step, started.due)
+        self._offers.forget()
+        self._evaluations.record(offer.step, started.metrics if started.due.durable else {})
         self._target.release(self._inventory, offer.state)
+        if started.unstorable:
+            self._wait()
+            causes = list(started.unstorable.values())
+            raise UsageError(f"Step {offer.step} was saved without some extras:{listing(causes)}")
 
     def _guard(self, accept: Iterable[str] | None) -> ConfigGuard:
-        return ConfigGuard(self._config, may_change(self._rules.spec) + parse_keys(accept))
+        return ConfigGuard(self._config, may_change(self._rules.spec), parse_keys(accept))
 
     def _start_restore(self, options: RestoreOptions) -> Restore:
         self._require_open()
@@ -458,7 +546,11 @@ class Manager(Generic[S]):
         self._saving.go_on_from(resumed.step)
         is_overdue = self._places.has_missed_a_save(resumed.step)
         self._schedule.go_on_from(resumed.step, is_overdue=is_overdue)
-        self._loop.go_on_from(restored.number)
+        self._loop.go_on_from(restored.number, resumed.outcome.miscount)
+        self._offers.go_on_from(restored.extras)
+        self._evaluations.go_on_from(
+            restored.number, resumed.outcome.metrics if resumed.step else None
+        )
         if resumed.step is not None:
             # A rollback may need the initial values of what edits changed.
             edited = restored.report.initialized + restored.report.migrated
@@ -474,6 +566,7 @@ class Manager(Generic[S]):
                 self._wait()
                 self._announce()
                 if not is_failing and self._watch is not None:
+                    self._save_the_last_step()
                     self._raise_what_has_waited()
                 answered = is_failing or self._preempted
             finally:
@@ -488,7 +581,28 @@ class Manager(Generic[S]):
         error, self._invalid_metrics = self._invalid_metrics, None
         if error is not None:
             raise error
-        self._loop.warn_of_unsaved()
+
+    def _save_the_last_step(self) -> None:
+        step, self._loop.unsaved = self._loop.unsaved, None
+        if step is None:
+            return
+        with self._offers.as_it_was(step) as offer:
+            if offer is not None:
+                self._start_save(offer, Due(durable=True, local=self._places.has_local))
+        if offer is None:
+            warn(
+                f"The last step, {step}, was not due, and is not saved: it was never offered to "
+                "`save`, or the manager cannot be sure that its values are still the same. Pass "
+                "`force=True` at the last step, or let `manager.until(n)` end."
+            )
+        self._wait()
+        self._announce()
+
+
+def _with_modes(policy: Policy, run: Run) -> Policy:
+    if all(best.mode for best in policy.keep_best):
+        return policy
+    return hosts.main.first(lambda: policy.with_modes(Standing(run).history().bests))
 
 
 def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:

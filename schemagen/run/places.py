@@ -17,7 +17,7 @@ from schemagen.run.schedule import LastStep
 from schemagen.run.tiers import PersistentTier, StoredStep, Tier, by_step
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
-from schemagen.storage import leftovers
+from schemagen.storage import leftovers, names
 from schemagen.storage.files import Directory
 
 
@@ -37,12 +37,8 @@ class Places:
         if local_directory is not None:
             local = hosts.main.each(lambda: EmergencyTier(local_directory, main, target, rules))
             main = main._replace(layout=local.layout)
-            if local.has_writers:
-                self.local = local
-                local.look()
-            else:
-                cause = "one host" if jax.process_count() == 1 else "one replica"
-                warn(f"With {cause} there is no local tier, so {local.run.place} stays empty.")
+            self.local = local
+            local.look()
         self.persistent = PersistentTier(main, pruner)
         self.has_local = self.local is not None
         self.tiers: list[Tier] = [self.persistent]  # In the order in which to try their copies.
@@ -62,6 +58,17 @@ class Places:
         if self.local is not None and self.local.latest is not None:
             steps.append(self.local.latest)
         return max(steps, default=None)
+
+    def require_room_for(self, step: int) -> None:
+        """Raises now, on host 0, what the first save would."""
+        if jax.process_index() != 0:
+            return
+        latest = self.run.latest()
+        if latest is not None and latest.number > step:
+            self.run.require_new(step, self.run.entries())
+        probe = self.run.place / names.PROBE
+        probe.replace(b"")
+        probe.remove()
 
     def has_missed_a_save(self, resumed: LastStep | None) -> bool:
         """Whether local steps had overtaken a persistent save when the job was killed. It warns."""

@@ -11,7 +11,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from schemagen import hosts
-from schemagen.errors import UsageError, did_you_mean, warn
+from schemagen.errors import UsageError, did_you_mean
+from schemagen.run.relay import Relay
 
 # JAX installs its handler in C++, where only Python's C API can see it and put it back.
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
@@ -74,13 +75,30 @@ class Watch:
         self._process = os.getpid()
         _watches.add(self)
         missing = [number for number in signals if not _is_installed(number)]
+        self.relay: Relay | None = None
         if missing and not _is_main_thread():
-            warn("The manager was opened outside the main thread, so it cannot catch SIGTERM.")
+            self.relay = Relay(missing, self.hear)
             return
         for number in missing:
             python = signal.getsignal(number) or signal.SIG_DFL
             _displaced[number] = _Handler(python, _get_handler(number))
             signal.signal(number, _on_signal)
+
+    def hear(self, number: int) -> None:
+        self.received = number
+        self.notice.post()
+
+    def pass_on(self) -> None:
+        """Ends the process as the signal would have, unless the program has its own handler."""
+        number = self.received or signal.SIGTERM  # Another host may have had it.
+        earlier = _displaced.get(number) if _is_installed(number) else None
+        handler = earlier.python if earlier else signal.getsignal(number)
+        if _Handler(handler, None).is_the_programs_own:
+            return
+        self.close(answered=True)
+        signal.raise_signal(number)
+        if handler is not signal.SIG_IGN:  # JAX's own handler only takes note.
+            raise SystemExit(128 + number)
 
     def close(self, answered: bool) -> None:
         """A signal that no save has `answered` goes to whoever would have had it."""
@@ -89,11 +107,14 @@ class Watch:
         for number in self.signals:
             if set(_listeners(number)) <= {self} and _is_main_thread():
                 _give_back(number)
+        if self.relay is not None:
+            self.relay.close()
         _watches.discard(self)
         self.notice.close()
         if self.received is None or answered or _listeners(self.received):
             return
-        if not _displaced[self.received].is_the_programs_own:  # That one has been called already.
+        earlier = _displaced.get(self.received) or _Handler(signal.getsignal(self.received), None)
+        if not earlier.is_the_programs_own:  # That one has been called already.
             os.kill(self._process, self.received)
 
 
@@ -118,8 +139,7 @@ def _give_back(number: int) -> None:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     listeners = _listeners(number)
     for watch in listeners:
-        watch.received = number
-        watch.notice.post()
+        watch.hear(number)
     if _displaced[number].is_the_programs_own:
         _displaced[number].python(number, frame)
     elif not listeners:  # A manager was dropped without `close`, so nobody would act.
@@ -144,6 +164,9 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     """A data worker saves nothing, so a signal must end it."""
+    for watch in list(_watches):
+        if watch.relay is not None:
+            watch.relay.unregister()
     _watches.clear()
     for number, handler in _displaced.items():
         if _is_installed(number):

@@ -84,7 +84,10 @@ class Pruner:
             self.follow(step, manifest, entries, threads=0)
             self.make_room()
             former = () if self._is_local else manifest.history.former_policies
-            for name in self._doomed(step, former):
+            doomed = self._doomed(step, former)
+            if doomed and self._may_rank(former) and self._have_new_metrics(doomed):
+                doomed = self._doomed(step, former)
+            for name in doomed:
                 self.delete(name)
         except SchemagenError as error:  # The new step is safe, so this is no failed save.
             warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
@@ -105,6 +108,15 @@ class Pruner:
             if record is not None:
                 steps[name] = self._facts(record, latest)
         return steps
+
+    def _may_rank(self, former: Sequence[FormerPolicy]) -> bool:
+        return bool(self._policy.keep_best or former)
+
+    def _have_new_metrics(self, names: Sequence[str]) -> bool:
+        """An evaluator may have added some since the steps were read."""
+        before = [self._records[name] for name in names]
+        self._records |= {name: self._read(name) for name in names}
+        return before != [self._records[name] for name in names]
 
     def _doomed(self, latest: int, former: Sequence[FormerPolicy]) -> list[str]:
         by_name = self.steps(latest)

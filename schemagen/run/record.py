@@ -18,8 +18,8 @@ from schemagen.fields import (
     MAX_BYTES,
     TEXT,
     Checker,
+    by_name,
     check_format,
-    list_of,
     optional,
     parse_json,
     record,
@@ -35,7 +35,7 @@ from schemagen.storage.run import Run, first_committed
 
 RECORD_FORMAT = 1
 
-_PARENT = record(step=TEXT, number=INTEGER, extras=list_of(TEXT), inventory=ANY)
+_PARENT = record(step=TEXT, number=INTEGER, extras=by_name(ANY), inventory=ANY)
 _RECORD = Checker(record(history=ANY, parent=optional(_PARENT)))
 
 
@@ -105,7 +105,13 @@ def _decides_more(resumed: History, stored: History) -> bool:
     own = stored.parent.step if stored.parent else ""
     holders = {path: each for path, each in resumed.frozen.holders.items() if each.step != own}
     frozen = replace(resumed.frozen, holders=holders)
-    return replace(resumed, lineage=stored.lineage, frozen=frozen) != stored
+    if resumed.parent and stored.parent and resumed.parent.extras != stored.parent.extras:
+        return True
+    # The flags of JAX are the same for a later writer, or it will record its own.
+    same = replace(resumed, lineage=stored.lineage, frozen=frozen, traits=stored.traits)
+    if stored.parent is None or not same.settings:  # A start alone leaves no trace.
+        same = replace(same, settings=stored.settings)
+    return same != stored
 
 
 def _follows(decided: Lineage, latest: Link | None) -> bool:
@@ -128,7 +134,7 @@ def read_record(run: Run, entries: Entries) -> History | None:
             f"{file} is damaged: {error}. It says what the last resume or rollback decided. Delete "
             "it, and if that was a rollback, roll back again."
         ) from None
-    parent = Parent(row["step"], inventory, frozenset(row["extras"]), row["number"])
+    parent = Parent(row["step"], inventory, row["extras"], row["number"])
     return replace(history, parent=parent)
 
 
@@ -138,7 +144,7 @@ def write_record(run: Run, history: History) -> None:
         body["parent"] = {
             "step": history.parent.step,
             "number": history.parent.number,
-            "extras": sorted(history.parent.extras),
+            "extras": history.parent.extras,
             "inventory": encode_inventory(history.parent.inventory),
         }
     (run.place / names.RECORD).replace(json.dumps(body).encode())

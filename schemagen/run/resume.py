@@ -11,6 +11,7 @@ from schemagen import hosts
 from schemagen.checkpoint.restore.frozen import DamagedBaseError
 from schemagen.checkpoint.restore.origins import Origin, read_copy, read_step
 from schemagen.checkpoint.restore.restore import Outcome, Restore
+from schemagen.checkpoint.restore.settling import Terms
 from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import DamageError, MismatchError, StepError, listing, log, warn
 from schemagen.history.changes import with_secrets_masked
@@ -23,9 +24,10 @@ from schemagen.run.guard import ConfigGuard
 from schemagen.run.places import Places
 from schemagen.run.schedule import LastStep
 from schemagen.run.tiers import PersistentTier, StoredStep, by_step
+from schemagen.state.settings import Initial
 from schemagen.storage import leftovers, names
 from schemagen.storage.listing import Status
-from schemagen.storage.run import require_proven
+from schemagen.storage.run import Run, require_proven
 
 
 class Resumed(NamedTuple):
@@ -41,17 +43,16 @@ class _Damaged(NamedTuple):
 Read = Callable[[Origin], Outcome]
 
 
-def guarded(restore: Restore, guard: ConfigGuard) -> Read:
+def guarded(restore: Restore, guard: ConfigGuard, initial: Initial) -> Read:
     """Reads a step only if the run may go on from it."""
     spec = restore.rules.spec
 
     def read(origin: Origin) -> Outcome:
-        config = with_secrets_masked(origin.manifest.history, Secrets.of(spec)).config
-        hosts.main.each(lambda: guard.require_unchanged(config, origin.name))
+        stored = with_secrets_masked(origin.manifest.history, Secrets.of(spec))
+        hosts.main.each(lambda: guard.require_unchanged(stored, origin.name))
         _require_no_drift(origin, spec)
-        outcome = restore.run(origin)
-        guard.warn_of_unmatched(config, origin.name)
-        return outcome
+        terms = Terms(initial, guard.accept, guard.accepts_a_change(stored))
+        return restore.run(origin, terms=terms)
 
     return read
 
@@ -71,22 +72,34 @@ def _require_no_drift(origin: Origin, spec: Spec) -> None:
 
 
 def resume_or_start(
-    restore: Restore, guard: ConfigGuard, places: Places, step: int | Best | None
+    restore: Restore, read: Read, places: Places, step: int | Best | None
 ) -> tuple[Resumed, "Search"]:
     """It changes nothing on disk. The search knows what lies in the way of the next save."""
     number = hosts.main.first(lambda: resolve_step(places.run, step))
     if number is not None:
         _require_newest(places, number)
     while True:
-        search = Search(guarded(restore, guard), places.persistent)
+        search = Search(read, places.persistent)
         resumed = search.first_whole(by_step(places.tiers), number)
         if not search.is_overtaken():
             break
-    if resumed is not None:
+    if resumed is not None and resumed.step is not None:
+        hosts.main.first(
+            lambda: _require_no_later_name(places.run, resumed.outcome.restored.number)
+        )
         return resumed, search
     if number is not None and any(map(_committed, by_step(places.tiers))):
         raise search.not_found(number)
     return Resumed(search.begin(restore), None), search
+
+
+def _require_no_later_name(run: Run, step: int) -> None:
+    later = run.passed_over(step)
+    if later:
+        raise StepError(
+            f"{run.place} holds {', '.join(later)} beside step {step}, and their names do not "
+            "tell which the run goes on from. Rename it to its number, or move it away."
+        )
 
 
 def _require_newest(places: Places, step: int) -> None:
@@ -197,8 +210,6 @@ class Search:
 
         Returns whether there was any.
         """
-        if resumed.step is not None:
-            self._warn_of_copies(resumed.step.number)
         aside = []
         for stored, _ in self.damaged:
             aside.append(stored.tier.set_aside(stored.copy, names.DAMAGED))
@@ -255,8 +266,3 @@ class Search:
         if stored.tier is not self._persistent:
             return True
         return hosts.main.first(lambda: leftovers.is_leftover(self._run, stored.copy.place))
-
-    def _warn_of_copies(self, step: int) -> None:
-        later = hosts.main.first(lambda: self._run.passed_over(step))
-        if later:
-            warn(f"Resumed from step {step}, and took {', '.join(later)} for a copy.")

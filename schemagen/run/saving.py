@@ -1,5 +1,6 @@
 """A manager's saves: one at a time for each tier."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,6 +27,13 @@ class _Newest(NamedTuple):
     save: Save
 
 
+class Started(NamedTuple):
+    history: History  # To go on from, if the save fails.
+    due: Due
+    metrics: Mapping[str, float]
+    unstorable: Mapping[str, str]  # The extras that it lacks, and why.
+
+
 class Saving:
     def __init__(self, saver: Saver, places: Places, host_memory: int | None) -> None:
         self.saver = saver
@@ -44,8 +52,8 @@ class Saving:
         self._unannounced: Save | None = None
         self._failure: Exception | None = None  # Until it is raised, which Ctrl-C may put off.
 
-    def start(self, offer: Offer, history: History, due: Due) -> tuple[History, Due]:
-        """Call `wait(due)` first. Returns the history to go on from if it fails, and its tiers."""
+    def start(self, offer: Offer, history: History, due: Due) -> Started:
+        """Call `wait(due)` first."""
         pending = self.saver.prepare(offer, history, self._places.shardings)
         if pending.stores_frozen:  # Every later step needs this one, so it must last.
             due = Due(durable=True, local=False)
@@ -63,7 +71,9 @@ class Saving:
             self._newest = _Newest(lane, save)
             if lane is self._persistent:
                 self._unannounced = save
-        return replace(history, lineage=ids), due
+        return Started(
+            replace(history, lineage=ids), due, pending.notes.metrics, pending.unstorable
+        )
 
     def has_failed(self) -> bool:
         alarms = [lane.has_failed() for lane in self._lanes]  # Each must count this call.

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from schemagen import hosts
@@ -26,7 +25,6 @@ class LastStep(NamedTuple):
 
     number: int
     is_durable: bool  # Whether the persistent tier has it.
-    metrics: frozenset[str] | None = None  # Their names, if this manager saved it.
 
 
 class Schedule:
@@ -54,8 +52,8 @@ class Schedule:
         self._is_overdue = is_overdue
         self.restart_clock()
 
-    def record_save(self, step: int, due: Due, metrics: Iterable[str]) -> None:
-        self.last = LastStep(step, due.durable, frozenset(metrics))
+    def record_save(self, step: int, due: Due) -> None:
+        self.last = LastStep(step, due.durable)
         if due.durable:
             self._is_overdue = False
             self.restart_clock()
@@ -91,13 +89,6 @@ class Schedule:
 
     def has_passed(self, step: int) -> bool:
         return self.last is not None and step <= self.last.number
-
-    def late_metrics(self, step: int, names: Iterable[str]) -> list[str]:
-        """Those that come for a step which was just saved without them."""
-        last = self.last
-        if last is None or last.number != step or last.metrics is None:
-            return []
-        return [name for name in names if name not in last.metrics]
 
     def close(self) -> None:
         if self._timer is not None:

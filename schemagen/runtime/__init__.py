@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from schemagen.checkpoint.step_info import StepInfo
     from schemagen.run.manager import Manager
     from schemagen.runtime.compiled import Compiled
+    from schemagen.tools.metrics import add_metrics
     from schemagen.tools.pruning import Pruned, prune
     from schemagen.tools.reading import load
     from schemagen.tools.sharing.new_steps import average, copy
@@ -28,6 +29,7 @@ _MODULE_OF = {
     "Report": "checkpoint.restore.results",
     "Restored": "checkpoint.restore.results",
     "StepInfo": "checkpoint.step_info",
+    "add_metrics": "tools.metrics",
     "average": "tools.sharing.new_steps",
     "copy": "tools.sharing.new_steps",
     "follow": "tools.watching",
@@ -47,6 +49,7 @@ __all__ = [
     "Role",
     "Spec",
     "StepInfo",
+    "add_metrics",
     "average",
     "copy",
     "follow",

@@ -105,6 +105,7 @@ class Selection:
     types: tuple[str, ...]
     under: tuple[str, ...]
     of: str | None
+    warm_start: bool = True
 
     def __init__(self, *types: str | type, under: str | Sequence[str] | None = None) -> None:
         self._select(types, under)
@@ -180,11 +181,10 @@ class Step(Selection):
 class Aux(Selection):
     """Selects other state that is saved, such as RNG streams and batch statistics.
 
-    A checkpoint from another writer may lack these leaves; they then keep their initial value.
-
     Args:
         *types: Variable types, such as `"nnx.Param"`. None means any leaf.
         under: a path prefix, or a list of them. None means the root.
+        warm_start: whether `init_from=` loads them. Random keys are never loaded.
 
     Raises:
         SchemaError: a type or a path is invalid.
@@ -194,6 +194,14 @@ class Aux(Selection):
     """
 
     role = Role.AUX
+
+    def __init__(
+        self, *types: str | type, under: str | Sequence[str] | None = None, warm_start: bool = True
+    ) -> None:
+        if not isinstance(warm_start, bool):
+            raise SchemaError(f"`warm_start` is True or False, not {warm_start!r}")
+        self._select(types, under)
+        object.__setattr__(self, "warm_start", warm_start)
 
 
 class Ephemeral(Selection):
@@ -214,7 +222,7 @@ class Ephemeral(Selection):
 
 
 class Frozen(Selection):
-    """Selects weights that never change, such as a LoRA base. Only their checksums are saved.
+    """Selects weights that never change, such as a LoRA base, and are written once at most.
 
     Args:
         *types: Variable types, such as `"nnx.Param"`. None means any leaf.

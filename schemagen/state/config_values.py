@@ -20,38 +20,51 @@ from schemagen.arrays import encodings
 from schemagen.errors import UsageError, listing, warn
 from schemagen.fields import MAX_INTEGER_BITS, Json
 from schemagen.history import configs
+from schemagen.history.changes import Config
 from schemagen.history.masking import MASK, Secrets, mask_urls
-from schemagen.plan.paths import Path, any_covers, parse_pattern, spell
+from schemagen.history.traits import Trait
+from schemagen.plan.paths import Path, any_covers, parse_pattern, spell, starts_with
 from schemagen.plan.spec import Spec
-from schemagen.state import omegaconfs
+from schemagen.state import closures, omegaconfs
 from schemagen.state.leaves import is_function
 
 MAX_DEPTH = 50
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 1 << 22
 _NO_CORRECTIONS = Secrets()
+# Those that change what a program computes.
+_JAX_FLAGS = (
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_enable_x64",
+    "jax_random_seed_offset",
+    "jax_threefry_partitionable",
+)
 
 
 def may_change(spec: Spec) -> tuple[Path, ...]:
     return tuple(map(parse_pattern, spec.may_change))
 
 
-def agree_on_config(config: object, spec: Spec) -> Json | None:
+def agree_on_config(config: object, spec: Spec) -> Config:
     """All hosts call it, and get host 0's."""
     unguarded = may_change(spec)
 
-    def choose(each: list[Json | None]) -> Json | None:
-        configs.require_same_on_all_hosts(each, unguarded)
+    def choose(each: list[Config]) -> Config:
+        configs.require_same_on_all_hosts([own.values for own in each], unguarded)
         return each[0]
 
-    return hosts.main.agree(lambda: to_plain(config, unguarded, Secrets.of(spec)), choose)
+    return hosts.main.agree(lambda: describe(config, unguarded, Secrets.of(spec)), choose)
 
 
-def to_plain(
+def describe(
     config: object, unguarded: tuple[Path, ...] = (), secrets: Secrets = _NO_CORRECTIONS
-) -> Json | None:
+) -> Config:
+    flags: dict[Path, Trait] = {}
+    for name in _JAX_FLAGS:
+        flags[name,] = Trait(f"jax {jax.__version__}", {"": str(getattr(jax.config, name))})
     if config is None:
-        return None
+        return Config(None, flags)
     converter = _Converter(secrets)
     plain = converter.convert(config, ())
     if not isinstance(plain, dict):
@@ -60,23 +73,23 @@ def to_plain(
             f"OmegaConf, not a {type(config).__name__}."
         )
     lines = []
-    for key, kind in converter.by_type.items():
+    for key, kind in converter.opaque.items():
         if not any_covers(unguarded, key):
             lines.append(f"{spell(key)}: {kind}")
     if lines:
         warn(
-            "Only the type of these values of the config is stored, so a change to one goes "
-            "unnoticed. Put the settings that it is made from in the config, or list its key in "
-            f"the schema's `may_change`:{listing(lines, 8)}"
+            "These values of the config do not show what they were made from, so only their type "
+            "is compared. Put those settings in the config, or list the key in the schema's "
+            f"`may_change`:{listing(lines, 8)}"
         )
-    masked: Json = secrets.mask(plain)
-    return masked
+    return Config(secrets.mask(plain), flags | converter.traits)
 
 
 class _Converter:
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
-        self.by_type: dict[Path, str] = {}  # The objects of which only the type can be told.
+        self.traits: dict[Path, Trait] = {}
+        self.opaque: dict[Path, str] = {}  # The objects of which only the type can be told.
         self._open: set[int] = set()  # The ids of the containers that are being converted.
         self._values = 0
         self._characters = 0
@@ -93,6 +106,8 @@ class _Converter:
             value = self._array(value, key)
         name = _name_of(value)
         if name is not None:
+            if isinstance(value, types.FunctionType | types.MethodType):
+                self.traits[key] = closures.of_value(value, self._open)
             return self._text(name)
         if value is None or isinstance(value, bool):
             return value
@@ -109,17 +124,27 @@ class _Converter:
         if _is_instance(value, "pydantic", "RootModel"):
             return self.convert(value.root, key)
         fields = _fields_of(value)
-        if _is_made_of_closures(value):
-            self.by_type[key] = type(value).__qualname__
         if fields is not None:
-            return self._section(fields, key)
+            section = self._section(fields, key)
+            self._note_class(value, key)
+            return section
         if isinstance(value, Set):
             items = [self.convert(item, key) for item in value]
             return sorted(items, key=lambda item: json.dumps(item, sort_keys=True))
         if isinstance(value, list | tuple | range | jax.sharding.PartitionSpec):
             return [self.convert(item, (*key, str(index))) for index, item in enumerate(value)]
-        self.by_type[key] = type(value).__qualname__
+        self.traits[key] = closures.of_value(value, self._open - {id(value)})
+        if not self.traits[key].values and closures.arguments_of(value):
+            self.opaque[key] = type(value).__qualname__
         return f"<{type(value).__qualname__}>"
+
+    def _note_class(self, value: Any, key: Path) -> None:
+        is_named_tuple = isinstance(value, tuple)
+        if is_named_tuple and all(map(callable, value)):  # An optax transformation is one thing.
+            self.traits = {at: x for at, x in self.traits.items() if not starts_with(at, key)}
+            self.traits[key] = closures.of_value(value, self._open - {id(value)})
+        elif is_named_tuple or dataclasses.is_dataclass(value) or _is_pydantic(value):
+            self.traits[key or configs.WHOLE] = closures.of_class(type(value))
 
     def _section(self, fields: Iterable[tuple[Any, Any]], key: Path) -> Json:
         section = {}
@@ -198,15 +223,13 @@ def _fields_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
         return [(name, getattr(value, name, None)) for name in names]
-    if _is_instance(value, "pydantic", "BaseModel"):
+    if _is_pydantic(value):
         return list(value)
     return None
 
 
-def _is_made_of_closures(value: Any) -> bool:
-    """As `optax.adam(0.1)` is, whose functions have the same names at any rate."""
-    is_record = isinstance(value, tuple) and hasattr(value, "_asdict") and len(value) > 0
-    return is_record and all(getattr(field, "__closure__", None) for field in value)
+def _is_pydantic(value: Any) -> bool:
+    return _is_instance(value, "pydantic", "BaseModel")
 
 
 def _is_instance(value: object, package: str, name: str) -> bool:

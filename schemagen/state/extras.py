@@ -3,7 +3,7 @@
 import copy
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -49,27 +49,15 @@ def validate(extras: Extras | None) -> Extras:
     return extras
 
 
-def capture(extras: Extras | None, warned: set[str] | None = None) -> Captured:
-    """Copies the extras as they are now.
-
-    A writer of many steps keeps one set of `warned` names, so that each extra is warned of once.
-    """
-    if warned is None:
-        warned = set()
+def capture(extras: Extras | None) -> Captured:
+    """Copies the extras as they are now."""
     captured = {}
     for name, value in validate(extras).items():
         kind, state = _current_state(value)
-        if iterators.is_loader(value):
+        if kind == "loader":
             copied = TaggedCopy(state, f"extras[{name!r}].state_dict()")
         else:
             copied = TaggedCopy(state, f"extras[{name!r}]", MAX_BYTES)
-        if copied.lost_types and name not in warned:
-            warned.add(name)
-            warn(
-                f"The extra {name!r} is saved as JSON, which keeps no classes. Pass a plain value, "
-                "such as `dict(counter)`, and convert it back after a restore."
-                + listing(copied.lost_types, 5)
-            )
         captured[name] = HostExtra(kind, copied.value)
     return captured
 
@@ -135,9 +123,14 @@ class Resumption:
     """
 
     def __init__(
-        self, stored: Mapping[str, Extra], given: Extras | None, step: Place | None
+        self,
+        stored: Mapping[str, Extra],
+        given: Extras | None,
+        step: Place | None,
+        fresh: Set[str] = frozenset(),
     ) -> None:
         given = validate(given)
+        stored = {name: extra for name, extra in stored.items() if name not in fresh}
         self.values = dict(given)
         self.unclaimed: list[str] = []
         self._moves: dict[str, Callable[[], None]] = {}  # Each sets one iterator.
@@ -146,9 +139,18 @@ class Resumption:
         for name, extra in stored.items():
             self._take(name, extra)
         for name, value in given.items():
-            if step and name not in stored and iterators.is_iterator(value):
+            if step and name not in {*stored, *fresh} and iterators.is_iterator(value):
                 files = _read_grain_item(step, name, value, stored)
                 self._moves[name] = functools.partial(iterators.set_from_grain_files, value, files)
+
+    def require_all_claimed(self, where: str) -> None:
+        if self.unclaimed:
+            raise MismatchError(
+                f"A resume from {where} would leave these extras behind: "
+                f"{', '.join(self.unclaimed)}. Pass each iterator in `extras=`, on as many hosts "
+                f"as saved it. To forget them, pass `fresh={self.unclaimed}`.",
+                self.unclaimed,
+            )
 
     def apply(self) -> None:
         """Sets every iterator to its stored state. If one refuses, none has moved."""
@@ -223,7 +225,7 @@ class Resumption:
                 f"The iterator {name!r} was saved by {count(len(extra.states), 'host')}, each with "
                 f"its own position, and this job has {jax.process_count()}: examples would be "
                 "repeated or skipped. Use as many hosts, use Grain's ElasticIterator over a "
-                "MapDataset, or leave it out of `extras` to start it afresh."
+                f"MapDataset, or start it anew with `restore_or_init(fresh=[{name!r}])`."
             )
         self._moves[name] = functools.partial(iterators.set_state, given, _own_state(extra))
 
@@ -262,8 +264,8 @@ def _read_grain_item(
         entries = (step / name).list()
     if not entries:
         raise MismatchError(
-            f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start that "
-            "iterator afresh, leave it out of `extras` for this restore."
+            f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start that iterator "
+            f"anew, pass `fresh=[{name!r}]` to `restore_or_init`, once."
         )
     files = [file for file, is_folder in entries.items() if not is_folder]
     return {file: (step / name / file).require() for file in files}

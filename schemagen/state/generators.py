@@ -1,5 +1,6 @@
 """Random generators of NumPy and of Python, whose state is saved as an array of words."""
 
+import json
 import random
 import struct
 from collections.abc import Iterator
@@ -25,6 +26,23 @@ def algorithm(generator: Generator) -> str:
     if isinstance(generator, np.random.RandomState):
         return f"RandomState{_state(generator)['bit_generator']}"
     return "Random"
+
+
+def seeds_of(generator: Generator) -> str | None:
+    """What `spawn` goes on from, as text."""
+    seeds = _seed_sequence(generator)
+    return None if seeds is None else json.dumps(seeds.state, default=lambda x: x.tolist())
+
+
+def set_seeds(generator: Generator, text: str) -> None:
+    seeds = _seed_sequence(generator)
+    if seeds is not None:  # Its fields are read-only, and it cannot be replaced.
+        np.random.SeedSequence.__init__(seeds, **json.loads(text))
+
+
+def _seed_sequence(generator: Generator) -> np.random.SeedSequence | None:
+    seeds = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
+    return seeds if isinstance(seeds, np.random.SeedSequence) else None
 
 
 def to_words(generator: Generator) -> Array:

@@ -20,13 +20,16 @@ class _GeneratorAsIterator:
         self._generator = generator
         self._algorithm = generators.algorithm(generator)
 
-    def get_state(self) -> dict[str, list[int]]:
-        return {self._algorithm: generators.to_words(self._generator).tolist()}
+    def get_state(self) -> dict[str, Any]:
+        words = generators.to_words(self._generator).tolist()
+        return {self._algorithm: words, "seeds": generators.seeds_of(self._generator)}
 
-    def set_state(self, state: dict[str, list[int]]) -> None:
-        if list(state) != [self._algorithm]:
-            raise ValueError(f"it is a {self._algorithm}, and the state is of {', '.join(state)}")
+    def set_state(self, state: dict[str, Any]) -> None:
+        if self._algorithm not in state:
+            raise ValueError(f"it is a {self._algorithm}, and the state is of {next(iter(state))}")
         generators.set_words(self._generator, state[self._algorithm])
+        if state.get("seeds"):
+            generators.set_seeds(self._generator, state["seeds"])
 
 
 class _Stashed(NamedTuple):

@@ -1,25 +1,38 @@
 """Settings: leaves that the program chooses and training leaves alone, such as a dropout rate."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
-from schemagen.arrays import placement
-from schemagen.arrays.regions import Array
+from schemagen.arrays import encodings
+from schemagen.history.masking import Secrets
+from schemagen.plan import dtypes
+from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path
+from schemagen.plan.spec import Role
+from schemagen.state import statics
+from schemagen.state.containers import Finder
+from schemagen.state.counts import counted_steps
 from schemagen.state.flat import Flat, Slot
-from schemagen.state.kinds.base import children
-from schemagen.state.nnx_types import is_module, is_variable
 
-_FLOAT32_ROUNDING = 2.0**-23  # `jit` turns a Python float into a float32.
+if TYPE_CHECKING:
+    from schemagen.state.target import Target
+
+
+class Initial(NamedTuple):
+    """What a target has for each small value that may be a setting or state."""
+
+    values: Mapping[Path, Any]
+    is_live: bool  # Whether the target is a state, and no function.
+    is_trained: bool  # Then the values need not be the factory's.
 
 
 def find(flat: Flat) -> list[int]:
-    """The numbers of the slots that hold a setting."""
-    containers = _Containers(flat.root)
+    """The numbers of the slots that are known to hold a setting."""
+    containers = Finder(flat.root)
     numbers = []
     for number, slot in enumerate(flat.slots):
         if _is_layer_option(slot, containers) or _is_injected_constant(slot, containers):
@@ -27,35 +40,7 @@ def find(flat: Flat) -> list[int]:
     return numbers
 
 
-class _Containers:
-    """Looks up what lies at a path. It opens each container once, and only if it is asked to."""
-
-    def __init__(self, root: Any) -> None:
-        self._root = root
-        self._opened: dict[Path, Mapping[str, Any]] = {}
-
-    def at(self, path: Path) -> Any:
-        item = self._root
-        for depth, key in enumerate(path):
-            parent = path[:depth]
-            if parent not in self._opened:
-                self._opened[parent] = contents(item)
-            item = self._opened[parent].get(key)
-            if is_variable(item):
-                item = item.get_raw_value()
-        return item
-
-
-def contents(container: Any) -> Mapping[str, Any]:
-    """What a container holds, by the segment that it adds to a path."""
-    if is_module(container):
-        return vars(container)
-    if isinstance(container, Mapping) and jax.tree_util.all_leaves([container]):
-        container = dict(container)
-    return {str(key): item for key, item in children(container).items()}
-
-
-def _is_layer_option(slot: Slot, containers: _Containers) -> bool:
+def _is_layer_option(slot: Slot, containers: Finder) -> bool:
     """Whether this is a Python float or bool in a field of an Equinox layer."""
     if type(slot.leaf) not in (float, bool) or "equinox" not in sys.modules:
         return False
@@ -70,7 +55,7 @@ def is_optax_state(node: object) -> bool:
     return type(node).__module__.partition(".")[0] == "optax"
 
 
-def _is_injected_constant(slot: Slot, containers: _Containers) -> bool:
+def _is_injected_constant(slot: Slot, containers: Finder) -> bool:
     """Whether this is a hyperparameter of `optax.inject_hyperparams` that has no schedule."""
     if slot.path[-2:-1] != ("hyperparams",) or "optax" not in sys.modules:
         return False
@@ -80,26 +65,88 @@ def _is_injected_constant(slot: Slot, containers: _Containers) -> bool:
     return slot.path[-1] not in owner.hyperparams_states
 
 
-def has_value(value: object) -> bool:
-    if isinstance(value, jax.Array):
-        return not value.is_deleted()
-    return isinstance(value, int | float | np.generic | np.ndarray)
+def is_mode(leaf: Leaf) -> bool:
+    return leaf.setting and leaf.path[-1] in statics.MODES
 
 
-def read(value: Any) -> Array:
-    """A copy of this host's part of a setting, as a vector. An ensemble's has several entries."""
-    shards = placement.local_shards(value).values()
-    return np.concatenate([placement.to_host(shard).ravel() for shard in shards])
+def watched(leaves: Sequence[Leaf]) -> list[int]:
+    """The known settings, and the saved float and bool scalars that are no weights."""
+    return [number for number, leaf in enumerate(leaves) if _is_watched(leaf)]
 
 
-def differ(first: Array, second: Array) -> bool:
-    if first.shape != second.shape:  # This host holds other parts of them, so it cannot tell.
+def _is_watched(leaf: Leaf) -> bool:
+    if leaf.setting:
+        return not is_mode(leaf) and leaf.role is not Role.FROZEN
+    if leaf.shape or not (dtypes.is_floating(leaf.dtype) or leaf.dtype == "bool"):
         return False
-    first, second = first.astype(np.float64), second.astype(np.float64)
-    return not np.allclose(first, second, rtol=_FLOAT32_ROUNDING, atol=0, equal_nan=True)
+    is_python = leaf.dtype in ("float", "bool")  # No optimizer trains one of those.
+    return leaf.role in (Role.AUX, Role.OPT_STATE) or (leaf.role is Role.PARAMS and is_python)
 
 
-def show(setting: Array) -> str:
-    if setting.size == 1:
-        return str(setting[0])
-    return np.array2string(setting, threshold=8, separator=", ", max_line_width=200)
+def plain(value: Any) -> Any:
+    """As JSON has it. An ensemble's is a list, and None stands for what this host cannot read."""
+    if isinstance(value, jax.Array):
+        if value.is_deleted() or not (value.is_fully_addressable or value.is_fully_replicated):
+            return None
+    elif isinstance(value, jax.ShapeDtypeStruct):
+        return None
+    array = np.asarray(value)
+    return (array.astype(np.float64) if array.dtype.kind == "V" else array).tolist()
+
+
+def as_leaf(value: Any, leaf: Leaf, slot: Slot) -> Any:
+    if type(slot.value) in (bool, int, float):
+        return value
+    if isinstance(slot.value, np.ndarray | np.generic):
+        array = np.broadcast_to(np.asarray(value, slot.value.dtype), leaf.shape).copy()
+        return array if isinstance(slot.value, np.ndarray) else array[()]
+    if getattr(slot.value, "weak_type", False):
+        return jax.numpy.full(leaf.shape, value)
+    return jax.numpy.full(leaf.shape, np.asarray(value, encodings.numpy_dtype(leaf.dtype)))
+
+
+def of_target(target: "Target", numbers: Iterable[int]) -> dict[int, Any]:
+    """An abstract target has no values, and neither has one that was donated."""
+    values = {number: target.flat.slots[number].value for number in numbers}
+    if target.traced is not None and values:
+        values = target.initial(list(values))
+    read = {number: plain(value) for number, value in values.items()}
+    return {number: value for number, value in read.items() if value is not None}
+
+
+def initial_of(target: "Target", leaves: Sequence[Leaf], secrets: Secrets) -> Initial:
+    is_trained = target.factory is None and _has_counted(target.flat, leaves)
+    numbers = [n for n in watched(leaves) if not is_trained or leaves[n].role is Role.EPHEMERAL]
+    values = {leaves[number].path: x for number, x in of_target(target, numbers).items()}
+    return Initial(
+        public_statics(target.flat, secrets) | values, target.factory is None, is_trained
+    )
+
+
+def _has_counted(flat: Flat, leaves: Sequence[Leaf]) -> bool:
+    for slot, leaf in zip(flat.slots, leaves, strict=True):
+        if leaf.role is Role.STEP and plain(slot.value) is not None:
+            return counted_steps(leaf, slot.value) > 0
+    return False
+
+
+def public_statics(flat: Flat, secrets: Secrets) -> dict[Path, Any]:
+    """A secret is never stored, so it is always the target's."""
+    found = statics.find(flat)
+    texts = [path for path, value in found.items() if isinstance(value, str | list)]
+    for path in texts:
+        if repr(secrets.mask(found[path], path)) != repr(found[path]):
+            del found[path]
+    return found
+
+
+def unsaved_values(
+    flat: Flat, leaves: Sequence[Leaf], known: Iterable[Path], secrets: Secrets
+) -> dict[Path, Any]:
+    """The statics and the Ephemeral settings. Those of the `known` that are gone have None."""
+    saved = {leaf.path for leaf in leaves if leaf.role is not Role.EPHEMERAL}
+    values: dict[Path, Any] = {path: None for path in known if path not in saved}
+    for number in watched(leaves):
+        if leaves[number].role is Role.EPHEMERAL:
+            values[leaves[number].path] = plain(flat.slots[number].value)
+    return values | public_statics(flat, secrets)

@@ -1,59 +1,93 @@
-"""Static numbers: those that a state holds beside its leaves, so that no step stores them."""
+"""Statics: the numbers and strings that a state holds beside its leaves, as plain JSON values."""
 
-import dataclasses
-from collections.abc import Mapping
+import copy
+import enum
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-import jax
-
 from schemagen.plan.paths import Path
+from schemagen.state import containers
+from schemagen.state.containers import Container
 from schemagen.state.flat import Flat
-from schemagen.state.kinds.base import children
-from schemagen.state.nnx_types import is_graphdef, is_module, is_variable
-from schemagen.state.settings import contents
+from schemagen.state.kinds.base import assign, children
+from schemagen.state.nnx_types import is_module
+
+# What Flax's `train()` and `eval()` and Equinox's `inference_mode` set. They are the target's.
+MODES = frozenset({"deterministic", "use_running_average", "inference"})
+
+_SCALARS = (int, float, str, enum.Enum)
 
 
-def find(flat: Flat) -> dict[Path, float]:
-    """Each plain int or float attribute that is no leaf. A bool is a mode, and does not count."""
-    numbers: dict[Path, float] = {}
-    seen: dict[int, Any] = {}  # It keeps the containers alive, so that their ids stay theirs.
-    pending: list[tuple[Path, Any]] = [((), flat.root)]
-    while pending:
-        path, container = pending.pop()
-        if id(container) in seen:
+def find(flat: Flat) -> dict[Path, Any]:
+    leaves = {slot.path for slot in flat.slots}
+    found: dict[Path, Any] = {}
+    for container in containers.walk(flat.root):
+        if container.path in found:  # A list of scalars is one value.
             continue
-        seen[id(container)] = container
-        for name, number in _own_numbers(container).items():
-            numbers[(*path, name)] = number
-        for key, item in contents(container).items():
-            if _is_container(item) and not key.startswith("_pytree_"):  # Those are Flax's own.
-                pending.append(((*path, key), item))
-    for slot in flat.slots:
-        numbers.pop(slot.path, None)
-    return numbers
+        for name, item in {**_static_fields(container), **container.contents}.items():
+            path = (*container.path, name)
+            if isinstance(item, _SCALARS) and name not in MODES and path not in leaves:
+                found[path] = _plain(item)
+            elif _is_flat_list(item) and leaves.isdisjoint(_item_paths(path, item)):
+                found[path] = list(map(_plain, item))
+    return found
 
 
-def _is_container(item: object) -> bool:
-    if item is None or is_variable(item) or is_graphdef(item):
-        return False
-    return is_module(item) or not jax.tree_util.all_leaves([item])
+def _static_fields(container: Container) -> dict[str, Any]:
+    fields = dict(containers.attributes(container.item))
+    for key, child in container.contents.items():
+        if key not in fields:  # A pytree without keys does not say which attribute this is.
+            fields = {name: value for name, value in fields.items() if value is not child}
+    return fields
 
 
-def _own_numbers(container: Any) -> dict[str, float]:
-    attributes = _attributes(container)
-    numbers = {name: value for name, value in attributes.items() if type(value) in (int, float)}
-    if not numbers:
-        return {}
-    for key, leaf in children(container).items():
-        if str(key) in attributes:
-            numbers.pop(str(key), None)
-        else:  # A pytree that is registered without keys does not say which attribute this is.
-            numbers = {name: value for name, value in numbers.items() if value is not leaf}
-    return numbers
+def _is_flat_list(item: Any) -> bool:
+    return type(item) in (list, tuple) and all(isinstance(each, _SCALARS) for each in item)
 
 
-def _attributes(container: Any) -> Mapping[str, Any]:
-    if dataclasses.is_dataclass(container) and not is_module(container):
-        fields = dataclasses.fields(container)
-        return {field.name: getattr(container, field.name, None) for field in fields}
-    return getattr(container, "__dict__", {})
+def _item_paths(path: Path, items: Any) -> list[Path]:
+    return [(*path, str(index)) for index in range(len(items))]
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, enum.Enum):
+        return item.name
+    kind = next(kind for kind in (bool, int, float, str) if isinstance(item, kind))
+    return kind(item)
+
+
+def assign_all(state: Any, values: Mapping[Path, Any]) -> Any:
+    """Returns the state, or its copy if that is immutable."""
+    for path, value in values.items():
+        state = _assign(state, path, value)
+    return state
+
+
+def _assign(node: Any, path: Path, value: Any) -> Any:
+    if not path:
+        return _like(node, value)
+    name, contents = path[0], containers.contents(node)
+    old = contents[name] if name in contents else getattr(node, name, None)
+    new = _assign(old, path[1:], value)
+    if new is old:
+        return node
+    if is_module(node):
+        setattr(node, name, new)
+        return node
+    keys = {str(key): key for key in (node if isinstance(node, Mapping) else children(node))}
+    if isinstance(node, MutableMapping):
+        node[keys.get(name, name)] = new
+        return node
+    if name in keys:
+        return assign(node, (keys[name],), new)
+    node = copy.copy(node)
+    object.__setattr__(node, name, new)  # Its class may be frozen.
+    return node
+
+
+def _like(old: Any, value: Any) -> Any:
+    if isinstance(old, enum.Enum) and value in type(old).__members__:
+        return type(old)[value]
+    if isinstance(value, list):
+        return tuple(value) if isinstance(old, tuple) else list(value)
+    return value

@@ -4,8 +4,9 @@ None, bools, numbers, strings and lists stand for themselves. Anything else is a
 key, its tag:
 
     {"tuple": [...]}, {"set": [...]}, {"frozenset": [...]}
-    {"dict": [[key, value], ...]}
-    {"bytes": "base64"}
+    {"dict": [[key, value], ...]}, and likewise "Counter" and "OrderedDict"
+    {"defaultdict": ["list", DICT]}, {"deque": [maxlen, [...]]}
+    {"bytes": "base64"}, {"bytearray": "base64"}
     {"numpy": ARRAY}, {"jax": ARRAY}, {"scalar": ARRAY}
 
 An ARRAY has a "dtype", a "shape", and its "data" in base64. Only arrays import NumPy and JAX.
@@ -13,6 +14,7 @@ An ARRAY has a "dtype", a "shape", and its "data" in base64. Only arrays import 
 
 import base64
 import json
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +28,9 @@ MAX_BYTES = 16 * 2**20  # Of one iterator's state. Every reader of a step parses
 
 _BYTES_PER_ITEM = 8
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS = {"dict": dict, "Counter": Counter, "OrderedDict": OrderedDict}
+_BYTES = {"bytes": bytes, "bytearray": bytearray}
+_DEFAULTS = {str(kind and kind.__name__): kind for kind in (None, int, float, list, set, dict)}
 
 
 @dataclass(frozen=True)
@@ -42,16 +47,19 @@ class Extra:
         return states[0] if len(states) == 1 else states
 
 
+def carried(extras: Mapping[str, Extra]) -> dict[str, Any]:
+    """For the next step, which takes over each plain value that it is not given anew."""
+    return {name: vars(extra) if extra.kind == "value" else None for name, extra in extras.items()}
+
+
 class TaggedCopy:
-    """Refuses what only a pickle could hold.
+    """Refuses what would not come back with its type, since nothing is pickled.
 
     Attributes:
         value: the copy, as tagged JSON.
-        lost_types: a line for each part that has lost its class, as a Counter does.
     """
 
     def __init__(self, value: Any, where: str, max_bytes: int = MAX_BYTES) -> None:
-        self.lost_types: list[str] = []
         self._name = where
         self._max_bytes = max_bytes
         self._size = 0
@@ -61,36 +69,31 @@ class TaggedCopy:
         if depth > MAX_DEPTH:
             raise UsageError(f"{where[:60]}... is nested more than {MAX_DEPTH} deep.")
         self._count(_BYTES_PER_ITEM + (len(value) if isinstance(value, str | bytes) else 0))
-        if isinstance(value, bytes | bytearray):
-            self._note_class(value, bytes, where)
-            return {"bytes": base64.b64encode(value).decode()}
+        if type(value) in _BYTES.values():
+            return {type(value).__name__: base64.b64encode(value).decode()}
         if hasattr(value, "__array__") and not isinstance(value, str):
             return self._copy_array(value, where)
         if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
             raise UsageError(f"{where} is an integer of more than {MAX_INTEGER_BITS:,} bits.")
-        if value is None or isinstance(value, str | int | float):
-            plain = json.loads(json.dumps(value))
-            self._note_class(value, type(plain), where)
-            return plain
+        if value is None or type(value) in (str, bool, int, float) or _is_numpy_text(value):
+            return json.loads(json.dumps(value))
         return self._copy_container(value, where, depth)
 
     def _copy_container(self, value: Any, where: str, depth: int) -> Any:
-        if isinstance(value, Mapping):
-            self._note_class(value, dict, where)
-            pairs = []
-            for key, item in value.items():
-                copied_key = self._copy(key, f"a key of {where}", depth + 1)
-                pairs.append([copied_key, self._copy(item, f"{where}[{key!r}]", depth + 1)])
-            return {"dict": pairs}
-        if isinstance(value, list):
-            self._note_class(value, list, where)
+        kind = type(value)
+        if kind in _MAPPINGS.values():
+            return {kind.__name__: self._copy_pairs(value, where, depth)}
+        if kind is defaultdict and value.default_factory in _DEFAULTS.values():
+            default = getattr(value.default_factory, "__name__", "None")
+            return {"defaultdict": [default, {"dict": self._copy_pairs(value, where, depth)}]}
+        if kind is deque:
+            return {"deque": [value.maxlen, self._copy_items(value, where, depth)]}
+        if kind is list:
             return self._copy_items(value, where, depth)
-        for tag, kind in _SEQUENCES.items():
-            if isinstance(value, kind):
-                self._note_class(value, kind, where)
-                items = self._copy_items(value, where, depth)
-                # Sorted, so that equal sets are stored alike under any hash seed.
-                return {tag: items if kind is tuple else sorted(items, key=json.dumps)}
+        if kind in _SEQUENCES.values():
+            items = self._copy_items(value, where, depth)
+            # Sorted, so that equal sets are stored alike under any hash seed.
+            return {kind.__name__: items if kind is tuple else sorted(items, key=json.dumps)}
         mend = ""
         if isinstance(value, Iterator):
             mend = (
@@ -102,6 +105,13 @@ class TaggedCopy:
             "strings, numbers and None, or has `get_state` and `set_state`, or `state_dict` and "
             "`load_state_dict`."
         )
+
+    def _copy_pairs(self, value: Mapping[Any, Any], where: str, depth: int) -> list[Any]:
+        pairs = []
+        for key, item in value.items():
+            copied_key = self._copy(key, f"a key of {where}", depth + 1)
+            pairs.append([copied_key, self._copy(item, f"{where}[{key!r}]", depth + 1)])
+        return pairs
 
     def _copy_items(self, items: Iterable[Any], where: str, depth: int) -> list[Any]:
         return [
@@ -123,8 +133,8 @@ class TaggedCopy:
             tag, shape, dtype = "jax", value.shape, str(value.dtype)
         elif isinstance(value, np.generic):
             tag = "scalar"
-        elif isinstance(value, np.ndarray):
-            self._note_class(value, np.ndarray, where)
+        elif isinstance(value, np.ma.MaskedArray):
+            raise UsageError(f"{where} is a masked array. Pass its data and its mask.")
         if dtype not in dtypes.BITS and dtype not in KEY_IMPLEMENTATIONS:
             raise UsageError(f"{where} is an array of {dtype}, not of numbers. Make it a list.")
         self._count(array.nbytes)
@@ -140,12 +150,9 @@ class TaggedCopy:
                 "large arrays in the state."
             )
 
-    def _note_class(self, value: Any, plain: type, where: str) -> None:
-        if type(value) is not plain and type(value).__module__ != "numpy":
-            self.lost_types.append(
-                f"{where} is a {type(value).__name__}, and will come back as a plain "
-                f"{plain.__name__}"
-            )
+
+def _is_numpy_text(value: Any) -> bool:
+    return isinstance(value, str) and type(value).__module__ == "numpy"
 
 
 def decode(node: Any) -> Any:
@@ -163,10 +170,14 @@ def _decode(node: Any) -> Any:
         return node
     [(tag, body)] = node.items()
     match tag, body:
-        case "dict", list():
-            return {_decode(key): _decode(item) for key, item in body}
-        case "bytes", str():
-            return base64.b64decode(body, validate=True)
+        case "dict" | "Counter" | "OrderedDict", list():
+            return _MAPPINGS[tag]({_decode(key): _decode(item) for key, item in body})
+        case "defaultdict", [default, pairs]:
+            return defaultdict(_DEFAULTS[default], _decode(pairs))
+        case "deque", [maxlen, list(items)]:
+            return deque(_decode(items), maxlen)
+        case "bytes" | "bytearray", str():
+            return _BYTES[tag](base64.b64decode(body, validate=True))
         case "numpy" | "jax" | "scalar", dict():
             return _decode_array(tag, body)
         case _, list():

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +13,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from schemagen.arrays import gc_pause, placement
 from schemagen.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
 from schemagen.plan.paths import spell
-from schemagen.state import statics
 from schemagen.state.flat import Flat, Slot, Values, is_state
 from schemagen.state.survey import Rules, Survey
 from schemagen.state.tracing import Traced
@@ -71,9 +69,7 @@ class Target:
 
     def survey(self, rules: Rules) -> Survey:
         if self._survey is None:
-            survey = rules.survey(self.flat)
-            inventory = replace(survey.inventory, statics=statics.find(self.flat))
-            self._survey = replace(survey, inventory=inventory)
+            self._survey = rules.survey(self.flat)
         return self._survey
 
     def scope(self) -> contextlib.AbstractContextManager[object]:

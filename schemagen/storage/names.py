@@ -11,6 +11,8 @@ PART = "ocdbt.process_"
 AGGREGATE = "checkpoint"  # The msgpack file in which older Orbax kept small leaves.
 TREE_FILES = frozenset({TREE_METADATA, INDEX, "_sharding"})
 CLAIM = "_SCHEMAGEN_CLAIM"
+ADDED_METRICS = "_SCHEMAGEN_METRICS."
+PROBE = "_SCHEMAGEN_PROBE"
 # Beside the steps: what a resume has decided, and the step that a rollback is reading.
 RECORD = "_SCHEMAGEN_RUN"
 GOING_BACK = "_SCHEMAGEN_GOING_BACK."

@@ -119,14 +119,16 @@ def _choose(run: Run, policy: Policy, latest: Origin, forget_policy: bool) -> _C
     if inventory.schema is None:
         raise UsageError(f"{latest.name} is another writer's, and `prune` deletes only its own.")
     number = names.step_number(latest.copy.place.name) or 0
+    stored = latest.manifest.history_after(latest.copy.place.name, number)
+    standing = Standing(run).history(stored)
+    policy = policy.with_modes(standing.bests)
     pruner = Pruner(run, policy, lambda other: other.is_older_version_of(inventory))
     pruner.follow(number, latest.manifest, run.entries(), READERS)
     steps = pruner.steps(number)
     facts = list(steps.values())
     for best in policy.keep_best:
         best.choose(facts, run.place)  # A misspelled metric would keep nothing.
-    stored = latest.manifest.history_after(latest.copy.place.name, number)
-    history = changes.under_policy(Standing(run).history(stored), policy)
+    history = changes.under_policy(standing, policy)
     kept = retain(facts, policy, () if forget_policy else history.former_policies)
     doomed = [name for name in steps if steps[name].step not in kept]
     if policy.keeps_all:  # Then the pruner has read no step.

@@ -16,6 +16,7 @@ from schemagen.plan.paths import Path
 from schemagen.plan.spec import Spec
 from schemagen.plan.vartypes import NNX_LINEAGE
 from schemagen.schema.locks import Lock, history_of
+from schemagen.state import containers
 from schemagen.state.flat import Flat
 from schemagen.state.nnx_types import is_nnx
 from schemagen.state.settings import is_optax_state
@@ -86,7 +87,9 @@ def sketch(factory_name: str) -> Sketch:
     rules = Rules(Spec("", ()))
     flat = _trace(factory_name)
     leaves = rules.list_leaves(flat)
-    return Sketch(leaves, rules.lineage, _optax_states(flat), _untrained(flat))
+    return Sketch(
+        leaves, rules.lineage, _optax_states(flat), _untrained(flat), _early_stoppings(flat)
+    )
 
 
 def _optax_states(flat: Flat) -> list[Path]:
@@ -97,6 +100,13 @@ def _optax_states(flat: Flat) -> list[Path]:
 
     nodes = jax.tree.leaves_with_path(flat.root, is_leaf=is_leaf)
     return [to_path(keys) for keys, node in nodes if is_optax_state(node)]
+
+
+def _early_stoppings(flat: Flat) -> list[Path]:
+    module = sys.modules.get("flax.training.early_stopping")
+    if module is None:
+        return []
+    return [x.path for x in containers.walk(flat.root) if isinstance(x.item, module.EarlyStopping)]
 
 
 def _untrained(flat: Flat) -> set[Path]:

@@ -2,7 +2,6 @@
 
 import re
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -82,9 +81,8 @@ def test_a_step_of_any_integer_type_must_fit(module, tmp_path):
 def test_placeholders_from_a_partial_restore_count_as_absent(module):
     abstract = module.abstract_partition(other_seed)
     tree = module.to_checkpoint(trained()) | {"nnx_aux": abstract["nnx_aux"]}
-    with pytest.warns(schemagen.SchemagenWarning, match="lacks 5 leaves"):
-        state = module.from_checkpoint(tree, other_seed)
-    assert all(isinstance(leaf, jax.Array) for leaf in leaves(state).values())
+    with pytest.raises(schemagen.MismatchError, match=r"(?s)not in the checkpoint.*Add\("):
+        module.from_checkpoint(tree, other_seed)
 
 
 def test_linen_names_split_only_where_the_target_has_a_list(module, tmp_path):

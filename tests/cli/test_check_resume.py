@@ -210,3 +210,12 @@ def test_a_signal_leaves_no_process_and_the_tool_imports_no_jax(number, tmp_path
     assert "interrupted" in errors
     assert " jax\n" not in errors
     assert not is_alive(child)
+
+
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [("rollback", "ends at step 7, and not at step 6"), ("average", "{run}/mean")],
+)
+def test_runs_that_end_differently_never_pass(fault, text):
+    result = check_trainer(fault)
+    assert (result.code, text in result.out) == (1, True), result.text

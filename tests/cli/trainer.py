@@ -8,6 +8,8 @@ import time
 import job
 import numpy as np
 
+import schemagen
+
 STEPS = 6
 
 
@@ -36,7 +38,9 @@ def train(workdir, fault):
         shutil.rmtree(workdir, ignore_errors=True)
     data = Batches()
     extras = {} if fault == "iterator" else {"data": data}
-    with job.open_manager(workdir, make_state, every=1, keep=1) as manager:
+    with job.open_manager(
+        workdir, make_state, every=1, keep=2 if fault == "average" else 1
+    ) as manager:
         if fault in ("no-restore", "replay"):
             state, steps = make_state(), range(1, STEPS + 1)
         else:
@@ -53,6 +57,15 @@ def train(workdir, fault):
             if fault == "replay" and step <= (manager.latest_step() or 0):
                 continue
             manager.save(state, step=step, extras=extras, metrics=metrics)
+    has_restarted = since_start < STEPS
+    if fault == "rollback" and has_restarted:
+        job.save(workdir, state, step=STEPS + 1, extras=extras)
+    if fault == "average":
+        schemagen.average(workdir, f"{workdir}/mean", last=1 + has_restarted)
+    if fault == "rollback" and not has_restarted:
+        job.save(workdir, state, step=STEPS + 1, extras=extras)
+        with job.open_manager(workdir, make_state) as manager:
+            manager.rollback(STEPS, extras=extras)
 
 
 if __name__ == "__main__":

@@ -19,14 +19,14 @@ def inventory(*leaves):
     return Inventory(leaves, "job")
 
 
-def at(step, history=None, extras=(), infinities=None):
+def at(step, history=None, extras=None, infinities=None):
     return changes.after_save(
-        history or History(), step, inventory(TRAINED), extras, infinities or {}
+        history or History(), step, inventory(TRAINED), extras or {}, infinities or {}
     )
 
 
 def configured(history, config):
-    return changes.under_config(history, config, [("log",)], is_accepted=True)
+    return changes.under_config(history, changes.Config(config, {}), [("log",)], is_accepted=True)
 
 
 def test_a_new_state_counts_as_edited():
@@ -67,8 +67,9 @@ def test_an_infinity_is_new_until_the_run_is_rid_of_it():
     assert changes.has_new_infinity(at(2, masked, infinities={W: 4}), {W: 4})
 
 
-def test_lost_extras():
-    assert changes.lost_extras(at(1, extras=["data", "epoch"]), ["epoch", "new"]) == {"data"}
+def test_extras_are_forgotten_by_name():
+    history = at(1, extras={"data": None, "epoch": {}})
+    assert changes.without_extras(history, ["data", "new"]).parent.extras == {"epoch": {}}
 
 
 def test_a_leaf_that_is_frozen_lies_in_the_step_before_even_under_another_name():

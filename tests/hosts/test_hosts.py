@@ -115,8 +115,7 @@ def test_two_hosts_save_and_one_restores_on_another_mesh(shared, module):
     root, results = shared
     assert [(each["exact"], each["next example"]) for each in results] == [(True, 6), (True, 9)]
     mesh = Mesh(jax.devices(), ("x",))
-    with pytest.warns(schemagen.SchemagenWarning, match="not restored: data"):
-        restored = module.restore(root / "run", lambda: make(2, (None, "x")), mesh=mesh)
+    restored = module.restore(root / "run", lambda: make(2, (None, "x")), mesh=mesh)
     assert_same(restored.state, make(1))
     assert restored.extras == {"note": "same"}
     assert run("verify", root / "run").code == 0

@@ -11,6 +11,15 @@ from tests.support.project import REPOSITORY, run
 @pytest.mark.parametrize("example", ["examples.train", "examples.ppo"])
 def test_check_resume_passes(example, monkeypatch):
     monkeypatch.chdir(REPOSITORY)
-    command = [sys.executable, "-m", example, "{run}", "--steps=7", "--every=2"]
+    command = [
+        sys.executable,
+        "-W",
+        "error::UserWarning",
+        "-m",
+        example,
+        "{run}",
+        "--steps=7",
+        "--every=2",
+    ]
     result = run("check-resume", "--", *command)
     assert result.code == 0, result.text

@@ -1,20 +1,25 @@
 """A resume under other settings is another run."""
 
+import argparse
+import dataclasses
 import getpass
 import json
 import os
 import socket
 import subprocess
 import sys
+import time
 
+import jax
 import omegaconf
 import optax
 import pydantic
 import pytest
 
 import schemagen
-from schemagen.state.config_values import to_plain
+from schemagen.state.config_values import describe
 from tests.support import configs
+from tests.support.configs import to_plain
 from tests.support.damage import flip_largest_chunk, names
 from tests.support.history import assert_holds, state
 from tests.support.project import REPOSITORY, generate, run
@@ -106,17 +111,6 @@ def test_an_accepted_change_is_recorded_once_and_carried_forward(tmp_path):
     assert names(tmp_path)[:2] == ["1", "2.rolled-back"]
 
 
-def test_new_and_gone_keys_and_a_missing_config_warn(tmp_path):
-    resume(tmp_path, CONFIG, step=1)
-    renamed = {"rate" if key == "lr" else key: value for key, value in CONFIG.items()}
-    with pytest.warns(schemagen.SchemagenWarning, match=r"(?s)rate is new.*lr is gone") as caught:
-        resume(tmp_path, renamed)
-    assert len(caught) == 1
-    with pytest.warns(schemagen.SchemagenWarning, match="Pass `config=`"):
-        resume(tmp_path, None, step=2)
-    assert schemagen.steps(tmp_path)[-1].config == CONFIG
-
-
 def test_a_warm_start_and_a_restore_compare_nothing(tmp_path):
     resume(tmp_path / "old", CONFIG, step=1)
     assert resume(tmp_path / "new", {"lr": 5}, init_from=tmp_path / "old").config is None
@@ -124,14 +118,6 @@ def test_a_warm_start_and_a_restore_compare_nothing(tmp_path):
         restored = manager.restore()
         with pytest.raises(schemagen.ConfigError, match=r"lr: 0\.1 there, 5 now"):
             manager.save(restored.state, step=2)
-
-
-def test_an_object_counts_by_its_type_with_one_warning(tmp_path):
-    for step in (1, 2):
-        with pytest.warns(schemagen.SchemagenWarning, match="tokenizer: object") as caught:
-            resume(tmp_path, {"tokenizer": object(), "other": object()}, step)
-        assert len(caught) == 1
-    resume(tmp_path / "quiet", {"eval": object()}, step=1)
 
 
 def test_no_secret_is_stored(tmp_path, monkeypatch):
@@ -222,6 +208,104 @@ def test_provenance(project, has_git):
     assert 'script: "train.py"' in run("show", "run").out
 
 
-def test_an_optimizer_in_the_config_is_warned_of(tmp_path):
-    with pytest.warns(schemagen.SchemagenWarning, match="tx: GradientTransformation"):
-        job().save(tmp_path, state(), step=1, config={"tx": optax.adam(0.1)})
+def test_a_renamed_key_and_a_missing_config_are_refused(tmp_path):
+    resume(tmp_path, CONFIG, step=1)
+    renamed = {"rate" if key == "lr" else key: value for key, value in CONFIG.items()}
+    with pytest.raises(schemagen.ConfigError, match=r"(?s)lr: 0.1 there.*rate: .* 0.1 now"):
+        resume(tmp_path, renamed)
+    with pytest.raises(schemagen.ConfigError, match="Pass `config=`"):
+        resume(tmp_path, None)
+    resume(tmp_path, None, step=2, accept=["config"])
+    assert schemagen.steps(tmp_path)[-1].config == CONFIG
+
+
+def test_a_key_that_is_only_new_or_only_gone_is_recorded(tmp_path):
+    for step, config in enumerate([CONFIG, CONFIG | {"clip": 1}, CONFIG], 1):
+        resume(tmp_path, config, step=step)
+    shown = run("show", tmp_path).out
+    assert 'after step 1, clip from "(absent)" to 1' in shown and "after step 2, clip" in shown
+
+
+class Warmup:
+    def __init__(self, steps):
+        self.steps, self.made_at = steps, time.time()
+
+
+def lambda_of(flags):
+    return lambda step: flags.rate * step
+
+
+Cosine, Linear = (dataclasses.make_dataclass(name, ["steps"]) for name in ("Cosine", "Linear"))
+PAIRS = {
+    "schedule": lambda n: optax.cosine_decay_schedule(1e-3 * n, 100),
+    "its length": lambda n: optax.warmup_cosine_decay_schedule(0, 1, 5, 100 * n),
+    "boundaries": lambda n: optax.piecewise_constant_schedule(1.0, {10 * n: 0.1}),
+    "optimizer": lambda n: optax.chain(optax.clip(1), optax.adam(0.1 * n)),
+    "another optimizer": lambda n: [optax.adam, optax.sgd][n - 1](0.1),
+    "schedule within": lambda n: optax.adamw(optax.linear_schedule(n, 0, 9)),
+    "injected": lambda n: optax.inject_hyperparams(optax.sgd)(0.1 * n),
+    "class": lambda n: [Cosine, Linear][n - 1](9),
+    "object": Warmup,
+    "lambda": lambda n: [lambda step: 0.1 * step, lambda step: 0.2 * step][n - 1],
+    "flags": lambda n: lambda_of(
+        argparse.Namespace(rate=n, folder=os.urandom(4).hex(), at=time.time())
+    ),
+}
+
+
+@pytest.mark.parametrize("make", PAIRS.values(), ids=PAIRS)
+def test_what_a_value_was_made_from_is_compared(tmp_path, make):
+    resume(tmp_path, {"part": make(1)}, step=1)
+    resume(tmp_path, {"part": make(1)}, step=2)
+    with pytest.raises(schemagen.ConfigError, match=r'accept=\["part'):
+        resume(tmp_path, {"part": make(2)})
+    resume(tmp_path, {"part": make(2)}, step=3, accept=["part"])
+    resume(tmp_path, {"part": make(2)})
+
+
+def test_another_process_in_another_folder_describes_them_alike(tmp_path):
+    script = f"from {__name__} import *; print(describe_pairs())"
+    env = os.environ | {"PYTHONPATH": str(REPOSITORY), "PYTHONHASHSEED": "7"}
+    other = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=env, text=True
+    )
+    assert other.strip() == describe_pairs()
+
+
+def describe_pairs():
+    return repr(describe({name: make(1) for name, make in PAIRS.items()}))
+
+
+def test_an_upgrade_that_rearranges_a_library_refuses_nothing(tmp_path, monkeypatch):
+    def schedule(rate, **more):
+        return optax.adam(rate, **more)
+
+    resume(tmp_path, {"tx": schedule(0.1)}, step=1)
+    monkeypatch.setattr(optax, "__version__", "99.0")
+    with pytest.raises(schemagen.ConfigError):
+        resume(tmp_path, {"tx": schedule(0.5)})
+    resume(tmp_path, {"tx": schedule(0.1, nesterov=True)})
+
+
+def test_a_closure_gives_no_secret_away(tmp_path):
+    token, path = "hf_a1b2c3d4e5", "/home/me/data"
+    resume(tmp_path, {"report": lambda: (token, path)}, step=1)
+    text = (tmp_path / "1/_CHECKPOINT_METADATA").read_text()
+    assert token not in text and path not in text
+
+
+def test_a_flag_of_jax_is_compared_without_a_config(tmp_path):
+    resume(tmp_path, None, step=1)
+    with jax.default_matmul_precision("bfloat16"):
+        with pytest.raises(schemagen.ConfigError, match="jax_default_matmul_precision"):
+            resume(tmp_path, None)
+        resume(tmp_path, None, accept=["jax_default_matmul_precision"])
+
+
+def test_an_object_that_hides_its_arguments_is_named(tmp_path):
+    class Hiding:
+        def __init__(self, rate):
+            self._halved = rate / 2
+
+    with pytest.warns(schemagen.SchemagenWarning, match=r"tokenizer: .*Hiding"):
+        resume(tmp_path, {"tokenizer": Hiding(1), "eval": Hiding(1)}, step=1)

@@ -31,6 +31,7 @@ from tests.support.states import (
     train,
     trained,
     with_optimizer,
+    with_streams_of,
 )
 
 
@@ -90,7 +91,7 @@ def test_a_step_from_the_release_has_no_metrics(tmp_path):
 
 def test_a_warm_start_is_used_only_while_there_is_no_checkpoint(module, tmp_path):
     module.save(tmp_path / "old", trained(), extras={"epoch": 9})
-    expected = other_seed() | {"model": trained()["model"]}
+    expected = other_seed() | {"model": with_streams_of(other_seed(), trained())["model"]}
     for stop in (0, 0, 2, 4):
         with module.open_manager(tmp_path / "new", other_seed) as manager:
             restored = manager.restore_or_init(
@@ -321,7 +322,8 @@ def test_metrics_that_would_lose_the_best_step_are_named(module, tmp_path):
             manager.save(trained(), step=step, metrics={"val/loss": step})
         manager.save(trained(), step=3, metrics={"accuracy": 1}, force=True)
     text = " ".join(str(warning.message) for warning in caught)
-    assert "did you mean 'val/loss'" in text and "saved already, without 'accuracy'" in text
+    assert "did you mean 'val/loss'" in text
+    assert schemagen.steps(tmp_path)[-1].metrics == {"val/loss": 3, "accuracy": 1}
     assert names(tmp_path) == ["1", "2", "3"]
 
 

@@ -1,13 +1,24 @@
 """The loop: its numbers, its end, its signals and its warnings."""
 
+import collections
 import dataclasses
+import gc
 import signal
 import threading
+import weakref
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import nnx
+from flax.training.early_stopping import EarlyStopping
 
 import schemagen
+from schemagen import Best
+from tests.support import plain_orbax, processes
 from tests.support.damage import names, numbered
+from tests.support.project import generate, run
 from tests.support.states import assert_same, make_state, other_seed, train, trained
 
 
@@ -16,7 +27,7 @@ def opened(module, folder, **options):
 
 
 def test_a_loop_with_four_updates_a_step_goes_on_by_its_own_numbers(module, tmp_path):
-    def run(last):
+    def live(last):
         with module.open_manager(tmp_path, make_state) as manager:
             restored = manager.restore_or_init()
             steps = []
@@ -25,9 +36,9 @@ def test_a_loop_with_four_updates_a_step_goes_on_by_its_own_numbers(module, tmp_
                 steps.append(step)
         return restored, steps
 
-    assert run(2)[1] == [1, 2]
-    restored, steps = run(4)
-    assert (restored.number, steps, run(4)[1]) == (2, [3, 4], [])
+    assert live(2)[1] == [1, 2]
+    restored, steps = live(4)
+    assert (restored.number, steps, live(4)[1]) == (2, [3, 4], [])
     assert_same(module.restore(tmp_path, other_seed).state, trained(16))
     repr(restored)
     with pytest.raises(schemagen.UsageError, match=r"is 8.*stands at step 2"):
@@ -39,23 +50,6 @@ def test_a_step_that_is_the_number_or_one_more_is_read_in_silence(module, tmp_pa
     module.save(tmp_path, trained(3), step=number)
     restored = dataclasses.replace(module.restore(tmp_path, other_seed), extras={})
     assert (restored.step, restored.number) == (3, number)
-
-
-def test_the_last_step_is_saved_or_warned_of(module, tmp_path):
-    with opened(module, tmp_path / "until", every=100) as manager:
-        for step in manager.until(250):
-            manager.save(numbered(step) if step % 50 == 0 else None)
-    assert names(tmp_path / "until") == ["100", "200", "250"]
-    with (
-        pytest.warns(schemagen.SchemagenWarning, match="last step, 250") as caught,
-        opened(module, tmp_path / "range", every=100) as manager,
-    ):
-        manager.save(numbered(200), step=200)
-        manager.save(numbered(250), step=250)
-    assert len(caught) == 1
-    with pytest.raises(KeyError), opened(module, tmp_path / "failing", every=100) as manager:
-        manager.save(numbered(1), step=1)
-        raise KeyError
 
 
 def test_the_loop_follows_a_rollback_and_a_second_loop_follows_the_first(module, tmp_path):
@@ -123,16 +117,6 @@ def test_an_error_in_on_commit_is_the_callers_and_the_step_stays(module, tmp_pat
     assert_same(module.restore(tmp_path, numbered(0)).state, numbered(1))
 
 
-def test_an_extra_that_is_left_out_is_warned_of_once(module, tmp_path):
-    module.save(tmp_path, numbered(1), step=1, extras={"tracker": "run-7"})
-    with opened(module, tmp_path) as manager:
-        manager.restore_or_init()
-        with pytest.warns(schemagen.SchemagenWarning, match="Step 2 lacks.*'tracker'") as caught:
-            for step in manager.until(4):
-                manager.save(numbered(step), extras={"tracker": "run-7"} if step == 3 else {})
-    assert len(caught) == 1
-
-
 def test_until_without_a_resume_is_refused_on_a_run_that_has_steps(module, tmp_path):
     module.save(tmp_path, numbered(3), step=3, config={"lr": 1})
     with opened(module, tmp_path, config={"lr": 2}) as manager:
@@ -166,16 +150,243 @@ def test_a_last_step_that_is_never_offered_is_warned_of(module, tmp_path):
                 manager.save(numbered(step))
 
 
-def test_a_step_that_zip_drops_is_warned_of(module, tmp_path):
-    with opened(module, tmp_path / "right", every=9) as manager:
-        for _ in range(3):
-            for _, step in zip("abc", manager.until(9), strict=False):
-                manager.save(numbered(step))
-    with (
-        pytest.warns(schemagen.SchemagenWarning, match="took step 4") as caught,
-        opened(module, tmp_path / "wrong", every=9) as manager,
-    ):
-        for _ in range(3):
+class Counting:
+    def __init__(self):
+        self.position = 0
+
+    def __next__(self):
+        self.position += 1
+        return self.position
+
+    def get_state(self):
+        return {"position": self.position}
+
+    def set_state(self, state):
+        self.position = state["position"]
+
+
+def plain():
+    return generate("all: Params = Params()")
+
+
+def at(step, place=jnp.asarray):
+    return {"w": place(np.full(4, step, np.float32))}
+
+
+def test_all_nine_steps_are_trained_although_zip_drops_some(module, tmp_path):
+    steps = []
+    with opened(module, tmp_path, every=9) as manager:
+        for _ in range(4):
             for step, _ in zip(manager.until(9), "abc", strict=False):
                 manager.save(numbered(step))
-    assert len(caught) == 1
+                steps.append(step)
+    assert (steps, names(tmp_path)) == (list(range(1, 10)), ["9"])
+
+
+def test_a_break_saves_the_last_step_with_the_position_that_it_had(module, tmp_path):
+    data = Counting()
+    with module.open_manager(tmp_path, make_state, every=2) as manager:
+        state = manager.restore_or_init(extras={"data": data}).state
+        for step in manager.until(9):
+            next(data)
+            manager.save(train(state, step - 1, step), metrics={"loss": step})
+            if step == 3:
+                next(data)
+                break
+    restored = module.restore(tmp_path, other_seed)
+    assert_same(restored.state, trained(3))
+    assert (restored.extras["data"], data.position) == ({"position": 3}, 4)
+    assert schemagen.steps(tmp_path)[-1].metrics == {"loss": 3}
+
+
+@pytest.mark.parametrize("place", [jnp.asarray, np.array])
+def test_a_loop_of_ones_own_saves_its_last_step_as_it_was(tmp_path, place):
+    with plain().open_manager(tmp_path, at(0, place), every=100) as manager:
+        manager.save(state := at(7, place), step=7)
+        if place is np.array:
+            state["w"] += 1
+    assert plain().restore(tmp_path, at(0)).state["w"][0] == 7
+
+
+@pytest.mark.parametrize("change", ["trained", "static", "rebound", "donated"])
+def test_a_last_step_that_has_changed_since_is_not_saved(module, tmp_path, change):
+    job, state = (module, trained(1)) if change in ("trained", "static") else (plain(), at(1))
+    with (
+        pytest.warns(schemagen.SchemagenWarning, match="last step, 1, was not due"),
+        job.open_manager(tmp_path, make_state if job is module else at(0), every=9) as manager,
+    ):
+        manager.save(state, step=1)
+        if change == "trained":
+            train(state, 1, 2)
+        elif change == "static":
+            state["model"].stem.use_bias = False
+        elif change == "donated":
+            state["w"].delete()
+        else:
+            offered, state = weakref.ref(state["w"]), None
+            gc.collect()
+            assert offered() is None
+    assert names(tmp_path) == []
+
+
+def test_an_error_saves_no_last_step(tmp_path):
+    with pytest.raises(KeyError), plain().open_manager(tmp_path, at(0), every=9) as manager:
+        manager.save(state := at(1), step=1)
+        raise KeyError(state)
+    assert names(tmp_path) == []
+
+
+def test_a_number_that_cannot_be_right_needs_a_start(module, tmp_path):
+    plain_orbax.save_tree(tmp_path / "checkpoint_0", module.to_checkpoint(trained(3)))
+    for last, expected in ((4, [4]), (5, [5])):
+        with module.open_manager(tmp_path, other_seed) as manager:
+            state = manager.restore_or_init().state
+            if last == 4:
+                with pytest.raises(schemagen.UsageError, match=r"until\(4, start=3\)"):
+                    manager.until(4)
+            assert [
+                step for step in manager.until(last, start=3) if manager.save(state)
+            ] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_a_loop_that_ignores_a_preemption_is_saved_and_ended(tmp_path, in_a_thread):
+    assert processes.run_alone("ignoring_sigterm", tmp_path, in_a_thread).code == -signal.SIGTERM
+    assert len(names(tmp_path)) == 1
+
+
+def test_extras_are_given_once(tmp_path):
+    def live(last, given=(), **options):
+        extras = {"epoch": 0, **dict(given)}
+        with plain().open_manager(tmp_path, at(0)) as manager:
+            restored = manager.restore_or_init(extras=extras, **options)
+            for step in manager.until(last):
+                next(extras.get("data", Counting()))
+                manager.save(at(step), extras={"epoch": 7} if step == 1 else None)
+        return restored.extras
+
+    live(2, {"data": Counting()})
+    extras = live(3, {"data": Counting()})
+    assert (extras["epoch"], extras["data"].position) == (7, 3)
+    with pytest.raises(schemagen.MismatchError, match=r"fresh=\['data'\]"):
+        live(4)
+    assert live(4, {"data": Counting()}, fresh=["data"])["data"].position == 1
+    assert live(5, fresh=["data", "epoch"]) == live(5) == {"epoch": 0}
+
+
+def test_the_function_carries_plain_values_and_a_rollback_moves_the_iterator(tmp_path):
+    data = Counting()
+    with plain().open_manager(tmp_path / "a", at(0)) as manager:
+        manager.restore_or_init(extras={"data": data})
+        for _ in manager.until(3):
+            manager.save(at(next(data)))
+        manager.rollback(1)
+    assert data.position == 1
+    plain().save(tmp_path / "b", at(1), step=1, extras={"epoch": 7})
+    plain().save(tmp_path / "b", at(2), step=2)
+    assert plain().restore(tmp_path / "b", at(0)).extras == {"epoch": 7}
+
+
+@pytest.mark.parametrize("fault", ["extra", "state", "step", "folder"])
+def test_what_a_save_will_need_is_checked_at_the_first_call(tmp_path, fault):
+    plain().save(tmp_path / "run", at(5), step=5)
+    (tmp_path / "file").write_text("")
+    folder = tmp_path / ("file/run" if fault == "folder" else "run")
+    state = at(1) | ({"queue": collections.deque()} if fault == "state" else {})
+    with (
+        pytest.raises(schemagen.SchemagenError),
+        plain().open_manager(folder, at(0), every=1000) as manager,
+    ):
+        extras = {"x": object() if fault == "extra" else np.float32(0.5)}
+        manager.save(state, step=1 if fault == "step" else 6, extras=extras)
+        pytest.fail("It was not refused at once.")
+
+
+def test_a_later_extra_that_cannot_be_stored_does_not_cost_the_step(tmp_path):
+    with plain().open_manager(tmp_path, at(0)) as manager:
+        manager.save(at(1), step=1, extras={"best": 1})
+        with pytest.raises(schemagen.UsageError, match="Step 2 was saved without some extras"):
+            manager.save(at(2), step=2, extras={"best": object()})
+    assert plain().restore(tmp_path, at(0)).state["w"][0] == 2
+
+
+@pytest.mark.parametrize("comes", ["with the step", "after it"])
+def test_an_evaluations_new_best_is_due(tmp_path, comes):
+    losses = {2: 5, 4: 4, 6: 1, 8: 3, 10: 2}
+    for last in (5, 11):
+        with plain().open_manager(tmp_path, at(0), every=4, keep_best=Best("val")) as manager:
+            manager.restore_or_init()
+            for step in manager.until(last):
+                if comes == "after it":
+                    manager.save(at(step), metrics={"train": 1 / step})
+                manager.save(at(step), metrics={"val": losses[step]} if step in losses else {})
+        assert names(tmp_path) == (["4", "5"] if last == 5 else ["11", "6"])
+    assert plain().restore(tmp_path, at(0), step=Best("val")).state["w"][0] == 6
+
+
+def test_a_metric_that_comes_at_every_step_makes_none_due(tmp_path):
+    with plain().open_manager(tmp_path, at(0), every=4, keep=9, keep_best=Best("loss")) as manager:
+        for step in manager.until(8):
+            manager.save(at(step), metrics={"loss": 1 / step})
+    assert names(tmp_path) == ["4", "8"]
+
+
+def test_metrics_from_another_process_or_for_an_earlier_step_count(tmp_path):
+    with plain().open_manager(tmp_path, at(0), keep=2, keep_best=Best("val", 2)) as manager:
+        for step in manager.until(6):
+            manager.save(at(step))
+            if step == 2:
+                manager.wait()
+                schemagen.add_metrics(tmp_path, 1, {"val": jnp.float32(0.5)})
+            if step == 4:
+                assert not manager.save(at(step), step=3, metrics={"val": 0.25})
+    assert names(tmp_path) == ["1", "3", "5", "6"] and run("verify", tmp_path).code == 0
+    assert plain().restore(tmp_path, at(0), step=Best("val")).number == 3
+    with pytest.raises(schemagen.CheckpointNotFoundError):
+        schemagen.add_metrics(tmp_path, 2, {"val": 0})
+
+
+def test_best_takes_the_mode_that_the_run_is_kept_by(tmp_path):
+    for name in ("accuracy", "eval/top1_acc", "meanReward"):
+        with pytest.raises(schemagen.UsageError, match='mode="max"'):
+            plain().open_manager(tmp_path, at(0), keep_best=Best(name))
+    options = {"keep": 9, "keep_best": Best("accuracy", mode="max")}
+    with plain().open_manager(tmp_path, at(0), **options) as manager:
+        for step, accuracy in enumerate([0.1, 0.9, 0.5], 1):
+            manager.save(at(step), step=step, metrics={"accuracy": accuracy})
+    assert plain().restore(tmp_path, at(0), step=Best("accuracy")).number == 2
+    assert run("prune", tmp_path, "--keep-best", "accuracy").code == 0
+    assert names(tmp_path) == ["2", "3"]
+
+
+def stopping(seed=0):
+    return {
+        "model": nnx.Dropout(0.5, rngs=nnx.Rngs(seed)),
+        "params": {"w": jnp.full(2, float(seed))},
+        "key": jax.random.PRNGKey(seed),
+        "rng": np.random.default_rng(seed),
+        "stop": EarlyStopping(),
+    }
+
+
+def test_a_warm_start_keeps_what_makes_it_a_run_of_its_own(project):
+    project.ok("init", f"{__name__}:stopping", "--name", "job")
+    project.ok("build")
+    job = project.load()
+    job.save("old", stopping(9) | {"stop": EarlyStopping(should_stop=True)}, step=1)
+    with job.open_manager("new", lambda: stopping(1)) as manager:
+        state, own = manager.restore_or_init(init_from="old").state, stopping(1)
+    assert state["params"]["w"][0] == 9 and not state["stop"].should_stop
+    assert (state["key"] == own["key"]).all() and state["rng"].random() == own["rng"].random()
+    assert (state["model"](jnp.ones(64)) == own["model"](jnp.ones(64))).all()
+
+
+def with_a_counter():
+    return {"w": jnp.ones((2, 2)), "update_count": jnp.float32(0)}
+
+
+def test_init_takes_no_counter_for_a_weight(project):
+    project.ok("init", f"{__name__}:with_a_counter", "--name", "job")
+    project.ok("build")
+    assert list(project.load().partition(with_a_counter()).aux) == ["update_count"]

@@ -30,12 +30,11 @@ from tests.support.states import (
 
 
 def steps_in(directory):
-    return sorted(int(path.name) for path in directory.iterdir())
+    return sorted(int(path.name) for path in directory.glob("[0-9]*"))
 
 
-@pytest.mark.filterwarnings("ignore:.*its last step, [59], was not due")
 def test_the_loop_resumes_where_it_stopped(module, tmp_path):
-    for stop, resumes_at in ((5, 0), (9, 4)):
+    for stop, resumes_at in ((5, 0), (9, 5)):
         with module.open_manager(tmp_path / "run", make_state, every=2, keep=3) as manager:
             restored = manager.restore_or_init()
             assert (restored.step, restored.path is None) == (resumes_at, resumes_at == 0)
@@ -43,14 +42,14 @@ def test_the_loop_resumes_where_it_stopped(module, tmp_path):
                 train_step(restored.state, step)
                 assert manager.save(restored.state) == (step % 2 == 1)
             assert manager.latest_step() == stop - 1
-    assert steps_in(tmp_path / "run") == [4, 6, 8]
+    assert steps_in(tmp_path / "run") == [6, 8, 9]
     assert_same(restored.state, trained(9))
 
 
 def test_which_steps_are_saved_skipped_or_refused(module, tmp_path):
     state = trained()
     with module.open_manager(tmp_path, other_seed, every=2) as manager:
-        assert manager.save(object(), step=1) is False  # The state is not even looked at.
+        assert manager.save(state, step=1) is False
         assert manager.save(state, step=2) and manager.save(state, step=5, force=True)
         assert manager.save(state, step=5, force=True) is False
         for step, message in ((2, "exists already"), (4, "below the latest")):
@@ -116,13 +115,13 @@ def test_a_round_trip_through_the_real_emergency_manager(any_layout, tmp_path, s
 
     mesh = shape and Mesh(np.reshape(jax.devices(), shape), ("replica", "model")[: len(shape)])
     options = {"mesh": mesh, "local_directory": tmp_path / "local", "every": 3}
-    with pytest.warns(schemagen.SchemagenWarning, match="one host") as caught:
-        manager = any_layout.open_manager(tmp_path / "run", target, **options)
-    with manager:
-        assert not manager.save(make(trained(1)))
-        assert manager.save(make(trained(3)))
-        assert_same(manager.restore().state, make(trained(3)))
-    assert len(caught) == 1
+    with any_layout.open_manager(tmp_path / "run", target, **options) as manager:
+        for step in (3, 4):
+            assert manager.save(make(trained(step)))
+    with any_layout.open_manager(tmp_path / "run", target, **options) as manager:
+        restored = manager.restore_or_init()
+    assert (restored.path.parent.name, steps_in(tmp_path / "run")) == ("local", [3])
+    assert_same(restored.state, make(trained(4)))
     item = tmp_path / "run/3" / ("default" if shape == (2, 2) else "state")
     assert set(plain_orbax.read_tree(item)) >= {"params", "opt_state", "step", "nnx_aux"}
     assert_same(any_layout.restore(tmp_path / "run", target).state, make(trained(3)))

@@ -11,7 +11,7 @@ import pytest
 import schemagen
 from schemagen.checkpoint import manifest as documents
 from schemagen.history.masking import MASK, Secrets, is_secret_name, may_be_equal
-from schemagen.state.config_values import to_plain
+from tests.support.configs import to_plain
 from tests.support.project import generate, run
 
 FIELDS = 'params: Params = Params(under="w")'

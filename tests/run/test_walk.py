@@ -2,7 +2,10 @@
 
 import random
 
+import jax
+import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 from tests.support.walk import Walk
 
@@ -10,5 +13,6 @@ from tests.support.walk import Walk
 @pytest.mark.filterwarnings("ignore::schemagen.SchemagenWarning")
 @pytest.mark.parametrize("seed", range(6))
 def test_every_kept_step_restores_exactly(tmp_path, seed):
-    """tests/hosts takes the same walk over both tiers."""
-    Walk(tmp_path, random.Random(seed)).go(40)
+    """Every other seed has both tiers. tests/hosts takes such a walk on two hosts."""
+    mesh = Mesh(np.reshape(jax.devices()[:1], (1,)), ("replica",)) if seed % 2 else None
+    Walk(tmp_path, random.Random(seed), mesh).go(40)

@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import re
 
 import grain
 import numpy as np
@@ -10,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import schemagen
-from schemagen.state.extras import Resumption, capture
+from schemagen.state.extras import Resumption
 from schemagen.state.tagged import Extra
 from tests.support.states import files, make_state, other_seed, trained
 
@@ -76,7 +75,9 @@ def test_what_only_a_pickle_could_hold_is_refused(module, tmp_path, value):
 
 def test_a_position_is_not_lost_in_silence(module, tmp_path):
     module.save(tmp_path, trained(), extras={"data": Cursor()})
-    with pytest.warns(schemagen.SchemagenWarning, match="not restored: data"):
+    with module.open_manager(tmp_path, other_seed) as manager:
+        with pytest.raises(schemagen.MismatchError, match="would leave these extras behind: data"):
+            manager.restore_or_init()
         assert module.restore(tmp_path, other_seed).extras == {"data": {"position": 0}}
     with pytest.raises(schemagen.MismatchError, match="did you mean 'data'"):
         module.restore(tmp_path, other_seed, extras={"date": Cursor()})
@@ -184,25 +185,24 @@ class Phase(enum.IntEnum):
 
 
 @pytest.mark.parametrize(
-    ("value", "message"),
+    "value",
     [
-        (collections.Counter(a=2), "['x'] is a Counter, and will come back as a plain dict"),
-        ({"a": collections.defaultdict(int, b=1)}, "['x']['a'] is a defaultdict"),
-        ([Phase.WARM], "['x'][0] is a Phase, and will come back as a plain int"),
+        collections.Counter(a=2),
+        {"a": collections.defaultdict(int, b=1)},
+        collections.OrderedDict(b=1, a=2),
+        collections.deque([1], 5),
+        bytearray(b"x"),
     ],
 )
-def test_a_class_that_json_loses_is_saved_with_a_warning(module, tmp_path, value, message):
-    with pytest.warns(schemagen.SchemagenWarning, match=re.escape(message)) as caught:
+def test_a_class_of_the_standard_library_comes_back(module, tmp_path, value):
+    module.save(tmp_path, trained(), extras={"x": value})
+    assert repr(module.restore(tmp_path, other_seed).extras["x"]) == repr(value)
+
+
+@pytest.mark.parametrize("value", [[Phase.WARM], collections.defaultdict(lambda: 1)])
+def test_a_class_that_would_be_lost_is_refused(module, tmp_path, value):
+    with pytest.raises(schemagen.UsageError, match="cannot be stored"):
         module.save(tmp_path, trained(), extras={"x": value})
-    assert [warning.filename for warning in caught] == [__file__]
-    assert module.restore(tmp_path, other_seed).extras == {"x": value}
-
-
-def test_a_writer_is_warned_of_each_extra_once():
-    warned = set()
-    with pytest.warns(schemagen.SchemagenWarning, match="Counter"):
-        capture({"seen": collections.Counter(a=1)}, warned)
-    assert capture({"seen": collections.Counter(a=2)}, warned)["seen"].state == {"dict": [["a", 2]]}
 
 
 def test_a_numpy_float_is_a_plain_value(module, tmp_path):

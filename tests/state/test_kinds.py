@@ -51,7 +51,6 @@ def test_a_function_a_live_state_and_an_abstract_one_restore(kind, job, tmp_path
         assert "scratch" not in path and "teacher" not in path
 
 
-@pytest.mark.filterwarnings("ignore:With one host")
 @pytest.mark.parametrize("emergency", [False, True])
 def test_the_manager_resumes(kind, job, tmp_path, emergency):
     options = {"local_directory": tmp_path / "local"} if emergency else {}
@@ -149,8 +148,7 @@ def test_lock_lint_and_breaking(kind, project):
         project.ok("build")
 
     declare("head")
-    saves_dropout = kind is KINDS["equinox"]
-    assert project.rules("lint") == ({"saved-setting"} if saves_dropout else set())
+    assert project.rules("lint") == set()
     project.commit()
     project.load().save("run", state := kind.trained())
 

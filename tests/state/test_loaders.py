@@ -1,6 +1,5 @@
 """Extras that have `state_dict` and `load_state_dict`."""
 
-import collections
 import functools
 import itertools
 import json
@@ -85,11 +84,6 @@ def cyclic():
 def test_what_cannot_be_stored_is_refused(make, message):
     with pytest.raises(schemagen.UsageError, match=message):
         capture({"data": Loader(make())})
-
-
-def test_a_class_that_is_lost_warns():
-    with pytest.warns(schemagen.SchemagenWarning, match="is a Counter"):
-        capture({"data": Loader(collections.Counter("ab"))})
 
 
 @pytest.mark.parametrize(

@@ -190,8 +190,8 @@ def test_a_run_with_a_number_for_its_name_is_no_step(module, tmp_path):
 def test_a_later_step_with_a_prefix_is_not_passed_over_in_silence(module, tmp_path):
     save_steps(module, tmp_path, 2, 900)
     (tmp_path / "900").rename(tmp_path / "checkpoint_900")
-    with pytest.warns(schemagen.SchemagenWarning, match="checkpoint_900"):
-        assert resume(module, tmp_path).step == 2
+    with pytest.raises(schemagen.StepError, match="checkpoint_900 beside step 2"):
+        resume(module, tmp_path)
 
 
 def test_a_step_that_is_committed_during_a_resume_stays(module, tmp_path):

@@ -15,7 +15,7 @@ import numpy as np
 import omegaconf
 import pydantic
 
-from schemagen.state.config_values import to_plain
+from schemagen.state.config_values import describe
 
 
 class Mode(enum.Enum):
@@ -37,6 +37,10 @@ class Settings:
 class Model(pydantic.BaseModel):
     seed: int
     optimizer: Optimizer
+
+
+def to_plain(config, **options):
+    return describe(config, **options).values
 
 
 def plain(lr):

@@ -467,6 +467,22 @@ def until_preempted(root):
     return None
 
 
+def ignoring_sigterm(root, in_a_thread):
+    def loop():
+        with module.open_manager(root, lambda: numbered(0), every=10**9) as manager:
+            for step in range(1, 1000):
+                manager.save(numbered(step), step=step)
+                time.sleep(0.01)
+                if step == 3:
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+    if in_a_thread == "False":
+        return loop()
+    thread = threading.Thread(target=loop)
+    thread.start()
+    return thread.join()
+
+
 def exit_without_close(root, how):
     manager = module.open_manager(root, lambda: numbered(0, 1 << 22))
     if how != "dropped":

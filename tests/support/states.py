@@ -128,6 +128,12 @@ def assert_same(actual, expected, without=("model/cache",)):
     assert_same_arrays(leaves(actual), leaves(expected), without)
 
 
+def with_streams_of(other, state):
+    """What a warm start from `state` gives: the random streams stay the new run's."""
+    nnx.update(state["model"], nnx.state(other["model"], nnx.RngState))
+    return state
+
+
 def assert_same_arrays(actual, expected, without=()):
     actual, expected = bits(actual, without), bits(expected, without)
     assert expected, "nothing to compare"

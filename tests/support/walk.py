@@ -23,7 +23,7 @@ MOVES = {
     "damage": 1,
     "prune": 1,
     "copy": 1,
-    "average": 1,
+    "average": 3,
 }
 EDITABLE = ("a", "b")  # They are frozen and reset, and `c` grows.
 
@@ -257,5 +257,6 @@ class Walk:
 
     def check(self):
         for number, step in self.steps.items():
-            restored = job(*self.frozen).restore(self.folder, step.target(), step=number)
+            blank = {name: np.zeros_like(array) for name, array in step.state.items()}
+            restored = job(*self.frozen).restore(self.folder, blank, step=number)
             assert_equal(restored.state, step.state)

@@ -10,7 +10,7 @@ import schemagen
 from schemagen.tools.sharing import new_steps
 from tests.support import damage, history
 from tests.support.project import generate, run
-from tests.support.states import bits, leaves, other_seed, to_numpy, trained
+from tests.support.states import bits, leaves, other_seed, to_numpy, trained, with_streams_of
 
 WEIGHTS = 'params: Params = Params(under="w")'
 
@@ -28,8 +28,8 @@ def test_params_are_averaged_and_the_rest_is_the_latest(any_layout, tmp_path):
         state = manager.restore_or_init(init_from=tmp_path / "b").state
     expected = {}
     second = leaves(trained(2))
-    for path, value in leaves(trained(3)).items():
-        if path.endswith(("/kernel", "/bias", "/scale", "/embedding")):
+    for path, value in leaves(with_streams_of(other_seed(), trained(3))).items():
+        if path.endswith(("/kernel", "/bias", "/scale", "/embedding", "/mean", "/var")):
             value = ((to_numpy(value).astype(float) + second[path]) / 2).astype(value.dtype)
         expected[path] = value
     others = [path for path in expected if not path.startswith("model/") or "cache" in path]
@@ -113,8 +113,8 @@ def test_a_step_with_nan_is_named(tmp_path):
     with pytest.warns(schemagen.SchemagenWarning, match="NaN"):
         job.save(tmp_path / "a", {"w": np.array([np.nan])}, step=1)
     job.save(tmp_path / "a", {"w": np.ones(1)}, step=2)
-    with pytest.warns(schemagen.SchemagenWarning, match="a/1"):
-        assert schemagen.average(tmp_path / "a", tmp_path / "b", last=2).has_nan
+    with pytest.raises(schemagen.MismatchError, match="a/1"):
+        schemagen.average(tmp_path / "a", tmp_path / "b", last=2)
 
 
 def test_a_mean_is_not_written_into_a_run_that_has_optimizer_state(module, tmp_path):

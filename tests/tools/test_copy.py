@@ -26,6 +26,7 @@ from tests.support.states import (
     other_seed,
     trained,
     tree_leaves,
+    with_streams_of,
 )
 
 
@@ -82,7 +83,9 @@ def test_only_leaves_the_optimizer_out_and_still_starts_a_run(any_layout, tmp_pa
     assert run("verify", tmp_path / "b").code == 0
     with any_layout.open_manager(tmp_path / "c", other_seed) as manager:
         started = manager.restore_or_init(init_from=tmp_path / "b").state
-    assert_same({"model": started["model"]}, {"model": trained()["model"]})
+    assert_same(
+        {"model": started["model"]}, {"model": with_streams_of(other_seed(), trained())["model"]}
+    )
     with pytest.raises(schemagen.MismatchError, match="optimizer"):
         any_layout.restore(tmp_path / "b", other_seed)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from schemagen.checkpoint import added_metrics
 from schemagen.checkpoint.manifest import Manifest, decode_manifest
 from schemagen.errors import DamageError, StorageError
 from schemagen.fields import Json
@@ -78,6 +79,7 @@ def describe(
         _require_another_writers(step, folders)
         return None
 
+    manifest = manifest.with_metrics(added_metrics.read(step, entries))
     items = {name: Item(folder.format) for name, folder in folders.items()}
     checkpoint = OrbaxCheckpoint(manifest, items, main_item(folders))
     lost = set()

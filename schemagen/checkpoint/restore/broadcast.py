@@ -85,7 +85,7 @@ def _stack(
     local = sharding.shard_shape(shape)
 
     def shard(index: Any) -> Array:
-        if index[0].start != source:
+        if (index[0].start or 0) != source:  # An axis of one replica is not cut.
             return np.zeros(local, np.uint8)
         piece = np.ascontiguousarray(pieces[_narrow(index[1:], task)])
         return piece.reshape(-1).view(np.uint8).reshape(local)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from schemagen.checkpoint.restore.base import Base, as_base, validate_edits
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.plan.edits import Edit
+from schemagen.plan.paths import Path
 from schemagen.plan.spec import Role, Spec
 from schemagen.state.extras import Extras, validate
 from schemagen.storage.files import Directory, Place
@@ -19,6 +20,8 @@ class RestoreOptions:
     extras: Extras = field(default_factory=dict)
     init_from: Base | None = None
     is_resume: bool = False  # Then the edits that the step has been through are skipped.
+    fresh: frozenset[str] = frozenset()  # The extras that start anew.
+    unread: frozenset[Path] = frozenset()  # The leaves that keep their initial value.
     run: Place | None = None  # Where the step's holders lie, if not beside it.
 
     @classmethod
@@ -31,6 +34,7 @@ class RestoreOptions:
         base: Directory | Base | None = None,
         extras: Extras | None = None,
         init_from: Directory | Base | None = None,
+        fresh: Iterable[str] | None = (),
     ) -> "RestoreOptions":
         return cls(
             only=_validate_only(only, spec),
@@ -38,6 +42,7 @@ class RestoreOptions:
             base=as_base(base),
             extras=validate(extras),
             init_from=as_base(init_from),
+            fresh=frozenset([fresh] if isinstance(fresh, str) else fresh or ()),
         )
 
 

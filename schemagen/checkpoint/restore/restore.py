@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,26 +11,31 @@ from etils import epath
 from schemagen import hosts, registry
 from schemagen.arrays import gc_pause
 from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.readers.base import read_whole
 from schemagen.checkpoint.restore import base as bases
 from schemagen.checkpoint.restore.base import Base
 from schemagen.checkpoint.restore.frozen import FrozenLoader
+from schemagen.checkpoint.restore.likeness import require_same_structure
 from schemagen.checkpoint.restore.loading import load
 from schemagen.checkpoint.restore.options import RestoreOptions
 from schemagen.checkpoint.restore.origins import Origin
-from schemagen.checkpoint.restore.overrides import warn_of_overrides
 from schemagen.checkpoint.restore.results import Report, Restored, warn_of_gaps
+from schemagen.checkpoint.restore.settling import Settled, Settler, Terms
 from schemagen.errors import MismatchError, UsageError, log
 from schemagen.history import changes
 from schemagen.history.changes import History
+from schemagen.history.configs import are_equal
 from schemagen.history.frozen import Whereabouts, after_restore
 from schemagen.history.masking import Secrets
 from schemagen.hosts import interrupts
+from schemagen.plan.ensembles import find_recount
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path, spell
 from schemagen.plan.planner import Plan, Request
 from schemagen.plan.repeats import resolve_skipping
 from schemagen.plan.spec import Role
+from schemagen.state import generators, statics
 from schemagen.state.counts import counted_steps
 from schemagen.state.deriving import derive
 from schemagen.state.extras import Resumption
@@ -44,6 +49,8 @@ class Outcome(NamedTuple):
     restored: Restored[Any]
     history: History  # Of the run, if it goes on from this state.
     stored: History  # As the step has it.
+    metrics: frozenset[str] = frozenset()  # The names of the step's.
+    miscount: int | None = None  # The state's Step, if the step's number cannot be right.
 
 
 class Restore:
@@ -56,9 +63,10 @@ class Restore:
         self.wanted = target.survey(rules).inventory
         self._frozen = FrozenLoader(rules.spec, self.wanted, target)
 
-    def run(self, origin: Origin, event: str = "Restored") -> Outcome:
+    def run(self, origin: Origin, event: str = "Restored", terms: Terms | None = None) -> Outcome:
+        """A resume has `terms`."""
         with gc_pause.paused():
-            return self._run(origin, event)
+            return self._run(origin, event, terms)
 
     def initialize(self) -> Outcome:
         """The state of a run that has no checkpoint yet."""
@@ -77,7 +85,6 @@ class Restore:
         if base is not None and frozen:
             found, _, record, borrowed = self._frozen.from_base(frozen, base)
             whereabouts = Whereabouts({}, record, frozenset(frozen.keys() - borrowed))
-            warn_of_overrides(self.target, self.wanted, found, "The base")
 
         loaded = {self.wanted.leaves[number].path for number in found}
         rest = [leaf.path for leaf in self.wanted.persistent().leaves if leaf.path not in loaded]
@@ -98,7 +105,8 @@ class Restore:
 
         def read(origin: Origin) -> Outcome:
             only = options.only or self._warm_collections(is_mapped=origin.part is not None)
-            other = Restore(self.rules, self.target, replace(options, only=only))
+            own = frozenset() if origin.part is not None else self._of_this_run()
+            other = Restore(self.rules, self.target, replace(options, only=only, unread=own))
             # The other run's data position, step and edits are not this run's.
             theirs = History(frozen=origin.manifest.history.frozen)
             manifest = Manifest(origin.manifest.inventory, history=theirs)
@@ -119,22 +127,44 @@ class Restore:
             restored = replace(restored, _counted=None)
         return outcome._replace(restored=restored)
 
-    def _run(self, origin: Origin, event: str) -> Outcome:
+    def _of_this_run(self) -> frozenset[Path]:
+        """The leaves that a warm start leaves at the new run's values."""
+        cold = {each.name for each in self.rules.spec.collections if not each.warm_start}
+        paths = set()
+        for leaf in self.wanted.leaves:
+            is_own = leaf.is_random or leaf.setting or leaf.collection in cold
+            if is_own and leaf.role is not Role.FROZEN:
+                paths.add(leaf.path)
+        return frozenset(paths)
+
+    def _run(self, origin: Origin, event: str, terms: Terms | None) -> Outcome:
         start, manifest, options = time.perf_counter(), origin.manifest, self.options
         place = origin.copy.place if origin.copy else None
         masked = changes.with_secrets_masked(manifest.history, Secrets.of(self.rules.spec))
         manifest = replace(manifest, history=masked)
         plan = hosts.main.each(lambda: self._plan(origin))
-        resumption = hosts.main.each(lambda: Resumption(manifest.extras, options.extras, place))
 
+        def check() -> Resumption:
+            accept = terms.accept if terms else ()
+            flat = self.target.flat
+            require_same_structure(manifest.notes, flat, self.wanted, plan, accept, origin.name)
+            resumption = Resumption(manifest.extras, options.extras, place, options.fresh)
+            if terms is not None:
+                resumption.require_all_claimed(origin.name)
+            return resumption
+
+        resumption = hosts.main.each(check)
         found, _ = load(origin, plan, self.target)
         frozen_values, whereabouts = self._frozen_values(plan, origin)
         step = self._step(found)
-        found = found | frozen_values
-        warn_of_overrides(self.target, self.wanted, found, origin.name)
-        found = self._complete(found)
-        warn_of_gaps(plan, origin.name, resumption.unclaimed if options.only is None else [])
-        state = self._hand_over(found, resumption)
+        settler = Settler(self.rules, self.target, plan, manifest.history.settings, origin.name)
+        settled = hosts.main.each(
+            lambda: settler.for_resuming(found, terms) if terms else settler.for_reading(found)
+        )
+        settled.values = self._complete(settled.values | frozen_values)
+        warn_of_gaps(plan, origin.name)
+        state = self._hand_over(settled, resumption)
+        self._set_seeds(plan, manifest.notes.seeds)
 
         name = place.name if place else ""
         number = saved_under(name)
@@ -154,7 +184,20 @@ class Restore:
         whereabouts = after_restore(whereabouts, plan, name)
         edits = plan.request.edits[len(origin.edits) :]
         resumed = changes.after_resume(stored, plan, edits=edits, frozen=whereabouts)
-        return Outcome(restored, resumed, stored)
+        resumed = replace(changes.without_extras(resumed, options.fresh), settings=settled.settings)
+        resumed = changes.with_changes(resumed, settled.changes, is_accepted=True)
+        is_miscounted = manifest.inventory.schema is None and number == 0 and (step or 0) > 1
+        metrics = frozenset(manifest.notes.metrics)
+        return Outcome(restored, resumed, stored, metrics, step if is_miscounted else None)
+
+    def _set_seeds(self, plan: Plan, seeds: Mapping[Path, str]) -> None:
+        """The restored state has the target's own generators."""
+        if not seeds:
+            return
+        sources = {each.wanted.path: each.source.leaf.path for each in plan.loads}
+        for slot, leaf in zip(self.target.flat.slots, plan.request.wanted.leaves, strict=True):
+            if sources.get(leaf.path) in seeds:
+                generators.set_seeds(slot.leaf, seeds[sources[leaf.path]])
 
     def _plan(self, origin: Origin) -> Plan:
         request = Request(
@@ -164,6 +207,7 @@ class Restore:
             origin.edits + self.options.edits,
             only=self.options.only,
             part=origin.part,
+            unread=self.options.unread,
             has_base=self.options.base is not None,
         )
         applied = origin.manifest.history.applied if self.options.is_resume else ()
@@ -173,7 +217,7 @@ class Restore:
         if not (had_base or self.rules.spec.with_role(Role.FROZEN)):
             self._refuse_base()
         if plan.problems:
-            raise mismatch_error(plan, origin.name)
+            raise mismatch_error(plan, origin.name, _unequal_copies(plan, origin))
         filled = {each.wanted.path for each in plan.loads if not each.resized}
         if origin.copy is not None:
             filled |= plan.frozen.keys()
@@ -193,7 +237,7 @@ class Restore:
             base, self.rules.spec, self.wanted
         )
 
-    def _hand_over(self, found: Values, resumption: Resumption) -> Any:
+    def _hand_over(self, settled: Settled, resumption: Resumption) -> Any:
         """A live target and the iterators change wholly or not at all."""
         with interrupts.deferred():
             try:
@@ -201,7 +245,13 @@ class Restore:
             except MismatchError:
                 resumption.undo()  # The one that failed may be another host's.
                 raise
-            return self.target.finish(found)
+            state = self.target.finish(settled.values)
+            if not settled.statics:
+                return state
+            present = statics.find(self.target.flat)
+            wanted = settled.statics.items()
+            differing = {path: x for path, x in wanted if not are_equal(present.get(path), x)}
+            return statics.assign_all(state, differing)
 
     def _warm_collections(self, *, is_mapped: bool) -> frozenset[str]:
         skipped = {Role.EPHEMERAL}
@@ -233,3 +283,17 @@ class Restore:
             if leaf.role is Role.STEP:
                 return counted_steps(leaf, value)
         return None
+
+
+def _unequal_copies(failed: Plan, origin: Origin) -> list[Path] | None:
+    """Of a state that is a stack of copies: the leaves in which those differ, if that is known."""
+    recount = find_recount(failed)
+    if recount is None or (origin.copy is not None and origin.copy.replica is not None):
+        return None
+    stacked = [source.leaf for source in failed.sources.values() if not source.parts]
+    stacked = [x for x in stacked if x.disk and x.shape[:1] == (recount.copies.stored,)]
+    unequal = []
+    for leaf, array in read_whole(origin.name, origin.open(), stacked):
+        if len({copy.tobytes() for copy in array}) > 1:
+            unequal.append(leaf.path)
+    return unequal

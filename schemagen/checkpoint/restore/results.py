@@ -1,6 +1,5 @@
 """What a restore tells its caller."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -79,9 +78,9 @@ class Restored(Generic[S]):
         return self._counted
 
 
-def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
+def warn_of_gaps(plan: Plan, where: str) -> None:
     """One warning for all that a restore passed over or cut off."""
-    notes = [f"{where} {plan.doubt}"] if plan.doubt else []
+    notes = []
     if plan.forgiven_absent:
         absent = [spell(path) for path in plan.forgiven_absent]
         lacking = set(plan.forgiven_absent)
@@ -97,11 +96,6 @@ def warn_of_gaps(plan: Plan, where: str, unclaimed: Sequence[str] = ()) -> None:
         notes.append(
             f"A Resize discarded trained values of {count(len(truncated), 'leaf')} of {where}. To "
             f"keep them, restore into a target that is at least as large:{listing(truncated, 8)}"
-        )
-    if unclaimed:
-        notes.append(
-            f"{where} holds extras that were not restored: {', '.join(unclaimed)}. "
-            "Pass each iterator in `extras=`, on as many hosts as saved it."
         )
     if notes:
         warn("\n".join(notes))

@@ -16,6 +16,7 @@ from schemagen.plan.spec import Role
 from schemagen.state import extras
 from schemagen.state.flat import Value
 from schemagen.state.survey import Survey
+from schemagen.state.tagged import Extra, carried
 
 
 class Share(NamedTuple):
@@ -33,27 +34,34 @@ class Pending:
     values: list[Value]
     iterators: extras.GrainItems
     extras: extras.Captured
-    metrics: Mapping[str, float]
+    notes: Notes  # As far as the state and the metrics tell them.
     history: History  # Up to the step before.
     may_drift: tuple[Path, ...]
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
     stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
+    unstorable: Mapping[str, str] = field(
+        default_factory=dict
+    )  # The extras that it lacks, and why.
 
     def seal(self, shares: Sequence[Share], drifted: tuple[str, ...]) -> Manifest:
         tally = add_up([share.tally for share in shares])
         inventory = self._with_checksums(tally)
         leaves = self.survey.inventory.leaves
         infinities = {leaves[number].path: count for number, count in tally.infinities.items()}
-        notes = Notes(
-            self.metrics,
+        notes = replace(
+            self.notes,
             has_nan=bool(tally.with_nan),
             has_new_infinity=changes.has_new_infinity(self.history, infinities),
             provenance=provenance(),
             drifted=drifted,
         )
-        combined = extras.combine([share.extras for share in shares])
-        carried = changes.after_save(self.history, self.step, inventory, combined, infinities)
-        return Manifest(inventory, combined, notes, carried)
+        earlier = self.history.parent.extras if self.history.parent else {}
+        combined = {name: Extra(**row) for name, row in earlier.items() if row is not None}
+        combined |= extras.combine([share.extras for share in shares])
+        history = changes.after_save(
+            self.history, self.step, inventory, carried(combined), infinities
+        )
+        return Manifest(inventory, combined, notes, history)
 
     def _with_checksums(self, tally: Tally) -> Inventory:
         leaves = []

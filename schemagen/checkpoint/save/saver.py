@@ -9,12 +9,14 @@ from jax.sharding import Sharding
 
 from schemagen import hosts
 from schemagen.arrays import checksums, encodings, placement
+from schemagen.checkpoint.notes import Notes
 from schemagen.checkpoint.save.frozen_sums import FrozenSums, sum_up
 from schemagen.checkpoint.save.pending import Pending
-from schemagen.checkpoint.save.unsaved import UnsavedNumbers
-from schemagen.errors import MismatchError, StateError, UsageError, listing, warn
+from schemagen.errors import MismatchError, StateError, UsageError, listing, summarize, warn
 from schemagen.history import frozen
-from schemagen.history.changes import History, Parent, lost_extras
+from schemagen.history.changes import History, Parent
+from schemagen.history.masking import Secrets
+from schemagen.history.settings import with_values
 from schemagen.history.step_numbers import as_step
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.explain import group_problems
@@ -23,9 +25,9 @@ from schemagen.plan.paths import Path, parse_patterns, spell
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role
-from schemagen.state import trees
+from schemagen.state import generators, settings, structure, trees
 from schemagen.state.counts import counted_steps
-from schemagen.state.extras import Extras, capture, grain_items
+from schemagen.state.extras import Captured, Extras, capture, grain_items, validate
 from schemagen.state.flat import Flat
 from schemagen.state.metrics import Metrics
 from schemagen.state.metrics import capture as capture_metrics
@@ -51,6 +53,13 @@ class _Intent(NamedTuple):
     structure: str
 
 
+class _Checked(NamedTuple):
+    flat: Flat
+    survey: Survey
+    extras: Captured
+    unstorable: dict[str, str]  # The other extras, each with its error.
+
+
 class Saver:
     """Prepares saves. Given `target`, it refuses a state that the target could not restore."""
 
@@ -58,13 +67,11 @@ class Saver:
         self._rules = rules
         self._target = target
         self._accepted = None if target is None else _outline(target)
-        self._warned_extras: set[str] = set()
+        self.is_checked = False  # Whether an offer has passed all checks.
         self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
-        self._unsaved: UnsavedNumbers | None = None
         if target is not None:  # A manager saves again, so remembering is worth its cost.
             self._sum_frozen = FrozenSums().of
-            self._unsaved = UnsavedNumbers(target)
 
     def read_step(self, state: object) -> int:
         flat = Flat(state)
@@ -80,40 +87,54 @@ class Saver:
         self, offer: Offer, history: History, shardings: Mapping[Path, Sharding] | None = None
     ) -> Pending:
         """With `shardings`, arrays move there first."""
-        survey, values = hosts.main.each(lambda: self._check(offer))
-        inventory = survey.inventory
+        flat, survey, captured, own_unstorable = hosts.main.each(lambda: self.check(offer))
+        inventory, values = survey.inventory, [slot.value for slot in flat.slots]
 
-        def intent() -> _Intent:
-            return _Intent(offer.step, hosts.fingerprint(_outline(inventory)))
+        def intent() -> tuple[_Intent, dict[str, str]]:
+            return _Intent(offer.step, hosts.fingerprint(_outline(inventory))), own_unstorable
+
+        unstorable = hosts.main.agree(intent, _require_same)
+        extras = {name: x for name, x in validate(offer.extras).items() if name not in unstorable}
 
         def take() -> Pending:
             return Pending(
                 step=offer.step,
                 survey=survey,
                 values=_placed(inventory, values, shardings) if shardings else values,
-                iterators=grain_items(offer.extras),
-                extras=capture(offer.extras, self._warned_extras),
-                metrics=capture_metrics(offer.metrics),
-                history=history,
+                iterators=grain_items(extras),
+                extras={name: captured[name] for name in extras},
+                notes=_notes(flat, inventory, offer.metrics),
+                history=self._with_settings(history, flat, inventory),
                 may_drift=parse_patterns(self._rules.spec.may_drift),
+                unstorable=unstorable,
             )
 
-        hosts.main.agree(intent, _require_same)
         pending = hosts.main.each(take)
         if inventory.with_role(Role.FROZEN):
             self._settle_frozen(pending, values)
         else:
-            pending.history = replace(history, frozen=frozen.Whereabouts(base=history.frozen.base))
-        self._warn_of_lost_extras(pending)
+            unfrozen = frozen.Whereabouts(base=history.frozen.base)
+            pending.history = replace(pending.history, frozen=unfrozen)
+        self._warn_of_lost_iterators(pending)
         return pending
 
-    def _warn_of_lost_extras(self, pending: Pending) -> None:
-        lost = lost_extras(pending.history, pending.extras) - self._lost_extras
+    def _with_settings(self, history: History, flat: Flat, inventory: Inventory) -> History:
+        if history.settings is None:  # Without the factory's values, these would tell nothing.
+            return history
+        secrets = Secrets.of(self._rules.spec)
+        values = settings.unsaved_values(flat, inventory.leaves, history.settings, secrets)
+        return replace(history, settings=with_values(history.settings, values))
+
+    def _warn_of_lost_iterators(self, pending: Pending) -> None:
+        """Only a writer that has not resumed can lack one."""
+        earlier = pending.history.parent.extras if pending.history.parent else {}
+        lost = {name for name, row in earlier.items() if row is None}
+        lost -= {*pending.extras, *pending.unstorable, *self._lost_extras}
         if lost and hosts.main.service.host == 0:
             self._lost_extras |= lost
             warn(
-                f"Step {pending.step} lacks extras that the step before had, so a resume from it "
-                f"would lose them: {', '.join(map(repr, sorted(lost)))}. Pass them to every `save`."
+                f"Step {pending.step} lacks iterators that the step before had, so a resume that "
+                f"passes them will be refused: {', '.join(map(repr, sorted(lost)))}."
             )
 
     def frozen_inventory(self, state: object) -> Inventory:
@@ -153,7 +174,8 @@ class Saver:
         pending.survey = replace(pending.survey, inventory=replace(inventory, leaves=tuple(leaves)))
         pending.stores_frozen = bool(unstored)
 
-    def _check(self, offer: Offer) -> tuple[Survey, list[Any]]:
+    def check(self, offer: Offer) -> _Checked:
+        """Raises what a save would, and needs no other host."""
         flat = Flat(offer.state)
         survey = self._rules.survey(flat)
         leaves = survey.inventory.leaves
@@ -168,9 +190,17 @@ class Saver:
                 counted_steps(leaf, slot.value)
         values = [slot.value for slot in flat.slots]
         self._check_python_integers(survey.inventory, values)
-        if self._unsaved is not None:
-            self._unsaved.check(flat, offer.step)
-        return survey, values
+        captured: Captured = {}
+        unstorable = {}
+        for name, value in validate(offer.extras).items():
+            try:
+                captured |= capture({name: value})
+            except Exception as error:
+                if not self.is_checked:
+                    raise
+                unstorable[name] = summarize(error)  # By now a refusal would cost training.
+        self.is_checked = True
+        return _Checked(flat, survey, captured, unstorable)
 
     def _require_restorable(self, inventory: Inventory) -> None:
         if self._target is None:
@@ -218,12 +248,27 @@ def _placed(
     return [placement.place(value, shardings.get(leaf.path)) for leaf, value in pairs]
 
 
-def _require_same(intents: list[_Intent]) -> None:
+def _notes(flat: Flat, inventory: Inventory, metrics: Metrics | None) -> Notes:
+    seeds = {}
+    for slot, leaf in zip(flat.slots, inventory.leaves, strict=True):
+        text = generators.seeds_of(slot.leaf) if leaf.is_random and leaf.disk else None
+        if text is not None:
+            seeds[leaf.path] = text
+    classes = structure.optimizer_classes(flat, inventory.leaves)
+    return Notes(
+        capture_metrics(metrics), classes=classes, orders=structure.orders(flat), seeds=seeds
+    )
+
+
+def _require_same(answers: list[tuple[_Intent, dict[str, str]]]) -> dict[str, str]:
+    """Returns the extras that any host cannot store."""
+    intents = [intent for intent, _ in answers]
     steps = [intent.step for intent in intents]
     if len(set(steps)) > 1:
         raise UsageError(f"The hosts are saving different steps: {steps}.")
     if len(set(intents)) > 1:
         raise StateError("The hosts are saving states of different structure.")
+    return {name: error for _, errors in answers for name, error in errors.items()}
 
 
 def _with_checksums(inventory: Inventory, shares: Sequence[_FrozenShare]) -> Inventory:

@@ -37,7 +37,6 @@ RULES = {
     "rng-not-saved": _lint("RNG streams are saved, so that dropout resumes where it was."),
     "batch-stats-not-saved": _lint("Batch statistics are saved."),
     "trained-but-not-saved": _lint("A leaf that has optimizer moments is saved."),
-    "saved-setting": _lint("No setting, such as a dropout rate, is saved.", "warning"),
     "bare-array": _lint("No module holds an array that Flax loses under a transform."),
     "colliding-disk-paths": _lint("No two leaves are stored under one name."),
     "step-not-integer-scalar": _lint(

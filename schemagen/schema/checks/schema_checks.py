@@ -10,7 +10,6 @@ from schemagen.plan.routing import Router, Selector
 from schemagen.plan.spec import MODEL, Role, describe_selector
 from schemagen.schema.checks.findings import Finding
 from schemagen.schema.checks.rules import RULES
-from schemagen.schema.checks.setting_checks import saved_settings
 from schemagen.schema.checks.subject import Subject
 from schemagen.schema.compiler.typenames import why_unknown
 
@@ -150,5 +149,4 @@ CHECKS = (
     optimizer_without_step,
     layout_cannot_hold,
     migration_gaps,
-    saved_settings,
 )

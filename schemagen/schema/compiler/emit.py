@@ -75,6 +75,8 @@ def _one_line(collection: Collection) -> str:
         arguments.append(f"under={_tuple_literal(collection.under)}")
     if collection.of is not None:
         arguments.append(f"of={quote(collection.of)}")
+    if not collection.warm_start:
+        arguments.append("warm_start=False")
     return f"Collection({', '.join(arguments)})"
 
 

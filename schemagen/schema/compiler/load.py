@@ -103,7 +103,14 @@ def lower(cls: type[Schema], name: str) -> Spec:
     for field_name, field in cls.model_fields.items():
         declared = field.default
         collections.append(
-            Collection(field_name, declared.role, declared.types, declared.under, declared.of)
+            Collection(
+                field_name,
+                declared.role,
+                declared.types,
+                declared.under,
+                declared.of,
+                declared.warm_start,
+            )
         )
     options = cls.options
     migrations = {version: tuple(edits) for version, edits in sorted(options.migrations.items())}

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf, Sketch
@@ -43,11 +44,19 @@ def starter(name: str, collections: Sequence[Collection], factory: str | None) -
 def fit(state: Sketch) -> list[Collection]:
     """Collections that route every leaf that can be saved."""
     leaves = [leaf for leaf in state.leaves if leaf.dtype != dtypes.OPAQUE]
-    collections = _fit_state(state, [leaf for leaf in leaves if not leaf.setting])
+    per_run = [*state.early_stoppings, *(leaf.path for leaf in leaves if _is_raw_key(leaf))]
+    rest = [leaf for leaf in leaves if not leaf.setting and not _is_under(leaf.path, per_run)]
+    collections = _fit_state(state, rest)
+    if per_run:
+        collections.append(replace(_declare("per_run", Role.AUX, (), per_run), warm_start=False))
     if any(leaf.setting for leaf in leaves):
         patterns = _setting_patterns(leaves, collections)
         collections.append(_declare("settings", Role.EPHEMERAL, (), patterns))
     return collections
+
+
+def _is_raw_key(leaf: Leaf) -> bool:
+    return leaf.is_raw_key and leaf.type == ARRAY and not leaf.is_random
 
 
 def _setting_patterns(leaves: Sequence[Leaf], collections: Sequence[Collection]) -> list[Path]:
@@ -98,7 +107,7 @@ def _fit_state(state: Sketch, leaves: Sequence[Leaf]) -> list[Collection]:
 
     weight_roots = {MODEL, ("params",), _KERAS_WEIGHTS, ()}
     weight_roots |= {(*prefix, "params") for prefix in train_states}
-    weight_roots |= _optimized_roots(leaves, optimizers, rest)
+    weight_roots |= {path[:1] for path in _optimized(leaves, optimizers, rest)}
     modules = {}  # The roots that hold Variables.
     plain_weights = []
     for root, members in by_root.items():
@@ -107,6 +116,11 @@ def _fit_state(state: Sketch, leaves: Sequence[Leaf]) -> list[Collection]:
         elif root in weight_roots:
             plain_weights.append(root)
     others = [root for root in by_root if root not in plain_weights]
+    for root in list(plain_weights):
+        counters = _counters(by_root[root], leaves, optimizers, root)
+        others += counters
+        if len(counters) == len(by_root[root]):
+            plain_weights.remove(root)
 
     collections = _module_weights(state, modules)
     if plain_weights:
@@ -122,6 +136,18 @@ def _fit_state(state: Sketch, leaves: Sequence[Leaf]) -> list[Collection]:
     if modules:
         collections.append(_declare("caches", Role.EPHEMERAL, _CACHES, modules))
     return collections
+
+
+def _counters(
+    members: Sequence[Leaf], leaves: Sequence[Leaf], optimizers: Sequence[Path], root: Path
+) -> list[Path]:
+    """The scalars among weights that nothing trains, such as a float `update_count`."""
+    if root and not optimizers:  # They were called weights, and nothing says otherwise.
+        return []
+    trained = _optimized(leaves, optimizers, members)
+    if root and not trained:
+        return []
+    return [leaf.path for leaf in members if not leaf.shape and leaf.path not in trained]
 
 
 def _declare(name: str, role: Role, types: Sequence[str], under: Iterable[Path]) -> Collection:
@@ -213,19 +239,19 @@ def _find_step(state: Sketch, leaves: Sequence[Leaf], optimizers: Sequence[Path]
     return None
 
 
-def _optimized_roots(
+def _optimized(
     leaves: Sequence[Leaf], optimizers: Sequence[Path], candidates: Sequence[Leaf]
 ) -> set[Path]:
-    """The roots of those `candidates` that an optimizer has moments for."""
+    """The paths of those `candidates` that an optimizer has moments for."""
     moments = []
     for leaf in leaves:
         if _is_under(leaf.path, optimizers) and not dtypes.is_integer(leaf.dtype):
             moments.append(leaf)
-    roots: set[Path] = set()
+    owners: set[Path] = set()
     for tree in mirror(moments, candidates):
         for moment in tree.moments:
-            roots.update(owner[:1] for owner in tree.owners(moment))
-    return roots
+            owners.update(tree.owners(moment))
+    return owners
 
 
 def _module_weights(state: Sketch, modules: Mapping[Path, Sequence[Leaf]]) -> list[Collection]:

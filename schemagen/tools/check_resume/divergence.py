@@ -59,12 +59,24 @@ def first_divergence(
     for key, commit in expected.items():
         if key not in found:
             continue
-        first, second = commit.manifest(), found[key].manifest()
-        leaves = _differences(_leaves(first), _leaves(second))
-        extras = _differences(_extras(first), _extras(second), ignored)
-        metrics = _differences(_metrics(first), _metrics(second), ignored, with_values=True)
-        if leaves or metrics or set(extras).difference(recounted):
-            return Divergence(key, leaves, extras, metrics)
+        divergence = diverge(key, commit.manifest(), found[key].manifest(), ignored, recounted)
+        if divergence is not None:
+            return divergence
+    return None
+
+
+def diverge(
+    key: StepKey,
+    first: Manifest,
+    second: Manifest,
+    ignored: Collection[str],
+    recounted: Collection[str],
+) -> Divergence | None:
+    leaves = _differences(_leaves(first), _leaves(second))
+    extras = _differences(_extras(first), _extras(second), ignored)
+    metrics = _differences(_metrics(first), _metrics(second), ignored, with_values=True)
+    if leaves or metrics or set(extras).difference(recounted):
+        return Divergence(key, leaves, extras, metrics)
     return None
 
 

@@ -80,10 +80,11 @@ class Trainer:
             failure = f"In the {name} life, the command {problem} {_tail(output)}"
         return self._read(record, failure)
 
-    def move_folder(self, name: str) -> None:
+    def move_folder(self, name: str) -> Path:
         """The next life finds `{run}` empty."""
         if self._folder.exists():
             self._folder.rename(self._scratch / name)
+        return self._scratch / name
 
     def _wait(self, exit_code: Callable[[], int | None], record: Journal) -> str | None:
         """Returns what went wrong, if anything did."""

@@ -10,10 +10,12 @@ from schemagen.tools.check_resume.divergence import (
     Divergence,
     StepKey,
     by_key,
+    diverge,
     first_divergence,
     recounted_loaders,
     steps_by_run,
 )
+from schemagen.tools.check_resume.ends import Ends, ends_of
 from schemagen.tools.check_resume.lives import PLACEHOLDER, Life, NoVerdictError, Trainer
 
 _CAUSES = """\
@@ -45,10 +47,8 @@ def check_resume(
     """Raises NoVerdictError, or UsageError if `at` or `ignored` does not fit the trainer."""
     say("1/3 Running the command to its end.")
     uninterrupted = trainer.live("uninterrupted")
-    trainer.move_folder("uninterrupted")
+    first_folder = trainer.move_folder("uninterrupted")
     uninterrupted.require_success()
-    for run in uninterrupted.other_runs:
-        say(f"  {run} lies outside {PLACEHOLDER}, so it is not compared.")
     expected = by_key(uninterrupted.commits)
     stop = _choose_stop(expected, at)
     _require_known(ignored, expected)
@@ -61,8 +61,14 @@ def check_resume(
 
     say("3/3 Starting it again.")
     resumed = trainer.live("resumed")
-    trainer.move_folder("resumed")
-    return _Trial(expected, killed, resumed, kill).verdict(ignored)
+    ends = ends_of(first_folder), ends_of(trainer.move_folder("resumed"))
+    verdict = _Trial(expected, killed, resumed, kill).verdict(ignored, *ends)
+    if verdict.is_exact and uninterrupted.other_runs:
+        raise NoVerdictError(
+            f"These runs lie outside {PLACEHOLDER}, so they could not be compared. The others "
+            f"agree:{listing(uninterrupted.other_runs)}"
+        )
+    return verdict
 
 
 def _choose_stop(expected: Commits, at: int | None) -> Stop:
@@ -141,7 +147,7 @@ class _Trial:
         self._found = by_key(killed.commits + resumed.commits)
         self._after_kill = f"after a kill at {_name(kill.run, kill.step)}"
 
-    def verdict(self, ignored: Collection[str]) -> Verdict:
+    def verdict(self, ignored: Collection[str], expected: Ends, found: Ends) -> Verdict:
         restart = self._restart()
         if restart is not None:
             return Verdict(False, f"The trainer did not resume {self._after_kill}. {restart}")
@@ -157,6 +163,9 @@ class _Trial:
             self._require_same_cadence(other_end)
             advice = "Usually the loop counts from the restart, or does not save its last step."
             return Verdict(False, f"{heading}\n{other_end}\n{advice} {_RESUME}")
+        other_end = self._other_rollback() or _other_latest(expected, found, ignored, recounted)
+        if other_end is not None:
+            return Verdict(False, f"{heading}\n{other_end}")
         return Verdict(True, self._describe_success(ignored, recounted))
 
     def _restart(self) -> str | None:
@@ -187,6 +196,15 @@ class _Trial:
             if saved_end < wanted_end and not is_unrecorded:
                 missing = min(step for step in wanted if step > saved_end)
                 return f"It ends early: {_name(run, missing)} is missing, up to step {wanted_end}."
+        return None
+
+    def _other_rollback(self) -> str | None:
+        for key in self._expected.keys() ^ self._found.keys():
+            if key.repeat:
+                which = "uninterrupted" if key in self._expected else "resumed"
+                return (
+                    f"Only the {which} run went back, and saved {_name(key.run, key.step)} again."
+                )
         return None
 
     def _require_evidence_of_determinism(self, divergence: Divergence) -> None:
@@ -223,6 +241,24 @@ class _Trial:
         if ignored:
             lines.append(f"Ignored: {', '.join(sorted(ignored))}.")
         return "\n".join(lines)
+
+
+def _other_latest(
+    expected: Ends, found: Ends, ignored: Collection[str], recounted: Collection[str]
+) -> str | None:
+    """The journal lacks what a rollback has set aside, and what a copy or an average has made."""
+    for run in sorted(expected.keys() | found.keys()):
+        if run not in expected or run not in found:
+            return f"Only one of them has a step in {run}."
+        (step, first), (other_step, second) = expected[run], found[run]
+        if step != other_step:
+            return f"It ends at {_name(run, other_step)}, and not at step {step}."
+        if not (first.inventory.has_checksums and second.inventory.has_checksums):
+            raise NoVerdictError(f"{run} is another writer's, so it could not be compared.")
+        divergence = diverge(StepKey(run, step, 0), first, second, ignored, recounted)
+        if divergence is not None:
+            return _describe(divergence)
+    return None
 
 
 def _attempts(life: Life, run: str) -> list[int]:

@@ -93,7 +93,7 @@ def average(
     compress: bool = False,
     commit_file: bool = False,
 ) -> StepInfo:
-    """Writes the mean of several steps' Params as a step of another run.
+    """Writes the mean of several steps' Params and floating Aux as a step of another run.
 
     It has the latest of their numbers, and takes all else from that step. It has no OptState and
     no metrics, since neither would be true of the mean.
@@ -112,7 +112,8 @@ def average(
     Raises:
         CheckpointNotFoundError: one of the steps is not there.
         DamageError: a file is missing, or does not match its checksum. Nothing was written.
-        MismatchError: the steps have different leaves, or an edit or a migration lies between them.
+        MismatchError: the steps have different leaves, an edit or a migration lies between
+            them, or one has diverged.
 
     >>> for step in (1, 2):
     ...     job.save("runs/noisy", make_state(), step=step)
@@ -160,16 +161,11 @@ def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
         if notes.has_nan or notes.has_new_infinity:
             diverged.append(origin.name)
     if diverged:
-        warn(
-            "These steps hold NaN or a new infinity, so the mean may too. Name the others in "
+        raise MismatchError(
+            "These steps hold NaN or a new infinity, and so would the mean. Name the others in "
             f"`steps`:{listing(diverged, 8)}"
         )
-    return Notes(
-        has_nan=any(notes.has_nan for notes in each),
-        has_new_infinity=any(notes.has_new_infinity for notes in each),
-        provenance=each[-1].provenance | {"averaged": numbers},
-        drifted=each[-1].drifted,
-    )
+    return replace(each[-1], metrics={}, provenance=each[-1].provenance | {"averaged": numbers})
 
 
 def _parse_only(only: Iterable[str] | None) -> frozenset[str] | None:
@@ -341,10 +337,11 @@ def _means(origins: Sequence[Origin]) -> LeafValues:
     leaves: dict[Path, Leaf] = {}
     for origin in origins:
         reader = origin.open()
-        for leaf in origin.manifest.inventory.with_role(Role.PARAMS):
-            if leaf.disk is not None and _has_mean(leaf):
+        for leaf in origin.manifest.inventory.leaves:
+            is_averaged = leaf.role in (Role.PARAMS, Role.AUX) and not leaf.setting
+            if is_averaged and leaf.disk is not None and _has_mean(leaf):
                 terms.setdefault(leaf.path, []).append(StoredLeaf(origin, reader, leaf))
                 leaves[leaf.path] = leaf
-    if not terms:
+    if not any(leaf.role is Role.PARAMS for leaf in leaves.values()):
         raise UsageError(f"{origins[-1].name} has no floating Params to average.")
     return {path: Mean(leaves[path], terms[path]) for path in terms}

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple, TypeVar
 
-from schemagen.errors import UsageError, listing, warn
+from schemagen.errors import UsageError
 from schemagen.plan import dtypes
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.edits import Add, Cast, Drop, Edit, Resize
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.entries import Convert, Entry, Skip, Tensor
+from schemagen.plan.mapping.entries import Entry, Skip, Tensor
 from schemagen.plan.paths import Path, any_covers, spell
 from schemagen.plan.pathtree import PathTree
 from schemagen.weights.draft import generalize
@@ -107,10 +107,6 @@ def match(
     if not resolution.misfits:  # An entry that does not fit leaves its tensors without a leaf.
         problems += unaccounted(resolution, tensors)
     require_fit(list(dict.fromkeys(problems)), where)
-
-    idle = [repr(entry) for entry in resolution.unused if isinstance(entry, Convert)]
-    if idle:  # A mistyped path would else give wrong values in silence.
-        warn(f"These entries match no leaf, so nothing is converted for them:{listing(idle)}")
 
     padding = [Resize(spell(path)) for path in resolution.padded if path in pairings]
     other_edits = [edit for edit in edits if not isinstance(edit, Cast)]

@@ -359,10 +359,10 @@ def test_a_guessed_migration_never_discards_what_could_be_loaded():
     assert_same(state, make(1), without=["model/head/drop"])
 
 
-def test_a_tree_that_fits_two_versions_warns():
+def test_a_tree_that_fits_two_versions_is_refused():
     swap = (
         '[Rename("model/a", "model/t"), Rename("model/b", "model/a"), Rename("model/t", "model/b")]'
     )
     module, state = version(2, {2: swap}), state_of("a", "b", seed=1)
-    with pytest.warns(schemagen.SchemagenWarning, match="fits more than one"):
-        assert_same(module.from_checkpoint(module.to_checkpoint(state), state_of("a", "b")), state)
+    with pytest.raises(schemagen.MismatchError, match="Can be read in two ways"):
+        module.from_checkpoint(module.to_checkpoint(state), state_of("a", "b"))

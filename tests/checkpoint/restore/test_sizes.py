@@ -74,10 +74,12 @@ def test_a_migration_that_has_already_run_resets_nothing(save_unversioned):
     assert values(restored) == {"b": 1, "head": 2}
 
 
-def test_a_doubtful_add_warns(save_unversioned):
+def test_a_doubtful_add_is_refused_until_edits_say_so(save_unversioned):
     module = migrated('Drop("model/a"), Add("model/head")')
-    with pytest.warns(UserWarning, match=r'Add\("model/head"\) of those left leaves'):
-        restored = module.restore(save_unversioned(state(b=1)), state(b=0, head=7))
+    old = save_unversioned(state(b=1))
+    with pytest.raises(schemagen.MismatchError, match=r'Add\("model/head"\) would leave leaves'):
+        module.restore(old, state(b=0, head=7))
+    restored = module.restore(old, state(b=0, head=7), edits=[schemagen.Add("model/head")])
     assert values(restored) == {"b": 1, "head": 7}
 
 

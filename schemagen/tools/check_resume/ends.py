@@ -1,0 +1,46 @@
+"""How a life has left its runs: the latest step of each, whoever wrote it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from schemagen.checkpoint import readers
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.storage import listing, names
+from schemagen.storage.listing import Found
+from schemagen.storage.run import Run
+from schemagen.tools.check_resume.lives import PLACEHOLDER
+
+Ends = dict[str, tuple[int, Manifest]]  # By the run's name.
+
+
+def runs_in(folder: Path) -> Iterator[tuple[str, Run]]:
+    """Each with the name that the user knows it by."""
+    for parent, children, _ in os.walk(folder):
+        numbered = [name for name in children if names.saved_under(name) is not None]
+        run = Run(parent)
+        steps = [name for name in numbered if _is_step(run, name)]
+        children[:] = [name for name in children if name not in steps and not _is_draft(name)]
+        if steps:
+            yield PLACEHOLDER + parent.removeprefix(str(folder)), run
+
+
+def _is_step(run: Run, name: str) -> bool:
+    return listing.is_checkpoint(run.place / name, (run.place / name).list())
+
+
+def _is_draft(name: str) -> bool:
+    return names.STAGING_SUFFIX in name
+
+
+def ends_of(folder: Path) -> Ends:
+    ends = {}
+    for name, run in runs_in(folder):
+        latest = run.latest()
+        if latest is not None and not _is_local(latest):
+            ends[name] = latest.number, readers.describe(latest.place).manifest
+    return ends
+
+
+def _is_local(step: Found) -> bool:
+    return "process_metadata" in (step.place.list() or {})
