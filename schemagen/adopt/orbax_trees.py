@@ -6,18 +6,22 @@ from typing import NamedTuple
 
 import jax
 
-from schemagen.adopt import msgpack
+from schemagen.adopt import msgpack, side_items
 from schemagen.adopt.maxtext import MAXTEXT
+from schemagen.checkpoint import added_metrics
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.nodes import nodes_in
+from schemagen.checkpoint.notes import Notes
 from schemagen.checkpoint.readers import zarr
 from schemagen.checkpoint.readers.orbax_steps import Item, ItemFolder, OrbaxCheckpoint, main_item
 from schemagen.errors import DamageError, summarize
+from schemagen.history.changes import History
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.layouts.base import array_name
 from schemagen.plan.paths import Path
 from schemagen.storage import names
+from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import Place
 
 _PLACEHOLDER = "PLACEHOLDER://"  # In the msgpack file, for an array that lies outside it.
@@ -29,8 +33,12 @@ class Tree(NamedTuple):
     aggregated: frozenset[Path]  # Those that lie in its msgpack file.
 
 
-def describe(step: Place, folders: Mapping[str, ItemFolder]) -> OrbaxCheckpoint:
-    main = main_item(folders)
+def describe(step: Place, entries: Entries, folders: Mapping[str, ItemFolder]) -> OrbaxCheckpoint:
+    try:
+        side = side_items.read(step, entries, folders)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise DamageError(f"The metadata of {step} is damaged. {summarize(error)}") from None
+    main = main_item({name: x for name, x in folders.items() if name not in side.extras})
     items = {}
     leaves = []
     for name, folder in folders.items():
@@ -44,7 +52,10 @@ def describe(step: Place, folders: Mapping[str, ItemFolder]) -> OrbaxCheckpoint:
     if len({leaf.path for leaf in leaves}) < len(leaves):
         raise DamageError(f"{step} holds one array twice.")
     layout = "maxtext" if main == MAXTEXT.item else "native"
-    return OrbaxCheckpoint(Manifest(Inventory(tuple(leaves), layout=layout)), items, main)
+    notes = Notes(side.metrics | added_metrics.read(step, entries))
+    inventory = Inventory(tuple(leaves), layout=layout)
+    manifest = Manifest(inventory, side.extras, notes, History(homes=side.homes))
+    return OrbaxCheckpoint(manifest, items, main)
 
 
 def _checked_tree(folder: ItemFolder) -> Tree:

@@ -92,6 +92,21 @@ def _own_layout(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]
         yield _Candidate("this schema's tree", leaves)
 
 
+def _declared_items(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
+    """The items that the schema names. The main one's name is missing from its leaves' paths."""
+    roots = context.spec.item_roots
+    places = {leaf.disk: leaf.path for leaf in context.wanted.values()}
+    mains = [name for name in roots if not any(leaf.path[0] == name for leaf in tree)]
+    for main in [None, *mains] if roots else []:
+        leaves = []
+        for leaf in tree:
+            disk = leaf.path if leaf.path[0] in roots or not main else (main, *leaf.path)
+            item, *rest = disk
+            path = _without_value((*roots[item], *rest), context) if item in roots else leaf.path
+            leaves.append(leaf._replace(path=places.get(disk, path)))
+        yield _Candidate("this schema's items", leaves)
+
+
 def _native(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
     """One subtree per collection, of a state that has changed since."""
     collections = {collection.name: collection for collection in context.spec.collections}
@@ -233,7 +248,7 @@ def _without_value(path: Path, context: _Context) -> Path:
     return path
 
 
-_RECOGNISERS = (_own_layout, _linen, _nnx, _native)
+_RECOGNISERS = (_own_layout, _declared_items, _linen, _nnx, _native)
 
 
 def _mark_rng_state(tree: Sequence[Leaf]) -> list[Leaf]:

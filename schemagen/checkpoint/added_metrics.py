@@ -6,7 +6,9 @@ import time
 from collections.abc import Mapping
 
 from schemagen.checkpoint.notes import decode_notes
+from schemagen.checkpoint.side_files import read_metrics
 from schemagen.errors import CheckpointNotFoundError, DamageError
+from schemagen.history.homes import METRICS
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import Place
@@ -19,6 +21,9 @@ def add(step: Place, metrics: Mapping[str, float]) -> None:
     if all(name.startswith(names.ADDED_METRICS) for name in entries):
         step.remove()
         raise CheckpointNotFoundError(f"{step} was deleted meanwhile, so it has no metrics.")
+    # For Orbax's own `best_step`. The files above are what counts.
+    known = read_metrics(step, entries, {}) | read(step, entries)
+    (step / METRICS / METRICS).replace(json.dumps(known).encode())
 
 
 def read(step: Place, entries: Entries) -> dict[str, float]:

@@ -57,6 +57,9 @@ class Journal:
         whole_lines = self._events.read_text().split("\n")[:-1]
         return [Event(*json.loads(line)) for line in whole_lines]
 
+    def is_empty(self) -> bool:
+        return not self._events.exists()
+
     def append(self, event: Event) -> None:
         with self._events.open("a") as file:
             file.write(json.dumps(event) + "\n")

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 
 from pydantic_core import core_schema
@@ -36,7 +36,7 @@ OPENING_BYTES = 1 << 14
 _ID = re.compile(rb'"schemagen": \{"format": \d+, "id": "(\w+)"')
 
 _EXTRA = record(
-    kind=core_schema.literal_schema(["value", "iterator", "loader"]),
+    kind=core_schema.literal_schema(["value", "iterator", "loader", "item"]),
     states=list_of(ANY, min_length=1),
     per_host=BOOL,
 )
@@ -56,6 +56,14 @@ class Manifest:
         return replace(
             self.history, parent=parent, lineage=replace(self.history.lineage, number=number)
         )
+
+    def without_plain_items(self, but: Set[str] = frozenset()) -> Inventory:
+        """Another writer's item of numbers and strings is listed both as leaves and as an extra."""
+        plain = {name for name, home in self.history.homes.items() if home.kind == "plain"} - but
+        if not plain or self.inventory.has_checksums:
+            return self.inventory
+        leaves = tuple(leaf for leaf in self.inventory.leaves if leaf.path[0] not in plain)
+        return replace(self.inventory, leaves=leaves)
 
     def with_metrics(self, added: Mapping[str, float]) -> "Manifest":
         return replace(self, notes=replace(self.notes, metrics={**self.notes.metrics, **added}))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from pydantic_core import core_schema
 
@@ -21,6 +21,7 @@ from schemagen.fields import (
 )
 from schemagen.history.changes import ConfigChange, History
 from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
+from schemagen.history.homes import Home, Kind
 from schemagen.history.lineage import Fork, Lineage, Link
 from schemagen.history.retention import Best, FormerPolicy, Policy
 from schemagen.history.settings import Setting, Settings
@@ -30,6 +31,7 @@ from schemagen.plan.paths import Path, parse, spell
 _TEXTS = optional(list_of(TEXT), ())
 _NUMBER = core_schema.union_schema([INTEGER, core_schema.float_schema(strict=True)])
 _FOLDER_NAME = core_schema.str_schema(pattern=r"^\.{0,2}[^/.][^/]*$")
+_FILE_NAME = core_schema.literal_schema(["", "metadata", "data.json"])
 _POLICY = record(keep=ANY, keep_every=ANY, keep_best=list_of(record(metric=ANY, n=ANY, mode=ANY)))
 _LINEAGE = record(
     run=optional(TEXT, ""),
@@ -43,6 +45,9 @@ _LINEAGE = record(
 )
 _CHANGE = record(step=INTEGER, key=TEXT, old=ANY, new=ANY, is_accepted=optional(BOOL, True))
 _TRAITS = optional(by_name(core_schema.tuple_schema([TEXT, by_name(ANY)])), {})
+_HOME = core_schema.tuple_schema(
+    [core_schema.literal_schema(list(get_args(Kind))), TEXT, _FILE_NAME]
+)
 _NOTES = Checker(
     record(
         metrics=optional(by_name(_NUMBER), {}),
@@ -68,6 +73,8 @@ _HISTORY = Checker(
         outlines=_TEXTS,
         config=optional(by_name(ANY)),
         traits=_TRAITS,
+        homes=optional(core_schema.dict_schema(TEXT, _HOME), {}),
+        origin=optional(record(location=TEXT, step=optional(INTEGER))),
         settings=optional(by_name(list_of(ANY, min_length=1))),
         accepted=optional(list_of(_CHANGE), ()),
     )
@@ -133,6 +140,8 @@ def encode_history(history: History) -> Json:
         "infinities": infinities,
         "outlines": history.outlines,
         "config": history.config,
+        "homes": {name: list(home) for name, home in history.homes.items()},
+        "origin": history.origin._asdict() if history.origin else None,
         "traits": _spelled(history.traits),
         "settings": history.settings and _encode_settings(history.settings),
         "accepted": [describe_change(change) for change in history.config_changes],
@@ -163,10 +172,17 @@ def decode_history(document: object) -> History:
         infinities=infinities,
         outlines=tuple(row["outlines"]),
         config=row["config"],
+        homes={name: Home._make(home) for name, home in row["homes"].items() if _is_name(name)},
+        origin=row["origin"] and BaseRecord(**row["origin"]),
         traits=_parsed(row["traits"], Trait._make),
         config_changes=tuple(changes),
         settings=row["settings"] and _parsed(row["settings"], lambda x: Setting(x[0], x[-1])),
     )
+
+
+def _is_name(name: str) -> bool:
+    """A home is written to, so it must not lead out of its step."""
+    return "/" not in name and name not in ("", ".", "..")
 
 
 def _lineage(row: Json) -> Lineage:

@@ -11,8 +11,10 @@ from etils import epath
 from schemagen.checkpoint import added_metrics
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers.orbax_steps import manifest_in
+from schemagen.checkpoint.side_files import read_metrics
 from schemagen.errors import CheckpointNotFoundError, DamageError, UsageError
 from schemagen.fields import Json
+from schemagen.history.frozen import BaseRecord
 from schemagen.history.retention import Best, Facts
 from schemagen.storage import names
 from schemagen.storage.files import Place
@@ -36,6 +38,7 @@ class StepInfo:
         config: the run's config at that step, as nested dicts. None if it has none.
         provenance: its `script`, git `commit`, whether that was `dirty`, the `versions` of the
             libraries and the `devices`, as far as they are known.
+        origin: the `location` and the `step` that its run was forked or warm-started from.
     """
 
     step: int
@@ -47,6 +50,7 @@ class StepInfo:
     is_ours: bool = field(default=False, repr=False)
     config: Json | None = field(default=None, repr=False)
     provenance: Json = field(default_factory=dict, repr=False)
+    origin: BaseRecord | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, step: int, place: Place, seconds: float, manifest: Manifest) -> "StepInfo":
@@ -60,6 +64,7 @@ class StepInfo:
             is_ours=True,
             config=copy.deepcopy(manifest.history.config),
             provenance=copy.deepcopy(manifest.notes.provenance),
+            origin=manifest.history.origin,
         )
 
     @property
@@ -78,7 +83,9 @@ def read_info(found: Found) -> Described | None:
     try:
         metadata = (place / names.STEP_METADATA).read_json()
         manifest = manifest_in(metadata, place)
-        added = added_metrics.read(place, place.list() or {})
+        entries = place.list() or {}
+        added = {} if manifest else read_metrics(place, entries, metadata)
+        added |= added_metrics.read(place, entries)
     except DamageError:
         if _is_deleted(place):
             return None

@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     init = verb("init", "write a starter schema", ())
     init.add_argument("factory", nargs="?", metavar="module:function", help="fit this state")
     init.add_argument("--name", default="training", help="of the schema (default: %(default)s)")
+    init.add_argument("--from", dest="run", metavar="RUN", help="keep the form of this Orbax run")
     build = verb("build", "generate a module from each schema")
     lock = verb("lock", "trace each schema's factory, and record its leaves")
     for writer in (build, lock):
@@ -122,6 +123,7 @@ def _add_sharing_options(
     for parser in (copy, average):
         parser.add_argument("out", metavar="OUT", help="the run that gets the step")
         parser.add_argument("--compress", action="store_true", help="its arrays, with Zstd")
+    average.add_argument("--schema", metavar="NAME", help="says what another writer's leaves are")
     which = average.add_mutually_exclusive_group(required=True)
     which.add_argument("--last", type=int, metavar="N", help="the latest N steps")
     which.add_argument("--steps", metavar="NUMBERS", help="such as 100,200,300")

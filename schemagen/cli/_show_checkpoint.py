@@ -39,6 +39,7 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "collections": groups,
         "extras": list(manifest.extras),
         "base": history.frozen.base._asdict() if history.frozen.base else None,
+        "origin": history.origin._asdict() if history.origin else None,
         "holders": holders,
         "extra_values": {name: extra.readable() for name, extra in manifest.extras.items()},
         "config": history.config,
@@ -57,6 +58,8 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     lines = [f"{path}: {heading}", *tree(groups)]
     if history.frozen.base is not None and any(leaf.is_checksum_only for leaf in stored.leaves):
         lines.append(f"Base: {history.frozen.base}")
+    if history.origin is not None:
+        lines.append(f"Origin: {history.origin}")
     lines += _listed("Frozen values lie in step", holders)
     lines += _listed("Copies differed, and the first is stored", list(manifest.notes.drifted))
     lines += _listed("Extras", list(manifest.extras))

@@ -1,16 +1,21 @@
-"""`schemagen init [module:function]`."""
+"""`schemagen init [module:function] [--from RUN]`."""
 
 import contextlib
 import keyword
 from argparse import Namespace
+from dataclasses import replace
 
 from schemagen.cli import CLEAN
 from schemagen.cli._shared import project_of
 from schemagen.errors import SchemaError, StateError, UsageError
+from schemagen.history.configs import display
+from schemagen.plan.paths import quote
+from schemagen.plan.spec import Role, Spec
 from schemagen.schema.compiler import starter
 from schemagen.schema.compiler.output import Change
 from schemagen.schema.compiler.stand_ins import StandIns
 from schemagen.schema.declaration import Options
+from schemagen.storage.files import locate
 
 _DEFAULT_NAME = "training"
 
@@ -28,19 +33,47 @@ def run(arguments: Namespace) -> int:
     if file.exists():
         raise UsageError(f"{project.relative(file)} exists already. Choose another with --name.")
 
-    collections = list(starter.USUAL)
-    if factory:
-        from schemagen.tools.tracing_factories import sketch
+    if arguments.run and not factory:
+        raise UsageError("`--from` needs the function that builds the state, as `module:function`.")
 
+    spec, notes = Spec(name, starter.USUAL), ""
+    if factory:
         stand_ins = StandIns(project)
+        old_run = arguments.run and locate(arguments.run).url
         with project.importable(), stand_ins.installed(), contextlib.chdir(project.root):
-            collections = starter.fit(sketch(factory))
-        if not collections:
+            spec, notes = _fit(name, factory, old_run)
+        if not spec.collections:
             raise StateError(f"The state that {factory} returns has no leaves.")
         if name == _DEFAULT_NAME and len(stand_ins.names) == 1:
-            name = stand_ins.names[0]  # The trainer has said what it calls its schema.
-            file = project.schemas / f"{name}.py"
-    Change(file, None, starter.starter(name, collections, factory)).apply()
+            spec = replace(spec, name=stand_ins.names[0])  # The trainer has named its schema.
+            file = project.schemas / f"{spec.name}.py"
+    Change(file, None, starter.starter(spec, factory)).apply()
+    print(notes, end="")
     then = "`schemagen build` and `schemagen lock`" if factory else "`schemagen build`"
     print(f"Wrote {project.relative(file)}. Read it, then run {then}.")
     return CLEAN
+
+
+def _fit(name: str, factory: str, old_run: str | None) -> tuple[Spec, str]:
+    """Also returns what the user must know of the old run."""
+    from schemagen.tools.tracing_factories import sketch_of, trace  # They import JAX.
+
+    if not old_run:
+        return Spec(name, tuple(starter.fit(sketch_of(trace(factory))))), ""
+    from schemagen.tools.adopting import adopt
+
+    spec, origin = adopt(name, trace(factory), old_run)
+    lines = [f"It restores {origin.name}, and new steps will have the same items."]
+    extras = {key: x for key, x in origin.manifest.extras.items() if key not in spec.items}
+    if extras:
+        lines.append("Pass these `extras` to `restore_or_init`, and each changed value to `save`:")
+    for key, extra in extras.items():
+        value = "your iterator, or an object with `save(folder)` and `load(folder)`"
+        if extra.kind == "value":
+            value = f"a default for {display(extra.readable())}"
+        lines.append(f"  {quote(key)}: {value}")
+    if spec.with_role(Role.FROZEN):
+        lines.append("It lacks the Frozen weights. Load them in your target, or pass `base=`.")
+    if spec.migrations:
+        lines.append("It lacks the leaves that the migration adds, so those start anew.")
+    return spec, "\n".join(lines) + "\n"

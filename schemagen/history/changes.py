@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from schemagen.fields import Json
 from schemagen.history import configs, lineage, traits
 from schemagen.history.configs import Change, Comparison
-from schemagen.history.frozen import Whereabouts
+from schemagen.history.frozen import BaseRecord, Whereabouts
+from schemagen.history.homes import Homes
 from schemagen.history.lineage import Lineage
 from schemagen.history.masking import Secrets, mask_local_paths
 from schemagen.history.retention import Best, FormerPolicy, Policy
@@ -75,6 +76,9 @@ class History:
     config: Json | None = None
     traits: Traits = field(default_factory=dict)
     config_changes: tuple[ConfigChange, ...] = ()
+    homes: Homes = field(default_factory=dict)
+    origin: BaseRecord | None = None  # The step that the run was forked or warm-started from.
+    step_name: str = field(default="{}", compare=False)  # The schema's. No step stores it.
     settings: Settings | None = None  # None until a manager has seen the factory.
     # The config of a step from before secrets were masked. It serves only `with_secrets_masked`.
     unmasked_config: Json | None = field(default=None, compare=False, repr=False)
@@ -95,6 +99,21 @@ class History:
 def after_start(edits: Iterable[object], frozen: Whereabouts) -> History:
     """A new state has the form that `edits` would give an old one, so they count as applied."""
     return History(applied=tuple(map(repr, edits)), frozen=frozen)
+
+
+def after_fork(resumed: History, origin: BaseRecord) -> History:
+    """A new run goes on from another's step. Its first save writes every Frozen value."""
+    assert resumed.parent is not None
+    frozen = frozenset(leaf.path for leaf in resumed.parent.inventory.with_role(Role.FROZEN))
+    return replace(
+        resumed,
+        lineage=Lineage(),
+        frozen=Whereabouts(base=resumed.frozen.base, unstored=frozen),
+        policy=None,
+        former_policies=(),
+        outlines=(),
+        origin=origin,
+    )
 
 
 def after_resume(
@@ -239,19 +258,24 @@ def _with_masked(history: History, mask: Callable[[Any, Path], Any]) -> History:
 
 def for_another_run(history: History, run: History, number: int, new_id: str) -> History:
     """For a copy of a step, which may leave this machine. It stays on the branch of its source."""
-    base = history.frozen.base
-    if base is not None and "://" not in base.location:
-        base = base._replace(location=posixpath.basename(base.location))
     ids = replace(history.lineage, run=run.lineage.run or new_id, number=-1, links=(), set_aside=())
     moved = replace(
         history,
         lineage=lineage.with_next_step(ids, number, new_id, is_durable=True),
-        frozen=Whereabouts(base=base),
+        frozen=Whereabouts(base=_without_local_folder(history.frozen.base)),
+        origin=_without_local_folder(history.origin),
+        step_name="{}",
         policy=run.policy,
         former_policies=run.former_policies,
         settings=history.settings and _without_local_paths(history.settings),
     )
     return _with_masked(moved, lambda value, key: mask_local_paths(value))
+
+
+def _without_local_folder(record: BaseRecord | None) -> BaseRecord | None:
+    if record is None or "://" in record.location:
+        return record
+    return record._replace(location=posixpath.basename(record.location))
 
 
 def _without_local_paths(settings: Settings) -> Settings:
@@ -287,5 +311,5 @@ def after_save(
     """What the new step stores. `inventory` has its checksums."""
     if has_new_infinity(history, infinities):
         infinities = history.infinities or {}
-    parent = Parent(str(step), inventory, extras, step)
+    parent = Parent(history.step_name.format(step), inventory, extras, step)
     return replace(history, infinities=infinities, parent=parent)

@@ -3,14 +3,17 @@
 They lie in an earlier step of the run, their *holder*, or in a *base* outside it.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.paths import Path, is_index
+from schemagen.plan.paths import Path
 from schemagen.plan.planner import Plan
 from schemagen.plan.spec import Role
+
+_NUMBER = re.compile(r"[^.]*?([0-9]{1,18})")  # In the name of a step's folder.
 
 
 class Holder(NamedTuple):
@@ -39,7 +42,7 @@ class Whereabouts:
     @property
     def needed_steps(self) -> frozenset[int]:
         names = {holder.step for holder in self.holders.values()}
-        return frozenset(int(name) for name in names if is_index(name))
+        return frozenset(int(found[1]) for found in map(_NUMBER.fullmatch, names) if found)
 
     def hint(self) -> str:
         """A sentence for an error."""

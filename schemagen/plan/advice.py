@@ -331,7 +331,7 @@ def _resizes(differences: Sequence[_Difference]) -> Iterator[Edit]:
         growing = grown(difference.plan)
         chosen.update(path for path in growing if difference.concerns(difference.wanted[path]))
         unfit |= set(difference.plan.paths_with(Fault.RESHAPED)).difference(growing)
-    return map(Resize, _widest(chosen - unfit, _all_wanted(differences)))
+    return map(Resize, widest(chosen - unfit, _all_wanted(differences)))
 
 
 def _casts(differences: Sequence[_Difference]) -> Iterator[Edit]:
@@ -343,7 +343,7 @@ def _casts(differences: Sequence[_Difference]) -> Iterator[Edit]:
             if convertible and difference.concerns(leaf):
                 by_dtype[leaf.dtype].add(path)
     for dtype, paths in sorted(by_dtype.items()):
-        yield from (Cast(text, dtype) for text in _widest(paths, _all_wanted(differences)))
+        yield from (Cast(text, dtype) for text in widest(paths, _all_wanted(differences)))
 
 
 def _drops(differences: Sequence[_Difference]) -> Iterator[Edit]:
@@ -354,14 +354,14 @@ def _drops(differences: Sequence[_Difference]) -> Iterator[Edit]:
         unwanted = {path for path in paths if difference.concerns(difference.stored(path))}
         chosen |= unwanted
         kept |= difference.plan.sources.keys() - unwanted
-    return map(Drop, _widest(chosen - kept, kept))
+    return map(Drop, widest(chosen - kept, kept))
 
 
 def _adds(differences: Sequence[_Difference]) -> Iterator[Edit]:
     chosen: set[Path] = set()
     for difference in differences:
         chosen |= difference.added.keys() & difference.plan.paths_with(Fault.ADDED)
-    return map(Add, _widest(chosen, _all_wanted(differences)))
+    return map(Add, widest(chosen, _all_wanted(differences)))
 
 
 def _all_wanted(differences: Sequence[_Difference]) -> set[Path]:
@@ -371,7 +371,7 @@ def _all_wanted(differences: Sequence[_Difference]) -> set[Path]:
     return paths
 
 
-def _widest(chosen: set[Path], everything: set[Path]) -> list[str]:
+def widest(chosen: set[Path], everything: set[Path]) -> list[str]:
     """The shortest prefixes that cover `chosen` and nothing else."""
     if not chosen:
         return []

@@ -65,7 +65,7 @@ class Collection:
 class Spec:
     name: str
     collections: tuple[Collection, ...]
-    layout: LayoutName = "native"
+    layout: LayoutName | Literal["items"] = "native"
     version: int = 1
     migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)
     mappings: Mapping[str, tuple[Entry, ...]] = field(default_factory=dict)
@@ -74,6 +74,15 @@ class Spec:
     secrets: tuple[str, ...] = ()
     not_secret: tuple[str, ...] = ()
     may_drift: tuple[str, ...] = ()  # Patterns of leaves.
+    # Of the layout "items".
+    items: Mapping[str, str] = field(default_factory=dict)
+    beside: tuple[str, ...] = ()
+    pure_dicts: bool = False
+    step_name: str = "{}"
+
+    @property
+    def item_roots(self) -> dict[str, Path]:
+        return dict(zip(self.items, parse_patterns(self.items.values()), strict=True))
 
     def with_role(self, role: Role) -> list[Collection]:
         return [collection for collection in self.collections if collection.role is role]

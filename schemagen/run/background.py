@@ -51,6 +51,10 @@ class Background:
                 _exit_if_a_save_failed()
             time.sleep(0.05)
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and not self._ended.is_set()
+
     def has_failed(self) -> bool:
         """Does not wait. It turns true at the same call on every host."""
         return self._alarm is not None and self._alarm.tick()

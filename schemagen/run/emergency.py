@@ -56,6 +56,8 @@ class EmergencyTier(Tier):
         # Both tiers hold what Orbax's emergency manager would write.
         item = "default" if len(self._replicas) > 1 else "state"
         self.layout = replace(main.layout, item=item, aux_item=False, typed_keys=False)
+        if not main.layout.item:  # The schema has declared its items.
+            self.layout = main.layout
         self.latest: int | None = None  # The newest step that a replica holds whole.
 
     def destination(self) -> Destination | None:
@@ -68,7 +70,7 @@ class EmergencyTier(Tier):
         }
         if not self._is_writer:
             return None
-        layout = replace(self.layout, item="state")
+        layout = replace(self.layout, item=self.layout.item and "state")
         return Destination(self.run, layout, shared=False, is_local=True, files=files)
 
     def keeper(self, lineage: Lineage) -> Keeper:

@@ -35,6 +35,10 @@ class Lane:
         self._in_flight = save.step
         return save
 
+    @property
+    def is_writing(self) -> bool:
+        return self._background.is_running
+
     def has_failed(self) -> bool:
         return self._background.has_failed()
 

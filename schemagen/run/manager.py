@@ -84,7 +84,7 @@ class Manager(Generic[S]):
                 options.get("every"), options.get("every_seconds"), options.get("local_every", 1)
             )
             run, opened = (
-                Run(directory, options.get("commit_file", False)),
+                Run(directory, options.get("commit_file", False), rules.spec.step_name),
                 Target(target, options.get("mesh")),
             )
             opened.survey(rules)
@@ -320,6 +320,7 @@ class Manager(Generic[S]):
         base: Directory | Base | None = None,
         extras: Extras | None = None,
         init_from: Directory | Base | None = None,
+        fork_from: Directory | Base | None = None,
         accept: Iterable[str] | None = (),
         fresh: Iterable[str] | None = (),
     ) -> Restored[S]:
@@ -336,6 +337,7 @@ class Manager(Generic[S]):
             extras: iterators and generators to set, and defaults for plain values. Each is saved
                 with every later step.
             init_from: another run to take the weights from, while this one has no checkpoint.
+            fork_from: a step of another run to go on from, while this one has no checkpoint.
             accept: the keys of the config, or the paths of settings in the state, that may differ
                 at this start. The change is recorded.
             fresh: the extras that start anew at this start, or are forgotten.
@@ -359,6 +361,7 @@ class Manager(Generic[S]):
                 base=base,
                 extras=extras,
                 init_from=init_from,
+                fork_from=fork_from,
                 fresh=fresh,
             )
             return as_choice(step), replace(options, is_resume=True), self._guard(accept)
@@ -369,7 +372,7 @@ class Manager(Generic[S]):
             self._resumed_with = options
             read = guarded(restore, guard, self._initial)
             resumed, search = resume_or_start(restore, read, self._places, choice)
-            if resumed.step is None:
+            if resumed.outcome.history.settings is None:
                 resumed = self._with_initial_settings(resumed)
             self._go_on_from(resumed, self._descent.from_resume(resumed, search))
             self._saving.prepare_memory(self._inventory)
@@ -448,9 +451,8 @@ class Manager(Generic[S]):
 
     def _due(self, offer: Offer, *, forced: bool) -> Due:
         step, has_local = offer.step, self._places.has_local
-        due = self._schedule.due(
-            step, is_time=self._schedule.tick(), forced=forced, has_local=has_local
-        )
+        is_time = self._schedule.tick(is_writing=self._saving.is_writing)
+        due = self._schedule.due(step, is_time=is_time, forced=forced, has_local=has_local)
         bests = self._evaluations.evaluated(step, offer.metrics or {})
         if not bests or due.durable:
             return due

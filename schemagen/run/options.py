@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.history.retention import Best, require_positive
+from schemagen.run.schedule import Every
 from schemagen.storage.files import Directory
 
 OnCommit = Callable[[StepInfo], object]
@@ -16,7 +17,7 @@ OnCommit = Callable[[StepInfo], object]
 class ManagerOptions(TypedDict, total=False):
     mesh: Mesh | None
     config: object
-    every: int | None
+    every: Every
     every_seconds: float | None
     keep: int | None
     keep_every: int | None

@@ -9,8 +9,7 @@ from schemagen.checkpoint.step_info import READERS, read_info
 from schemagen.errors import SchemagenError, VersionError, listing, log, warn
 from schemagen.history.retention import Facts, FormerPolicy, Policy, retain
 from schemagen.plan.inventory import Inventory
-from schemagen.plan.paths import is_index
-from schemagen.storage import leftovers, retries
+from schemagen.storage import leftovers, names, retries
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.commits import remove_claim_last
 from schemagen.storage.listing import Found, Status
@@ -31,6 +30,10 @@ class _Record(NamedTuple):
     def is_like(self, other: "_Record") -> bool:
         same_leaves = self.outline == other.outline and self.nbytes == other.nbytes
         return same_leaves and self.facts.frozen == other.facts.frozen
+
+
+def _number(name: str) -> int:
+    return names.step_number(name) or 0
 
 
 class Pruner:
@@ -60,7 +63,7 @@ class Pruner:
         for name in self._records.keys() - entries.keys():
             self.forget(name)
         unknown = entries.keys() - self._records.keys()
-        new = [name for name in unknown if is_index(name) and entries[name]]
+        new = [name for name in unknown if self._run.number_of(name) is not None and entries[name]]
         self._records |= zip(new, map_ahead(self._read, new, threads), strict=True)
 
     def forget(self, name: str) -> None:
@@ -94,16 +97,17 @@ class Pruner:
 
     def follow(self, step: int, manifest: Manifest, entries: Entries, threads: int) -> None:
         """Takes `step` for the latest, and reads the others."""
-        self.forget(str(step))
-        record = self._records[str(step)] = _Record.of(step, manifest)
+        name = self._run.name_of(step)
+        self.forget(name)
+        record = self._records[name] = _Record.of(step, manifest)
         # Steps like this one, or like one that it descends from, are this run's.
         self._fits |= dict.fromkeys([record.outline, *manifest.history.outlines], True)
-        self.learn(entries | {str(step): True}, threads)
+        self.learn(entries | {name: True}, threads)
 
     def steps(self, latest: int) -> dict[str, Facts]:
         """Newest first, so that deletions which are cut short leave no step without its holder."""
         steps = {}
-        for name in sorted(self._records, key=int, reverse=True):
+        for name in sorted(self._records, key=_number, reverse=True):
             record = self._records[name]
             if record is not None:
                 steps[name] = self._facts(record, latest)
@@ -158,7 +162,7 @@ class Pruner:
             return False
         if not self._run.commits.delete(step, is_wanted):
             return False
-        log("Deleted", int(name), step, record.nbytes, start)
+        log("Deleted", _number(name), step, record.nbytes, start)
         return True
 
     def _read(self, name: str) -> _Record | None:
@@ -169,7 +173,7 @@ class Pruner:
                 self._half_deleted.add(name)
             return None
         try:
-            described = read_info(Found(int(name), step, status))
+            described = read_info(Found(_number(name), step, status))
         except VersionError:
             return None
         if described is None:
@@ -177,7 +181,7 @@ class Pruner:
         _, manifest = described
         if manifest is None:
             return None
-        record = _Record.of(int(name), manifest)
+        record = _Record.of(_number(name), manifest)
         if record.outline not in self._fits:
             self._fits[record.outline] = self._can_restore(manifest.inventory)
         return record

@@ -187,7 +187,9 @@ class Search:
         began = time.perf_counter()
         unfinished = [stored.found for stored in self._unfinished_in_the_run()]
         hosts.main.first(lambda: self._run.require_empty(unfinished))
-        if restore.options.init_from is not None:
+        if restore.options.fork_from is not None:
+            outcome = restore.fork(restore.options.fork_from, self._read)
+        elif restore.options.init_from is not None:
             outcome = restore.warm_start(restore.options.init_from)
         else:
             if restore.options.base is None:  # The function itself, as a plain script calls it.

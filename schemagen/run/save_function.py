@@ -35,7 +35,7 @@ def save_step(
     commit_file: bool = False,
 ) -> None:
     saver, spec = Saver(rules), rules.spec
-    run = hosts.main.each(lambda: Run(directory, commit_file))
+    run = hosts.main.each(lambda: Run(directory, commit_file, spec.step_name))
     number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
     plain = agree_on_config(config, spec)
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from schemagen import hosts
 from schemagen.checkpoint.save import snapshot
+from schemagen.checkpoint.save.pending import Pending
 from schemagen.checkpoint.save.saver import Offer, Saver
 from schemagen.checkpoint.save.write import Save
 from schemagen.checkpoint.step_info import StepInfo
-from schemagen.errors import StepError
+from schemagen.errors import StepError, UsageError
 from schemagen.history import lineage
 from schemagen.history.changes import History
 from schemagen.hosts import memory
@@ -55,6 +56,8 @@ class Saving:
     def start(self, offer: Offer, history: History, due: Due) -> Started:
         """Call `wait(due)` first."""
         pending = self.saver.prepare(offer, history, self._places.shardings)
+        if self._local is not None and hosts.main.service.hosts > 1:
+            _require_no_folder(pending)
         if pending.stores_frozen:  # Every later step needs this one, so it must last.
             due = Due(durable=True, local=False)
             self.wait(due)
@@ -74,6 +77,11 @@ class Saving:
         return Started(
             replace(history, lineage=ids), due, pending.notes.metrics, pending.unstorable
         )
+
+    @property
+    def is_writing(self) -> bool:
+        """To the run's own directory, as far as this host can tell."""
+        return self._persistent.is_writing
 
     def has_failed(self) -> bool:
         alarms = [lane.has_failed() for lane in self._lanes]  # Each must count this call.
@@ -152,3 +160,12 @@ class Saving:
             other = self._wait_for(lane)
             if other is not None and str(other) != str(failure):
                 failure.add_note(f"The save to the other tier failed too. {other}")
+
+
+def _require_no_folder(pending: Pending) -> None:
+    for name, extra in pending.extras.items():
+        if extra.kind == "item":
+            raise UsageError(
+                f"The extra {name!r} has a folder, which one host cannot read from another's "
+                "`local_directory`. Give it `get_state` and `set_state`."
+            )

@@ -2,11 +2,13 @@
 
 import math
 import time
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from schemagen import hosts
 from schemagen.errors import UsageError
 from schemagen.history.retention import require_positive
+
+Every = int | Literal["idle"] | None
 
 
 class Due(NamedTuple):
@@ -30,16 +32,19 @@ class LastStep(NamedTuple):
 class Schedule:
     """A call that is not due reads no device, and waits for no other host."""
 
-    def __init__(self, every: int | None, every_seconds: float | None, local_every: int) -> None:
+    def __init__(self, every: Every, every_seconds: float | None, local_every: int) -> None:
+        self._waits_for_idle = every == "idle"
         if every is None and every_seconds is None:
             every = 1
-        if every is not None:
+        if isinstance(every, str) and not self._waits_for_idle:
+            raise UsageError(f'`every` is a number of steps or "idle", not {every!r}.')
+        if every is not None and not self._waits_for_idle:
             require_positive(every=every)
         require_positive(local_every=local_every)
         if every_seconds is not None and not _is_positive(every_seconds):
             raise UsageError(f"`every_seconds` must be a number above 0, not {every_seconds!r}.")
-        self._every = every
-        self._seconds = every_seconds
+        self._every = None if isinstance(every, str) else every
+        self._seconds = 0 if self._waits_for_idle else every_seconds
         self._local_every = local_every
         self._deadline = math.inf
         self._timer: hosts.Notice | None = None
@@ -70,11 +75,12 @@ class Schedule:
         if hosts.main.service.host == 0:
             self._deadline = time.monotonic() + self._seconds
 
-    def tick(self) -> bool:
+    def tick(self, *, is_writing: bool) -> bool:
         """Whether the clock calls for a save. Call it once for each call of `save`."""
         if self._timer is None:
             return False
-        if not self._timer.is_posted_here and time.monotonic() >= self._deadline:
+        is_time = time.monotonic() >= self._deadline and not (self._waits_for_idle and is_writing)
+        if is_time and not self._timer.is_posted_here:
             self._timer.post()
         return self._timer.is_due()
 

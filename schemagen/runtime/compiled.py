@@ -277,8 +277,8 @@ class Compiled(Generic[_Name, _Parts]):
             mesh: the mesh to shard over.
             config: the run's settings, which each step stores and each resume compares. It is
                 a mapping, dataclass, Pydantic model, Namespace, ConfigDict or OmegaConf.
-            every: a step is due if it is a multiple of this. The default is 1, unless
-                `every_seconds` is given.
+            every: a step is due if it is a multiple of this, or with "idle" whenever the last save
+                is committed. The default is 1, unless `every_seconds` is given.
             every_seconds: a step is also due once this long has passed since the last.
             keep: how many of the latest steps to keep. The default is all, or one if
                 `keep_every` or `keep_best` is given.
@@ -375,7 +375,8 @@ class Compiled(Generic[_Name, _Parts]):
         Args:
             directory: a folder that holds no weights yet.
             state: the state to export. Its LoRA adapters are merged into their kernels.
-            mapping: its name, if the schema has several.
+            mapping: its name, if the schema has several. With none, each weight is named after
+                its path, joined by dots.
             dtype: the type of every floating tensor. The default is each leaf's own, or float32
                 if that would round an adapter's update away. With "source", each tensor gets the
                 type that it has in `like`.

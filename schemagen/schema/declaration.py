@@ -12,11 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, StrictInt, Valida
 from schemagen.errors import SchemaError, did_you_mean
 from schemagen.plan.edits import Edit
 from schemagen.plan.mapping.entries import Entry
-from schemagen.plan.paths import parse_pattern, parse_patterns, spell
+from schemagen.plan.paths import count_wildcards, covers, parse_pattern, parse_patterns, spell
 from schemagen.plan.spec import LayoutName, Role
 from schemagen.plan.vartypes import canonical_name, class_name
 from schemagen.schema.locks import VARIANT_NAME
 
+_ITEM = re.compile(r"[^\W_][\w.-]*")
+_STEP_NAME = re.compile(r"([\w-]*[_-]|ckpt|checkpoint|step|)\{(:(0[0-9]{1,2})?d)?\}")
 _FACTORY = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 # The names that a generated module defines, and those that its classes need.
@@ -36,6 +38,10 @@ class _Settings(TypedDict, total=False):
     secrets: Sequence[str]
     not_secret: Sequence[str]
     may_drift: Sequence[str]
+    items: Mapping[str, str]
+    beside: Sequence[str]
+    pure_dicts: bool
+    step_name: str
     mappings: Mapping[str, Sequence[object]]  # What a type checker makes of a mixed list.
 
 
@@ -44,6 +50,10 @@ class Options(BaseModel):
 
     Args:
         layout: the tree that is written: "native", "maxtext" or "linen".
+        items: in place of a layout, the path of the subtree that each Orbax item holds.
+        beside: paths below an item's that it leaves out. They go to the item `nnx_aux`.
+        pure_dicts: whether the items hold NNX's pure dicts, and not its states.
+        step_name: how a step's folder is named, such as "checkpoint_{:06d}".
         factory: "module:function"; takes no arguments and returns the state. `lock` traces it.
             A state that comes in several sizes has a mapping from their names to factories.
         version: the schema's version, which each checkpoint records.
@@ -74,6 +84,10 @@ class Options(BaseModel):
     secrets: Sequence[str] = ()
     not_secret: Sequence[str] = ()
     may_drift: Sequence[str] = ()
+    items: Mapping[str, str] = Field(default_factory=dict)
+    beside: Sequence[str] = ()
+    pure_dicts: bool = False
+    step_name: str = "{}"
     mappings: Mapping[str, Sequence[Any]] = Field(default_factory=dict)
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
@@ -86,6 +100,9 @@ class Options(BaseModel):
         with _as_schema_error("Options"):
             super().__init__(**settings)
         parse_patterns([*self.may_change, *self.secrets, *self.not_secret, *self.may_drift])
+        parse_patterns(self.beside)
+        _check_items(self.items, self.layout)
+        _check_step_name(self.step_name)
         for name, entries in self.mappings.items():
             _check_entries(name, entries)
 
@@ -285,6 +302,28 @@ def _check_layout(layout: object) -> None:
     if layout not in layouts:
         hint = did_you_mean(str(layout), layouts) or f"; choose from {', '.join(layouts)}"
         raise SchemaError(f"unknown layout {layout!r}{hint}")
+
+
+def _check_items(items: Mapping[str, str], layout: str) -> None:
+    if items and layout != "native":
+        raise SchemaError("`items` is a layout, so leave `layout` out")
+    roots = dict(zip(items, parse_patterns(items.values()), strict=True))
+    for name, root in roots.items():
+        if not _ITEM.fullmatch(name) or name == "metrics":
+            raise SchemaError(f"{name!r} cannot name an item")
+        if count_wildcards(root):
+            raise SchemaError(f"the item {name} holds one subtree, so its path has no `*`")
+        for other, inner in roots.items():
+            if other != name and covers(root, inner):
+                raise SchemaError(f"the item {other} lies within the item {name}")
+
+
+def _check_step_name(step_name: str) -> None:
+    if not _STEP_NAME.fullmatch(step_name):
+        raise SchemaError(
+            f'`step_name` ends in the number, as "step_{{}}" and "checkpoint_{{:06d}}" do, and '
+            f"{step_name!r} does not"
+        )
 
 
 def _check_factories(given: object) -> None:

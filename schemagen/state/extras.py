@@ -20,7 +20,7 @@ from schemagen.errors import (
 )
 from schemagen.fields import MAX_BYTES
 from schemagen.plan.layouts.base import AUX_KEY
-from schemagen.state import iterators, tagged
+from schemagen.state import folders, iterators, tagged
 from schemagen.state.tagged import Extra, TaggedCopy
 from schemagen.storage.files import Place
 from schemagen.storage.names import MAIN_ITEMS
@@ -36,6 +36,7 @@ class HostExtra(NamedTuple):
 
     kind: str
     state: Any
+    files: Mapping[str, bytes] = {}
 
 
 Captured = dict[str, HostExtra]
@@ -53,13 +54,34 @@ def capture(extras: Extras | None) -> Captured:
     """Copies the extras as they are now."""
     captured = {}
     for name, value in validate(extras).items():
-        kind, state = _current_state(value)
+        if has_folder(value):
+            captured[name] = _capture_folder(name, value)
+            continue
+        kind, state, _ = _current_state(value)
         if kind == "loader":
             copied = TaggedCopy(state, f"extras[{name!r}].state_dict()")
         else:
             copied = TaggedCopy(state, f"extras[{name!r}]", MAX_BYTES)
         captured[name] = HostExtra(kind, copied.value)
     return captured
+
+
+def has_folder(value: object) -> bool:
+    return folders.has_folder(value) and not iterators.is_iterator(value)
+
+
+def _capture_folder(name: str, value: object) -> HostExtra:
+    if not name.isidentifier() or name.startswith("_") or name in _TAKEN_FOLDERS:
+        raise UsageError(f"The extra {name!r} gets a folder of that name, so choose another word.")
+    files = folders.save(name, value)
+    return HostExtra("item", TaggedCopy(folders.digests(files), name).value, files)
+
+
+def _require_distinct_files(name: str, states: Sequence[Any]) -> None:
+    digests: dict[str, str] = {}
+    for file, digest in (pair for state in states for pair in state["dict"]):
+        if digests.setdefault(file, digest) != digest:
+            raise UsageError(f"The hosts write {name}/{file} with different contents.")
 
 
 def _current_state(value: Any) -> HostExtra:
@@ -76,10 +98,12 @@ def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
     if any(captured.keys() != hosts[0].keys() for captured in hosts):
         raise UsageError("Every host must save extras of the same names.")
     combined = {}
-    for name, (kind, first_state) in hosts[0].items():
+    for name, (kind, first_state, _) in hosts[0].items():
         # Between hosts, a `HostExtra` travels as a plain pair.
         states = [HostExtra(*captured[name]).state for captured in hosts]
-        if kind == "value" and len({json.dumps(state) for state in states}) == 1:
+        if kind == "item":
+            _require_distinct_files(name, states)
+        if kind in ("value", "item") and len({json.dumps(state) for state in states}) == 1:
             combined[name] = Extra(kind, [first_state], per_host=False)
         else:
             combined[name] = Extra(kind, states, per_host=True)
@@ -137,11 +161,17 @@ class Resumption:
         self._moved: list[str] = []
         self._earlier_states: dict[str, Any] = {}
         for name, extra in stored.items():
-            self._take(name, extra)
+            if extra.kind == "item":
+                self._take_item(name, extra, step)
+            else:
+                self._take(name, extra)
         for name, value in given.items():
-            if step and name not in {*stored, *fresh} and iterators.is_iterator(value):
-                files = _read_grain_item(step, name, value, stored)
-                self._moves[name] = functools.partial(iterators.set_from_grain_files, value, files)
+            has_state = iterators.is_iterator(value) or has_folder(value)
+            if step and has_state and name not in {*stored, *fresh}:
+                raise MismatchError(
+                    f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start it anew, "
+                    f"pass `fresh=[{name!r}]` to `restore_or_init`, once."
+                )
 
     def require_all_claimed(self, where: str) -> None:
         if self.unclaimed:
@@ -209,9 +239,25 @@ class Resumption:
         except Exception:
             return False
 
+    def _take_item(self, name: str, extra: Extra, step: Place | None) -> None:
+        given = self.values.get(name)
+        if step is not None and iterators.is_grain(given):
+            files = folders.read(step / name, extra)
+            self._moves[name] = functools.partial(iterators.set_from_grain_files, given, files)
+        elif step is not None and folders.has_folder(given):
+            self._moves[name] = functools.partial(
+                folders.load, given, folders.read(step / name, extra)
+            )
+        elif iterators.is_iterator(given):
+            raise MismatchError(f"The extra {name!r} is a folder, so it needs `load(folder)`.")
+        else:
+            self.unclaimed.append(name)
+
     def _take(self, name: str, extra: Extra) -> None:
         given = self.values.get(name)
         is_usable = not extra.per_host or _has_our_hosts(extra) or _is_elastic(extra, given)
+        if has_folder(given):
+            raise MismatchError(f"The extra {name!r} was not saved as a folder.")
         if not iterators.is_iterator(given):
             if is_usable:
                 self.values[name] = _own_state(extra)
@@ -253,19 +299,3 @@ def _own_state(extra: Extra) -> Any:
         return tagged.decode(state)
     except ValueError as error:
         raise DamageError(f"A stored extra is malformed. {error}") from None
-
-
-def _read_grain_item(
-    step: Place, name: str, iterator: object, stored: Mapping[str, Extra]
-) -> dict[str, bytes]:
-    """The files that Grain's own handler left in a step that does not list the iterator."""
-    entries = None
-    if iterators.is_grain(iterator) and name.isidentifier():
-        entries = (step / name).list()
-    if not entries:
-        raise MismatchError(
-            f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start that iterator "
-            f"anew, pass `fresh=[{name!r}]` to `restore_or_init`, once."
-        )
-    files = [file for file, is_folder in entries.items() if not is_folder]
-    return {file: (step / name / file).require() for file in files}

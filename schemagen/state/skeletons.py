@@ -12,9 +12,10 @@ from schemagen.errors import SchemaError, StateError, listing
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.layouts.base import find_roots
-from schemagen.plan.paths import Path, is_index, spell, starts_with
+from schemagen.plan.paths import Path, any_covers, is_index, parse_patterns, spell, starts_with
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import Role
+from schemagen.state import subtrees
 from schemagen.state.flat import Flat
 from schemagen.state.generators import is_generator
 from schemagen.state.kinds.base import Keys, child
@@ -95,6 +96,29 @@ def _native(draft: _Draft) -> Any:
     collections = draft.router.spec.collections
     names = [collection.name for collection in collections if collection.role.saved]
     return {name: tree.get(name, {}) for name in names}
+
+
+def _items(draft: _Draft) -> Any:
+    """Also gives each leaf that an item holds its place there."""
+    spec, numbers = draft.router.spec, draft.written_numbers()
+    beside = parse_patterns(spec.beside)
+    for number, leaf in enumerate(draft.leaves):
+        if any_covers(beside, leaf.path):
+            numbers[number] = None
+    own = subtrees.own_tree(draft.flat, numbers, pure_dicts=spec.pure_dicts)
+    items = {name: subtrees.at(own, root) for name, root in spec.item_roots.items()}
+    for name, tree in items.items():
+        if isinstance(tree, int):
+            raise StateError(f"The item {name} would be one array, and Orbax needs a tree there.")
+    # A state may be part of the whole, as a model without its optimizer is.
+    items = {name: tree for name, tree in items.items() if jax.tree.leaves(tree)}
+    placed = {number: to_path(keys) for keys, number in jax.tree.leaves_with_path(items)}
+    for number, place in enumerate(draft.places):
+        if number in placed:
+            draft.places[number] = placed[number]
+        elif place is not None:
+            _insert(items, place, number)
+    return items
 
 
 class _Verbatim(NamedTuple):
@@ -221,6 +245,7 @@ def _insert(tree: dict[Any, Any], place: Path, item: Any) -> None:
 
 _BUILDERS = {
     layouts.NATIVE: _native,
+    layouts.ITEMS: _items,
     registry.MAXTEXT: _maxtext,
     registry.LINEN: _linen,
     layouts.TRAIN_STATE: _train_state,

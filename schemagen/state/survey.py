@@ -18,7 +18,7 @@ from schemagen.plan.layouts.base import collisions
 from schemagen.plan.paths import Path, spell
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import Role, Spec
-from schemagen.plan.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, class_name
+from schemagen.plan.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, Lineage, class_name
 from schemagen.state import settings, skeletons
 from schemagen.state.flat import Flat, Slot
 from schemagen.state.kinds.base import Node
@@ -56,9 +56,14 @@ class _Routed(NamedTuple):
 class Rules:
     """A schema, with the Variable types that it has met so far."""
 
-    def __init__(self, spec: Spec, classes: Callable[[], Mapping[str, Any]] = dict) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        classes: Callable[[], Mapping[str, Any]] = dict,
+        lineage: Lineage = NNX_LINEAGE,
+    ) -> None:
         self.spec = spec
-        self.lineage = dict(NNX_LINEAGE)
+        self.lineage = dict(lineage)
         self._load_classes = classes
         self._names: dict[type, str] = {}
         self._routed: _Routed | None = None  # A run saves one outline over and over.
@@ -126,7 +131,7 @@ class Rules:
 
     def _route(self, flat: Flat, leaves: list[Leaf]) -> Inventory:
         layout = layouts.named(self.spec.layout)
-        if is_train_state(flat.root):
+        if is_train_state(flat.root) and layout is not layouts.ITEMS:
             layout = layouts.TRAIN_STATE
             pairs = zip(leaves, skeletons.own_paths(flat), strict=True)
             leaves = [leaf._replace(disk=path) for leaf, path in pairs]

@@ -37,7 +37,7 @@ _DEFAULTS = {str(kind and kind.__name__): kind for kind in (None, int, float, li
 class Extra:
     """One named extra: a single state that all hosts share, or one for each host."""
 
-    kind: str  # "value", "iterator", or "loader" for an iterator that has a `state_dict`.
+    kind: str  # "value", "iterator", "loader" (it has a `state_dict`), or "item" (it has files).
     states: list[Any]  # As tagged JSON.
     per_host: bool
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from schemagen.plan.paths import is_index
 from schemagen.storage import names, retries
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.claims import Claim, has_expired, read_claim
@@ -28,7 +27,7 @@ def last_cut_short(run: Run, up_to: int) -> int | None:
     latest = run.latest()
     numbers = []
     for name in run.entries():
-        number = _begun_number(name)
+        number = _begun_number(run, name)
         if number is None or number > up_to or (latest and number <= latest.number):
             continue
         if names.STAGING.fullmatch(name) or is_leftover(run, run.place / name):
@@ -40,7 +39,7 @@ def live_claims(run: Run, entries: Entries, latest: Found | None, *, but: int) -
     """Of the writers that may still commit a step above the latest, by their folders' names."""
     claims = {}
     for name, is_folder in entries.items():
-        number = None if names.ASIDE.fullmatch(name) else _begun_number(name)
+        number = None if names.ASIDE.fullmatch(name) else _begun_number(run, name)
         if not is_folder or number is None or number == but or (latest and number <= latest.number):
             continue
         claim = read_claim(run.place / name)
@@ -52,10 +51,10 @@ def live_claims(run: Run, entries: Entries, latest: Found | None, *, but: int) -
 def clear_deletions(run: Run, entries: Entries, latest: int) -> None:
     """Finishes the deletions that were cut short."""
     for name in entries:
-        staging = names.STAGING.fullmatch(name)
-        if staging and int(staging[1]) < latest:
+        staged, number = run.staged_number(name), run.number_of(name)
+        if staged is not None and staged < latest:
             (run.place / name).remove()
-        elif is_index(name) and int(name) < latest and is_half_deleted(run, run.place / name):
+        elif number is not None and number < latest and is_half_deleted(run, run.place / name):
             remove_claim_last(run.place / name)
 
 
@@ -66,22 +65,18 @@ def is_half_deleted(run: Run, step: Place) -> bool:
     return claim is not None and claim.is_deleting
 
 
-def _begun_number(name: str) -> int | None:
+def _begun_number(run: Run, name: str) -> int | None:
     """For each name under which an unfinished step may lie."""
-    staging = names.STAGING.fullmatch(name)
-    if staging:
-        return int(staging[1])
-    if is_index(name):
-        return int(name)
-    return _set_aside_number(name)
+    numbers = run.staged_number(name), run.number_of(name), _set_aside_number(run, name)
+    return next((number for number in numbers if number is not None), None)
 
 
-def _set_aside_number(name: str) -> int | None:
+def _set_aside_number(run: Run, name: str) -> int | None:
     """Of a step that was set aside as unfinished."""
     aside = names.ASIDE.fullmatch(name)
-    if aside is None or aside[2] != names.UNFINISHED or not is_index(aside[1]):
+    if aside is None or aside[2] != names.UNFINISHED:
         return None
-    return int(aside[1])
+    return run.number_of(aside[1])
 
 
 def clear_before_save(
@@ -93,13 +88,14 @@ def clear_before_save(
     """
     listed = list(entries)
     for name in entries:
-        if is_index(name) and int(name) > latest and entries[name]:
+        number = run.number_of(name)
+        if number is not None and number > latest and entries[name]:
             listed += _clear_in_place(run, run.place / name, is_superseded=False)
     with retries.at_once():  # Their writers may be at them too. A later save tries again.
         for name in listed:
-            staging = names.STAGING.fullmatch(name)
-            if staging:
-                _clear_staging(run, run.place / name, is_superseded=int(staging[1]) <= latest)
+            staged = run.staged_number(name)
+            if staged is not None:
+                _clear_staging(run, run.place / name, is_superseded=staged <= latest)
         unfinished = _set_aside_unfinished(run, listed, is_local)
         # The highest may be a whole step that lost only its marker, so it stays while it can.
         may_stay = bool(unfinished) and not is_local and unfinished[-1].may_be_whole(after=latest)
@@ -113,10 +109,10 @@ def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> 
     """Whoever was writing a step up to `step` can no longer commit it."""
     with retries.at_once():
         for name in entries:
-            staging = names.STAGING.fullmatch(name)
-            if staging and int(staging[1]) <= step:
+            staged, number = run.staged_number(name), run.number_of(name)
+            if staged is not None and staged <= step:
                 (run.place / name).remove()
-            elif is_index(name) and previous < int(name) < step and entries[name]:
+            elif number is not None and previous < number < step and entries[name]:
                 _clear_in_place(run, run.place / name, is_superseded=True)
         for leftover in _set_aside_unfinished(run, entries, is_local=False):
             if leftover.number <= step:
@@ -139,7 +135,7 @@ def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> li
     """Lowest first."""
     found = []
     for name in listed:
-        number = _set_aside_number(name)
+        number = _set_aside_number(run, name)
         if number is None:
             continue
         if is_local or is_leftover(run, run.place / name):

@@ -25,7 +25,7 @@ MAIN_ITEMS = ("state", "items", "default")
 OUR_KEY = "schemagen"
 
 STAGING_SUFFIX = ".orbax-checkpoint-tmp"
-STAGING = re.compile(rf"([0-9]{{1,18}}){re.escape(STAGING_SUFFIX)}(-[0-9a-f]+)?")
+STAGING = re.compile(rf"([^.]*[0-9]){re.escape(STAGING_SUFFIX)}(-[0-9a-f]+)?")
 
 # Why a step was set aside. A first save that was cut short is "unfinished", and was never state.
 DAMAGED, ROLLED_BACK, UNFINISHED = "damaged", "rolled-back", "unfinished"
@@ -55,6 +55,15 @@ def saved_under(name: str) -> int | None:
 
 def prefix_of(name: str) -> str:
     return name.rstrip("0123456789")
+
+
+def format_of(name: str) -> str:
+    """The `step_name` that gives this name."""
+    prefix = prefix_of(name)
+    digits = name.removeprefix(prefix)
+    is_padded = len(digits) > 1 and digits.startswith("0")
+    escaped = prefix.replace("{", "{{").replace("}", "}}")
+    return escaped + (f"{{:0{len(digits)}d}}" if is_padded else "{}")
 
 
 def was_committed(name: str) -> bool:

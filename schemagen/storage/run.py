@@ -30,12 +30,28 @@ class StepDeletedError(CheckpointNotFoundError):
 
 
 class Run:
-    def __init__(self, directory: Directory, commit_file: bool = False) -> None:
+    def __init__(
+        self, directory: Directory, commit_file: bool = False, step_name: str = "{}"
+    ) -> None:
         self.place = locate(directory)
+        self._step_name = step_name
+        self._prefix = step_name.partition("{")[0]
         self.commit_file = commit_file
         self.commits: Commits = ByRename()
         if commit_file or self.place.is_remote:
             self.commits = ByMarker()
+
+    def name_of(self, step: int) -> str:
+        return self._step_name.format(step)
+
+    def number_of(self, name: str) -> int | None:
+        """Of a folder that is named as this run's writer names its steps."""
+        digits = name.removeprefix(self._prefix)
+        return int(digits) if is_index(digits) else None
+
+    def staged_number(self, name: str) -> int | None:
+        staging = names.STAGING.fullmatch(name)
+        return self.number_of(staging[1]) if staging else None
 
     def entries(self) -> Entries:
         """Raises unless this is a run, or nothing yet."""
@@ -53,11 +69,10 @@ class Run:
 
     def scan(self, entries: Entries, lowest: int = 0) -> Iterator[Found]:
         """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
-        plain = [name for name in entries if is_index(name)]
-        plain.sort(key=lambda name: (-int(name), len(name)))  # `3` comes before `003`.
+        plain = [(n, name) for name in entries if (n := self.number_of(name)) is not None]
+        plain.sort(key=lambda pair: (-pair[0], len(pair[1])))  # `3` comes before `003`.
         oldest_committed: int | None = None
-        for name in plain:
-            number = int(name)
+        for number, name in plain:
             if number < lowest:
                 return
             if number == oldest_committed:
@@ -67,7 +82,8 @@ class Run:
                 oldest_committed = number
             if found.status is not Status.OTHER:
                 yield found
-        yield from self._scan_older_names(entries, lowest, oldest_committed)
+        others = {name: entries[name] for name in entries if self.number_of(name) is None}
+        yield from self._scan_older_names(others, lowest, oldest_committed)
 
     def _scan_older_names(
         self, entries: Entries, lowest: int, below: int | None
@@ -128,12 +144,12 @@ class Run:
     def passed_over(self, step: int) -> list[str]:
         """Steps with a prefix that lie above `step`, which `scan` takes for copies."""
         entries = self.entries()
-        if str(step) not in entries:
+        if self.name_of(step) not in entries:
             return []
         later = []
         for name in entries:
             number = names.step_number(name)
-            if is_index(name) or number is None:
+            if self.number_of(name) is not None or number is None:
                 continue
             if number > step and self._is_committed(name, entries):
                 later.append(name)
@@ -153,7 +169,7 @@ class Run:
             entries = self.entries()
             seen = list(until_committed(self.scan(entries)))
             latest = first_committed(seen)
-            highest = max(map(int, filter(is_index, entries)), default=0)
+            highest = max(filter(None, map(self.number_of, entries)), default=0)
             if latest is not None and latest.number >= highest:
                 break
             if (entries, seen) == before:
@@ -257,7 +273,10 @@ class Run:
         latest = first_committed(self.scan(entries))
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
             return latest
-        if latest.number == step or self.commits.status(self.place / str(step)) is Status.COMMITTED:
+        if (
+            latest.number == step
+            or self.commits.status(self.place / self.name_of(step)) is Status.COMMITTED
+        ):
             raise StepError(
                 f"Step {step} exists already in {self.place}, and is never overwritten."
             )

@@ -100,7 +100,7 @@ def _compare(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
 
 
 def _by_path(origin: Origin, on_disk: bool) -> dict[Path, Leaf]:
-    leaves = origin.manifest.inventory.leaves
+    leaves = origin.manifest.without_plain_items().leaves
     if on_disk:
         return {leaf.disk: leaf for leaf in leaves if leaf.disk}
     return {leaf.path: leaf for leaf in leaves}

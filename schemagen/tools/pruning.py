@@ -85,7 +85,8 @@ def prune(
     ['1', '2']
     """
     policy = Policy.of(keep, keep_every, keep_best)
-    folder = Run(run, commit_file)
+    newest = Run(run, commit_file).latest()
+    folder = Run(run, commit_file, names.format_of(newest.place.name) if newest else "{}")
     entries = folder.entries()
     aside = _set_aside_steps(entries) if set_aside else []
 
@@ -102,11 +103,12 @@ def prune(
     leftovers.clear_deletions(folder, entries, choice.latest)
     deleted, kept = {}, dict(choice.kept)
     for name in choice.doomed:
-        is_wanted = functools.partial(_is_wanted_by_rollback, folder, int(name), choice.latest)
+        number = names.step_number(name) or 0
+        is_wanted = functools.partial(_is_wanted_by_rollback, folder, number, choice.latest)
         if not is_wanted() and choice.pruner.delete(name, is_wanted):
             deleted[name] = sizes[name]
         elif is_wanted():
-            kept[int(name)] = ["the run is going back"]
+            kept[number] = ["the run is going back"]
     for name in aside:
         remove_claim_last(folder.place / name)
         deleted[name] = sizes[name]

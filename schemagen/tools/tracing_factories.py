@@ -24,7 +24,7 @@ from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 
 
-def _trace(factory_name: str) -> Flat:
+def trace(factory_name: str) -> Flat:
     try:
         factory: Callable[[], Any] = pkgutil.resolve_name(factory_name)
     except (Exception, SystemExit) as error:
@@ -66,7 +66,7 @@ def trace_lock(spec: Spec, factory_name: str) -> Lock:
         # `lint` reports a layout that cannot hold the schema, and needs a lock to run on.
         usable = replace(spec, layout="native")
     rules = Rules(usable, lambda: _custom_types(spec))
-    inventory = rules.survey(_trace(factory_name), strict=False).inventory
+    inventory = rules.survey(trace(factory_name), strict=False).inventory
     if inventory.layout == usable.layout:
         inventory = replace(inventory, layout=spec.layout)
     leaves = tuple(leaf._replace(weak=False) for leaf in inventory.leaves)
@@ -82,10 +82,9 @@ def _custom_types(spec: Spec) -> dict[str, Any]:
     return types
 
 
-def sketch(factory_name: str) -> Sketch:
+def sketch_of(flat: Flat) -> Sketch:
     """What there is to know of a state that has no schema yet."""
     rules = Rules(Spec("", ()))
-    flat = _trace(factory_name)
     leaves = rules.list_leaves(flat)
     return Sketch(
         leaves, rules.lineage, _optax_states(flat), _untrained(flat), _early_stoppings(flat)

@@ -12,16 +12,18 @@ from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.mapping.entries import choose
 from schemagen.plan.spec import Role, Spec
 from schemagen.weights.mapping.matching import match
-from schemagen.weights.mapping.resolution import resolve_mapping
+from schemagen.weights.mapping.resolution import entries_for, resolve_mapping
 from schemagen.weights.published import logical_tensors, open_published, peft, private_files
 from schemagen.weights.published.reader import SafetensorsReader
 
 
 def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]) -> Origin:
-    entries = spec.mappings[choose(spec.mappings, base.mapping)]
+    entries = entries_for(spec, base.mapping, wanted.leaves)
     resolution = resolve_mapping(entries, wanted.leaves)
     name = str(base.directory)
     files = logical_tensors(open_published(base.directory), resolution)
+    if not spec.mappings and not resolution.by_tensor().keys() & files.forms.keys():
+        choose(spec.mappings, None)  # They are no export of this state, so they need a mapping.
     found = match(entries, wanted.leaves, files.forms, name, edits, files.scaled.keys())
     leaves, all_edits = list(found.leaves), found.edits
     reader: Reader = SafetensorsReader(files, found.pairings)
@@ -45,7 +47,7 @@ def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]
 
 def gives_trained_leaves(base: Base, spec: Spec, wanted: Inventory) -> bool:
     """Whether its mapping fills more than the Frozen leaves."""
-    entries = spec.mappings[choose(spec.mappings, base.mapping)]
+    entries = entries_for(spec, base.mapping, wanted.leaves)
     resolution = resolve_mapping(entries, wanted.leaves)
     given = set(resolution.pairings)
     if base.adapter is not None:

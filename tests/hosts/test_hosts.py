@@ -214,6 +214,7 @@ def test_published_weights_on_two_hosts(tmp_path):
 def test_a_whole_life_on_two_hosts(tmp_path):
     first, second = run_hosts("whole_life", tmp_path)
     assert first == second and 1 < len(first.pop("timed")) < 20
+    assert 1 < len(first.pop("idle")) < 60
     assert first == {
         "warm": True,
         "rolled back": {"step": 2, "exact": True, "latest": 2},

@@ -16,6 +16,7 @@ from flax.training.early_stopping import EarlyStopping
 
 import schemagen
 from schemagen import Best
+from schemagen.storage import commits
 from tests.support import plain_orbax, processes
 from tests.support.damage import names, numbered
 from tests.support.project import generate, run
@@ -84,6 +85,7 @@ def test_another_signal_means_preemption(module, tmp_path, name):
         ({"signals": ["SIGUSER1"]}, "did you mean 'SIGUSR1'"),
         ({"signals": ["SIGKILL"]}, "no process can catch"),
         ({"signals": [999]}, "no signal"),
+        ({"every": "often"}, "idle"),
         ({"on_commit": "log"}, "a function"),
     ],
 )
@@ -390,3 +392,14 @@ def test_init_takes_no_counter_for_a_weight(project):
     project.ok("init", f"{__name__}:with_a_counter", "--name", "job")
     project.ok("build")
     assert list(project.load().partition(with_a_counter()).aux) == ["update_count"]
+
+
+def test_idle_saves_whenever_the_last_save_is_committed(tmp_path, monkeypatch):
+    released, commit = threading.Event(), commits.ByRename.commit
+    monkeypatch.setattr(commits.ByRename, "commit", lambda *x: released.wait(30) and commit(*x))
+    with plain().open_manager(tmp_path, at(0), every="idle") as manager:
+        while_held = [manager.save(at(step), step=step) for step in (1, 2, 3)]
+        released.set()
+        manager.wait()
+        assert (while_held, manager.save(at(4), step=4)) == ([True, False, False], True)
+    assert names(tmp_path) == ["1", "4"]

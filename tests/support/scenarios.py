@@ -724,6 +724,12 @@ def whole_life(root):
             barrier()
             time.sleep(0.02 * (1 + HOST))
             results["timed"] += [step] * manager.save(at(1), step=step)
+    with module.open_manager(root / "idle", target, mesh=mesh(), every="idle") as manager:
+        results["idle"] = []
+        for step in manager.until(60):
+            barrier()
+            time.sleep(0.02)
+            results["idle"] += [step] * manager.save(at(1))
     with opened(every=2, keep_best=schemagen.Best("loss")) as manager:
         results["warm"] = fingerprint(
             manager.restore_or_init(init_from=root / "start").state

@@ -19,7 +19,9 @@ def describe(place: Place) -> "Checkpoint":
     if entries is None:
         return registry.describe_msgpack(place)
     folders = orbax_steps.item_folders(place, entries)
-    return orbax_steps.describe(place, entries, folders) or registry.describe_orbax(place, folders)
+    return orbax_steps.describe(place, entries, folders) or registry.describe_orbax(
+        place, entries, folders
+    )
 
 
 def open_reader(checkpoint: "Checkpoint", place: Place) -> "Reader":

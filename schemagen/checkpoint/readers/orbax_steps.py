@@ -12,6 +12,7 @@ from schemagen.checkpoint.manifest import Manifest, decode_manifest
 from schemagen.errors import DamageError, StorageError
 from schemagen.fields import Json
 from schemagen.plan.inventory import FROZEN_ITEM, Leaf
+from schemagen.plan.layouts import ITEMS
 from schemagen.plan.layouts.base import AUX_KEY
 from schemagen.plan.paths import Path
 from schemagen.storage import listing, names
@@ -81,7 +82,9 @@ def describe(
 
     manifest = manifest.with_metrics(added_metrics.read(step, entries))
     items = {name: Item(folder.format) for name, folder in folders.items()}
-    checkpoint = OrbaxCheckpoint(manifest, items, main_item(folders))
+    trees = {name: folder for name, folder in folders.items() if name not in manifest.extras}
+    main = None if manifest.inventory.layout == ITEMS.name else main_item(trees or folders)
+    checkpoint = OrbaxCheckpoint(manifest, items, main)
     lost = set()
     for leaf in manifest.inventory.leaves:
         item, _ = checkpoint.locate(leaf)

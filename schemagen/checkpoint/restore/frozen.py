@@ -153,7 +153,9 @@ class FrozenLoader:
         self, frozen: FrozenLeaves, origin: Origin, base: Base | None, fallback: Base | None
     ) -> Attempt:
         absent = [spell(path) for path, source in frozen.items() if source is None]
-        if base is None and absent:
+        # A run that saved only its adapters had the base in its target.
+        may_be_in_target = bool(self.spec.items) or self.target.factory is None
+        if base is None and absent and not may_be_in_target:
             message = f"{origin.name} lacks these Frozen leaves; pass `base=` to load them:"
             raise MismatchError(message + listing(absent), absent)
         if base is None or not frozen:
@@ -209,7 +211,8 @@ class FrozenLoader:
         def differing(shares: list[dict[int, checksums.Sums]]) -> list[str]:
             wrong = []
             for number, path in paths.items():
-                if checksums.total(sums[number] for sums in shares) != trained[path].checksum:
+                total = checksums.total(sums[number] for sums in shares)
+                if path in trained and total != trained[path].checksum:
                     wrong.append(spell(path))
             return wrong
 

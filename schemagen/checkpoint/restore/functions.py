@@ -69,6 +69,8 @@ def import_published(
     mesh: Mesh | None = None,
     adapter: Directory | None = None,
 ) -> Restored[Any]:
-    start = Base(source, mapping=choose(rules.spec.mappings, mapping), adapter=adapter)
+    if rules.spec.mappings or mapping is not None:
+        mapping = choose(rules.spec.mappings, mapping)
+    start = Base(source, mapping=mapping or "", adapter=adapter)
     restore = hosts.main.each(lambda: Restore(rules, Target(target, mesh), RestoreOptions()))
     return restore.warm_start(start).restored

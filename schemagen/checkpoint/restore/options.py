@@ -19,10 +19,11 @@ class RestoreOptions:
     base: Base | None = None
     extras: Extras = field(default_factory=dict)
     init_from: Base | None = None
+    fork_from: Base | None = None
     is_resume: bool = False  # Then the edits that the step has been through are skipped.
     fresh: frozenset[str] = frozenset()  # The extras that start anew.
     unread: frozenset[Path] = frozenset()  # The leaves that keep their initial value.
-    run: Place | None = None  # Where the step's holders lie, if not beside it.
+    run: Place | None = None  # Where the holders of a local step lie.
 
     @classmethod
     def parse(
@@ -34,9 +35,13 @@ class RestoreOptions:
         base: Directory | Base | None = None,
         extras: Extras | None = None,
         init_from: Directory | Base | None = None,
+        fork_from: Directory | Base | None = None,
         fresh: Iterable[str] | None = (),
     ) -> "RestoreOptions":
+        if init_from is not None and fork_from is not None:
+            raise UsageError("Pass `init_from` for a warm start or `fork_from` to go on, not both.")
         return cls(
+            fork_from=as_base(fork_from),
             only=_validate_only(only, spec),
             edits=validate_edits(edits),
             base=as_base(base),

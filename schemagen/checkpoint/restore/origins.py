@@ -14,7 +14,9 @@ from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import CheckpointNotFoundError, DamageError, StorageError
 from schemagen.history.retention import Best
 from schemagen.plan.edits import Edit
+from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path
+from schemagen.plan.spec import Spec
 from schemagen.storage.files import Place
 from schemagen.storage.run import Run, StepDeletedError, require_no_pointer, require_undeleted
 
@@ -48,6 +50,11 @@ class Origin(NamedTuple):
     edits: tuple[Edit, ...] = ()  # Those that come with it: a base's, or a mapping's.
     part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
     private_files: Sequence[Place] = ()  # Those whose permissions an output must keep to.
+
+    def inventory_for(self, spec: Spec, wanted: Inventory) -> Inventory:
+        """Another writer's item of plain numbers is an extra, unless the state has it."""
+        tops = {*spec.items, *(leaf.path[0] for leaf in wanted.leaves)}
+        return self.manifest.without_plain_items(but=tops)
 
 
 def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main) -> T:

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -108,7 +108,9 @@ class Restore:
             own = frozenset() if origin.part is not None else self._of_this_run()
             other = Restore(self.rules, self.target, replace(options, only=only, unread=own))
             # The other run's data position, step and edits are not this run's.
-            theirs = History(frozen=origin.manifest.history.frozen)
+            theirs = History(
+                frozen=origin.manifest.history.frozen, homes=origin.manifest.history.homes
+            )
             manifest = Manifest(origin.manifest.inventory, history=theirs)
             outcome = other.run(origin._replace(manifest=manifest), "Warm start from")
             found = outcome.history.frozen
@@ -116,9 +118,9 @@ class Restore:
                 is_lasting = hosts.main.first(lambda: bases.is_lasting(start, origin))
                 unstored = found.unstored.union(() if is_lasting else found.holders)
                 found = Whereabouts({}, bases.record_of(origin), unstored)
-            return Outcome(
-                outcome.restored, changes.after_start(self.options.edits, found), History()
-            )
+            history = changes.after_start(self.options.edits, found)
+            history = replace(history, origin=bases.record_of(origin))
+            return Outcome(outcome.restored, history, History())
 
         outcome = bases.read_base(start, self.rules.spec, self.wanted, read)
         restored = replace(outcome.restored, extras=dict(self.options.extras), number=0)
@@ -126,6 +128,18 @@ class Restore:
         if counters.issubset(restored.report.initialized):
             restored = replace(restored, _counted=None)
         return outcome._replace(restored=restored)
+
+    def fork(self, start: Base, read: Callable[[Origin], Outcome]) -> Outcome:
+        """The state of a run that has no checkpoint yet, and goes on from another's step."""
+        if start.only is not None or hosts.main.first(lambda: bases.is_mapped(start)):
+            raise UsageError("A fork takes a whole step of a run. For weights, use `init_from=`.")
+
+        def go_on(origin: Origin) -> Outcome:
+            outcome = read(origin)
+            history = changes.after_fork(outcome.history, bases.record_of(origin))
+            return outcome._replace(history=history, stored=History())
+
+        return bases.read_base(start, self.rules.spec, self.wanted, go_on)
 
     def _of_this_run(self) -> frozenset[Path]:
         """The leaves that a warm start leaves at the new run's values."""
@@ -143,6 +157,7 @@ class Restore:
         masked = changes.with_secrets_masked(manifest.history, Secrets.of(self.rules.spec))
         manifest = replace(manifest, history=masked)
         plan = hosts.main.each(lambda: self._plan(origin))
+        manifest = _without_extras_of_state(manifest, plan)
 
         def check() -> Resumption:
             accept = terms.accept if terms else ()
@@ -202,7 +217,7 @@ class Restore:
     def _plan(self, origin: Origin) -> Plan:
         request = Request(
             self.rules.spec,
-            origin.manifest.inventory,
+            origin.inventory_for(self.rules.spec, self.wanted),
             self.wanted,
             origin.edits + self.options.edits,
             only=self.options.only,
@@ -227,7 +242,8 @@ class Restore:
     def _frozen_values(self, plan: Plan, origin: Origin) -> tuple[Values, Whereabouts]:
         if origin.copy is None or not plan.frozen:  # A tree in memory has no checksums.
             return {}, Whereabouts(base=origin.manifest.history.frozen.base)
-        run = self.options.run or origin.copy.place.parent
+        is_local = origin.copy.replica is not None
+        run = self.options.run if is_local and self.options.run else origin.copy.place.parent
         return self._frozen.load(
             plan.frozen, origin, run, self.options.base, self.options.init_from
         )
@@ -283,6 +299,18 @@ class Restore:
             if leaf.role is Role.STEP:
                 return counted_steps(leaf, value)
         return None
+
+
+def _without_extras_of_state(manifest: Manifest, plan: Plan) -> Manifest:
+    """Another writer's item of plain numbers is no extra if the state has loaded it."""
+    homes = dict(manifest.history.homes)
+    items = {leaf.disk[0] for each in plan.loads for leaf in each.source.stored() if leaf.disk}
+    loaded = {name for name in items & homes.keys() if homes[name].kind == "plain"}
+    if not loaded or manifest.inventory.has_checksums:
+        return manifest
+    homes |= {name: homes[name]._replace(kind="other") for name in loaded}
+    extras = {name: extra for name, extra in manifest.extras.items() if name not in loaded}
+    return replace(manifest, extras=extras, history=replace(manifest.history, homes=homes))
 
 
 def _unequal_copies(failed: Plan, origin: Origin) -> list[Path] | None:

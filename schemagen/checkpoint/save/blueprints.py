@@ -53,12 +53,18 @@ def blueprint_of(
             str(number): number for number in arrays if not leaves[number].disk_in_tree
         }
     blueprint = Blueprint(pending.step, survey.inventory, layout.item, items, arrays)
+    files: dict[str, bytes] = {}
+    for name, extra in pending.extras.items():
+        files |= {f"{name}/{file}": data for file, data in extra.files.items()}
     if not has_iterators:
-        return blueprint
-    return replace(blueprint, files=pending.iterators.files, handlers=pending.iterators.handlers)
+        return replace(blueprint, files=files)
+    grain = pending.iterators
+    return replace(blueprint, files=files | grain.files, handlers=grain.handlers)
 
 
 def _items(tree: Any, layout: Layout) -> dict[str, Any]:
+    if not layout.item:
+        return dict(tree)
     if not (layout.aux_item and AUX_KEY in tree and len(tree) > 1):
         return {layout.item: tree}
     rest = {key: node for key, node in tree.items() if key != AUX_KEY}

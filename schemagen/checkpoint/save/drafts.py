@@ -13,6 +13,7 @@ from schemagen.checkpoint.manifest import Manifest, decode_manifest, encode_mani
 from schemagen.checkpoint.readers import zarr
 from schemagen.checkpoint.save.blueprints import Blueprint
 from schemagen.checkpoint.save.snapshot import Shard
+from schemagen.checkpoint.side_files import SideFiles, side_files
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import DamageError, StateError, StorageError, UsageError, log
 from schemagen.fields import MAX_BYTES
@@ -71,7 +72,7 @@ class Draft:
         nbytes, is_local = self._blueprint.inventory.saved_bytes, self.destination.is_local
         self._keeper.before_claim(entries, latest)
         leftovers.clear_before_save(run, entries, number, nbytes, is_local=is_local)
-        self.staging = run.commits.claim(run.place / str(step), is_first=latest is None)
+        self.staging = run.commits.claim(run.place / run.name_of(step), is_first=latest is None)
 
     def require_shared(self) -> None:
         """Before this host writes: what it wrote to a disk of its own would be lost."""
@@ -150,7 +151,8 @@ class Draft:
     def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
         """Writes all that the step still lacks, and checks it as a reader would."""
         destination, arrays = self.destination, self._blueprint.arrays
-        files = {names.STEP_METADATA: self._metadata(manifest, now)}
+        side = side_files(manifest)
+        files = side.files | {names.STEP_METADATA: self._metadata(manifest, side, now)}
         for name, document in (destination.files or {}).items():
             files[name] = json.dumps(document).encode()
         parts = []
@@ -163,7 +165,7 @@ class Draft:
             writer.require_readable(item, tree, arrays, sample, is_local=destination.is_local)
         staging.folder.write(files)
 
-    def _metadata(self, manifest: Manifest, now: int) -> bytes:
+    def _metadata(self, manifest: Manifest, side: SideFiles, now: int) -> bytes:
         document = encode_manifest(manifest)
         try:
             decode_manifest(document, "Its manifest")
@@ -172,12 +174,17 @@ class Draft:
             raise StateError(f"{message} {error}") from None
         handlers = dict.fromkeys(self._blueprint.items, writer.HANDLER)
         handlers.update(self._blueprint.handlers)
+        written = {*handlers, *(file.partition("/")[0] for file in self._blueprint.files)}
+        for name, home in manifest.history.homes.items():
+            if name in written and home.handler:  # The old code knows its own.
+                handlers[name] = home.handler
+        handlers.update(side.handlers)
         metadata = {
             "metrics": {},
             "performance_metrics": {},
             "init_timestamp_nsecs": now,
             "commit_timestamp_nsecs": now,
-            "custom_metadata": {names.OUR_KEY: document},
+            "custom_metadata": {names.OUR_KEY: document, **side.custom},
             "item_handlers": handlers,
         }
         data = json.dumps(metadata).encode()

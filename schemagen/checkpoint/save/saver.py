@@ -97,6 +97,7 @@ class Saver:
         extras = {name: x for name, x in validate(offer.extras).items() if name not in unstorable}
 
         def take() -> Pending:
+            step_name = self._rules.spec.step_name
             return Pending(
                 step=offer.step,
                 survey=survey,
@@ -104,7 +105,7 @@ class Saver:
                 iterators=grain_items(extras),
                 extras={name: captured[name] for name in extras},
                 notes=_notes(flat, inventory, offer.metrics),
-                history=self._with_settings(history, flat, inventory),
+                history=replace(self._with_settings(history, flat, inventory), step_name=step_name),
                 may_drift=parse_patterns(self._rules.spec.may_drift),
                 unstorable=unstorable,
             )
@@ -195,6 +196,8 @@ class Saver:
         for name, value in validate(offer.extras).items():
             try:
                 captured |= capture({name: value})
+                if captured[name].files and name in self._rules.spec.items:
+                    raise UsageError(f"The extra {name!r} has the name of an item of the state.")
             except Exception as error:
                 if not self.is_checked:
                     raise

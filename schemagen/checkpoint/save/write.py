@@ -193,7 +193,8 @@ class Save:
             with self._writing(held):
                 tally = self._teller.finish()
         written = self._draft.batches[jax.process_index()] if self._draft else 0
-        return Share(self._pending.extras, tally, written)
+        extras = {name: x._replace(files={}) for name, x in self._pending.extras.items()}
+        return Share(extras, tally, written)
 
     @contextlib.contextmanager
     def _writing(self, shards: Sequence[Shard]) -> Iterator[None]:

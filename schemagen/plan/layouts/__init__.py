@@ -2,12 +2,13 @@
 
 from schemagen import registry
 from schemagen.plan.layouts.base import Layout
+from schemagen.plan.layouts.items import ITEMS
 from schemagen.plan.layouts.native import NATIVE
 from schemagen.plan.layouts.train_state import AS_IS, TRAIN_STATE
 
-__all__ = ["AS_IS", "NATIVE", "TRAIN_STATE", "Layout", "named"]
+__all__ = ["AS_IS", "ITEMS", "NATIVE", "TRAIN_STATE", "Layout", "named"]
 
-_BY_NAME = {layout.name: layout for layout in (NATIVE, TRAIN_STATE, AS_IS)}
+_BY_NAME = {layout.name: layout for layout in (NATIVE, TRAIN_STATE, AS_IS, ITEMS)}
 
 
 def named(name: str) -> Layout:

@@ -118,7 +118,7 @@ def lower(cls: type[Schema], name: str) -> Spec:
     return Spec(
         name,
         tuple(collections),
-        layout=options.layout,
+        layout="items" if options.items else options.layout,
         version=options.version,
         migrations=migrations,
         mappings=mappings,
@@ -126,6 +126,10 @@ def lower(cls: type[Schema], name: str) -> Spec:
         secrets=tuple(options.secrets),
         not_secret=tuple(options.not_secret),
         may_drift=tuple(options.may_drift),
+        items=dict(options.items),
+        beside=tuple(options.beside),
+        pure_dicts=options.pure_dicts,
+        step_name=options.step_name,
     )
 
 

@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from schemagen.plan.spec import Spec
 from schemagen.schema.compiler import starter
 from schemagen.schema.compiler.emit import emit
 from schemagen.schema.compiler.load import load_schema
@@ -66,6 +67,6 @@ def _usual_module(name: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         scratch = configure(Path(folder).resolve(), None)
         file = scratch.schemas / f"{name}.py"
-        Change(file, None, starter.starter(name, starter.USUAL, None)).apply()
+        Change(file, None, starter.starter(Spec(name, starter.USUAL), None)).apply()
         with scratch.importable():
             return emit(load_schema(scratch, file), header="")

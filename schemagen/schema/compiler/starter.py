@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf, Sketch
 from schemagen.plan.moments import mirror
-from schemagen.plan.paths import Path, covers, is_index, spell, starts_with
-from schemagen.plan.spec import MODEL, Collection, Role
+from schemagen.plan.paths import Path, covers, is_index, quote, spell, starts_with
+from schemagen.plan.spec import MODEL, Collection, Role, Spec
 from schemagen.plan.vartypes import ARRAY, is_a
 from schemagen.schema.compiler.emit import render
 
@@ -29,16 +29,35 @@ USUAL = (
 )
 
 
-def starter(name: str, collections: Sequence[Collection], factory: str | None) -> str:
-    roles = {collection.role.value for collection in collections}
-    words = re.split("_+", name)
+def starter(spec: Spec, factory: str | None) -> str:
+    roles = {collection.role.value for collection in spec.collections}
+    if spec.migrations:
+        roles.add("Add")
+    words = re.split("_+", spec.name)
     return render(
         "starter.py.jinja",
         imports=sorted({"Options", "Schema", *roles}, key=str.lower),
         class_name="".join(map(str.capitalize, words)) + "State",
         factory=factory,
-        collections=collections,
+        options=list(_options(spec)),
+        collections=spec.collections,
     )
+
+
+def _options(spec: Spec) -> Iterator[str]:
+    """Those that keep the form of another writer's run."""
+    if spec.items:
+        pairs = [f"{quote(name)}: {quote(path)}" for name, path in spec.items.items()]
+        yield f"items={{{', '.join(pairs)}}}"
+    if spec.beside:
+        yield f"beside=[{', '.join(map(quote, spec.beside))}]"
+    if spec.pure_dicts:
+        yield "pure_dicts=True"
+    if spec.step_name != "{}":
+        yield f"step_name={quote(spec.step_name)}"
+    if spec.migrations:
+        yield f"version={spec.version}"
+        yield f"migrations={{{spec.version}: {list(spec.migrations[spec.version])}}}"
 
 
 def fit(state: Sketch) -> list[Collection]:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from schemagen.checkpoint.journal import Event
 from schemagen.checkpoint.manifest import Manifest
+from schemagen.errors import listing
 from schemagen.plan.paths import spell
+from schemagen.tools.check_resume.lives import PLACEHOLDER
 
 
 class StepKey(NamedTuple):
@@ -137,3 +139,22 @@ def _differences(
         else:
             lines.append(name)
     return lines
+
+
+def name_of(run: str, step: int) -> str:
+    if run == PLACEHOLDER:
+        return f"step {step}"
+    return f"step {step} of {run}"
+
+
+def describe(divergence: Divergence) -> str:
+    lines = [f"The first to differ is {name_of(divergence.key.run, divergence.key.step)}."]
+    parts = {
+        "Leaves": divergence.leaves,
+        "Extras": divergence.extras,
+        "Metrics": divergence.metrics,
+    }
+    for title, names in parts.items():
+        if names:
+            lines.append(f"{title}:{listing(names, 10)}")
+    return "\n".join(lines)

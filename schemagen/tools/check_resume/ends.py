@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from schemagen.checkpoint import readers
 from schemagen.checkpoint.manifest import Manifest
+from schemagen.state import folders
 from schemagen.storage import listing, names
+from schemagen.storage.files import locate
 from schemagen.storage.listing import Found
 from schemagen.storage.run import Run
 from schemagen.tools.check_resume.lives import PLACEHOLDER
@@ -38,8 +41,29 @@ def ends_of(folder: Path) -> Ends:
     for name, run in runs_in(folder):
         latest = run.latest()
         if latest is not None and not _is_local(latest):
-            ends[name] = latest.number, readers.describe(latest.place).manifest
+            ends[name] = latest.number, summarize_step(Path(latest.place.url))
     return ends
+
+
+def summarize_step(step: Path) -> Manifest:
+    """Another writer's step gets its checksums here, from a few chunks at a time."""
+    place = locate(step)
+    checkpoint = readers.describe(place)
+    manifest = checkpoint.manifest
+    if manifest.inventory.has_checksums:
+        return manifest
+    from schemagen.tools.verify import checksums_of  # It imports JAX.
+
+    inventory = manifest.without_plain_items()
+    sums = checksums_of(place, checkpoint, inventory.leaves)
+    leaves = tuple(leaf._replace(checksum=sums.get(leaf.path)) for leaf in inventory.leaves)
+    extras = dict(manifest.extras)
+    for name, extra in manifest.extras.items():
+        if extra.kind == "item":
+            extras[name] = replace(
+                extra, states=[folders.digests(folders.read(place / name, extra))]
+            )
+    return replace(manifest, inventory=replace(inventory, leaves=leaves), extras=extras)
 
 
 def _is_local(step: Found) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from schemagen.checkpoint import journal
 from schemagen.checkpoint.journal import Event, Journal, Kind, Stop
 from schemagen.errors import SchemagenError
+from schemagen.storage.names import step_number
 from schemagen.tools.check_resume import sessions
 
 PLACEHOLDER = "{run}"
@@ -48,8 +49,8 @@ class Trainer:
         self, command: Sequence[str], scratch: Path, timeout: float, say: Callable[[str], None]
     ) -> None:
         self._scratch = scratch
-        self._folder = scratch / "run"
-        self._command = [word.replace(PLACEHOLDER, str(self._folder)) for word in command]
+        self.folder = scratch / "run"
+        self._command = [word.replace(PLACEHOLDER, str(self.folder)) for word in command]
         self._timeout = timeout
         self._say = say
         self._is_interrupted = False
@@ -58,9 +59,12 @@ class Trainer:
         """A signal handler. It raises nothing, so that no clean-up is cut short."""
         self._is_interrupted = True
 
-    def live(self, name: str, stop: Stop | None = None) -> Life:
+    def live(
+        self, name: str, stop: Stop | None = None, look: Callable[[], None] = lambda: None
+    ) -> Life:
+        """`look` is called again and again, for as long as the journal is empty."""
         self._require_uninterrupted()
-        self._folder.mkdir(exist_ok=True)
+        self.folder.mkdir(exist_ok=True)
         record = Journal(self._scratch / "journals" / name)
         record.folder.mkdir(parents=True)
         output = self._scratch / f"{name}.log"
@@ -68,13 +72,13 @@ class Trainer:
         variables = {journal.VARIABLE: str(record.folder), "PYTHONUNBUFFERED": "1"}
         with contextlib.ExitStack() as stack:
             if stop is not None:
-                path = str(self._folder) + stop.run.removeprefix(PLACEHOLDER)
+                path = str(self.folder) + stop.run.removeprefix(PLACEHOLDER)
                 stack.enter_context(record.stopping_at(Stop(path, stop.step)))
             try:
                 process = stack.enter_context(sessions.running(self._command, variables, output))
             except OSError as error:
                 raise NoVerdictError(f"The command could not be started. {error}") from None
-            problem = self._wait(process.poll, record)
+            problem = self._wait(process.poll, record, look)
         failure = None
         if problem is not None:
             failure = f"In the {name} life, the command {problem} {_tail(output)}"
@@ -82,16 +86,20 @@ class Trainer:
 
     def move_folder(self, name: str) -> Path:
         """The next life finds `{run}` empty."""
-        if self._folder.exists():
-            self._folder.rename(self._scratch / name)
+        if self.folder.exists():
+            self.folder.rename(self._scratch / name)
         return self._scratch / name
 
-    def _wait(self, exit_code: Callable[[], int | None], record: Journal) -> str | None:
+    def _wait(
+        self, exit_code: Callable[[], int | None], record: Journal, look: Callable[[], None]
+    ) -> str | None:
         """Returns what went wrong, if anything did."""
         start = last_report = time.monotonic()
         while not record.has_stopped():
             self._require_uninterrupted()
             code = exit_code()
+            if record.is_empty():
+                look()
             if code is not None:
                 return _describe_exit(code)
             now = time.monotonic()
@@ -110,14 +118,18 @@ class Trainer:
     def _read(self, record: Journal, failure: str | None) -> Life:
         events, other_runs, last_on_disk = [], set(), {}
         for event in record.events():
-            if Path(event.run).is_relative_to(self._folder):
-                name = PLACEHOLDER + event.run.removeprefix(str(self._folder))
+            if Path(event.run).is_relative_to(self.folder):
+                name = PLACEHOLDER + event.run.removeprefix(str(self.folder))
                 events.append(event._replace(run=name))
-                if event.kind == Kind.ATTEMPT and Path(event.run, str(event.step)).is_dir():
+                if event.kind == Kind.ATTEMPT and _lies_in_place(event):
                     last_on_disk[name] = event.step
             elif event.kind == Kind.COMMIT:
                 other_runs.add(event.run)
         return Life(events, sorted(other_runs), last_on_disk, record.has_stopped(), failure)
+
+
+def _lies_in_place(attempt: Event) -> bool:
+    return any(step_number(step.name) == attempt.step for step in Path(attempt.run).glob("*"))
 
 
 def _describe_exit(code: int) -> str | None:

@@ -10,13 +10,16 @@ from schemagen.tools.check_resume.divergence import (
     Divergence,
     StepKey,
     by_key,
+    describe,
     diverge,
     first_divergence,
+    name_of,
     recounted_loaders,
     steps_by_run,
 )
 from schemagen.tools.check_resume.ends import Ends, ends_of
 from schemagen.tools.check_resume.lives import PLACEHOLDER, Life, NoVerdictError, Trainer
+from schemagen.tools.check_resume.onlooker import Onlooker, judge
 
 _CAUSES = """\
 The usual causes:
@@ -46,14 +49,17 @@ def check_resume(
 ) -> Verdict:
     """Raises NoVerdictError, or UsageError if `at` or `ignored` does not fit the trainer."""
     say("1/3 Running the command to its end.")
-    uninterrupted = trainer.live("uninterrupted")
+    onlooker = Onlooker(trainer.folder, trainer.folder.with_name("uninterrupted-steps"))
+    uninterrupted = trainer.live("uninterrupted", look=onlooker.look)
     first_folder = trainer.move_folder("uninterrupted")
     uninterrupted.require_success()
+    if onlooker.steps and not uninterrupted.commits:
+        return Verdict(*judge(trainer, onlooker, at, ignored, say))
     expected = by_key(uninterrupted.commits)
     stop = _choose_stop(expected, at)
     _require_known(ignored, expected)
 
-    say(f"2/3 Running it in an empty folder, to kill it after {_name(stop.run, stop.step)}.")
+    say(f"2/3 Running it in an empty folder, to kill it after {name_of(stop.run, stop.step)}.")
     killed = trainer.live("killed", stop)
     killed.require_success()
     _require_deterministic(expected, by_key(killed.commits), ignored)
@@ -88,7 +94,7 @@ def _choose_stop(expected: Commits, at: int | None) -> Stop:
         )
     raise NoVerdictError(
         f"The check needs a trained step to kill at, and a later one. {_describe_saves(expected)} "
-        f"Save more often, with schemagen, in {PLACEHOLDER} or a folder below it."
+        f"Save more often, with Orbax or schemagen, in {PLACEHOLDER} or a folder below it."
     )
 
 
@@ -114,7 +120,7 @@ def _require_deterministic(expected: Commits, found: Commits, ignored: Collectio
         advice = _CAUSES_OF_CHANCE
     raise NoVerdictError(
         "The trainer is not deterministic: two runs differ before the kill.\n"
-        f"{_describe(divergence)}\n{advice}"
+        f"{describe(divergence)}\n{advice}"
     )
 
 
@@ -123,7 +129,7 @@ def _kill_of(killed: Life, stop: Stop, expected: Commits) -> StepKey:
     found = by_key(killed.commits)
     if not killed.was_killed:
         raise NoVerdictError(
-            f"The second time, the command ended without saving {_name(stop.run, stop.step)} or a "
+            f"The second time, the command ended without saving {name_of(stop.run, stop.step)} or a "
             f"later one. {_describe_saves(found)} A run must have the same folder at each start."
         )
     kill = [key for key in found if key.run == stop.run][-1]
@@ -145,7 +151,7 @@ class _Trial:
         self._kill = kill
         self._before = by_key(killed.commits)
         self._found = by_key(killed.commits + resumed.commits)
-        self._after_kill = f"after a kill at {_name(kill.run, kill.step)}"
+        self._after_kill = f"after a kill at {name_of(kill.run, kill.step)}"
 
     def verdict(self, ignored: Collection[str], expected: Ends, found: Ends) -> Verdict:
         restart = self._restart()
@@ -156,7 +162,7 @@ class _Trial:
         divergence = first_divergence(self._expected, self._found, ignored, recounted)
         if divergence is not None:
             self._require_evidence_of_determinism(divergence)
-            return Verdict(False, f"{heading}\n{_describe(divergence)}\n{_CAUSES}")
+            return Verdict(False, f"{heading}\n{describe(divergence)}\n{_CAUSES}")
         self._resumed.require_success()
         other_end = self._other_end()
         if other_end is not None:
@@ -176,7 +182,7 @@ class _Trial:
                 continue
             if StepKey(run, attempts[0], steps.count(attempts[0])) in self._expected:
                 continue  # The uninterrupted run rolls back there too.
-            return f"It went back, and tried to save {_name(run, attempts[0])}.\n{_RESUME}"
+            return f"It went back, and tried to save {name_of(run, attempts[0])}.\n{_RESUME}"
         has_read = any(event.kind == Kind.READ for event in self._resumed.events)
         if not has_read and self._resumed.failure is None:
             return f"It restored no checkpoint from {PLACEHOLDER}.\n{_RESUME}"
@@ -190,28 +196,30 @@ class _Trial:
             wanted_end, saved_end = max(wanted, default=-1), max(saved, default=-1)
             if saved_end > wanted_end:
                 extra = min(step for step in saved if step > wanted_end)
-                return f"It has {_name(run, extra)}, which is extra, and ends at step {saved_end}."
+                return (
+                    f"It has {name_of(run, extra)}, which is extra, and ends at step {saved_end}."
+                )
             # The kill may fall between another run's commit and its entry in the journal.
             is_unrecorded = self._killed.last_on_disk.get(run) == wanted_end
             if saved_end < wanted_end and not is_unrecorded:
                 missing = min(step for step in wanted if step > saved_end)
-                return f"It ends early: {_name(run, missing)} is missing, up to step {wanted_end}."
+                return (
+                    f"It ends early: {name_of(run, missing)} is missing, up to step {wanted_end}."
+                )
         return None
 
     def _other_rollback(self) -> str | None:
         for key in self._expected.keys() ^ self._found.keys():
             if key.repeat:
                 which = "uninterrupted" if key in self._expected else "resumed"
-                return (
-                    f"Only the {which} run went back, and saved {_name(key.run, key.step)} again."
-                )
+                return f"Only the {which} run saved {name_of(key.run, key.step)} a second time."
         return None
 
     def _require_evidence_of_determinism(self, divergence: Divergence) -> None:
         if self._expected.keys().isdisjoint(self._before):
             raise NoVerdictError(
                 "The runs differ, but they have no step in common before the kill, so the trainer "
-                f"may not be deterministic. Save with `every=`.\n{_describe(divergence)}"
+                f"may not be deterministic. Save with `every=`.\n{describe(divergence)}"
             )
 
     def _require_same_cadence(self, other_end: str) -> None:
@@ -252,36 +260,15 @@ def _other_latest(
             return f"Only one of them has a step in {run}."
         (step, first), (other_step, second) = expected[run], found[run]
         if step != other_step:
-            return f"It ends at {_name(run, other_step)}, and not at step {step}."
-        if not (first.inventory.has_checksums and second.inventory.has_checksums):
-            raise NoVerdictError(f"{run} is another writer's, so it could not be compared.")
+            return f"It ends at {name_of(run, other_step)}, and not at step {step}."
         divergence = diverge(StepKey(run, step, 0), first, second, ignored, recounted)
         if divergence is not None:
-            return _describe(divergence)
+            return describe(divergence)
     return None
 
 
 def _attempts(life: Life, run: str) -> list[int]:
     return [event.step for event in life.events if event.kind == Kind.ATTEMPT and event.run == run]
-
-
-def _name(run: str, step: int) -> str:
-    if run == PLACEHOLDER:
-        return f"step {step}"
-    return f"step {step} of {run}"
-
-
-def _describe(divergence: Divergence) -> str:
-    lines = [f"The first to differ is {_name(divergence.key.run, divergence.key.step)}."]
-    parts = {
-        "Leaves": divergence.leaves,
-        "Extras": divergence.extras,
-        "Metrics": divergence.metrics,
-    }
-    for title, names in parts.items():
-        if names:
-            lines.append(f"{title}:{listing(names, 10)}")
-    return "\n".join(lines)
 
 
 def _describe_saves(commits: Commits) -> str:

@@ -43,7 +43,9 @@ def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
             _insert(tree, node.path, _EMPTY.get(node.value_type, type(None))())
     tree = _with_lists(tree, (), outline.lists)
     others = [name for name in checkpoint.items if name != checkpoint.main and name in tree]
-    if checkpoint.main is None or len(others) == len(tree):
+    if checkpoint.main is None:
+        return Items("", tree)
+    if len(others) == len(tree):
         return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: tree})
     trees = {name: tree.pop(name) for name in others}
     main = checkpoint.main or _DEFAULT_ITEM
@@ -60,7 +62,7 @@ def _is_kept(
 def _outline(step: Place, checkpoint: OrbaxCheckpoint) -> _Outline:
     outline = _Outline([], set())
     for name, entries in listing.items_of(step, step.list() or {}).items():
-        if names.TREE_METADATA not in entries:
+        if names.TREE_METADATA not in entries or name in checkpoint.manifest.extras:
             continue
         file = step / name / names.TREE_METADATA
         root = () if name == checkpoint.main else (name,)

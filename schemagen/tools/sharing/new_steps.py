@@ -1,6 +1,6 @@
 """`copy` and `average`: which leaves the new step has, and where their values come from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from schemagen import hosts
@@ -23,10 +23,14 @@ from schemagen.history.lineage import lies_on_branch_of
 from schemagen.history.retention import Best, require_positive
 from schemagen.history.step_numbers import as_choice, as_step
 from schemagen.plan import dtypes, layouts
-from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.explain import mismatch_error
+from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
 from schemagen.plan.layouts.base import AUX_KEY, collisions
 from schemagen.plan.paths import Path, spell
-from schemagen.plan.spec import Role
+from schemagen.plan.planner import Request
+from schemagen.plan.resolve import resolve
+from schemagen.plan.spec import Role, Spec
+from schemagen.state import folders
 from schemagen.storage import names
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
@@ -120,12 +124,24 @@ def average(
     >>> average("runs/noisy", "runs/mean", last=2).step
     2
     """
-    source, destination = Run(run), Run(out, commit_file)
     steps = None if steps is None else list(steps)
+    return write_mean(Run(run), Run(out, commit_file), last, steps, compress=compress)
+
+
+def write_mean(
+    source: Run,
+    destination: Run,
+    last: int | None,
+    steps: list[int] | None,
+    *,
+    compress: bool,
+    label: Callable[[Origin], Origin] = lambda origin: origin,
+) -> StepInfo:
+    """`label` says what the leaves of each step are."""
     for _ in range(MAX_MOVES):
         numbers = _choose_steps(source, last, steps)
         try:
-            return write_step(_mean_of(source, numbers), destination, compress=compress)
+            return write_step(_mean_of(source, numbers, label), destination, compress=compress)
         except (CheckpointNotFoundError, DamageError, StorageError):
             committed = {
                 found.number for found in source.scan(source.entries()) if found.is_committed
@@ -140,8 +156,32 @@ def average(
     )
 
 
-def _mean_of(source: Run, numbers: list[int]) -> NewStep:
-    origins = [read_step(source, number, lambda origin: origin, hosts.alone) for number in numbers]
+def labelled(spec: Spec, locked: Inventory, origin: Origin) -> Origin:
+    """Another writer's step, with the paths and roles that a schema gives its leaves."""
+    if origin.manifest.inventory.schema is not None:
+        return origin
+    plan = resolve(Request(spec, origin.inventory_for(spec, locked), locked))
+    if plan.problems:
+        raise mismatch_error(plan, origin.name)
+    sources = {load.wanted.path: load for load in plan.loads}
+    leaves = []
+    for leaf, planned in zip(locked.leaves, plan.request.wanted.leaves, strict=True):
+        load = sources.get(planned.path)
+        if load is None or leaf.role is Role.EPHEMERAL:
+            continue
+        if load.source.parts or load.resized or load.cast:
+            raise MismatchError(
+                f"{origin.name} cannot be averaged: a migration changes its arrays."
+            )
+        stored = load.source.leaf
+        dtype = leaf.dtype if dtypes.is_key(leaf.dtype) else stored.dtype
+        leaves.append(leaf._replace(disk=stored.disk, dtype=dtype))
+    inventory = replace(locked, leaves=tuple(leaves), layout=origin.manifest.inventory.layout)
+    return origin._replace(manifest=replace(origin.manifest, inventory=inventory))
+
+
+def _mean_of(source: Run, numbers: list[int], label: Callable[[Origin], Origin]) -> NewStep:
+    origins = [read_step(source, number, label, hosts.alone) for number in numbers]
     latest = origins[-1]
     for number, origin in zip(numbers, origins, strict=True):
         _require_alike(origin, latest)
@@ -189,7 +229,7 @@ def _is_named(leaf: Leaf, wanted: frozenset[str] | None) -> bool:
 
 
 def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
-    stored = origin.manifest.inventory.leaves
+    stored = origin.manifest.without_plain_items().leaves
     texts = [spell(leaf.path) for leaf in stored if leaf.dtype == dtypes.OPAQUE]
     if texts:
         warn(f"A step holds only arrays, so the copy of {origin.name} lacks:{listing(texts, 8)}")
@@ -197,7 +237,8 @@ def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
     if wanted is None:
         return leaves
     known = set().union(*map(_names_of, leaves))
-    for name in sorted(wanted - known):
+    roles = {role.name.lower() for role in Role} if origin.manifest.inventory.schema else set()
+    for name in sorted(wanted - known - roles):
         hint = did_you_mean(name, known) or f"; choose from {', '.join(sorted(known))}"
         raise UsageError(f"{origin.name} has no collection {name!r}{hint}")
     collections = {leaf.collection for leaf in leaves}
@@ -228,7 +269,8 @@ def _require_values(origin: Origin, lacking: Sequence[Leaf]) -> None:
         paths = [spell(leaf.path) for leaf in lacking]
         raise UsageError(
             f"The run does not hold the Frozen values of {origin.name}. Pass the checkpoint that "
-            f"has them as the base.{origin.manifest.history.frozen.hint()}{listing(paths, 8)}",
+            f"has them as the base.{origin.manifest.history.frozen.hint()} To go on from the "
+            f"step in a new run, pass `fork_from=` to `restore_or_init`.{listing(paths, 8)}",
             paths,
         )
 
@@ -250,8 +292,13 @@ def _new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> New
         raise UsageError(f"These collections of {origin.name} hold no array.")
     for _, text in collisions(placed):
         raise UsageError(f"{origin.name} cannot be copied: {text}.")
+    for name, extra in origin.manifest.extras.items():
+        if extra.kind == "item":
+            folders.read(origin.copy.place / name, extra)
     history = origin.manifest.history
-    if len(leaves) < len(stored.leaves):  # No whole step is an earlier form of a part.
+    if len(leaves) < len(
+        origin.manifest.without_plain_items().leaves
+    ):  # No whole step is an earlier form of a part.
         history = replace(history, outlines=())
     manifest = replace(
         origin.manifest, inventory=replace(stored, leaves=tuple(placed)), history=history
@@ -266,6 +313,8 @@ def _new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> New
 
 def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:
     layout = layouts.named(stored.layout)
+    if not layout.item:  # The old code expects nothing more in its items.
+        return (FROZEN_ITEM, *leaf.path)
     if layout.own_tree:
         return leaf.path
     if layout.one_model:
@@ -293,7 +342,10 @@ def _choose_steps(run: Run, last: int | None, steps: Iterable[int] | None) -> li
 
 def _require_alike(origin: Origin, latest: Origin) -> None:
     if origin.manifest.inventory.schema is None:
-        raise UsageError(f"{origin.name} is another writer's, and does not say what is Params.")
+        raise UsageError(
+            f"{origin.name} is another writer's, and does not say what is Params. "
+            "Give `schemagen average` its `--schema`."
+        )
     ours, theirs = _outline(origin.manifest), _outline(latest.manifest)
     differing = [spell(path) for path in ours | theirs if ours.get(path) != theirs.get(path)]
     if differing:

@@ -1,6 +1,6 @@
 """Writes a new step chunk by chunk, through the claim, the writer and the commit of any save."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ from schemagen.checkpoint.save.overlap import overlapping
 from schemagen.checkpoint.save.snapshot import Shard
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.history import changes, lineage
+from schemagen.history.homes import METRICS
 from schemagen.plan import dtypes, layouts
 from schemagen.plan.inventory import Leaf
 from schemagen.run import record
 from schemagen.run.keeper import RunKeeper
-from schemagen.state.tagged import KEY_IMPLEMENTATIONS
+from schemagen.state.tagged import KEY_IMPLEMENTATIONS, Extra
 from schemagen.storage import listing, names
 from schemagen.storage.access import access_to, restrict
 from schemagen.storage.files import Place
@@ -64,7 +65,11 @@ def write_step(new: NewStep, run: Run, *, compress: bool) -> StepInfo:
         run,
         lineage.with_next_step(standing.lineage, new.number, history.lineage.step, is_durable=True),
     )
-    draft = Draft(_blueprint(new, layout), Destination(run, layout, compress, shared=False), keeper)
+    blueprint = _blueprint(new, layout)
+    if not blueprint.main:
+        inventory = replace(new.manifest.inventory, layout=layouts.ITEMS.name)
+        new = replace(new, manifest=replace(new.manifest, inventory=inventory))
+    draft = Draft(blueprint, Destination(run, layout, compress, shared=False), keeper)
     try:
         draft.claim()
         assert draft.staging is not None
@@ -128,7 +133,7 @@ def _blueprint(new: NewStep, layout: layouts.Layout) -> Blueprint:
             arrays[number] = _array(leaf, new.values[leaf.path], layout)
             writer.require_writable(arrays[number], leaf.path)
     items = items_like(new.like, inventory.leaves)
-    files, handlers = _other_items(new.like)
+    files, handlers = _other_items(new.like, new.manifest.extras)
     return Blueprint(new.number, inventory, items.main, items.trees, arrays, files, handlers)
 
 
@@ -145,7 +150,9 @@ def _array(leaf: Leaf, values: Values, layout: layouts.Layout) -> writer.ZarrArr
     return writer.ZarrArray(leaf.shape + words, dtype, sharding, impl, values.chunk_shape() + words)
 
 
-def _other_items(step: Place) -> tuple[dict[str, bytes], dict[str, str]]:
+def _other_items(
+    step: Place, extras: Mapping[str, Extra]
+) -> tuple[dict[str, bytes], dict[str, str]]:
     """The files and the handlers of the items that are no trees, such as a data iterator's."""
     entries = step.list() or {}
     trees = listing.items_of(step, entries)
@@ -153,10 +160,15 @@ def _other_items(step: Place) -> tuple[dict[str, bytes], dict[str, str]]:
         return {}, {}
     listed = (step / names.STEP_METADATA).read_json().get("item_handlers")
     files, handlers = {}, {}
-    for name, handler in listed.items() if isinstance(listed, dict) else ():
-        if name in trees or not entries.get(name):
+    for name in entries:
+        # The commit writes the metrics and the plain values anew.
+        is_plain = name in extras and extras[name].kind == "value"
+        if name in trees or not entries[name] or is_plain or name in (METRICS, "process_metadata"):
             continue
-        handlers[name] = handler
+        if isinstance(listed, dict) and name in listed:
+            handlers[name] = listed[name]
         for file in (step / name).walk():
             files[f"{name}/{file}"] = (step / name / file).require()
+            if file == names.COMMIT_MARKER:  # Orbax's own names the folder that it was written to.
+                files[f"{name}/{file}"] = names.MARKER[file]
     return files, handlers

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from schemagen.arrays.regions import Array, Region
 from schemagen.errors import StateError, UsageError
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, spell
+from schemagen.plan.spec import Role
 from schemagen.storage.files import Directory, Place
 from schemagen.weights.export.folder import ExportFolder
 from schemagen.weights.export.merging import Fetch
@@ -25,7 +27,9 @@ class AdapterExport:
     """Creating one checks all that can be checked without reading an array."""
 
     def __init__(self, resolution: Resolution, settings: Settings, once_trained: Set[Path]) -> None:
-        require_fit(resolution.problems, "the state")
+        # The base stays where it is, so only the kernels that have adapters need a tensor.
+        unmapped = [leaf for leaf in resolution.unmapped if leaf.role is not Role.FROZEN]
+        require_fit(replace(resolution, unmapped=unmapped).problems, "the state")
         self.needed = resolution.factors()
         if not self.needed:
             raise UsageError("No Lora entry of the mapping matches, so there is no adapter.")

@@ -10,7 +10,6 @@ from schemagen import hosts
 from schemagen.arrays import placement, regions
 from schemagen.arrays.regions import Array, Region
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.entries import choose
 from schemagen.plan.paths import Path
 from schemagen.state import trees
 from schemagen.state.flat import Flat
@@ -19,7 +18,7 @@ from schemagen.storage.files import Directory
 from schemagen.weights.export.adapters import AdapterExport
 from schemagen.weights.export.settings import Settings
 from schemagen.weights.export.whole_model import Export, plan_export
-from schemagen.weights.mapping.resolution import resolve_mapping
+from schemagen.weights.mapping.resolution import entries_for, resolve_mapping
 
 
 def export_state(
@@ -28,7 +27,7 @@ def export_state(
     def prepare() -> tuple[Export | AdapterExport, dict[Path, Any]]:
         flat = Flat(state)
         leaves = rules.survey(flat).inventory.leaves
-        entries = rules.spec.mappings[choose(rules.spec.mappings, mapping)]
+        entries = entries_for(rules.spec, mapping, leaves)
         export = plan_export(resolve_mapping(entries, leaves), settings)
         trees.require_concrete(flat.slots, leaves)
         values = {leaf.path: slot.value for leaf, slot in zip(leaves, flat.slots, strict=True)}

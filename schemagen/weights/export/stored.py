@@ -19,7 +19,6 @@ from schemagen.plan import dtypes
 from schemagen.plan.edits import Add, Cast, Drop
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.mapping.entries import choose
 from schemagen.plan.paths import Path, spell
 from schemagen.plan.planner import Load, Plan, Request
 from schemagen.plan.resolve import resolve
@@ -28,7 +27,7 @@ from schemagen.storage.files import Directory, Place
 from schemagen.storage.run import Run
 from schemagen.weights.export.settings import Settings
 from schemagen.weights.export.whole_model import plan_export
-from schemagen.weights.mapping.resolution import Resolution, resolve_mapping
+from schemagen.weights.mapping.resolution import Resolution, entries_for, resolve_mapping
 from schemagen.weights.published import hub
 
 Readers = dict[Path, Callable[[], Array]]
@@ -44,18 +43,17 @@ def export_checkpoint(
     base: Directory | None,
 ) -> str:
     """Returns the name of the step that it exported."""
-    entries = spec.mappings[choose(spec.mappings, mapping)]
 
     def read(origin: Origin) -> str:
         wanted = _todays_leaves(origin, spec, locked)
-        resolution = resolve_mapping(entries, wanted.leaves)
+        resolution = resolve_mapping(entries_for(spec, mapping, wanted.leaves), wanted.leaves)
         history = origin.manifest.history
         export = plan_export(
             resolution, _with_recorded_base(settings, history), _once_trained(origin)
         )
         needed = export.needed
         only = {leaf.collection for leaf in wanted.leaves if leaf.path in needed}
-        plan = resolve(Request(spec, origin.manifest.inventory, wanted, only=only))
+        plan = resolve(Request(spec, origin.inventory_for(spec, wanted), wanted, only=only))
         if plan.problems:
             raise mismatch_error(plan, origin.name)
         readers = _readers(origin, plan, {})

@@ -10,11 +10,20 @@ from schemagen.errors import MismatchError, count, did_you_mean, listing
 from schemagen.plan import dtypes
 from schemagen.plan.edits import Add, Cast, Edit
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.entries import Convert, Entry, Lora, Pad, Skip, Tensor, as_prefix
+from schemagen.plan.mapping.entries import (
+    Convert,
+    Entry,
+    Lora,
+    Pad,
+    Skip,
+    Tensor,
+    as_prefix,
+    choose,
+)
 from schemagen.plan.mapping.patterns import MisfitError
 from schemagen.plan.mapping.templates import VARIABLE
 from schemagen.plan.paths import Path, any_covers, covers, spell
-from schemagen.plan.spec import Role
+from schemagen.plan.spec import Role, Spec
 from schemagen.weights.mapping.pairing import Pairing, Part, pair
 
 WEIGHTS = (Role.PARAMS, Role.FROZEN)
@@ -72,6 +81,14 @@ class Resolution:
     @property
     def problems(self) -> list[str]:
         return [*self.misfits, *map(describe_unmapped, self.unmapped)]
+
+
+def entries_for(spec: Spec, mapping: str | None, leaves: Sequence[Leaf]) -> Sequence[Entry]:
+    """Without a mapping, each weight is a tensor that is named after its path."""
+    if spec.mappings or mapping:
+        return spec.mappings[choose(spec.mappings, mapping)]
+    weights = [leaf.path for leaf in leaves if leaf.role in (Role.PARAMS, Role.FROZEN)]
+    return [Tensor(".".join(path), spell(path)) for path in weights]
 
 
 def describe_unmapped(leaf: Leaf) -> str:

@@ -1,0 +1,182 @@
+"""`init --from`: the schema that restores another writer's run, and keeps its form."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+
+from schemagen import hosts
+from schemagen.arrays.keypaths import to_path
+from schemagen.checkpoint import readers
+from schemagen.checkpoint.readers.orbax_steps import OrbaxCheckpoint
+from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.errors import DamageError, MismatchError, UsageError, listing
+from schemagen.plan.advice import widest
+from schemagen.plan.dtypes import Shape
+from schemagen.plan.edits import Add
+from schemagen.plan.explain import mismatch_error
+from schemagen.plan.inventory import Leaf, Sketch
+from schemagen.plan.paths import Path, any_covers, spell
+from schemagen.plan.planner import Request
+from schemagen.plan.resolve import resolve
+from schemagen.plan.spec import Collection, Role, Spec
+from schemagen.plan.vartypes import ARRAY
+from schemagen.schema.compiler import starter
+from schemagen.state import subtrees
+from schemagen.state.flat import Flat
+from schemagen.state.survey import Rules
+from schemagen.storage import names
+from schemagen.storage.run import Run
+from schemagen.tools.tracing_factories import sketch_of
+from schemagen.tools.verify import verify
+
+
+class Adoption(NamedTuple):
+    spec: Spec
+    origin: Origin  # The step that it was proved on.
+
+
+class _Match(NamedTuple):
+    root: Path
+    numbers: frozenset[int]  # Of the slots that the item holds.
+
+
+def adopt(name: str, flat: Flat, run: str) -> Adoption:
+    origin = read_step(Run(run), None, lambda origin: origin, hosts.alone)
+    assert origin.copy is not None
+    checkpoint = readers.describe(origin.copy.place)
+    if origin.manifest.inventory.schema is not None:
+        raise UsageError(f"schemagen wrote {origin.name}, so the run has a schema already.")
+    if not isinstance(checkpoint, OrbaxCheckpoint) or "" in checkpoint.items:
+        raise UsageError(
+            f"{origin.name} is a bare tree, and has no items to keep. Leave `--from` out: any "
+            "schema that fits the state restores it."
+        )
+    state = sketch_of(flat)
+    matches, pure_dicts = _match_items(checkpoint, flat, state.leaves, origin.name)
+    held = frozenset().union(*(match.numbers for match in matches.values()))
+    items = {item: spell(match.root) for item, match in matches.items()}
+    spec = Spec(name, (), "items", items=items, pure_dicts=pure_dicts)
+    spec = _with_collections(spec, flat, state, held)
+    spec = replace(spec, step_name=names.format_of(origin.copy.place.name))
+    _prove(spec, flat, origin)
+    damage = verify(origin.copy.place, checkpoint)
+    if damage:
+        raise DamageError(f"{origin.name} is damaged:{listing(damage)}", damage)
+    return Adoption(spec, origin)
+
+
+def _match_items(
+    checkpoint: OrbaxCheckpoint, flat: Flat, leaves: Sequence[Leaf], where: str
+) -> tuple[dict[str, _Match], bool]:
+    """Also says whether the old code saved pure dicts in place of NNX's states."""
+    stored: dict[str, dict[Path, Shape]] = defaultdict(dict)
+    for leaf in checkpoint.manifest.inventory.leaves:
+        item, path = checkpoint.locate(leaf)
+        stored[item][path] = leaf.shape
+    unmatched: list[str] = []
+    for pure_dicts in (False, True):
+        tree = subtrees.own_tree(flat, range(len(leaves)), pure_dicts=pure_dicts)
+        places = {to_path(keys): number for keys, number in jax.tree.leaves_with_path(tree)}
+        matches: dict[str, _Match] = {}
+        for item, shapes in sorted(stored.items(), key=lambda pair: -len(pair[1])):
+            found = _match(item, shapes, places, leaves, matches)
+            if found is not None:
+                matches[item] = found
+        lacking = sorted(stored.keys() - matches.keys() - checkpoint.manifest.extras.keys())
+        if not lacking:
+            return dict(sorted(matches.items())), pure_dicts
+        unmatched = unmatched or [
+            f"{item}, which has {spell(min(stored[item]))}" for item in lacking
+        ]
+    raise MismatchError(
+        f"No part of the state has the paths and shapes of these items of {where}. Let the "
+        f"function return all that the old code saves, as it saves it:{listing(unmatched)}"
+    )
+
+
+def _match(
+    item: str,
+    shapes: dict[Path, Shape],
+    places: dict[Path, int],
+    leaves: Sequence[Leaf],
+    taken: dict[str, _Match],
+) -> _Match | None:
+    first = min(shapes)
+    roots = [place[: -len(first)] for place in places if place[-len(first) :] == first]
+    fitting = []
+    for root in roots:
+        numbers = {path: places.get(root + path) for path in shapes}
+        if all(n is not None and leaves[n].shape == shapes[path] for path, n in numbers.items()):
+            match = _Match(root, frozenset(n for n in numbers.values() if n is not None))
+            if all(match.numbers.isdisjoint(other.numbers) for other in taken.values()):
+                fitting.append(match)
+    # A moment mirrors its weights, and lies deeper. A model and its copy differ only by name.
+    ranks = [(_name_distance(item, each.root), len(each.root)) for each in fitting]
+    best = [each for each, rank in zip(fitting, ranks, strict=True) if rank == min(ranks)]
+    if len(best) > 1:
+        paths = " or ".join(spell(each.root) for each in best)
+        raise MismatchError(f"The item {item} could be {paths}. Give that part the item's name.")
+    return best[0] if best else None
+
+
+def _name_distance(item: str, root: Path) -> int:
+    return -len(set(re.split(r"[\W_]+", item)) & set(re.split(r"[\W_]+", "/".join(root[:1]))))
+
+
+def _with_collections(spec: Spec, flat: Flat, state: Sketch, held: Set[int]) -> Spec:
+    """What the old steps hold stays saved. Weights that they lack are a base, and Frozen."""
+    paths = {state.leaves[number].path for number in held}
+    leaves = [x._replace(setting=x.setting and x.path not in paths) for x in state.leaves]
+    spec = replace(spec, collections=tuple(starter.fit(state._replace(leaves=leaves))))
+    routed = Rules(spec, lineage=state.lineage).route(flat).leaves
+    unsaved = {x.collection for x in routed if x.path in paths and not (x.role and x.role.saved)}
+    collections = [_saved(each) if each.name in unsaved else each for each in spec.collections]
+    spec = replace(spec, collections=tuple(collections))
+
+    routed = Rules(spec, lineage=state.lineage).route(flat).leaves
+    everything = {leaf.path for leaf in routed}
+    lacking = [leaf for leaf in routed if leaf.is_written and leaf.path not in paths]
+    base = [leaf for leaf in lacking if leaf.role is Role.PARAMS]
+    if base:
+        spec = replace(spec, collections=(*spec.collections, _frozen(spec, base, everything)))
+    others = [leaf for leaf in lacking if leaf.role is not Role.PARAMS]
+    roots = list(spec.item_roots.values())
+    beside = {leaf.path for leaf in others if any_covers(roots, leaf.path)}
+    spec = replace(spec, beside=tuple(widest(beside, everything)))
+    added = {leaf.path for leaf in others if not (leaf.is_random or leaf.is_raw_key)}
+    if not added:
+        return spec
+    return replace(spec, version=2, migrations={2: tuple(map(Add, widest(added, everything)))})
+
+
+def _saved(collection: Collection) -> Collection:
+    return replace(collection, role=Role.PARAMS if collection.role is Role.FROZEN else Role.AUX)
+
+
+def _frozen(spec: Spec, base: Sequence[Leaf], everything: set[Path]) -> Collection:
+    """Its selectors are narrower than those of the Params."""
+    types = sorted({leaf.type for leaf in base} - {ARRAY})
+    paths = {leaf.path for leaf in base}
+    params = spec.prefixes_of(Role.PARAMS)
+    under = widest(paths, everything | {(*prefix, "") for prefix in params})
+    name = "frozen" if any(each.name == "base" for each in spec.collections) else "base"
+    return Collection(name, Role.FROZEN, tuple(types), tuple(under))
+
+
+def _prove(spec: Spec, flat: Flat, origin: Origin) -> None:
+    wanted = Rules(spec, lineage=sketch_of(flat).lineage).survey(flat).inventory
+    plan = resolve(Request(spec, origin.inventory_for(spec, wanted), wanted))
+    if plan.problems:
+        raise mismatch_error(plan, origin.name)
+    loaded = {load.wanted.path for load in plan.loads}
+    in_items = [leaf for leaf in wanted.leaves if leaf.disk and leaf.disk[0] in spec.items]
+    more = [spell(leaf.path) for leaf in in_items if leaf.path not in loaded]
+    if more or plan.ignored:
+        differing = more + list(map(spell, plan.ignored))
+        raise MismatchError(
+            f"New steps would not have the form of {origin.name}:{listing(differing)}"
+        )
