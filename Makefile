@@ -9,7 +9,7 @@ MAXTEXT_PYTHON ?= python3.12
 .PHONY: install demo finetune test quick gpu check bucket weights floors newest bench torture
 .PHONY: bucket-gs bucket-moto bucket-weed interop interop-maxtext interop-transformers
 
-demo: $(VENV)/installed
+demo: $(VENV)/for-demo
 	$(BIN)/schemagen build
 	$(BIN)/python -m examples.demo
 
@@ -76,6 +76,7 @@ newest:
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.preemption
 	$(BIN)/python -m benchmarks.weights
 	$(BIN)/python -m benchmarks.frozen
 	$(BIN)/python -m benchmarks.sharing
@@ -104,6 +105,11 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --compile -c constraints.txt -e '.[dev]'
 	$(BIN)/python -m compileall -q schemagen
+	touch $@ $(VENV)/for-demo
+
+$(VENV)/for-demo: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --compile -c constraints.txt -e '.[grain]'
 	touch $@
 
 .venv-maxtext/installed: tests/interop/maxtext-requirements.txt

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 
 from schemagen.checkpoint.notes import decode_notes
-from schemagen.checkpoint.side_files import read_metrics
+from schemagen.checkpoint.side_files import stored_metrics
 from schemagen.errors import CheckpointNotFoundError, DamageError
 from schemagen.history.homes import METRICS
 from schemagen.storage import names
@@ -22,8 +22,10 @@ def add(step: Place, metrics: Mapping[str, float]) -> None:
         step.remove()
         raise CheckpointNotFoundError(f"{step} was deleted meanwhile, so it has no metrics.")
     # For Orbax's own `best_step`. The files above are what counts.
-    known = read_metrics(step, entries, {}) | read(step, entries)
-    (step / METRICS / METRICS).replace(json.dumps(known).encode())
+    known = stored_metrics(step, entries, {})
+    if isinstance(known, dict | None):
+        merged = (known or {}) | read(step, entries)
+        (step / METRICS / METRICS).replace(json.dumps(merged).encode())
 
 
 def read(step: Place, entries: Entries) -> dict[str, float]:

@@ -95,14 +95,17 @@ def _zarray(dtype: str) -> Json:
     return {"shape": [], "chunks": [], "dtype": dtype, "order": "C", "zarr_format": 2, **nothing}
 
 
-def read_metrics(step: Place, entries: Entries, metadata: Json) -> dict[str, float]:
-    """Of another writer's step: those that are numbers."""
-    stored: Any = metadata.get("metrics")
+def stored_metrics(step: Place, entries: Entries, metadata: Json) -> Any:
     data = (step / METRICS / METRICS).read(MAX_BYTES) if entries.get(METRICS) else None
     try:
-        stored = parse_json(data) if data else stored
+        return parse_json(data) if data else metadata.get("metrics")
     except ValueError:
-        return {}  # Orbax, too, takes the step for one without metrics.
+        return None  # Orbax, too, takes the step for one without metrics.
+
+
+def read_metrics(step: Place, entries: Entries, metadata: Json) -> dict[str, float]:
+    """Of another writer's step: those that are numbers."""
+    stored = stored_metrics(step, entries, metadata)
     if not isinstance(stored, Mapping):
         return {}
     return {name: value for name, value in stored.items() if type(value) in (int, float)}

@@ -308,7 +308,8 @@ def grown(failed: Plan) -> list[Path]:
         return []
     wanted = {leaf.path: leaf.shape for leaf in failed.request.wanted.leaves}
     leaves = failed.request.wanted.leaves
-    resizable = {leaf.path for leaf in leaves if leaf.role is Role.PARAMS}
+    # Batch statistics grow with the weights of their layer.
+    resizable = {x.path for x in leaves if x.role is Role.PARAMS or x.type == "nnx.BatchStat"}
     for tree in moment_trees(leaves, failed.request.spec):
         resizable.update(moment.path for moment in tree.moments)
     paths = []

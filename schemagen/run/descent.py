@@ -16,7 +16,7 @@ from schemagen.history.settings import untrained
 from schemagen.hosts import interrupts
 from schemagen.plan.spec import Role, Spec
 from schemagen.run import record, rollback
-from schemagen.run.guard import ConfigGuard
+from schemagen.run.config_guard import ConfigGuard
 from schemagen.run.places import Places
 from schemagen.run.record import Standing
 from schemagen.run.resume import Resumed, Search

@@ -17,7 +17,7 @@ from schemagen.history.lineage import Lineage, continues
 from schemagen.history.retention import Policy
 from schemagen.hosts.replicas import replicas
 from schemagen.plan.paths import Path, spell
-from schemagen.run.keeper import LocalKeeper
+from schemagen.run.one_writer import LocalKeeper
 from schemagen.run.pruner import Pruner
 from schemagen.run.record import Standing
 from schemagen.run.tiers import StoredStep, Tier

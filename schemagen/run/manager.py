@@ -31,9 +31,9 @@ from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.run import background, rollback
 from schemagen.run.announcer import Announcer
+from schemagen.run.config_guard import ConfigGuard
 from schemagen.run.descent import Descent
 from schemagen.run.evaluations import Evaluations
-from schemagen.run.guard import ConfigGuard
 from schemagen.run.loop import Loop
 from schemagen.run.offers import Offers
 from schemagen.run.options import ManagerOptions, check_options
@@ -186,17 +186,17 @@ class Manager(Generic[S]):
         """
         with self._turns.take("save"):
             watch = self._require_open()
-            if self._preempted and not self._is_heeded:
-                watch.pass_on()
             metrics = self._check_metrics(metrics)
             if self._history is None:
                 self._history = self._descent.from_latest(self._initial)
             if self._saving.has_failed():
                 self._wait()
-            preempting = not self._preempted and watch.notice.is_due()
             step = self._check_step(step, state)
             if self._adds_to_an_earlier_step(step, metrics):
                 return False
+            if self._preempted and not self._is_heeded and not self._schedule.has_passed(step):
+                watch.pass_on()
+            preempting = not self._preempted and watch.notice.is_due()
             self._offers.take(extras)
             offer = Offer(state, step, self._offers.extras, metrics)
             due = self._due(offer, forced=force or preempting or self._loop.is_at_end)
@@ -476,10 +476,11 @@ class Manager(Generic[S]):
         self._offers.remember(offer)
 
     def _adds_to_an_earlier_step(self, step: int, metrics: Metrics) -> bool:
-        last = self._schedule.last
-        if not metrics or last is None or step >= last.number:
+        if not metrics or step >= self._loop.position or not self._schedule.has_passed(step):
             return False
-        return hosts.main.first(lambda: self._add_metrics(step, metrics))
+        is_added = hosts.main.first(lambda: self._add_metrics(step, metrics))
+        # Outside `until`, it may be a loop that counts from the start again, and must be refused.
+        return is_added or self._loop.step is not None
 
     def _add_metrics(self, step: int, metrics: Metrics) -> bool:
         """Returns whether the run has that step, and it lacked any of them."""

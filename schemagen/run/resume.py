@@ -20,7 +20,7 @@ from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best
 from schemagen.plan.paths import any_covers, parse, parse_patterns
 from schemagen.plan.spec import Spec
-from schemagen.run.guard import ConfigGuard
+from schemagen.run.config_guard import ConfigGuard
 from schemagen.run.places import Places
 from schemagen.run.schedule import LastStep
 from schemagen.run.tiers import PersistentTier, StoredStep, by_step

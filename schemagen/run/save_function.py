@@ -13,7 +13,7 @@ from schemagen.history.masking import Secrets
 from schemagen.history.step_numbers import as_step
 from schemagen.hosts import interrupts, memory
 from schemagen.run import background, record
-from schemagen.run.keeper import RunKeeper
+from schemagen.run.one_writer import RunKeeper
 from schemagen.state.config_values import agree_on_config, may_change
 from schemagen.state.extras import Extras
 from schemagen.state.metrics import Metrics

@@ -9,7 +9,7 @@ from schemagen import hosts
 from schemagen.checkpoint.restore.origins import Copy
 from schemagen.checkpoint.save.drafts import Destination, Keeper
 from schemagen.history.lineage import Lineage
-from schemagen.run.keeper import RunKeeper
+from schemagen.run.one_writer import RunKeeper
 from schemagen.run.pruner import Pruner
 from schemagen.storage.listing import Found, Status
 from schemagen.storage.run import Run

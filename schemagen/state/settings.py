@@ -13,7 +13,7 @@ from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path
 from schemagen.plan.spec import Role
-from schemagen.state import statics
+from schemagen.state import statics, tagged
 from schemagen.state.containers import Finder
 from schemagen.state.counts import counted_steps
 from schemagen.state.flat import Flat, Slot
@@ -133,9 +133,10 @@ def _has_counted(flat: Flat, leaves: Sequence[Leaf]) -> bool:
 def public_statics(flat: Flat, secrets: Secrets) -> dict[Path, Any]:
     """A secret is never stored, so it is always the target's."""
     found = statics.find(flat)
-    texts = [path for path, value in found.items() if isinstance(value, str | list)]
+    texts = [path for path, value in found.items() if isinstance(value, str | list | dict)]
     for path in texts:
-        if repr(secrets.mask(found[path], path)) != repr(found[path]):
+        shown = tagged.readable(found[path])
+        if repr(secrets.mask(shown, path)) != repr(shown):
             del found[path]
     return found
 
@@ -145,8 +146,10 @@ def unsaved_values(
 ) -> dict[Path, Any]:
     """The statics and the Ephemeral settings. Those of the `known` that are gone have None."""
     saved = {leaf.path for leaf in leaves if leaf.role is not Role.EPHEMERAL}
-    values: dict[Path, Any] = {path: None for path in known if path not in saved}
+    present, finder = public_statics(flat, secrets), Finder(flat.root)
+    missing = [path for path in known if path not in saved and path not in present]
+    values: dict[Path, Any] = {path: None for path in missing if finder.at(path) is None}
     for number in watched(leaves):
         if leaves[number].role is Role.EPHEMERAL:
             values[leaves[number].path] = plain(flat.slots[number].value)
-    return values | public_statics(flat, secrets)
+    return values | present

@@ -1,35 +1,39 @@
-"""Statics: the numbers and strings that a state holds beside its leaves, as plain JSON values."""
+"""Statics: the numbers and strings that a state holds beside its leaves, as tagged JSON."""
 
+import contextlib
 import copy
 import enum
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+from schemagen.errors import MismatchError, UsageError
 from schemagen.plan.paths import Path
 from schemagen.state import containers
 from schemagen.state.containers import Container
 from schemagen.state.flat import Flat
 from schemagen.state.kinds.base import assign, children
 from schemagen.state.nnx_types import is_module
+from schemagen.state.tagged import TaggedCopy, decode
 
 # What Flax's `train()` and `eval()` and Equinox's `inference_mode` set. They are the target's.
 MODES = frozenset({"deterministic", "use_running_average", "inference"})
 
 _SCALARS = (int, float, str, enum.Enum)
+_COLLECTIONS = (list, tuple, dict, set)
 
 
 def find(flat: Flat) -> dict[Path, Any]:
     leaves = {slot.path for slot in flat.slots}
+    with_leaves = {path[:length] for path in leaves for length in range(len(path))}
     found: dict[Path, Any] = {}
-    for container in containers.walk(flat.root):
-        if container.path in found:  # A list of scalars is one value.
-            continue
+    for container in containers.walk(flat.root, skipped=found):
         for name, item in {**_static_fields(container), **container.contents}.items():
             path = (*container.path, name)
             if isinstance(item, _SCALARS) and name not in MODES and path not in leaves:
                 found[path] = _plain(item)
-            elif _is_flat_list(item) and leaves.isdisjoint(_item_paths(path, item)):
-                found[path] = list(map(_plain, item))
+            elif isinstance(item, _COLLECTIONS) and path not in with_leaves and path not in leaves:
+                with contextlib.suppress(UsageError):  # Then its parts are taken one by one.
+                    found[path] = TaggedCopy(item, name).value
     return found
 
 
@@ -41,17 +45,9 @@ def _static_fields(container: Container) -> dict[str, Any]:
     return fields
 
 
-def _is_flat_list(item: Any) -> bool:
-    return type(item) in (list, tuple) and all(isinstance(each, _SCALARS) for each in item)
-
-
-def _item_paths(path: Path, items: Any) -> list[Path]:
-    return [(*path, str(index)) for index in range(len(items))]
-
-
 def _plain(item: Any) -> Any:
     if isinstance(item, enum.Enum):
-        return item.name
+        return {"enum": [type(item).__qualname__, item.name]}
     kind = next(kind for kind in (bool, int, float, str) if isinstance(item, kind))
     return kind(item)
 
@@ -86,8 +82,16 @@ def _assign(node: Any, path: Path, value: Any) -> Any:
 
 
 def _like(old: Any, value: Any) -> Any:
-    if isinstance(old, enum.Enum) and value in type(old).__members__:
-        return type(old)[value]
-    if isinstance(value, list):
-        return tuple(value) if isinstance(old, tuple) else list(value)
-    return value
+    match value:
+        case {"enum": [kind, name]}:
+            classes = [type(old)] if isinstance(old, enum.Enum) else _enums(enum.Enum)
+            named = [each for each in classes if each.__qualname__ == kind] or classes[:1]
+            if name not in named[-1].__members__:
+                raise MismatchError(f"The step holds {kind}.{name}, which the code no longer has.")
+            return named[-1][name]
+    return decode(value)
+
+
+def _enums(base: Any) -> list[Any]:
+    """Those that the program has defined. Nothing is imported for a step."""
+    return [found for kind in base.__subclasses__() for found in (kind, *_enums(kind))]

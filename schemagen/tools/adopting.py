@@ -115,7 +115,9 @@ def _match(
             if all(match.numbers.isdisjoint(other.numbers) for other in taken.values()):
                 fitting.append(match)
     # A moment mirrors its weights, and lies deeper. A model and its copy differ only by name.
-    ranks = [(_name_distance(item, each.root), len(each.root)) for each in fitting]
+    ranks = [
+        (each.root != (item,), _name_distance(item, each.root), len(each.root)) for each in fitting
+    ]
     best = [each for each, rank in zip(fitting, ranks, strict=True) if rank == min(ranks)]
     if len(best) > 1:
         paths = " or ".join(spell(each.root) for each in best)

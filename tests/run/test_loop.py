@@ -403,3 +403,21 @@ def test_idle_saves_whenever_the_last_save_is_committed(tmp_path, monkeypatch):
         manager.wait()
         assert (while_held, manager.save(at(4), step=4)) == ([True, False, False], True)
     assert names(tmp_path) == ["1", "4"]
+
+
+def test_a_late_metric_costs_no_step_and_ends_no_loop(tmp_path):
+    options = {"every": 2, "keep": 1, "signals": ["SIGUSR1"]}
+    with plain().open_manager(tmp_path, at(0), **options) as manager:
+        for step in manager.until(9):
+            manager.save(state := at(step))
+            if step == 5:
+                for earlier in (2, 4):  # The first is deleted by now.
+                    assert not manager.save(state, step=earlier, metrics={"val": 1})
+                break
+    with plain().open_manager(tmp_path, at(0), **options) as manager:
+        assert manager.restore_or_init().number == 5
+        for step in manager.until(9):
+            signal.raise_signal(signal.SIGUSR1)
+            manager.save(at(step))
+            manager.save(at(step), metrics={"val": 2})
+    assert [(info.step, info.metrics) for info in schemagen.steps(tmp_path)] == [(6, {"val": 2})]

@@ -325,3 +325,11 @@ def test_an_optimizer_state_of_another_class_is_refused(tmp_path):
         make(optax.adabelief(0.1)),
         edits=[schemagen.Drop("opt"), schemagen.Add("opt")],
     )
+
+
+@pytest.mark.parametrize("value", [[(1, 0.5)], {3: 1}, {"loss": 0.3}, Phase.ANNEAL, (1, 2)])
+@pytest.mark.parametrize("name", ["best", "losses"])
+def test_a_static_comes_back_as_what_training_has_made_of_it(tmp_path, name, value):
+    job = generate(SAVES_ALL)
+    life(job, tmp_path, vae, lambda state: setattr(state["model"], name, value))
+    assert repr(getattr(life(job, tmp_path, vae)["model"], name)) == repr(value)

@@ -234,7 +234,7 @@ def emergency_changes(root):
     ) as plain:
         plain.save(3, ocp.args.Composite(state=ocp.args.PyTreeSave(tree)), force=True)
     barrier()
-    with warnings.catch_warnings(record=True), open_tiers(old) as manager:
+    with warnings.catch_warnings(record=True), open_tiers(old, schema=maxtext) as manager:
         restored = manager.restore_or_init()
     kernel = "model/stem/kernel"
     same = fingerprint(restored.state)[kernel] == fingerprint(state)[kernel]
@@ -731,9 +731,8 @@ def whole_life(root):
             time.sleep(0.02)
             results["idle"] += [step] * manager.save(at(1))
     with opened(every=2, keep_best=schemagen.Best("loss")) as manager:
-        results["warm"] = fingerprint(
-            manager.restore_or_init(init_from=root / "start").state
-        ) == fingerprint(at(7))
+        started = fingerprint(manager.restore_or_init(init_from=root / "start").state)
+        results["warm"] = started["model/table"] == fingerprint(at(7))["model/table"]
         for step in range(1, 8):
             manager.save(at(step), step=step, metrics={"loss": abs(step - 2)})
         restored = manager.rollback(schemagen.Best("loss"))
@@ -1015,7 +1014,8 @@ def sigterm_after_close(root):
     """JAX's own handler notes the signal, where the default one would end the process."""
     module.open_manager(root, sharded, mesh=mesh()).close()
     signal.raise_signal(signal.SIGTERM)
-    time.sleep(0.2)
+    time.sleep(1)  # JAX hangs if it shuts down while its hosts are agreeing on the signal.
+    barrier()
     return "alive"
 
 

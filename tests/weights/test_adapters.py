@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import schemagen
+from tests.support.project import generate
 from tests.support.published import contents, mapped, publish
 from tests.support.states import assert_same, files
 from tests.weights.test_export import LORA, TUNED, linear, tunable, tune
@@ -302,3 +303,14 @@ def test_a_base_layer_that_peft_saved_must_equal_the_base(tmp_path):
         module.import_weights(base, random_state(2, shapes), adapter=adapter)
     save_file(factors, file)
     assert_merges_alike(module, state, base, adapter, tmp_path / "merged")
+
+
+def test_an_adapter_needs_a_mapping_of_the_adapted_kernels_only(tmp_path):
+    job = generate(FIELDS, f'mappings={{"hf": [{LAYOUTS["linear"][0]}, {ADAPTED}]}}')
+    state = random_state(1, {"w": (4, 4)})
+    state["model"]["norm"] = jnp.ones(4)
+    job.export_weights(tmp_path / "out", state, adapter=True)
+    factors = state["lora"]["w"]
+    assert np.allclose(
+        updates(tmp_path / "out")["fc.weight"].T, 1.5 * factors["a"] @ factors["b"], atol=1e-5
+    )

@@ -23,7 +23,7 @@ from schemagen.tools.check_resume.onlooker import Onlooker, judge
 
 _CAUSES = """\
 The usual causes:
-  The data starts again. Pass its iterator in `extras`, both to `save` and to the restore.
+  The data starts again. Pass its iterator in `extras` to `restore_or_init`.
   A loader's state leaves out what it has read ahead, such as a shuffle buffer.
   Random numbers come from a global generator. Keep a key or a generator in the state.
   A schedule or a counter counts from the restart. Compute it from the step.
@@ -56,6 +56,8 @@ def check_resume(
     if onlooker.steps and not uninterrupted.commits:
         return Verdict(*judge(trainer, onlooker, at, ignored, say))
     expected = by_key(uninterrupted.commits)
+    for run in uninterrupted.other_runs:
+        say(f"  {run} lies outside {PLACEHOLDER}, so it cannot be compared.")
     stop = _choose_stop(expected, at)
     _require_known(ignored, expected)
 
@@ -129,8 +131,8 @@ def _kill_of(killed: Life, stop: Stop, expected: Commits) -> StepKey:
     found = by_key(killed.commits)
     if not killed.was_killed:
         raise NoVerdictError(
-            f"The second time, the command ended without saving {name_of(stop.run, stop.step)} or a "
-            f"later one. {_describe_saves(found)} A run must have the same folder at each start."
+            f"The second time, the command ended without saving {name_of(stop.run, stop.step)} or "
+            f"a later one. {_describe_saves(found)} A run must have the same folder at each start."
         )
     kill = [key for key in found if key.run == stop.run][-1]
     if kill.step >= steps_by_run(expected)[kill.run][-1]:
@@ -212,7 +214,8 @@ class _Trial:
         for key in self._expected.keys() ^ self._found.keys():
             if key.repeat:
                 which = "uninterrupted" if key in self._expected else "resumed"
-                return f"Only the {which} run saved {name_of(key.run, key.step)} a second time."
+                step = name_of(key.run, key.step)
+                return f"Only the {which} run saved {step} a second time."
         return None
 
     def _require_evidence_of_determinism(self, divergence: Divergence) -> None:

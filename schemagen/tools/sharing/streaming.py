@@ -21,7 +21,7 @@ from schemagen.history.homes import METRICS
 from schemagen.plan import dtypes, layouts
 from schemagen.plan.inventory import Leaf
 from schemagen.run import record
-from schemagen.run.keeper import RunKeeper
+from schemagen.run.one_writer import RunKeeper
 from schemagen.state.tagged import KEY_IMPLEMENTATIONS, Extra
 from schemagen.storage import listing, names
 from schemagen.storage.access import access_to, restrict
