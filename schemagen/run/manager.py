@@ -371,7 +371,8 @@ class Manager(Generic[S]):
             restore = self._start_restore(options)
             self._resumed_with = options
             read = guarded(restore, guard, self._initial)
-            resumed, search = resume_or_start(restore, read, self._places, choice)
+            with gc_pause.paused():
+                resumed, search = resume_or_start(restore, read, self._places, choice)
             if resumed.outcome.history.settings is None:
                 resumed = self._with_initial_settings(resumed)
             self._go_on_from(resumed, self._descent.from_resume(resumed, search))

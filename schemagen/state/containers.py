@@ -1,7 +1,7 @@
 """The containers of a state: its modules, dicts, dataclasses and other pytree nodes."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,13 +19,13 @@ class Container(NamedTuple):
     contents: Mapping[str, Any]
 
 
-def walk(root: Any, skipped: Collection[Path] = ()) -> Iterator[Container]:
+def walk(root: Any) -> Iterator[Container]:
     """Each container once. It does not enter Variables."""
     seen: dict[int, Any] = {}  # It keeps the containers alive, so that their ids stay theirs.
     pending: list[tuple[Path, Any]] = [((), root)]
     while pending:
         path, item = pending.pop()
-        if id(item) in seen or path in skipped:
+        if id(item) in seen:
             continue
         seen[id(item)] = item
         container = Container(path, item, contents(item))

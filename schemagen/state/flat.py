@@ -1,5 +1,6 @@
 """Flattens any state to one list of slots, and puts values back."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -12,6 +13,7 @@ from schemagen.arrays.regions import Array
 from schemagen.errors import StateError, summarize
 from schemagen.plan.paths import Path
 from schemagen.state import generators, leaves
+from schemagen.state.containers import Container, walk
 from schemagen.state.kinds.base import Keys, Node
 from schemagen.state.kinds.pytree import Pytree
 from schemagen.state.nnx_types import is_module, is_variable
@@ -70,6 +72,10 @@ class Flat:
                 self.slots += _slots(node)
         except (RecursionError, TypeError, ValueError) as error:
             raise StateError(f"Flax cannot flatten this state. {summarize(error)}") from error
+
+    @functools.cached_property
+    def containers(self) -> list[Container]:
+        return list(walk(self.root))
 
     def rebuild(self, values: Sequence[Value], *, in_place: bool) -> Any:
         pairs = zip(self.slots, values, strict=True)

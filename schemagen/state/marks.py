@@ -4,7 +4,6 @@ A JAX array never changes. So if the same arrays are still there later, so are t
 """
 
 import functools
-import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -50,7 +49,7 @@ class _Inside:
                 self._others.append(variable)
 
     def tokens(self) -> "_Tokens":
-        arrays = list(map(weakref.ref, map(operator.call, self._getters)))
+        arrays = list(map(weakref.ref, [get() for get in self._getters]))
         attributes = list(map(tuple, self._attributes))
         return _Tokens(arrays, attributes, _tokens(jax.tree.leaves(self._others)))
 
@@ -130,7 +129,10 @@ def _is_array(kind: type) -> bool:
 
 def _tokens(leaves: Sequence[Any]) -> list[Any]:
     """Raises OverflowError if there is too much to copy."""
-    arrays = set(filter(_is_array, set(map(type, leaves))))
+    kinds = set(map(type, leaves))
+    arrays = set(filter(_is_array, kinds))
+    if arrays == kinds:
+        return list(map(weakref.ref, leaves))
     others = [leaf for leaf in leaves if type(leaf) not in arrays]
     copied = [leaf.nbytes for leaf in others if isinstance(leaf, np.ndarray)]
     if len(copied) > _MAX_COPIES or sum(copied) > _MAX_COPIED_BYTES:

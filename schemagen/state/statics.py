@@ -26,7 +26,10 @@ def find(flat: Flat) -> dict[Path, Any]:
     leaves = {slot.path for slot in flat.slots}
     with_leaves = {path[:length] for path in leaves for length in range(len(path))}
     found: dict[Path, Any] = {}
-    for container in containers.walk(flat.root, skipped=found):
+    for container in flat.containers:
+        path = container.path
+        if path not in with_leaves and any(path[:end] in found for end in range(len(path) + 1)):
+            continue  # It lies in a collection that was taken whole.
         for name, item in {**_static_fields(container), **container.contents}.items():
             path = (*container.path, name)
             if isinstance(item, _SCALARS) and name not in MODES and path not in leaves:

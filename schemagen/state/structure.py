@@ -22,7 +22,7 @@ def optimizer_classes(flat: Flat, leaves: Sequence[Leaf]) -> dict[Path, Trait]:
             parents = of_optimizer if leaf.role is Role.OPT_STATE else of_others
             parents.update(slot.path[:length] for length in range(len(slot.path)))
     classes = {}
-    for path, item, _ in containers.walk(flat.root) if of_optimizer else ():
+    for path, item, _ in flat.containers if of_optimizer else ():
         if path in of_optimizer and path not in of_others and _is_record(item):
             classes[path] = closures.of_class(type(item))
     return classes
@@ -37,7 +37,7 @@ def _is_record(item: Any) -> bool:
 def orders(flat: Flat) -> dict[Path, list[str | None]]:
     """For each pytree class that flattens by position, the attribute that each child is."""
     found = {}
-    for container in containers.walk(flat.root):
+    for container in flat.containers:
         if containers.attributes(container.item) and all(map(is_index, container.contents)):
             found[container.path] = [_name(container, x) for x in container.contents.values()]
     return {path: names for path, names in found.items() if any(names)}

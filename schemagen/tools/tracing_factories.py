@@ -16,7 +16,6 @@ from schemagen.plan.paths import Path
 from schemagen.plan.spec import Spec
 from schemagen.plan.vartypes import NNX_LINEAGE
 from schemagen.schema.locks import Lock, history_of
-from schemagen.state import containers
 from schemagen.state.flat import Flat
 from schemagen.state.nnx_types import is_nnx
 from schemagen.state.settings import is_optax_state
@@ -105,7 +104,7 @@ def _early_stoppings(flat: Flat) -> list[Path]:
     module = sys.modules.get("flax.training.early_stopping")
     if module is None:
         return []
-    return [x.path for x in containers.walk(flat.root) if isinstance(x.item, module.EarlyStopping)]
+    return [x.path for x in flat.containers if isinstance(x.item, module.EarlyStopping)]
 
 
 def _untrained(flat: Flat) -> set[Path]:

@@ -74,6 +74,12 @@ def write(root):
         options = {"extras": EXTRAS, "metrics": {"loss": 0.5}, "config": CONFIG}
         project.load(layout).save(root / "checkpoints" / layout, make(3), **options)
     write_copies(project.load("native"), root)
+    with project.load("native").open_manager(root / "managed", make, config=CONFIG) as manager:
+        manager.restore_or_init(extras=EXTRAS)
+        for step in (3, 4):
+            manager.save(make(step))
+        manager.rollback(3)  # Which leaves a record.
+    schemagen.add_metrics(root / "managed", 3, {"loss": 0.25})
     for marker in root.rglob("commit_success.txt"):  # Orbax puts the absolute path there.
         marker.write_text(marker.read_text().replace(f"{root}{os.sep}", ""))
 

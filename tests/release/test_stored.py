@@ -79,3 +79,16 @@ def test_copies_restore_with_their_config():
         assert_same(restored.state, make(3))
         plain = module.restore(release / "copies/plain", make, base=release / "copies/whole")
         assert_same(plain.state, make(3))
+
+
+def test_a_managed_run_goes_on_after_its_rollback(tmp_path):
+    runs = sorted(STORED.glob("*/managed"))
+    assert runs
+    for stored in runs:
+        module = module_of(stored.parent, "native")
+        folder = shutil.copytree(stored, tmp_path / stored.parent.name)
+        with module.open_manager(folder, make, config=CONFIG) as manager:
+            assert_same(manager.restore_or_init().state, make(3))
+            manager.save(make(4))
+        assert [info.metrics for info in schemagen.steps(folder)] == [{"loss": 0.25}, {}]
+        assert lineage_of(folder / "4")["branch"] != lineage_of(folder / "3")["branch"]

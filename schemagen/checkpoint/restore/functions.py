@@ -7,7 +7,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from schemagen import hosts
-from schemagen.arrays import placement
+from schemagen.arrays import gc_pause, placement
 from schemagen.checkpoint.readers.memory import TreeReader
 from schemagen.checkpoint.restore.base import Base
 from schemagen.checkpoint.restore.options import RestoreOptions
@@ -46,7 +46,8 @@ def restore_step(
     restore = functools.cache(lambda: hosts.main.each(prepare))
     run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
 
-    return read_step(run, choice, lambda origin: restore().run(origin).restored)
+    with gc_pause.paused():
+        return read_step(run, choice, lambda origin: restore().run(origin).restored)
 
 
 def restore_tree(rules: Rules, tree: object, target: object) -> Any:
