@@ -109,7 +109,7 @@ def _decides_more(resumed: History, stored: History) -> bool:
         return True
     # The flags of JAX are the same for a later writer, or it will record its own.
     same = replace(resumed, lineage=stored.lineage, frozen=frozen, traits=stored.traits)
-    if stored.parent is None or not same.settings:  # A start alone leaves no trace.
+    if stored.settings is None:  # A manager's first save begins that record.
         same = replace(same, settings=stored.settings)
     return same != stored
 

@@ -15,7 +15,14 @@ from tests.support import bucket, plain_orbax, processes
 from tests.support.bucket import control, objects
 from tests.support.damage import numbered, save_steps
 from tests.support.project import REPOSITORY, load_module, run
-from tests.support.states import assert_same, assert_same_arrays, other_seed, trained, tree_leaves
+from tests.support.states import (
+    assert_same,
+    assert_same_arrays,
+    other_seed,
+    trained,
+    tree_leaves,
+    with_streams_of,
+)
 
 RUN = f"{bucket.URL}/run"
 
@@ -246,7 +253,8 @@ def test_a_sample_of_the_fault_sweep():
 def test_a_whole_life(module):
     save_steps(module, f"{bucket.URL}/start", 7)
     with manager_of(module, keep_every=4, keep_best=schemagen.Best("loss")) as manager:
-        assert_same(manager.restore_or_init(init_from=f"{bucket.URL}/start").state, numbered(7))
+        started = manager.restore_or_init(init_from=f"{bucket.URL}/start").state
+        assert_same(started, with_streams_of(numbered(0), numbered(7)))
         for step in range(1, 7):
             manager.save(numbered(step), step=step, metrics={"loss": abs(step - 2)})
         manager.wait()
