@@ -64,7 +64,6 @@ weights: $(VENV)/installed
 
 # The oldest Orbax, TensorStore and extras that pyproject.toml allows, in front of the pinned ones.
 floors: export PYTHONPATH := $(abspath $(VENV)/floors)$(if $(PYTHONPATH),:$(PYTHONPATH))
-floors: export PYTEST_ADDOPTS := -p no:huggingface_hub  # The pinned one declares a plugin that the oldest lacks.
 floors: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --compile --no-deps --upgrade --target $(VENV)/floors \
 		$$($(BIN)/python -m tests.support.floors)
