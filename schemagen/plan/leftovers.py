@@ -72,8 +72,9 @@ def _likeness(old: Path, new: Path) -> float:
     """How many segments they share. The fewer others they have, the more."""
     shared = Counter(old) & Counter(new)
     names = sum(count for key, count in shared.items() if not is_index(key))
-    numbers = [key for key in old if is_index(key)], [key for key in new if is_index(key)]
-    in_order = sum(map(str.__eq__, *map(reversed, numbers)))
+    old_numbers = filter(is_index, reversed(old))
+    new_numbers = filter(is_index, reversed(new))
+    in_order = sum(a == b for a, b in zip(old_numbers, new_numbers, strict=False))
     return names + in_order / 100 + 1 / (1000 * (len(old) + len(new)))
 
 

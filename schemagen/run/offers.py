@@ -11,7 +11,7 @@ import jax
 from schemagen import hosts
 from schemagen.checkpoint.save.saver import Offer
 from schemagen.state import iterators
-from schemagen.state.extras import Extras, has_folder, validate
+from schemagen.state.extras import Extras, has_state, validate
 from schemagen.state.marks import Mark, Marker
 from schemagen.state.metrics import Metrics
 from schemagen.state.tagged import TaggedCopy
@@ -37,7 +37,7 @@ class Offers:
         """Keeps an iterator itself, and a plain value as it is now."""
         for name, value in validate(extras).items():
             self.extras[name] = value
-            if not (isinstance(value, int | float | jax.Array) or _has_state(value)):
+            if not (isinstance(value, int | float | jax.Array) or has_state(value)):
                 with contextlib.suppress(Exception):  # A save says why it cannot be stored.
                     self.extras[name] = copy.deepcopy(value)
 
@@ -48,7 +48,7 @@ class Offers:
     @property
     def iterators(self) -> dict[str, Any]:
         """With the extras that have a folder. Those cannot tell a position."""
-        return {name: x for name, x in self.extras.items() if _has_state(x)}
+        return {name: x for name, x in self.extras.items() if has_state(x)}
 
     def remember(self, offer: Offer) -> None:
         self._unsaved = None
@@ -91,10 +91,6 @@ class Offers:
         except Exception:  # A step that is not due is no reason to end the job.
             return None
         return positions
-
-
-def _has_state(value: object) -> bool:
-    return iterators.is_iterator(value) or has_folder(value)
 
 
 def _text(position: Any) -> str:

@@ -66,6 +66,11 @@ def capture(extras: Extras | None) -> Captured:
     return captured
 
 
+def has_state(value: object) -> bool:
+    """Whether a restore sets the object itself, and does not return a plain value for it."""
+    return iterators.is_iterator(value) or has_folder(value)
+
+
 def has_folder(value: object) -> bool:
     return folders.has_folder(value) and not iterators.is_iterator(value)
 
@@ -166,8 +171,7 @@ class Resumption:
             else:
                 self._take(name, extra)
         for name, value in given.items():
-            has_state = iterators.is_iterator(value) or has_folder(value)
-            if step and has_state and name not in {*stored, *fresh}:
+            if step and has_state(value) and name not in {*stored, *fresh}:
                 raise MismatchError(
                     f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start it anew, "
                     f"pass `fresh=[{name!r}]` to `restore_or_init`, once."

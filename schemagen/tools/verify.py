@@ -1,9 +1,8 @@
 """Checks every stored array of a step against its checksum, a few chunks at a time."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from schemagen.arrays import checksums
 from schemagen.arrays.progress import progress
 from schemagen.arrays.regions import Region
 from schemagen.checkpoint.readers import open_reader
@@ -11,7 +10,6 @@ from schemagen.checkpoint.readers.base import Checked, Checkpoint, Want, mismatc
 from schemagen.errors import DamageError
 from schemagen.plan.dtypes import OPAQUE, Shape
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path
 from schemagen.state import folders
 from schemagen.storage.files import Place
 from schemagen.threads import map_ahead
@@ -61,22 +59,6 @@ def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
         except DamageError as error:
             damage += error.problems or [str(error)]
     return damage
-
-
-def checksums_of(
-    place: Place, checkpoint: Checkpoint, leaves: Sequence[Leaf]
-) -> dict[Path, int | None]:
-    reader = open_reader(checkpoint, place)
-    sums = {}
-    for leaf in leaves:
-        if leaf.dtype == OPAQUE or 0 in leaf.shape:
-            continue
-        shares = {}
-        for region in _tile(leaf.shape, reader.chunk_shape(leaf)):
-            (piece,) = reader.read([(leaf, region)])
-            shares[region] = checksums.partial_sum(piece, region, leaf.shape)
-        sums[leaf.path] = checksums.total([shares])
-    return sums
 
 
 def _tile(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from schemagen.checkpoint import readers
+from schemagen import hosts
 from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.restore.origins import Copy, read_copy
+from schemagen.plan.dtypes import OPAQUE
 from schemagen.state import folders
 from schemagen.storage import listing, names
 from schemagen.storage.files import locate
@@ -48,14 +50,18 @@ def ends_of(folder: Path) -> Ends:
 def summarize_step(step: Path) -> Manifest:
     """Another writer's step gets its checksums here, from a few chunks at a time."""
     place = locate(step)
-    checkpoint = readers.describe(place)
-    manifest = checkpoint.manifest
+    origin = read_copy(Copy(place), lambda origin: origin, hosts.alone)
+    manifest = origin.manifest
     if manifest.inventory.has_checksums:
         return manifest
-    from schemagen.tools.verify import checksums_of  # It imports JAX.
+    from schemagen.tools.sharing.leaf_values import StoredLeaf, checksum_of  # They import JAX.
 
     inventory = manifest.without_plain_items()
-    sums = checksums_of(place, checkpoint, inventory.leaves)
+    reader = origin.open()
+    sums = {}
+    for leaf in inventory.leaves:
+        if leaf.dtype != OPAQUE and 0 not in leaf.shape:
+            sums[leaf.path] = checksum_of(StoredLeaf(origin, reader, leaf), leaf.shape)
     leaves = tuple(leaf._replace(checksum=sums.get(leaf.path)) for leaf in inventory.leaves)
     extras = dict(manifest.extras)
     for name, extra in manifest.extras.items():

@@ -89,7 +89,10 @@ def _live(trainer: Trainer, name: str) -> Onlooker:
 def _choose_middle(keys: list[StepKey], at: int | None) -> StepKey:
     last = {key.run: key.step for key in sorted(keys)}
     before_last = [key for key in sorted(keys) if key.step < last[key.run]]
-    candidates = [key for key in before_last if key.step == at or (at is None and key.step > 0)]
+    if at is None:
+        candidates = [key for key in before_last if key.step > 0]
+    else:
+        candidates = [key for key in before_last if key.step == at]
     if not candidates:
         wanted = "a trained step" if at is None else f"step {at}"
         seen = ", ".join(str(key.step) for key in sorted(keys)[:20])
