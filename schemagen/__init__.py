@@ -26,19 +26,11 @@ from schemagen.plan.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, U
 from schemagen.plan.mapping.entries import Convert, Lora, Pad, Skip, Tensor
 
 if TYPE_CHECKING:
-    from schemagen.runtime import Base as Base
-    from schemagen.runtime import Manager as Manager
-    from schemagen.runtime import Pruned as Pruned
-    from schemagen.runtime import Report as Report
-    from schemagen.runtime import Restored as Restored
-    from schemagen.runtime import StepInfo as StepInfo
-    from schemagen.runtime import add_metrics as add_metrics
-    from schemagen.runtime import average as average
-    from schemagen.runtime import copy as copy
-    from schemagen.runtime import follow as follow
-    from schemagen.runtime import load as load
-    from schemagen.runtime import prune as prune
-    from schemagen.runtime import steps as steps
+    from schemagen.checkpoint.restore.base import Base as Base
+    from schemagen.checkpoint.restore.results import Report as Report
+    from schemagen.checkpoint.restore.results import Restored as Restored
+    from schemagen.checkpoint.step_info import StepInfo as StepInfo
+    from schemagen.run.manager import Manager as Manager
     from schemagen.schema.declaration import (
         Aux,
         Ephemeral,
@@ -49,6 +41,14 @@ if TYPE_CHECKING:
         Schema,
         Step,
     )
+    from schemagen.tools.metrics import add_metrics as add_metrics
+    from schemagen.tools.pruning import Pruned as Pruned
+    from schemagen.tools.pruning import prune as prune
+    from schemagen.tools.reading import load as load
+    from schemagen.tools.sharing.averaging import average as average
+    from schemagen.tools.sharing.copying import copy as copy
+    from schemagen.tools.watching import follow as follow
+    from schemagen.tools.watching import steps as steps
 
 # Without the runtime's names, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
@@ -89,21 +89,21 @@ __all__ = [
     "VersionError",
 ]
 
-_RUNTIME = (
-    "Base",
-    "Manager",
-    "Pruned",
-    "Report",
-    "Restored",
-    "StepInfo",
-    "add_metrics",
-    "average",
-    "copy",
-    "follow",
-    "load",
-    "prune",
-    "steps",
-)
+_RUNTIME = {
+    "Base": "checkpoint.restore.base",
+    "Manager": "run.manager",
+    "Pruned": "tools.pruning",
+    "Report": "checkpoint.restore.results",
+    "Restored": "checkpoint.restore.results",
+    "StepInfo": "checkpoint.step_info",
+    "add_metrics": "tools.metrics",
+    "average": "tools.sharing.averaging",
+    "copy": "tools.sharing.copying",
+    "follow": "tools.watching",
+    "load": "tools.reading",
+    "prune": "tools.pruning",
+    "steps": "tools.watching",
+}
 
 
 def __dir__() -> list[str]:
@@ -114,7 +114,7 @@ if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a mistyped
 
     def __getattr__(name: str) -> object:
         if name in _RUNTIME:
-            return getattr(importlib.import_module("schemagen.runtime"), name)
+            return getattr(importlib.import_module(f"schemagen.{_RUNTIME[name]}"), name)
         if name in __all__:
             return getattr(importlib.import_module("schemagen.schema.declaration"), name)
         raise AttributeError(f"module 'schemagen' has no attribute {name!r}", name=name)

@@ -8,7 +8,7 @@ import jax
 
 from schemagen.adopt import msgpack, side_items
 from schemagen.adopt.maxtext import MAXTEXT
-from schemagen.checkpoint import added_metrics
+from schemagen.checkpoint import step_metrics
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.nodes import nodes_in
 from schemagen.checkpoint.notes import Notes
@@ -52,7 +52,7 @@ def describe(step: Place, entries: Entries, folders: Mapping[str, ItemFolder]) -
     if len({leaf.path for leaf in leaves}) < len(leaves):
         raise DamageError(f"{step} holds one array twice.")
     layout = "maxtext" if main == MAXTEXT.item else "native"
-    notes = Notes(side.metrics | added_metrics.read(step, entries))
+    notes = Notes(side.metrics | step_metrics.added(step, entries))
     inventory = Inventory(tuple(leaves), layout=layout)
     manifest = Manifest(inventory, side.extras, notes, History(homes=side.homes))
     return OrbaxCheckpoint(manifest, items, main)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from schemagen.checkpoint.nodes import SEQUENCE_KEY, nodes_in
+from schemagen.checkpoint import step_metrics
+from schemagen.checkpoint.nodes import STRINGS, Node, lists_in, nest, nodes_in
 from schemagen.checkpoint.readers import zarr
 from schemagen.checkpoint.readers.orbax_steps import ItemFolder
-from schemagen.checkpoint.side_files import STRINGS, read_metrics
 from schemagen.errors import DamageError
 from schemagen.fields import MAX_BYTES, Json, parse_json
 from schemagen.history.homes import METRICS, Home
@@ -20,7 +20,6 @@ from schemagen.storage.files import Place
 _JSON_FILES = ("metadata", "data.json")  # As Orbax's two APIs name them.
 _GRAIN_FILE = re.compile(r"process_[0-9]+-of-[0-9]+\.json")
 _ORBAXS_OWN = (METRICS, "process_metadata")
-_EMPTY = {"Dict": dict, "List": list, "Tuple": tuple}
 
 
 class SideItems(NamedTuple):
@@ -34,7 +33,7 @@ def read(step: Place, entries: Entries, folders: Mapping[str, ItemFolder]) -> Si
         return SideItems({}, {}, {})
     metadata = (step / names.STEP_METADATA).read_json() if names.STEP_METADATA in entries else {}
     handlers = _section(metadata, "item_handlers")
-    found = SideItems({}, read_metrics(step, entries, metadata), {})
+    found = SideItems({}, step_metrics.of_orbax(step, entries, metadata), {})
     for name in sorted(name for name in entries if entries[name]):
         handler = handlers.get(name)
         home = Home("other", handler if isinstance(handler, str) else "")
@@ -92,31 +91,14 @@ def _has_no_array(folder: ItemFolder) -> bool:
 def _read_plain(folder: ItemFolder) -> Any:
     strings = (folder.place / STRINGS).read_json() if STRINGS in folder.entries else {}
     arrays = zarr.Arrays(folder.place, folder.format)
-    root: dict[Any, Any] = {}
-    rows = folder.metadata["tree_metadata"].values()
-    for row, node in zip(rows, nodes_in(folder.metadata), strict=True):
+
+    def value_of(node: Node) -> Any:
         name = array_name(node.path)
         if node.value_type == "string":
-            value = strings[name]
-        elif node.value_type == "scalar":
-            value = arrays.read([(name, (), ())])[0].item()
-        else:
-            value = _EMPTY.get(node.value_type, type(None))()
-        *parents, last = map(_key, row["key_metadata"])
-        branch = root
-        for key in parents:
-            branch = branch.setdefault(key, {})
-        branch[last] = value
-    return _with_lists(root)
+            return strings[name]
+        if node.value_type == "scalar":
+            return arrays.read([(name, (), ())])[0].item()
+        return node.empty_container()
 
-
-def _key(row: Json) -> int | str:
-    return int(row["key"]) if row["key_type"] == SEQUENCE_KEY else str(row["key"])
-
-
-def _with_lists(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return node
-    if node and all(isinstance(key, int) for key in node):
-        return [_with_lists(node[index]) for index in sorted(node)]
-    return {key: _with_lists(item) for key, item in node.items()}
+    values = [(node.path, value_of(node)) for node in nodes_in(folder.metadata)]
+    return nest(values, set(lists_in(folder.metadata, ())))

@@ -14,7 +14,7 @@ import numpy as np
 
 from schemagen.arrays.encodings import canonical, narrow_mask
 from schemagen.arrays.placement import local_shards, to_host
-from schemagen.arrays.regions import Array, Pieces, Region
+from schemagen.arrays.regions import Array, Pieces, Region, shape_of
 from schemagen.plan.dtypes import Shape
 from schemagen.threads import THREADS, map_ahead
 
@@ -47,7 +47,7 @@ def partial_sum(piece: Array, region: Region, shape: Shape) -> int:
         words = words & mask
 
     # The piece is a list of rows, each of which is contiguous in the whole array.
-    stride = words.size // math.prod(stop - start for start, stop in region)  # In words.
+    stride = words.size // math.prod(shape_of(region))  # In words.
     first_power = 1
     row_weights: Array | None = None
     is_within_row = True

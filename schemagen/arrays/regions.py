@@ -1,7 +1,8 @@
 """Regions of an array, and the host buffers that hold them."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +23,17 @@ _WORTH_ALIGNING = 1 << 16
 
 def whole(shape: Shape) -> Region:
     return tuple((0, size) for size in shape)
+
+
+def shape_of(region: Region) -> Shape:
+    return tuple(stop - start for start, stop in region)
+
+
+def chunks_of(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:
+    axes = []
+    for size, step in zip(shape, chunk_shape, strict=True):
+        axes.append([(start, min(start + step, size)) for start in range(0, size, step)])
+    return itertools.product(*axes)
 
 
 def to_region(index: tuple[slice, ...] | None, shape: Shape) -> Region:

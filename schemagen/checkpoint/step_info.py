@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from etils import epath
 
-from schemagen.checkpoint import added_metrics
+from schemagen.checkpoint import step_metrics
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers.orbax_steps import manifest_in
-from schemagen.checkpoint.side_files import read_metrics
 from schemagen.errors import CheckpointNotFoundError, DamageError, UsageError
 from schemagen.fields import Json
 from schemagen.history.frozen import BaseRecord
@@ -84,8 +83,8 @@ def read_info(found: Found) -> Described | None:
         metadata = (place / names.STEP_METADATA).read_json()
         manifest = manifest_in(metadata, place)
         entries = place.list() or {}
-        added = {} if manifest else read_metrics(place, entries, metadata)
-        added |= added_metrics.read(place, entries)
+        added = {} if manifest else step_metrics.of_orbax(place, entries, metadata)
+        added |= step_metrics.added(place, entries)
     except DamageError:
         if _is_deleted(place):
             return None
@@ -164,5 +163,5 @@ def add_missing_metrics(run: Run, step: int, metrics: Mapping[str, float]) -> di
         return {}
     missing = {name: x for name, x in metrics.items() if name not in described.info.metrics}
     if missing:
-        added_metrics.add(place, missing)
+        step_metrics.add(place, missing)
     return missing

@@ -14,22 +14,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import tensorstore as ts
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Sharding
 
 from schemagen.arrays.keypaths import to_path
 from schemagen.arrays.regions import Array, Region, local_regions, to_index
-from schemagen.checkpoint.nodes import DICT_KEY, EMPTY_TYPES, SEQUENCE_KEY
+from schemagen.checkpoint.orbax_files import describe_nodes, describe_sharding
 from schemagen.checkpoint.readers import zarr
 from schemagen.checkpoint.readers.orbax_steps import Format
 from schemagen.errors import DamageError, StateError, StorageError, listing
 from schemagen.fields import Json
-from schemagen.hosts.orbax import ocp
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.paths import Path, spell
 from schemagen.storage import names
 from schemagen.storage.files import Place
-
-HANDLER = ocp.PyTreeCheckpointHandler.typestr()
 
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
 _MAX_CHUNK_BYTES = 2**31
@@ -210,10 +207,17 @@ def write_index(
     for name, form in arrays.items():
         if form.sharding:
             encoded_name = base64.urlsafe_b64encode(name.encode()).decode()
-            shardings[encoded_name] = _spell_sharding(form.sharding)
+            shardings[encoded_name] = describe_sharding(form.sharding)
             array_notes.append(_describe_array(name, form))
+    metadata = {
+        "tree_metadata": describe_nodes(tree, lambda number: _describe_leaf(forms[number])),
+        "use_ocdbt": True,
+        "use_zarr3": False,
+        "store_array_data_equal_to_fill_value": True,
+        "custom_metadata": {names.OUR_KEY: 1},
+    }
     documents = {
-        names.TREE_METADATA: _describe_tree(tree, forms),
+        names.TREE_METADATA: metadata,
         "_sharding": shardings,
         "array_metadatas/process_0": {"array_metadatas": array_notes},
     }
@@ -235,57 +239,13 @@ def _merge(
     transaction.commit_sync()
 
 
-def _describe_tree(tree: Any, forms: Mapping[int, ZarrArray]) -> Json:
-    nodes = {}
-    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_childless):
-        nodes[str(to_path(keys))] = {
-            "key_metadata": _describe_keys(keys),
-            "value_metadata": _describe_value(node, forms),
-        }
-    return {
-        "tree_metadata": nodes,
-        "use_ocdbt": True,
-        "use_zarr3": False,
-        "store_array_data_equal_to_fill_value": True,
-        "custom_metadata": {names.OUR_KEY: 1},
-    }
-
-
-def _is_childless(node: Any) -> bool:
-    if isinstance(node, dict):
-        return not node
-    if isinstance(node, int | None):
-        return True
-    return not jax.tree.leaves(node, is_leaf=lambda child: child is not node)
-
-
-def _describe_keys(keys: Sequence[Any]) -> list[Json]:
-    described = []
-    for key, name in zip(keys, to_path(keys), strict=True):
-        kind = SEQUENCE_KEY if isinstance(key, jax.tree_util.SequenceKey) else DICT_KEY
-        described.append({"key": name, "key_type": kind})
-    return described
-
-
-def _describe_value(node: Any, forms: Mapping[int, ZarrArray]) -> Json:
-    if type(node) is not int:
-        return {"value_type": EMPTY_TYPES.get(type(node), "None"), "skip_deserialize": True}
-    form = forms[node]
+def _describe_leaf(form: ZarrArray) -> Json:
     if form.sharding is None:
-        return {"value_type": "np.ndarray", "skip_deserialize": False}
-    return {"value_type": "jax.Array", "skip_deserialize": False, "write_shape": form.shard}
+        return {"value_type": "np.ndarray"}
+    return {"value_type": "jax.Array", "write_shape": form.shard}
 
 
 def _describe_array(name: str, form: ZarrArray) -> Json:
     shapes = {"write_shape": form.shard, "chunk_shape": chunk_shape(form)}
     key = form.key_impl and {"random_key_impl": form.key_impl}
     return {"array_metadata": {"param_name": name, **shapes, "ext_metadata": key}}
-
-
-@functools.lru_cache(1024)
-def _spell_sharding(sharding: Sharding) -> str:
-    if isinstance(sharding, NamedSharding):
-        metadata = ocp.metadata.NamedShardingMetadata.from_jax_sharding(sharding)
-    else:
-        metadata = ocp.metadata.SingleDeviceShardingMetadata.from_jax_sharding(sharding)
-    return str(metadata.to_serialized_string())

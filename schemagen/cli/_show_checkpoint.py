@@ -31,6 +31,8 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     stored, history = manifest.inventory, manifest.history
     groups = group_leaves(stored.leaves, with_leaves)
     holders = sorted({holder.step for holder in history.frozen.holders.values()})
+    accepted = [change for change in history.config_changes if change.is_accepted]
+    not_compared = [change for change in history.config_changes if not change.is_accepted]
     document: Json = {
         "path": path,
         "schema": stored.schema,
@@ -43,8 +45,8 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "holders": holders,
         "extra_values": {name: extra.readable() for name, extra in manifest.extras.items()},
         "config": history.config,
-        "accepted": [describe_change(x) for x in history.config_changes if x.is_accepted],
-        "not_compared": [describe_change(x) for x in history.config_changes if not x.is_accepted],
+        "accepted": list(map(describe_change, accepted)),
+        "not_compared": list(map(describe_change, not_compared)),
         "run": history.lineage.run or None,
         "id": history.lineage.step or None,
         "parent": history.lineage.parent or None,
@@ -66,10 +68,8 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     for name, value in document["extra_values"].items():
         lines.append(f"  {name}: {configs.display(value)}")
     lines += _section("Config", history.config)
-    lines += _changes("Accepted changes", [x for x in history.config_changes if x.is_accepted])
-    lines += _changes(
-        "Changes that were not compared", [x for x in history.config_changes if not x.is_accepted]
-    )
+    lines += _changes("Accepted changes", accepted)
+    lines += _changes("Changes that were not compared", not_compared)
     lines += _section("Provenance", manifest.notes.provenance)
     return Page(document, lines)
 

@@ -12,7 +12,7 @@ from schemagen.cli._variants import candidates
 from schemagen.errors import UsageError
 from schemagen.schema.checks.variants import closest_variant
 from schemagen.storage.run import Run
-from schemagen.tools.sharing.new_steps import labelled, write_mean
+from schemagen.tools.sharing.averaging import labelled, write_mean
 
 
 def run(arguments: Namespace) -> int:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from schemagen.cli import CLEAN
 from schemagen.cli._shared import split_list
 from schemagen.cli._tables import size
-from schemagen.tools.sharing.new_steps import copy
+from schemagen.tools.sharing.copying import copy
 
 
 def run(arguments: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""The runtime's one import of Orbax, which only a writer or one of several hosts needs."""
+"""The runtime's one import of Orbax, which only several hosts or a local tier need."""
 
 from typing import Any
 
@@ -8,8 +8,6 @@ from schemagen.hosts.quiet import without_root_handler
 
 with without_root_handler():
     import orbax.checkpoint as ocp
-
-__all__ = ["device_ids", "distributed_client", "ocp"]
 
 _multihost = ocp.multihost  # Importing the subpackage of that name would rebind the attribute.
 

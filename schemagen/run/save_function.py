@@ -10,45 +10,36 @@ from schemagen.checkpoint.save.write import Save
 from schemagen.history import changes, lineage
 from schemagen.history.changes import History
 from schemagen.history.masking import Secrets
-from schemagen.history.step_numbers import as_step
 from schemagen.hosts import interrupts, memory
 from schemagen.run import background, record
 from schemagen.run.one_writer import RunKeeper
 from schemagen.state.config_values import agree_on_config, may_change
-from schemagen.state.extras import Extras
-from schemagen.state.metrics import Metrics
-from schemagen.state.survey import Rules
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 
 
 def save_step(
-    rules: Rules,
+    saver: Saver,
     directory: Directory,
-    state: object,
-    *,
-    step: int | None = None,
-    extras: Extras | None = None,
-    metrics: Metrics | None = None,
-    config: object = None,
-    compress: bool | None = None,
-    commit_file: bool = False,
+    offer: Offer,
+    config: object,
+    compress: bool,
+    commit_file: bool,
 ) -> None:
-    saver, spec = Saver(rules), rules.spec
+    spec = saver.rules.spec
     run = hosts.main.each(lambda: Run(directory, commit_file, spec.step_name))
-    number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
     plain = agree_on_config(config, spec)
 
     def go_on() -> History:
         history = changes.with_secrets_masked(record.going_on(run), Secrets.of(spec))
         history = changes.under_config(history, plain, may_change(spec), is_accepted=False)
-        ids = lineage.with_next_step(history.lineage, number, record.new_id(), is_durable=True)
+        ids = lineage.with_next_step(history.lineage, offer.step, record.new_id(), is_durable=True)
         return replace(history, lineage=ids)
 
     background.join_all()  # A last save may come while a manager's is still in flight.
     history = hosts.main.only_on_first(go_on) or History()
-    pending = saver.prepare(Offer(state, number, extras, metrics), history)
-    destination = Destination(run, pending.survey.layout, bool(compress))
+    pending = saver.prepare(offer, history)
+    destination = Destination(run, pending.survey.layout, compress)
     keeper = RunKeeper(run, history.lineage)
     host_memory = memory.default_budget(hosts.main)
     with interrupts.deferred(), gc_pause.paused():

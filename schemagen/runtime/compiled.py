@@ -12,11 +12,17 @@ import jax
 from jax.sharding import Mesh
 from typing_extensions import TypeVar
 
+from schemagen import hosts
 from schemagen.checkpoint.restore.base import Base
-from schemagen.checkpoint.restore.functions import import_published, restore_step, restore_tree
+from schemagen.checkpoint.restore.functions import restore_step, restore_tree
+from schemagen.checkpoint.restore.options import RestoreOptions
+from schemagen.checkpoint.restore.restore import Restore
 from schemagen.checkpoint.restore.results import Restored
+from schemagen.checkpoint.save.saver import Offer, Saver
 from schemagen.history.retention import Best
+from schemagen.history.step_numbers import as_step
 from schemagen.plan.edits import Edit
+from schemagen.plan.mapping.entries import choose
 from schemagen.plan.spec import Spec
 from schemagen.run.manager import Manager
 from schemagen.run.options import ManagerOptions
@@ -31,8 +37,6 @@ from schemagen.state.parts import merge, partition
 from schemagen.state.survey import Rules, Survey
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
-from schemagen.weights.export.live import export_state
-from schemagen.weights.export.settings import Settings
 
 _Name = TypeVar("_Name", bound=str, default=str)
 _Parts = TypeVar("_Parts", default=Any)
@@ -190,17 +194,10 @@ class Compiled(Generic[_Name, _Parts]):
             StateError: a leaf cannot be saved.
             StorageError: the write failed. Earlier steps are as they were.
         """
-        save_step(
-            self.rules,
-            directory,
-            state,
-            step=step,
-            extras=extras,
-            metrics=metrics,
-            config=config,
-            compress=compress,
-            commit_file=commit_file,
-        )
+        saver = Saver(self.rules)
+        number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
+        offer = Offer(state, number, extras, metrics)
+        save_step(saver, directory, offer, config, bool(compress), commit_file)
 
     def restore(
         self,
@@ -236,17 +233,13 @@ class Compiled(Generic[_Name, _Parts]):
             DamageError: a file is missing, or does not match its checksum.
             StorageError: the storage is out of reach.
         """
-        return restore_step(
-            self.rules,
-            directory,
-            target,
-            step=step,
-            mesh=mesh,
-            only=only,
-            edits=edits,
-            base=base,
-            extras=extras,
-        )
+
+        def prepare() -> Restore:
+            spec = self.rules.spec
+            options = RestoreOptions.parse(spec, only=only, edits=edits, base=base, extras=extras)
+            return Restore(self.rules, Target(target, mesh), options)
+
+        return restore_step(directory, step, prepare)
 
     @overload
     def open_manager(
@@ -353,9 +346,12 @@ class Compiled(Generic[_Name, _Parts]):
             UsageError: the adapter is no plain LoRA.
             DamageError: a file is truncated or missing.
         """
-        return import_published(
-            self.rules, source, target, mapping=mapping, mesh=mesh, adapter=adapter
+        if self.rules.spec.mappings or mapping is not None:
+            mapping = choose(self.rules.spec.mappings, mapping)
+        restore = hosts.main.each(
+            lambda: Restore(self.rules, Target(target, mesh), RestoreOptions())
         )
+        return restore.warm_start(Base(source, mapping=mapping or "", adapter=adapter)).restored
 
     def export_weights(
         self,
@@ -393,6 +389,10 @@ class Compiled(Generic[_Name, _Parts]):
             UsageError: the folder holds weights already.
             StorageError: the write failed.
         """
+        # A job that exports nothing starts sooner without these.
+        from schemagen.weights.export.live import export_state
+        from schemagen.weights.export.settings import Settings
+
         settings = Settings(dtype, like, max_shard_size, adapter, also, leave_out)
         export_state(self.rules, directory, state, mapping, settings)
 

@@ -75,9 +75,8 @@ def _resolve_item(config: Any, twin: Any, key: Any, written: Any) -> Any:
         return written
     try:
         value = config[key]
-    except (
-        OmegaConfBaseException
-    ):  # The trainer cannot read it either, so its text is all there is.
+    except OmegaConfBaseException:
+        # The trainer cannot read it either, so its text is all there is.
         return FromSecret(written) if _ENVIRONMENT.search(written) else written
     try:
         twin_value = twin[key]

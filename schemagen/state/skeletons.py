@@ -1,7 +1,7 @@
 """Builds the containers of the on-disk tree, with the number of a slot in place of each array."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -71,24 +71,13 @@ def own_paths(flat: Flat) -> list[Path]:
     """Where each slot lies in the state's own tree, in which a Variable adds a level."""
     paths = [slot.path for slot in flat.slots]
     if any(slot.variable is not None for slot in flat.slots):
-        for keys, number in jax.tree.leaves_with_path(_own_tree(flat, range(len(paths)))):
+        for keys, number in jax.tree.leaves_with_path(subtrees.numbered(flat, range(len(paths)))):
             paths[number] = to_path(keys)
     return paths
 
 
-def _own_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
-    contents: list[Any] = []
-    for slot, number in zip(flat.slots, numbers, strict=True):
-        if number is not None and is_generator(slot.leaf):
-            algorithm = slot.path[-1]
-            contents.append({algorithm: number})
-        else:
-            contents.append(number)
-    return flat.outline(contents, lambda structure: None)
-
-
 def _train_state(draft: _Draft) -> Any:
-    return _own_tree(draft.flat, draft.written_numbers())
+    return subtrees.numbered(draft.flat, draft.written_numbers())
 
 
 def _native(draft: _Draft) -> Any:

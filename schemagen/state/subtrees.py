@@ -1,6 +1,6 @@
 """The subtrees of a state as Orbax itself stores them, with the number of a slot for each array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,14 +14,19 @@ from schemagen.state.nnx_types import is_variable
 _LEFT_OUT = -1
 
 
-def own_tree(flat: Flat, numbers: Sequence[int | None], *, pure_dicts: bool = False) -> Any:
-    """A slot that has no number is left out. With `pure_dicts`, a Variable adds no level."""
+def numbered(flat: Flat, numbers: Iterable[int | None]) -> Any:
+    """The whole state, with None for a slot that has no number."""
     contents: list[Any] = []
     for slot, number in zip(flat.slots, numbers, strict=True):
-        contents.append(_LEFT_OUT if number is None else number)
-        if is_generator(slot.leaf):
-            contents[-1] = {slot.path[-1]: contents[-1]}
-    return _pruned(flat.outline(contents, lambda structure: None), pure_dicts)
+        has_algorithm = number is not None and is_generator(slot.leaf)
+        contents.append({slot.path[-1]: number} if has_algorithm else number)
+    return flat.outline(contents, lambda structure: None)
+
+
+def own_tree(flat: Flat, numbers: Iterable[int | None], *, pure_dicts: bool = False) -> Any:
+    """A slot that has no number is left out. With `pure_dicts`, a Variable adds no level."""
+    marked = [_LEFT_OUT if number is None else number for number in numbers]
+    return _pruned(numbered(flat, marked), pure_dicts)
 
 
 def at(tree: Any, path: Path) -> Any:

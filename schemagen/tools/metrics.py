@@ -1,6 +1,6 @@
 """`add_metrics`: an evaluator's results, for a step that is saved already."""
 
-from schemagen.checkpoint import added_metrics
+from schemagen.checkpoint import step_metrics
 from schemagen.history.step_numbers import as_step
 from schemagen.state.metrics import Metrics, capture
 from schemagen.storage.files import Directory
@@ -22,4 +22,4 @@ def add_metrics(run: Directory, step: int, metrics: Metrics) -> None:
     >>> add_metrics("runs/scored", 3, {"bleu": 31.5})
     """
     numbers = capture(metrics)
-    added_metrics.add(Run(run).find(as_step(step)), numbers)
+    step_metrics.add(Run(run).find(as_step(step)), numbers)

@@ -1,14 +1,13 @@
 """Checks every stored array of a step against its checksum, a few chunks at a time."""
 
-import itertools
 from collections.abc import Iterator
 
 from schemagen.arrays.progress import progress
-from schemagen.arrays.regions import Region
+from schemagen.arrays.regions import chunks_of
 from schemagen.checkpoint.readers import open_reader
 from schemagen.checkpoint.readers.base import Checked, Checkpoint, Want, mismatches
 from schemagen.errors import DamageError
-from schemagen.plan.dtypes import OPAQUE, Shape
+from schemagen.plan.dtypes import OPAQUE
 from schemagen.plan.inventory import Leaf
 from schemagen.state import folders
 from schemagen.storage.files import Place
@@ -32,7 +31,7 @@ def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
             except DamageError as error:
                 unreadable[leaf] = str(error)
                 continue
-            for region in _tile(leaf.shape, chunk_shape):
+            for region in chunks_of(leaf.shape, chunk_shape):
                 yield leaf, region
 
     def read(chunk: Want) -> int:
@@ -59,10 +58,3 @@ def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
         except DamageError as error:
             damage += error.problems or [str(error)]
     return damage
-
-
-def _tile(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:
-    axes = []
-    for size, chunk in zip(shape, chunk_shape, strict=False):
-        axes.append([(start, min(start + chunk, size)) for start in range(0, size, chunk)])
-    return itertools.product(*axes)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from schemagen.checkpoint import added_metrics
+from schemagen.checkpoint import step_metrics
 from schemagen.checkpoint.manifest import Manifest, decode_manifest
 from schemagen.errors import DamageError, StorageError
 from schemagen.fields import Json
@@ -80,7 +80,7 @@ def describe(
         _require_another_writers(step, folders)
         return None
 
-    manifest = manifest.with_metrics(added_metrics.read(step, entries))
+    manifest = manifest.with_metrics(step_metrics.added(step, entries))
     items = {name: Item(folder.format) for name, folder in folders.items()}
     trees = {name: folder for name, folder in folders.items() if name not in manifest.extras}
     main = None if manifest.inventory.layout == ITEMS.name else main_item(trees or folders)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schemagen.arrays import encodings, regions
-from schemagen.arrays.regions import Array, Region
+from schemagen.arrays.regions import Array, Region, shape_of
 from schemagen.checkpoint.readers.base import Reader, Want, read_whole
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
@@ -56,10 +56,6 @@ def read_source(name: str, reader: Reader, source: Source) -> Array:
 
 def unstacks(source: Source) -> bool:
     return source.layer is not None or any(map(unstacks, source.parts))
-
-
-def shape_of(region: Region) -> dtypes.Shape:
-    return tuple(stop - start for start, stop in region)
 
 
 def _parts(source: Source, region: Region) -> list[_Part]:

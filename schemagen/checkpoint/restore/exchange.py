@@ -10,9 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from schemagen import hosts
 from schemagen.arrays import placement
-from schemagen.arrays.regions import Array, Pieces, Region
+from schemagen.arrays.regions import Array, Pieces, Region, shape_of
 from schemagen.checkpoint.restore.broadcast import add_across
-from schemagen.checkpoint.restore.composing import shape_of
 from schemagen.checkpoint.restore.tasks import Task, by_array, wanted_bytes
 
 _WORTH_SENDING = 1 << 20  # Fewer bytes are read sooner than a collective is compiled.

@@ -1,15 +1,12 @@
 """The functions that restore without a manager."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
-
-from jax.sharding import Mesh
 
 from schemagen import hosts
 from schemagen.arrays import gc_pause, placement
 from schemagen.checkpoint.readers.memory import TreeReader
-from schemagen.checkpoint.restore.base import Base
 from schemagen.checkpoint.restore.options import RestoreOptions
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.restore.restore import Restore
@@ -17,9 +14,6 @@ from schemagen.checkpoint.restore.results import Restored
 from schemagen.errors import StateError
 from schemagen.history.retention import Best
 from schemagen.history.step_numbers import as_choice
-from schemagen.plan.edits import Edit
-from schemagen.plan.mapping.entries import choose
-from schemagen.state.extras import Extras
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
@@ -27,21 +21,8 @@ from schemagen.storage.run import Run
 
 
 def restore_step(
-    rules: Rules,
-    directory: Directory,
-    target: object,
-    *,
-    step: int | Best | None = None,
-    mesh: Mesh | None = None,
-    only: Iterable[str] | None = None,
-    edits: Iterable[Edit] = (),
-    base: Directory | Base | None = None,
-    extras: Extras | None = None,
+    directory: Directory, step: int | Best | None, prepare: Callable[[], Restore]
 ) -> Restored[Any]:
-    def prepare() -> Restore:
-        options = RestoreOptions.parse(rules.spec, only=only, edits=edits, base=base, extras=extras)
-        return Restore(rules, Target(target, mesh), options)
-
     # Only once there is a step, so that a mistyped path costs no trace.
     restore = functools.cache(lambda: hosts.main.each(prepare))
     run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
@@ -59,19 +40,3 @@ def restore_tree(rules: Rules, tree: object, target: object) -> Any:
     opened = Target(target, default_mesh=placement.first_mesh(shardings))
     origin = Origin("The tree", reader.manifest, lambda: reader)
     return Restore(rules, opened, RestoreOptions()).run(origin).restored.state
-
-
-def import_published(
-    rules: Rules,
-    source: Directory,
-    target: object,
-    *,
-    mapping: str | None = None,
-    mesh: Mesh | None = None,
-    adapter: Directory | None = None,
-) -> Restored[Any]:
-    if rules.spec.mappings or mapping is not None:
-        mapping = choose(rules.spec.mappings, mapping)
-    start = Base(source, mapping=mapping or "", adapter=adapter)
-    restore = hosts.main.each(lambda: Restore(rules, Target(target, mesh), RestoreOptions()))
-    return restore.warm_start(start).restored

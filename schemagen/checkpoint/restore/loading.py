@@ -13,10 +13,10 @@ from jax.sharding import Sharding
 from schemagen import hosts
 from schemagen.arrays import checksums, encodings, regions
 from schemagen.arrays.progress import Advance, progress
-from schemagen.arrays.regions import Array, Pieces, Region
+from schemagen.arrays.regions import Array, Pieces, Region, shape_of
 from schemagen.checkpoint.readers.base import Checked, Want, mismatches
 from schemagen.checkpoint.restore import broadcast, exchange
-from schemagen.checkpoint.restore.composing import PieceOf, compose, needs, shape_of, unstacks
+from schemagen.checkpoint.restore.composing import PieceOf, compose, needs, unstacks
 from schemagen.checkpoint.restore.origins import Origin
 from schemagen.checkpoint.restore.tasks import Task, adopt, in_batches, make_tasks, wanted_bytes
 from schemagen.errors import DamageError, MismatchError, listing

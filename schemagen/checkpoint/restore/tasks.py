@@ -12,9 +12,8 @@ from jax.sharding import Sharding
 
 from schemagen.arrays import encodings, placement, regions
 from schemagen.arrays.placement import on_host
-from schemagen.arrays.regions import Array, Pieces, Region
+from schemagen.arrays.regions import Array, Pieces, Region, shape_of
 from schemagen.checkpoint.readers.base import Reader
-from schemagen.checkpoint.restore.composing import shape_of
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path

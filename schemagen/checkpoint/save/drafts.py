@@ -10,6 +10,7 @@ import jax
 
 from schemagen.checkpoint import journal, writer
 from schemagen.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
+from schemagen.checkpoint.orbax_files import TREE_HANDLER
 from schemagen.checkpoint.readers import zarr
 from schemagen.checkpoint.save.blueprints import Blueprint
 from schemagen.checkpoint.save.snapshot import Shard
@@ -172,7 +173,7 @@ class Draft:
         except DamageError as error:
             message = f"Step {self._blueprint.step} could not be restored, so it was not saved."
             raise StateError(f"{message} {error}") from None
-        handlers = dict.fromkeys(self._blueprint.items, writer.HANDLER)
+        handlers = dict.fromkeys(self._blueprint.items, TREE_HANDLER)
         handlers.update(self._blueprint.handlers)
         written = {*handlers, *(file.partition("/")[0] for file in self._blueprint.files)}
         for name, home in manifest.history.homes.items():

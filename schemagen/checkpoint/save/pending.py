@@ -37,11 +37,9 @@ class Pending:
     notes: Notes  # As far as the state and the metrics tell them.
     history: History  # Up to the step before.
     may_drift: tuple[Path, ...]
+    unstorable: Mapping[str, str]  # The extras that it lacks, and why.
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
     stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
-    unstorable: Mapping[str, str] = field(
-        default_factory=dict
-    )  # The extras that it lacks, and why.
 
     def seal(self, shares: Sequence[Share], drifted: tuple[str, ...]) -> Manifest:
         tally = add_up([share.tally for share in shares])

@@ -64,7 +64,7 @@ class Saver:
     """Prepares saves. Given `target`, it refuses a state that the target could not restore."""
 
     def __init__(self, rules: Rules, target: Inventory | None = None) -> None:
-        self._rules = rules
+        self.rules = rules
         self._target = target
         self._accepted = None if target is None else _outline(target)
         self.is_checked = False  # Whether an offer has passed all checks.
@@ -75,12 +75,12 @@ class Saver:
 
     def read_step(self, state: object) -> int:
         flat = Flat(state)
-        for slot, leaf in zip(flat.slots, self._rules.survey(flat).inventory.leaves, strict=True):
+        for slot, leaf in zip(flat.slots, self.rules.survey(flat).inventory.leaves, strict=True):
             if leaf.role is Role.STEP:
                 trees.require_concrete([slot], [leaf])
                 return as_step(counted_steps(leaf, slot.value))
         raise UsageError(
-            f"This state has no Step in schema {self._rules.spec.name!r}; pass `step=`."
+            f"This state has no Step in schema {self.rules.spec.name!r}; pass `step=`."
         )
 
     def prepare(
@@ -97,7 +97,7 @@ class Saver:
         extras = {name: x for name, x in validate(offer.extras).items() if name not in unstorable}
 
         def take() -> Pending:
-            step_name = self._rules.spec.step_name
+            step_name = self.rules.spec.step_name
             return Pending(
                 step=offer.step,
                 survey=survey,
@@ -106,7 +106,7 @@ class Saver:
                 extras={name: captured[name] for name in extras},
                 notes=_notes(flat, inventory, offer.metrics),
                 history=replace(self._with_settings(history, flat, inventory), step_name=step_name),
-                may_drift=parse_patterns(self._rules.spec.may_drift),
+                may_drift=parse_patterns(self.rules.spec.may_drift),
                 unstorable=unstorable,
             )
 
@@ -122,7 +122,7 @@ class Saver:
     def _with_settings(self, history: History, flat: Flat, inventory: Inventory) -> History:
         if history.settings is None:  # Without the factory's values, these would tell nothing.
             return history
-        secrets = Secrets.of(self._rules.spec)
+        secrets = Secrets.of(self.rules.spec)
         values = settings.unsaved_values(flat, inventory.leaves, history.settings, secrets)
         return replace(history, settings=with_values(history.settings, values))
 
@@ -141,7 +141,7 @@ class Saver:
     def frozen_inventory(self, state: object) -> Inventory:
         """All hosts call it, and get the state's Frozen leaves with their checksums."""
         flat = Flat(state)
-        inventory = self._rules.survey(flat).inventory
+        inventory = self.rules.survey(flat).inventory
         values = [slot.value for slot in flat.slots]
         return hosts.main.agree(
             lambda: self._frozen_share(inventory, values),
@@ -178,7 +178,7 @@ class Saver:
     def check(self, offer: Offer) -> _Checked:
         """Raises what a save would, and needs no other host."""
         flat = Flat(offer.state)
-        survey = self._rules.survey(flat)
+        survey = self.rules.survey(flat)
         leaves = survey.inventory.leaves
         trees.require_writable(survey)
         trees.require_distinct_names(leaves)
@@ -196,7 +196,7 @@ class Saver:
         for name, value in validate(offer.extras).items():
             try:
                 captured |= capture({name: value})
-                if captured[name].files and name in self._rules.spec.items:
+                if captured[name].files and name in self.rules.spec.items:
                     raise UsageError(f"The extra {name!r} has the name of an item of the state.")
             except Exception as error:
                 if not self.is_checked:
@@ -211,7 +211,7 @@ class Saver:
         outline = _outline(inventory)
         if outline == self._accepted:
             return
-        plan = resolve(Request(self._rules.spec, inventory.persistent(), self._target))
+        plan = resolve(Request(self.rules.spec, inventory.persistent(), self._target))
         if plan.problems:
             raise MismatchError(
                 "The manager's target could not restore a checkpoint of this state, so it was "

@@ -83,9 +83,8 @@ class Save:
             if self._draft is not None and self._draft.destination.shared:
                 self._draft.staging = self._terms.staging
             hosts.main.each(lambda: self._take(values, arena, host_memory))
-            if (
-                jax.process_count() == 1
-            ):  # The first copy is taken anyway, so the loop need not wait.
+            # One host takes the first copy anyway, so its loop need not wait for the result.
+            if jax.process_count() == 1:
                 self._comparison = self._compare(values)
 
     @property

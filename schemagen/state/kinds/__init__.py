@@ -1,1 +1,1 @@
-"""The kinds of container that a state is made of. `base` says what a kind is."""
+"""The kinds of container that a state is made of: NNX's graphs, and any pytree."""

@@ -1,7 +1,7 @@
-"""What every kind of container offers: its nodes, and itself with other ones."""
+"""A container's nodes, and how to find and set its children."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,13 +16,6 @@ class Node(NamedTuple):
 
     keys: Keys
     item: Any
-
-
-class Kind(Protocol):
-    nodes: list[Node]
-
-    def rebuild(self, items: Sequence[Any], in_place: bool) -> Any:
-        """The container, with an item in the place of each node."""
 
 
 def children(node: Any) -> dict[Any, Any]:

@@ -10,7 +10,7 @@ from schemagen.arrays.keypaths import key_name
 from schemagen.plan.paths import is_index
 from schemagen.state import leaves
 from schemagen.state.generators import is_generator
-from schemagen.state.kinds.base import Keys, Kind, Node, assign, children
+from schemagen.state.kinds.base import Keys, Node, assign, children
 from schemagen.state.nnx_types import is_module, is_nnx, is_variable
 
 # As attributes these hide nothing: Flax has each as a leaf or as a static field.
@@ -19,7 +19,7 @@ _PLAIN = frozenset(
 )
 
 
-class Graph(Kind):
+class Graph:
     """The first key of each node is the number of its object."""
 
     def __init__(self, objects: list[Any]) -> None:

@@ -8,7 +8,7 @@ import jax
 
 from schemagen.arrays.keypaths import key_name
 from schemagen.state import leaves
-from schemagen.state.kinds.base import Kind, Node
+from schemagen.state.kinds.base import Node
 from schemagen.state.kinds.graph import Graph
 from schemagen.state.nnx_types import is_module, is_nnx, is_nnx_state, is_variable
 
@@ -28,7 +28,7 @@ def flatten_outer(root: Any) -> tuple[list[tuple[Any, Any]], Any]:
     return jax.tree.flatten_with_path(root, is_leaf=is_nnx)
 
 
-class Pytree(Kind):
+class Pytree:
     """A state's outer tree, in which each NNX object counts as one leaf.
 
     Attributes:

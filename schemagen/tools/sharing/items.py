@@ -1,9 +1,9 @@
 """The Orbax items of a new step, shaped like those of the step that it is made from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from schemagen.checkpoint.nodes import EMPTY_TYPES, Node, lists_in, nodes_in
+from schemagen.checkpoint.nodes import Node, lists_in, nest, nodes_in
 from schemagen.checkpoint.readers import describe
 from schemagen.checkpoint.readers.orbax_steps import OrbaxCheckpoint
 from schemagen.errors import DamageError
@@ -13,7 +13,6 @@ from schemagen.storage import listing, names
 from schemagen.storage.files import Place
 
 _DEFAULT_ITEM = names.MAIN_ITEMS[0]
-_EMPTY: Mapping[str, type] = {name: kind for kind, name in EMPTY_TYPES.items()}
 
 
 class Items(NamedTuple):
@@ -30,18 +29,17 @@ class _Outline(NamedTuple):
 
 def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
     checkpoint = describe(step)
-    tree: dict[str, Any] = {}
-    for number, leaf in enumerate(leaves):
-        if leaf.disk is not None:
-            _insert(tree, leaf.disk, number)
+    nodes: list[tuple[Path, Any]] = [(x.disk, number) for number, x in enumerate(leaves) if x.disk]
     if not isinstance(checkpoint, OrbaxCheckpoint):
-        return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: tree})
-
+        return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: nest(nodes)})
     outline = _outline(step, checkpoint)
+    branches = {path[0] for path, _ in nodes}
+    is_whole = len(leaves) == len(checkpoint.manifest.inventory.leaves)
+    # An empty container goes with its branch. A Frozen leaf takes the place that was left for it.
     for node in outline.nodes:
-        if node.is_empty and _is_kept(tree, node, checkpoint, leaves):
-            _insert(tree, node.path, _EMPTY.get(node.value_type, type(None))())
-    tree = _with_lists(tree, (), outline.lists)
+        if node.is_empty and (is_whole or node.path[0] in branches):
+            nodes.append((node.path, node.empty_container()))
+    tree = nest(nodes, outline.lists - {()})
     others = [name for name in checkpoint.items if name != checkpoint.main and name in tree]
     if checkpoint.main is None:
         return Items("", tree)
@@ -50,13 +48,6 @@ def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
     trees = {name: tree.pop(name) for name in others}
     main = checkpoint.main or _DEFAULT_ITEM
     return Items(main, trees | {main: tree})
-
-
-def _is_kept(
-    tree: Mapping[str, Any], node: Node, source: OrbaxCheckpoint, leaves: Sequence[Leaf]
-) -> bool:
-    """An empty container goes with the branch that it is in."""
-    return node.path[0] in tree or len(leaves) == len(source.manifest.inventory.leaves)
 
 
 def _outline(step: Place, checkpoint: OrbaxCheckpoint) -> _Outline:
@@ -73,19 +64,3 @@ def _outline(step: Place, checkpoint: OrbaxCheckpoint) -> _Outline:
         except (AttributeError, KeyError, TypeError):
             raise DamageError(f"{file} is damaged: it lists no tree.") from None
     return outline
-
-
-def _insert(tree: dict[str, Any], path: Path, node: Any) -> None:
-    """What is there already stays: a Frozen leaf takes the place that was left empty for it."""
-    for key in path[:-1]:
-        tree = tree.setdefault(key, {})
-    tree.setdefault(path[-1], node)
-
-
-def _with_lists(node: Any, path: Path, lists: set[Path]) -> Any:
-    if not isinstance(node, dict) or not node:
-        return node
-    children = {key: _with_lists(child, (*path, key), lists) for key, child in node.items()}
-    if path not in lists or not path:
-        return children
-    return [children.get(str(index)) for index in range(max(map(int, children)) + 1)]

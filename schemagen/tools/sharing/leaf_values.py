@@ -1,13 +1,12 @@
 """Where the values of a new step's leaves come from, one chunk at a time."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from schemagen.arrays import checksums, encodings
-from schemagen.arrays.regions import Array, Region
+from schemagen.arrays.regions import Array, Region, chunks_of, shape_of
 from schemagen.checkpoint.readers.base import Reader
 from schemagen.checkpoint.restore.origins import Origin
 from schemagen.errors import DamageError, MismatchError, listing
@@ -78,10 +77,9 @@ class Mean(Values):
 
     def read(self, region: Region) -> tuple[Array, int]:
         dtype = encodings.numpy_dtype(self._leaf.dtype)
-        mean = np.empty([stop - start for start, stop in region], dtype)
-        total: Array = np.full(
-            mean.size, -0.0, _wider(dtype)
-        )  # Adding to -0.0 keeps any sign of zero.
+        mean = np.empty(shape_of(region), dtype)
+        # Adding to -0.0 keeps any sign of zero.
+        total: Array = np.full(mean.size, -0.0, _wider(dtype))
         with np.errstate(all="ignore"):
             for term in self._terms:
                 piece, _ = term.read(region)
@@ -94,13 +92,6 @@ class Mean(Values):
     def require_intact(self) -> None:
         for term in self._terms:
             term.require_intact()
-
-
-def chunks_of(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:
-    axes = []
-    for size, step in zip(shape, chunk_shape, strict=True):
-        axes.append([(start, min(start + step, size)) for start in range(0, size, step)])
-    return itertools.product(*axes)
 
 
 def checksum_of(values: Values, shape: Shape) -> int | None:

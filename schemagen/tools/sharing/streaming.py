@@ -8,7 +8,7 @@ import jax
 
 from schemagen.arrays import checksums, encodings
 from schemagen.arrays.progress import Advance, progress
-from schemagen.arrays.regions import Region
+from schemagen.arrays.regions import Region, chunks_of, shape_of
 from schemagen.checkpoint import writer
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.save.blueprints import Blueprint
@@ -29,7 +29,7 @@ from schemagen.storage.files import Place
 from schemagen.storage.run import Run
 from schemagen.threads import batches, map_ahead
 from schemagen.tools.sharing.items import items_like
-from schemagen.tools.sharing.leaf_values import LeafValues, Values, chunks_of
+from schemagen.tools.sharing.leaf_values import LeafValues, Values
 from schemagen.tools.sharing.outputs import require_fit
 
 _BATCH_BYTES = 64 << 20  # Two batches are written while the next is read.
@@ -112,8 +112,7 @@ def _chunks(new: NewStep) -> Iterator[_Chunk]:
         if leaf.path not in new.values:
             continue
         for region in chunks_of(leaf.shape, new.values[leaf.path].chunk_shape()):
-            shape = tuple(stop - start for start, stop in region)
-            yield _Chunk(number, region, dtypes.byte_size(shape, leaf.dtype))
+            yield _Chunk(number, region, dtypes.byte_size(shape_of(region), leaf.dtype))
 
 
 def _with_checksums(new: NewStep, sums: dict[int, checksums.Sums]) -> Manifest:

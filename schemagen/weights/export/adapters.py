@@ -8,7 +8,7 @@ import numpy as np
 
 from schemagen import hosts
 from schemagen.arrays import encodings, regions
-from schemagen.arrays.regions import Array, Region
+from schemagen.arrays.regions import Array
 from schemagen.errors import StateError, UsageError
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, spell
@@ -16,7 +16,7 @@ from schemagen.plan.spec import Role
 from schemagen.storage.files import Directory, Place
 from schemagen.weights.export.folder import ExportFolder
 from schemagen.weights.export.merging import Fetch
-from schemagen.weights.export.omissions import parse_leave_out, require_allowed, trained_leaves
+from schemagen.weights.export.omissions import lacking_leaves, parse_leave_out, require_allowed
 from schemagen.weights.export.settings import SOURCE_DTYPE, Settings, as_texts, validate_dtype
 from schemagen.weights.factors import Placement, place_adapters
 from schemagen.weights.mapping.resolution import Resolution, require_fit
@@ -31,6 +31,7 @@ class AdapterExport:
         unmapped = [leaf for leaf in resolution.unmapped if leaf.role is not Role.FROZEN]
         require_fit(replace(resolution, unmapped=unmapped).problems, "the state")
         self.needed = resolution.factors()
+        self.leaves_at_once = 0
         if not self.needed:
             raise UsageError("No Lora entry of the mapping matches, so there is no adapter.")
         self._dtype = validate_dtype(settings)
@@ -39,23 +40,13 @@ class AdapterExport:
         self._modules = place_adapters(resolution)
         if as_texts(settings.also, "also"):
             raise UsageError("An adapter takes no other files, so leave `also` out.")
-        lacking = [
-            path for path in trained_leaves(resolution, once_trained) if path not in self.needed
-        ]
         require_allowed(
-            lacking,
+            lacking_leaves(resolution, once_trained, self.needed),
             parse_leave_out(settings, resolution),
             "An adapter holds only the factors of Lora entries, so export merged weights instead, "
             "or declare the leaves Frozen if they were never trained.",
         )
         self._config = self._make_config(settings.like)
-
-    def by_whole_leaves(self, read: Callable[[Leaf], Array]) -> Fetch:
-        def fetch(leaf: Leaf, region: Region) -> Array:
-            piece: Array = read(leaf)[regions.to_index(region)]
-            return piece
-
-        return fetch
 
     def write(
         self,

@@ -85,9 +85,8 @@ class Companions:
         self._fetch([*_NEEDED, *_TERMS, "*.py"])
         self._entries = folder.list() or {}
         # A single file of weights may lie in any project, whose README is not the model's.
-        self._is_models_folder = names.CONFIG in self._entries or not names.is_weight_file(
-            str(source)
-        )
+        is_one_file = names.is_weight_file(str(source))
+        self._is_models_folder = names.CONFIG in self._entries or not is_one_file
         patterns = (*_NEEDED, *_TERMS) if self._is_models_folder else _NEEDED
         self.files = self._files_in("", patterns)  # By their names in the export.
         for subfolder in self._subfolders():
@@ -132,11 +131,9 @@ class Companions:
 
     def _modules(self) -> list[dict[str, Any]]:
         modules = self._parsed(_MODULES)
-        return (
-            [each for each in modules if isinstance(each, dict)]
-            if isinstance(modules, list)
-            else []
-        )
+        if not isinstance(modules, list):
+            return []
+        return [each for each in modules if isinstance(each, dict)]
 
     def _parsed(self, name: str) -> Any:
         """None for a file that is no JSON, which then names nothing."""

@@ -8,7 +8,7 @@ from jax.experimental import multihost_utils
 
 from schemagen import hosts
 from schemagen.arrays import placement, regions
-from schemagen.arrays.regions import Array, Region
+from schemagen.arrays.regions import Array, Region, shape_of
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path
 from schemagen.state import trees
@@ -16,6 +16,7 @@ from schemagen.state.flat import Flat
 from schemagen.state.survey import Rules
 from schemagen.storage.files import Directory
 from schemagen.weights.export.adapters import AdapterExport
+from schemagen.weights.export.merging import by_whole_leaves
 from schemagen.weights.export.settings import Settings
 from schemagen.weights.export.whole_model import Export, plan_export
 from schemagen.weights.mapping.resolution import entries_for, resolve_mapping
@@ -34,9 +35,11 @@ def export_state(
         return export, values
 
     export, values = hosts.main.each(prepare)
-    from_all_hosts = export.by_whole_leaves(
-        lambda leaf: multihost_utils.process_allgather(values[leaf.path], tiled=True)
-    )
+
+    def gather(leaf: Leaf) -> Any:
+        return multihost_utils.process_allgather(values[leaf.path], tiled=True)
+
+    from_all_hosts = by_whole_leaves(gather, export.leaves_at_once)
 
     def fetch(leaf: Leaf, region: Region) -> Array:
         value = values[leaf.path]
@@ -52,21 +55,17 @@ def export_state(
 
 def _from_devices(value: jax.Array, region: Region) -> Array:
     """Slices on the device, so that JAX keeps no copy of the whole leaf on the host."""
-    piece = np.empty(_shape_of(region), value.dtype)
+    piece = np.empty(shape_of(region), value.dtype)
     for held, shard in placement.local_shards(value).items():
         overlap = _overlap(held, region)
         if overlap is None:
             continue
         offsets = [start - origin for (start, _), (origin, _) in zip(overlap, held, strict=True)]
-        part = jax.lax.dynamic_slice(shard, offsets, _shape_of(overlap))
+        part = jax.lax.dynamic_slice(shard, offsets, shape_of(overlap))
         if overlap == region:
             return np.asarray(part)
         piece[regions.index_within(overlap, region)] = part
     return piece
-
-
-def _shape_of(region: Region) -> list[int]:
-    return [stop - start for start, stop in region]
 
 
 def _overlap(first: Region, second: Region) -> Region | None:

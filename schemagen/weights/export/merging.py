@@ -17,12 +17,14 @@ _SLAB_ELEMENTS = 1 << 26
 Fetch = Callable[[Leaf, Region], Array]
 
 
+def by_whole_leaves(read: Callable[[Leaf], Array], at_once: int) -> Fetch:
+    """For a source that gives only whole leaves. It keeps the last few."""
+    cached_read = functools.lru_cache(at_once)(read)
+    return lambda leaf, region: cached_read(leaf)[regions.to_index(region)]
+
+
 class Merger:
-    def __init__(
-        self,
-        fetch: Fetch,
-        resolution: Resolution,
-    ) -> None:
+    def __init__(self, fetch: Fetch, resolution: Resolution) -> None:
         self._fetch = fetch
         self._adapters = resolution.adapters
         self._factor = functools.cache(self._read_factor)

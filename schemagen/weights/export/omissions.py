@@ -20,8 +20,8 @@ def parse_leave_out(settings: Settings, resolution: Resolution) -> tuple[Path, .
     return patterns
 
 
-def trained_leaves(resolution: Resolution, once_trained: Set[Path]) -> list[Path]:
-    """Those of the model that training may have changed. `once_trained` ones are Frozen by now."""
+def lacking_leaves(resolution: Resolution, once_trained: Set[Path], kept: Set[Path]) -> list[Path]:
+    """Those that training may have changed and are not `kept`. `once_trained` ones are Frozen."""
     mapped_modules = {path[:-1] for path in resolution.pairings}
 
     def is_trained(leaf: Leaf) -> bool:
@@ -30,7 +30,7 @@ def trained_leaves(resolution: Resolution, once_trained: Set[Path]) -> list[Path
         is_statistic = leaf.type == "nnx.BatchStat" and leaf.path[:-1] in mapped_modules
         return leaf.role is Role.PARAMS or leaf.path in resolution.pairings or is_statistic
 
-    return [leaf.path for leaf in resolution.leaves if is_trained(leaf)]
+    return [leaf.path for leaf in resolution.leaves if is_trained(leaf) and leaf.path not in kept]
 
 
 def require_allowed(lacking: Iterable[Path], leave_out: tuple[Path, ...], advice: str) -> None:

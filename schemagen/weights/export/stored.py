@@ -25,6 +25,7 @@ from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role, Spec
 from schemagen.storage.files import Directory, Place
 from schemagen.storage.run import Run
+from schemagen.weights.export.merging import by_whole_leaves
 from schemagen.weights.export.settings import Settings
 from schemagen.weights.export.whole_model import plan_export
 from schemagen.weights.mapping.resolution import Resolution, entries_for, resolve_mapping
@@ -62,7 +63,7 @@ def export_checkpoint(
         finder = _FrozenReaders(spec, wanted, resolution, mapping, sources)
         readers |= finder.find(frozen, origin, base or settings.like)
         _require_all(needed, readers, origin.name)
-        fetch = export.by_whole_leaves(lambda leaf: readers[leaf.path]())
+        fetch = by_whole_leaves(lambda leaf: readers[leaf.path](), export.leaves_at_once)
         export.write(directory, fetch, hosts.alone, sources)
         return origin.name
 
@@ -160,10 +161,8 @@ def _read(name: str, reader: Reader, load: Load, trained: Leaf | None) -> Array:
     array = read_source(name, reader, load.source)
     if trained is not None:
         array = convert(array, trained)
-        if (
-            checksums.partial_sum(array, regions.whole(array.shape), array.shape)
-            != trained.checksum
-        ):
+        checksum = checksums.partial_sum(array, regions.whole(array.shape), array.shape)
+        if checksum != trained.checksum:
             raise MismatchError(
                 f"The run was trained on other Frozen weights than {name} has: {path} differs. "
                 "Pass the right ones with --base."

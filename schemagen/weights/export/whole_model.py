@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from schemagen import hosts
-from schemagen.arrays import encodings, regions
+from schemagen.arrays import encodings
 from schemagen.arrays.progress import progress
-from schemagen.arrays.regions import Array, Region
+from schemagen.arrays.regions import Array
 from schemagen.errors import MismatchError, StateError, UsageError, listing, warn
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
@@ -23,7 +23,7 @@ from schemagen.weights.export.adjusting import as_published
 from schemagen.weights.export.companions import SETTINGS, matches
 from schemagen.weights.export.folder import ExportFolder
 from schemagen.weights.export.merging import Fetch, Merger
-from schemagen.weights.export.omissions import parse_leave_out, require_allowed, trained_leaves
+from schemagen.weights.export.omissions import lacking_leaves, parse_leave_out, require_allowed
 from schemagen.weights.export.original import Original
 from schemagen.weights.export.settings import (
     SOURCE_DTYPE,
@@ -67,6 +67,7 @@ class Export:
         self._resolution = resolution
         self._claims = resolution.by_tensor()
         self.needed = resolution.pairings.keys() | resolution.factors()
+        self.leaves_at_once = max(map(len, self._claims.values()), default=0)  # For one tensor.
         self._dtype = validate_dtype(settings)
         self._shard_size = validate_size(settings.max_shard_size)
         self._leave_out = parse_leave_out(settings, resolution)
@@ -82,24 +83,11 @@ class Export:
             self._follow(self._like.forms, self._like.name)
         if not self._claims:
             raise UsageError("The mapping pairs no leaf with a tensor, so nothing is exported.")
-        lacking = [
-            path for path in trained_leaves(resolution, once_trained) if path not in self.needed
-        ]
+        lacking = lacking_leaves(resolution, once_trained, self.needed)
         require_allowed(lacking, self._leave_out, "Give each a Tensor in the mapping.")
         idle = [repr(entry) for entry in resolution.unused if isinstance(entry, Tensor | Lora)]
         if idle:
             warn(f"These entries match no leaf, so nothing is exported for them:{listing(idle)}")
-
-    def by_whole_leaves(self, read: Callable[[Leaf], Array]) -> Fetch:
-        """For a source that gives only whole leaves. It keeps those of one tensor."""
-        most_leaves = max(len(claims) for claims in self._claims.values())
-        cached_read = functools.lru_cache(most_leaves)(read)
-
-        def fetch(leaf: Leaf, region: Region) -> Array:
-            piece: Array = cached_read(leaf)[regions.to_index(region)]
-            return piece
-
-        return fetch
 
     def write(
         self,

@@ -1,13 +1,17 @@
-"""Metrics that were added to a step after its commit. Each addition is a file, so none is lost."""
+"""A step's metrics outside its manifest: Orbax's, and those that were added after the commit.
+
+Each addition is a file, so none is lost.
+"""
 
 import json
 import secrets
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from schemagen.checkpoint.notes import decode_notes
-from schemagen.checkpoint.side_files import stored_metrics
 from schemagen.errors import CheckpointNotFoundError, DamageError
+from schemagen.fields import MAX_BYTES, Json, parse_json
 from schemagen.history.homes import METRICS
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
@@ -22,13 +26,13 @@ def add(step: Place, metrics: Mapping[str, float]) -> None:
         step.remove()
         raise CheckpointNotFoundError(f"{step} was deleted meanwhile, so it has no metrics.")
     # For Orbax's own `best_step`. The files above are what counts.
-    known = stored_metrics(step, entries, {})
+    known = _stored(step, entries, {})
     if isinstance(known, dict | None):
-        merged = (known or {}) | read(step, entries)
+        merged = (known or {}) | added(step, entries)
         (step / METRICS / METRICS).replace(json.dumps(merged).encode())
 
 
-def read(step: Place, entries: Entries) -> dict[str, float]:
+def added(step: Place, entries: Entries) -> dict[str, float]:
     """A later addition wins."""
     metrics: dict[str, float] = {}
     for name in sorted(entries):
@@ -38,3 +42,19 @@ def read(step: Place, entries: Entries) -> dict[str, float]:
             except ValueError as error:
                 raise DamageError(f"{step / name} is damaged: {error}") from None
     return metrics
+
+
+def _stored(step: Place, entries: Entries, metadata: Json) -> Any:
+    data = (step / METRICS / METRICS).read(MAX_BYTES) if entries.get(METRICS) else None
+    try:
+        return parse_json(data) if data else metadata.get("metrics")
+    except ValueError:
+        return None  # Orbax, too, takes the step for one without metrics.
+
+
+def of_orbax(step: Place, entries: Entries, metadata: Json) -> dict[str, float]:
+    """Of another writer's step: those that are numbers."""
+    stored = _stored(step, entries, metadata)
+    if not isinstance(stored, Mapping):
+        return {}
+    return {name: value for name, value in stored.items() if type(value) in (int, float)}

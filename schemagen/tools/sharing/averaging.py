@@ -1,0 +1,231 @@
+"""`average`: the mean of several steps, as a step of another run."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from schemagen import hosts
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.notes import Notes
+from schemagen.checkpoint.restore.origins import MAX_MOVES, Origin, read_step
+from schemagen.checkpoint.step_info import StepInfo
+from schemagen.errors import (
+    CheckpointNotFoundError,
+    DamageError,
+    MismatchError,
+    StorageError,
+    UsageError,
+    count,
+    listing,
+)
+from schemagen.history.lineage import lies_on_branch_of
+from schemagen.history.retention import require_positive
+from schemagen.history.step_numbers import as_step
+from schemagen.plan import dtypes
+from schemagen.plan.explain import mismatch_error
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.paths import Path, spell
+from schemagen.plan.planner import Request
+from schemagen.plan.resolve import resolve
+from schemagen.plan.spec import Role, Spec
+from schemagen.storage.files import Directory
+from schemagen.storage.run import Run
+from schemagen.tools.sharing.leaf_values import LeafValues, Mean, StoredLeaf
+from schemagen.tools.sharing.new_steps import frozen_values, new_step, stored_values
+from schemagen.tools.sharing.streaming import NewStep, write_step
+
+
+def average(
+    run: Directory,
+    out: Directory,
+    *,
+    last: int | None = None,
+    steps: Iterable[int] | None = None,
+    compress: bool = False,
+    commit_file: bool = False,
+) -> StepInfo:
+    """Writes the mean of several steps' Params and floating Aux as a step of another run.
+
+    It has the latest of their numbers, and takes all else from that step. It has no OptState and
+    no metrics, since neither would be true of the mean.
+
+    Args:
+        run: the run whose steps are averaged.
+        out: the run that gets the new step.
+        last: how many of the latest steps to average.
+        steps: their numbers, instead of `last`.
+        compress: compress the new step's arrays with Zstd.
+        commit_file: commit by a marker file, on a mount that cannot rename.
+
+    Returns:
+        The new step.
+
+    Raises:
+        CheckpointNotFoundError: one of the steps is not there.
+        DamageError: a file is missing, or does not match its checksum. Nothing was written.
+        MismatchError: the steps have different leaves, an edit or a migration lies between
+            them, or one has diverged.
+
+    >>> for step in (1, 2):
+    ...     job.save("runs/noisy", make_state(), step=step)
+    >>> average("runs/noisy", "runs/mean", last=2).step
+    2
+    """
+    steps = None if steps is None else list(steps)
+    return write_mean(Run(run), Run(out, commit_file), last, steps, compress=compress)
+
+
+def write_mean(
+    source: Run,
+    destination: Run,
+    last: int | None,
+    steps: list[int] | None,
+    *,
+    compress: bool,
+    label: Callable[[Origin], Origin] = lambda origin: origin,
+) -> StepInfo:
+    """`label` says what the leaves of each step are."""
+    for _ in range(MAX_MOVES):
+        numbers = _choose_steps(source, last, steps)
+        try:
+            return write_step(_mean_of(source, numbers, label), destination, compress=compress)
+        except (CheckpointNotFoundError, DamageError, StorageError):
+            committed = {
+                found.number for found in source.scan(source.entries()) if found.is_committed
+            }
+            gone = sorted(set(numbers) - committed)
+            if not gone:
+                raise
+            if steps is not None:
+                raise source.not_found(gone[0]) from None
+    raise CheckpointNotFoundError(
+        f"The steps of {source.place} are deleted faster than they can be read. Raise its `keep`."
+    )
+
+
+def labelled(spec: Spec, locked: Inventory, origin: Origin) -> Origin:
+    """Another writer's step, with the paths and roles that a schema gives its leaves."""
+    if origin.manifest.inventory.schema is not None:
+        return origin
+    plan = resolve(Request(spec, origin.inventory_for(spec, locked), locked))
+    if plan.problems:
+        raise mismatch_error(plan, origin.name)
+    sources = {load.wanted.path: load for load in plan.loads}
+    leaves = []
+    for leaf, planned in zip(locked.leaves, plan.request.wanted.leaves, strict=True):
+        load = sources.get(planned.path)
+        if load is None or leaf.role is Role.EPHEMERAL:
+            continue
+        if load.source.parts or load.resized or load.cast:
+            raise MismatchError(
+                f"{origin.name} cannot be averaged: a migration changes its arrays."
+            )
+        stored = load.source.leaf
+        dtype = leaf.dtype if dtypes.is_key(leaf.dtype) else stored.dtype
+        leaves.append(leaf._replace(disk=stored.disk, dtype=dtype))
+    inventory = replace(locked, leaves=tuple(leaves), layout=origin.manifest.inventory.layout)
+    return origin._replace(manifest=replace(origin.manifest, inventory=inventory))
+
+
+def _mean_of(source: Run, numbers: list[int], label: Callable[[Origin], Origin]) -> NewStep:
+    origins = [read_step(source, number, label, hosts.alone) for number in numbers]
+    latest = origins[-1]
+    for number, origin in zip(numbers, origins, strict=True):
+        _require_alike(origin, latest)
+        _require_one_line(origin, number, latest)
+    leaves = [leaf for leaf in latest.manifest.inventory.leaves if leaf.role is not Role.OPT_STATE]
+    values = stored_values(latest, leaves) | frozen_values(latest, leaves, None) | _means(origins)
+    new = new_step(latest, leaves, values)
+    notes = _notes_of_mean(origins, numbers)
+    # One chunk at a time, since its sum is up to eight times as large.
+    return replace(new, manifest=replace(new.manifest, notes=notes), threads=0)
+
+
+def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
+    each = [origin.manifest.notes for origin in origins]
+    diverged = []
+    for origin, notes in zip(origins, each, strict=True):
+        if notes.has_nan or notes.has_new_infinity:
+            diverged.append(origin.name)
+    if diverged:
+        raise MismatchError(
+            "These steps hold NaN or a new infinity, and so would the mean. Name the others in "
+            f"`steps`:{listing(diverged, 8)}"
+        )
+    return replace(each[-1], metrics={}, provenance=each[-1].provenance | {"averaged": numbers})
+
+
+def _choose_steps(run: Run, last: int | None, steps: Iterable[int] | None) -> list[int]:
+    """In order."""
+    if (last is None) == (steps is None):
+        raise UsageError("Say which steps to average, with either `last` or `steps`.")
+    if steps is not None:
+        numbers = sorted(map(as_step, steps))
+        if not numbers or len(set(numbers)) < len(numbers):
+            raise UsageError(f"`steps` must name one or more different steps, not {numbers}.")
+        return numbers
+    require_positive(last=last)
+    committed = sorted(found.number for found in run.scan(run.entries()) if found.is_committed)
+    if not committed:
+        raise run.not_found(None)
+    if last is None or last > len(committed):
+        raise UsageError(f"{run.place} has only {count(len(committed), 'step')}, not {last}.")
+    return committed[-last:]
+
+
+def _require_alike(origin: Origin, latest: Origin) -> None:
+    if origin.manifest.inventory.schema is None:
+        raise UsageError(
+            f"{origin.name} is another writer's, and does not say what is Params. "
+            "Give `schemagen average` its `--schema`."
+        )
+    ours, theirs = _outline(origin.manifest), _outline(latest.manifest)
+    differing = [spell(path) for path in ours | theirs if ours.get(path) != theirs.get(path)]
+    if differing:
+        raise MismatchError(
+            f"{origin.name} and {latest.name} cannot be averaged. They differ in the shape, dtype "
+            "or role of these leaves, or in values that have no mean, such as Frozen or integer "
+            f"ones:{listing(differing)}",
+            differing,
+        )
+
+
+def _require_one_line(origin: Origin, number: int, latest: Origin) -> None:
+    """Leaves of the same paths and shapes may yet mean other things."""
+    earlier, later = origin.manifest, latest.manifest
+    if not lies_on_branch_of(earlier.history.lineage, number, later.history.lineage):
+        cause = "the later does not descend from the earlier"
+    elif earlier.inventory.version != later.inventory.version:
+        cause = "a migration lies between them"
+    elif earlier.history.applied != later.history.applied:
+        cause = "an edit lies between them"
+    else:
+        return
+    raise MismatchError(f"{origin.name} and {latest.name} cannot be averaged: {cause}.")
+
+
+def _outline(manifest: Manifest) -> dict[Path, object]:
+    """What must be equal in all steps."""
+    outline: dict[Path, object] = {}
+    for leaf in manifest.inventory.leaves:
+        is_fixed = leaf.role is Role.FROZEN or (leaf.role is Role.PARAMS and not _has_mean(leaf))
+        outline[leaf.path] = (leaf.form, leaf.role, leaf.checksum if is_fixed else None)
+    return outline
+
+
+def _has_mean(leaf: Leaf) -> bool:
+    return dtypes.is_floating(leaf.dtype) or leaf.dtype.startswith("complex")
+
+
+def _means(origins: Sequence[Origin]) -> LeafValues:
+    terms: dict[Path, list[StoredLeaf]] = {}
+    leaves: dict[Path, Leaf] = {}
+    for origin in origins:
+        reader = origin.open()
+        for leaf in origin.manifest.inventory.leaves:
+            is_averaged = leaf.role in (Role.PARAMS, Role.AUX) and not leaf.setting
+            if is_averaged and leaf.disk is not None and _has_mean(leaf):
+                terms.setdefault(leaf.path, []).append(StoredLeaf(origin, reader, leaf))
+                leaves[leaf.path] = leaf
+    if not any(leaf.role is Role.PARAMS for leaf in leaves.values()):
+        raise UsageError(f"{origins[-1].name} has no floating Params to average.")
+    return {path: Mean(leaves[path], terms[path]) for path in terms}

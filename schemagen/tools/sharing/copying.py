@@ -1,0 +1,126 @@
+"""`copy`: a step, or some of its collections, as a step of another run."""
+
+from collections.abc import Iterable, Sequence
+
+from schemagen import hosts
+from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.checkpoint.step_info import StepInfo
+from schemagen.errors import (
+    UsageError,
+    did_you_mean,
+    listing,
+    warn,
+)
+from schemagen.history.retention import Best
+from schemagen.history.step_numbers import as_choice
+from schemagen.plan import dtypes
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import spell
+from schemagen.plan.spec import Role
+from schemagen.storage.files import Directory
+from schemagen.storage.run import Run
+from schemagen.tools.sharing.new_steps import frozen_values, new_step, stored_values, valueless
+from schemagen.tools.sharing.streaming import write_step
+
+
+def copy(
+    source: Directory,
+    out: Directory,
+    *,
+    step: int | Best | None = None,
+    only: Iterable[str] | None = None,
+    base: Directory | None = None,
+    compress: bool = False,
+    commit_file: bool = False,
+) -> StepInfo:
+    """Copies one step to another run, and checks every checksum on the way.
+
+    The values of its Frozen leaves are written in, so the copy stands alone. Another writer's
+    checkpoint becomes a step with checksums.
+
+    Args:
+        source: a run, a step or a bare Orbax tree.
+        out: the run that gets the step, under the same number.
+        step: a number or a `Best`. The default is the latest.
+        only: the collections to copy, each by its name or by its role, such as "aux".
+        base: the checkpoint or published weights with the Frozen values that the run lacks.
+        compress: compress the new step's arrays with Zstd.
+        commit_file: commit by a marker file, on a mount that cannot rename.
+
+    Returns:
+        The new step.
+
+    Raises:
+        DamageError: a file is missing, or does not match its checksum. Nothing was written.
+        MismatchError: `base` has other values than the step was trained on.
+        StepError: `out` has that step already, or a later one.
+
+    >>> job.save("runs/whole", make_state(), step=7)
+    >>> copy("runs/whole", "runs/slim", only=["params"]).step
+    7
+    """
+    run, wanted = Run(out, commit_file), _parse_only(only)
+
+    def write(origin: Origin) -> StepInfo:
+        leaves = _select(origin, wanted)
+        frozen = frozen_values(origin, leaves, base)
+        lacking = [leaf for leaf in valueless(leaves) if leaf.path not in frozen]
+        _require_values(origin, [leaf for leaf in lacking if _is_named(leaf, wanted)])
+        new = new_step(origin, leaves, stored_values(origin, leaves) | frozen)
+        return write_step(new, run, compress=compress)
+
+    return read_step(Run(source), as_choice(step), write, hosts.alone)
+
+
+def _parse_only(only: Iterable[str] | None) -> frozenset[str] | None:
+    if only is None:
+        return None
+    wanted = frozenset([only] if isinstance(only, str) else only)
+    if not wanted:
+        raise UsageError("`only` is empty, so nothing would be copied.")
+    return wanted
+
+
+def _names_of(leaf: Leaf) -> set[str]:
+    """Another writer's leaf has no collection, and goes by the first key of its path."""
+    if leaf.role is None:
+        return {leaf.path[0]}
+    return {leaf.collection, leaf.role.name.lower()}
+
+
+def _is_named(leaf: Leaf, wanted: frozenset[str] | None) -> bool:
+    return wanted is None or not wanted.isdisjoint(_names_of(leaf))
+
+
+def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
+    stored = origin.manifest.without_plain_items().leaves
+    texts = [spell(leaf.path) for leaf in stored if leaf.dtype == dtypes.OPAQUE]
+    if texts:
+        warn(f"A step holds only arrays, so the copy of {origin.name} lacks:{listing(texts, 8)}")
+    leaves = [leaf for leaf in stored if leaf.dtype != dtypes.OPAQUE]
+    if wanted is None:
+        return leaves
+    known = set().union(*map(_names_of, leaves))
+    roles = {role.name.lower() for role in Role} if origin.manifest.inventory.schema else set()
+    for name in sorted(wanted - known - roles):
+        hint = did_you_mean(name, known) or f"; choose from {', '.join(sorted(known))}"
+        raise UsageError(f"{origin.name} has no collection {name!r}{hint}")
+    collections = {leaf.collection for leaf in leaves}
+    # A name that is a collection's means just that one, although it may be a role's too.
+    by_role = wanted - collections
+    chosen = [leaf for leaf in leaves if leaf.collection in wanted or _is_named(leaf, by_role)]
+    if not any(leaf.role is Role.PARAMS for leaf in chosen):
+        return chosen
+    paths = {leaf.path for leaf in chosen}  # Weights are of no use without their Frozen base.
+    return [leaf for leaf in leaves if leaf.path in paths or leaf.role is Role.FROZEN]
+
+
+def _require_values(origin: Origin, lacking: Sequence[Leaf]) -> None:
+    if lacking:
+        paths = [spell(leaf.path) for leaf in lacking]
+        raise UsageError(
+            f"The run does not hold the Frozen values of {origin.name}. Pass the checkpoint that "
+            f"has them as the base.{origin.manifest.history.frozen.hint()} To go on from the "
+            f"step in a new run, pass `fork_from=` to `restore_or_init`.{listing(paths, 8)}",
+            paths,
+        )
