@@ -3,6 +3,7 @@
 All hosts make these calls together.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from schemagen import hosts
@@ -11,6 +12,7 @@ from schemagen.checkpoint.save.saver import Saver
 from schemagen.errors import warn
 from schemagen.history import changes
 from schemagen.history.changes import Config, History
+from schemagen.history.configs import parse_keys
 from schemagen.history.masking import Secrets
 from schemagen.history.settings import untrained
 from schemagen.hosts import interrupts
@@ -21,30 +23,35 @@ from schemagen.run.places import Places
 from schemagen.run.record import Standing
 from schemagen.run.resume import Resumed, Search
 from schemagen.state.config_values import may_change
-from schemagen.state.settings import Initial
+from schemagen.state.flat import Flat
+from schemagen.state.settings import Initial, public_statics
 from schemagen.storage import names
 
 
-@dataclass(frozen=True)
+@dataclass
 class Descent:
     places: Places
     saver: Saver
     spec: Spec
     config: Config
+    initial: Initial
 
-    def from_latest(self, initial: Initial) -> History:
+    def guard(self, accept: Iterable[str] | None = ()) -> ConfigGuard:
+        return ConfigGuard(self.config, may_change(self.spec), parse_keys(accept))
+
+    def from_latest(self) -> History:
         """For a manager that saves without having resumed."""
 
         def go_on() -> History:
             history = changes.with_secrets_masked(
                 record.going_on(self.places.run), Secrets.of(self.spec)
             )
-            guard = ConfigGuard(self.config, may_change(self.spec))
-            guard.require_unchanged(history, f"{self.places.run.place}")
+            self.guard().require_unchanged(history, f"{self.places.run.place}")
             if self.places.has_local:
                 record.write_record(self.places.run, history)
-            known = {} if initial.is_trained else untrained(initial.values)
-            settings = untrained(initial.values) | dict(history.settings or {}) | known
+            fresh = untrained(self.initial.values)
+            known = {} if self.initial.is_trained else fresh
+            settings = fresh | dict(history.settings or {}) | known
             return replace(self._under_config(history), settings=settings)
 
         self._clear_local_disks()
@@ -89,6 +96,13 @@ class Descent:
                 stored.tier.set_aside(stored.copy, names.ROLLED_BACK)
             self.places.clear_local_disks()
         return history or restored
+
+    def with_initial_settings(self, started: Resumed) -> Resumed:
+        """The factory was called anew, and may have given other statics, such as the time."""
+        statics = public_statics(Flat(started.outcome.restored.state), Secrets.of(self.spec))
+        self.initial = self.initial._replace(values={**self.initial.values, **statics})
+        history = replace(started.outcome.history, settings=untrained(self.initial.values))
+        return started._replace(outcome=started.outcome._replace(history=history))
 
     def _of_state(self, outcome: Outcome) -> History:
         history = self._under_config(outcome.history)

@@ -1,22 +1,39 @@
-"""Metrics that come only at some steps, as an evaluation's do. A new best among them is due."""
+"""The metrics that a manager is given. A new best among an evaluation's makes its step due."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 from schemagen import hosts
-from schemagen.checkpoint.step_info import list_steps
+from schemagen.checkpoint.step_info import add_missing_metrics, list_steps
+from schemagen.errors import UsageError
 from schemagen.history.retention import Best, Facts
-from schemagen.state.metrics import Metrics, capture
+from schemagen.run import background
+from schemagen.state.metrics import Metrics, capture, validate
 from schemagen.storage.run import Run
 
 
 class Evaluations:
-    """All hosts make these calls together, with metrics of the same names."""
+    """All hosts pass metrics of the same names."""
 
     def __init__(self, run: Run, bests: Sequence[Best]) -> None:
         self._run = run
         self._bests = bests
         self._channel = hosts.main.fork()
+        self._refusal: UsageError | None = None
         self.go_on_from(0, None)
+
+    def checked(self, metrics: Metrics | None) -> Metrics:
+        """Other hosts hear nothing at a step that is not due, so there the error has to wait."""
+        try:
+            return validate(metrics)
+        except UsageError as error:
+            if hosts.main.service.hosts == 1:
+                raise
+            self._refusal = self._refusal or error
+            return {}
+
+    def take_refusal(self) -> UsageError | None:
+        refusal, self._refusal = self._refusal, None
+        return refusal
 
     def go_on_from(self, step: int, names: Iterable[str] | None) -> None:
         """`names` are the metrics of the step that was resumed from, if there was one."""
@@ -45,6 +62,13 @@ class Evaluations:
             return any(step in best.rank(facts)[: best.n] for best in bests)
 
         return self._channel.first(rank)
+
+    def add(self, step: int, metrics: Metrics) -> bool:
+        """On host 0. Returns whether the run has that step, and it lacked any of them."""
+        background.join_all()
+        added = add_missing_metrics(self._run, step, capture(metrics))
+        self.record(step, added)
+        return bool(added)
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Of a step in the run's own directory."""

@@ -14,14 +14,12 @@ from schemagen.checkpoint.restore.results import Restored, S
 from schemagen.checkpoint.save.drafts import Destination
 from schemagen.checkpoint.save.provenance import provenance
 from schemagen.checkpoint.save.saver import Offer, Saver
-from schemagen.checkpoint.step_info import add_missing_metrics, resolve_step
+from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import SchemagenError, UsageError, listing, warn
 from schemagen.history import changes
 from schemagen.history.changes import History
-from schemagen.history.configs import parse_keys
 from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best, Policy
-from schemagen.history.settings import untrained
 from schemagen.history.step_numbers import as_choice, as_step
 from schemagen.hosts import interrupts
 from schemagen.plan.edits import Edit
@@ -29,7 +27,7 @@ from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
-from schemagen.run import background, rollback
+from schemagen.run import rollback
 from schemagen.run.announcer import Announcer
 from schemagen.run.config_guard import ConfigGuard
 from schemagen.run.descent import Descent
@@ -46,11 +44,10 @@ from schemagen.run.saving import Saving
 from schemagen.run.schedule import Due, Schedule
 from schemagen.run.turns import Turns
 from schemagen.state import settings
-from schemagen.state.config_values import agree_on_config, may_change
+from schemagen.state.config_values import agree_on_config
 from schemagen.state.extras import Extras
-from schemagen.state.flat import Flat
 from schemagen.state.kept_target import KeptTarget
-from schemagen.state.metrics import Metrics, capture, validate
+from schemagen.state.metrics import Metrics
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
@@ -80,24 +77,20 @@ class Manager(Generic[S]):
             self._policy = Policy.of(
                 options.get("keep"), options.get("keep_every"), options.get("keep_best")
             )
-            self._schedule = Schedule(
-                options.get("every"), options.get("every_seconds"), options.get("local_every", 1)
-            )
-            run, opened = (
-                Run(directory, options.get("commit_file", False), rules.spec.step_name),
-                Target(target, options.get("mesh")),
-            )
+            self._schedule = Schedule(options)
+            run = Run(directory, options.get("commit_file", False), rules.spec.step_name)
+            opened = Target(target, options.get("mesh"))
             opened.survey(rules)
             return run, opened, parse_signals(options.get("signals"))
 
         self._rules = rules
-        self._config = agree_on_config(options.get("config"), rules.spec)
+        config = agree_on_config(options.get("config"), rules.spec)
         run, opened, signal_numbers = hosts.main.each(check)
         self._policy = _with_modes(self._policy, run)
         hosts.main.first(provenance)  # Now, since the checkout may change while the job runs.
         survey = opened.survey(rules)
         self._inventory = survey.inventory
-        self._initial = hosts.main.each(
+        initial = hosts.main.each(
             lambda: settings.initial_of(opened, self._inventory.leaves, Secrets.of(rules.spec))
         )
         self._target = KeptTarget(target, options.get("mesh"), opened)
@@ -106,7 +99,7 @@ class Manager(Generic[S]):
         self._places = Places(destination, pruner, options.get("local_directory"), opened, rules)
         saver = Saver(rules, self._inventory)
         self._saving = Saving(saver, self._places, options.get("host_memory"))
-        self._descent = Descent(self._places, saver, rules.spec, self._config)
+        self._descent = Descent(self._places, saver, rules.spec, config, initial)
         self._turns = Turns()
         self._announcer = Announcer(options.get("on_commit"), self._turns)
         self._history: History | None = None  # None until it has resumed, or was offered a step.
@@ -114,7 +107,6 @@ class Manager(Generic[S]):
         self._loop = Loop()
         self._offers = Offers()
         self._evaluations = Evaluations(run, self._policy.keep_best)
-        self._invalid_metrics: UsageError | None = None
         self._watch: Watch | None = Watch(signal_numbers)
         self._preempted = False
         self._is_heeded = False  # Whether the program has seen that it was preempted.
@@ -186,9 +178,9 @@ class Manager(Generic[S]):
         """
         with self._turns.take("save"):
             watch = self._require_open()
-            metrics = self._check_metrics(metrics)
+            metrics = self._evaluations.checked(metrics)
             if self._history is None:
-                self._history = self._descent.from_latest(self._initial)
+                self._history = self._descent.from_latest()
             if self._saving.has_failed():
                 self._wait()
             step = self._check_step(step, state)
@@ -201,10 +193,12 @@ class Manager(Generic[S]):
             offer = Offer(state, step, self._offers.extras, metrics)
             due = self._due(offer, forced=force or preempting or self._loop.is_at_end)
             if due.anywhere:
-                self._finish_save_before(due)
+                self._wait(due)
+                self._raise_a_refusal_of_metrics()
             else:
                 self._pass_over(offer)
-            self._loop.record_offer(step, is_saved=due.anywhere or self._schedule.has_passed(step))
+            is_saved = self._schedule.has_passed(step) and step != self._loop.unsaved
+            self._loop.record_offer(step, is_saved=is_saved or due.anywhere)
             try:
                 self._announce()  # Before the next save can delete that step.
             finally:  # An error in `on_commit` must not cost this step.
@@ -299,14 +293,18 @@ class Manager(Generic[S]):
                 fresh=given.fresh,
                 base=as_base(base) or earlier.base,
             )
-            return step if isinstance(step, Best) else as_step(step), options, self._guard(accept)
+            return (
+                step if isinstance(step, Best) else as_step(step),
+                options,
+                self._descent.guard(accept),
+            )
 
         with self._turns.take("rollback"):
             choice, options, guard = hosts.main.each(parse)
             restore, run = self._start_restore(options), self._places.run
             number = hosts.main.first(lambda: resolve_step(run, choice))
             with rollback.announced(run, number or 0, hosts.main):
-                read = guarded(restore, guard, self._initial)
+                read = guarded(restore, guard, self._descent.initial)
                 resumed = restore_exactly(read, self._places, number)
                 self._go_on_from(resumed, self._descent.from_rollback(resumed))
             return resumed.outcome.restored
@@ -364,17 +362,17 @@ class Manager(Generic[S]):
                 fork_from=fork_from,
                 fresh=fresh,
             )
-            return as_choice(step), replace(options, is_resume=True), self._guard(accept)
+            return as_choice(step), replace(options, is_resume=True), self._descent.guard(accept)
 
         with self._turns.take("restore_or_init"):
             choice, options, guard = hosts.main.each(parse)
             restore = self._start_restore(options)
             self._resumed_with = options
-            read = guarded(restore, guard, self._initial)
+            read = guarded(restore, guard, self._descent.initial)
             with gc_pause.paused():
                 resumed, search = resume_or_start(restore, read, self._places, choice)
             if resumed.outcome.history.settings is None:
-                resumed = self._with_initial_settings(resumed)
+                resumed = self._descent.with_initial_settings(resumed)
             self._go_on_from(resumed, self._descent.from_resume(resumed, search))
             self._saving.prepare_memory(self._inventory)
             return resumed.outcome.restored
@@ -430,16 +428,6 @@ class Manager(Generic[S]):
                 "1 again. Call `restore_or_init` first, and train the state that it returns."
             )
 
-    def _check_metrics(self, metrics: Metrics | None) -> Metrics:
-        """Other hosts hear nothing at a step that is not due, so there the error has to wait."""
-        try:
-            return validate(metrics)
-        except UsageError as error:
-            if hosts.main.service.hosts == 1:
-                raise
-            self._invalid_metrics = self._invalid_metrics or error
-            return {}
-
     def _check_step(self, step: int | None, state: object) -> int:
         if step is None and self._loop.step is not None:
             return self._loop.step
@@ -451,14 +439,14 @@ class Manager(Generic[S]):
             hosts.main.fail(error)
 
     def _due(self, offer: Offer, *, forced: bool) -> Due:
-        step, has_local = offer.step, self._places.has_local
+        step, metrics = offer.step, offer.metrics or {}
         is_time = self._schedule.tick(is_writing=self._saving.is_writing)
-        due = self._schedule.due(step, is_time=is_time, forced=forced, has_local=has_local)
-        bests = self._evaluations.evaluated(step, offer.metrics or {})
+        due = self._schedule.due(step, is_time=is_time, forced=forced)
+        bests = self._evaluations.evaluated(step, metrics)
         if not bests or due.durable:
             return due
-        if_best = self._schedule.due(step, is_time=False, forced=True, has_local=has_local)
-        if if_best.durable and self._evaluations.is_best(step, offer.metrics or {}, bests):
+        if_best = self._schedule.due(step, forced=True)
+        if if_best.durable and self._evaluations.is_best(step, metrics, bests):
             return if_best
         return due
 
@@ -466,7 +454,7 @@ class Manager(Generic[S]):
         """Of a step that is not due. No other host is waited for."""
         if self._schedule.has_passed(offer.step):
             if offer.metrics and hosts.main.service.host == 0:
-                self._add_metrics(offer.step, offer.metrics)
+                self._evaluations.add(offer.step, offer.metrics)
             return
         if not self._saving.saver.is_checked:
             try:
@@ -479,24 +467,9 @@ class Manager(Generic[S]):
     def _adds_to_an_earlier_step(self, step: int, metrics: Metrics) -> bool:
         if not metrics or step >= self._loop.position or not self._schedule.has_passed(step):
             return False
-        is_added = hosts.main.first(lambda: self._add_metrics(step, metrics))
+        is_added = hosts.main.first(lambda: self._evaluations.add(step, metrics))
         # Outside `until`, it may be a loop that counts from the start again, and must be refused.
         return is_added or self._loop.step is not None
-
-    def _add_metrics(self, step: int, metrics: Metrics) -> bool:
-        """Returns whether the run has that step, and it lacked any of them."""
-        background.join_all()
-        added = add_missing_metrics(self._places.run, step, capture(metrics))
-        self._evaluations.record(step, added)
-        return bool(added)
-
-    def _with_initial_settings(self, started: Resumed) -> Resumed:
-        """The factory was called anew, and may have given other statics, such as the time."""
-        flat = Flat(started.outcome.restored.state)
-        statics = settings.public_statics(flat, Secrets.of(self._rules.spec))
-        self._initial = self._initial._replace(values={**self._initial.values, **statics})
-        history = replace(started.outcome.history, settings=untrained(self._initial.values))
-        return started._replace(outcome=started.outcome._replace(history=history))
 
     def _wait(self, due: Due | None = None) -> None:
         try:
@@ -507,10 +480,9 @@ class Manager(Generic[S]):
         finally:
             self._history = self._saving.take_history() or self._history
 
-    def _finish_save_before(self, due: Due) -> None:
-        """What fails here fails on one host alone, while the others go on to the next save."""
-        self._wait(due)
-        refusal, self._invalid_metrics = self._invalid_metrics, None
+    def _raise_a_refusal_of_metrics(self) -> None:
+        """It is one host's alone, while the others go on to the next save."""
+        refusal = self._evaluations.take_refusal()
         if refusal is not None:
             hosts.main.fail(refusal)
 
@@ -525,16 +497,17 @@ class Manager(Generic[S]):
             started = self._saving.start(offer, history, due)
             self._history = started.history
             self._schedule.record_save(offer.step, started.due)
-        self._offers.forget()
-        self._evaluations.record(offer.step, started.metrics if started.due.durable else {})
+        if started.due.durable:
+            self._offers.forget()
+            self._evaluations.record(offer.step, started.metrics)
+        else:  # A host's own disk may end with the job.
+            self._offers.remember(offer)
+            self._loop.unsaved = offer.step
         self._target.release(self._inventory, offer.state)
         if started.unstorable:
             self._wait()
             causes = list(started.unstorable.values())
             raise UsageError(f"Step {offer.step} was saved without some extras:{listing(causes)}")
-
-    def _guard(self, accept: Iterable[str] | None) -> ConfigGuard:
-        return ConfigGuard(self._config, may_change(self._rules.spec), parse_keys(accept))
 
     def _start_restore(self, options: RestoreOptions) -> Restore:
         self._require_open()
@@ -571,7 +544,10 @@ class Manager(Generic[S]):
                 self._announce()
                 if not is_failing and self._watch is not None:
                     self._save_the_last_step()
-                    self._raise_what_has_waited()
+                    self._announcer.raise_on_all_hosts()
+                    refusal = self._evaluations.take_refusal()
+                    if refusal is not None:
+                        raise refusal
                 answered = is_failing or self._preempted
             finally:
                 self._saving.release_memory()
@@ -580,24 +556,18 @@ class Manager(Generic[S]):
                     self._schedule.close()
                     watch.close(answered)
 
-    def _raise_what_has_waited(self) -> None:
-        self._announcer.raise_on_all_hosts()
-        error, self._invalid_metrics = self._invalid_metrics, None
-        if error is not None:
-            raise error
-
     def _save_the_last_step(self) -> None:
         step, self._loop.unsaved = self._loop.unsaved, None
         if step is None:
             return
         with self._offers.as_it_was(step) as offer:
             if offer is not None:
-                self._start_save(offer, Due(durable=True, local=self._places.has_local))
+                self._start_save(offer, self._schedule.due(step, forced=True))
         if offer is None:
             warn(
-                f"The last step, {step}, was not due, and is not saved: it was never offered to "
-                "`save`, or the manager cannot be sure that its values are still the same. Pass "
-                "`force=True` at the last step, or let `manager.until(n)` end."
+                f"The last step, {step}, was not due, and {self._places.run.place} lacks it: "
+                "it was never offered to `save`, or the manager cannot be sure that its values are "
+                "still the same. Pass `force=True` at the last step, or let `manager.until(n)` end."
             )
         self._wait()
         self._announce()

@@ -1,14 +1,13 @@
 """The options of a manager. `Compiled.open_manager` says what each means."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from jax.sharding import Mesh
 
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.history.retention import Best, require_positive
-from schemagen.run.schedule import Every
 from schemagen.storage.files import Directory
 
 OnCommit = Callable[[StepInfo], object]
@@ -17,7 +16,7 @@ OnCommit = Callable[[StepInfo], object]
 class ManagerOptions(TypedDict, total=False):
     mesh: Mesh | None
     config: object
-    every: Every
+    every: int | Literal["idle"] | None
     every_seconds: float | None
     keep: int | None
     keep_every: int | None

@@ -2,13 +2,12 @@
 
 import math
 import time
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from schemagen import hosts
 from schemagen.errors import UsageError
 from schemagen.history.retention import require_positive
-
-Every = int | Literal["idle"] | None
+from schemagen.run.options import ManagerOptions
 
 
 class Due(NamedTuple):
@@ -32,7 +31,10 @@ class LastStep(NamedTuple):
 class Schedule:
     """A call that is not due reads no device, and waits for no other host."""
 
-    def __init__(self, every: Every, every_seconds: float | None, local_every: int) -> None:
+    def __init__(self, options: ManagerOptions) -> None:
+        every, every_seconds = options.get("every"), options.get("every_seconds")
+        local_every = options.get("local_every", 1)
+        self._has_local = options.get("local_directory") is not None
         self._waits_for_idle = every == "idle"
         if every is None and every_seconds is None:
             every = 1
@@ -84,14 +86,14 @@ class Schedule:
             self._timer.post()
         return self._timer.is_due()
 
-    def due(self, step: int, *, is_time: bool, forced: bool, has_local: bool) -> Due:
+    def due(self, step: int, *, forced: bool, is_time: bool = False) -> Due:
         if self.last is not None and step == self.last.number:
             return Due(durable=forced and not self.last.is_durable, local=False)
         is_multiple = self._every is not None and step % self._every == 0
         durable = forced or is_time or is_multiple or self._is_overdue
         # A save follows the history of the one before, which the local tier is quick to give.
         local = durable or step % self._local_every == 0
-        return Due(durable=durable, local=has_local and local)
+        return Due(durable=durable, local=self._has_local and local)
 
     def has_passed(self, step: int) -> bool:
         return self.last is not None and step <= self.last.number

@@ -13,6 +13,7 @@ from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_
 
 import schemagen
 from tests.support import linen, plain_orbax
+from tests.support.history import crashing
 from tests.support.project import standard
 from tests.support.states import (
     Bag,
@@ -115,7 +116,7 @@ def test_a_round_trip_through_the_real_emergency_manager(any_layout, tmp_path, s
 
     mesh = shape and Mesh(np.reshape(jax.devices(), shape), ("replica", "model")[: len(shape)])
     options = {"mesh": mesh, "local_directory": tmp_path / "local", "every": 3}
-    with any_layout.open_manager(tmp_path / "run", target, **options) as manager:
+    with crashing(any_layout.open_manager(tmp_path / "run", target, **options)) as manager:
         for step in (3, 4):
             assert manager.save(make(trained(step)))
     with any_layout.open_manager(tmp_path / "run", target, **options) as manager:
@@ -125,6 +126,18 @@ def test_a_round_trip_through_the_real_emergency_manager(any_layout, tmp_path, s
     item = tmp_path / "run/3" / ("default" if shape == (2, 2) else "state")
     assert set(plain_orbax.read_tree(item)) >= {"params", "opt_state", "step", "nnx_aux"}
     assert_same(any_layout.restore(tmp_path / "run", target).state, make(trained(3)))
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_clean_close_takes_a_last_local_step_to_the_run(module, tmp_path, times):
+    options = {"local_directory": tmp_path / "local", "every": 3}
+    with module.open_manager(tmp_path / "run", other_seed, **options) as manager:
+        manager.save(trained(3))
+        last = trained(4)
+        for _ in range(times):
+            manager.save(last)
+    assert steps_in(tmp_path / "run") == [3, 4]
+    assert_same(module.restore(tmp_path / "run", other_seed).state, trained(4))
 
 
 @pytest.mark.parametrize("shape", [(1, 4), (2, 2)])

@@ -1,5 +1,6 @@
 """A state of three small leaves, and a schema for each choice of those that are Frozen."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -40,3 +41,11 @@ def assert_holds(actual, **seeds):
 def lineage_of(step):
     metadata = json.loads((step / "_CHECKPOINT_METADATA").read_text())
     return metadata["custom_metadata"]["schemagen"]["notes"]["lineage"]
+
+
+@contextlib.contextmanager
+def crashing(manager):
+    """The job ends in an error, so its last step may lie on the local disks alone."""
+    with contextlib.suppress(InterruptedError), manager:
+        yield manager
+        raise InterruptedError

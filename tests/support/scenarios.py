@@ -1,4 +1,7 @@
-"""What the test processes run: `python -m tests.support.scenarios NAME ARGUMENT...`."""
+"""What the test processes run: `python -m tests.support.scenarios NAME ARGUMENT...`.
+
+Grain and Orbax are imported where they are used, since each costs every process a second.
+"""
 
 import contextlib
 import faulthandler
@@ -35,15 +38,11 @@ if cluster := os.environ.get("TEST_HOST"):
         coordinator_bind_address=address,
     )
 
-import grain
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
-from absl import flags
 from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
 
 import schemagen
 from schemagen import hosts as hosts_of_ours
@@ -54,6 +53,7 @@ from schemagen.run.emergency import EmergencyTier
 from schemagen.storage import commits
 from tests.support import processes, published, replicated, states
 from tests.support.damage import flip_largest_chunk, numbered
+from tests.support.history import crashing
 from tests.support.project import generate, run, standard
 from tests.support.walk import Walk
 
@@ -142,12 +142,16 @@ def open_tiers(root, target=other, schema=module):
 
 
 def emergency_first_life(root):
-    with open_tiers(root, make) as manager:
+    with crashing(open_tiers(root, make)) as manager:
         train(manager.restore_or_init().state, 0, 6, manager)
         return manager.latest_step()
 
 
 def emergency_second_life(root):
+    import orbax.checkpoint as ocp
+    from absl import flags
+    from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
+
     expected, results = fingerprint(train(fresh(), 0, 8)), {}
 
     def resume(name, harm=None):
@@ -192,6 +196,9 @@ def emergency_second_life(root):
 
 
 def emergency_changes(root):
+    import orbax.checkpoint as ocp
+    from orbax.checkpoint.experimental.emergency import checkpoint_manager as orbax_emergency
+
     results = {}
     with open_tiers(root, lambda: make(width=4)) as manager:
         results["mismatch"] = outcome(manager.restore_or_init)
@@ -332,7 +339,7 @@ def slow_persistent_tier(root):
     if HOST == 0:  # As if the job had been killed between the two commits.
         (root / "run/12/commit_success.txt").rename(root / "run/12/_SCHEMAGEN_CLAIM")
     barrier()
-    with module.open_manager(root / "run", state_of(99), **options) as manager:
+    with crashing(module.open_manager(root / "run", state_of(99), **options)) as manager:
         with warnings.catch_warnings(action="ignore"):
             manager.save(manager.restore_or_init().state, step=12, force=True)
         results["made durable"] = [is_exact(12), steps_in("run")]
@@ -342,7 +349,7 @@ def slow_persistent_tier(root):
     if HOST == 0:  # As if the job had been killed after step 17 had overtaken step 16.
         (root / "run/16").rename(root / "run/16.orbax-checkpoint-tmp-0123abcd")
     barrier()
-    with module.open_manager(root / "run", state_of(99), **options) as manager:
+    with crashing(module.open_manager(root / "run", state_of(99), **options)) as manager:
         with warnings.catch_warnings(record=True, action="always") as caught:
             manager.restore_or_init()
         results["missed"] = ["before step 16 was" in str(each.message) for each in caught]
@@ -390,6 +397,8 @@ def sharded(seed=1, spec=("replica", "model")):
 
 
 def hosts_save_and_fail(root):
+    import grain
+
     root, results = Path(root), {}
     with jax.set_mesh(mesh()):
         state = sharded()
@@ -656,6 +665,8 @@ def lives(run, stop):
 
 
 def read_by_orbax(root):
+    import orbax.checkpoint as ocp
+
     with jax.set_mesh(mesh()):
         state = make()
     module.save(root, state, step=1)
@@ -713,9 +724,8 @@ def whole_life(root):
         return sharded(99, (None, "model"))
 
     def opened(**options):
-        return module.open_manager(
-            root / "run", target, mesh=mesh(), local_directory=root / f"local{HOST}", **options
-        )
+        options |= {"mesh": mesh(), "local_directory": root / f"local{HOST}"}
+        return crashing(module.open_manager(root / "run", target, **options))
 
     module.save(root / "start", at(7), step=5)
     with module.open_manager(root / "timed", target, mesh=mesh(), every_seconds=0.3) as manager:
@@ -932,7 +942,7 @@ def one_writer(root):
 
     def live(name, disks, last=0, offset=0):
         """Returns the step that it resumed from, and the seed of that step's values."""
-        with warnings.catch_warnings(action="ignore"), opened(name, disks) as manager:
+        with warnings.catch_warnings(action="ignore"), crashing(opened(name, disks)) as manager:
             restored = manager.restore_or_init()
             found, start = fingerprint(restored.state), restored.number
             for step in range(start + 1, last + 1):

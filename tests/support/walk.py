@@ -10,7 +10,7 @@ import pytest
 import schemagen
 from schemagen import Add, Best, Drop, Resize, hosts
 from tests.support.damage import flip_largest_chunk
-from tests.support.history import UNTRAINED, job
+from tests.support.history import UNTRAINED, crashing, job
 from tests.support.project import run
 
 MOVES = {
@@ -93,8 +93,12 @@ class Walk:
             error.add_note(f"After {moves}")
             raise
         finally:
-            self.manager.close()
+            self.crash()
         assert hosts.main.first(lambda: run("verify", self.folder).code) == 0
+
+    def crash(self):
+        with crashing(self.manager):
+            pass
 
     def open(self, **options):
         target = initial(self.size)
@@ -105,7 +109,7 @@ class Walk:
 
     def restart(self, damaged=None):
         if self.manager is not None:
-            self.manager.close()
+            self.crash()
         pick = self.random.choice
         self.frozen = tuple(sorted(self.random.sample(EDITABLE, pick([0, 0, 1, 2]))))
         self.size += pick([0, 0, 0, 64])
