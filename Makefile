@@ -4,10 +4,11 @@ VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2
 VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 RUNTIME_TESTS := $(addprefix tests/,adopt arrays checkpoint hosts run state storage tools weights)
-MAXTEXT_PYTHON ?= python3.12
+INTEROP_PYTHON ?= python3.12
 
 .PHONY: install demo finetune test quick gpu check bucket weights floors newest bench torture
 .PHONY: bucket-gs bucket-moto bucket-weed interop interop-maxtext interop-transformers
+.PHONY: interop-tunix
 
 demo: $(VENV)/for-demo
 	$(BIN)/schemagen build
@@ -77,6 +78,7 @@ newest:
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.preemption
+	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.weights
 	$(BIN)/python -m benchmarks.frozen
 	$(BIN)/python -m benchmarks.sharing
@@ -91,10 +93,13 @@ torture: $(VENV)/installed
 	tests/bucket/run $(BIN)/python -m tests.support.sweep bucket
 	tests/bucket/run-s3 weed $(BIN)/python -m tests.support.sweep bucket
 
-interop: interop-maxtext interop-transformers
+interop: interop-maxtext interop-transformers interop-tunix
 
 interop-maxtext: .venv-maxtext/installed
 	.venv-maxtext/bin/python -m tests.interop.real_maxtext
+
+interop-tunix: .venv-tunix/installed
+	PYTHONPATH=$(CURDIR) .venv-tunix/bin/python -m tests.interop.real_tunix
 
 interop-transformers: $(VENV)/installed .venv-torch/installed
 	$(BIN)/python -m tests.interop.real_transformers .venv-torch/bin/python
@@ -113,8 +118,13 @@ $(VENV)/for-demo: pyproject.toml constraints.txt
 	touch $@
 
 .venv-maxtext/installed: tests/interop/maxtext-requirements.txt
-	$(MAXTEXT_PYTHON) -m venv .venv-maxtext
+	$(INTEROP_PYTHON) -m venv .venv-maxtext
 	.venv-maxtext/bin/python -m pip install --quiet --compile -r $<
+	touch $@
+
+.venv-tunix/installed: tests/interop/tunix-requirements.txt
+	$(INTEROP_PYTHON) -m venv .venv-tunix
+	.venv-tunix/bin/python -m pip install --quiet --compile -r $< -e .
 	touch $@
 
 # PyTorch comes from conda-forge, which has a build without CUDA.

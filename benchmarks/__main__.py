@@ -52,7 +52,6 @@ def record(command: list[str], *key: str) -> None:
 def measure_on_disk(state: str, peer: str, directory: Path) -> None:
     works = ["save", "restore", *["only"] * (state == ADAM)]
     works += ["again"] * (state == BIG and peer != "raw")
-    works += ["idle"] * (state == MANY and peer == "schemagen")
     for work in works:
         record(
             [sys.executable, "-m", "benchmarks.worker", work, peer, state, str(directory)],
@@ -117,8 +116,6 @@ def report_checkpoints() -> None:
     for state in (FEW, TRANSFORMER, BIG):
         for which, label in (("", "First"), ("later ", "Second")):
             row(f"{label} `save` blocks: {state}", *both(state, "save", f"{which}blocked"))
-    idle = median(MANY, "schemagen", "idle", "seconds")
-    print(f"\nA `save` that is not due takes {1e6 * idle:.0f} µs.")
     heading("Orbax")
     for work in ("save", "restore"):
         for state in (FEW, MANY, TRANSFORMER, BIG):
@@ -141,7 +138,8 @@ def report_writers(states: list[str]) -> None:
     for state in states:
         for peer in PEERS[state]:
             size = "" if state in SERVERS else f"{median(state, peer, 'size'):.0f} MB"
-            save, restore = (median(state, peer, work, "seconds") for work in ("save", "restore"))
+            works = ("save", "abstract" if state == S3 else "restore")
+            save, restore = (median(state, peer, work, "seconds") for work in works)
             saves = samples[state, peer, "save", "seconds"]
             times = f"{save:.2f} s | {min(saves):.2f} to {max(saves):.2f} s | {restore:.2f} s"
             print(f"| {state} | {chart.LABELS[peer]} | {times} | {size} |")

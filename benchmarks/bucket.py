@@ -7,14 +7,14 @@ import json
 import subprocess
 import sys
 
-from tests.support.bucket import URL, control
+from tests.support.bucket import IS_S3, URL, control
 
 LATENCY = 0.03
 
 if __name__ == "__main__":
     control("latency", seconds=LATENCY)  # Fails outside the emulator, before a bucket is opened.
     results = {}
-    for work in ("save", "restore"):
+    for work in ("save", "abstract" if IS_S3 else "restore"):
         command = [sys.executable, "-m", "benchmarks.worker", work, *sys.argv[1:], f"{URL}/run"]
         results |= json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     print(json.dumps(results))

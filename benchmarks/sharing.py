@@ -22,6 +22,7 @@ from schemagen import average, copy
 from tests.support.project import generate
 
 LEAVES_IN_A_GIGABYTE, SHAPE = 60, (2048, 2048)
+MANY_LEAVES = 8000
 LIMIT = 512  # MiB
 
 
@@ -76,6 +77,24 @@ def compare(folder: Path, gigabytes: int, rounds: int) -> None:
         row(f"Its memory, against {LIMIT} MiB", median(name, "memory"), LIMIT, unit="MiB")
 
 
+def compare_frozen(folder: Path, rounds: int) -> None:
+    """All leaves have one shape, so only their checksums tell them apart."""
+    values = np.random.default_rng(0).standard_normal((MANY_LEAVES, 8), np.float32)
+    state = {"weights": list(values), "head": np.ones(8)}
+    seconds: dict[str, list[float]] = {"Frozen": [], "Params": []}
+    for role in seconds:
+        job = generate(
+            f'all: {role} = {role}(under="weights")\nhead: Params = Params(under="head")'
+        )
+        for step in (1, 2):  # The second has only the checksums of what is Frozen.
+            job.save(folder / role, state, step=step)
+    for number in range(rounds):
+        for role, times in seconds.items():
+            times.append(work("copy", folder / role, folder / f"{role}{number}")["seconds"])
+    medians = map(statistics.median, seconds.values())
+    row(f"`copy` of {MANY_LEAVES:,} `Frozen` leaves, against as many `Params`", *medians)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=int, default=1)
@@ -88,3 +107,4 @@ if __name__ == "__main__":
     else:
         with tempfile.TemporaryDirectory() as folder:
             compare(Path(folder), args.gigabytes, args.rounds)
+            compare_frozen(Path(folder), args.rounds)

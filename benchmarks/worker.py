@@ -1,6 +1,6 @@
 """One measurement in a fresh process, so that compilation and peak memory count.
 
-python -m benchmarks.worker save|restore|again|only|idle PEER STATE DIRECTORY
+python -m benchmarks.worker save|restore|again|abstract|only PEER STATE DIRECTORY
 """
 
 import gc
@@ -20,6 +20,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
 
+import schemagen
 from benchmarks.states import STATES, State
 from generated import pretrain
 
@@ -81,6 +82,7 @@ def save(peer: str, make: Make, directory: str) -> Result:
             manager.save(state, step=step)
 
     with manager:
+        manager.latest_step()  # As at a resume. It makes the bucket's client.
         time.sleep(3)  # The first steps of training.
         result = measure(("blocked", lambda: start(1)), ("seconds", wait))
         result["memory"] = mebibytes("VmHWM") - before
@@ -160,19 +162,18 @@ def again(peer: str, make: Make, directory: str) -> Result:
     return measure(("seconds", lambda: jax.block_until_ready(load(target))))
 
 
+def abstract(peer: str, make: Make, directory: str) -> Result:
+    """A first restore that traces nothing. As for boto3, making the client is not timed."""
+    if peer == "boto3":
+        return restore_with_boto3(directory)
+    target = nnx.eval_shape(lambda: make(1))
+    schemagen.steps(directory)
+    jax.block_until_ready(jax.numpy.zeros(1))
+    return measure(("seconds", lambda: pretrain.restore(directory, target).state))
+
+
 def only(peer: str, make: Make, directory: str) -> Result:
     return restore(peer, make, directory, ["params"])
-
-
-def idle(peer: str, make: Make, directory: str) -> Result:
-    state, calls = build(make), 100_000
-    with pretrain.open_manager(Path(directory, "idle"), state, every=10**9) as manager:
-        start = time.perf_counter()
-        for step in range(1, calls + 1):
-            manager.save(state, step=step)
-        seconds = time.perf_counter() - start
-        manager.save(state, step=calls, force=True)  # Or closing would warn.
-    return {"seconds": seconds / calls}
 
 
 if __name__ == "__main__":

@@ -204,6 +204,10 @@ def test_orbax_reads_what_two_hosts_wrote_with_a_target_and_without(tmp_path):
     assert run_hosts("read_by_orbax", tmp_path) == [[True, True]] * 2
 
 
+def test_orbax_and_schemagen_take_turns_on_two_hosts(tmp_path):
+    assert run_hosts("turns_with_orbax", tmp_path) == [[[True, True], {"epoch": 2}]] * 2
+
+
 def test_published_weights_on_two_hosts(tmp_path):
     assert (
         run_hosts("published_weights", tmp_path)

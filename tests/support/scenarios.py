@@ -664,6 +664,28 @@ def lives(run, stop):
     return restored.step
 
 
+def turns_with_orbax(root):
+    import orbax.checkpoint as ocp
+
+    def at(seed):
+        table = np.random.default_rng(seed).standard_normal((8, 8), np.float32)
+        return {"w": jax.device_put(table, jax.NamedSharding(mesh(), jax.P("replica", "model")))}
+
+    old = ocp.CheckpointManagerOptions(step_prefix="checkpoint")
+    with ocp.CheckpointManager(root, options=old) as plain:
+        items = {"train": ocp.args.StandardSave(at(1)), "meta": ocp.args.JsonSave({"epoch": 1})}
+        plain.save(1, args=ocp.args.Composite(**items))
+    job = generate("all: Params = Params()", 'items={"train": ""}, step_name="checkpoint_{}"')
+    with job.open_manager(root, at(9)) as manager:
+        ours = manager.restore_or_init()
+        manager.save(at(2), step=2, extras={"meta": {"epoch": ours.extras["meta"]["epoch"] + 1}})
+    with ocp.CheckpointManager(root, options=old) as plain:
+        items = {"train": ocp.args.StandardRestore(at(9)), "meta": ocp.args.JsonRestore()}
+        theirs = plain.restore(plain.latest_step(), args=ocp.args.Composite(**items))
+    pairs = [(ours.state, at(1)), (theirs["train"], at(2))]
+    return [bool((found["w"] == saved["w"]).all()) for found, saved in pairs], theirs["meta"]
+
+
 def read_by_orbax(root):
     import orbax.checkpoint as ocp
 

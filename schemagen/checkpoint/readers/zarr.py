@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +21,12 @@ T = TypeVar("T")
 Slice = tuple[str, Shape, Region]  # The name and the shape of an array, and a region of it.
 
 _SMALL_BYTES = 1 << 16
+# Neighbouring chunks of one file are fetched in one request. Orbax sets these options too.
+_COALESCING = {
+    "experimental_read_coalescing_threshold_bytes": 1,
+    "experimental_read_coalescing_merged_bytes": 32 << 20,
+    "experimental_read_coalescing_interval": "10ms",
+}
 _INDEX_CACHE = {"cache_pool#index": {"total_bytes_limit": 10**8}}
 
 
@@ -46,6 +53,9 @@ class _Session:
         spec = place.key_store()
         if form.ocdbt:
             spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#index"}
+        if form.ocdbt and place.is_remote:
+            spec |= _COALESCING
+        self.began = time.time()  # What was read since then is not asked for again.
         self.context = ts.Context(_INDEX_CACHE)
         self.store = ts.KvStore.open(spec, context=self.context).result()
 
@@ -82,7 +92,8 @@ class Arrays:
     def _open(self, session: _Session, arrays: Sequence[str], raw: bool) -> list[ts.TensorStore]:
         key = "zarr.json" if self._form.zarr3 else ".zarray"
         with ts.Batch() as batch:
-            reads = [session.store.read(f"{name}/{key}", batch=batch) for name in arrays]
+            read_key = functools.partial(session.store.read, staleness_bound=session.began)
+            reads = [read_key(f"{name}/{key}", batch=batch) for name in arrays]
         opened = []
         for name, read in zip(arrays, reads, strict=True):
             try:
@@ -163,6 +174,7 @@ def _spec(metadata: bytes, form: Format, raw: bool) -> ts.Spec:
         if raw and isinstance(document, dict) and document.get("dtype") == "|b1":
             document |= {"dtype": "|u1", "fill_value": int(document.get("fill_value") is True)}
         spec = {"driver": "zarr3" if form.zarr3 else "zarr", "metadata": document}
-        return ts.Spec(spec | {"fill_missing_data_reads": not form.stores_zeros})
+        settings = {"fill_missing_data_reads": not form.stores_zeros, "recheck_cached_data": False}
+        return ts.Spec(spec | settings)
     except ValueError as error:
         raise ValueError(f"DATA_LOSS: its metadata is invalid: {error}") from None
