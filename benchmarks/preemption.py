@@ -1,6 +1,7 @@
 """What a preemption costs: the age of the newest step, the restart, and a save that is not due."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -14,13 +15,14 @@ from flax import nnx
 
 from benchmarks.states import STATES, State
 from benchmarks.tables import heading, row
+from benchmarks.worker import build
 from generated import pretrain
 
-SECONDS = 12.0
+SECONDS, ROUNDS = 12.0, 3
 START = """
 from benchmarks.states import transformer
 from flax import nnx
-import jax, sys
+import jax, sys, time
 """
 OURS = """
 from generated import pretrain
@@ -67,9 +69,9 @@ def with_orbax(folder: str, state: State) -> tuple[float, float]:
 
 
 def restart(script: str, folder: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", START + script, folder], check=True)
-    return time.perf_counter() - start
+    command = [sys.executable, "-c", START + script + "print(time.time())", folder]
+    start = time.time()
+    return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) - start
 
 
 def not_due(folder: str, state: State) -> float:
@@ -83,16 +85,18 @@ def not_due(folder: str, state: State) -> float:
 
 
 def main() -> None:
-    state = STATES["transformer"](0)
+    state = build(STATES["transformer"])
     with tempfile.TemporaryDirectory() as root:
         ours, theirs = f"{root}/ours", f"{root}/theirs"
         _, alone = train(root, lambda step: None)
-        (age, step), (orbax_age, orbax_step) = (
-            with_schemagen(ours, state),
-            with_orbax(theirs, state),
-        )
-        starts = [(restart(OURS, ours), restart(ORBAXS, theirs)) for _ in range(3)]
-        passing = not_due(f"{root}/small", STATES["1,000 small leaves"](0))
+        trials = []
+        for _ in range(ROUNDS):
+            for folder in (ours, theirs):
+                shutil.rmtree(folder, ignore_errors=True)
+            trials.append((*with_schemagen(ours, state), *with_orbax(theirs, state)))
+        age, step, orbax_age, orbax_step = map(statistics.median, zip(*trials, strict=True))
+        starts = [(restart(OURS, ours), restart(ORBAXS, theirs)) for _ in range(ROUNDS)]
+        passing = not_due(f"{root}/small", build(STATES["1,000 small leaves"]))
     heading("Orbax")
     row("The mean age of the newest step, saving when idle", age, orbax_age)
     row(f"A training step meanwhile, which takes {alone:.3f} s without saves", step, orbax_step)
