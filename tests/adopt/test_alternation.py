@@ -360,6 +360,7 @@ OLD_TRAINER = """
 import sys, numpy as np, orbax.checkpoint as ocp
 with ocp.CheckpointManager(sys.argv[1]) as manager:
     start, state = manager.latest_step() or 0, {"w": np.zeros(3)}
+    start *= sys.argv[2] != "replays"
     if start:
         state = manager.restore(start, args=ocp.args.StandardRestore(state))
     for since_start, step in enumerate(range(start + 1, 5), 1):
@@ -370,7 +371,8 @@ with ocp.CheckpointManager(sys.argv[1]) as manager:
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "code", "text"), [("none", 0, "exactly"), ("forgets", 1, "step 3")]
+    ("fault", "code", "text"),
+    [("none", 0, "exactly"), ("forgets", 1, "step 3"), ("replays", 1, "did not resume")],
 )
 def test_check_resume_judges_a_trainer_without_schemagen(fault, code, text):
     result = run("check-resume", "--", sys.executable, "-c", OLD_TRAINER, "{run}", fault)

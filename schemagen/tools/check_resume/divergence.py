@@ -74,12 +74,16 @@ def diverge(
     ignored: Collection[str],
     recounted: Collection[str],
 ) -> Divergence | None:
-    leaves = _differences(_leaves(first), _leaves(second))
+    leaves = leaf_differences(first, second)
     extras = _differences(_extras(first), _extras(second), ignored)
     metrics = _differences(_metrics(first), _metrics(second), ignored, with_values=True)
     if leaves or metrics or set(extras).difference(recounted):
         return Divergence(key, leaves, extras, metrics)
     return None
+
+
+def leaf_differences(first: Manifest, second: Manifest) -> list[str]:
+    return _differences(_leaves(first), _leaves(second))
 
 
 def recounted_loaders(expected: Commits, found: Commits) -> set[str]:

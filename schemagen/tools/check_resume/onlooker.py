@@ -5,11 +5,18 @@ Each step is kept as it is committed. The second life starts from a copy of a mi
 
 import os
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from schemagen.errors import SchemagenError, count, listing
-from schemagen.tools.check_resume.divergence import Divergence, StepKey, describe, diverge, name_of
+from schemagen.tools.check_resume.divergence import (
+    Divergence,
+    StepKey,
+    describe,
+    diverge,
+    leaf_differences,
+    name_of,
+)
 from schemagen.tools.check_resume.ends import runs_in, summarize_step
 from schemagen.tools.check_resume.lives import PLACEHOLDER, NoVerdictError, Trainer
 
@@ -38,9 +45,11 @@ class Onlooker:
         if files == sorted(step.rglob("*")):
             self.steps[key] = copy
 
-    def put_back(self, keys: Collection[StepKey]) -> None:
-        for key in keys:
-            shutil.copytree(self.steps[key], self._folder / self.steps[key].relative_to(self._kept))
+    def put_back(self, sources: Mapping[StepKey, StepKey]) -> None:
+        """Each step gets the files of its source."""
+        for key, source in sources.items():
+            place = self._folder / self.steps[key].relative_to(self._kept)
+            shutil.copytree(self.steps[source], place)
 
 
 def judge(
@@ -52,10 +61,11 @@ def judge(
 ) -> tuple[bool, str]:
     """Returns whether it resumes exactly, and says how it knows."""
     middle = _choose_middle(list(first.steps), at)
-    start = {key.run: key for key in sorted(first.steps) if key.step <= middle.step}
+    newest = {key.run: key for key in sorted(first.steps) if key.step <= middle.step}
+    start = {key: key for key in newest.values()}
     after = f"after a start from {name_of(middle.run, middle.step)}"
     say(f"2/3 It has no schemagen in it. Starting it from {name_of(middle.run, middle.step)}.")
-    first.put_back(start.values())
+    first.put_back(start)
     second = _live(trainer, "resumed")
 
     divergence = _first_divergence(first, second, ignored)
@@ -74,8 +84,26 @@ def judge(
         raise NoVerdictError(
             f"These steps were seen in only one run. Keep more steps:{listing(missed, 8)}"
         )
+    last = max(key for key in first.steps if key.run == middle.run)
+    if _have_other_leaves(first.steps[middle], first.steps[last]):
+        say("3/3 Starting it from other values, to see that it reads them.")
+        first.put_back(start | {middle: last})
+        if _ends_alike(trainer, first, last):
+            return False, f"The trainer did not resume {after}. It trains every step again."
     agree = f"the two runs agree in {count(len(later[0]), 'later step')}, bit for bit"
     return True, f"The trainer resumes exactly {after}: {agree}."
+
+
+def _have_other_leaves(step: Path, other: Path) -> bool:
+    return bool(leaf_differences(summarize_step(step), summarize_step(other)))
+
+
+def _ends_alike(trainer: Trainer, first: Onlooker, last: StepKey) -> bool:
+    """A trainer that reads a step which is not its own may well fail."""
+    misled = Onlooker(trainer.folder, trainer.folder.with_name("misled-steps"))
+    trainer.live("misled", look=misled.look)
+    trainer.move_folder("misled")
+    return last in misled.steps and not _have_other_leaves(first.steps[last], misled.steps[last])
 
 
 def _live(trainer: Trainer, name: str) -> Onlooker:
