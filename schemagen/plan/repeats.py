@@ -18,11 +18,8 @@ def resolve_skipping(request: Request, applied: Iterable[str]) -> Plan:
     """`applied` has the text of each edit that the step descends from."""
     new = _not_yet_applied(request.edits, applied)
     without = resolve(replace(request, edits=new))
-    if (
-        not without.problems
-        or new == request.edits
-        or any(x.fault is Fault.EDIT for x in without.problems)
-    ):
+    has_bad_edit = any(problem.fault is Fault.EDIT for problem in without.problems)
+    if not without.problems or new == request.edits or has_bad_edit:
         return without
     again = resolve(replace(request, repeated=frozenset(request.edits).difference(new)))
     return _mend(without, again) or without

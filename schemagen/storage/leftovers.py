@@ -40,7 +40,9 @@ def live_claims(run: Run, entries: Entries, latest: Found | None, *, but: int) -
     claims = {}
     for name, is_folder in entries.items():
         number = None if names.ASIDE.fullmatch(name) else _begun_number(run, name)
-        if not is_folder or number is None or number == but or (latest and number <= latest.number):
+        if not is_folder or number is None or number == but:
+            continue
+        if latest and number <= latest.number:
             continue
         claim = read_claim(run.place / name)
         if claim is not None and not claim.moving_to and not claim.is_dead(run.place / name):

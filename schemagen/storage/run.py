@@ -69,7 +69,8 @@ class Run:
 
     def scan(self, entries: Entries, lowest: int = 0) -> Iterator[Found]:
         """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
-        plain = [(n, name) for name in entries if (n := self.number_of(name)) is not None]
+        numbers = {name: self.number_of(name) for name in entries}
+        plain = [(number, name) for name, number in numbers.items() if number is not None]
         plain.sort(key=lambda pair: (-pair[0], len(pair[1])))  # `3` comes before `003`.
         oldest_committed: int | None = None
         for number, name in plain:
@@ -82,7 +83,7 @@ class Run:
                 oldest_committed = number
             if found.status is not Status.OTHER:
                 yield found
-        others = {name: entries[name] for name in entries if self.number_of(name) is None}
+        others = {name: entries[name] for name in entries if numbers[name] is None}
         yield from self._scan_older_names(others, lowest, oldest_committed)
 
     def _scan_older_names(
@@ -273,10 +274,8 @@ class Run:
         latest = first_committed(self.scan(entries))
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
             return latest
-        if (
-            latest.number == step
-            or self.commits.status(self.place / self.name_of(step)) is Status.COMMITTED
-        ):
+        place = self.place / self.name_of(step)
+        if latest.number == step or self.commits.status(place) is Status.COMMITTED:
             raise StepError(
                 f"Step {step} exists already in {self.place}, and is never overwritten."
             )

@@ -135,7 +135,8 @@ def _with_collections(spec: Spec, flat: Flat, state: Sketch, held: Set[int]) -> 
     leaves = [x._replace(setting=x.setting and x.path not in paths) for x in state.leaves]
     spec = replace(spec, collections=tuple(starter.fit(state._replace(leaves=leaves))))
     routed = Rules(spec, lineage=state.lineage).route(flat).leaves
-    unsaved = {x.collection for x in routed if x.path in paths and not (x.role and x.role.saved)}
+    in_old_steps = [leaf for leaf in routed if leaf.path in paths]
+    unsaved = {leaf.collection for leaf in in_old_steps if not (leaf.role and leaf.role.saved)}
     collections = [_saved(each) if each.name in unsaved else each for each in spec.collections]
     spec = replace(spec, collections=tuple(collections))
 
