@@ -69,11 +69,11 @@ def many_hosts() -> None:
     spy = mock.patch.object(Pending, "seal", autospec=True, side_effect=Pending.seal)
     with spy as seal, tempfile.TemporaryDirectory() as run:
         generate(FIELDS).save(run, state, step=1)
-    pending, (share,) = seal.call_args.args
+    pending, (share,), drifted = seal.call_args.args
 
     def report(host: int) -> None:
         channel = Channel("shares", Simulated(host, HOSTS))
-        channel.agree(lambda: share, lambda shares: bool(pending.seal(shares)))
+        channel.agree(lambda: share, lambda shares: bool(pending.seal(shares, drifted)))
 
     with ThreadPoolExecutor(HOSTS) as pool:
         start = time.perf_counter()
