@@ -1,8 +1,9 @@
 """Tells whether two shards are equal, without moving either off its device."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,47 +14,70 @@ from schemagen.arrays.encodings import plain
 from schemagen.arrays.placement import HOST_MEMORY
 from schemagen.arrays.regions import Region, to_region
 from schemagen.plan import dtypes
+from schemagen.threads import batches
 
 Fingerprints = dict[Region, list[int]]  # One for each of this host's copies of the region.
 
+K = TypeVar("K")
+
+_AT_ONCE = 16  # Arrays of one shape in a call. Each call takes time, and so does compiling more.
 _GOLDEN = 0x9E3779B1
 
 
-class Started(NamedTuple):
-    """Fingerprints that the devices are computing. It keeps the array itself not alive."""
+class _Launch(NamedTuple):
+    """One call of the program. It keeps no array of the state alive."""
 
+    keys: list[Any]
     regions: list[Region]  # Of each device.
-    results: jax.Array
-
-    def wait(self) -> Fingerprints:
-        found: Fingerprints = {}
-        for region, result in zip(self.regions, np.asarray(self.results).tolist(), strict=True):
-            found.setdefault(region, []).append(result)
-        return found
+    results: jax.Array  # A row for each device, and a column for each array.
 
 
 def is_on_devices(value: Any) -> bool:
     return isinstance(value, jax.Array) and value.sharding.memory_kind not in HOST_MEMORY
 
 
-def start(array: jax.Array) -> Started:
-    """It does not wait. A device reads its shard before any later step to which that is donated."""
+def start(arrays: Mapping[K, jax.Array]) -> Callable[[], dict[K, Fingerprints]]:
+    """Returns what waits for them. A device reads a shard before a step to which it is donated."""
     with jax.set_mesh(None):
-        shards = plain(array).addressable_shards
-        sharding, fingerprint_each = _program(tuple(shard.device for shard in shards))
-        # Seen as copies of one array, the shards need one program, whatever their own mesh.
-        pieces = [shard.data for shard in shards]
-        copies = jax.make_array_from_single_device_arrays(pieces[0].shape, sharding, pieces)
-        results = fingerprint_each(copies)
-    return Started([to_region(shard.index, array.shape) for shard in shards], results)
+        alike: dict[object, dict[K, jax.Array]] = defaultdict(dict)
+        for key, array in arrays.items():
+            alike[array.sharding, array.shape, array.dtype][key] = array
+        launches = []
+        for group in alike.values():
+            for keys in batches(group, lambda key: 1, _AT_ONCE):
+                launches.append(_launch({key: group[key] for key in keys}))
+    return functools.partial(_wait, launches)
+
+
+def _launch(alike: Mapping[Any, jax.Array]) -> _Launch:
+    first = next(iter(alike.values()))
+    shards = first.addressable_shards
+    sharding, fingerprint_each = _program(tuple(shard.device for shard in shards))
+    # Seen as copies of one array, the shards need one program, whatever their own mesh.
+    copies = []
+    for array in alike.values():
+        pieces = [shard.data for shard in plain(array).addressable_shards]
+        copies.append(jax.make_array_from_single_device_arrays(pieces[0].shape, sharding, pieces))
+    regions = [to_region(shard.index, first.shape) for shard in shards]
+    return _Launch(list(alike), regions, fingerprint_each(copies))
+
+
+def _wait(launches: Sequence[_Launch]) -> dict[Any, Fingerprints]:
+    found: dict[Any, Fingerprints] = defaultdict(dict)
+    for keys, regions, results in launches:
+        for region, row in zip(regions, np.asarray(results).tolist(), strict=True):
+            for key, result in zip(keys, row, strict=True):
+                found[key].setdefault(region, []).append(result)
+    return dict(found)
 
 
 @functools.lru_cache(64)
-def _program(devices: tuple[Any, ...]) -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+def _program(devices: tuple[Any, ...]) -> tuple[NamedSharding, Callable[..., jax.Array]]:
     """It runs on this host's devices alone, and is compiled once for each shape and dtype."""
     mesh = Mesh(devices, ("devices",))
+    fingerprint_once = jax.jit(fingerprint)  # So that it is traced once.
     on_each = jax.shard_map(
-        lambda shard: fingerprint(shard)[None],
+        lambda shards: jnp.stack([fingerprint_once(shard) for shard in shards])[None],
         mesh=mesh,
         in_specs=PartitionSpec(),
         out_specs=PartitionSpec("devices"),

@@ -38,7 +38,7 @@ class Comparison:
     def __init__(self, leaves: Sequence[Leaf], values: Mapping[int, Any]) -> None:
         self._leaves = leaves
         self._shardings: dict[int, Sharding | None] = {}
-        self._started: dict[int, fingerprints.Started] = {}
+        on_devices = {}
         self._found: dict[int, Fingerprints] = {}
         for number, value in values.items():
             if not _has_copies(value):
@@ -46,13 +46,14 @@ class Comparison:
             sharding = self._shardings[number] = placement.global_sharding(value)
             # Only of a global array is it sure that all hosts keep it alike, and so compare alike.
             if sharding is not None and fingerprints.is_on_devices(value):
-                self._started[number] = fingerprints.start(value)
+                on_devices[number] = value
             else:
                 self._found[number] = _on_the_host(value)
+        self._wait = fingerprints.start(on_devices)
 
     def evidence(self) -> Evidence:
         """Waits for the devices."""
-        found = self._found | {number: each.wait() for number, each in self._started.items()}
+        found = self._found | self._wait()
         evidence = Evidence(set(), np.zeros(len(self._leaves), np.uint64))
         for number, by_region in found.items():
             if any(len(set(copies)) > 1 for copies in by_region.values()):

@@ -21,12 +21,9 @@ class FrozenSums:
 
     def of(self, values: Mapping[Path, Any]) -> dict[Path, Sums]:
         # Even the very same array may have changed, if it shares its memory with a NumPy array.
-        started = {
-            path: fingerprints.start(value)
-            for path, value in values.items()
-            if fingerprints.is_on_devices(value)
-        }
-        current = {path: each.wait() for path, each in started.items()}
+        on_devices = {path: x for path, x in values.items() if fingerprints.is_on_devices(x)}
+        wait = fingerprints.start(on_devices)
+        current = wait()
         sums = {}
         for path, known in self._known.items():
             if known.fingerprints == current.get(path):

@@ -120,3 +120,13 @@ def test_a_frozen_array_whose_numpy_buffer_changes(tmp_path):
         assert both["mean"][5] == 1
         with pytest.raises(schemagen.StateError, match="Frozen leaves have changed"):
             manager.save(both, step=2)
+
+
+def test_each_of_many_leaves_of_one_shape_is_compared_with_its_own_copies(tmp_path):
+    leaves = [put(np.full(4, number, "f4")) for number in range(40)]
+    for number in (3, 17, 39):
+        copies = [x.data + (x.device.id == 2) for x in leaves[number].addressable_shards]
+        leaves[number] = jax.make_array_from_single_device_arrays((4,), leaves[0].sharding, copies)
+    with pytest.raises(schemagen.StateError) as refusal:
+        generate("all: Aux = Aux()").save(tmp_path, leaves, step=1)
+    assert refusal.value.problems == ("3", "17", "39")
