@@ -535,7 +535,8 @@ def four_hosts(root):
         state = build(1)
     options = {"mesh": grid, "every": 2, "keep": 1, "local_directory": root / f"local{HOST}"}
     held = _count_held_bytes()
-    with module.open_manager(f"{root}/run", build, host_memory=1 << 17, **options) as manager:
+    manager = module.open_manager(f"{root}/run", build, host_memory=1 << 17, **options)
+    with crashing(manager):
         manager.restore_or_init()
         for step in itertools.count(1):
             barrier()
