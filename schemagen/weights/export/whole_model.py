@@ -84,7 +84,8 @@ class Export:
         if not self._claims:
             raise UsageError("The mapping pairs no leaf with a tensor, so nothing is exported.")
         lacking = lacking_leaves(resolution, once_trained, self.needed)
-        require_allowed(lacking, self._leave_out, "Give each a Tensor in the mapping.")
+        advice = "Give each a Tensor in the schema's `Options(mappings=...)`."
+        require_allowed(lacking, self._leave_out, advice)
         idle = [repr(entry) for entry in resolution.unused if isinstance(entry, Tensor | Lora)]
         if idle:
             warn(f"These entries match no leaf, so nothing is exported for them:{listing(idle)}")
