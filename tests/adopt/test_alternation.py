@@ -198,6 +198,8 @@ def adopted(project, form, folder):
     return project.load()
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @pytest.mark.filterwarnings("ignore:.*lacks 2 leaves of nnx_aux")  # The old code saves no streams.
 @pytest.mark.parametrize(
     ("form", "old"),

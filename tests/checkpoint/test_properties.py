@@ -66,6 +66,8 @@ def build(node, rng):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @settings(max_examples=60)
 @given(
     model=st.dictionaries(NAMES, TREES, min_size=1, max_size=3),

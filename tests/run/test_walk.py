@@ -10,6 +10,8 @@ from jax.sharding import Mesh
 from tests.support.walk import Walk
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @pytest.mark.filterwarnings("ignore::schemagen.SchemagenWarning")
 @pytest.mark.parametrize("seed", [*range(6), 8])  # The last rolls back past a new `keep_every`.
 def test_every_kept_step_restores_exactly(tmp_path, seed):

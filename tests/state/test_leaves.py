@@ -173,6 +173,8 @@ def fingerprint(kind, leaf):
     return type(leaf), bits({"": leaf.get_value() if kind == "variable" else leaf})
 
 
+@pytest.mark.slow
+@pytest.mark.floors
 @settings(max_examples=250)
 @given(plan=nest(st.recursive(LEAVES, nest, max_leaves=4)), live=st.booleans(), skip=st.booleans())
 def test_each_leaf_is_exact_or_ephemeral_or_structure_or_named(plan, live, skip):
