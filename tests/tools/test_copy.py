@@ -9,6 +9,7 @@ import warnings
 
 import grain
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from safetensors.numpy import save_file
 
@@ -274,3 +275,17 @@ def test_frozen_values_are_found_among_published_tensors(tmp_path):
     with pytest.raises(schemagen.MismatchError, match="No tensor") as caught:
         schemagen.copy(tmp_path / "run", tmp_path / "no", base=tmp_path / "wrong.safetensors")
     assert caught.value.problems == ("a/3",)
+
+
+def test_strings_among_another_writers_arrays_are_not_dropped(tmp_path):
+    source, tree = tmp_path / "tree", {"a": history.values(1), "name": "small"}
+    ocp.PyTreeCheckpointer().save(source, tree)
+    with pytest.raises(schemagen.UsageError, match="no arrays") as refusal:
+        schemagen.copy(source, tmp_path / "out")
+    assert refusal.value.problems == ("name",) and not (tmp_path / "out").exists()
+
+    schemagen.copy(source, tmp_path / "out", only=["a"])
+    assert np.array_equal(schemagen.load(tmp_path / "out")["a"], tree["a"])
+    job, target = generate("all: Params = Params()"), {"a": history.values(2)}
+    restored = job.restore(source, target, edits=[schemagen.Drop("name")])
+    assert np.array_equal(restored.state["a"], tree["a"])

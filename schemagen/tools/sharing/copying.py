@@ -9,7 +9,6 @@ from schemagen.errors import (
     UsageError,
     did_you_mean,
     listing,
-    warn,
 )
 from schemagen.history.retention import Best
 from schemagen.history.step_numbers import as_choice
@@ -53,6 +52,7 @@ def copy(
     Raises:
         DamageError: a file is missing, or does not match its checksum. Nothing was written.
         MismatchError: `base` has other values than the step was trained on.
+        UsageError: another writer's state holds strings, which a copy would lack.
         StepError: `out` has that step already, or a later one.
 
     >>> job.save("runs/whole", make_state(), step=7)
@@ -63,6 +63,7 @@ def copy(
 
     def write(origin: Origin) -> StepInfo:
         leaves = _select(origin, wanted)
+        _require_only_arrays(origin, leaves)
         frozen = frozen_values(origin, leaves, base)
         lacking = [leaf for leaf in valueless(leaves) if leaf.path not in frozen]
         _require_values(origin, [leaf for leaf in lacking if _is_named(leaf, wanted)])
@@ -93,11 +94,7 @@ def _is_named(leaf: Leaf, wanted: frozenset[str] | None) -> bool:
 
 
 def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
-    stored = origin.manifest.without_plain_items().leaves
-    texts = [spell(leaf.path) for leaf in stored if leaf.dtype == dtypes.OPAQUE]
-    if texts:
-        warn(f"A step holds only arrays, so the copy of {origin.name} lacks:{listing(texts, 8)}")
-    leaves = [leaf for leaf in stored if leaf.dtype != dtypes.OPAQUE]
+    leaves = list(origin.manifest.without_plain_items().leaves)
     if wanted is None:
         return leaves
     known = set().union(*map(_names_of, leaves))
@@ -113,6 +110,16 @@ def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
         return chosen
     paths = {leaf.path for leaf in chosen}  # Weights are of no use without their Frozen base.
     return [leaf for leaf in leaves if leaf.path in paths or leaf.role is Role.FROZEN]
+
+
+def _require_only_arrays(origin: Origin, leaves: Sequence[Leaf]) -> None:
+    texts = [spell(leaf.path) for leaf in leaves if leaf.dtype == dtypes.OPAQUE]
+    if texts:
+        raise UsageError(
+            f"A copy of {origin.name} would lack these leaves, which are no arrays. Name the other "
+            f"keys in `only`, or restore it with a `Drop` of these and save that:{listing(texts)}",
+            texts,
+        )
 
 
 def _require_values(origin: Origin, lacking: Sequence[Leaf]) -> None:
