@@ -12,6 +12,7 @@ from schemagen.checkpoint.nodes import STRINGS
 from schemagen.checkpoint.orbax_files import JSON_HANDLER, describe_nodes
 from schemagen.fields import Json
 from schemagen.history.homes import METRICS, Home
+from schemagen.plan.layouts.base import array_name
 from schemagen.state import tagged
 from schemagen.storage import names
 
@@ -58,7 +59,7 @@ def _plain_tree(value: Any) -> dict[str, bytes]:
     """An Orbax tree of numbers and strings. Each number is a Zarr array in a folder of its own."""
     files, strings = {}, {}
     for keys, leaf in jax.tree.leaves_with_path(value):
-        name = ".".join(to_path(keys))
+        name = array_name(to_path(keys))
         if isinstance(leaf, str):
             strings[name] = leaf
             continue

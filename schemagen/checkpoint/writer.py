@@ -24,6 +24,7 @@ from schemagen.checkpoint.readers.orbax_steps import Format
 from schemagen.errors import DamageError, StateError, StorageError, listing
 from schemagen.fields import Json
 from schemagen.plan.dtypes import Shape
+from schemagen.plan.layouts.base import array_name
 from schemagen.plan.paths import Path, spell
 from schemagen.storage import names
 from schemagen.storage.files import Place
@@ -192,7 +193,7 @@ def _keys(form: ZarrArray, is_local: bool) -> list[str]:
 
 def _by_name(tree: Any, forms: Mapping[int, ZarrArray]) -> dict[str, ZarrArray]:
     numbers = jax.tree.leaves_with_path(tree)
-    return {".".join(to_path(keys)): forms[number] for keys, number in numbers}
+    return {array_name(to_path(keys)): forms[number] for keys, number in numbers}
 
 
 def write_index(

@@ -49,11 +49,14 @@ def _mend(without: Plan, again: Plan) -> Plan | None:
     for path, taken_from in taken.items():
         if taken_from is not None and (path in misfits) != (taken_from.leaf in left_over):
             return None
+    loads = [load for load in again.loads if load.wanted.path in misfits]
+    frozen = {path: source for path, source in again.frozen.items() if path in misfits}
+    initialized = [path for path in again.initialized if path in misfits]
     return replace(
         without,
         request=again.request,
-        loads=without.loads + [load for load in again.loads if load.wanted.path in misfits],
-        frozen=without.frozen | {path: x for path, x in again.frozen.items() if path in misfits},
-        initialized=without.initialized + [path for path in again.initialized if path in misfits],
+        loads=without.loads + loads,
+        frozen=without.frozen | frozen,
+        initialized=without.initialized + initialized,
         problems=[],
     )

@@ -293,11 +293,8 @@ class Manager(Generic[S]):
                 fresh=given.fresh,
                 base=as_base(base) or earlier.base,
             )
-            return (
-                step if isinstance(step, Best) else as_step(step),
-                options,
-                self._descent.guard(accept),
-            )
+            choice = step if isinstance(step, Best) else as_step(step)
+            return choice, options, self._descent.guard(accept)
 
         with self._turns.take("rollback"):
             choice, options, guard = hosts.main.each(parse)

@@ -61,6 +61,7 @@ def test_a_plain_pytree_is_saved_and_restored_without_flax(project):
         assert job.merge(job.partition(make(1, 4))).step == 4
         assert job.filters.params(("w",), make().params["w"])
         assert "flax" not in sys.modules
+        assert "orbax.checkpoint" not in sys.modules
     """
     run_script(project, script)
 

@@ -18,7 +18,7 @@ from schemagen.tools.check_resume.divergence import (
     name_of,
 )
 from schemagen.tools.check_resume.ends import runs_in, summarize_step
-from schemagen.tools.check_resume.lives import PLACEHOLDER, NoVerdictError, Trainer
+from schemagen.tools.check_resume.lives import PLACEHOLDER, Life, NoVerdictError, Trainer
 
 
 class Onlooker:
@@ -50,6 +50,14 @@ class Onlooker:
         for key, source in sources.items():
             place = self._folder / self.steps[key].relative_to(self._kept)
             shutil.copytree(self.steps[source], place)
+
+
+def watch(trainer: Trainer, name: str) -> tuple[Life, Onlooker]:
+    """One life. Its runs then lie beside `{run}`, under its name."""
+    onlooker = Onlooker(trainer.folder, trainer.folder.with_name(f"{name}-steps"))
+    life = trainer.live(name, look=onlooker.look)
+    trainer.move_folder(name)
+    return life, onlooker
 
 
 def judge(
@@ -88,7 +96,8 @@ def judge(
     if _have_other_leaves(first.steps[middle], first.steps[last]):
         say("3/3 Starting it from other values, to see that it reads them.")
         first.put_back(start | {middle: last})
-        if _ends_alike(trainer, first, last):
+        _, misled = watch(trainer, "misled")  # It may well fail, on a step that is not its own.
+        if last in misled.steps and not _have_other_leaves(first.steps[last], misled.steps[last]):
             return False, f"The trainer did not resume {after}. It trains every step again."
     agree = f"the two runs agree in {count(len(later[0]), 'later step')}, bit for bit"
     return True, f"The trainer resumes exactly {after}: {agree}."
@@ -98,18 +107,8 @@ def _have_other_leaves(step: Path, other: Path) -> bool:
     return bool(leaf_differences(summarize_step(step), summarize_step(other)))
 
 
-def _ends_alike(trainer: Trainer, first: Onlooker, last: StepKey) -> bool:
-    """A trainer that reads a step which is not its own may well fail."""
-    misled = Onlooker(trainer.folder, trainer.folder.with_name("misled-steps"))
-    trainer.live("misled", look=misled.look)
-    trainer.move_folder("misled")
-    return last in misled.steps and not _have_other_leaves(first.steps[last], misled.steps[last])
-
-
 def _live(trainer: Trainer, name: str) -> Onlooker:
-    onlooker = Onlooker(trainer.folder, trainer.folder.with_name(f"{name}-steps"))
-    life = trainer.live(name, look=onlooker.look)
-    trainer.move_folder(name)
+    life, onlooker = watch(trainer, name)
     life.require_success()
     return onlooker
 

@@ -19,7 +19,7 @@ from schemagen.tools.check_resume.divergence import (
 )
 from schemagen.tools.check_resume.ends import Ends, ends_of
 from schemagen.tools.check_resume.lives import PLACEHOLDER, Life, NoVerdictError, Trainer
-from schemagen.tools.check_resume.onlooker import Onlooker, judge
+from schemagen.tools.check_resume.onlooker import judge, watch
 
 _CAUSES = """\
 The usual causes:
@@ -49,9 +49,8 @@ def check_resume(
 ) -> Verdict:
     """Raises NoVerdictError, or UsageError if `at` or `ignored` does not fit the trainer."""
     say("1/3 Running the command to its end.")
-    onlooker = Onlooker(trainer.folder, trainer.folder.with_name("uninterrupted-steps"))
-    uninterrupted = trainer.live("uninterrupted", look=onlooker.look)
-    first_folder = trainer.move_folder("uninterrupted")
+    uninterrupted, onlooker = watch(trainer, "uninterrupted")
+    first_folder = trainer.folder.with_name("uninterrupted")
     uninterrupted.require_success()
     if onlooker.steps and not uninterrupted.commits:
         return Verdict(*judge(trainer, onlooker, at, ignored, say))

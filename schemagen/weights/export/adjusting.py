@@ -8,12 +8,11 @@ from schemagen.weights.export.merging import Fetch, by_whole_leaves
 from schemagen.weights.mapping.resolution import Resolution
 
 
-def as_published(fetch: Fetch, resolution: Resolution) -> Fetch:
+def as_published(fetch: Fetch, resolution: Resolution, at_once: int) -> Fetch:
     """As `fetch`, but for a pairing's leaf: without its padding, and with its tensors' values."""
     if not resolution.padded and not resolution.converts:
         return fetch
     conversions = {path: Conversion(entry, path) for path, entry in resolution.converts.items()}
-    most_leaves = max(map(len, resolution.by_tensor().values()), default=1)
 
     def fetch_unpadded(leaf: Leaf, region: Region) -> Array:
         # The padding comes last, so a region is the same in the whole leaf.
@@ -22,7 +21,7 @@ def as_published(fetch: Fetch, resolution: Resolution) -> Fetch:
     def convert(leaf: Leaf) -> Array:
         return conversions[leaf.path].to_tensor(fetch_unpadded(leaf, regions.whole(leaf.shape)))
 
-    fetch_converted = by_whole_leaves(convert, most_leaves)
+    fetch_converted = by_whole_leaves(convert, at_once)
 
     def fetch_published(leaf: Leaf, region: Region) -> Array:
         if leaf.path in conversions:

@@ -103,7 +103,7 @@ class Export:
         """
         folder = channel.each(lambda: ExportFolder(directory))
         merger = Merger(fetch, self._resolution)
-        merged = as_published(merger.fetch, self._resolution)
+        merged = as_published(merger.fetch, self._resolution, self.leaves_at_once)
         self._keep_updates(merger)
         settings: dict[str, bytes] = {}
         if self._like:
