@@ -4,11 +4,12 @@ VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2
 VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 RUNTIME_TESTS := $(addprefix tests/,adopt arrays checkpoint hosts run state storage tools weights)
+OLDER ?= .venv-3.11
 INTEROP_PYTHON ?= python3.12
 
 .PHONY: install demo finetune test quick gpu check bucket weights floors newest bench torture
 .PHONY: bucket-gs bucket-moto bucket-weed interop interop-maxtext interop-transformers
-.PHONY: interop-tunix
+.PHONY: interop-tunix upgrade
 
 demo: $(VENV)/for-demo
 	$(BIN)/schemagen build
@@ -71,6 +72,10 @@ floors: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow or floors' $(ARGS)
 	$(MAKE) --jobs=2 --output-sync bucket-moto bucket-gs ARGS='-m floors'
 
+# The restart matrix, with each first life in the environment that OLDER names.
+upgrade: $(VENV)/installed
+	FIRST_PYTHON=$(abspath $(OLDER))/bin/python $(BIN)/python -m pytest tests/restarts $(ARGS)
+
 # What a user gets today: a wheel, installed outside the checkout with no constraints file.
 newest:
 	PYTHON=$(PYTHON) .ci/newest
@@ -105,10 +110,12 @@ interop-transformers: $(VENV)/installed .venv-torch/installed
 	$(BIN)/python -m tests.interop.real_transformers .venv-torch/bin/python
 
 # Without bytecode, importing JAX, Flax and Orbax takes ten seconds each time.
+# Hydra has a folder of its own, since it needs an older OmegaConf than the pinned one.
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "schemagen needs Python 3.11 or later")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --compile -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --compile --upgrade --target $(VENV)/hydra hydra-core==1.3.8
 	$(BIN)/python -m compileall -q schemagen
 	touch $@ $(VENV)/for-demo
 

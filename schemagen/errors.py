@@ -72,6 +72,17 @@ class StorageError(SchemagenError):
     """Writing, reaching the storage or reaching another host failed."""
 
 
+class Preempted(SystemExit):
+    """A signal of preemption was answered with a checkpoint, and training is unfinished.
+
+    It ends the process with exit code 75, so the code after the loop never takes a half-trained
+    model for the final one, and a scheduler can tell that it should start the job again.
+    """
+
+    def __init__(self, code: int = 75) -> None:
+        super().__init__(code)
+
+
 class SchemagenWarning(UserWarning):
     """State was initialised, ignored or set aside; the message names it."""
 

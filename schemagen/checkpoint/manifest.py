@@ -29,7 +29,7 @@ from schemagen.plan.paths import spell
 from schemagen.plan.spec import Role
 from schemagen.state.tagged import Extra, carried
 
-MANIFEST_FORMAT = 3
+MANIFEST_FORMAT = 4
 
 # A step's id comes first, so that a writer can tell the latest step by the opening of its file.
 OPENING_BYTES = 1 << 14
@@ -121,10 +121,10 @@ def decode_manifest(document: object, origin: str) -> Manifest:
         stored_digest = body.pop("digest", None)
         if stored_digest != digest(body):
             raise ValueError("it does not match its digest")
-        if body["format"] > upgrades.LAST_OLD_FORMAT:
+        if body["format"] == MANIFEST_FORMAT:
             return _decode(body)
         manifest = _decode(upgrades.upgrade(body, stored_digest))
-        return replace(manifest, history=upgrades.mask_secrets(manifest.history))
+        return replace(manifest, history=upgrades.mask_secrets(manifest.history, body["format"]))
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise DamageError(f"{origin} is damaged: {error}") from None
 

@@ -19,13 +19,11 @@ from schemagen.fields import (
     optional,
     record,
 )
-from schemagen.history.changes import ConfigChange, History
+from schemagen.history.changes import ConfigChange, History, Static
 from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
 from schemagen.history.homes import Home, Kind
 from schemagen.history.lineage import Fork, Lineage, Link
 from schemagen.history.retention import Best, FormerPolicy, Policy
-from schemagen.history.settings import Setting, Settings
-from schemagen.history.traits import Trait, Traits
 from schemagen.plan.paths import Path, parse, spell
 
 _TEXTS = optional(list_of(TEXT), ())
@@ -44,7 +42,7 @@ _LINEAGE = record(
     set_aside=_TEXTS,
 )
 _CHANGE = record(step=INTEGER, key=TEXT, old=ANY, new=ANY, is_accepted=optional(BOOL, True))
-_TRAITS = optional(by_name(core_schema.tuple_schema([TEXT, by_name(ANY)])), {})
+_TEXT_BY_PATH = optional(by_name(TEXT), {})
 _HOME = core_schema.tuple_schema(
     [core_schema.literal_schema(list(get_args(Kind))), TEXT, _FILE_NAME]
 )
@@ -55,9 +53,10 @@ _NOTES = Checker(
         has_new_infinity=optional(BOOL, False),
         provenance=optional(by_name(ANY), {}),
         drifted=_TEXTS,
-        classes=_TRAITS,
+        undeclared=_TEXTS,
+        classes=_TEXT_BY_PATH,
         orders=optional(by_name(list_of(ANY)), {}),
-        seeds=optional(by_name(TEXT), {}),
+        seeds=_TEXT_BY_PATH,
     )
 )
 _HISTORY = Checker(
@@ -72,10 +71,11 @@ _HISTORY = Checker(
         infinities=optional(by_name(INTEGER)),
         outlines=_TEXTS,
         config=optional(by_name(ANY)),
-        traits=_TRAITS,
+        names=_TEXT_BY_PATH,
         homes=optional(core_schema.dict_schema(TEXT, _HOME), {}),
         origin=optional(record(location=TEXT, step=optional(INTEGER))),
-        settings=optional(by_name(list_of(ANY, min_length=1))),
+        statics=optional(by_name(core_schema.tuple_schema([ANY, ANY])), {}),
+        first_scalars=optional(by_name(ANY), {}),
         accepted=optional(list_of(_CHANGE), ()),
     )
 )
@@ -88,7 +88,8 @@ class Notes:
     has_new_infinity: bool = False
     provenance: Json = field(default_factory=dict)
     drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The step has the first.
-    classes: Traits = field(default_factory=dict)  # Of the optimizer's state.
+    undeclared: tuple[str, ...] = ()  # The changed static values that no collection named.
+    classes: Mapping[Path, str] = field(default_factory=dict)  # Of the optimizer's state.
     orders: Mapping[Path, list[str | None]] = field(default_factory=dict)  # Of pytrees' children.
     seeds: Mapping[Path, str] = field(default_factory=dict)  # From which generators spawn others.
 
@@ -106,16 +107,10 @@ def _parsed(by_text: Json, make: Callable[[Any], Any] = lambda value: value) -> 
     return {parse(text): make(value) for text, value in by_text.items()}
 
 
-def _encode_settings(settings: Settings) -> Json:
-    """Most were never changed, and are written once."""
-    return {spell(path): list(x) if x.is_trained else [x.initial] for path, x in settings.items()}
-
-
 def decode_notes(document: object) -> Notes:
     row = _NOTES.check(document)
-    row["drifted"] = tuple(row["drifted"])
-    row["classes"] = _parsed(row["classes"], Trait._make)
-    row["orders"], row["seeds"] = _parsed(row["orders"]), _parsed(row["seeds"])
+    row |= {name: tuple(row[name]) for name in ("drifted", "undeclared")}
+    row |= {name: _parsed(row[name]) for name in ("classes", "orders", "seeds")}
     return Notes(**row)
 
 
@@ -142,8 +137,9 @@ def encode_history(history: History) -> Json:
         "config": history.config,
         "homes": {name: list(home) for name, home in history.homes.items()},
         "origin": history.origin._asdict() if history.origin else None,
-        "traits": _spelled(history.traits),
-        "settings": history.settings and _encode_settings(history.settings),
+        "names": _spelled(history.names),
+        "statics": _spelled(history.statics),
+        "first_scalars": _spelled(history.first_scalars),
         "accepted": [describe_change(change) for change in history.config_changes],
     }
 
@@ -174,9 +170,10 @@ def decode_history(document: object) -> History:
         config=row["config"],
         homes={name: Home._make(home) for name, home in row["homes"].items() if _is_name(name)},
         origin=row["origin"] and BaseRecord(**row["origin"]),
-        traits=_parsed(row["traits"], Trait._make),
+        names=_parsed(row["names"]),
         config_changes=tuple(changes),
-        settings=row["settings"] and _parsed(row["settings"], lambda x: Setting(x[0], x[-1])),
+        statics=_parsed(row["statics"], Static._make),
+        first_scalars=_parsed(row["first_scalars"]),
     )
 
 

@@ -149,7 +149,9 @@ def resolve_step(run: Run, step: int | Best | None) -> int | None:
         recorded = manifest.history.bests if manifest else recorded
     if not steps:
         return None
-    return step.with_mode(recorded).choose(steps, run.place)
+    if step.rank(steps):  # Else the error should name the misspelt metric, not the mode.
+        step = step.with_mode(recorded)
+    return step.choose(steps, run.place)
 
 
 def add_missing_metrics(run: Run, step: int, metrics: Mapping[str, float]) -> dict[str, float]:

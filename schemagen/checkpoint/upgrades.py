@@ -3,6 +3,8 @@
 No other module knows what those releases stored. It raises what `decode_manifest` calls damage.
 """
 
+import re
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any
 
@@ -10,23 +12,66 @@ from schemagen.fields import Json
 from schemagen.history.changes import History, with_secrets_masked
 from schemagen.history.masking import MASK, Secrets
 
-LAST_OLD_FORMAT = 2
+_LAST_UNMASKED_FORMAT = 2
+# Release 0.4 stored only the type of these values of a config.
+_UNRECORDED = re.compile(r"<(date|datetime|time|timedelta|Decimal|Fraction|UUID|slice|\w*Url)>")
 
 
 def upgrade(body: Json, digest: str) -> Json:
-    """`digest` is the manifest's, which serves as the id of its step."""
+    """Returns a manifest in today's format. Its `digest` serves as the id of a step without one."""
+    if body["format"] <= _LAST_UNMASKED_FORMAT:
+        body = _to_format_3(body, digest)
+    saved = {leaf["path"] for leaf in body["leaves"]}
+    notes = upgrade_history(body["notes"], saved)
+    notes["classes"] = _names(notes.get("classes", {}))
+    return body | {"notes": notes}
+
+
+def upgrade_history(notes: Json, saved: Set[str] = frozenset()) -> Json:
+    """Returns a history of release 0.4 in today's form. `saved` has the paths of the leaves.
+
+    That release recorded every static value, with a second item if training had changed it.
+    """
+    statics, first_scalars = {}, {}
+    for path, values in (notes.get("settings") or {}).items():
+        if path in saved:
+            first_scalars[path] = values[0]
+        elif len(values) > 1 and not _holds_array(values):
+            statics[path] = values
+    names = _names(notes.get("traits", {}))
+    names.pop("config", None)  # The class of the config's root.
+    config = _masking(notes.get("config"), _UNRECORDED.fullmatch)
+    upgraded = {"statics": statics, "first_scalars": first_scalars, "names": names}
+    return notes | upgraded | {"config": config}
+
+
+def mask_secrets(history: History, old_format: int) -> History:
+    """Hides what a config of that format showed. A schema's `not_secret` may yet ask for it."""
+    masked = with_secrets_masked(history, Secrets())
+    is_unmasked = old_format <= _LAST_UNMASKED_FORMAT
+    return replace(masked, unmasked_config=history.config if is_unmasked else None)
+
+
+def _names(traits: Json) -> Json:
+    """Keeps the flags and the names of classes, and leaves out what closures held."""
+    return {key: values[""] for key, (_, values) in traits.items() if "" in values}
+
+
+def _holds_array(value: Any) -> bool:
+    """Whether a static value is in truth a copy of some leaves, as that of `eqx.nn.State` is."""
+    if isinstance(value, dict):
+        return not value.keys().isdisjoint({"jax", "numpy"}) or _holds_array(list(value.values()))
+    return isinstance(value, list) and any(map(_holds_array, value))
+
+
+def _to_format_3(body: Json, digest: str) -> Json:
     notes = dict(body.get("notes") or {})  # Release 0.1 wrote none.
     notes["lineage"] = {"step": digest[:16], "set_aside": notes.pop("rollbacks", [])}
     notes["holders"] = _holders(notes, body)
     # An interpolation was stored as its text, which may hold the default of a secret.
-    notes["config"] = _without_interpolations(notes.get("config"))
+    notes["config"] = _masking(notes.get("config"), lambda text: "${" in text)
     extras = {name: _extra(row) for name, row in body["extras"].items()}
     return body | {"notes": notes, "extras": extras, "complete": body.get("complete") is True}
-
-
-def mask_secrets(history: History) -> History:
-    """The config was stored as it was. A schema's `not_secret` may yet ask for a masked value."""
-    return replace(with_secrets_masked(history, Secrets()), unmasked_config=history.config)
 
 
 def _holders(notes: Json, body: Json) -> Json:
@@ -63,9 +108,9 @@ def _tagged(value: Any) -> Any:
     return value
 
 
-def _without_interpolations(value: Any) -> Any:
+def _masking(value: Any, is_masked: Callable[[str], object]) -> Any:
     if isinstance(value, dict):
-        return {name: _without_interpolations(inner) for name, inner in value.items()}
+        return {name: _masking(inner, is_masked) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_without_interpolations(item) for item in value]
-    return MASK if isinstance(value, str) and "${" in value else value
+        return [_masking(item, is_masked) for item in value]
+    return MASK if isinstance(value, str) and is_masked(value) else value

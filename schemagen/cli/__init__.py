@@ -123,6 +123,9 @@ def _add_sharing_options(
     for parser in (copy, average):
         parser.add_argument("out", metavar="OUT", help="the run that gets the step")
         parser.add_argument("--compress", action="store_true", help="its arrays, with Zstd")
+        parser.add_argument(
+            "--with-config", action="store_true", help="keep the texts of the config readable"
+        )
     average.add_argument("--schema", metavar="NAME", help="says what another writer's leaves are")
     which = average.add_mutually_exclusive_group(required=True)
     which.add_argument("--last", type=int, metavar="N", help="the latest N steps")

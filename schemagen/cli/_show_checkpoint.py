@@ -6,7 +6,7 @@ from schemagen.checkpoint.notes import describe_change
 from schemagen.checkpoint.restore.origins import read_step
 from schemagen.cli._tables import Page, group_leaves, size, table, tree
 from schemagen.fields import Json
-from schemagen.history import configs
+from schemagen.history import comparison
 from schemagen.history.changes import ConfigChange, History
 from schemagen.plan.paths import spell
 from schemagen.run.record import Standing
@@ -66,7 +66,7 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     lines += _listed("Copies differed, and the first is stored", list(manifest.notes.drifted))
     lines += _listed("Extras", list(manifest.extras))
     for name, value in document["extra_values"].items():
-        lines.append(f"  {name}: {configs.display(value)}")
+        lines.append(f"  {name}: {comparison.display(value)}")
     lines += _section("Config", history.config)
     lines += _changes("Accepted changes", accepted)
     lines += _changes("Changes that were not compared", not_compared)
@@ -77,7 +77,7 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
 def _changes(title: str, changes: list[ConfigChange]) -> list[str]:
     lines = [f"{title}:"] if changes else []
     for step, key, old, new, _ in changes:
-        values = f"from {configs.display(old)} to {configs.display(new)}"
+        values = f"from {comparison.display(old)} to {comparison.display(new)}"
         lines.append(f"  after step {step}, {spell(key)} {values}")
     return lines
 
@@ -85,8 +85,11 @@ def _changes(title: str, changes: list[ConfigChange]) -> list[str]:
 def _section(title: str, values: Json | None) -> list[str]:
     if not values:
         return []
-    settings = configs.flatten(values)
-    return [f"{title}:", *(f"  {spell(key)}: {configs.display(value)}" for key, value in settings)]
+    settings = comparison.flatten(values)
+    return [
+        f"{title}:",
+        *(f"  {spell(key)}: {comparison.display(value)}" for key, value in settings),
+    ]
 
 
 def _steps(run: Run, history: History) -> Page:

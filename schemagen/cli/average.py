@@ -20,7 +20,13 @@ def run(arguments: Namespace) -> int:
     source, out = Run(arguments.run), Run(arguments.out, arguments.commit_file)
     label = _labeller(arguments) if arguments.schema else lambda origin: origin
     step = write_mean(
-        source, out, arguments.last, numbers, compress=arguments.compress, label=label
+        source,
+        out,
+        arguments.last,
+        numbers,
+        compress=arguments.compress,
+        with_config=arguments.with_config,
+        label=label,
     )
     averaged = ", ".join(map(str, step.provenance["averaged"]))
     print(f"Wrote {step.path}, {size(step.nbytes)}, with the mean of steps {averaged}.")

@@ -15,6 +15,7 @@ def run(arguments: Namespace) -> int:
         arguments.out,
         only=only,
         base=arguments.base,
+        with_config=arguments.with_config,
         compress=arguments.compress,
         commit_file=arguments.commit_file,
     )

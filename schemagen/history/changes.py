@@ -11,15 +11,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from schemagen.fields import Json
-from schemagen.history import configs, lineage, traits
-from schemagen.history.configs import Change, Comparison
+from schemagen.history import lineage
+from schemagen.history.comparison import Change, are_equal, display
+from schemagen.history.configs import Config
 from schemagen.history.frozen import BaseRecord, Whereabouts
 from schemagen.history.homes import Homes
 from schemagen.history.lineage import Lineage
-from schemagen.history.masking import Secrets, mask_local_paths
+from schemagen.history.masking import Secrets, has_digest, mask_local_paths, salt_for
 from schemagen.history.retention import Best, FormerPolicy, Policy
-from schemagen.history.settings import Settings
-from schemagen.history.traits import Traits
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import Path
 from schemagen.plan.planner import Load, Plan
@@ -29,13 +28,14 @@ TRAINED = frozenset({Role.PARAMS, Role.OPT_STATE})  # Whose NaN and infinities a
 
 _MAX_CHANGES = 100  # Of the config, that a step remembers.
 _MAX_CHANGE_CHARACTERS = 200
+_SALT_FOR_OLD_STEPS = salt_for(None)
 
 
-class Config(NamedTuple):
-    """What a writer is started with."""
+class Static(NamedTuple):
+    """An unsaved value that training has changed, as JSON."""
 
-    values: Json | None
-    traits: Traits
+    first: Any  # As the factory gave it. None if it gave none.
+    value: Any
 
 
 class ConfigChange(NamedTuple):
@@ -74,12 +74,14 @@ class History:
     infinities: Mapping[Path, int] | None = None
     outlines: tuple[str, ...] = ()  # Of the earlier steps, from before its leaves changed.
     config: Json | None = None
-    traits: Traits = field(default_factory=dict)
+    names: Mapping[Path, str] = field(default_factory=dict)  # As in `Config`.
     config_changes: tuple[ConfigChange, ...] = ()
     homes: Homes = field(default_factory=dict)
     origin: BaseRecord | None = None  # The step that the run was forked or warm-started from.
     step_name: str = field(default="{}", compare=False)  # The schema's. No step stores it.
-    settings: Settings | None = None  # None until a manager has seen the factory.
+    statics: Mapping[Path, Static] = field(default_factory=dict)
+    # What the factory gave the saved scalars that a resume compares.
+    first_scalars: Mapping[Path, Any] = field(default_factory=dict)
     # The config of a step from before secrets were masked. It serves only `with_secrets_masked`.
     unmasked_config: Json | None = field(default=None, compare=False, repr=False)
     # A step does not store this, since it is its own record of it.
@@ -203,24 +205,14 @@ def under_policy(history: History, policy: Policy) -> History:
     return replace(history, policy=policy, former_policies=tuple(former))
 
 
-def compare_config(history: History, config: Config, ignored: Sequence[Path]) -> Comparison:
-    found = Comparison()
-    if history.config is not None and config.values is not None:
-        found = configs.compare(history.config, config.values, ignored)
-    keys = [change.key for change in found.changed]
-    found.changed += traits.compare(history.traits, config.traits, [*ignored, *keys])
-    return found
-
-
-def under_config(
-    history: History, config: Config, may_change: Sequence[Path], *, is_accepted: bool
-) -> History:
+def under_config(history: History, config: Config, *, is_accepted: bool) -> History:
     """A writer takes over, and each guarded value that it changes is recorded."""
-    found = compare_config(history, config, may_change)
-    history = with_changes(history, found.changed + found.unmatched, is_accepted=is_accepted)
+    found = config.changes_since(history.config, history.names)
+    history = with_changes(history, found, is_accepted=is_accepted)
     if config.values is None:
-        return replace(history, traits={**history.traits, **config.traits})
-    return replace(history, config=config.values, traits=config.traits)
+        return replace(history, names={**history.names, **config.names})
+    stored = config.secrets.conceal(config.values, salt_for(history.config))
+    return replace(history, config=stored, names=config.names)
 
 
 def with_changes(history: History, changes: Sequence[Change], *, is_accepted: bool) -> History:
@@ -237,27 +229,35 @@ def with_changes(history: History, changes: Sequence[Change], *, is_accepted: bo
 def _short(value: Any) -> Any:
     if len(json.dumps(value)) <= _MAX_CHANGE_CHARACTERS:
         return value
-    return configs.display(value)[: _MAX_CHANGE_CHARACTERS // 8] + "..."
+    return display(value)[: _MAX_CHANGE_CHARACTERS // 8] + "..."
 
 
 def with_secrets_masked(history: History, secrets: Secrets) -> History:
-    """For a history that was stored under another rule for secrets, or under none."""
-    config = history.unmasked_config or history.config
-    return _with_masked(replace(history, config=config), secrets.mask)
+    """Hides what a history was stored with under another rule for secrets, or under none."""
+    # One salt for all the steps of a run, so that reading them all computes each digest once.
+    salt = salt_for(history.config) if has_digest(history.config) else _SALT_FOR_OLD_STEPS
+    history = replace(history, config=history.unmasked_config or history.config)
+    return _with_masked(history, lambda x, key: secrets.conceal(secrets.mask(x, key), salt, key))
 
 
 def _with_masked(history: History, mask: Callable[[Any, Path], Any]) -> History:
     changes = []
     for change in history.config_changes:
         old, new = mask(change.old, change.key), mask(change.new, change.key)
-        if (old, new) == (change.old, change.new) or not configs.are_equal(old, new):
+        if (old, new) == (change.old, change.new) or not are_equal(old, new):
             changes.append(change._replace(old=old, new=new))
     config = mask(history.config, ())
     return replace(history, config=config, config_changes=tuple(changes), unmasked_config=None)
 
 
-def for_another_run(history: History, run: History, number: int, new_id: str) -> History:
-    """For a copy of a step, which may leave this machine. It stays on the branch of its source."""
+def for_another_run(
+    history: History, run: History, number: int, new_id: str, *, with_config: bool
+) -> History:
+    """Returns the history for a copy of a step, which may leave this machine.
+
+    The copy stays on the branch of its source. Unless it goes `with_config`, each text of the
+    config becomes a digest.
+    """
     ids = replace(history.lineage, run=run.lineage.run or new_id, number=-1, links=(), set_aside=())
     moved = replace(
         history,
@@ -267,8 +267,11 @@ def for_another_run(history: History, run: History, number: int, new_id: str) ->
         step_name="{}",
         policy=run.policy,
         former_policies=run.former_policies,
-        settings=history.settings and _without_local_paths(history.settings),
+        statics=_without_local_paths(history.statics),
     )
+    if not with_config:
+        salt = salt_for(history.config)
+        moved = _with_masked(moved, lambda x, key: Secrets().conceal(x, salt, every_text=True))
     return _with_masked(moved, lambda value, key: mask_local_paths(value))
 
 
@@ -278,8 +281,8 @@ def _without_local_folder(record: BaseRecord | None) -> BaseRecord | None:
     return record._replace(location=posixpath.basename(record.location))
 
 
-def _without_local_paths(settings: Settings) -> Settings:
-    return {path: x for path, x in settings.items() if mask_local_paths(list(x)) == list(x)}
+def _without_local_paths(statics: Mapping[Path, Static]) -> dict[Path, Static]:
+    return {path: x for path, x in statics.items() if mask_local_paths(list(x)) == list(x)}
 
 
 def without_extras(history: History, names: Iterable[str]) -> History:

@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +11,6 @@ from schemagen.errors import UsageError, did_you_mean
 from schemagen.plan.paths import Path
 
 Checksums = frozenset[tuple[Path, int | None]]
-
-_WORDS = re.compile(r"(?i:f1|r2|top(?=[0-9])|miou|iou|map\b)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_MORE_IS_BETTER = frozenset(
-    "acc accuracy auc auroc bleu dice elbo f1 iou likelihood map miou ndcg precision psnr r2 "  # noqa: SIM905
-    "recall return returns reward rewards rouge score ssim success top win".split()
-)
-_LESS_IS_BETTER = frozenset({"loss", "error", "err", "negative", "neg"})
 
 
 def require_positive(**numbers: Any) -> None:
@@ -60,8 +52,8 @@ class Best:
     Args:
         metric: its name in `metrics=`.
         n: how many steps `keep_best` keeps.
-        mode: "min" if less is better, or "max". The default is the one that the run is kept by,
-            or else "min". A name such as "accuracy" has no default.
+        mode: "min" if less is better, or "max". The default is the one that the run is kept by.
+            If there is none, only a name that ends in "loss" or "error" has a default, "min".
 
     Raises:
         UsageError: an argument is invalid.
@@ -91,11 +83,11 @@ class Best:
         for best in recorded:
             if best.metric == self.metric:
                 return replace(self, mode=best.mode)
-        words = {word.lower() for word in _WORDS.findall(self.metric)}
-        if words & _MORE_IS_BETTER and not words & _LESS_IS_BETTER:
+        if not self.metric.lower().endswith(("loss", "error")):
             raise UsageError(
                 f"Is more or less {self.metric!r} better? Say so, as in "
-                f'`Best({self.metric!r}, mode="max")`, or `{self.metric}:max` in a command.'
+                f'`Best({self.metric!r}, mode="max")`, or `"min"`. In a command, write '
+                f"`{self.metric}:max` or `{self.metric}:min`."
             )
         return replace(self, mode="min")
 

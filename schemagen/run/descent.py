@@ -3,28 +3,22 @@
 All hosts make these calls together.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from schemagen import hosts
 from schemagen.checkpoint.restore.restore import Outcome
 from schemagen.checkpoint.save.saver import Saver
 from schemagen.errors import warn
 from schemagen.history import changes
-from schemagen.history.changes import Config, History
-from schemagen.history.configs import parse_keys
+from schemagen.history.changes import History
+from schemagen.history.configs import Config
 from schemagen.history.masking import Secrets
-from schemagen.history.settings import untrained
 from schemagen.hosts import interrupts
 from schemagen.plan.spec import Role, Spec
 from schemagen.run import record, rollback
-from schemagen.run.config_guard import ConfigGuard
 from schemagen.run.places import Places
 from schemagen.run.record import Standing
 from schemagen.run.resume import Resumed, Search
-from schemagen.state.config_values import may_change
-from schemagen.state.flat import Flat
-from schemagen.state.settings import Initial, public_statics
 from schemagen.storage import names
 
 
@@ -34,10 +28,6 @@ class Descent:
     saver: Saver
     spec: Spec
     config: Config
-    initial: Initial
-
-    def guard(self, accept: Iterable[str] | None = ()) -> ConfigGuard:
-        return ConfigGuard(self.config, may_change(self.spec), parse_keys(accept))
 
     def from_latest(self) -> History:
         """For a manager that saves without having resumed."""
@@ -46,13 +36,12 @@ class Descent:
             history = changes.with_secrets_masked(
                 record.going_on(self.places.run), Secrets.of(self.spec)
             )
-            self.guard().require_unchanged(history, f"{self.places.run.place}")
+            self.config.require_accepted(
+                history.config, history.names, (), str(self.places.run.place)
+            )
             if self.places.has_local:
                 record.write_record(self.places.run, history)
-            fresh = untrained(self.initial.values)
-            known = {} if self.initial.is_trained else fresh
-            settings = fresh | dict(history.settings or {}) | known
-            return replace(self._under_config(history), settings=settings)
+            return self._under_config(history)
 
         self._clear_local_disks()
         return hosts.main.only_on_first(go_on) or History()
@@ -97,13 +86,6 @@ class Descent:
             self.places.clear_local_disks()
         return history or restored
 
-    def with_initial_settings(self, started: Resumed) -> Resumed:
-        """The factory was called anew, and may have given other statics, such as the time."""
-        statics = public_statics(Flat(started.outcome.restored.state), Secrets.of(self.spec))
-        self.initial = self.initial._replace(values={**self.initial.values, **statics})
-        history = replace(started.outcome.history, settings=untrained(self.initial.values))
-        return started._replace(outcome=started.outcome._replace(history=history))
-
     def _of_state(self, outcome: Outcome) -> History:
         history = self._under_config(outcome.history)
         if not _lacks_checksums(history):
@@ -113,7 +95,7 @@ class Descent:
         )
 
     def _under_config(self, history: History) -> History:
-        return changes.under_config(history, self.config, may_change(self.spec), is_accepted=True)
+        return changes.under_config(history, self.config, is_accepted=True)
 
     def _clear_local_disks(self) -> None:
         moved = self.places.clear_local_disks()

@@ -1,31 +1,37 @@
 """Where the training loop stands."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from schemagen.errors import UsageError
+
+_END = object()
 
 
 class Loop:
     def __init__(self) -> None:
         self.position = 0  # The last step that was resumed from, yielded or offered.
         self.unsaved: int | None = None  # The last step that was trained, unless it is saved.
-        self._last: int | None = None  # Where `until` ends, while it runs.
-        self._is_offered = True  # Whether `save` has had the step that `until` yielded last.
-        self._offers_all = True
+        self.is_in_doubt = False  # Whether a step was yielded, and may or may not be trained.
+        self.last: int | None = None  # Where the latest `until` ends.
+        self._is_running = False
         self._counted: int | None = None  # The state's own count, if `position` cannot be right.
         self._loops = 0
 
     @property
     def step(self) -> int | None:
         """The step that `until` has yielded, inside it."""
-        return None if self._last is None else self.position
+        return self.position if self._is_running else None
 
     @property
     def is_at_end(self) -> bool:
-        return self.position == self._last
+        return self._is_running and self.position == self.last
 
-    def until(self, last: int, start: int | None, ends: Callable[[], bool]) -> Iterator[int]:
-        if start is not None:  # It may stay in the script once the run has passed it.
+    def start_at(self, start: int | None, last: int) -> None:
+        """`start` may stay in the script once the run has passed it."""
+        if start is not None and self.is_in_doubt and start >= self.position - 1:
+            self.position, self.is_in_doubt = start, False
+        if start is not None:
             self.position, self._counted = max(self.position, start), None
         if self._counted is not None:
             raise UsageError(
@@ -33,30 +39,38 @@ class Loop:
                 "`until` cannot tell where the run stands. Say so, as in "
                 f"`until({last}, start={self._counted})`."
             )
-        return self._count(last, ends)
 
-    def _count(self, last: int, ends: Callable[[], bool]) -> Iterator[int]:
+    def count(
+        self, last: int, batches: Iterable[Any] | None, before_step: Callable[[], None]
+    ) -> Iterator[Any]:
         """It reads `position` anew each time, since a rollback moves that."""
-        if self._offers_all and not self._is_offered:  # `zip` has taken it, and dropped it.
-            self.position, self._is_offered = self.position - 1, True
         self._loops = number = self._loops + 1
+        self.last = last
+        stream = None
         try:
-            while self.position < last and not ends():
+            while self.position < last:
+                before_step()
+                batch = None
+                if batches is not None:
+                    stream = iter(batches) if stream is None else stream
+                    batch = next(stream, _END)
+                if batch is _END:
+                    return
                 self.position += 1
-                self._last, self._is_offered = last, False
-                yield self.position
-                if not self._is_offered:
-                    self.unsaved, self._offers_all = self.position, False
+                self._is_running = self.is_in_doubt = True
+                yield self.position if batches is None else (self.position, batch)
+                if self.is_in_doubt:  # The body has run, without a call of `save`.
+                    self.unsaved, self.is_in_doubt = self.position, False
         finally:
             if number == self._loops:
-                self._last = None
+                self._is_running = False
 
     def go_on_from(self, step: int, counted: int | None = None) -> None:
         self.position, self._counted = step, counted
-        self.unsaved, self._is_offered = None, True
+        self.unsaved, self.is_in_doubt = None, False
 
     def record_offer(self, step: int, *, is_saved: bool) -> None:
         self.unsaved = None if is_saved else step
-        self._is_offered = True
-        if self._last is None:
+        self.is_in_doubt = False
+        if not self._is_running:
             self.position, self._counted = step, None

@@ -3,55 +3,62 @@
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Generic, Self
+from typing import Any, Generic, Self, TypeVar, overload
 
 from schemagen import hosts
 from schemagen.arrays import gc_pause
 from schemagen.checkpoint.restore.base import Base, as_base
 from schemagen.checkpoint.restore.options import RestoreOptions
+from schemagen.checkpoint.restore.origins import read_copy
 from schemagen.checkpoint.restore.restore import Restore
 from schemagen.checkpoint.restore.results import Restored, S
 from schemagen.checkpoint.save.drafts import Destination
 from schemagen.checkpoint.save.provenance import provenance
+from schemagen.checkpoint.save.sameness import differing_leaves
 from schemagen.checkpoint.save.saver import Offer, Saver
 from schemagen.checkpoint.step_info import resolve_step
-from schemagen.errors import SchemagenError, UsageError, listing, warn
+from schemagen.errors import SchemagenError, StepError, UsageError, listing, warn
 from schemagen.history import changes
 from schemagen.history.changes import History
-from schemagen.history.masking import Secrets
+from schemagen.history.comparison import parse_keys
 from schemagen.history.retention import Best, Policy
 from schemagen.history.step_numbers import as_choice, as_step
 from schemagen.hosts import interrupts
 from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory
-from schemagen.plan.paths import parse
+from schemagen.plan.paths import Path, parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.run import rollback
 from schemagen.run.announcer import Announcer
-from schemagen.run.config_guard import ConfigGuard
 from schemagen.run.descent import Descent
 from schemagen.run.evaluations import Evaluations
 from schemagen.run.loop import Loop
 from schemagen.run.offers import Offers
 from schemagen.run.options import ManagerOptions, check_options
 from schemagen.run.places import Places
-from schemagen.run.preemption import Watch, parse_signals
+from schemagen.run.preemption import Watch, parse_signals, raise_preempted
 from schemagen.run.pruner import Pruner
 from schemagen.run.record import Standing
-from schemagen.run.resume import Resumed, guarded, restore_exactly, resume_or_start
+from schemagen.run.resume import Read, Resumed, guarded, restore_exactly, resume_or_start
 from schemagen.run.saving import Saving
 from schemagen.run.schedule import Due, Schedule
+from schemagen.run.tiers import by_step
 from schemagen.run.turns import Turns
-from schemagen.state import settings
-from schemagen.state.config_values import agree_on_config
+from schemagen.state import settings, statics
+from schemagen.state.config_values import read_config, require_same_on_all_hosts
 from schemagen.state.extras import Extras
+from schemagen.state.flat import Flat
+from schemagen.state.held import mutable_attributes
 from schemagen.state.kept_target import KeptTarget
 from schemagen.state.metrics import Metrics
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
+from schemagen.storage.listing import Status
 from schemagen.storage.run import Run
+
+_Batch = TypeVar("_Batch")
 
 
 class Manager(Generic[S]):
@@ -84,64 +91,87 @@ class Manager(Generic[S]):
             return run, opened, parse_signals(options.get("signals"))
 
         self._rules = rules
-        config = agree_on_config(options.get("config"), rules.spec)
+        config = hosts.main.each(
+            lambda: read_config(options.get("config"), rules.spec, options.get("may_change"))
+        )
+        require_same_on_all_hosts(config)
         run, opened, signal_numbers = hosts.main.each(check)
         self._policy = _with_modes(self._policy, run)
         hosts.main.first(provenance)  # Now, since the checkout may change while the job runs.
         survey = opened.survey(rules)
         self._inventory = survey.inventory
-        initial = hosts.main.each(
-            lambda: settings.initial_of(opened, self._inventory.leaves, Secrets.of(rules.spec))
-        )
+        self._first = hosts.main.each(lambda: settings.first_values(opened, self._inventory.leaves))
         self._target = KeptTarget(target, options.get("mesh"), opened)
         pruner = Pruner(run, self._policy, functools.partial(_can_restore, rules, self._inventory))
         destination = Destination(run, survey.layout, bool(options.get("compress")))
         self._places = Places(destination, pruner, options.get("local_directory"), opened, rules)
         saver = Saver(rules, self._inventory)
         self._saving = Saving(saver, self._places, options.get("host_memory"))
-        self._descent = Descent(self._places, saver, rules.spec, config, initial)
+        self._descent = Descent(self._places, saver, rules.spec, config)
         self._turns = Turns()
         self._announcer = Announcer(options.get("on_commit"), self._turns)
         self._history: History | None = None  # None until it has resumed, or was offered a step.
         self._resumed_with = RestoreOptions(is_resume=True)  # A rollback restores in the same way.
         self._loop = Loop()
-        self._offers = Offers()
+        self._offers = Offers(mutable_attributes(opened.flat))
         self._evaluations = Evaluations(run, self._policy.keep_best)
         self._watch: Watch | None = Watch(signal_numbers)
         self._preempted = False
-        self._is_heeded = False  # Whether the program has seen that it was preempted.
+        self._has_raised_preempted = False
         self._saving.prepare_memory(self._inventory)
         self._schedule.restart_clock()
 
     @property
     def preempted(self) -> bool:
         """True once a signal of preemption has come, and the step saved in answer is committed."""
-        self._is_heeded |= self._preempted
         return self._preempted
 
-    def until(self, last: int, *, start: int | None = None) -> Iterator[int]:
+    @overload
+    def until(self, last: int, *, start: int | None = None) -> Iterator[int]: ...
+    @overload
+    def until(
+        self, last: int, batches: Iterable[_Batch], *, start: int | None = None
+    ) -> Iterator[tuple[int, _Batch]]: ...
+    def until(
+        self, last: int, batches: Iterable[Any] | None = None, *, start: int | None = None
+    ) -> Iterator[Any]:
         """Counts the steps of the training loop, from wherever the run stands.
 
         Inside the loop, `save` takes the loop's step, and the last one is always due.
 
         Args:
             last: the number of the run's last step.
+            batches: the data. The loop also ends when they do, and it draws none in vain.
             start: how many steps are trained, if the checkpoint's number does not say so. It has
                 no effect once the run has passed it.
 
         Yields:
-            `restored.number + 1` up to `last`. It ends early once a preemption is saved, and
-            after a `rollback` it goes on from that step.
+            `restored.number + 1` up to `last`, or `(step, batch)` if there are `batches`. After a
+            `rollback` it goes on from that step.
 
         Raises:
-            UsageError: the run has steps, and this manager has not resumed from one. Or the
-                checkpoint's number cannot be right, and there is no `start`.
+            Preempted: a signal was answered with a checkpoint, and there are steps left.
+            UsageError: the run has steps, and this manager has not resumed from one. Or it cannot
+                tell how many steps are trained, and there is no `start`.
         """
         self._require_open()
+        last = as_step(last)
+        if not (isinstance(batches, Iterable | None) or hasattr(batches, "__getitem__")):
+            raise UsageError(f"`batches` must be iterable, and {batches!r} is not.")
         if self._history is None and start is None:
             hosts.main.first(self._require_no_step)
-        first = None if start is None else as_step(start)
-        return self._loop.until(as_step(last), first, lambda: self.preempted)
+        self._loop.start_at(None if start is None else as_step(start), last)
+        if self._loop.is_in_doubt:
+            with self._turns.take("until"):
+                self._save_the_last_step()
+            step = self._loop.position
+            raise UsageError(
+                f"An earlier `until` yielded step {step} and was left without a call of `save`, so "
+                "the manager cannot know whether that step was trained. In place of `zip`, write "
+                "`for step, batch in manager.until(last, batches)`. Before a `break`, call `save`. "
+                f"Or say how many steps are trained, with `start={step - 1}` or `start={step}`."
+            )
+        return self._loop.count(last, batches, self._raise_if_preempted)
 
     def save(
         self,
@@ -155,7 +185,6 @@ class Manager(Generic[S]):
         """Starts a save if the step is due, after which the state may be changed or donated.
 
         After a signal of preemption any step is due, and the call returns once it is committed.
-        If the loop goes on without reading `preempted`, the next call passes the signal on.
 
         Args:
             state: the state to save.
@@ -171,7 +200,9 @@ class Manager(Generic[S]):
             Whether a save was started. The step that was last saved or resumed is skipped.
 
         Raises:
+            Preempted: an earlier call has answered a signal, and training is unfinished.
             StepError: the step exists already or lies below the latest, or another job has saved.
+                With `force`, a step that exists is refused only if it has other values.
             ConfigError: the manager has not resumed, and its config differs from the run's.
             MismatchError: the manager's target could not restore this state.
             StorageError: this save, or the one before it, failed.
@@ -181,13 +212,19 @@ class Manager(Generic[S]):
             metrics = self._evaluations.checked(metrics)
             if self._history is None:
                 self._history = self._descent.from_latest()
+                self._saving.saver.first = settings.with_recorded(self._first, self._history)
             if self._saving.has_failed():
                 self._wait()
             step = self._check_step(step, state)
+            if self._preempted and not self._schedule.has_passed(step):
+                self._raise_if_preempted()
             if self._adds_to_an_earlier_step(step, metrics):
                 return False
-            if self._preempted and not self._is_heeded and not self._schedule.has_passed(step):
-                watch.pass_on()
+            if force and self._is_saved_already(step, state):
+                force = self._schedule.last is not None and step == self._schedule.last.number
+                if not force:
+                    return False
+            was_preempted = self._preempted
             preempting = not self._preempted and watch.notice.is_due()
             self._offers.take(extras)
             offer = Offer(state, step, self._offers.extras, metrics)
@@ -210,6 +247,8 @@ class Manager(Generic[S]):
             self._announce()
             if due.anywhere:
                 self._announcer.raise_on_all_hosts()
+            if was_preempted and self._is_unfinished:
+                self._raise_if_preempted()
             return due.anywhere
 
     def restore(
@@ -283,7 +322,7 @@ class Manager(Generic[S]):
             DamageError: the step is damaged. Nothing was moved.
         """
 
-        def parse() -> tuple[int | Best, RestoreOptions, ConfigGuard]:
+        def parse() -> tuple[int | Best, RestoreOptions, tuple[Path, ...]]:
             given = RestoreOptions.parse(self._rules.spec, extras=extras, fresh=fresh)
             earlier = self._resumed_with
             options = replace(
@@ -294,14 +333,14 @@ class Manager(Generic[S]):
                 base=as_base(base) or earlier.base,
             )
             choice = step if isinstance(step, Best) else as_step(step)
-            return choice, options, self._descent.guard(accept)
+            return choice, options, parse_keys(accept, "accept")
 
         with self._turns.take("rollback"):
-            choice, options, guard = hosts.main.each(parse)
+            choice, options, accepted = hosts.main.each(parse)
             restore, run = self._start_restore(options), self._places.run
             number = hosts.main.first(lambda: resolve_step(run, choice))
             with rollback.announced(run, number or 0, hosts.main):
-                read = guarded(restore, guard, self._descent.initial)
+                read = self._guarded(restore, accepted)
                 resumed = restore_exactly(read, self._places, number)
                 self._go_on_from(resumed, self._descent.from_rollback(resumed))
             return resumed.outcome.restored
@@ -348,7 +387,7 @@ class Manager(Generic[S]):
             StorageError: the storage is out of reach.
         """
 
-        def parse() -> tuple[int | Best | None, RestoreOptions, ConfigGuard]:
+        def parse() -> tuple[int | Best | None, RestoreOptions, tuple[Path, ...]]:
             options = RestoreOptions.parse(
                 self._rules.spec,
                 only=only,
@@ -359,17 +398,15 @@ class Manager(Generic[S]):
                 fork_from=fork_from,
                 fresh=fresh,
             )
-            return as_choice(step), replace(options, is_resume=True), self._descent.guard(accept)
+            return as_choice(step), replace(options, is_resume=True), parse_keys(accept, "accept")
 
         with self._turns.take("restore_or_init"):
-            choice, options, guard = hosts.main.each(parse)
+            choice, options, accepted = hosts.main.each(parse)
             restore = self._start_restore(options)
             self._resumed_with = options
-            read = guarded(restore, guard, self._descent.initial)
+            read = self._guarded(restore, accepted)
             with gc_pause.paused():
                 resumed, search = resume_or_start(restore, read, self._places, choice)
-            if resumed.outcome.history.settings is None:
-                resumed = self._descent.with_initial_settings(resumed)
             self._go_on_from(resumed, self._descent.from_resume(resumed, search))
             self._saving.prepare_memory(self._inventory)
             return resumed.outcome.restored
@@ -409,8 +446,47 @@ class Manager(Generic[S]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *details: object) -> None:
-        self._close(is_failing=kind is not None)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        is_success = isinstance(error, SystemExit) and error.code in (0, None)
+        is_clean = error is None or is_success or isinstance(error, GeneratorExit)
+        self._close(is_failing=not is_clean)
+
+    @property
+    def _is_unfinished(self) -> bool:
+        return self._loop.last is None or self._loop.position < self._loop.last
+
+    def _raise_if_preempted(self) -> None:
+        if self._preempted:
+            self._has_raised_preempted = True
+            raise_preempted()
+
+    def _guarded(self, restore: Restore, accept: tuple[Path, ...]) -> Read:
+        if self._history is None or restore.target.factory is not None:
+            leaves = restore.wanted.leaves
+            self._first = hosts.main.each(lambda: settings.first_values(restore.target, leaves))
+        return guarded(restore, self._descent.config, accept, self._first)
+
+    def _is_saved_already(self, step: int, state: object) -> bool:
+        """Raises if the run has that step with other values."""
+        assert self._history is not None
+        if step > self._history.number and not self._schedule.has_passed(step):
+            return False
+        self._wait()
+        for copies in by_step(self._places.tiers):
+            whole = [stored for stored in copies if stored.status is Status.COMMITTED]
+            if copies[0].number < step:
+                break
+            if copies[0].number == step and whole:
+                compare = functools.partial(differing_leaves, self._rules, state)
+                differing = read_copy(whole[0].copy, compare)
+                if differing:
+                    raise StepError(
+                        f"Step {step} is saved already, with other values, and a checkpoint is "
+                        f"never overwritten. Give this state a later step:{listing(differing)}",
+                        differing,
+                    )
+                return True
+        return False
 
     def _require_open(self) -> Watch:
         if self._watch is None:
@@ -501,10 +577,9 @@ class Manager(Generic[S]):
             self._offers.remember(offer)
             self._loop.unsaved = offer.step
         self._target.release(self._inventory, offer.state)
-        if started.unstorable:
+        if started.refusal is not None:
             self._wait()
-            causes = list(started.unstorable.values())
-            raise UsageError(f"Step {offer.step} was saved without some extras:{listing(causes)}")
+            raise started.refusal
 
     def _start_restore(self, options: RestoreOptions) -> Restore:
         self._require_open()
@@ -517,6 +592,12 @@ class Manager(Generic[S]):
     def _go_on_from(self, resumed: Resumed, history: History) -> None:
         restored = resumed.outcome.restored
         self._history = history
+        # A factory that was called anew may have given other static values, such as the time.
+        own = statics.find(Flat(restored.state)) if resumed.outcome.first is None else {}
+        self._first = resumed.outcome.first or self._first._replace(
+            unsaved={**self._first.unsaved, **own}
+        )
+        self._saving.saver.first = self._first
         self._saving.go_on_from(resumed.step)
         is_overdue = self._places.has_missed_a_save(resumed.step)
         self._schedule.go_on_from(resumed.step, is_overdue=is_overdue)
@@ -540,11 +621,14 @@ class Manager(Generic[S]):
                 self._wait()
                 self._announce()
                 if not is_failing and self._watch is not None:
-                    self._save_the_last_step()
+                    if not self._preempted:
+                        self._save_the_last_step()
                     self._announcer.raise_on_all_hosts()
                     refusal = self._evaluations.take_refusal()
                     if refusal is not None:
                         raise refusal
+                    if self._is_unfinished and not self._has_raised_preempted:
+                        self._raise_if_preempted()
                 answered = is_failing or self._preempted
             finally:
                 self._saving.release_memory()
@@ -554,17 +638,23 @@ class Manager(Generic[S]):
                     watch.close(answered)
 
     def _save_the_last_step(self) -> None:
-        step, self._loop.unsaved = self._loop.unsaved, None
-        if step is None:
-            return
-        with self._offers.as_it_was(step) as offer:
-            if offer is not None:
-                self._start_save(offer, self._schedule.due(step, forced=True))
-        if offer is None:
+        trained, self._loop.unsaved = self._loop.unsaved, None
+        held = self._offers.step
+        if held is not None:
+            with self._offers.as_it_was(has_gone_on=self._loop.position > held) as offer:
+                if offer is not None:
+                    self._wait()
+                    self._start_save(offer, self._schedule.due(held, forced=True))
+            if offer is None:
+                warn(
+                    f"The last step, {held}, was not due, and {self._places.run.place} lacks it: "
+                    "its values have been donated or may have changed since. Call `save` before "
+                    "a `break`, or pass `force=True` at the last step."
+                )
+        if trained is not None and trained != held:
             warn(
-                f"The last step, {step}, was not due, and {self._places.run.place} lacks it: "
-                "it was never offered to `save`, or the manager cannot be sure that its values are "
-                "still the same. Pass `force=True` at the last step, or let `manager.until(n)` end."
+                f"The last step, {trained}, was never offered to `save`, so "
+                f"{self._places.run.place} lacks it. Call `save` at every step."
             )
         self._wait()
         self._announce()

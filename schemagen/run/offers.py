@@ -3,16 +3,17 @@
 import contextlib
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from schemagen import hosts
 from schemagen.checkpoint.save.saver import Offer
+from schemagen.plan.paths import Path
 from schemagen.state import iterators
 from schemagen.state.extras import Extras, has_state, validate
-from schemagen.state.marks import Mark, Marker
+from schemagen.state.held import HeldState
 from schemagen.state.metrics import Metrics
 from schemagen.state.tagged import TaggedCopy
 
@@ -21,15 +22,15 @@ _MAX_POSITION_BYTES = 1 << 16  # A larger one would be too slow to copy at every
 
 class _Unsaved(NamedTuple):
     step: int
-    mark: Mark
+    state: HeldState
     metrics: Metrics | None
-    positions: dict[str, Any]  # Of the iterators.
+    positions: dict[str, Any]  # Of the iterators that can tell theirs quickly.
 
 
 class Offers:
-    def __init__(self) -> None:
+    def __init__(self, mutable: Sequence[Path]) -> None:
         self.extras: dict[str, Any] = {}
-        self._marker = Marker()
+        self._mutable = mutable
         self._unsaved: _Unsaved | None = None
         self._is_small: dict[str, bool] = {}  # Of each iterator's position.
 
@@ -50,25 +51,32 @@ class Offers:
         """With the extras that have a folder. Those cannot tell a position."""
         return {name: x for name, x in self.extras.items() if has_state(x)}
 
+    @property
+    def step(self) -> int | None:
+        return self._unsaved.step if self._unsaved else None
+
     def remember(self, offer: Offer) -> None:
-        self._unsaved = None
-        mark, positions = self._marker.mark(offer.state), self._positions()
-        if mark is not None and positions is not None:
-            self._unsaved = _Unsaved(offer.step, mark, offer.metrics, positions)
+        state = HeldState(offer.state, self._mutable)
+        self._unsaved = _Unsaved(offer.step, state, offer.metrics, self._positions())
 
     def forget(self) -> None:
         self._unsaved = None
 
     @contextlib.contextmanager
-    def as_it_was(self, step: int) -> Iterator[Offer | None]:
-        """That step as it was offered, or None unless every host is sure. All call it together."""
+    def as_it_was(self, *, has_gone_on: bool) -> Iterator[Offer | None]:
+        """The held step as it was offered, or None unless every host has it. All call it together.
+
+        If the loop `has_gone_on` to a later step, whatever was not copied may have changed.
+        """
         unsaved, self._unsaved = self._unsaved, None
-        state = unsaved.mark.state() if unsaved and unsaved.step == step else None
-        self._marker.forget()
+        assert unsaved is not None
+        is_exact = unsaved.state.is_exact and unsaved.positions.keys() == self.iterators.keys()
+        state = hosts.main.each(
+            lambda: unsaved.state.state() if is_exact or not has_gone_on else None
+        )
         if not hosts.main.agree(lambda: state is not None, all):
             yield None
             return
-        assert unsaved is not None
         with contextlib.ExitStack() as moved:
             for name, position in unsaved.positions.items():
                 iterator = self.extras[name]
@@ -76,20 +84,18 @@ class Offers:
                 if _text(present) != _text(position):  # The loop has drawn another batch.
                     moved.callback(iterators.set_state, iterator, present)
                     iterators.set_state(iterator, position)
-            yield Offer(state, step, self.extras, unsaved.metrics)
+            yield Offer(state, unsaved.step, self.extras, unsaved.metrics)
 
-    def _positions(self) -> dict[str, Any] | None:
+    def _positions(self) -> dict[str, Any]:
         positions = {}
-        try:
-            for name, iterator in self.iterators.items():
+        for name, iterator in self.iterators.items():
+            if not iterators.is_iterator(iterator) or not self._is_small.get(name, True):
+                continue
+            with contextlib.suppress(Exception):  # A step that is not due must not end the job.
+                position = copy.deepcopy(iterators.get_state(iterator))
                 if name not in self._is_small:
-                    size = len(_text(iterators.get_state(iterator)))
-                    self._is_small[name] = size <= _MAX_POSITION_BYTES
-                if not self._is_small[name]:
-                    return None
-                positions[name] = copy.deepcopy(iterators.get_state(iterator))
-        except Exception:  # A step that is not due is no reason to end the job.
-            return None
+                    self._is_small[name] = len(_text(position)) <= _MAX_POSITION_BYTES
+                positions[name] = position
         return positions
 
 

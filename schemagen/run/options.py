@@ -16,6 +16,7 @@ OnCommit = Callable[[StepInfo], object]
 class ManagerOptions(TypedDict, total=False):
     mesh: Mesh | None
     config: object
+    may_change: Iterable[str] | None
     every: int | Literal["idle"] | None
     every_seconds: float | None
     keep: int | None

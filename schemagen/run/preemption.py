@@ -4,14 +4,15 @@ import atexit
 import ctypes
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from schemagen import hosts
-from schemagen.errors import UsageError, did_you_mean
+from schemagen.errors import Preempted, UsageError, did_you_mean
 from schemagen.run.relay import Relay
 
 # JAX installs its handler in C++, where only Python's C API can see it and put it back.
@@ -88,18 +89,6 @@ class Watch:
         self.received = number
         self.notice.post()
 
-    def pass_on(self) -> None:
-        """Ends the process as the signal would have, unless the program has its own handler."""
-        number = self.received or signal.SIGTERM  # Another host may have had it.
-        earlier = _displaced.get(number) if _is_installed(number) else None
-        handler = earlier.python if earlier else signal.getsignal(number)
-        if _Handler(handler, None).is_the_programs_own:
-            return
-        self.close(answered=True)
-        signal.raise_signal(number)
-        if handler is not signal.SIG_IGN:  # JAX's own handler only takes note.
-            raise SystemExit(128 + number)
-
     def close(self, answered: bool) -> None:
         """A signal that no save has `answered` goes to whoever would have had it."""
         if self._process != os.getpid():
@@ -116,6 +105,23 @@ class Watch:
         earlier = _displaced.get(self.received) or _Handler(signal.getsignal(self.received), None)
         if not earlier.is_the_programs_own:  # That one has been called already.
             os.kill(self._process, self.received)
+
+
+def raise_preempted() -> NoReturn:
+    """Raises `Preempted`, which ends the process even if it is a thread that it escapes from."""
+    if not _is_main_thread():
+        earlier = threading.excepthook
+
+        def end_process(uncaught: threading.ExceptHookArgs) -> None:
+            if not isinstance(uncaught.exc_value, Preempted):
+                earlier(uncaught)
+                return
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(uncaught.exc_value.args[0])
+
+        threading.excepthook = end_process
+    raise Preempted
 
 
 def _is_main_thread() -> bool:

@@ -8,6 +8,7 @@ import json
 import secrets
 from dataclasses import replace
 
+from schemagen.checkpoint import upgrades
 from schemagen.checkpoint.manifest import OPENING_BYTES, id_in
 from schemagen.checkpoint.notes import decode_history, encode_history
 from schemagen.checkpoint.step_info import read_info
@@ -18,6 +19,7 @@ from schemagen.fields import (
     MAX_BYTES,
     TEXT,
     Checker,
+    Json,
     by_name,
     check_format,
     optional,
@@ -27,16 +29,17 @@ from schemagen.fields import (
 from schemagen.history import changes, lineage
 from schemagen.history.changes import History, Parent
 from schemagen.history.lineage import Lineage, Link
+from schemagen.history.masking import Secrets
 from schemagen.plan.leaf_lists import decode_inventory, encode_inventory
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.listing import Found
 from schemagen.storage.run import Run, first_committed
 
-RECORD_FORMAT = 1
+RECORD_FORMAT = 2
 
 _PARENT = record(step=TEXT, number=INTEGER, extras=by_name(ANY), inventory=ANY)
-_RECORD = Checker(record(history=ANY, parent=optional(_PARENT)))
+_RECORD = Checker(record(format=INTEGER, history=by_name(ANY), parent=optional(_PARENT)))
 
 
 def new_id() -> str:
@@ -107,10 +110,9 @@ def _decides_more(resumed: History, stored: History) -> bool:
     frozen = replace(resumed.frozen, holders=holders)
     if resumed.parent and stored.parent and resumed.parent.extras != stored.parent.extras:
         return True
-    # The flags of JAX are the same for a later writer, or it will record its own.
-    same = replace(resumed, lineage=stored.lineage, frozen=frozen, traits=stored.traits)
-    if stored.settings is None:  # A manager's first save begins that record.
-        same = replace(same, settings=stored.settings)
+    # A later writer records its own flags and first values.
+    same = replace(resumed, names=stored.names, first_scalars=stored.first_scalars)
+    same = replace(same, lineage=stored.lineage, frozen=frozen, statics=stored.statics)
     return same != stored
 
 
@@ -125,7 +127,7 @@ def read_record(run: Run, entries: Entries) -> History | None:
         return None
     try:
         body = _RECORD.check(check_format(parse_json(data), RECORD_FORMAT, str(file)))
-        history, row = decode_history(body["history"]), body["parent"]
+        history, row = _decode_history(body), body["parent"]
         if row is None:
             return history
         inventory = decode_inventory(row["inventory"])
@@ -136,6 +138,16 @@ def read_record(run: Run, entries: Entries) -> History | None:
         ) from None
     parent = Parent(row["step"], inventory, row["extras"], row["number"])
     return replace(history, parent=parent)
+
+
+def _decode_history(body: Json) -> History:
+    if body["format"] == RECORD_FORMAT:
+        return decode_history(body["history"])
+    try:
+        history = decode_history(upgrades.upgrade_history(body["history"]))
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(error) from None
+    return changes.with_secrets_masked(history, Secrets())
 
 
 def write_record(run: Run, history: History) -> None:

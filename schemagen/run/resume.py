@@ -15,16 +15,16 @@ from schemagen.checkpoint.restore.settling import Terms
 from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import DamageError, MismatchError, StepError, listing, log, warn
 from schemagen.history.changes import with_secrets_masked
+from schemagen.history.configs import Config
 from schemagen.history.frozen import without_holder
 from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best
-from schemagen.plan.paths import any_covers, parse, parse_patterns
+from schemagen.plan.paths import Path, any_covers, parse, parse_patterns
 from schemagen.plan.spec import Spec
-from schemagen.run.config_guard import ConfigGuard
 from schemagen.run.places import Places
 from schemagen.run.schedule import LastStep
 from schemagen.run.tiers import PersistentTier, StoredStep, by_step
-from schemagen.state.settings import Initial
+from schemagen.state.settings import FirstValues
 from schemagen.storage import leftovers, names
 from schemagen.storage.listing import Status
 from schemagen.storage.run import Run, require_proven
@@ -43,15 +43,17 @@ class _Damaged(NamedTuple):
 Read = Callable[[Origin], Outcome]
 
 
-def guarded(restore: Restore, guard: ConfigGuard, initial: Initial) -> Read:
+def guarded(restore: Restore, config: Config, accept: tuple[Path, ...], first: FirstValues) -> Read:
     """Reads a step only if the run may go on from it."""
     spec = restore.rules.spec
 
     def read(origin: Origin) -> Outcome:
         stored = with_secrets_masked(origin.manifest.history, Secrets.of(spec))
-        hosts.main.each(lambda: guard.require_unchanged(stored, origin.name))
+        accepted = hosts.main.each(
+            lambda: config.require_accepted(stored.config, stored.names, accept, origin.name)
+        )
         _require_no_drift(origin, spec)
-        terms = Terms(initial, guard.accept, guard.accepts_a_change(stored))
+        terms = Terms(first, accept, accepts_config=bool(accepted))
         return restore.run(origin, terms=terms)
 
     return read

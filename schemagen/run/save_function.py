@@ -13,7 +13,7 @@ from schemagen.history.masking import Secrets
 from schemagen.hosts import interrupts, memory
 from schemagen.run import background, record
 from schemagen.run.one_writer import RunKeeper
-from schemagen.state.config_values import agree_on_config, may_change
+from schemagen.state.config_values import read_config, require_same_on_all_hosts
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 
@@ -28,11 +28,12 @@ def save_step(
 ) -> None:
     spec = saver.rules.spec
     run = hosts.main.each(lambda: Run(directory, commit_file, spec.step_name))
-    plain = agree_on_config(config, spec)
+    plain = hosts.main.each(lambda: read_config(config, spec, strict=False))
+    require_same_on_all_hosts(plain)
 
     def go_on() -> History:
         history = changes.with_secrets_masked(record.going_on(run), Secrets.of(spec))
-        history = changes.under_config(history, plain, may_change(spec), is_accepted=False)
+        history = changes.under_config(history, plain, is_accepted=False)
         ids = lineage.with_next_step(history.lineage, offer.step, record.new_id(), is_durable=True)
         return replace(history, lineage=ids)
 
@@ -46,3 +47,5 @@ def save_step(
         save = Save(pending, destination, keeper, arena=None, host_memory=host_memory)
         save.finish(hosts.main)
     save.require_equal_copies()
+    if pending.refusal is not None:
+        raise pending.refusal

@@ -10,7 +10,7 @@ from schemagen.checkpoint.save.pending import Pending
 from schemagen.checkpoint.save.saver import Offer, Saver
 from schemagen.checkpoint.save.write import Save
 from schemagen.checkpoint.step_info import StepInfo
-from schemagen.errors import StepError, UsageError
+from schemagen.errors import SchemagenError, StepError, UsageError
 from schemagen.history import lineage
 from schemagen.history.changes import History
 from schemagen.hosts import memory
@@ -32,7 +32,7 @@ class Started(NamedTuple):
     history: History  # To go on from, if the save fails.
     due: Due
     metrics: Mapping[str, float]
-    unstorable: Mapping[str, str]  # The extras that it lacks, and why.
+    refusal: SchemagenError | None
 
 
 class Saving:
@@ -74,9 +74,7 @@ class Saving:
             self._newest = _Newest(lane, save)
             if lane is self._persistent:
                 self._unannounced = save
-        return Started(
-            replace(history, lineage=ids), due, pending.notes.metrics, pending.unstorable
-        )
+        return Started(replace(history, lineage=ids), due, pending.notes.metrics, pending.refusal)
 
     @property
     def is_writing(self) -> bool:

@@ -270,6 +270,8 @@ class Compiled(Generic[_Name, _Parts]):
             mesh: the mesh to shard over.
             config: the run's settings, which each step stores and each resume compares. It is
                 a mapping, dataclass, Pydantic model, Namespace, ConfigDict or OmegaConf.
+            may_change: the keys of the config that may differ at any resume, beside those that
+                the schema lists.
             every: a step is due if it is a multiple of this, or with "idle" whenever the last save
                 is committed. The default is 1, unless `every_seconds` is given.
             every_seconds: a step is also due once this long has passed since the last.
@@ -371,8 +373,8 @@ class Compiled(Generic[_Name, _Parts]):
         Args:
             directory: a folder that holds no weights yet.
             state: the state to export. Its LoRA adapters are merged into their kernels.
-            mapping: its name, if the schema has several. With none, each weight is named after
-                its path, joined by dots.
+            mapping: its name, if the schema has several. With none, the weights and the Aux
+                leaves that are not random state are named after their paths, joined by dots.
             dtype: the type of every floating tensor. The default is each leaf's own, or float32
                 if that would round an adapter's update away. With "source", each tensor gets the
                 type that it has in `like`.
@@ -381,7 +383,8 @@ class Compiled(Generic[_Name, _Parts]):
             adapter: write only the adapters, as a folder that PEFT loads. `like` then only
                 names the base in its config.
             also: more files or folders of `like` to copy.
-            leave_out: the paths of leaves whose trained values the export may lack.
+            leave_out: the paths of the leaves to leave out. With `like`, those that have a tensor
+                are written all the same.
 
         Raises:
             MismatchError: the mapping does not fit the state, tied leaves differ, or the export

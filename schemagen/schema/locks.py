@@ -17,6 +17,7 @@ from schemagen.fields import (
     by_name,
     check_format,
     list_of,
+    optional,
     parse_json,
     record,
 )
@@ -35,7 +36,11 @@ VARIANT_NAME = re.compile(r"\w[\w.-]{0,63}")
 _VARIANTS = Checker(record(variants=by_name(by_name(ANY))))
 _LOCK = Checker(
     record(
-        schema=TEXT, factory=TEXT, types=by_name(list_of(TEXT)), migrations=by_name(list_of(TEXT))
+        schema=TEXT,
+        factory=TEXT,
+        types=by_name(list_of(TEXT)),
+        migrations=by_name(list_of(TEXT)),
+        statics=optional(list_of(TEXT), ()),
     )
 )
 
@@ -48,6 +53,7 @@ class Lock:
     lineage: Lineage
     history: Mapping[int, list[str]]
     factory: str
+    statics: tuple[str, ...] = ()  # The paths of selectors that name only static values.
 
 
 def history_of(spec: Spec) -> dict[int, list[str]]:
@@ -85,6 +91,7 @@ def _encode_one_factory(lock: Lock) -> str:
         "format": ONE_FACTORY_FORMAT,
         **encode_header(lock.inventory),
         "factory": lock.factory,
+        **_encode_statics(lock),
         "migrations": lock.history,
         "types": _encode_types(lock.lineage),
     }
@@ -97,8 +104,13 @@ def _encode_variant(lock: Lock) -> str:
         "factory": lock.factory,
         "layout": whole["layout"],
         "collections": whole["collections"],
+        **_encode_statics(lock),
     }
     return _with_leaves(header, lock.inventory)
+
+
+def _encode_statics(lock: Lock) -> Json:
+    return {"statics": lock.statics} if lock.statics else {}
 
 
 def _encode_types(lineage: Lineage) -> Json:
@@ -148,4 +160,5 @@ def _decode_lock(body: Json) -> Lock:
     row = _LOCK.check(body)
     lineage = {name: {name, *bases} for name, bases in row["types"].items()}
     history = {int(version): edits for version, edits in row["migrations"].items()}
-    return Lock(decode_inventory(body), {**lineage, **NNX_LINEAGE}, history, row["factory"])
+    lineages = {**lineage, **NNX_LINEAGE}
+    return Lock(decode_inventory(body), lineages, history, row["factory"], tuple(row["statics"]))

@@ -2,14 +2,19 @@
 
 import argparse
 import dataclasses
+import datetime
+import decimal
 import enum
+import fractions
 import functools
 import json
 import os
+import re
 import sys
 import types
+import uuid
 from collections.abc import Iterable, Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +22,19 @@ import numpy as np
 
 from schemagen import hosts
 from schemagen.arrays import encodings
-from schemagen.errors import UsageError, listing, warn
+from schemagen.errors import ConfigError, UsageError, listing
 from schemagen.fields import MAX_INTEGER_BITS, Json
-from schemagen.history import configs
-from schemagen.history.changes import Config
-from schemagen.history.masking import MASK, Secrets, mask_urls
-from schemagen.history.traits import Trait
-from schemagen.plan.paths import Path, any_covers, parse_pattern, spell, starts_with
+from schemagen.history import masking
+from schemagen.history.comparison import display, parse_keys
+from schemagen.history.configs import MAY_CHANGE_ADVICE, Config
+from schemagen.history.masking import MASK, Secrets
+from schemagen.plan.paths import Path, any_covers, parse_patterns, quote, spell
 from schemagen.plan.spec import Spec
-from schemagen.state import closures, omegaconfs
-from schemagen.state.leaves import is_function
 
 MAX_DEPTH = 50
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 1 << 22
-_NO_CORRECTIONS = Secrets()
+
 # Those that change what a program computes.
 _JAX_FLAGS = (
     "jax_default_matmul_precision",
@@ -40,75 +43,94 @@ _JAX_FLAGS = (
     "jax_random_seed_offset",
     "jax_threefry_partitionable",
 )
+# Plain data that JSON lacks, and whose text says all about it.
+_PRINTABLE = (
+    *(bytes, complex, slice, np.dtype, decimal.Decimal, fractions.Fraction, uuid.UUID),
+    *(datetime.date, datetime.time, datetime.timedelta),
+)
+_ENVIRONMENT = re.compile(r"\$\{\s*(oc\.)?env\s*:")
+_UNRESOLVABLE = "${schemagen.unresolvable:}"
 
 
-def may_change(spec: Spec) -> tuple[Path, ...]:
-    return tuple(map(parse_pattern, spec.may_change))
-
-
-def agree_on_config(config: object, spec: Spec) -> Config:
-    """All hosts call it, and get host 0's."""
-    unguarded = may_change(spec)
-
-    def choose(each: list[Config]) -> Config:
-        configs.require_same_on_all_hosts([own.values for own in each], unguarded)
-        return each[0]
-
-    return hosts.main.agree(lambda: describe(config, unguarded, Secrets.of(spec)), choose)
-
-
-def describe(
-    config: object, unguarded: tuple[Path, ...] = (), secrets: Secrets = _NO_CORRECTIONS
+def read_config(
+    config: object, spec: Spec, may_change: Iterable[str] | None = (), *, strict: bool = True
 ) -> Config:
-    flags: dict[Path, Trait] = {}
-    for name in _JAX_FLAGS:
-        flags[name,] = Trait(f"jax {jax.__version__}", {"": str(getattr(jax.config, name))})
-    if config is None:
-        return Config(None, flags)
-    converter = _Converter(secrets)
+    """Converts a config. If `strict`, it refuses a guarded value that no resume could compare."""
+    unguarded = parse_patterns(spec.may_change) + parse_keys(may_change, "may_change")
+    converter = _Converter(Secrets.of(spec))
     plain = converter.convert(config, ())
-    if not isinstance(plain, dict):
+    if not isinstance(plain, dict | None):
         raise UsageError(
             "`config` is a mapping, dataclass, Pydantic model, argparse.Namespace, ConfigDict or "
             f"OmegaConf, not a {type(config).__name__}."
         )
-    lines = []
-    for key, kind in converter.opaque.items():
-        if not any_covers(unguarded, key):
-            lines.append(f"{spell(key)}: {kind}")
-    if lines:
-        warn(
-            "These values of the config do not show what they were made from, so only their type "
-            "is compared. Put those settings in the config, or list the key in the schema's "
-            f"`may_change`:{listing(lines, 8)}"
+    opaque = {key: x for key, x in converter.opaque.items() if not any_covers(unguarded, key)}
+    if opaque and strict:
+        lines = [f"{spell(key)}: {kind}" for key, kind in opaque.items()]
+        keys = ", ".join(quote(spell(key)) for key in list(opaque)[:8])
+        raise UsageError(
+            "A resume could not tell whether these values of the config have changed, since they "
+            f"are no plain data and cannot be imported by name:{listing(lines, 8)}\nPut the "
+            "numbers that they are made from in the config instead, or use `functools.partial`. "
+            f"To leave them unguarded, pass `may_change=[{keys}]` to `open_manager`.",
+            lines,
         )
-    return Config(secrets.mask(plain), flags | converter.traits)
+    flags: dict[Path, str] = {(name,): str(getattr(jax.config, name)) for name in _JAX_FLAGS}
+    secrets = dataclasses.replace(converter.secrets, digested=frozenset(converter.from_environment))
+    return Config(secrets.mask(plain), flags | converter.classes, unguarded, secrets)
+
+
+def require_same_on_all_hosts(config: Config) -> None:
+    """Has each host compare its config with host 0's. All hosts call it together."""
+    if hosts.main.service.hosts == 1:
+        return
+    values, names = hosts.main.first(
+        lambda: (config.secrets.conceal(config.values, masking.salt_for(None)), config.names)
+    )
+
+    def check() -> None:
+        host = hosts.main.service.host
+        if (values is None) != (config.values is None):
+            raise ConfigError(f"Of hosts 0 and {host}, only one passes `config=`.")
+        problems = []
+        for key, first, own in config.changes_since(values, names):
+            problems.append(f"{spell(key)}: {display(first)} on host 0, {display(own)} on {host}")
+        if problems:
+            raise ConfigError(
+                f"Hosts 0 and {host} have different configs:{listing(problems)}\n"
+                + MAY_CHANGE_ADVICE,
+                problems,
+            )
+
+    hosts.main.each(check)
 
 
 class _Converter:
+    """Converts the values of one config, and notes what JSON cannot say of them."""
+
     def __init__(self, secrets: Secrets) -> None:
-        self._secrets = secrets
-        self.traits: dict[Path, Trait] = {}
-        self.opaque: dict[Path, str] = {}  # The objects of which only the type can be told.
+        self.secrets = secrets
+        self.classes: dict[Path, str] = {}
+        self.opaque: dict[Path, str] = {}  # The values that are no plain data, and what they are.
+        self.from_environment: set[Path] = set()
         self._open: set[int] = set()  # The ids of the containers that are being converted.
         self._values = 0
         self._characters = 0
 
     def convert(self, value: Any, key: Path) -> Any:
         self._count(1, key)
-        if isinstance(value, omegaconfs.FromSecret):
-            if not any_covers(self._secrets.exempt, key):
+        if isinstance(value, _Hidden):
+            if value.is_secret and not any_covers(self.secrets.exempt, key):
                 return MASK
+            self.from_environment.add(key)
             value = value.value
-        if omegaconfs.is_config(value):
-            value = omegaconfs.to_container(value)
+        if _is_instance(value, "omegaconf", "Container"):
+            value = _read_omegaconf(value)
         elif isinstance(value, jax.Array | np.ndarray | np.generic):
             value = self._array(value, key)
-        name = _name_of(value)
-        if name is not None:
-            if isinstance(value, types.FunctionType | types.MethodType):
-                self.traits[key] = closures.of_value(value, self._open)
-            return self._text(name)
+        text = _text_of(value)
+        if text is not None:
+            return self._text(text)
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int | float):
@@ -123,28 +145,20 @@ class _Converter:
     def _container(self, value: Any, key: Path) -> Any:
         if _is_instance(value, "pydantic", "RootModel"):
             return self.convert(value.root, key)
-        fields = _fields_of(value)
+        fields = _fields_of_record(value)
+        if fields is not None and key:
+            self.classes[key] = type(value).__name__
+        if fields is None:
+            fields = _fields_of_mapping(value)
         if fields is not None:
-            section = self._section(fields, key)
-            self._note_class(value, key)
-            return section
+            return self._section(fields, key)
         if isinstance(value, Set):
             items = [self.convert(item, key) for item in value]
             return sorted(items, key=lambda item: json.dumps(item, sort_keys=True))
         if isinstance(value, list | tuple | range | jax.sharding.PartitionSpec):
             return [self.convert(item, (*key, str(index))) for index, item in enumerate(value)]
-        self.traits[key] = closures.of_value(value, self._open - {id(value)})
-        if not self.traits[key].values and closures.arguments_of(value):
-            self.opaque[key] = type(value).__qualname__
-        return f"<{type(value).__qualname__}>"
-
-    def _note_class(self, value: Any, key: Path) -> None:
-        is_named_tuple = isinstance(value, tuple)
-        if is_named_tuple and all(map(callable, value)):  # An optax transformation is one thing.
-            self.traits = {at: x for at, x in self.traits.items() if not starts_with(at, key)}
-            self.traits[key] = closures.of_value(value, self._open - {id(value)})
-        elif is_named_tuple or dataclasses.is_dataclass(value) or _is_pydantic(value):
-            self.traits[key or configs.WHOLE] = closures.of_class(type(value))
+        self.opaque[key] = _name_of(value) or f"<{type(value).__qualname__}>"
+        return self.opaque[key]
 
     def _section(self, fields: Iterable[tuple[Any, Any]], key: Path) -> Json:
         section = {}
@@ -152,9 +166,8 @@ class _Converter:
             plain = self.convert(name, key)
             text = plain if isinstance(plain, str) else json.dumps(plain)
             if text in section:
-                raise UsageError(
-                    f"The config has two keys that read {mask_urls(spell((*key, text)))!r}."
-                )
+                shown = masking.mask_urls(spell((*key, text)))
+                raise UsageError(f"The config has two keys that read {shown!r}.")
             section[text] = self.convert(value, (*key, text))
         return section
 
@@ -186,53 +199,139 @@ def _number(value: int | float, key: Path) -> int | float:
     return int(value)
 
 
-def _name_of(value: Any) -> str | None:
-    """The text by which a value counts, if it has one. It holds no address and no module."""
+def _text_of(value: Any) -> str | None:
+    """Returns the text by which a value counts, if it has one."""
     if isinstance(value, enum.Enum):
         return value.name or str(value.value)  # A flag with no bit set has no name.
-    if isinstance(value, str):
-        return str(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if isinstance(value, bytes | complex):
-        return repr(value)
+    if isinstance(value, (str, *_PRINTABLE)) or _is_instance(value, "pydantic", "AnyUrl"):
+        return str(value)
     if hasattr(type(value), "get_secret_value"):
         return MASK
-    if isinstance(value, np.dtype):
-        return str(value)
-    if isinstance(value, type):
-        is_dtype = isinstance(getattr(value, "dtype", None), np.dtype)  # As jnp.float32 is.
-        return str(jnp.dtype(value)) if is_dtype else value.__qualname__
-    if isinstance(value, functools.partial) or _fields_of(value) is not None:
+    if isinstance(value, type) and isinstance(getattr(value, "dtype", None), np.dtype):
+        return str(jnp.dtype(value))
+    return _name_of(value) if callable(value) and _can_be_imported(value) else None
+
+
+def _name_of(value: Any) -> str | None:
+    """Returns the name of a function or a class, without its module, which upgrades may move."""
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+    return name if isinstance(name, str) else None
+
+
+def _can_be_imported(value: Any) -> bool:
+    """Whether its name leads back to it, as the name of a closure or a lambda does not."""
+    found = sys.modules.get(getattr(value, "__module__", ""))
+    for part in (_name_of(value) or "").split("."):
+        found = getattr(found, part, None)
+    return found is value or (isinstance(value, types.MethodType) and found == value)
+
+
+def _fields_of_record(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Returns the names and values in an object whose class means something."""
+    is_private = any(re.match("_[^_]", part) for part in type(value).__module__.split("."))
+    if callable(value) and is_private:  # A library may make it a function in its next release.
         return None
-    if is_function(value) or isinstance(value, np.ufunc | jnp.ufunc):
-        return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", "function"))
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return list(value._asdict().items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value)]
+        return [(name, getattr(value, name, None)) for name in names]
+    if _is_instance(value, "pydantic", "BaseModel"):
+        return list(value)
     return None
 
 
-def _fields_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The names and values in anything that has them."""
+def _fields_of_mapping(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(value, Mapping) or _is_instance(value, "ml_collections", "ConfigDict"):
         return list(value.items())
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value).items()
     if isinstance(value, functools.partial):
         return [("function", value.func), ("args", value.args), ("keywords", value.keywords)]
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return list(value._asdict().items())
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
-        return [(name, getattr(value, name, None)) for name in names]
-    if _is_pydantic(value):
-        return list(value)
     return None
 
 
-def _is_pydantic(value: Any) -> bool:
-    return _is_instance(value, "pydantic", "BaseModel")
-
-
 def _is_instance(value: object, package: str, name: str) -> bool:
-    """Imports nothing: whoever has such a value has imported its package."""
+    """Checks a type without an import: whoever has such a value has imported its package."""
     module = sys.modules.get(package)
     return module is not None and isinstance(value, getattr(module, name))
+
+
+class _Hidden(NamedTuple):
+    """A value that an OmegaConf takes from a secret key, or else from the environment."""
+
+    value: Any
+    is_secret: bool
+
+
+def _read_omegaconf(config: Any) -> Any:
+    """Returns plain dicts and lists, with the interpolations resolved.
+
+    An interpolation has too many routes to follow by name. So the config is cloned with some
+    values made unresolvable, and whatever then fails to resolve has come from one of them.
+    """
+    try:
+        return _resolve(config, _clone(config, secrets=True), _clone(config, secrets=False))
+    except RecursionError:
+        raise UsageError("The config is cyclic, or nested too deeply.") from None
+
+
+def _clone(config: Any, *, secrets: bool) -> Any:
+    """Clones the whole config around a section, since an interpolation may reach outside it."""
+    from omegaconf import OmegaConf, errors
+
+    try:
+        parent = OmegaConf.select(config, "..", throw_on_resolution_failure=False)
+    except errors.ConfigKeyError:  # OmegaConf 2.3 raises this at the root.
+        parent = None
+    if parent is not None and parent is not config:
+        for key, written in _written_items(parent).items():
+            if isinstance(written, dict | list | tuple) and parent[key] is config:
+                return _clone(parent, secrets=secrets)[key]
+
+    def spoil(written: Any, is_secret: bool) -> Any:
+        if isinstance(written, dict):
+            names = {key for key in written if masking.is_secret_name(str(key))}
+            return {key: spoil(x, is_secret or key in names) for key, x in written.items()}
+        if isinstance(written, list | tuple):
+            return [spoil(item, is_secret) for item in written]
+        if isinstance(written, str) and (is_secret if secrets else _ENVIRONMENT.search(written)):
+            return _UNRESOLVABLE
+        return written
+
+    written = OmegaConf.to_container(config, resolve=False)
+    return OmegaConf.create(spoil(written, False), flags={"allow_objects": True})
+
+
+def _resolve(config: Any, *clones: Any) -> Any:
+    items = _written_items(config)
+    resolved = {key: _resolve_item(config, clones, key, x) for key, x in items.items()}
+    return resolved if isinstance(config, Mapping) else list(resolved.values())
+
+
+def _resolve_item(config: Any, clones: tuple[Any, ...], key: Any, written: Any) -> Any:
+    from omegaconf.errors import OmegaConfBaseException
+
+    is_interpolation = isinstance(written, str) and "${" in written
+    if not (is_interpolation or isinstance(written, dict | list | tuple)):
+        return written
+    try:
+        value = config[key]
+    except (
+        OmegaConfBaseException
+    ):  # The trainer cannot read it either, so its text is all there is.
+        return _Hidden(written, is_secret=False) if _ENVIRONMENT.search(written) else written
+    inner = []
+    for clone in clones:
+        try:
+            inner.append(clone[key])
+        except (OmegaConfBaseException, LookupError):
+            return _Hidden(value, is_secret=clone is clones[0])
+    return _resolve(value, *inner) if _is_instance(value, "omegaconf", "Container") else value
+
+
+def _written_items(config: Any) -> dict[Any, Any]:
+    written = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
+    return written if isinstance(written, dict) else dict(enumerate(written or ()))

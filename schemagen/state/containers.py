@@ -73,7 +73,7 @@ class Finder:
         for depth, key in enumerate(path):
             parent = path[:depth]
             if parent not in self._opened:
-                self._opened[parent] = contents(item)
+                self._opened[parent] = {**attributes(item), **contents(item)}
             item = self._opened[parent].get(key)
             if is_variable(item):
                 item = item.get_raw_value()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from schemagen.history import configs
+from schemagen.history import comparison
 from schemagen.hosts.quiet import without_root_handler
 from schemagen.state import generators
 from schemagen.state.tagged import TaggedCopy
@@ -53,7 +53,7 @@ class _LoaderAsIterator:
     def get_state(self) -> Any:
         state = self._loader.state_dict()
         stashed = _stashed.get(id(self._loader))
-        if stashed is not None and configs.are_equal(_comparable(state), stashed.reported):
+        if stashed is not None and comparison.are_equal(_comparable(state), stashed.reported):
             return stashed.loaded
         _stashed.pop(id(self._loader), None)
         return state

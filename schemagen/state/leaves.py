@@ -64,9 +64,8 @@ def is_structure(leaf: object) -> bool:
         return True
     if type(leaf).__module__.partition(".")[0] in _LIBRARIES:
         return True
-    # A scheduler of the user's own may count or decay in a plain number.
-    attributes = getattr(leaf, "__dict__", {}).values()
-    return not any(isinstance(attribute, NUMBERS) for attribute in attributes)
+    # A scheduler of the user's own may count in a plain number, or keep a list of losses.
+    return not any(isinstance(item, (*NUMBERS, list, dict, set)) for item in _contents(leaf))
 
 
 def _is_plainly_structure(leaf: object) -> bool:

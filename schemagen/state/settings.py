@@ -1,4 +1,8 @@
-"""Settings: leaves that the program chooses and training leaves alone, such as a dropout rate."""
+"""Settings: small values that the program chooses, and that training may or may not change.
+
+They are the static values, the leaves that libraries use for options, and the saved scalars that
+may be hyperparameters. A value's *first value* is the one that the factory gave it.
+"""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,11 +12,15 @@ import jax
 import numpy as np
 
 from schemagen.arrays import encodings
+from schemagen.history.changes import History, Static
+from schemagen.history.comparison import are_equal
 from schemagen.history.masking import Secrets
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path
+from schemagen.plan.paths import Path, quote, spell
+from schemagen.plan.routing import Router
 from schemagen.plan.spec import Role
+from schemagen.plan.vartypes import ARRAY
 from schemagen.state import statics, tagged
 from schemagen.state.containers import Finder
 from schemagen.state.counts import counted_steps
@@ -22,16 +30,23 @@ if TYPE_CHECKING:
     from schemagen.state.target import Target
 
 
-class Initial(NamedTuple):
-    """What a target has for each small value that may be a setting or state."""
+class FirstValues(NamedTuple):
+    """What a target has for each setting, as JSON.
 
-    values: Mapping[Path, Any]
-    is_live: bool  # Whether the target is a state, and no function.
-    is_trained: bool  # Then the values need not be the factory's.
+    Attributes:
+        unsaved: the static values, and the Ephemeral leaves that are options.
+        saved: the saved scalars that a resume compares.
+        is_trained: whether the target is a state that has counted steps. Its values then need not
+            be the factory's.
+    """
+
+    unsaved: Mapping[Path, Any]
+    saved: Mapping[Path, Any]
+    is_trained: bool = False
 
 
 def find(flat: Flat) -> list[int]:
-    """The numbers of the slots that are known to hold a setting."""
+    """Returns the numbers of the slots in which Equinox or optax keep an option."""
     containers = Finder(flat.root)
     numbers = []
     for number, slot in enumerate(flat.slots):
@@ -66,25 +81,35 @@ def _is_injected_constant(slot: Slot, containers: Finder) -> bool:
 
 
 def is_mode(leaf: Leaf) -> bool:
-    return leaf.setting and leaf.path[-1] in statics.MODES
+    """Whether `eqx.nn.inference_mode` sets this leaf, and the schema does not call it state."""
+    return leaf.setting and leaf.path[-1] == "inference" and leaf.role is not Role.AUX
 
 
-def watched(leaves: Sequence[Leaf]) -> list[int]:
-    """The known settings, and the saved float and bool scalars that are no weights."""
-    return [number for number, leaf in enumerate(leaves) if _is_watched(leaf)]
-
-
-def _is_watched(leaf: Leaf) -> bool:
-    if leaf.setting:
-        return not is_mode(leaf) and leaf.role is not Role.FROZEN
-    if leaf.shape or not (dtypes.is_floating(leaf.dtype) or leaf.dtype == "bool"):
+def is_compared(leaf: Leaf) -> bool:
+    """Whether a resume compares this saved leaf's first value with the factory's."""
+    if leaf.role not in (Role.PARAMS, Role.OPT_STATE) or is_mode(leaf):
         return False
-    is_python = leaf.dtype in ("float", "bool")  # No optimizer trains one of those.
-    return leaf.role in (Role.AUX, Role.OPT_STATE) or (leaf.role is Role.PARAMS and is_python)
+    if leaf.setting or leaf.dtype in ("bool", "int", "float"):  # No optimizer trains those.
+        return leaf.setting or not leaf.shape
+    return leaf.role is Role.OPT_STATE and not leaf.shape and dtypes.is_floating(leaf.dtype)
+
+
+def is_unsaved_option(leaf: Leaf) -> bool:
+    """Whether this Ephemeral leaf is a number that is stored once training has changed it."""
+    return leaf.setting and leaf.role is Role.EPHEMERAL and leaf.dtype != "bool"
+
+
+def declared_role(router: Router, path: Path) -> Role | None:
+    """Returns Ephemeral if that covers a static value, or Aux if that names its whole path."""
+    for claim in router.claims(path, ARRAY):
+        role = claim.collection.role
+        if role is Role.EPHEMERAL or (role is Role.AUX and len(claim.prefix) == len(path)):
+            return role
+    return None
 
 
 def plain(value: Any) -> Any:
-    """As JSON has it. An ensemble's is a list, and None stands for what this host cannot read."""
+    """Returns a leaf as JSON: a list for an ensemble, and None if this host cannot read it."""
     if isinstance(value, jax.Array):
         if value.is_deleted() or not (value.is_fully_addressable or value.is_fully_replicated):
             return None
@@ -105,22 +130,31 @@ def as_leaf(value: Any, leaf: Leaf, slot: Slot) -> Any:
     return jax.numpy.full(leaf.shape, np.asarray(value, encodings.numpy_dtype(leaf.dtype)))
 
 
-def of_target(target: "Target", numbers: Iterable[int]) -> dict[int, Any]:
-    """An abstract target has no values, and neither has one that was donated."""
-    values = {number: target.flat.slots[number].value for number in numbers}
-    if target.traced is not None and values:
-        values = target.initial(list(values))
-    read = {number: plain(value) for number, value in values.items()}
-    return {number: value for number, value in read.items() if value is not None}
+def first_values(target: "Target", leaves: Sequence[Leaf]) -> FirstValues:
+    """Reads them from a target. An abstract or a donated leaf has none."""
 
+    def read(numbers: list[int]) -> dict[Path, Any]:
+        values = {number: target.flat.slots[number].value for number in numbers}
+        if target.traced is not None and numbers:
+            values = target.initial(numbers)
+        found = {leaves[number].path: plain(value) for number, value in values.items()}
+        return {path: value for path, value in found.items() if value is not None}
 
-def initial_of(target: "Target", leaves: Sequence[Leaf], secrets: Secrets) -> Initial:
     is_trained = target.factory is None and _has_counted(target.flat, leaves)
-    numbers = [n for n in watched(leaves) if not is_trained or leaves[n].role is Role.EPHEMERAL]
-    values = {leaves[number].path: x for number, x in of_target(target, numbers).items()}
-    return Initial(
-        public_statics(target.flat, secrets) | values, target.factory is None, is_trained
-    )
+    options = read([number for number, leaf in enumerate(leaves) if is_unsaved_option(leaf)])
+    compared = [number for number, leaf in enumerate(leaves) if is_compared(leaf)]
+    saved = {} if is_trained else read(compared)
+    return FirstValues(statics.find(target.flat) | options, saved, is_trained)
+
+
+def with_recorded(first: FirstValues, history: History) -> FirstValues:
+    """Corrects the values of a trained state by the first values that its run has recorded."""
+    recorded = {}
+    for path, static in history.statics.items():
+        if first.is_trained or are_equal(first.unsaved.get(path), static.value):
+            recorded[path] = static.first
+    saved = history.first_scalars if first.is_trained else first.saved
+    return FirstValues({**first.unsaved, **recorded}, saved)
 
 
 def _has_counted(flat: Flat, leaves: Sequence[Leaf]) -> bool:
@@ -130,26 +164,76 @@ def _has_counted(flat: Flat, leaves: Sequence[Leaf]) -> bool:
     return False
 
 
-def public_statics(flat: Flat, secrets: Secrets) -> dict[Path, Any]:
-    """A secret is never stored, so it is always the target's."""
-    found = statics.find(flat)
-    texts = [path for path, value in found.items() if isinstance(value, str | list | dict)]
-    for path in texts:
-        shown = tagged.readable(found[path])
-        if repr(secrets.mask(shown, path)) != repr(shown):
-            del found[path]
-    return found
+def are_close(first: Any, second: Any) -> bool:
+    """Compares the JSON of two leaves as float32, which `jit` turns a Python float into."""
+    with np.errstate(over="ignore"):
+        rounded = jax.tree.map(lambda x: float(np.float32(x)), [first, second])
+    return are_equal(*rounded)
 
 
-def unsaved_values(
-    flat: Flat, leaves: Sequence[Leaf], known: Iterable[Path], secrets: Secrets
-) -> dict[Path, Any]:
-    """The statics and the Ephemeral settings. Those of the `known` that are gone have None."""
-    saved = {leaf.path for leaf in leaves if leaf.role is not Role.EPHEMERAL}
-    present, finder = public_statics(flat, secrets), Finder(flat.root)
-    missing = [path for path in known if path not in saved and path not in present]
-    values: dict[Path, Any] = {path: None for path in missing if finder.at(path) is None}
-    for number in watched(leaves):
-        if leaves[number].role is Role.EPHEMERAL:
-            values[leaves[number].path] = plain(flat.slots[number].value)
-    return values | present
+def changed_statics(
+    flat: Flat, leaves: Sequence[Leaf], first: Mapping[Path, Any], router: Router
+) -> dict[Path, Static]:
+    """Returns the unsaved values that differ from their first ones, or that an Aux names."""
+    changed = {}
+    for slot, leaf in zip(flat.slots, leaves, strict=True):
+        is_number = leaf.role is Role.EPHEMERAL and leaf.dtype != dtypes.OPAQUE
+        if is_number and first.get(leaf.path) is not None:
+            value = plain(slot.value)
+            if value is not None and not are_close(first[leaf.path], value):
+                changed[leaf.path] = Static(first[leaf.path], value)
+    secrets = Secrets.of(router.spec)
+    for path, value in statics.find(flat).items():
+        role = declared_role(router, path)
+        is_wanted = role is Role.AUX or (role is None and not are_equal(first.get(path), value))
+        if is_wanted and not _has_secret([first.get(path), value], path, secrets):
+            changed[path] = Static(first.get(path), value)
+    return changed
+
+
+def _has_secret(values: list[Any], path: Path, secrets: Secrets) -> bool:
+    return any(repr(secrets.mask(x, path)) != repr(x) for x in tagged.readable(values))
+
+
+def undeclared(changed: Mapping[Path, Static], router: Router) -> list[Path]:
+    """Returns the changed values that only the schema can settle, and that it does not name.
+
+    A bool may be a mode or state. A text that looks like a token may be a secret or state.
+    """
+    secrets = Secrets.of(router.spec)
+    paths = []
+    for path, static in changed.items():
+        is_flipped = _bools(static.first) != _bools(static.value)
+        is_unclear = is_flipped or _has_token(static, path, secrets)
+        if is_unclear and declared_role(router, path) is None:
+            paths.append(path)
+    return paths
+
+
+def without_tokens(changed: Mapping[Path, Static], router: Router) -> dict[Path, Static]:
+    """Leaves out the texts that look like tokens, unless an Aux names them."""
+    secrets = Secrets.of(router.spec)
+    return {
+        path: static
+        for path, static in changed.items()
+        if declared_role(router, path) is Role.AUX or not _has_token(static, path, secrets)
+    }
+
+
+def _bools(value: Any) -> list[bool]:
+    return [item for item in jax.tree.leaves(value) if isinstance(item, bool)]
+
+
+def _has_token(static: Static, path: Path, secrets: Secrets) -> bool:
+    texts = [item for item in jax.tree.leaves(static) if isinstance(item, str)]
+    return any(secrets.readable_part(text, path) != text for text in texts)
+
+
+def how_to_declare(paths: Iterable[Path]) -> str:
+    """Words the two lines of a schema that settle such values."""
+    under = f"under=[{', '.join(quote(spell(path)) for path in paths)}]"
+    return (
+        f"If a resume should keep what the code gives, as for a mode, add `modes: Ephemeral = "
+        f"Ephemeral({under})` to the schema. If it should put the stored value back, add "
+        f"`flags: Aux = Aux({under})`. Then run `schemagen build`."
+    )

@@ -1,10 +1,12 @@
-"""Statics: the numbers and strings that a state holds beside its leaves, as tagged JSON."""
+"""Static values: the numbers and strings that a state holds beside its leaves, as tagged JSON."""
 
 import contextlib
 import copy
 import enum
 from collections.abc import Mapping, MutableMapping
 from typing import Any
+
+import jax
 
 from schemagen.errors import MismatchError, UsageError
 from schemagen.plan.paths import Path
@@ -15,59 +17,68 @@ from schemagen.state.kinds.base import assign, children
 from schemagen.state.nnx_types import is_module
 from schemagen.state.tagged import TaggedCopy, decode
 
-# What Flax's `train()` and `eval()` and Equinox's `inference_mode` set. They are the target's.
-MODES = frozenset({"deterministic", "use_running_average", "inference"})
+# What Flax's `train()` and `eval()` set on a module. These are always the target's.
+_FLAX_MODES = frozenset({"deterministic", "use_running_average"})
 
-_SCALARS = (int, float, str, enum.Enum)
 _COLLECTIONS = (list, tuple, dict, set)
 
 
 def find(flat: Flat) -> dict[Path, Any]:
-    leaves = {slot.path for slot in flat.slots}
-    with_leaves = {path[:length] for path in leaves for length in range(len(path))}
+    """Returns the static values of a state. A collection of them counts as one."""
+    holds_leaves = {slot.path[:end] for slot in flat.slots for end in range(len(slot.path) + 1)}
     found: dict[Path, Any] = {}
     for container in flat.containers:
         path = container.path
-        if path not in with_leaves and any(path[:end] in found for end in range(len(path) + 1)):
+        if path not in holds_leaves and any(path[:end] in found for end in range(len(path) + 1)):
             continue  # It lies in a collection that was taken whole.
-        for name, item in {**_static_fields(container), **container.contents}.items():
-            path = (*container.path, name)
-            if isinstance(item, _SCALARS) and name not in MODES and path not in leaves:
-                found[path] = _plain(item)
-            elif isinstance(item, _COLLECTIONS) and path not in with_leaves and path not in leaves:
-                with contextlib.suppress(UsageError):  # Then its parts are taken one by one.
-                    found[path] = TaggedCopy(item, name).value
+        for name, item in (_static_fields(container) | dict(container.contents)).items():
+            is_mode = name in _FLAX_MODES and is_module(container.item)
+            if not is_mode and (*path, name) not in holds_leaves:
+                with contextlib.suppress(UsageError):  # It is no plain value, though a part may be.
+                    found[*path, name] = _encode(item, name)
     return found
 
 
 def _static_fields(container: Container) -> dict[str, Any]:
-    fields = dict(containers.attributes(container.item))
-    for key, child in container.contents.items():
-        if key not in fields:  # A pytree without keys does not say which attribute this is.
-            fields = {name: value for name, value in fields.items() if value is not child}
-    return fields
+    """Returns the attributes of a pytree in which none of its children lies."""
+    fields = containers.attributes(container.item)
+    unnamed = {id(child) for name, child in container.contents.items() if name not in fields}
+    static = {}
+    for name, value in fields.items():
+        parts = jax.tree.leaves(value, is_leaf=lambda part: id(part) in unnamed) if unnamed else []
+        if unnamed.isdisjoint(map(id, parts)):
+            static[name] = value
+    return static
 
 
-def _plain(item: Any) -> Any:
+def _encode(item: Any, name: str) -> Any:
+    if item is None:
+        return None
     if isinstance(item, enum.Enum):
         return {"enum": [type(item).__qualname__, item.name]}
-    kind = next(kind for kind in (bool, int, float, str) if isinstance(item, kind))
-    return kind(item)
+    for kind in (bool, int, float, str):
+        if isinstance(item, kind):
+            return kind(item)
+    if not isinstance(item, _COLLECTIONS):
+        raise UsageError(f"{name} is no static value.")
+    return TaggedCopy(item, name).value
 
 
 def assign_all(state: Any, values: Mapping[Path, Any]) -> Any:
-    """Returns the state, or its copy if that is immutable."""
+    """Sets static values from their JSON. Returns the state, or its copy if that is immutable."""
     for path, value in values.items():
-        state = _assign(state, path, value)
+        old = containers.Finder(state).at(path)
+        state = replace_at(state, path, _decode(value, old))
     return state
 
 
-def _assign(node: Any, path: Path, value: Any) -> Any:
+def replace_at(node: Any, path: Path, value: Any) -> Any:
+    """Sets a child or a static attribute. Returns `node`, or its copy if that is immutable."""
     if not path:
-        return _like(node, value)
+        return value
     name, contents = path[0], containers.contents(node)
     old = contents[name] if name in contents else getattr(node, name, None)
-    new = _assign(old, path[1:], value)
+    new = replace_at(old, path[1:], value)
     if new is old:
         return node
     if is_module(node):
@@ -84,17 +95,18 @@ def _assign(node: Any, path: Path, value: Any) -> Any:
     return node
 
 
-def _like(old: Any, value: Any) -> Any:
+def _decode(value: Any, old: Any) -> Any:
     match value:
         case {"enum": [kind, name]}:
-            classes = [type(old)] if isinstance(old, enum.Enum) else _enums(enum.Enum)
-            named = [each for each in classes if each.__qualname__ == kind] or classes[:1]
-            if name not in named[-1].__members__:
+            named = [type(old)]
+            if not isinstance(old, enum.Enum):
+                named = [each for each in _enums(enum.Enum) if each.__qualname__ == kind]
+            if not named or name not in named[-1].__members__:
                 raise MismatchError(f"The step holds {kind}.{name}, which the code no longer has.")
             return named[-1][name]
     return decode(value)
 
 
 def _enums(base: Any) -> list[Any]:
-    """Those that the program has defined. Nothing is imported for a step."""
+    """Returns the enums that the program has defined. Nothing is imported for a step."""
     return [found for kind in base.__subclasses__() for found in (kind, *_enums(kind))]

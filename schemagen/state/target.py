@@ -67,6 +67,10 @@ class Target:
             return self
         return Target(self.factory, default_mesh=self.mesh, traceable=False)
 
+    def rebuilt(self) -> "Target":
+        """Returns the target that its function gives when it runs once more."""
+        return Target(self.factory, default_mesh=self.mesh, traceable=self.traced is not None)
+
     def survey(self, rules: Rules) -> Survey:
         if self._survey is None:
             self._survey = rules.survey(self.flat)

@@ -7,7 +7,7 @@ from schemagen import hosts
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.fields import Json
-from schemagen.history import configs
+from schemagen.history import comparison
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, sort_key, spell
@@ -54,17 +54,13 @@ def _compare_extras(a: Manifest, b: Manifest) -> Iterator[Difference]:
 def _display(extra: Extra | None) -> str | None:
     if extra is None:
         return None
-    return configs.display(extra.readable())
+    return comparison.display(extra.readable())
 
 
 def _compare_keys(what: str, a: Json, b: Json) -> Iterator[Difference]:
-    found = configs.compare(a, b)
-    for key, old, new in found.changed:
-        yield Difference(spell(key), what, configs.display(old), configs.display(new))
-    for key, value in found.removed:
-        yield Difference(spell(key), what, configs.display(value), None)
-    for key, value in found.added:
-        yield Difference(spell(key), what, None, configs.display(value))
+    for key, old, new in comparison.compare({(): a}, {(): b}):
+        shown = [None if x is comparison.ABSENT else comparison.display(x) for x in (old, new)]
+        yield Difference(spell(key), what, shown[0], shown[1])
 
 
 def _compare(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:

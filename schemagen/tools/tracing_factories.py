@@ -11,11 +11,12 @@ import jax
 from schemagen.arrays.keypaths import to_path
 from schemagen.errors import StateError, summarize
 from schemagen.plan import layouts
-from schemagen.plan.inventory import Sketch
-from schemagen.plan.paths import Path
-from schemagen.plan.spec import Spec
+from schemagen.plan.inventory import Inventory, Sketch
+from schemagen.plan.paths import Path, covers, spell
+from schemagen.plan.spec import Role, Spec
 from schemagen.plan.vartypes import NNX_LINEAGE
 from schemagen.schema.locks import Lock, history_of
+from schemagen.state import statics
 from schemagen.state.flat import Flat
 from schemagen.state.nnx_types import is_nnx
 from schemagen.state.settings import is_optax_state
@@ -65,11 +66,22 @@ def trace_lock(spec: Spec, factory_name: str) -> Lock:
         # `lint` reports a layout that cannot hold the schema, and needs a lock to run on.
         usable = replace(spec, layout="native")
     rules = Rules(usable, lambda: _custom_types(spec))
-    inventory = rules.survey(trace(factory_name), strict=False).inventory
+    flat = trace(factory_name)
+    inventory = rules.survey(flat, strict=False).inventory
     if inventory.layout == usable.layout:
         inventory = replace(inventory, layout=spec.layout)
     leaves = tuple(leaf._replace(weak=False) for leaf in inventory.leaves)
-    return Lock(replace(inventory, leaves=leaves), rules.lineage, history_of(spec), factory_name)
+    inventory = replace(inventory, leaves=leaves)
+    named = _naming_statics(spec, flat, inventory)
+    return Lock(inventory, rules.lineage, history_of(spec), factory_name, named)
+
+
+def _naming_statics(spec: Spec, flat: Flat, inventory: Inventory) -> tuple[str, ...]:
+    """Returns the paths of the Aux and Ephemeral selectors that cover static values alone."""
+    prefixes = spec.prefixes_of(Role.AUX) + spec.prefixes_of(Role.EPHEMERAL)
+    idle = [each for each in prefixes if not any(covers(each, x.path) for x in inventory.leaves)]
+    paths = statics.find(flat) if idle else {}
+    return tuple(sorted({spell(each) for each in idle if any(covers(each, x) for x in paths)}))
 
 
 def _custom_types(spec: Spec) -> dict[str, Any]:

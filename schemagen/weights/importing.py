@@ -1,6 +1,6 @@
 """Presents published weights to a restore, through a mapping."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from schemagen.checkpoint.manifest import Manifest
@@ -9,7 +9,7 @@ from schemagen.checkpoint.restore.base import Base
 from schemagen.checkpoint.restore.origins import Copy, Origin
 from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.mapping.entries import choose
+from schemagen.plan.mapping.entries import Entry, choose
 from schemagen.plan.spec import Role, Spec
 from schemagen.weights.mapping.matching import match
 from schemagen.weights.mapping.resolution import entries_for, resolve_mapping
@@ -18,10 +18,11 @@ from schemagen.weights.published.reader import SafetensorsReader
 
 
 def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]) -> Origin:
-    entries = entries_for(spec, base.mapping, wanted.leaves)
+    published = open_published(base.directory)
+    entries = _entries(base, spec, wanted, published.forms)
     resolution = resolve_mapping(entries, wanted.leaves)
     name = str(base.directory)
-    files = logical_tensors(open_published(base.directory), resolution)
+    files = logical_tensors(published, resolution)
     if not spec.mappings and not resolution.by_tensor().keys() & files.forms.keys():
         choose(spec.mappings, None)  # They are no export of this state, so they need a mapping.
     found = match(entries, wanted.leaves, files.forms, name, edits, files.scaled.keys())
@@ -47,9 +48,16 @@ def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]
 
 def gives_trained_leaves(base: Base, spec: Spec, wanted: Inventory) -> bool:
     """Whether its mapping fills more than the Frozen leaves."""
-    entries = entries_for(spec, base.mapping, wanted.leaves)
+    tensors = () if spec.mappings else open_published(base.directory).forms
+    entries = _entries(base, spec, wanted, tensors)
     resolution = resolve_mapping(entries, wanted.leaves)
     given = set(resolution.pairings)
     if base.adapter is not None:
         given |= resolution.factors()
     return any(leaf.path in given and leaf.role is not Role.FROZEN for leaf in resolution.leaves)
+
+
+def _entries(base: Base, spec: Spec, wanted: Inventory, tensors: Container[str]) -> Sequence[Entry]:
+    """Returns the mapping. Weights without one fill only those Aux leaves that they have."""
+    leaves = [x for x in wanted.leaves if x.role is not Role.AUX or ".".join(x.path) in tensors]
+    return entries_for(spec, base.mapping, leaves)

@@ -5,7 +5,9 @@ from dataclasses import replace
 from schemagen import Add
 from schemagen.history import changes, frozen
 from schemagen.history.changes import ConfigChange, History
+from schemagen.history.configs import Config
 from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
+from schemagen.history.masking import Secrets
 from schemagen.history.retention import Policy
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.spec import Role
@@ -25,8 +27,10 @@ def at(step, history=None, extras=None, infinities=None):
     )
 
 
-def configured(history, config):
-    return changes.under_config(history, changes.Config(config, {}), [("log",)], is_accepted=True)
+def configured(history, values):
+    return changes.under_config(
+        history, Config(values, {}, (("log",),), Secrets()), is_accepted=True
+    )
 
 
 def test_a_new_state_counts_as_edited():

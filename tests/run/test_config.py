@@ -1,14 +1,14 @@
 """A resume under other settings is another run."""
 
-import argparse
 import dataclasses
+import functools
 import getpass
+import inspect
 import json
 import os
 import socket
 import subprocess
 import sys
-import time
 
 import jax
 import omegaconf
@@ -17,7 +17,6 @@ import pydantic
 import pytest
 
 import schemagen
-from schemagen.state.config_values import describe
 from tests.support import configs
 from tests.support.configs import to_plain
 from tests.support.damage import flip_largest_chunk, names
@@ -57,7 +56,7 @@ def test_odd_values_count_by_name(tmp_path):
     stored = resume(tmp_path, configs.ODD).config
     assert stored["dtypes"] == ["bfloat16", "float32", "int8"]
     assert (stored["enum"], stored["path"], stored["class"]) == ("FAST", "data/train", "Optimizer")
-    assert stored["functions"] == ["gelu", "relu", "tanh", "tanh", "<lambda>"]
+    assert stored["functions"] == ["gelu", "relu", "tanh", "tanh"]
     assert stored["partial"]["keywords"] == {"negative_slope": 0.2}
     assert stored["keys"] == {"1": "one", "FAST": "fast"}
 
@@ -211,7 +210,7 @@ def test_provenance(project, has_git):
 def test_a_renamed_key_and_a_missing_config_are_refused(tmp_path):
     resume(tmp_path, CONFIG, step=1)
     renamed = {"rate" if key == "lr" else key: value for key, value in CONFIG.items()}
-    with pytest.raises(schemagen.ConfigError, match=r"(?s)lr: 0.1 there.*rate: .* 0.1 now"):
+    with pytest.raises(schemagen.ConfigError, match=r'lr: 0.1 there, "\(absent\)" now'):
         resume(tmp_path, renamed)
     with pytest.raises(schemagen.ConfigError, match="Pass `config=`"):
         resume(tmp_path, None)
@@ -219,79 +218,81 @@ def test_a_renamed_key_and_a_missing_config_are_refused(tmp_path):
     assert schemagen.steps(tmp_path)[-1].config == CONFIG
 
 
-def test_a_key_that_is_only_new_or_only_gone_is_recorded(tmp_path):
-    for step, config in enumerate([CONFIG, CONFIG | {"clip": 1}, CONFIG], 1):
-        resume(tmp_path, config, step=step)
+def test_a_new_key_is_recorded_and_one_that_is_gone_is_refused(tmp_path):
+    resume(tmp_path, CONFIG, step=1)
+    resume(tmp_path, CONFIG | {"weight_decay": 1}, step=2)
+    for config in (CONFIG, {}):
+        with pytest.raises(schemagen.ConfigError, match="weight_decay: 1 there"):
+            resume(tmp_path, config)
+    resume(tmp_path, CONFIG, step=3, accept=["weight_decay"])
     shown = run("show", tmp_path).out
-    assert 'after step 1, clip from "(absent)" to 1' in shown and "after step 2, clip" in shown
+    assert 'after step 1, weight_decay from "(absent)" to 1' in shown and "after step 2, w" in shown
 
 
 class Warmup:
-    def __init__(self, steps):
-        self.steps, self.made_at = steps, time.time()
+    def __init__(self, **kwargs):
+        self.steps = kwargs["steps"]
+
+    def rate(self, step):
+        return step / self.steps
 
 
-def lambda_of(flags):
-    return lambda step: flags.rate * step
+def closure(rate):
+    @functools.wraps(closure)
+    def lr(step):
+        return rate
+
+    return lr
 
 
-Cosine, Linear = (dataclasses.make_dataclass(name, ["steps"]) for name in ("Cosine", "Linear"))
-PAIRS = {
-    "schedule": lambda n: optax.cosine_decay_schedule(1e-3 * n, 100),
-    "its length": lambda n: optax.warmup_cosine_decay_schedule(0, 1, 5, 100 * n),
-    "boundaries": lambda n: optax.piecewise_constant_schedule(1.0, {10 * n: 0.1}),
-    "optimizer": lambda n: optax.chain(optax.clip(1), optax.adam(0.1 * n)),
-    "another optimizer": lambda n: [optax.adam, optax.sgd][n - 1](0.1),
-    "schedule within": lambda n: optax.adamw(optax.linear_schedule(n, 0, 9)),
-    "injected": lambda n: optax.inject_hyperparams(optax.sgd)(0.1 * n),
-    "class": lambda n: [Cosine, Linear][n - 1](9),
-    "object": Warmup,
-    "lambda": lambda n: [lambda step: 0.1 * step, lambda step: 0.2 * step][n - 1],
-    "flags": lambda n: lambda_of(
-        argparse.Namespace(rate=n, folder=os.urandom(4).hex(), at=time.time())
-    ),
+OPAQUE = {
+    "closure": closure(0.1),
+    "object": Warmup(steps=5),
+    "method": Warmup(steps=5).rate,
+    "lambda": lambda step: CONFIG["lr"],
+    "schedule": optax.cosine_decay_schedule(1e-3, 100),
+    "optimizer": optax.adam(0.1),
+    "in a partial": functools.partial(optax.adam, optax.constant_schedule(0.1)),
 }
 
 
-@pytest.mark.parametrize("make", PAIRS.values(), ids=PAIRS)
-def test_what_a_value_was_made_from_is_compared(tmp_path, make):
-    resume(tmp_path, {"part": make(1)}, step=1)
-    resume(tmp_path, {"part": make(1)}, step=2)
-    with pytest.raises(schemagen.ConfigError, match=r'accept=\["part'):
-        resume(tmp_path, {"part": make(2)})
-    resume(tmp_path, {"part": make(2)}, step=3, accept=["part"])
-    resume(tmp_path, {"part": make(2)})
+@pytest.mark.parametrize("value", OPAQUE.values(), ids=OPAQUE)
+def test_what_no_resume_could_compare_is_refused_at_the_first_start(tmp_path, value):
+    with pytest.raises(schemagen.UsageError, match=r'may_change=\["part'):
+        resume(tmp_path / "run", {"part": value})
+    assert names(tmp_path) == []
+    job().save(tmp_path, state(a=1), step=1, config={"part": value, "lr": 1})
+    config = {"part": closure(0.2), "eval": value, "lr": 1}
+    with job().open_manager(tmp_path, state, config=config, may_change=["part"]) as manager:
+        assert_holds(manager.restore_or_init().state, a=1)
 
 
-def test_another_process_in_another_folder_describes_them_alike(tmp_path):
-    script = f"from {__name__} import *; print(describe_pairs())"
-    env = os.environ | {"PYTHONPATH": str(REPOSITORY), "PYTHONHASHSEED": "7"}
-    other = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=tmp_path, env=env, text=True
-    )
-    assert other.strip() == describe_pairs()
+def test_a_policy_of_jax_is_a_name_or_is_refused(tmp_path):
+    """It is an object in JAX 0.10, and a function later."""
+    policy = jax.checkpoint_policies.dots_saveable
+    if inspect.isfunction(policy):
+        assert to_plain({"remat": policy}) == {"remat": "dots_saveable"}
+    else:
+        with pytest.raises(schemagen.UsageError, match="remat: <DotsSaveable>"):
+            resume(tmp_path, {"remat": policy})
 
 
-def describe_pairs():
-    return repr(describe({name: make(1) for name, make in PAIRS.items()}))
+def test_the_class_of_a_nested_object_is_compared_and_the_roots_is_not(tmp_path):
+    def make(root, nested):
+        inner = dataclasses.make_dataclass(nested, ["steps"])(9)
+        return dataclasses.make_dataclass(root, ["schedule"])(inner)
+
+    resume(tmp_path, make("Config", "Cosine"), step=1)
+    assert_holds(resume(tmp_path, make("Settings", "Cosine")).state, a=1)
+    with pytest.raises(schemagen.ConfigError, match='schedule: "Cosine" there, "Linear" now'):
+        resume(tmp_path, make("Config", "Linear"))
 
 
-def test_an_upgrade_that_rearranges_a_library_refuses_nothing(tmp_path, monkeypatch):
-    def schedule(rate, **more):
-        return optax.adam(rate, **more)
-
-    resume(tmp_path, {"tx": schedule(0.1)}, step=1)
-    monkeypatch.setattr(optax, "__version__", "99.0")
-    with pytest.raises(schemagen.ConfigError):
-        resume(tmp_path, {"tx": schedule(0.5)})
-    resume(tmp_path, {"tx": schedule(0.1, nesterov=True)})
-
-
-def test_a_closure_gives_no_secret_away(tmp_path):
-    token, path = "hf_a1b2c3d4e5", "/home/me/data"
-    resume(tmp_path, {"report": lambda: (token, path)}, step=1)
-    text = (tmp_path / "1/_CHECKPOINT_METADATA").read_text()
-    assert token not in text and path not in text
+def test_a_flag_that_flips_in_an_upgrade_is_refused(tmp_path, monkeypatch):
+    resume(tmp_path, CONFIG, step=1)
+    monkeypatch.setattr(jax, "__version__", "99.0")
+    with jax.threefry_partitionable(False), pytest.raises(schemagen.ConfigError, match="threefry"):
+        resume(tmp_path, CONFIG)
 
 
 def test_a_flag_of_jax_is_compared_without_a_config(tmp_path):
@@ -300,12 +301,3 @@ def test_a_flag_of_jax_is_compared_without_a_config(tmp_path):
         with pytest.raises(schemagen.ConfigError, match="jax_default_matmul_precision"):
             resume(tmp_path, None)
         resume(tmp_path, None, accept=["jax_default_matmul_precision"])
-
-
-def test_an_object_that_hides_its_arguments_is_named(tmp_path):
-    class Hiding:
-        def __init__(self, rate):
-            self._halved = rate / 2
-
-    with pytest.warns(schemagen.SchemagenWarning, match=r"tokenizer: .*Hiding"):
-        resume(tmp_path, {"tokenizer": Hiding(1), "eval": Hiding(1)}, step=1)

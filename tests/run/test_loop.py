@@ -1,9 +1,11 @@
 """The loop: its numbers, its end, its signals and its warnings."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import signal
+import sys
 import threading
 import weakref
 
@@ -20,7 +22,7 @@ from schemagen.storage import commits
 from tests.support import plain_orbax, processes
 from tests.support.damage import names, numbered
 from tests.support.project import generate, run
-from tests.support.states import assert_same, make_state, other_seed, train, trained
+from tests.support.states import Bag, assert_same, make_state, other_seed, train, trained
 
 
 def opened(module, folder, **options):
@@ -69,7 +71,10 @@ def test_the_loop_follows_a_rollback_and_a_second_loop_follows_the_first(module,
 def test_another_signal_means_preemption(module, tmp_path, name):
     number = signal.SIGINT if name == "SIGINT" else signal.SIGUSR1
     before = signal.getsignal(number)
-    with opened(module, tmp_path, every=100, signals=[name]) as manager:
+    with (
+        pytest.raises(schemagen.Preempted),
+        opened(module, tmp_path, every=100, signals=[name]) as manager,
+    ):
         for step in manager.until(50):
             if step == 7:
                 signal.raise_signal(number)
@@ -133,7 +138,10 @@ def test_an_error_in_on_commit_does_not_cost_the_preemption_its_step(module, tmp
         if info.step == 2:
             raise ConnectionError
 
-    with opened(module, tmp_path, every=2, signals=["SIGUSR1"], on_commit=fail_once) as manager:
+    with (
+        pytest.raises(schemagen.Preempted),
+        opened(module, tmp_path, every=2, signals=["SIGUSR1"], on_commit=fail_once) as manager,
+    ):
         with pytest.raises(ConnectionError):
             manager.save(numbered(2), step=2)
             signal.raise_signal(signal.SIGUSR1)
@@ -175,14 +183,63 @@ def at(step, place=jnp.asarray):
     return {"w": place(np.full(4, step, np.float32))}
 
 
-def test_all_nine_steps_are_trained_although_zip_drops_some(module, tmp_path):
-    steps = []
-    with opened(module, tmp_path, every=9) as manager:
+@pytest.mark.parametrize("saves_every", [1, 2])
+def test_a_later_until_cannot_know_what_zip_has_dropped(tmp_path, saves_every):
+    with plain().open_manager(tmp_path, at(0), every=9) as manager:
+        for step, _ in zip(manager.until(9), "abc", strict=False):
+            if step % saves_every == 0:
+                manager.save(at(step))
+        lacks_step_3 = pytest.warns(schemagen.SchemagenWarning, match="3, was never offered")
+        with lacks_step_3 if saves_every == 2 else contextlib.nullcontext():  # noqa: SIM117
+            with pytest.raises(schemagen.UsageError, match=r"step 4 .*until\(last, batches\)"):
+                manager.until(9)
+        last = 4 - saves_every
+        assert plain().restore(tmp_path, at(0)).state["w"][0] == last
+        assert next(manager.until(9, start=3)) == 4
+
+
+def test_a_later_until_cannot_know_what_a_break_has_left(tmp_path):
+    with plain().open_manager(tmp_path, at(0), every=9) as manager:
+        for step in manager.until(9):
+            if step == 3:
+                break
+            manager.save(at(step))
+        with pytest.raises(schemagen.UsageError, match="yielded step 3"):
+            manager.until(9, start=0)
+        assert (names(tmp_path), next(manager.until(9, start=3))) == (["2"], 4)
+
+
+def test_until_with_batches_trains_each_step_once_and_draws_none_in_vain(tmp_path):
+    seen, drawn = [], []
+    with plain().open_manager(tmp_path, at(0)) as manager:
         for _ in range(4):
-            for step, _ in zip(manager.until(9), "abc", strict=False):
-                manager.save(numbered(step))
-                steps.append(step)
-    assert (steps, names(tmp_path)) == (list(range(1, 10)), ["9"])
+            for step, batch in manager.until(8, (drawn.append(x) or x for x in "abc")):
+                seen.append((step, batch))
+                if step % 2 == 0:
+                    manager.save(at(step))
+        with pytest.raises(schemagen.UsageError, match="`batches` must be iterable"):
+            manager.until(20, 16)
+    assert (seen, "".join(drawn)) == (list(enumerate("abcabcab", 1)), "abcabcab")
+    assert names(tmp_path) == ["2", "4", "6", "8"]
+
+
+@pytest.mark.parametrize("writer", ["manager", "resumed", "local", "orbax"])
+def test_force_at_a_saved_number_compares_the_values(module, tmp_path, writer):
+    folder = tmp_path / "run"
+    if writer == "resumed":
+        module.save(folder, trained(2), step=2)
+    elif writer == "orbax":
+        plain_orbax.save(folder, 2, state=module.to_checkpoint(trained(2)))
+    options = {"local_directory": tmp_path / "local", "every": 9} if writer == "local" else {}
+    with module.open_manager(folder, other_seed, **options) as manager:
+        if manager.restore_or_init().number == 0:
+            manager.save(trained(2), step=2)
+        with pytest.raises(schemagen.StepError, match=r"(?s)other values.*model/stem/kernel"):
+            manager.save(trained(3), step=2, force=True)
+        assert manager.save(trained(2), step=2, force=True) == (writer == "local")
+        manager.save(trained(3), step=3)
+        assert not manager.save(trained(2), step=2, force=True)
+    assert_same(module.restore(folder, other_seed, step=2).state, trained(2))
 
 
 def test_a_break_saves_the_last_step_with_the_position_that_it_had(module, tmp_path):
@@ -210,25 +267,126 @@ def test_a_loop_of_ones_own_saves_its_last_step_as_it_was(tmp_path, place):
     assert plain().restore(tmp_path, at(0)).state["w"][0] == 7
 
 
-@pytest.mark.parametrize("change", ["trained", "static", "rebound", "donated"])
-def test_a_last_step_that_has_changed_since_is_not_saved(module, tmp_path, change):
-    job, state = (module, trained(1)) if change in ("trained", "static") else (plain(), at(1))
-    with (
-        pytest.warns(schemagen.SchemagenWarning, match="last step, 1, was not due"),
-        job.open_manager(tmp_path, make_state if job is module else at(0), every=9) as manager,
-    ):
-        manager.save(state, step=1)
-        if change == "trained":
-            train(state, 1, 2)
-        elif change == "static":
-            state["model"].stem.use_bias = False
-        elif change == "donated":
-            state["w"].delete()
-        else:
-            offered, state = weakref.ref(state["w"]), None
+class Tokenizer:
+    text = ""
+
+    def save(self, folder):
+        (folder / "vocab").write_text(self.text)
+
+    def load(self, folder):
+        self.text = (folder / "vocab").read_text()
+
+
+@pytest.mark.parametrize("ending", ["helper", "merge", "files", "exit", "trained on", "generator"])
+def test_closing_saves_the_last_step_as_it_was_offered(module, tmp_path, ending):
+    tokenizer = Tokenizer()
+    tokenizer.text = "abc"
+    extras = {"tokenizer": tokenizer} if ending == "files" else {}
+
+    def helper(manager):
+        state = manager.restore_or_init(extras=extras).state
+        for step in manager.until(9):
+            if ending == "merge":
+                state = nnx.merge(*nnx.split(state), copy=True)
+            manager.save(train(state, step - 1, step))
+            if step == 5:
+                break
+        if ending == "trained on":
+            train(state, 5, 6)
+
+    def job():
+        with module.open_manager(tmp_path, make_state, every=100) as manager:
+            helper(manager)
             gc.collect()
-            assert offered() is None
-    assert names(tmp_path) == []
+            if ending == "exit":
+                sys.exit(0)
+            yield
+
+    with contextlib.suppress(SystemExit):
+        steps = job()
+        next(steps)
+        steps.close() if ending == "generator" else list(steps)
+    restored = module.restore(tmp_path, other_seed, extras={name: Tokenizer() for name in extras})
+    assert_same(restored.state, trained(5))
+    assert [extra.text for extra in restored.extras.values()] == ["abc"] * len(extras)
+
+
+def tied():
+    weight = nnx.Param(jnp.zeros(2))
+    return {"model": Bag(a=weight, b=weight, beta=0, losses=[], rng=np.random.default_rng(0))}
+
+
+def test_the_held_step_keeps_its_ties_lists_and_generators(tmp_path):
+    def update(model):
+        model.a[...] += 1
+        model.beta += 1
+        model.losses.append(model.rng.random())
+
+    with plain().open_manager(tmp_path, tied, every=9) as manager:
+        state = manager.restore_or_init().state
+        update(state["model"])
+        manager.save(state, step=1)
+        update(state["model"])
+    with plain().open_manager(tmp_path, tied) as manager:
+        model = manager.restore_or_init().state["model"]
+    draws = np.random.default_rng(0).random(3).tolist()
+    assert (model.a[0], model.b is model.a, model.beta) == (1, True, 1)
+    assert [*model.losses, model.rng.random()] == draws[:2]
+    assert (state["model"].a[0], state["model"].rng.random()) == (2, draws[2])
+
+
+def test_only_the_last_offer_is_held(tmp_path):
+    with plain().open_manager(tmp_path, lambda: at(0), every=4) as manager:
+        offered = []
+        for step in manager.until(8):
+            manager.save(state := at(step))
+            offered.append(weakref.ref(state["w"]))
+            del state
+            alive = [number for number, array in enumerate(offered, 1) if array() is not None]
+            assert alive == ([step] if step % 4 else [])
+
+
+@pytest.mark.parametrize("change", [None, "changed", "next step", "donated"])
+def test_a_last_step_whose_values_are_gone_is_not_saved(tmp_path, change):
+    state = at(1) | {"replay": np.ones(1 << 20)}
+    lost = pytest.warns(schemagen.SchemagenWarning, match="last step, 1, was not due")
+    with lost if change else contextlib.nullcontext():  # noqa: SIM117
+        with plain().open_manager(tmp_path, dict(state), every=9) as manager:
+            steps = manager.until(9)
+            manager.save(state, step=next(steps))
+            if change == "changed":
+                state["replay"] += 1
+            elif change == "next step":
+                state["replay"][1] = next(steps)
+            elif change == "donated":
+                state["w"].delete()
+    assert names(tmp_path) == ([] if change else ["1"])
+
+
+@pytest.mark.parametrize("raised_by", ["until", "save", "close", "the next until", None])
+def test_the_code_after_a_preempted_loop_never_runs(tmp_path, raised_by):
+    reached = []
+
+    def job():
+        with plain().open_manager(tmp_path, at(0), every=9, signals=["SIGUSR1"]) as manager:
+            last = 9 if raised_by in ("until", "close") else 2
+            for step in range(1, 9) if raised_by == "save" else manager.until(last):
+                if step == 2:
+                    signal.raise_signal(signal.SIGUSR1)
+                manager.save(at(step), step=step)
+                if manager.preempted and raised_by == "close":
+                    break
+            reached.append("the loop's end")
+            if raised_by == "the next until":
+                reached.extend(manager.until(4))
+        reached.append("export")
+
+    with pytest.raises(schemagen.Preempted) if raised_by else contextlib.nullcontext() as caught:
+        job()
+    assert raised_by is None or caught.value.code == 75
+    assert ("export" in reached) == (raised_by is None)
+    assert bool(reached) == (raised_by not in ("until", "save"))
+    assert plain().restore(tmp_path, at(0)).state["w"][0] == 2
 
 
 def test_an_error_saves_no_last_step(tmp_path):
@@ -254,7 +412,7 @@ def test_a_number_that_cannot_be_right_needs_a_start(module, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("in_a_thread", [False, True])
 def test_a_loop_that_ignores_a_preemption_is_saved_and_ended(tmp_path, in_a_thread):
-    assert processes.run_alone("ignoring_sigterm", tmp_path, in_a_thread).code == -signal.SIGTERM
+    assert processes.run_alone("ignoring_sigterm", tmp_path, in_a_thread).code == 75
     assert len(names(tmp_path)) == 1
 
 
@@ -317,14 +475,16 @@ def test_a_later_extra_that_cannot_be_stored_does_not_cost_the_step(tmp_path):
 def test_an_evaluations_new_best_is_due(tmp_path, comes):
     losses = {2: 5, 4: 4, 6: 1, 8: 3, 10: 2}
     for last in (5, 11):
-        with plain().open_manager(tmp_path, at(0), every=4, keep_best=Best("val")) as manager:
+        with plain().open_manager(
+            tmp_path, at(0), every=4, keep_best=Best("val", mode="min")
+        ) as manager:
             manager.restore_or_init()
             for step in manager.until(last):
                 if comes == "after it":
                     manager.save(at(step), metrics={"train": 1 / step})
                 manager.save(at(step), metrics={"val": losses[step]} if step in losses else {})
         assert names(tmp_path) == (["4", "5"] if last == 5 else ["11", "6"])
-    assert plain().restore(tmp_path, at(0), step=Best("val")).state["w"][0] == 6
+    assert plain().restore(tmp_path, at(0), step=Best("val", mode="min")).state["w"][0] == 6
 
 
 def test_a_metric_that_comes_at_every_step_makes_none_due(tmp_path):
@@ -335,7 +495,7 @@ def test_a_metric_that_comes_at_every_step_makes_none_due(tmp_path):
 
 
 def test_metrics_from_another_process_or_for_an_earlier_step_count(tmp_path):
-    with plain().open_manager(tmp_path, at(0), keep=2, keep_best=Best("val", 2)) as manager:
+    with plain().open_manager(tmp_path, at(0), keep=2, keep_best=Best("val", 2, "min")) as manager:
         for step in manager.until(6):
             manager.save(at(step))
             if step == 2:
@@ -344,13 +504,14 @@ def test_metrics_from_another_process_or_for_an_earlier_step_count(tmp_path):
             if step == 4:
                 assert not manager.save(at(step), step=3, metrics={"val": 0.25})
     assert names(tmp_path) == ["1", "3", "5", "6"] and run("verify", tmp_path).code == 0
-    assert plain().restore(tmp_path, at(0), step=Best("val")).number == 3
+    assert plain().restore(tmp_path, at(0), step=Best("val", mode="min")).number == 3
     with pytest.raises(schemagen.CheckpointNotFoundError):
         schemagen.add_metrics(tmp_path, 2, {"val": 0})
 
 
 def test_best_takes_the_mode_that_the_run_is_kept_by(tmp_path):
-    for name in ("accuracy", "eval/top1_acc", "meanReward"):
+    plain().open_manager(tmp_path, at(0), keep_best=[Best("val/Loss"), Best("top1_error")]).close()
+    for name in ("accuracy", "exact_match", "loss_scale", "wer"):
         with pytest.raises(schemagen.UsageError, match='mode="max"'):
             plain().open_manager(tmp_path, at(0), keep_best=Best(name))
     options = {"keep": 9, "keep_best": Best("accuracy", mode="max")}
@@ -414,7 +575,10 @@ def test_a_late_metric_costs_no_step_and_ends_no_loop(tmp_path):
                 for earlier in (2, 4):  # The first is deleted by now.
                     assert not manager.save(state, step=earlier, metrics={"val": 1})
                 break
-    with plain().open_manager(tmp_path, at(0), **options) as manager:
+    with (
+        pytest.raises(schemagen.Preempted),
+        plain().open_manager(tmp_path, at(0), **options) as manager,
+    ):
         assert manager.restore_or_init().number == 5
         for step in manager.until(9):
             signal.raise_signal(signal.SIGUSR1)

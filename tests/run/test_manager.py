@@ -90,7 +90,10 @@ def test_a_live_target_may_be_trained_and_donated_before_it_is_restored(module, 
 
 def test_sigterm_saves_at_the_next_call_and_is_given_back(module, tmp_path):
     before = signal.getsignal(signal.SIGTERM)
-    with module.open_manager(tmp_path, other_seed, every=100) as manager:
+    with (
+        pytest.raises(schemagen.Preempted),
+        module.open_manager(tmp_path, other_seed, every=100) as manager,
+    ):
         assert not manager.save(trained(1), step=1)
         signal.raise_signal(signal.SIGTERM)
         assert not manager.preempted

@@ -28,7 +28,7 @@ def test_sigterm_without_jax_distributed(module, tmp_path):
         try:
             assert process.stdout.readline() == "ready\n"
             process.terminate()
-            assert process.wait(processes.LAUNCH_SECONDS) == 0
+            assert process.wait(processes.LAUNCH_SECONDS) == 75
         finally:
             process.kill()
         assert_resumes_at(module, tmp_path, int(process.stdout.read().split()[1]))

@@ -11,7 +11,8 @@ import pytest
 import schemagen
 from schemagen.checkpoint import manifest as documents
 from schemagen.history.masking import MASK, Secrets, is_secret_name, may_be_equal
-from tests.support.configs import to_plain
+from schemagen.plan.spec import Spec
+from schemagen.state.config_values import read_config
 from tests.support.project import generate, run
 
 FIELDS = 'params: Params = Params(under="w")'
@@ -29,7 +30,7 @@ def config(number, lr=0.1):
         "hf_token": f"hf_{SECRET}{number}",
         "logging": {"wandbApiKey": f"{SECRET}{number}"},
         "db": f"postgres://u:{SECRET}{number}@db/x",
-        "data": [f"https://host/shard?X-Sig={SECRET}{number}&part={SECRET}"],
+        "data": [f"https://host/shard?token={SECRET}{number}&part={SECRET}"],
         "argv": ["train.py", f"--hf_token=x{SECRET}{number}", "--password", f"y{SECRET}{number}"],
         "note": f"logged in with hf_{SECRET}{number}",
     }
@@ -113,7 +114,8 @@ def test_a_secret_may_come_and_go(tmp_path):
     [
         {"eos_token": "STOP"},
         {"db": "postgres://u:p@other/x"},
-        {"data": ["https://elsewhere/shard?X-Sig=1&part=1"]},
+        {"data": [f"https://elsewhere/shard?token=1&part={SECRET}"]},
+        {"data": ["https://host/shard?token=1&part=2"]},
     ],
 )
 def test_what_is_no_secret_stays_guarded(tmp_path, change):
@@ -149,7 +151,8 @@ def test_names():
         ("redis://:p/w@d@host:6379/0", "redis://:*@host:6379/0"),
         ("mysql://u:1234@host", "mysql://u:*@host"),
         ("pip install git+https://ghp_x@host/repo", "pip install git+https://*@host/repo"),
-        ("https://host/a?sig=x&b=y", "https://host/a?sig=*&b=*"),
+        ("https://host/a?token=x&b=y", "https://host/a?token=*&b=y"),
+        ("train.py --hf_token abc --lr 1", "train.py --hf_token * --lr 1"),
         ("host=db password=abc user=me", "host=db password=* user=me"),
         ("hf://org/name@v1", None),
         ("http://host:8080/a@b", None),
@@ -186,16 +189,73 @@ def test_every_route_from_the_environment(monkeypatch):
             },
         }
     )
-    hidden = dict.fromkeys(["u", "upper", "selected", "fallback", "login"], MASK)
-    job = hidden | {
-        "seed": 7,
-        "values": ["me", MASK],
-        "section": {"user": "me", "word": MASK},
-        "user": "me",
+    for config, key in ((whole, ("job",)), (whole.job, ())):
+        read = read_config(config, Spec("job", ()))
+        stored = read.secrets.conceal(read.values, "0" * 16)
+        job = stored["job"] if key else stored
+        assert SECRET not in repr(stored) and "pw1" not in repr(stored)
+        assert (job["seed"], job["user"], job["login"], job["values"][0]) == (7, "me", MASK, "me")
+        hidden = [
+            job["u"],
+            job["selected"],
+            job["fallback"],
+            job["values"][1],
+            job["section"]["word"],
+        ]
+        assert all(may_be_equal(text, SECRET) and not may_be_equal(text, "x") for text in hidden)
+        assert may_be_equal(job["upper"], SECRET.upper())
+    exempt = read_config(whole.job, Spec("job", (), not_secret=("u",)))
+    assert exempt.secrets.conceal(exempt.values, "0" * 16)["u"] == SECRET
+
+
+@pytest.mark.parametrize("change", [{"data": "${root}/wikipedia"}, {"size": "${oc.decode:${oc.env:B}}"}])  # fmt: skip
+def test_a_text_from_the_environment_is_unreadable_and_guarded(tmp_path, monkeypatch, change):
+    for name, value in {"ROOT": f"/{SECRET}", "A": "918273645", "B": "2"}.items():
+        monkeypatch.setenv(name, value)
+    written = {"root": "${oc.env:ROOT}", "data": "${root}/c4", "size": "${oc.decode:${oc.env:A}}"}
+    for last in (1, 2):
+        train(tmp_path, omegaconf.OmegaConf.create(written), last)
+    with pytest.raises(schemagen.ConfigError, match=next(iter(change))) as refusal:
+        train(tmp_path, omegaconf.OmegaConf.create(written | change), 3)
+    told = stored_bytes(tmp_path) + str(refusal.value).encode()
+    assert SECRET.encode() not in told and b"918273645" not in told
+    assert "config" not in run("diff", tmp_path / "1", tmp_path / "2").out
+
+
+TOKEN = "Zq8xK2mP9vT4bN7cL1wR5yH3"
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_token_under_an_innocent_name_reaches_no_checkpoint_and_no_copy(tmp_path, with_config):
+    settings = {
+        "wandb": {"key": "0123456789abcdef" * 2 + "01234567"},
+        "gemini_key": "made-up-value-1",
+        "webhook_url": "https://hooks.example/services/T0/B0/abc",
+        "argv": ["--hf_token", "made-up-2"],
+        "note": f"use {TOKEN} here",
+        "shards": [f"https://host/{number}?sig=made-up-3" for number in range(5000)],
     }
-    assert to_plain(whole)["job"] == to_plain(whole.job) == job
-    assert to_plain(whole)["t"] == [MASK, 7]
-    assert to_plain(whole.job, secrets=Secrets(exempt=(("u",),)))["u"] == SECRET
+    job, target = generate(FIELDS), state(0) | {"key": f"static{TOKEN}"}
+    for folder in ("run", "twin"):
+        with job.open_manager(tmp_path / folder, dict(target), config=settings) as manager:
+            manager.save(target | state(1), step=1)
+    flags = ["--with-config"] * with_config
+    assert run("copy", tmp_path / "run", tmp_path / "copy", *flags).code == 0
+    assert run("average", tmp_path / "run", tmp_path / "mean", "--last=1", *flags).code == 0
+    assert not re.search(f"{TOKEN}|made-up|0123456789a|T0/B0".encode(), stored_bytes(tmp_path))
+    notes = [schemagen.steps(tmp_path / name)[0].config["note"] for name in ("run", "twin")]
+    assert notes[0] != notes[1]  # Each run has its own salt.
+    for folder in (tmp_path / "run", tmp_path / "copy"):
+        assert train(folder, settings, 1).state["w"][0] == 1
+        for change in ({"note": f"use {TOKEN}x here"}, {"shards": settings["shards"][::-1]}):
+            with pytest.raises(schemagen.ConfigError, match=next(iter(change))):
+                train(folder, settings | change, 1)
+
+
+def test_ordinary_texts_stay_readable():
+    texts = "meta-llama/Meta-Llama-3-8B-Instruct gs://bucket/runs/2027-01-01T12-30-00/lr3e-4_bs256 LlamaForCausalLMWithValueHead dots_with_no_batch_dims_saveable <|begin_of_text|>"
+    settings = {"names": texts.split(), "sort_key": "length", "files": texts.split() * 9}
+    assert Secrets().conceal(settings, "0" * 16) == settings
 
 
 def test_a_url_is_not_echoed_in_an_error():

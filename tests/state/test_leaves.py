@@ -277,3 +277,16 @@ def test_where_no_release_dropped_it_it_is_an_error(tmp_path):
             tmp_path / "run", Pair(1, collections.deque()), step=1
         )
     assert not (tmp_path / "run").exists()
+
+
+def test_a_callable_that_counts_in_a_container_is_no_structure(tmp_path):
+    class Plateau:
+        def __init__(self):
+            self.losses = []
+
+        def __call__(self, loss):
+            self.losses.append(loss)
+
+    state = {"w": np.ones(2), "scheduler": Plateau()}
+    with pytest.raises(schemagen.StateError, match="scheduler"):
+        generate("all: Aux = Aux()").save(tmp_path, state, step=1)

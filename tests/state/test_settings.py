@@ -1,6 +1,8 @@
 """Settings that lie in the state, and numbers that lie outside it."""
 
 import enum
+import itertools
+import json
 import time
 from typing import Any
 
@@ -16,11 +18,13 @@ from flax.training.train_state import TrainState
 
 import schemagen
 from tests.support.project import generate, run
+from tests.support.states import Bag
 
 SAVES_ALL = """
 params: Params = Params(under="model")
 aux: Aux = Aux()
 """
+WITH_OPTIMIZER = SAVES_ALL + 'opt_state: OptState = OptState(under=["opt_state", "optimizer"])\n'
 
 
 def injected(rate):
@@ -83,15 +87,11 @@ def test_under_inits_schema_dropout_stays_off(project):
 
 @pytest.mark.parametrize("make", [in_a_chain, in_nnx])
 @pytest.mark.parametrize("is_live", [True, False])
-def test_a_restore_that_overrides_a_rate_warns_once(tmp_path, make, is_live):
-    job = generate(SAVES_ALL)
+def test_a_restore_returns_the_saved_rate(tmp_path, make, is_live):
+    job = generate(WITH_OPTIMIZER)
     job.save(tmp_path, make(0.5), step=1)
-    job.restore(tmp_path, make() if is_live else make)
     target = make(0.25) if is_live else lambda: make(0.25)
-    message = r"learning_rate: 0\.5 there, 0\.25 now"
-    with pytest.warns(schemagen.SchemagenWarning, match=message) as caught:
-        assert rate_of(job.restore(tmp_path, target).state) == 0.5
-    assert len(caught) == 1
+    assert rate_of(job.restore(tmp_path, target).state) == 0.5
 
 
 def test_a_rate_that_jit_has_rounded_is_the_same_rate(tmp_path):
@@ -171,7 +171,7 @@ def lowered(state):
 
 @pytest.mark.parametrize("make", [in_a_chain, in_nnx])
 def test_a_saved_rate_follows_an_accepted_change_of_the_config(tmp_path, make):
-    job = generate(SAVES_ALL)
+    job = generate(WITH_OPTIMIZER)
     life(job, tmp_path, make, unchanged, config={"lr": 0.5})
     with pytest.raises(schemagen.ConfigError, match=r"learning_rate: 0\.5 there, 0\.25 now"):
         life(job, tmp_path, lambda: make(0.25), config={"lr": 0.5})
@@ -185,10 +185,10 @@ def test_a_saved_rate_follows_an_accepted_change_of_the_config(tmp_path, make):
 
 @pytest.mark.parametrize("is_ephemeral", [False, True])
 def test_a_rate_that_the_loop_has_lowered(project, is_ephemeral):
-    job = initialised(project, in_a_chain) if is_ephemeral else generate(SAVES_ALL)
+    job = initialised(project, in_a_chain) if is_ephemeral else generate(WITH_OPTIMIZER)
     life(job, "run", in_a_chain, lowered)
     assert rate_of(life(job, "run", in_a_chain, unchanged)) == 0.0625
-    assert rate_of(job.restore("run", in_a_chain).state) == 0.0625
+    assert rate_of(job.restore("run", in_a_chain).state) == (0.5 if is_ephemeral else 0.0625)
     with pytest.raises(schemagen.ConfigError, match=r"0\.0625 there, 0\.25 now, and 0\.5 before"):
         life(job, "run", lambda: in_a_chain(0.25))
     path = "opt_state/1/hyperparams/learning_rate"
@@ -196,7 +196,7 @@ def test_a_rate_that_the_loop_has_lowered(project, is_ephemeral):
 
 
 def test_a_step_without_a_record_refuses_only_a_known_setting(tmp_path):
-    job = generate(SAVES_ALL)
+    job = generate(WITH_OPTIMIZER)
     job.save(tmp_path, in_a_chain() | {"scale": 2.0}, step=1)
     assert life(job, tmp_path, in_a_chain() | {"scale": 1.0})["scale"] == 2
     with pytest.raises(schemagen.ConfigError, match="learning_rate"):
@@ -255,7 +255,7 @@ def test_what_training_changes_beside_the_leaves_resumes(tmp_path, is_live):
         )
         assert state["rng"].spawn(1)[0].random() == np.random.default_rng(0).spawn(5)[4].random()
         assert manager.rollback(1).state["model"].beta == 0.5
-    assert job.restore(tmp_path, vae).state["model"].beta == 0.5
+    assert job.restore(tmp_path, vae).state["model"].beta == 0
     assert "hf_a1b2" not in (tmp_path / "1/_CHECKPOINT_METADATA").read_text()
 
 
@@ -333,3 +333,128 @@ def test_a_static_comes_back_as_what_training_has_made_of_it(tmp_path, name, val
     job = generate(SAVES_ALL)
     life(job, tmp_path, vae, lambda state: setattr(state["model"], name, value))
     assert repr(getattr(life(job, tmp_path, vae)["model"], name)) == repr(value)
+
+
+def test_only_what_training_has_changed_is_stored(tmp_path):
+    life(generate(SAVES_ALL), tmp_path, vae, lambda state: setattr(state["model"], "beta", 3.0))
+    metadata = json.loads((tmp_path / "1/_CHECKPOINT_METADATA").read_text())
+    assert metadata["custom_metadata"]["schemagen"]["notes"]["statics"] == {"model/beta": [0, 3]}
+
+
+def test_a_rollback_resets_a_static_that_changed_only_later(tmp_path):
+    with generate(SAVES_ALL).open_manager(tmp_path, vae()) as manager:
+        state = manager.restore_or_init().state
+        manager.save(state, step=1)
+        anneal(state)
+        manager.save(state, step=2)
+        model = manager.rollback(1).state["model"]
+    assert (model.beta, model.best, model.losses) == (0, None, [])
+
+
+def test_a_static_that_the_factory_never_gives_twice_resumes(tmp_path):
+    job = generate(SAVES_ALL)
+    for _ in range(2):
+        life(job, tmp_path, vae, lambda state: setattr(state["model"], "made_at", 5.0))
+    assert life(job, tmp_path, vae)["model"].made_at == 5
+
+
+def test_an_aux_scalar_is_state_whatever_the_factory_gives(tmp_path):
+    def make(now):
+        return lambda: {"model": jnp.ones(2), "started": now, "noise": jnp.float32(now / 7)}
+
+    life(generate(SAVES_ALL), tmp_path, make(1.8e9), unchanged)
+    state = life(generate(SAVES_ALL), tmp_path, make(1.8e9 + 3600))
+    assert (state["started"], state["noise"]) == (1.8e9, np.float32(1.8e9 / 7))
+
+
+def moded(training=True):
+    return {"model": Bag(w=nnx.Param(jnp.ones(2)), training=training, decode=True)}
+
+
+@pytest.mark.parametrize(("role", "resumes_as"), [("Ephemeral", True), ("Aux", False)])
+def test_a_bool_that_training_has_changed_needs_a_declaration(project, role, resumes_as):
+    def evaluate(state):
+        state["model"].w[...] += 1
+        state["model"].eval(training=False)
+
+    advice = rf'{role}\(under=\["model/training"\]\)'
+    for change in (evaluate, None):  # The save, and then the restart.
+        with pytest.raises(schemagen.StateError, match=advice):
+            life(generate(SAVES_ALL), "run", moded, change)
+    fields = f'all: Params = Params()\nmode: {role} = {role}(under="model/training")'
+    project.schema(fields, f'factory="{__name__}:moded"')
+    project.ok("build")
+    project.ok("lock")
+    assert project.findings("lint") == []
+    life(project.load(), "run", moded, evaluate)
+    model = life(project.load(), "run", moded)["model"]
+    assert (model.w[0], model.training) == (3, resumes_as)
+
+
+def test_restore_never_puts_a_static_back(tmp_path):
+    job = generate(SAVES_ALL + 'decode: Aux = Aux(under="model/decode")')
+    life(job, tmp_path, moded, lambda state: state["model"].set_attributes(decode=False))
+    assert job.restore(tmp_path, moded).state["model"].decode is True
+
+
+def test_a_changed_text_that_looks_like_a_token_is_not_stored_unasked(tmp_path):
+    token = "Zq8xK2mP9vT4bN7cL1wR5yH3"
+    with pytest.raises(schemagen.StateError, match="model/best"):
+        life(
+            generate(SAVES_ALL), tmp_path, vae, lambda state: setattr(state["model"], "best", token)
+        )
+    assert token not in (tmp_path / "1/_CHECKPOINT_METADATA").read_text()
+
+
+def with_batch_norm():
+    model, norms = eqx.nn.make_with_state(eqx.nn.BatchNorm)(100_000, "batch", mode="ema")
+    return {"model": model, "norms": norms}
+
+
+def test_the_state_of_equinox_is_leaves_and_no_static_value(tmp_path):
+    def count(state):
+        state["norms"] = jax.tree.map(lambda x: jnp.full_like(x, next(values) // 3), state["norms"])
+
+    job, values = generate(SAVES_ALL), itertools.count(3)
+    for _ in range(3):
+        life(job, tmp_path / "run", with_batch_norm, count)
+    schemagen.average(tmp_path / "run", tmp_path / "mean", last=3)
+    mean = job.restore(tmp_path / "mean", with_batch_norm).state["norms"]
+    assert [x[0] for x in jax.tree.leaves(mean) if x.ndim] == [2, 2]
+    assert (tmp_path / "run/3/_CHECKPOINT_METADATA").stat().st_size < 10_000
+
+
+class Ordered(dict):
+    pass
+
+
+jax.tree_util.register_pytree_node(
+    Ordered,
+    lambda x: (list(x.values()), tuple(x)),
+    lambda keys, xs: Ordered(zip(keys, xs, strict=True)),
+)
+
+
+@pytest.mark.parametrize("is_one_array", [False, True])
+def test_a_dict_subclass_whose_keys_come_in_another_order_is_refused(tmp_path, is_one_array):
+    def make(keys):
+        zeros = jnp.zeros(2)
+        return {"model": Ordered(dict.fromkeys(keys, zeros if is_one_array else zeros + 0))}
+
+    job = generate(SAVES_ALL)
+    job.save(tmp_path, {"model": Ordered(a=jnp.ones(2), b=jnp.full(2, 2.0))}, step=1)
+    assert job.restore(tmp_path, lambda: make("ab")).state["model"]["b"][0] == 2
+    with pytest.raises(schemagen.MismatchError, match="in another order"):
+        job.restore(tmp_path, lambda: make("ba"))
+
+
+def test_moments_that_the_first_update_widens_are_explained(tmp_path):
+    def make():
+        model = {"w": jnp.ones(2, jnp.bfloat16)}
+        return {"model": model, "opt_state": optax.adam(0.1).init(model)}
+
+    def update(state):
+        state["opt_state"] = optax.adam(0.1).update({"w": jnp.ones(2)}, state["opt_state"])[1]
+
+    with pytest.raises(schemagen.MismatchError, match=r"first update widens.*mu_dtype"):
+        life(generate(WITH_OPTIMIZER), tmp_path, make, update)

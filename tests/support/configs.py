@@ -15,7 +15,8 @@ import numpy as np
 import omegaconf
 import pydantic
 
-from schemagen.state.config_values import describe
+from schemagen.plan.spec import Spec
+from schemagen.state.config_values import read_config
 
 
 class Mode(enum.Enum):
@@ -40,7 +41,7 @@ class Model(pydantic.BaseModel):
 
 
 def to_plain(config, **options):
-    return describe(config, **options).values
+    return read_config(config, Spec("job", (), **options)).values
 
 
 def plain(lr):
@@ -70,7 +71,7 @@ ODD = {
     "path": pathlib.Path("data/train"),
     "dtypes": [jnp.bfloat16, np.float32, np.dtype("int8")],
     "class": Optimizer,
-    "functions": [jax.nn.gelu, jax.nn.relu, jnp.tanh, np.tanh, lambda x: x],
+    "functions": [jax.nn.gelu, jax.nn.relu, jnp.tanh, np.tanh],
     "partial": functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
     "nan": [float("nan"), np.inf],
     "array": jnp.arange(2),

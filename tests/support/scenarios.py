@@ -5,6 +5,7 @@ Grain and Orbax are imported where they are used, since each costs every process
 
 import contextlib
 import faulthandler
+import functools
 import itertools
 import json
 import multiprocessing
@@ -40,6 +41,7 @@ if cluster := os.environ.get("TEST_HOST"):
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -438,7 +440,10 @@ def hosts_save_and_fail(root):
                     break
         results["failed write"] = {"step": step, "error": failure, "latest": manager.latest_step()}
 
-    with module.open_manager(root / "preempted", sharded, mesh=mesh(), every=10_000) as manager:
+    with (
+        pytest.raises(schemagen.Preempted),
+        module.open_manager(root / "preempted", sharded, mesh=mesh(), every=10_000) as manager,
+    ):
         for step in range(7, 7000, 7):
             barrier()
             if (HOST, step) == (1, 35):
@@ -472,8 +477,8 @@ def until_preempted(root):
             if step == 3:
                 print("ready", flush=True)
             if manager.preempted:
-                return step
-    return None
+                print("saved", step, flush=True)
+                return
 
 
 def ignoring_sigterm(root, in_a_thread):
@@ -535,8 +540,10 @@ def four_hosts(root):
         state = build(1)
     options = {"mesh": grid, "every": 2, "keep": 1, "local_directory": root / f"local{HOST}"}
     held = _count_held_bytes()
-    manager = module.open_manager(f"{root}/run", build, host_memory=1 << 17, **options)
-    with crashing(manager):
+    open_run = functools.partial(
+        module.open_manager, f"{root}/run", build, host_memory=1 << 17, **options
+    )
+    with pytest.raises(schemagen.Preempted), open_run() as manager:
         manager.restore_or_init()
         for step in itertools.count(1):
             barrier()
@@ -545,6 +552,8 @@ def four_hosts(root):
             manager.save(state, step=step)
             if manager.preempted:
                 break
+    with crashing(open_run()) as manager:
+        manager.restore_or_init()
         manager.save(state, step=101)
         for name, number in (("local", None), ("persistent", step)):
             restored = manager.restore(step=number)
@@ -923,7 +932,11 @@ def whole_run(root):
             "signals": ["SIGUSR1"],
             "on_commit": lambda x: heard.append(x.step),
         }
-        with job.open_manager(root, sharded, mesh=mesh(), config=config, **options) as manager:
+        ending = pytest.raises(schemagen.Preempted) if signal_at else contextlib.nullcontext()
+        with (
+            ending,
+            job.open_manager(root, sharded, mesh=mesh(), config=config, **options) as manager,
+        ):
             extras = {"data": Loader()}
             start = manager.restore_or_init(extras=extras).number
             for step in manager.until(30):

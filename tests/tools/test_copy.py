@@ -42,7 +42,7 @@ def test_a_copy_is_the_same_step_for_schemagen_and_for_orbax(any_layout, tmp_pat
     info = schemagen.copy(source, out)
     assert (info.step, info.metrics, info.config) == (3, {"loss": 0.5}, {"lr": 0.1})
     assert manifest(out / "3")["leaves"] == manifest(source / "3")["leaves"]
-    assert manifest(out / "3")["format"] == 3
+    assert manifest(out / "3")["format"] == 4
     assert run("verify", out).code == run("diff", source, out).code == 0
     restored = any_layout.restore(out, other_seed)
     assert_same(restored.state, trained())

@@ -22,7 +22,8 @@ def modes(folder):
     return {stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")]}
 
 
-def test_no_local_path(tmp_path):
+@pytest.mark.parametrize("with_config", [False, True])
+def test_no_local_path(tmp_path, with_config):
     home = tmp_path / "home/someone"
     job().save(home / "base", state(a=1), step=70)
     for number in (1, 2):
@@ -35,13 +36,21 @@ def test_no_local_path(tmp_path):
         with job("a").open_manager(home / "run", state(), config=config) as manager:
             manager.restore_or_init(base=home / "base", accept=["data"])
             manager.save(state(a=1, b=number), step=number)
-    copied = schemagen.copy(home / "run", tmp_path / "out/copy", base=home / "base")
-    schemagen.average(home / "run", tmp_path / "out/mean", last=2)
+    copied = schemagen.copy(
+        home / "run", tmp_path / "out/copy", base=home / "base", with_config=with_config
+    )
+    schemagen.average(home / "run", tmp_path / "out/mean", last=2, with_config=with_config)
     written = b"".join(
         file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file()
     )
     assert b"someone" not in written and str(tmp_path).encode() not in written
-    assert (copied.config["bucket"], copied.config["end"]) == ("gs://b/x", "</s>")
+    assert (copied.config["bucket"] == "gs://b/x") == (b"</s>" in written) == with_config
+    changed = config | {"bucket": "gs://b/y"}
+    with (
+        job("a").open_manager(tmp_path / "out/copy", state(), config=changed) as manager,
+        pytest.raises(schemagen.ConfigError, match="bucket: "),
+    ):
+        manager.restore_or_init()
     with job("a").open_manager(tmp_path / "out/copy", state(), config=config) as manager:
         assert_holds(manager.restore_or_init().state, a=1, b=2)
 

@@ -25,8 +25,8 @@ def steps(tmp_path):
         ([], "123456"),
         (["--keep=2"], "56"),
         (["--keep-every=4"], "46"),
-        (["--keep-best=a:b"], "26"),
-        (["--keep-best=a:b:2", "--keep-best", " a:b : 1 : MAX"], "2346"),
+        (["--keep-best=a:b:min"], "26"),
+        (["--keep-best=a:b:2:min", "--keep-best", " a:b : 1 : MAX"], "2346"),
         (["--keep=1", "--dry-run"], "123456"),
     ],
 )

@@ -15,16 +15,15 @@ from schemagen.checkpoint.readers.base import read_whole
 from schemagen.checkpoint.restore import base as bases
 from schemagen.checkpoint.restore.base import Base
 from schemagen.checkpoint.restore.frozen import FrozenLoader
-from schemagen.checkpoint.restore.likeness import require_same_structure
 from schemagen.checkpoint.restore.loading import load
 from schemagen.checkpoint.restore.options import RestoreOptions
 from schemagen.checkpoint.restore.origins import Origin
 from schemagen.checkpoint.restore.results import Report, Restored, warn_of_gaps
-from schemagen.checkpoint.restore.settling import Settled, Settler, Terms
+from schemagen.checkpoint.restore.settling import Settler, Terms, require_same_structure
 from schemagen.errors import MismatchError, UsageError, log
 from schemagen.history import changes
 from schemagen.history.changes import History
-from schemagen.history.configs import are_equal
+from schemagen.history.comparison import are_equal
 from schemagen.history.frozen import Whereabouts, after_restore
 from schemagen.history.masking import Secrets
 from schemagen.hosts import interrupts
@@ -35,11 +34,12 @@ from schemagen.plan.paths import Path, spell
 from schemagen.plan.planner import Plan, Request
 from schemagen.plan.repeats import resolve_skipping
 from schemagen.plan.spec import Role
-from schemagen.state import generators, statics
+from schemagen.state import generators, settings, statics
 from schemagen.state.counts import counted_steps
 from schemagen.state.deriving import derive
 from schemagen.state.extras import Resumption
 from schemagen.state.flat import Values
+from schemagen.state.settings import FirstValues
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage.names import saved_under
@@ -51,6 +51,7 @@ class Outcome(NamedTuple):
     stored: History  # As the step has it.
     metrics: frozenset[str] = frozenset()  # The names of the step's.
     miscount: int | None = None  # The state's Step, if the step's number cannot be right.
+    first: FirstValues | None = None  # Of the settings, after a resume.
 
 
 class Restore:
@@ -161,8 +162,7 @@ class Restore:
 
         def check() -> Resumption:
             accept = terms.accept if terms else ()
-            flat = self.target.flat
-            require_same_structure(manifest.notes, flat, self.wanted, plan, accept, origin.name)
+            require_same_structure(manifest.notes, self.target.flat, plan, accept, origin.name)
             resumption = Resumption(manifest.extras, options.extras, place, options.fresh)
             if terms is not None:
                 resumption.require_all_claimed(origin.name)
@@ -172,13 +172,14 @@ class Restore:
         found, _ = load(origin, plan, self.target)
         frozen_values, whereabouts = self._frozen_values(plan, origin)
         step = self._step(found)
-        settler = Settler(self.rules, self.target, plan, manifest.history.settings, origin.name)
-        settled = hosts.main.each(
-            lambda: settler.for_resuming(found, terms) if terms else settler.for_reading(found)
-        )
-        settled.values = self._complete(settled.values | frozen_values)
+        settled = None
+        if terms is not None:
+            settler = Settler(self.rules, self.target, plan, terms)
+            settled = hosts.main.each(lambda: settler.settle(manifest, found, origin.name))
+        values = self._without_options(found) | frozen_values | (settled.leaves if settled else {})
+        values = self._complete(values)
         warn_of_gaps(plan, origin.name)
-        state = self._hand_over(settled, resumption)
+        state = self._hand_over(values, settled.statics if settled else {}, resumption)
         self._set_seeds(plan, manifest.notes.seeds)
 
         name = place.name if place else ""
@@ -199,11 +200,23 @@ class Restore:
         whereabouts = after_restore(whereabouts, plan, name)
         edits = plan.request.edits[len(origin.edits) :]
         resumed = changes.after_resume(stored, plan, edits=edits, frozen=whereabouts)
-        resumed = replace(changes.without_extras(resumed, options.fresh), settings=settled.settings)
-        resumed = changes.with_changes(resumed, settled.changes, is_accepted=True)
+        resumed = changes.without_extras(resumed, options.fresh)
+        if settled is not None:
+            resumed = replace(resumed, statics=settled.trained, first_scalars=settled.first.saved)
+            resumed = changes.with_changes(resumed, settled.changes, is_accepted=True)
         is_miscounted = manifest.inventory.schema is None and number == 0 and (step or 0) > 1
         metrics = frozenset(manifest.notes.metrics)
-        return Outcome(restored, resumed, stored, metrics, step if is_miscounted else None)
+        miscount = step if is_miscounted else None
+        return Outcome(restored, resumed, stored, metrics, miscount, settled and settled.first)
+
+    def _without_options(self, loaded: Values) -> Values:
+        """Leaves out a mode, and an Ephemeral option that another writer has stored."""
+        leaves = self.wanted.leaves
+        return {
+            number: value
+            for number, value in loaded.items()
+            if leaves[number].role is not Role.EPHEMERAL and not settings.is_mode(leaves[number])
+        }
 
     def _set_seeds(self, plan: Plan, seeds: Mapping[Path, str]) -> None:
         """The restored state has the target's own generators."""
@@ -253,7 +266,7 @@ class Restore:
             base, self.rules.spec, self.wanted
         )
 
-    def _hand_over(self, settled: Settled, resumption: Resumption) -> Any:
+    def _hand_over(self, values: Values, wanted: Mapping[Path, Any], resumption: Resumption) -> Any:
         """A live target and the iterators change wholly or not at all."""
         with interrupts.deferred():
             try:
@@ -261,12 +274,11 @@ class Restore:
             except MismatchError:
                 resumption.undo()  # The one that failed may be another host's.
                 raise
-            state = self.target.finish(settled.values)
-            if not settled.statics:
-                return state
-            present = statics.find(self.target.flat)
-            wanted = settled.statics.items()
-            differing = {path: x for path, x in wanted if not are_equal(present.get(path), x)}
+            present = statics.find(self.target.flat) if wanted else {}
+            differing = {
+                path: x for path, x in wanted.items() if not are_equal(present.get(path), x)
+            }
+            state = self.target.finish(values)
             return statics.assign_all(state, differing)
 
     def _warm_collections(self, *, is_mapped: bool) -> frozenset[str]:

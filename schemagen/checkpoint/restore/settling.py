@@ -1,156 +1,234 @@
-"""Settles each small value that may be a setting or state: is it the step's, or the code's?"""
+"""Holds what a checkpoint has recorded beside its arrays against the target that it fills."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from schemagen.errors import ConfigError, listing, warn
-from schemagen.history.configs import Change, accept_advice, display
-from schemagen.history.settings import Setting, Settings, Side, are_close, choose, moved
-from schemagen.plan.paths import Path, any_covers, covers, spell
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.notes import Notes
+from schemagen.errors import StateError, listing
+from schemagen.history.changes import Static
+from schemagen.history.comparison import Change, are_equal, compare, display, refusal
+from schemagen.plan.edits import Drop, Edit, Rename
+from schemagen.plan.paths import Path, any_covers, capture, fill, parse
 from schemagen.plan.planner import Plan
 from schemagen.plan.spec import Role
-from schemagen.state import containers, settings
-from schemagen.state.flat import Values
-from schemagen.state.settings import Initial
+from schemagen.state import settings, structure
+from schemagen.state.containers import Finder
+from schemagen.state.flat import Flat, Values
+from schemagen.state.settings import FirstValues
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 
 
 class Terms(NamedTuple):
-    """Of a resume."""
+    """What a resume needs to know to settle the settings."""
 
-    initial: Initial
+    first: FirstValues  # As the manager's target had them when it was opened.
     accept: tuple[Path, ...]
     accepts_config: bool  # Whether this start accepts a change of the config.
 
 
-@dataclass
-class Settled:
-    values: Values  # Those that were loaded, and the settings.
-    statics: dict[Path, Any] = field(default_factory=dict)  # To be assigned.
-    settings: dict[Path, Setting] = field(default_factory=dict)  # For the next step.
-    changes: list[Change] = field(default_factory=list)  # That the code has made.
+class Settled(NamedTuple):
+    """The settings of a resumed state."""
+
+    leaves: Values  # They take the place of what was loaded.
+    statics: dict[Path, Any]  # To be assigned.
+    first: FirstValues
+    trained: dict[Path, Static]  # The unsaved values that were put back.
+    changes: list[Change]  # That the code has made.
+
+
+class _Setting(NamedTuple):
+    """One setting as the checkpoint has it, and as the code gives it now."""
+
+    path: Path
+    first: Any
+    value: Any
+    code: Any
+    is_leaf: bool
+
+    def is_same(self, one: Any, other: Any) -> bool:
+        return settings.are_close(one, other) if self.is_leaf else are_equal(one, other)
+
+    @property
+    def is_trained(self) -> bool:
+        return not self.is_same(self.first, self.value)
+
+    def __str__(self) -> str:
+        text = str(Change(self.path, self.value, self.code))
+        if self.is_trained:
+            return f"{text}, and {display(self.first)} before training changed it"
+        return text
+
+
+def require_same_structure(
+    notes: Notes, flat: Flat, plan: Plan, accept: Sequence[Path], where: str
+) -> None:
+    """Refuses leaves that fit and yet mean something else, unless an edit has moved them."""
+    leaves = plan.request.wanted.leaves
+    changes = []
+    if notes.classes:
+        changes += compare(notes.classes, structure.optimizer_classes(flat, leaves), accept)
+    for path, names in structure.orders(flat).items() if notes.orders else ():
+        if _is_reordered(notes.orders.get(path, []), names) and not any_covers(accept, path):
+            changes.append(Change(path, notes.orders[path], names))
+    if not changes:
+        return
+    unmoved = {load.wanted.path for load in plan.loads if not load.is_migrated}
+    holding: set[Path] = set()
+    for slot, leaf in zip(flat.slots, leaves, strict=True):
+        if leaf.path in unmoved:
+            holding.update(slot.path[:length] for length in range(len(slot.path)))
+    refused = {change.key: change for change in changes if change.key in holding}
+    if refused:
+        cause = (
+            f"{where} has leaves of the same shapes, but in an optimizer state of another class or "
+            "in another order"
+        )
+        raise refusal(cause, refused, "Or pass edits that `Rename` them, or `Drop` and `Add` them.")
+
+
+def _is_reordered(stored: Sequence[str | None], wanted: Sequence[str | None]) -> bool:
+    """Whether a child has moved. An attribute that was only renamed stays in its place."""
+    shared = set(stored) & set(wanted) - {None}
+    return any(stored.index(name) != wanted.index(name) for name in shared)
 
 
 class Settler:
-    """It does not touch the target."""
+    """Decides whether each setting of a resume is the checkpoint's or the code's."""
 
-    def __init__(
-        self, rules: Rules, target: Target, plan: Plan, stored: Settings | None, where: str
-    ) -> None:
-        self._spec, self._target, self._where = rules.spec, target, where
+    def __init__(self, rules: Rules, target: Target, plan: Plan, terms: Terms) -> None:
+        self._router, self._target, self._plan, self._terms = rules.router, target, plan, terms
         self._leaves = target.survey(rules).inventory.leaves
-        self._numbers = {self._leaves[n].path: n for n in settings.watched(self._leaves)}
-        request = plan.request
-        was_saved = {leaf.path for leaf in request.stored.leaves}
-        unsaved = {path: x for path, x in (stored or {}).items() if path not in was_saved}
-        self._unsaved = moved(unsaved, request.migrations + request.edits)
-        self._stored = dict(self._unsaved)
-        for load in plan.loads:
-            if stored and load.source.leaf.path in stored and not load.source.parts:
-                self._stored[load.wanted.path] = stored[load.source.leaf.path]
+        self._numbers = {leaf.path: number for number, leaf in enumerate(self._leaves)}
+        self._finder = Finder(target.flat.root)
 
-    def for_reading(self, loaded: Values) -> Settled:
-        """What training has changed is the step's, and so is every saved leaf."""
-        settled = Settled(self._without_modes(loaded))
-        known = [n for n in self._numbers.values() if n in loaded and self._leaves[n].setting]
-        overridden = []
-        for number, code in settings.of_target(self._target, known).items():
-            leaf, stored = self._leaves[number], self._as_stored(number, loaded)
-            if leaf.role is Role.EPHEMERAL:
-                del settled.values[number]
-            elif choose(stored, code, may_follow_code=False) is not Side.STEP:
-                overridden.append(f"{spell(leaf.path)}: {_values(stored, code)}")
-        if overridden:
-            warn(f"{self._where} has its own values of these settings:{listing(overridden, 8)}")
-        for path, stored in self._unsaved.items():
-            if stored.is_trained and self._has_place(path):
-                self._put(settled, path, stored.value)
-        return settled
-
-    def for_resuming(self, loaded: Values, terms: Terms) -> Settled:
-        settled = Settled(self._without_modes(loaded))
-        initial = dict(terms.initial.values)
-        if terms.initial.is_trained:  # Then the step knows better what the factory gives.
-            initial |= {path: stored.initial for path, stored in self._stored.items()}
+    def settle(self, manifest: Manifest, loaded: Values, where: str) -> Settled:
+        """Refuses a setting that the code has changed, unless that is accepted."""
+        self._require_declared(manifest.notes, where)
+        saved = list(self._saved(manifest.history.first_scalars, loaded))
+        unsaved = list(self._unsaved(manifest.history.statics))
+        changed = self._changed_by_code(saved + unsaved)
+        follows_config = {x.path for x in saved if self._terms.accepts_config and not x.is_trained}
         refused = {}
-        for path in initial | self._unsaved.keys():
-            code, number = initial.get(path), self._numbers.get(path, -1)
-            stored = self._stored.get(path, Setting(code, code))
-            if number in loaded:
-                stored = self._as_stored(number, loaded)
-            if terms.initial.is_live and are_close(code, stored.value):
-                code = stored.initial  # It may be the very state that was saved.
-            side = self._side(path, stored, code, number in loaded, terms)
-            if side is Side.NEITHER:
-                refused[path] = f"{spell(path)}: {_values(stored, code)}"
-            elif side is Side.CODE:
-                settled.changes.append(Change(path, stored.value, code))
-                self._take(settled, path, Setting(code, code))
-            elif number in loaded:
-                settled.settings[path] = Setting(code, code)
-            else:
-                self._take(
-                    settled, path, Setting(code, stored.value if stored.is_trained else code)
-                )
+        for path, setting in changed.items():
+            if path not in follows_config and not any_covers(self._terms.accept, path):
+                refused[path] = setting
         if refused:
-            raise self._refusal(dict(sorted(refused.items())))
-        return settled
+            other_way = "To keep a stored value, give its whole path to an `Aux(under=...)`."
+            raise refusal(f"The code has other values than {where}", refused, other_way)
 
-    def _side(self, path: Path, stored: Setting, code: Any, is_loaded: bool, terms: Terms) -> Side:
-        side = choose(stored, code, may_follow_code=terms.accepts_config or not is_loaded)
-        if is_loaded and path not in self._stored and side is not Side.STEP:
-            # Nothing says who has changed it, so only a known setting is suspect.
-            side = Side.NEITHER if self._leaves[self._numbers[path]].setting else Side.STEP
-        if stored.is_trained and not self._has_place(path):
-            side = Side.NEITHER
-        if side is Side.STEP or (self._is_named_state(path) and self._has_place(path)):
-            return Side.STEP
-        return Side.CODE if any_covers(terms.accept, path) else side
+        first = {**self._terms.first.saved, **self._terms.first.unsaved}
+        values = dict(self._terms.first.unsaved)  # A live target may have been trained since.
+        for setting in saved + unsaved:
+            if setting.path in changed:
+                values[setting.path] = setting.code
+                continue
+            if self._is_target_trained(setting):
+                first[setting.path] = setting.first
+            if setting.path not in self._numbers or self._numbers[setting.path] not in loaded:
+                values[setting.path] = setting.value
+        first_saved = {path: first.pop(path) for path in list(first) if self._is_saved(path)}
+        changes = [Change(path, x.value, x.code) for path, x in changed.items()]
+        kept = [x.path for x in unsaved if x.path not in changed]
+        trained = {path: Static(first.get(path), values[path]) for path in kept}
+        leaves, statics = self._split(values)
+        return Settled(leaves, statics, FirstValues(first, first_saved), trained, changes)
 
-    def _as_stored(self, number: int, loaded: Values) -> Setting:
-        value = settings.plain(loaded[number])
-        recorded = self._stored.get(self._leaves[number].path)
-        return Setting(recorded.initial if recorded else value, value)
+    def _require_declared(self, notes: Notes, where: str) -> None:
+        paths = []
+        for path in map(parse, notes.undeclared):
+            is_named = settings.declared_role(self._router, path) is not None
+            if not is_named and not any_covers(self._terms.accept, path):
+                paths.append(path)
+        if paths:
+            raise StateError(
+                f"Training had changed these values when {where} was saved, and the schema does "
+                f"not say whether they are state:{listing(notes.undeclared, 8)}\n"
+                + settings.how_to_declare(paths),
+                notes.undeclared,
+            )
 
-    def _is_named_state(self, path: Path) -> bool:
-        prefixes = self._spec.prefixes_of(Role.AUX)
-        return any(len(prefix) == len(path) and covers(prefix, path) for prefix in prefixes)
+    def _saved(self, first_scalars: Mapping[Path, Any], loaded: Values) -> Iterator[_Setting]:
+        """Yields the loaded scalars that are compared."""
+        sources = {load.wanted.path: load.source.leaf.path for load in self._plan.loads}
+        first = self._terms.first
+        for number, value in loaded.items():
+            leaf = self._leaves[number]
+            if not (settings.is_compared(leaf) or settings.is_unsaved_option(leaf)):
+                continue
+            stored, source = settings.plain(value), sources.get(leaf.path, leaf.path)
+            code = first.saved.get(leaf.path, first.unsaved.get(leaf.path))
+            # Without a record nothing says who has changed it, so only a known option is suspect.
+            recorded = first_scalars.get(source, stored if leaf.setting else code)
+            if recorded is not None:
+                yield _Setting(leaf.path, recorded, stored, code, is_leaf=True)
 
-    def _has_place(self, path: Path) -> bool:
-        if path in self._numbers:
-            return True
-        return containers.Finder(self._target.flat.root).at(path[:-1]) is not None
+    def _unsaved(self, stored: Mapping[Path, Static]) -> Iterator[_Setting]:
+        """Yields the stored values that the target does not hold in a saved leaf."""
+        request, first = self._plan.request, self._terms.first.unsaved
+        for old_path, static in stored.items():
+            path = _moved(old_path, request.migrations + request.edits)
+            if path is None or (path not in first and self._finder.at(path) is not None):
+                continue  # It was dropped, or has become a leaf or a module.
+            is_leaf = path in self._numbers
+            if is_leaf or settings.declared_role(self._router, path) is not Role.EPHEMERAL:
+                yield _Setting(path, static.first, static.value, first.get(path), is_leaf)
 
-    def _without_modes(self, loaded: Values) -> Values:
-        return {n: value for n, value in loaded.items() if not settings.is_mode(self._leaves[n])}
+    def _changed_by_code(self, candidates: Iterable[_Setting]) -> dict[Path, _Setting]:
+        changed = {}
+        for setting in candidates:
+            has_place = setting.is_leaf or self._finder.at(setting.path[:-1]) is not None
+            is_state = settings.declared_role(self._router, setting.path) is Role.AUX
+            is_same = setting.is_same(setting.code, setting.first)
+            is_stored = setting.is_same(setting.code, setting.value)
+            if not has_place or not (is_state or is_same or is_stored or self._is_unknown(setting)):
+                changed[setting.path] = setting
+        if not changed or self._target.factory is None:
+            return changed
+        # A value that the factory never gives twice, such as the time, is no choice of the code.
+        again = settings.first_values(self._target.rebuilt(), self._leaves)
+        code = {**again.saved, **again.unsaved}
+        return {path: x for path, x in changed.items() if are_equal(code.get(path), x.code)}
 
-    def _take(self, settled: Settled, path: Path, setting: Setting) -> None:
-        if setting != (None, None):
-            settled.settings[path] = setting
-        self._put(settled, path, setting.value)
+    def _is_unknown(self, setting: _Setting) -> bool:
+        """Whether the target does not show what the factory gives."""
+        return self._terms.first.is_trained or (setting.is_leaf and setting.code is None)
 
-    def _put(self, settled: Settled, path: Path, value: Any) -> None:
-        number = self._numbers.get(path)
-        if number is None:
-            settled.statics[path] = value
-        elif value is not None:
-            leaf = settings.as_leaf(value, self._leaves[number], self._target.flat.slots[number])
-            settled.values |= self._target.place({number: leaf})
+    def _is_target_trained(self, setting: _Setting) -> bool:
+        """Whether the checkpoint knows the first value better, as the target is a trained state."""
+        is_saved_state = self._target.factory is None and setting.is_same(
+            setting.code, setting.value
+        )
+        return is_saved_state or self._is_unknown(setting)
 
-    def _refusal(self, lines: Mapping[Path, str]) -> ConfigError:
-        problems = list(lines.values())
-        return ConfigError(
-            f"The code has other values than {self._where}:{listing(problems)}\n"
-            f"{accept_advice(list(lines))} To keep a stored value, give its whole path to an "
-            "`Aux(under=...)` in the schema.",
-            problems,
+    def _is_saved(self, path: Path) -> bool:
+        return (
+            path in self._numbers and self._leaves[self._numbers[path]].role is not Role.EPHEMERAL
         )
 
+    def _split(self, values: Mapping[Path, Any]) -> tuple[Values, dict[Path, Any]]:
+        """Sorts the values to set into leaves and static values."""
+        leaves: Values = {}
+        statics = {}
+        for path, value in values.items():
+            number = self._numbers.get(path)
+            if number is not None:
+                slot = self._target.flat.slots[number]
+                leaves[number] = settings.as_leaf(value, self._leaves[number], slot)
+            elif self._finder.at(path[:-1]) is not None:
+                statics[path] = value
+        return self._target.place(leaves), statics
 
-def _values(stored: Setting, code: Any) -> str:
-    text = f"{display(stored.value)} there, {display(code)} now"
-    if are_close(stored.initial, stored.value):
-        return text
-    return f"{text}, and {display(stored.initial)} before training changed it"
+
+def _moved(path: Path, edits: Iterable[Edit]) -> Path | None:
+    """Returns where the edits of its module take a static value, or None if they drop it."""
+    for edit in edits:
+        old, new = edit.patterns()
+        captured = capture(old, path) if old is not None else None
+        if captured is not None and isinstance(edit, Drop):
+            return None
+        if captured is not None and isinstance(edit, Rename):
+            assert old is not None and new is not None
+            path = fill(new, captured) + path[len(old) :]
+    return path

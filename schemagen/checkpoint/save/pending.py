@@ -1,6 +1,6 @@
 """A save that is checked and ready to be written, and the manifest that it ends with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.notes import Notes
 from schemagen.checkpoint.save.provenance import provenance
 from schemagen.checkpoint.save.tallies import Tally, add_up
+from schemagen.errors import SchemagenError
 from schemagen.history import changes
 from schemagen.history.changes import History
 from schemagen.plan.inventory import Inventory
@@ -37,7 +38,8 @@ class Pending:
     notes: Notes  # As far as the state and the metrics tell them.
     history: History  # Up to the step before.
     may_drift: tuple[Path, ...]
-    unstorable: Mapping[str, str]  # The extras that it lacks, and why.
+    unstorable: Set[str]  # The extras that it lacks.
+    refusal: SchemagenError | None  # To raise once it is committed, so that it costs no training.
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
     stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
 

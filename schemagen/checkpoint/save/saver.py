@@ -12,17 +12,23 @@ from schemagen.arrays import checksums, encodings, placement
 from schemagen.checkpoint.notes import Notes
 from schemagen.checkpoint.save.frozen_sums import FrozenSums, sum_up
 from schemagen.checkpoint.save.pending import Pending
-from schemagen.errors import MismatchError, StateError, UsageError, listing, summarize, warn
+from schemagen.errors import (
+    MismatchError,
+    SchemagenError,
+    StateError,
+    UsageError,
+    listing,
+    summarize,
+    warn,
+)
 from schemagen.history import frozen
-from schemagen.history.changes import History, Parent
-from schemagen.history.masking import Secrets
-from schemagen.history.settings import with_values
+from schemagen.history.changes import History, Parent, Static
 from schemagen.history.step_numbers import as_step
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.explain import group_problems
 from schemagen.plan.inventory import FROZEN_ITEM, Inventory
 from schemagen.plan.paths import Path, parse_patterns, spell
-from schemagen.plan.planner import Request
+from schemagen.plan.planner import Fault, Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role
 from schemagen.state import generators, settings, structure, trees
@@ -31,6 +37,7 @@ from schemagen.state.extras import Captured, Extras, capture, grain_items, valid
 from schemagen.state.flat import Flat
 from schemagen.state.metrics import Metrics
 from schemagen.state.metrics import capture as capture_metrics
+from schemagen.state.settings import FirstValues
 from schemagen.state.survey import Rules, Survey
 
 _Outline = list[tuple[Path, Shape, str, str]]
@@ -67,6 +74,7 @@ class Saver:
         self.rules = rules
         self._target = target
         self._accepted = None if target is None else _outline(target)
+        self.first: FirstValues | None = None  # Only a manager has seen the factory.
         self.is_checked = False  # Whether an offer has passed all checks.
         self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
@@ -96,18 +104,29 @@ class Saver:
         unstorable = hosts.main.agree(intent, _require_same)
         extras = {name: x for name, x in validate(offer.extras).items() if name not in unstorable}
 
+        changed = hosts.main.each(lambda: self._changed_statics(history, flat, inventory))
+        router = self.rules.router
+        undeclared = hosts.main.first(lambda: settings.undeclared(changed, router))
+
         def take() -> Pending:
-            step_name = self.rules.spec.step_name
+            updated = replace(
+                history,
+                statics=settings.without_tokens(changed, router),
+                first_scalars=self.first.saved if self.first else history.first_scalars,
+                step_name=self.rules.spec.step_name,
+            )
+            notes = _notes(flat, inventory, offer.metrics)
             return Pending(
                 step=offer.step,
                 survey=survey,
                 values=_placed(inventory, values, shardings) if shardings else values,
                 iterators=grain_items(extras),
                 extras={name: captured[name] for name in extras},
-                notes=_notes(flat, inventory, offer.metrics),
-                history=replace(self._with_settings(history, flat, inventory), step_name=step_name),
+                notes=replace(notes, undeclared=tuple(map(spell, undeclared))),
+                history=updated,
                 may_drift=parse_patterns(self.rules.spec.may_drift),
-                unstorable=unstorable,
+                unstorable=unstorable.keys(),
+                refusal=_refusal(offer.step, unstorable, undeclared),
             )
 
         pending = hosts.main.each(take)
@@ -119,12 +138,18 @@ class Saver:
         self._warn_of_lost_iterators(pending)
         return pending
 
-    def _with_settings(self, history: History, flat: Flat, inventory: Inventory) -> History:
-        if history.settings is None:  # Without the factory's values, these would tell nothing.
-            return history
-        secrets = Secrets.of(self.rules.spec)
-        values = settings.unsaved_values(flat, inventory.leaves, history.settings, secrets)
-        return replace(history, settings=with_values(history.settings, values))
+    def _changed_statics(
+        self, history: History, flat: Flat, inventory: Inventory
+    ) -> dict[Path, Static]:
+        router = self.rules.router
+        if self.first is not None:
+            return settings.changed_statics(flat, inventory.leaves, self.first.unsaved, router)
+        if not history.statics:
+            return {}
+        # Without the factory, only the values that a manager has recorded can be told to differ.
+        first = {path: static.first for path, static in history.statics.items()}
+        changed = settings.changed_statics(flat, inventory.leaves, first, router)
+        return {path: static for path, static in changed.items() if path in first}
 
     def _warn_of_lost_iterators(self, pending: Pending) -> None:
         """Only a writer that has not resumed can lack one."""
@@ -215,7 +240,7 @@ class Saver:
         if plan.problems:
             raise MismatchError(
                 "The manager's target could not restore a checkpoint of this state, so it was "
-                f"not saved. Build both in the same way.{group_problems(plan)}",
+                f"not saved. {_likely_cause(plan)}{group_problems(plan)}",
                 map(str, plan.problems),
             )
         self._accepted = outline
@@ -237,6 +262,38 @@ class Saver:
                 raise MismatchError(
                     f"The manager's target could not restore {spell(leaf.path)}: {error}."
                 ) from None
+
+
+def _likely_cause(failed: Plan) -> str:
+    retyped = set(failed.paths_with(Fault.RETYPED))
+    roles = {leaf.role for leaf in failed.request.wanted.leaves if leaf.path in retyped}
+    if Role.OPT_STATE in roles:
+        return (
+            "Training has changed the dtype of the optimizer's state. optax makes each moment in "
+            "the dtype of its weight, and the first update widens it to that of the gradient. Make "
+            "the moments in the dtype that they end up with: pass `mu_dtype=`, and cast the others "
+            "after `init`. Or cast the gradients to the dtype of the weights."
+        )
+    if roles:
+        return "Training has changed a dtype. Build the leaf in the dtype that it ends up with."
+    return "Build both in the same way."
+
+
+def _refusal(
+    step: int, unstorable: Mapping[str, str], undeclared: Sequence[Path]
+) -> SchemagenError | None:
+    if unstorable:
+        causes = list(unstorable.values())
+        return UsageError(f"Step {step} was saved without some extras:{listing(causes)}")
+    if not undeclared:
+        return None
+    paths = [spell(path) for path in undeclared]
+    return StateError(
+        f"Step {step} was saved, but training has changed values that may or may not be state, "
+        f"such as a bool that may be a mode:{listing(paths, 8)}\n"
+        + settings.how_to_declare(undeclared),
+        paths,
+    )
 
 
 def _outline(inventory: Inventory) -> _Outline:

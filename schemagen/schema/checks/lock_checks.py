@@ -72,7 +72,8 @@ def unused_selectors(subject: Subject) -> Iterator[Finding]:
             is_used = bool(types)
         else:
             is_used = any(router.has_type(type_name, selector) for type_name in types)
-        if not is_used:
+        names_static = subject.lock is not None and spell(selector.prefix) in subject.lock.statics
+        if not is_used and not names_static:
             message = f"{selector} matches no leaf"
             yield subject.at(selector.collection.name, "unused-selector", message)
 

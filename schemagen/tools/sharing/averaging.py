@@ -40,6 +40,7 @@ def average(
     *,
     last: int | None = None,
     steps: Iterable[int] | None = None,
+    with_config: bool = False,
     compress: bool = False,
     commit_file: bool = False,
 ) -> StepInfo:
@@ -53,6 +54,7 @@ def average(
         out: the run that gets the new step.
         last: how many of the latest steps to average.
         steps: their numbers, instead of `last`.
+        with_config: keep the texts of the config readable. By default each becomes a digest.
         compress: compress the new step's arrays with Zstd.
         commit_file: commit by a marker file, on a mount that cannot rename.
 
@@ -71,7 +73,9 @@ def average(
     2
     """
     steps = None if steps is None else list(steps)
-    return write_mean(Run(run), Run(out, commit_file), last, steps, compress=compress)
+    return write_mean(
+        Run(run), Run(out, commit_file), last, steps, compress=compress, with_config=with_config
+    )
 
 
 def write_mean(
@@ -81,13 +85,15 @@ def write_mean(
     steps: list[int] | None,
     *,
     compress: bool,
+    with_config: bool,
     label: Callable[[Origin], Origin] = lambda origin: origin,
 ) -> StepInfo:
     """`label` says what the leaves of each step are."""
     for _ in range(MAX_MOVES):
         numbers = _choose_steps(source, last, steps)
         try:
-            return write_step(_mean_of(source, numbers, label), destination, compress=compress)
+            mean = _mean_of(source, numbers, label)
+            return write_step(mean, destination, compress=compress, with_config=with_config)
         except (CheckpointNotFoundError, DamageError, StorageError):
             committed = {
                 found.number for found in source.scan(source.entries()) if found.is_committed

@@ -29,6 +29,7 @@ def copy(
     step: int | Best | None = None,
     only: Iterable[str] | None = None,
     base: Directory | None = None,
+    with_config: bool = False,
     compress: bool = False,
     commit_file: bool = False,
 ) -> StepInfo:
@@ -43,6 +44,7 @@ def copy(
         step: a number or a `Best`. The default is the latest.
         only: the collections to copy, each by its name or by its role, such as "aux".
         base: the checkpoint or published weights with the Frozen values that the run lacks.
+        with_config: keep the texts of the config readable. By default each becomes a digest.
         compress: compress the new step's arrays with Zstd.
         commit_file: commit by a marker file, on a mount that cannot rename.
 
@@ -68,7 +70,7 @@ def copy(
         lacking = [leaf for leaf in valueless(leaves) if leaf.path not in frozen]
         _require_values(origin, [leaf for leaf in lacking if _is_named(leaf, wanted)])
         new = new_step(origin, leaves, stored_values(origin, leaves) | frozen)
-        return write_step(new, run, compress=compress)
+        return write_step(new, run, compress=compress, with_config=with_config)
 
     return read_step(Run(source), as_choice(step), write, hosts.alone)
 

@@ -51,7 +51,7 @@ class _Chunk(NamedTuple):
     nbytes: int
 
 
-def write_step(new: NewStep, run: Run, *, compress: bool) -> StepInfo:
+def write_step(new: NewStep, run: Run, *, compress: bool, with_config: bool) -> StepInfo:
     """Commits it whole, or leaves nothing."""
     require_fit(run, new.number, new.manifest)
     layout = layouts.named(new.manifest.inventory.layout)
@@ -60,7 +60,9 @@ def write_step(new: NewStep, run: Run, *, compress: bool) -> StepInfo:
     access = access_to(new.sources, run.place)
     is_new_run = run.place.list() is None
     standing = record.Standing(run).history()
-    history = changes.for_another_run(new.manifest.history, standing, new.number, record.new_id())
+    history = changes.for_another_run(
+        new.manifest.history, standing, new.number, record.new_id(), with_config=with_config
+    )
     keeper = RunKeeper(
         run,
         lineage.with_next_step(standing.lineage, new.number, history.lineage.step, is_durable=True),

@@ -23,7 +23,12 @@ from schemagen.weights.export.adjusting import as_published
 from schemagen.weights.export.companions import SETTINGS, matches
 from schemagen.weights.export.folder import ExportFolder
 from schemagen.weights.export.merging import Fetch, Merger
-from schemagen.weights.export.omissions import lacking_leaves, parse_leave_out, require_allowed
+from schemagen.weights.export.omissions import (
+    lacking_leaves,
+    parse_leave_out,
+    require_allowed,
+    without,
+)
 from schemagen.weights.export.original import Original
 from schemagen.weights.export.settings import (
     SOURCE_DTYPE,
@@ -63,6 +68,9 @@ class Export:
     """Creating one checks all that can be checked without reading an array."""
 
     def __init__(self, resolution: Resolution, settings: Settings, once_trained: Set[Path]) -> None:
+        self._leave_out = parse_leave_out(settings, resolution)
+        if settings.like is None:  # Else the loader of that model needs every tensor.
+            resolution = without(resolution, self._leave_out)
         require_fit(resolution.problems, "the state")
         self._resolution = resolution
         self._claims = resolution.by_tensor()
@@ -70,7 +78,6 @@ class Export:
         self.leaves_at_once = max(map(len, self._claims.values()), default=0)  # For one tensor.
         self._dtype = validate_dtype(settings)
         self._shard_size = validate_size(settings.max_shard_size)
-        self._leave_out = parse_leave_out(settings, resolution)
         also = as_texts(settings.also, "also")
         self._like: Original | None = None
         if settings.like is not None:

@@ -84,11 +84,16 @@ class Resolution:
 
 
 def entries_for(spec: Spec, mapping: str | None, leaves: Sequence[Leaf]) -> Sequence[Entry]:
-    """Without a mapping, each weight is a tensor that is named after its path."""
+    """Returns a mapping. If the schema has none, each leaf of the model is named after its path."""
     if spec.mappings or mapping:
         return spec.mappings[choose(spec.mappings, mapping)]
-    weights = [leaf.path for leaf in leaves if leaf.role in (Role.PARAMS, Role.FROZEN)]
-    return [Tensor(".".join(path), spell(path)) for path in weights]
+    per_run = {each.name for each in spec.collections if not each.warm_start}
+    paths = []
+    for leaf in leaves:
+        is_raw_key = leaf.is_raw_key and (leaf.shape == (2,) or leaf.collection in per_run)
+        if leaf.role in WEIGHTS or (leaf.role is Role.AUX and not (leaf.is_random or is_raw_key)):
+            paths.append(leaf.path)
+    return [Tensor(".".join(path), spell(path)) for path in paths]
 
 
 def describe_unmapped(leaf: Leaf) -> str:
