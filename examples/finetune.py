@@ -64,9 +64,9 @@ def train(directory: Path, steps: int, every: int) -> None:
             loss = train_step(state, batch)
             if manager.save(state):
                 print(f"Step {step}: loss {loss:.4f}", flush=True)
-    if not manager.preempted:
-        gpt2_lora.export_weights(directory / "merged", state, like=SOURCE)
-        gpt2_lora.export_weights(directory / "adapter", state, like=SOURCE, adapter=True)
+    # A preempted job has ended by now, so only a finished one exports.
+    gpt2_lora.export_weights(directory / "merged", state, like=SOURCE)
+    gpt2_lora.export_weights(directory / "adapter", state, like=SOURCE, adapter=True)
 
 
 def sample(source: str | Path, length: int = 24) -> str:

@@ -5,7 +5,6 @@ python -m examples.train runs/example --steps 40
 
 import argparse
 import dataclasses
-import sys
 from typing import Any
 
 import grain
@@ -30,7 +29,6 @@ class Recipe:
 
 CONFIG = Config()
 RECIPE = Recipe()
-REQUEUE = 99  # The exit code that tells a scheduler's script to start the job again.
 TEXT = b"state is never lost or changed in silence, and old checkpoints keep loading. " * 20
 
 
@@ -63,8 +61,8 @@ def train_step(state: dict[str, Any], batch: jax.Array) -> jax.Array:
     return loss
 
 
-def train(directory: str, steps: int, every: int, init_from: str | None, accept: list[str]) -> bool:
-    """Returns whether it was preempted."""
+def train(directory: str, steps: int, every: int, init_from: str | None, accept: list[str]) -> None:
+    """Trains up to `steps`. A preemption saves the state, and ends the process with code 75."""
     data = make_data()
     with pretrain.open_manager(
         directory,
@@ -80,11 +78,10 @@ def train(directory: str, steps: int, every: int, init_from: str | None, accept:
             extras={"data": data}, init_from=init_from, accept=accept
         )
         print(f"Starting at step {restored.number}", flush=True)
-        for step in manager.until(steps):
-            loss = train_step(restored.state, next(data))
+        for step, batch in manager.until(steps, data):
+            loss = train_step(restored.state, batch)
             if manager.save(restored.state, metrics={"loss": loss}):
                 print(f"Step {step}: loss {loss:.4f}", flush=True)
-    return manager.preempted
 
 
 if __name__ == "__main__":
@@ -94,5 +91,4 @@ if __name__ == "__main__":
     parser.add_argument("--every", type=int, default=5)
     parser.add_argument("--init-from", help="another run, for a warm start")
     parser.add_argument("--accept", nargs="*", default=[], help="settings that are meant to change")
-    preempted = train(**vars(parser.parse_args()))
-    sys.exit(REQUEUE if preempted else 0)
+    train(**vars(parser.parse_args()))

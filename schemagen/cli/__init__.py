@@ -136,7 +136,7 @@ def _add_sharing_options(
         "--keep-best",
         action="append",
         default=[],
-        metavar="METRIC[:N[:max]]",
+        metavar="METRIC[:N][:min|max]",
         help="the N steps with the lowest value stay, or with the highest",
     )
     prune.add_argument(

@@ -42,6 +42,6 @@ def run(arguments: Namespace) -> int:
 def _parse_best(text: str) -> Best:
     match = _BEST.fullmatch(text.strip())
     if match is None:
-        raise UsageError(f"--keep-best takes METRIC[:N[:max]], such as loss:3, not {text!r}.")
+        raise UsageError(f"--keep-best takes METRIC[:N][:min|max], such as loss:3, not {text!r}.")
     mode: Any = match["mode"] and match["mode"].lower()
     return Best(match["metric"], int(match["n"] or 1), mode)
