@@ -165,7 +165,7 @@ def test_closing_gives_jax_its_handler_back(shared):
 
 def test_four_hosts_share_the_writing_and_agree_on_a_preemption(tmp_path):
     results = run_hosts("four_hosts", tmp_path, hosts=4)
-    (step,) = (int(path.name) for path in (tmp_path / "run").iterdir())
+    (step,) = (int(path.name) for path in (tmp_path / "run").glob("[0-9]*"))
     assert step in (4, 5)
     assert all(0 < host.pop("held") <= 1 << 17 for host in results)  # By both tiers together.
     assert (
