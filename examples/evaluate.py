@@ -1,6 +1,5 @@
 """Evaluates each step of a run as it is committed: `python -m examples.evaluate RUN [SECONDS]`."""
 
-import contextlib
 import sys
 
 import schemagen
@@ -9,8 +8,12 @@ from generated import pretrain
 
 run, batch = sys.argv[1], next(make_data())
 for step in schemagen.follow(run, timeout=float(sys.argv[2]) if sys.argv[2:] else 60):
-    with contextlib.suppress(schemagen.CheckpointNotFoundError):  # `keep` may have been quicker.
+    try:
         state = pretrain.restore(run, make_state, step=step, only=["params", "nnx_aux"]).state
         state["model"].eval()
         accuracy = (state["model"](batch[:, :-1]).argmax(-1) == batch[:, 1:]).mean()
+        schemagen.add_metrics(run, step, {"accuracy": accuracy})
+    except schemagen.CheckpointNotFoundError:
+        print(f"Step {step}: missed, since the trainer has deleted it", flush=True)
+    else:
         print(f"Step {step}: accuracy {accuracy:.2f}", flush=True)

@@ -93,16 +93,21 @@ class Journal:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def is_kept() -> bool:
+    """Whether this process runs under `check-resume`."""
+    return _current() is not None
+
+
 def note_read(step: Place) -> None:
     journal = _current()
     if journal is not None:
-        journal.append(Event(Kind.READ, _real_path(step.parent)))
+        journal.append(Event(Kind.READ, step.parent.real_url))
 
 
 def note_attempt(run: Place, step: int) -> None:
     journal = _current()
     if journal is not None:
-        journal.append(Event(Kind.ATTEMPT, _real_path(run), step))
+        journal.append(Event(Kind.ATTEMPT, run.real_url, step))
 
 
 def note_commit(run: Place, step: int, manifest: Manifest) -> None:
@@ -110,7 +115,7 @@ def note_commit(run: Place, step: int, manifest: Manifest) -> None:
     journal = _current()
     if journal is None:
         return
-    commit = Event(Kind.COMMIT, _real_path(run), step, str(journal.copy(manifest)))
+    commit = Event(Kind.COMMIT, run.real_url, step, str(journal.copy(manifest)))
     journal.append(commit)
     journal.stop_if_due(commit)
 
@@ -120,9 +125,3 @@ def _current() -> Journal | None:
     if not folder:
         return None
     return Journal(Path(folder))
-
-
-def _real_path(run: Place) -> str:
-    if run.is_remote:
-        return run.url
-    return os.path.realpath(run.url)

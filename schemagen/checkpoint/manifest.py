@@ -34,6 +34,7 @@ MANIFEST_FORMAT = 4
 # A step's id comes first, so that a writer can tell the latest step by the opening of its file.
 OPENING_BYTES = 1 << 14
 _ID = re.compile(rb'"schemagen": \{"format": \d+, "id": "(\w+)"')
+_COMMIT_TIME = re.compile(rb'"commit_timestamp_nsecs": (\d{1,20})')
 
 _EXTRA = record(
     kind=core_schema.literal_schema(["value", "iterator", "loader", "item"]),
@@ -49,6 +50,7 @@ class Manifest:
     extras: Mapping[str, Extra] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
     history: History = field(default_factory=History)
+    added_metrics: Mapping[str, float] = field(default_factory=dict)  # After the commit.
 
     def history_after(self, name: str, number: int) -> History:
         """For whoever goes on from this step, which lies in the folder `name`."""
@@ -66,7 +68,11 @@ class Manifest:
         return replace(self.inventory, leaves=leaves)
 
     def with_metrics(self, added: Mapping[str, float]) -> "Manifest":
-        return replace(self, notes=replace(self.notes, metrics={**self.notes.metrics, **added}))
+        return replace(self, added_metrics=added)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {**self.notes.metrics, **self.added_metrics}
 
     def facts(self, step: int) -> Facts:
         leaves = self.inventory.with_role(Role.FROZEN)
@@ -75,7 +81,7 @@ class Manifest:
         unheld = (frozen.keys() & valueless) - self.history.frozen.holders.keys()
         return Facts(
             step,
-            self.notes.metrics,
+            self.metrics,
             self.notes.has_nan,
             self.notes.has_new_infinity,
             needs=self.history.frozen.needed_steps,
@@ -83,6 +89,9 @@ class Manifest:
             base=_shared(frozenset((path, frozen[path]) for path in unheld)),
             is_ours=self.inventory.schema is not None,
             has_drifted=bool(self.notes.drifted),
+            lacks_extras=bool(self.notes.lacking_extras),
+            counted_steps=self.notes.counted_steps,
+            passed=self.history.passed_metrics.union(self.notes.metrics),
         )
 
 
@@ -113,6 +122,12 @@ def id_in(opening: bytes) -> str:
     """From the first bytes of a step's metadata. It is empty if they show none."""
     found = _ID.search(opening)
     return found[1].decode() if found else ""
+
+
+def commit_time_in(opening: bytes) -> int:
+    """Returns the time of the commit from the first bytes of the metadata, or else 0."""
+    found = _COMMIT_TIME.search(opening)
+    return int(found[1]) if found else 0
 
 
 def decode_manifest(document: object, origin: str) -> Manifest:

@@ -23,14 +23,19 @@ from schemagen.history.changes import ConfigChange, History, Static
 from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
 from schemagen.history.homes import Home, Kind
 from schemagen.history.lineage import Fork, Lineage, Link
-from schemagen.history.retention import Best, FormerPolicy, Policy
+from schemagen.history.retention import KEEP_UNSCORED, Best, FormerPolicy, Policy
 from schemagen.plan.paths import Path, parse, spell
 
 _TEXTS = optional(list_of(TEXT), ())
 _NUMBER = core_schema.union_schema([INTEGER, core_schema.float_schema(strict=True)])
 _FOLDER_NAME = core_schema.str_schema(pattern=r"^\.{0,2}[^/.][^/]*$")
 _FILE_NAME = core_schema.literal_schema(["", "metadata", "data.json"])
-_POLICY = record(keep=ANY, keep_every=ANY, keep_best=list_of(record(metric=ANY, n=ANY, mode=ANY)))
+_POLICY = record(
+    keep=ANY,
+    keep_every=ANY,
+    keep_best=list_of(record(metric=ANY, n=ANY, mode=ANY)),
+    keep_unscored=optional(ANY, KEEP_UNSCORED),
+)
 _LINEAGE = record(
     run=optional(TEXT, ""),
     branch=optional(TEXT, ""),
@@ -40,6 +45,7 @@ _LINEAGE = record(
     parent=optional(TEXT, ""),
     links=optional(list_of(core_schema.tuple_schema([INTEGER, TEXT])), ()),
     set_aside=_TEXTS,
+    location=_TEXTS,
 )
 _CHANGE = record(step=INTEGER, key=TEXT, old=ANY, new=ANY, is_accepted=optional(BOOL, True))
 _TEXT_BY_PATH = optional(by_name(TEXT), {})
@@ -52,6 +58,9 @@ _NOTES = Checker(
         has_nan=optional(BOOL),
         has_new_infinity=optional(BOOL, False),
         provenance=optional(by_name(ANY), {}),
+        is_final=optional(BOOL, False),
+        counted_steps=optional(INTEGER),
+        lacking_extras=_TEXTS,
         drifted=_TEXTS,
         undeclared=_TEXTS,
         classes=_TEXT_BY_PATH,
@@ -68,6 +77,7 @@ _HISTORY = Checker(
         unstored=_TEXTS,
         policy=optional(_POLICY),
         former_policies=optional(list_of(record(policy=_POLICY, last_step=INTEGER)), ()),
+        passed_metrics=_TEXTS,
         infinities=optional(by_name(INTEGER)),
         outlines=_TEXTS,
         config=optional(by_name(ANY)),
@@ -87,6 +97,9 @@ class Notes:
     has_nan: bool | None = None  # In Params or OptState. None if the writer did not look.
     has_new_infinity: bool = False
     provenance: Json = field(default_factory=dict)
+    is_final: bool = False  # Whether it was saved in answer to a preemption.
+    counted_steps: int | None = None  # The value of the state's Step.
+    lacking_extras: tuple[str, ...] = ()  # Those that could not be stored.
     drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The step has the first.
     undeclared: tuple[str, ...] = ()  # The changed static values that no collection named.
     classes: Mapping[Path, str] = field(default_factory=dict)  # Of the optimizer's state.
@@ -109,7 +122,7 @@ def _parsed(by_text: Json, make: Callable[[Any], Any] = lambda value: value) -> 
 
 def decode_notes(document: object) -> Notes:
     row = _NOTES.check(document)
-    row |= {name: tuple(row[name]) for name in ("drifted", "undeclared")}
+    row |= {name: tuple(row[name]) for name in ("drifted", "undeclared", "lacking_extras")}
     row |= {name: _parsed(row[name]) for name in ("classes", "orders", "seeds")}
     return Notes(**row)
 
@@ -132,6 +145,7 @@ def encode_history(history: History) -> Json:
         "unstored": sorted(map(spell, history.frozen.unstored)),
         "policy": asdict(history.policy) if history.policy else None,
         "former_policies": former,
+        "passed_metrics": sorted(history.passed_metrics),
         "infinities": infinities,
         "outlines": history.outlines,
         "config": history.config,
@@ -165,6 +179,7 @@ def decode_history(document: object) -> History:
         frozen=_whereabouts(row),
         policy=row["policy"] and _policy(row["policy"]),
         former_policies=tuple(former),
+        passed_metrics=frozenset(row["passed_metrics"]),
         infinities=infinities,
         outlines=tuple(row["outlines"]),
         config=row["config"],
@@ -185,7 +200,7 @@ def _is_name(name: str) -> bool:
 def _lineage(row: Json) -> Lineage:
     row["forks"] = tuple(map(Fork._make, row["forks"]))
     row["links"] = tuple(map(Link._make, row["links"]))
-    row["set_aside"] = tuple(row["set_aside"])
+    row["set_aside"], row["location"] = tuple(row["set_aside"]), tuple(row["location"])
     return Lineage(**row)
 
 
@@ -199,6 +214,7 @@ def _whereabouts(row: Json) -> Whereabouts:
 
 def _policy(row: Json) -> Policy:
     try:
-        return Policy(row["keep"], row["keep_every"], tuple(Best(**x) for x in row["keep_best"]))
+        bests = tuple(Best(**best) for best in row["keep_best"])
+        return Policy(row["keep"], row["keep_every"], bests, row["keep_unscored"])
     except UsageError as error:
         raise ValueError(f"its policy is malformed. {error}") from None

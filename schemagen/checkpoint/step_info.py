@@ -58,7 +58,7 @@ class StepInfo:
             epath.Path(place.url),
             datetime.datetime.fromtimestamp(seconds, datetime.UTC),
             nbytes=manifest.inventory.saved_bytes,
-            metrics=dict(manifest.notes.metrics),
+            metrics=manifest.metrics,
             has_nan=manifest.notes.has_nan,
             is_ours=True,
             config=copy.deepcopy(manifest.history.config),

@@ -19,17 +19,31 @@ from schemagen.storage.files import Place
 
 
 def add(step: Place, metrics: Mapping[str, float]) -> None:
+    """Adds metrics to a checkpoint, and leaves nothing behind if that is being deleted."""
     file = step / f"{names.ADDED_METRICS}{time.time_ns()}-{secrets.token_hex(4)}.json"
-    file.replace(json.dumps({"metrics": metrics}).encode())
+    try:
+        file.replace(json.dumps({"metrics": metrics}).encode())
+        entries = step.list() or {}
+        # For Orbax's own `best_step`. The files above are what counts.
+        known = _stored(step, entries, {})
+        if isinstance(known, dict | None):
+            merged = (known or {}) | added(step, entries)
+            (step / METRICS / METRICS).replace(json.dumps(merged).encode())
+    finally:  # A write makes the folder anew, and a deletion may also have made it fail.
+        _require_undeleted(step, file)
+
+
+def _require_undeleted(step: Place, file: Place) -> None:
     entries = step.list() or {}
-    if all(name.startswith(names.ADDED_METRICS) for name in entries):
+    others = {name for name in entries if not name.startswith(names.ADDED_METRICS)} - {METRICS}
+    is_deleting = names.CLAIM in entries and names.COMMIT_MARKER not in entries
+    if others and not is_deleting:
+        return
+    for written in (file, step / METRICS):
+        written.remove()
+    if not others and step.list() is not None:
         step.remove()
-        raise CheckpointNotFoundError(f"{step} was deleted meanwhile, so it has no metrics.")
-    # For Orbax's own `best_step`. The files above are what counts.
-    known = _stored(step, entries, {})
-    if isinstance(known, dict | None):
-        merged = (known or {}) | added(step, entries)
-        (step / METRICS / METRICS).replace(json.dumps(merged).encode())
+    raise CheckpointNotFoundError(f"{step} was deleted meanwhile, so it has no metrics.")
 
 
 def added(step: Place, entries: Entries) -> dict[str, float]:

@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     rollback = verb("rollback", "set aside the steps of a run that come after one", ())
     rollback.add_argument("run", metavar="RUN")
     rollback.add_argument("step", metavar="STEP", type=int)
+    _add_commit_file(rollback)
     export = verb("export", "write a checkpoint as safetensors, through a mapping", ())
     export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step, or a run for its latest")
     export.add_argument("out", metavar="OUT", help="a folder that holds no weights yet")
@@ -149,9 +150,13 @@ def _add_sharing_options(
     )
     prune.add_argument("--dry-run", action="store_true", help="print what would go, delete nothing")
     for parser in (copy, average, prune):
-        parser.add_argument(
-            "--commit-file", action="store_true", help="for a mount that cannot rename a folder"
-        )
+        _add_commit_file(parser)
+
+
+def _add_commit_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--commit-file", action="store_true", help="for a mount that cannot rename a folder"
+    )
 
 
 def _add_resume_options(parser: argparse.ArgumentParser) -> None:

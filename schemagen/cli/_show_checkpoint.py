@@ -3,13 +3,13 @@
 from schemagen import hosts
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.notes import describe_change
+from schemagen.checkpoint.record import RunHead
 from schemagen.checkpoint.restore.origins import read_step
 from schemagen.cli._tables import Page, group_leaves, size, table, tree
 from schemagen.fields import Json
 from schemagen.history import comparison
 from schemagen.history.changes import ConfigChange, History
 from schemagen.plan.paths import spell
-from schemagen.run.record import Standing
 from schemagen.storage.listing import is_checkpoint
 from schemagen.storage.run import Run
 from schemagen.tools.runs import Row, overview
@@ -23,7 +23,7 @@ def show_checkpoint(directory: str, with_leaves: bool) -> Page:
     page = _step(origin.name, origin.manifest, with_leaves)
     if is_checkpoint(run.place, run.place.list()):
         return page
-    steps = _steps(run, Standing(run).history())
+    steps = _steps(run, RunHead(run).history())
     return Page(page.document | steps.document, page.lines + steps.lines)
 
 

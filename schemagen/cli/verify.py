@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from schemagen.checkpoint.readers import describe
+from schemagen.checkpoint.record import abandoned
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
 from schemagen.cli._shared import project_of, require_schema
 from schemagen.cli._variants import candidates
@@ -34,6 +35,7 @@ from schemagen.tools.soundness import Verifier
 class _Steps(NamedTuple):
     committed: list[Place]
     unfinished: list[Place]
+    abandoned: list[Place]
 
 
 class _Result(NamedTuple):
@@ -48,6 +50,9 @@ def run(arguments: Namespace) -> int:
     findings = []
     for step in steps.unfinished:
         findings.append(_finding(step, "unfinished-step", "it was never committed"))
+    for step in steps.abandoned:
+        cause = "a rollback has abandoned it, so a resume will set it aside"
+        findings.append(_finding(step, "abandoned-step", cause))
 
     # In text, the account of each step is the result. Other formats keep to the findings.
     account = sys.stdout if arguments.format == "text" else sys.stderr
@@ -85,8 +90,8 @@ def _list_steps(directory: Run) -> _Steps:
     latest = directory.find(None)
     entries = directory.place.list()
     if is_checkpoint(directory.place, entries):
-        return _Steps([latest], [])
-    steps = _Steps([], [])
+        return _Steps([latest], [], [])
+    steps = _Steps([], [], [found.place for found in abandoned(directory, entries or {})])
     for found in sorted(directory.scan(entries or {}), key=lambda found: found.number):
         group = steps.committed if found.is_committed else steps.unfinished
         group.append(found.place)

@@ -70,6 +70,7 @@ class History:
     frozen: Whereabouts = field(default_factory=Whereabouts)
     policy: Policy | None = None  # Of the last manager that wrote.
     former_policies: tuple[FormerPolicy, ...] = ()
+    passed_metrics: frozenset[str] = frozenset()  # Those of `keep_best` that the trainer passes.
     # How many infinite values each leaf held before any divergence. None if nobody has counted.
     infinities: Mapping[Path, int] | None = None
     outlines: tuple[str, ...] = ()  # Of the earlier steps, from before its leaves changed.
@@ -113,6 +114,7 @@ def after_fork(resumed: History, origin: BaseRecord) -> History:
         frozen=Whereabouts(base=resumed.frozen.base, unstored=frozen),
         policy=None,
         former_policies=(),
+        passed_metrics=frozenset(),
         outlines=(),
         origin=origin,
     )
@@ -190,6 +192,11 @@ def in_run(history: History, run: History) -> History:
     return replace(history, policy=run.policy, former_policies=tuple(former))
 
 
+def across_another_writer(own: History, theirs: History) -> History:
+    """Carries a run's history over a checkpoint that another writer has added to it."""
+    return replace(own, frozen=theirs.frozen, homes=theirs.homes, infinities=None)
+
+
 def under_policy(history: History, policy: Policy) -> History:
     """A manager takes over. What it leaves out of the policy still keeps the steps so far."""
     if policy == history.policy:
@@ -258,7 +265,14 @@ def for_another_run(
     The copy stays on the branch of its source. Unless it goes `with_config`, each text of the
     config becomes a digest.
     """
-    ids = replace(history.lineage, run=run.lineage.run or new_id, number=-1, links=(), set_aside=())
+    ids = replace(
+        history.lineage,
+        run=run.lineage.run or new_id,
+        number=-1,
+        links=(),
+        set_aside=(),
+        location=(),
+    )
     moved = replace(
         history,
         lineage=lineage.with_next_step(ids, number, new_id, is_durable=True),

@@ -34,6 +34,8 @@ class Lineage:
     links: tuple[Link, ...] = ()  # The newest that it descends from, with itself if it is one.
     # In place of a branch, a run without an id has the folders that rollbacks have set aside.
     set_aside: tuple[str, ...] = ()
+    # Digests of the run's directory. They tell a run from its copy, which has the same ids.
+    location: tuple[str, ...] = ()
 
 
 def with_ids(lineage: Lineage, new_id: str) -> Lineage:
@@ -75,11 +77,12 @@ def descends_from(lineage: Lineage, step: Link) -> bool:
     return any(link.number == step.number and step.id in ("", link.id) for link in lineage.links)
 
 
-def continues(local: Lineage, run: Lineage) -> bool:
+def continues(local: Lineage, run: Lineage, location: tuple[str, ...] = ()) -> bool:
     """Whether a step on a host's own disk lies on the present branch of the run."""
     if local.step == run.step:
         return True
-    if (local.run, local.branch) != (run.run, run.branch):
+    is_of_a_copy = bool(local.location) and set(local.location).isdisjoint(location)
+    if is_of_a_copy or (local.run, local.branch) != (run.run, run.branch):
         return False
     if not run.run:
         return set(run.set_aside) <= set(local.set_aside)
@@ -93,3 +96,22 @@ def lies_on_branch_of(earlier: Lineage, number: int, later: Lineage) -> bool:
     if earlier.branch == later.branch:
         return True
     return any(earlier.branch == branch and number <= last for branch, last in later.forks)
+
+
+def may_precede(earlier: Lineage, number: int, later: Lineage) -> bool:
+    """Whether an old checkpoint lies on the way to a later one."""
+    return earlier.run in ("", later.run) and lies_on_branch_of(earlier, number, later)
+
+
+def has_left(later: Lineage, other: Lineage, number: int) -> bool:
+    """Whether a rollback that `later` descends from has abandoned the `other` checkpoint."""
+    is_same_run = other.run in ("", later.run)
+    return is_same_run and any(other.branch == at and number > last for at, last in later.forks)
+
+
+def parts_at(theirs: Lineage, ours: Lineage, fork: Lineage) -> bool:
+    """Whether two jobs have gone on from the checkpoint `fork`, and share no later one."""
+    shared = [link for link in theirs.links if descends_from(ours, link) or link in fork.links]
+    if not fork.links:
+        return not shared and len(theirs.links) < _LINKS_KEPT
+    return shared[-1:] == [fork.links[-1]] and theirs.forks == ours.forks

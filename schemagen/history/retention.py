@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.plan.paths import Path
 
+KEEP_UNSCORED = 10
+
 Checksums = frozenset[tuple[Path, int | None]]
 
 
@@ -32,10 +34,17 @@ class Facts(NamedTuple):
     base: Checksums = frozenset()  # Of those among them that no step is known to hold.
     is_ours: bool = True  # False for another writer's or another model's, which is never deleted.
     has_drifted: bool = False  # Whether the copies of a replicated leaf differed.
+    lacks_extras: bool = False
+    counted_steps: int | None = None  # The value of its Step.
+    passed: frozenset[str] = frozenset()  # The metrics that the trainer itself has passed.
 
     @property
     def has_diverged(self) -> bool:
         return bool(self.has_nan) or self.has_new_infinity
+
+    @property
+    def is_sound(self) -> bool:
+        return not (self.has_diverged or self.has_drifted or self.lacks_extras)
 
 
 class Reason(NamedTuple):
@@ -120,8 +129,12 @@ class Policy:
     keep: int | None = None
     keep_every: int | None = None
     keep_best: tuple[Best, ...] = ()
+    keep_unscored: int = KEEP_UNSCORED
 
     def __post_init__(self) -> None:
+        if self.keep_unscored != 0:
+            require_positive(keep_unscored=self.keep_unscored)
+        object.__setattr__(self, "keep_unscored", int(self.keep_unscored))
         for name in ("keep", "keep_every"):
             number = getattr(self, name)
             if number is not None:
@@ -183,8 +196,9 @@ def retain(
         *_recent(ours, policy),
         *_milestones_and_bests(ours, policy),
         *_kept_formerly(ours, former),
-        *_ways_back(ours),
-        *_before_drift(ours),
+        *_unscored(ours, policy),
+        *_last_sound(ours),
+        *_most_trained(ours),
         *_of_other_bases(ours),
     ]
     kept: dict[int, list[str]] = defaultdict(list)
@@ -231,25 +245,40 @@ def _kept_formerly(steps: Sequence[Facts], former: Sequence[FormerPolicy]) -> It
             yield Reason(reason.step, f"{reason.text} under earlier options")
 
 
-def _ways_back(newest_first: Sequence[Facts]) -> Iterator[Reason]:
-    """A run that diverged keeps its last sound step, and any unchecked one after that."""
-    if not newest_first or not newest_first[0].has_diverged:
+def _unscored(newest_first: Sequence[Facts], policy: Policy) -> Iterator[Reason]:
+    """Keeps the checkpoints that an evaluator in another process has yet to reach."""
+    for best in policy.keep_best:
+        if any(best.metric in facts.passed for facts in newest_first):
+            continue
+        for facts in newest_first[: policy.keep_unscored]:
+            if best.metric in facts.metrics:
+                break
+            yield Reason(facts.step, f"has no {best.metric} yet")
+
+
+def _last_sound(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+    """Keeps the way back from an unsound latest checkpoint, and any unchecked one after that."""
+    if not newest_first or newest_first[0].is_sound:
         return
+    text = "last with all its extras"
+    if newest_first[0].has_diverged:
+        text = "last without NaN or a new infinity"
+    elif newest_first[0].has_drifted:
+        text = "last whose copies were equal"
     for facts in newest_first:
-        if facts.has_nan is None:
+        if facts.is_sound and facts.has_nan is None:
             yield Reason(facts.step, "may be the last without NaN")
-        elif not facts.has_diverged:
-            yield Reason(facts.step, "last without NaN or a new infinity")
+        elif facts.is_sound:
+            yield Reason(facts.step, text)
             return
 
 
-def _before_drift(newest_first: Sequence[Facts]) -> Iterator[Reason]:
-    if not newest_first or not newest_first[0].has_drifted:
-        return
-    for facts in newest_first:
-        if not facts.has_drifted:
-            yield Reason(facts.step, "last whose copies were equal")
-            return
+def _most_trained(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+    """Keeps the checkpoint with the highest Step, in case the state was rebuilt by mistake."""
+    counted = [facts for facts in newest_first if facts.counted_steps is not None]
+    highest = max(counted, key=lambda facts: facts.counted_steps or 0, default=None)
+    if highest is not None and highest is not counted[0]:
+        yield Reason(highest.step, "has the highest Step")
 
 
 def _of_other_bases(newest_first: Sequence[Facts]) -> Iterator[Reason]:

@@ -3,9 +3,20 @@
 from schemagen.hosts.alarm import Alarm
 from schemagen.hosts.channel import Channel
 from schemagen.hosts.notice import Notice
+from schemagen.hosts.roll_call import RollCall
 from schemagen.hosts.service import Alone, Service, device_ids, fingerprint
 
-__all__ = ["Alarm", "Channel", "Notice", "Service", "alone", "device_ids", "fingerprint", "main"]
+__all__ = [
+    "Alarm",
+    "Channel",
+    "Notice",
+    "RollCall",
+    "Service",
+    "alone",
+    "device_ids",
+    "fingerprint",
+    "main",
+]
 
 main = Channel("main", Service())  # For the thread that runs the training loop.
 alone = Channel("alone", Alone())  # For a call that any host may make by itself.

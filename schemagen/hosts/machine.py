@@ -5,8 +5,6 @@ import os
 import socket
 from pathlib import Path
 
-_START_TIME_FIELD = 19
-
 
 @functools.cache
 def kernel_id() -> str:
@@ -17,19 +15,12 @@ def kernel_id() -> str:
         return socket.gethostname()
 
 
-def process_space() -> str:
-    """Equal for processes that can see each other's ids, which two containers cannot."""
-    try:
-        return f"{kernel_id()} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:
-        return kernel_id()
+def socket_space() -> str:
+    """Returns a text that is equal for processes which share their abstract sockets.
 
-
-def start_time(process: int) -> str:
-    """It tells a process from an earlier one with its id, as in a container that has restarted."""
+    It is empty on a system that has none.
+    """
     try:
-        status = Path(f"/proc/{process}/stat").read_text()
+        return f"{kernel_id()} {os.readlink('/proc/self/ns/net')}"
     except OSError:
         return ""
-    fields_after_name = status.rpartition(")")[2].split()
-    return fields_after_name[_START_TIME_FIELD]

@@ -1,35 +1,53 @@
 """The emergency tier: the replicas keep the latest step on its hosts' own disks."""
 
 import contextlib
+import hashlib
+import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from schemagen import hosts
 from schemagen.arrays import placement
+from schemagen.checkpoint.record import RunHead
 from schemagen.checkpoint.restore.origins import Copy, Origin, read_copy
-from schemagen.checkpoint.save.drafts import Destination, Keeper
-from schemagen.errors import DamageError, UsageError, listing
+from schemagen.checkpoint.save.drafts import CommitHooks, Destination
+from schemagen.checkpoint.save.pending import Pending
+from schemagen.errors import DamageError, StepError, UsageError, listing
+from schemagen.fields import MAX_BYTES, parse_json
 from schemagen.history.lineage import Lineage, continues
 from schemagen.history.retention import Policy
-from schemagen.hosts.replicas import replicas
+from schemagen.hosts.replicas import Replica, as_written, replicas
 from schemagen.plan.paths import Path, spell
-from schemagen.run.one_writer import LocalKeeper
+from schemagen.run.commit_hooks import LocalHooks
 from schemagen.run.pruner import Pruner
-from schemagen.run.record import Standing
 from schemagen.run.tiers import StoredStep, Tier
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage import names
-from schemagen.storage.files import Directory
+from schemagen.storage.files import Directory, Place
 from schemagen.storage.listing import Status
 from schemagen.storage.run import Run
 
+_IDS_BY_HOST = "process_metadata/global_process_metadata.json"
+_IDS_IN_MESH = "process_metadata/mesh_metadata.json"
+_PART = re.compile(rf"{re.escape(names.PART)}([0-9]+)")
+
+
+class _Part(NamedTuple):
+    """What one host's disk has of a checkpoint."""
+
+    is_committed: bool
+    positions: list[int] | None  # In the flattened mesh, of the devices that wrote it.
+
 
 class EmergencyTier(Tier):
+    """The hosts' own disks. Each holds its host's shards of the latest step."""
+
     def __init__(
         self, directory: Directory, main: Destination, target: Target, rules: Rules
     ) -> None:
@@ -38,6 +56,8 @@ class EmergencyTier(Tier):
             raise UsageError("`local_directory` must differ from the run's directory.")
         self.run = run
         self._main = main.run
+        self.location = _location(main.run.place, run.place)
+        self._sources: dict[tuple[int, int], Replica] = {}  # By step and replica.
         self._abandoned: list[Copy] = []
         self.pruner = Pruner(run, Policy(keep=1), is_local=True)
         self.pruner.learn(run.entries())
@@ -64,32 +84,45 @@ class EmergencyTier(Tier):
         hosts.main.each(self.run.place.make_folder)
         # With these, Orbax's emergency manager can restore a local step.
         mesh_ids = self._replicas[0].mesh.device_ids.ravel().tolist()
-        files = {
-            "process_metadata/global_process_metadata.json": hosts.device_ids(),
-            "process_metadata/mesh_metadata.json": mesh_ids,
-        }
+        files = {_IDS_BY_HOST: hosts.device_ids(), _IDS_IN_MESH: mesh_ids}
         if not self._is_writer:
             return None
         layout = replace(self.layout, item=self.layout.item and "state")
         return Destination(self.run, layout, shared=False, is_local=True, files=files)
 
-    def keeper(self, lineage: Lineage) -> Keeper:
-        return LocalKeeper(self.pruner)
+    def hooks(self, lineage: Lineage, *, is_final: bool) -> CommitHooks:
+        return LocalHooks(self.run, lineage.number, self.pruner)
+
+    def require_fit(self, pending: Pending, is_for_both_tiers: bool) -> None:
+        """Refuses a checkpoint that this tier could not take, before any tier begins it."""
+        for name, extra in pending.extras.items():
+            if extra.kind == "item" and jax.process_count() > 1:
+                raise UsageError(
+                    f"The extra {name!r} has a folder, which one host cannot read from another's "
+                    "`local_directory`. Give it `get_state` and `set_state`."
+                )
+        # A resume would prefer the older, local checkpoint to the persistent one.
+        if is_for_both_tiers and self.latest is not None and pending.step <= self.latest:
+            raise StepError(
+                f"Step {pending.step} does not lie above the latest local step, {self.latest}, "
+                "which is never overwritten."
+            )
 
     def note_commit(self, step: int) -> None:
         self.latest = step
 
     def scan(self) -> Iterator[StoredStep]:
-        for step, whole in self.look().items():
+        steps, sources = self.look(), self._sources
+        for step, whole in steps.items():
             place = self.run.place / str(step)
             for number in whole:
-                yield StoredStep(step, Copy(place, self._replicas[number]), Status.COMMITTED, self)
+                yield StoredStep(step, Copy(place, sources[step, number]), Status.COMMITTED, self)
             if not whole:
                 yield StoredStep(step, Copy(place), Status.UNFINISHED, self)
 
     def look(self) -> dict[int, list[int]]:
         """For each step, newest first, the replicas that hold it whole. It updates `latest`."""
-        steps = hosts.main.agree(self._list_own, self._whole_replicas)
+        steps = self._whole_replicas(hosts.main.agree(self._list_own, lambda listings: listings))
         self._abandoned = self._off_the_branch(steps)
         for copy in self._abandoned:
             assert copy.replica is not None
@@ -104,6 +137,8 @@ class EmergencyTier(Tier):
         def move() -> str:
             if jax.process_index() not in copy.hosts or copy.place.list() is None:
                 return ""
+            for name in filter(names.ASIDE.fullmatch, self.run.entries()):
+                (self.run.place / name).remove()  # A small disk has room for only one.
             return self.run.commits.set_aside(copy.place, reason)
 
         self.pruner.forget(copy.place.name)
@@ -126,35 +161,63 @@ class EmergencyTier(Tier):
         """The whole copies that are another run's, or that a rollback has abandoned."""
         if not any(steps.values()):
             return []
-        standing = hosts.main.first(lambda: Standing(self._main).history().lineage)
+        standing = hosts.main.first(lambda: RunHead(self._main).history().lineage)
+        location = hosts.main.first(lambda: self.location)
         copies = []
         for step, whole in steps.items():
             for number in whole:
-                copy = Copy(self.run.place / str(step), self._replicas[number])
+                copy = Copy(self.run.place / str(step), self._sources[step, number])
                 # A resume deals with one that is damaged.
                 with contextlib.suppress(DamageError):
-                    if not continues(read_copy(copy, _lineage_of), standing):
+                    if not continues(read_copy(copy, _lineage_of), standing, location):
                         copies.append(copy)
         return copies
 
-    def _list_own(self) -> dict[int, bool]:
-        """Whether each step on this host's disk is committed."""
-        steps = {}
+    def _list_own(self) -> dict[int, _Part]:
+        parts = {}
         for found in self.run.scan(self.run.entries()):
             if found.place.name == str(found.number):
-                steps[found.number] = found.is_committed
+                positions = _positions_of_writer(found.place) if found.is_committed else None
+                parts[found.number] = _Part(found.is_committed, positions)
+        return parts
+
+    def _whole_replicas(self, listings: list[dict[int, _Part]]) -> dict[int, list[int]]:
+        steps: dict[int, list[int]] = {}
+        self._sources = {}
+        for step in sorted(set().union(*listings), reverse=True):
+            parts = [listing.get(step, _Part(False, None)) for listing in listings]
+            written = as_written(self._replicas, [part.positions for part in parts])
+            # Replicas that have the same hosts have the same disks, so the first stands for all.
+            distinct = {replica.hosts: replica for replica in reversed(written)}
+            steps[step] = []
+            for members, replica in distinct.items():
+                if all(parts[host].is_committed for host in members):
+                    steps[step].append(replica.number)
+                    self._sources[step, replica.number] = replica
         return steps
 
-    def _whole_replicas(self, listings: list[dict[int, bool]]) -> dict[int, list[int]]:
-        # Replicas that have the same hosts have the same disks, so the first stands for them all.
-        distinct = {replica.hosts: replica.number for replica in reversed(self._replicas)}
-        steps: dict[int, list[int]] = {}
-        for step in sorted(set().union(*listings), reverse=True):
-            steps[step] = []
-            for members, number in distinct.items():
-                if all(listings[host].get(step) for host in members):
-                    steps[step].append(number)
-        return steps
+
+def _location(run: Place, local: Place) -> tuple[str, ...]:
+    """Returns digests of where the run lies, by itself and as seen from the local directory.
+
+    One of them stays the same if the local directory is moved, or if both are moved together.
+    """
+    paths = [run.real_url]
+    if not (run.is_remote or local.is_remote):
+        paths.append(os.path.relpath(run.real_url, local.real_url))
+    return tuple(hashlib.sha256(path.encode()).hexdigest()[:16] for path in paths)
+
+
+def _positions_of_writer(step: Place) -> list[int] | None:
+    """Returns where in the mesh the devices lay that wrote this part of a checkpoint."""
+    if jax.process_count() == 1:
+        return None
+    with contextlib.suppress(DamageError, AttributeError, LookupError, TypeError, ValueError):
+        ids_by_host = parse_json((step / _IDS_BY_HOST).require(MAX_BYTES))
+        ids_in_mesh = parse_json((step / _IDS_IN_MESH).require(MAX_BYTES))
+        writer = _PART.findall(" ".join(step.walk()))[0]
+        return sorted(map(ids_in_mesh.index, ids_by_host[int(writer)]))
+    return None  # Reading the checkpoint will show whether it is damaged.
 
 
 def _lineage_of(origin: Origin) -> Lineage:

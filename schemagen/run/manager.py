@@ -1,12 +1,18 @@
-"""The manager: resumes a run, and saves it in the background."""
+"""The manager, which resumes a run and saves it in the background.
+
+It turns each call into an event for the state machine in `state.py`, and takes the actions that
+come back. A due save goes from `Manager._start_save` to a saver in `savers.py`, which writes and
+commits it through `checkpoint/save/`.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from schemagen import hosts
 from schemagen.arrays import gc_pause
+from schemagen.checkpoint.record import RunHead, new_id
 from schemagen.checkpoint.restore.base import Base, as_base
 from schemagen.checkpoint.restore.options import RestoreOptions
 from schemagen.checkpoint.restore.origins import read_copy
@@ -15,11 +21,9 @@ from schemagen.checkpoint.restore.results import Restored, S
 from schemagen.checkpoint.save.drafts import Destination
 from schemagen.checkpoint.save.provenance import provenance
 from schemagen.checkpoint.save.sameness import differing_leaves
-from schemagen.checkpoint.save.saver import Offer, Saver
-from schemagen.checkpoint.step_info import resolve_step
+from schemagen.checkpoint.save.saver import Saver, SaveRequest
 from schemagen.errors import SchemagenError, StepError, UsageError, listing, warn
-from schemagen.history import changes
-from schemagen.history.changes import History
+from schemagen.history import changes, lineage
 from schemagen.history.comparison import parse_keys
 from schemagen.history.retention import Best, Policy
 from schemagen.history.step_numbers import as_choice, as_step
@@ -29,22 +33,19 @@ from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path, parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
-from schemagen.run import rollback
-from schemagen.run.announcer import Announcer
-from schemagen.run.descent import Descent
+from schemagen.run import resume
+from schemagen.run import state as machine
+from schemagen.run.callbacks import CommitCallback, ReentrancyGuard
+from schemagen.run.emergency import EmergencyTier
 from schemagen.run.evaluations import Evaluations
-from schemagen.run.loop import Loop
-from schemagen.run.offers import Offers
-from schemagen.run.options import ManagerOptions, check_options
-from schemagen.run.places import Places
+from schemagen.run.options import ManagerOptions, Timer, check_options, policy_of, schedule_of
+from schemagen.run.pacing import Pacer
 from schemagen.run.preemption import Watch, parse_signals, raise_preempted
 from schemagen.run.pruner import Pruner
-from schemagen.run.record import Standing
-from schemagen.run.resume import Read, Resumed, guarded, restore_exactly, resume_or_start
-from schemagen.run.saving import Saving
-from schemagen.run.schedule import Due, Schedule
-from schemagen.run.tiers import by_step
-from schemagen.run.turns import Turns
+from schemagen.run.requests import Requests
+from schemagen.run.savers import Savers
+from schemagen.run.state import Actions, Due, Phase, RunState, SaveEvent
+from schemagen.run.tiers import PersistentTier, Tiers
 from schemagen.state import settings, statics
 from schemagen.state.config_values import read_config, require_same_on_all_hosts
 from schemagen.state.extras import Extras
@@ -55,10 +56,10 @@ from schemagen.state.metrics import Metrics
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
-from schemagen.storage.listing import Status
 from schemagen.storage.run import Run
 
 _Batch = TypeVar("_Batch")
+_NO_BATCH = object()
 
 
 class Manager(Generic[S]):
@@ -78,53 +79,48 @@ class Manager(Generic[S]):
     def __init__(
         self, rules: Rules, directory: Directory, target: object, options: ManagerOptions
     ) -> None:
-
-        def check() -> tuple[Run, Target, frozenset[int]]:
+        def check() -> tuple[Run, Target, Policy, frozenset[int]]:
             check_options(options)
-            self._policy = Policy.of(
-                options.get("keep"), options.get("keep_every"), options.get("keep_best")
-            )
-            self._schedule = Schedule(options)
+            policy = policy_of(options)
+            self._schedule, self._timer = schedule_of(options), Timer(options)
             run = Run(directory, options.get("commit_file", False), rules.spec.step_name)
             opened = Target(target, options.get("mesh"))
             opened.survey(rules)
-            return run, opened, parse_signals(options.get("signals"))
+            return run, opened, policy, parse_signals(options.get("signals"))
 
-        self._rules = rules
         config = hosts.main.each(
             lambda: read_config(options.get("config"), rules.spec, options.get("may_change"))
         )
         require_same_on_all_hosts(config)
-        run, opened, signal_numbers = hosts.main.each(check)
-        self._policy = _with_modes(self._policy, run)
+        run, opened, policy, signal_numbers = hosts.main.each(check)
         hosts.main.first(provenance)  # Now, since the checkout may change while the job runs.
-        survey = opened.survey(rules)
-        self._inventory = survey.inventory
+        self._rules = rules
+        self._policy = _with_modes(policy, run)
+        self._inventory = opened.survey(rules).inventory
         self._first = hosts.main.each(lambda: settings.first_values(opened, self._inventory.leaves))
         self._target = KeptTarget(target, options.get("mesh"), opened)
-        pruner = Pruner(run, self._policy, functools.partial(_can_restore, rules, self._inventory))
-        destination = Destination(run, survey.layout, bool(options.get("compress")))
-        self._places = Places(destination, pruner, options.get("local_directory"), opened, rules)
-        saver = Saver(rules, self._inventory)
-        self._saving = Saving(saver, self._places, options.get("host_memory"))
-        self._descent = Descent(self._places, saver, rules.spec, config)
-        self._turns = Turns()
-        self._announcer = Announcer(options.get("on_commit"), self._turns)
-        self._history: History | None = None  # None until it has resumed, or was offered a step.
         self._resumed_with = RestoreOptions(is_resume=True)  # A rollback restores in the same way.
-        self._loop = Loop()
-        self._offers = Offers(mutable_attributes(opened.flat))
+
+        self._state = RunState(scored_at={best.metric: 0 for best in self._policy.keep_best})
+        self._tiers = _open_tiers(run, self._policy, opened, rules, options)
+        self._saver = Saver(rules, self._inventory)
+        self._job = resume.Job(self._tiers, self._saver, config)
+        self._savers = Savers(self._tiers, options.get("host_memory"))
+        self._failures: list[BaseException] = []  # Until they are raised, which Ctrl-C may put off.
+        self._requests = Requests(mutable_attributes(opened.flat))
         self._evaluations = Evaluations(run, self._policy.keep_best)
+        self._pacer = Pacer()
+        self._guard = ReentrancyGuard()
+        self._on_commit = CommitCallback(options.get("on_commit"), self._guard)
+        self._loops = 0  # How many have begun.
         self._watch: Watch | None = Watch(signal_numbers)
-        self._preempted = False
-        self._has_raised_preempted = False
-        self._saving.prepare_memory(self._inventory)
-        self._schedule.restart_clock()
+        self._savers.prepare_memory(self._inventory)
+        self._timer.restart()
 
     @property
     def preempted(self) -> bool:
         """True once a signal of preemption has come, and the step saved in answer is committed."""
-        return self._preempted
+        return self._state.is_preempted
 
     @overload
     def until(self, last: int, *, start: int | None = None) -> Iterator[int]: ...
@@ -158,20 +154,20 @@ class Manager(Generic[S]):
         last = as_step(last)
         if not (isinstance(batches, Iterable | None) or hasattr(batches, "__getitem__")):
             raise UsageError(f"`batches` must be iterable, and {batches!r} is not.")
-        if self._history is None and start is None:
+        if self._state.phase is Phase.OPENED and start is None:
             hosts.main.first(self._require_no_step)
-        self._loop.start_at(None if start is None else as_step(start), last)
-        if self._loop.is_in_doubt:
-            with self._turns.take("until"):
+        self._state = machine.on_until(self._state, last, None if start is None else as_step(start))
+        if self._state.is_in_doubt:
+            with self._guard.enter("until"):
                 self._save_the_last_step()
-            step = self._loop.position
+            step = self._state.position
             raise UsageError(
                 f"An earlier `until` yielded step {step} and was left without a call of `save`, so "
                 "the manager cannot know whether that step was trained. In place of `zip`, write "
                 "`for step, batch in manager.until(last, batches)`. Before a `break`, call `save`. "
                 f"Or say how many steps are trained, with `start={step - 1}` or `start={step}`."
             )
-        return self._loop.count(last, batches, self._raise_if_preempted)
+        return self._count(last, batches)
 
     def save(
         self,
@@ -184,6 +180,7 @@ class Manager(Generic[S]):
     ) -> bool:
         """Starts a save if the step is due, after which the state may be changed or donated.
 
+        It keeps the loop within about two steps or one second of the device, whichever is longer.
         After a signal of preemption any step is due, and the call returns once it is committed.
 
         Args:
@@ -207,49 +204,25 @@ class Manager(Generic[S]):
             MismatchError: the manager's target could not restore this state.
             StorageError: this save, or the one before it, failed.
         """
-        with self._turns.take("save"):
+        with self._guard.enter("save"):
             watch = self._require_open()
             metrics = self._evaluations.checked(metrics)
-            if self._history is None:
-                self._history = self._descent.from_latest()
-                self._saving.saver.first = settings.with_recorded(self._first, self._history)
-            if self._saving.has_failed():
+            if self._state.phase is Phase.OPENED:
+                self._state = resume.go_on_from_latest(self._state, self._job)
+                self._saver.first = settings.with_recorded(self._first, self._state.history)
+            self._pacer.wait()
+            if self._savers.has_failed():
                 self._wait()
-            step = self._check_step(step, state)
-            if self._preempted and not self._schedule.has_passed(step):
-                self._raise_if_preempted()
-            if self._adds_to_an_earlier_step(step, metrics):
+            step = self._step_of(step, state)
+            if self._is_settled_earlier(step, state, metrics, force):
                 return False
-            if force and self._is_saved_already(step, state):
-                force = self._schedule.last is not None and step == self._schedule.last.number
-                if not force:
-                    return False
-            was_preempted = self._preempted
-            preempting = not self._preempted and watch.notice.is_due()
-            self._offers.take(extras)
-            offer = Offer(state, step, self._offers.extras, metrics)
-            due = self._due(offer, forced=force or preempting or self._loop.is_at_end)
-            if due.anywhere:
-                self._wait(due)
-                self._raise_a_refusal_of_metrics()
-            else:
-                self._pass_over(offer)
-            is_saved = self._schedule.has_passed(step) and step != self._loop.unsaved
-            self._loop.record_offer(step, is_saved=is_saved or due.anywhere)
-            try:
-                self._announce()  # Before the next save can delete that step.
-            finally:  # An error in `on_commit` must not cost this step.
-                if due.anywhere:
-                    self._start_save(offer, due)
-                if preempting:
-                    self._wait()
-                    self._preempted = True
-            self._announce()
-            if due.anywhere:
-                self._announcer.raise_on_all_hosts()
-            if was_preempted and self._is_unfinished:
-                self._raise_if_preempted()
-            return due.anywhere
+            self._requests.add_extras(extras)
+            event = self._observe(step, metrics, force, watch)
+            next_state, actions = machine.on_save(self._state, self._schedule, event)
+            is_final = actions.answers_signal
+            request = SaveRequest(state, step, self._requests.extras, metrics, is_final)
+            self._act(request, next_state, actions)
+            return actions.due.anywhere
 
     def restore(
         self,
@@ -287,10 +260,10 @@ class Manager(Generic[S]):
             return as_choice(step), options
 
         # It overwrites a target that is a state, which a save under way may be about to take.
-        with self._turns.take("restore", only_reads=not self._target.is_a_state):
+        with self._guard.enter("restore", only_reads=not self._target.is_a_state):
             choice, options = hosts.main.each(parse)
             restore = self._start_restore(options)
-            return restore_exactly(restore.run, self._places, choice).outcome.restored
+            return resume.read_exactly(restore.run, self._tiers, choice).outcome.restored
 
     def rollback(
         self,
@@ -328,22 +301,17 @@ class Manager(Generic[S]):
             options = replace(
                 earlier,
                 only=None,
-                extras={**earlier.extras, **self._offers.iterators, **given.extras},
+                extras={**earlier.extras, **self._requests.iterators, **given.extras},
                 fresh=given.fresh,
                 base=as_base(base) or earlier.base,
             )
             choice = step if isinstance(step, Best) else as_step(step)
             return choice, options, parse_keys(accept, "accept")
 
-        with self._turns.take("rollback"):
+        with self._guard.enter("rollback"):
             choice, options, accepted = hosts.main.each(parse)
-            restore, run = self._start_restore(options), self._places.run
-            number = hosts.main.first(lambda: resolve_step(run, choice))
-            with rollback.announced(run, number or 0, hosts.main):
-                read = self._guarded(restore, accepted)
-                resumed = restore_exactly(read, self._places, number)
-                self._go_on_from(resumed, self._descent.from_rollback(resumed))
-            return resumed.outcome.restored
+            read = self._guarded(self._start_restore(options), accepted)
+            return self._go_on_from(resume.roll_back(self._state, self._job, read, choice), options)
 
     def restore_or_init(
         self,
@@ -400,16 +368,16 @@ class Manager(Generic[S]):
             )
             return as_choice(step), replace(options, is_resume=True), parse_keys(accept, "accept")
 
-        with self._turns.take("restore_or_init"):
+        with self._guard.enter("restore_or_init"):
             choice, options, accepted = hosts.main.each(parse)
             restore = self._start_restore(options)
             self._resumed_with = options
             read = self._guarded(restore, accepted)
             with gc_pause.paused():
-                resumed, search = resume_or_start(restore, read, self._places, choice)
-            self._go_on_from(resumed, self._descent.from_resume(resumed, search))
-            self._saving.prepare_memory(self._inventory)
-            return resumed.outcome.restored
+                resumed = resume.resume(self._state, self._job, restore, read, choice)
+            restored = self._go_on_from(resumed, options)
+            self._savers.prepare_memory(self._inventory)
+            return restored
 
     def wait(self) -> None:
         """Returns once the save in flight is committed.
@@ -417,7 +385,7 @@ class Manager(Generic[S]):
         Raises:
             StorageError: the save failed. Each failure is raised once.
         """
-        with self._turns.take("wait", only_reads=True):
+        with self._guard.enter("wait", only_reads=True):
             self._wait()
             self._announce()
 
@@ -430,10 +398,10 @@ class Manager(Generic[S]):
         Raises:
             StorageError: the save failed, or the storage is out of reach.
         """
-        with self._turns.take("latest_step", only_reads=True):
+        with self._guard.enter("latest_step", only_reads=True):
             self._wait()
             self._announce()
-            return self._places.latest_step()
+            return self._tiers.latest_step()
 
     def close(self) -> None:
         """Saves the last step if it was not due, waits, and gives the signals back.
@@ -451,219 +419,281 @@ class Manager(Generic[S]):
         is_clean = error is None or is_success or isinstance(error, GeneratorExit)
         self._close(is_failing=not is_clean)
 
-    @property
-    def _is_unfinished(self) -> bool:
-        return self._loop.last is None or self._loop.position < self._loop.last
-
-    def _raise_if_preempted(self) -> None:
-        if self._preempted:
-            self._has_raised_preempted = True
-            raise_preempted()
-
-    def _guarded(self, restore: Restore, accept: tuple[Path, ...]) -> Read:
-        if self._history is None or restore.target.factory is not None:
-            leaves = restore.wanted.leaves
-            self._first = hosts.main.each(lambda: settings.first_values(restore.target, leaves))
-        return guarded(restore, self._descent.config, accept, self._first)
-
-    def _is_saved_already(self, step: int, state: object) -> bool:
-        """Raises if the run has that step with other values."""
-        assert self._history is not None
-        if step > self._history.number and not self._schedule.has_passed(step):
-            return False
-        self._wait()
-        for copies in by_step(self._places.tiers):
-            whole = [stored for stored in copies if stored.status is Status.COMMITTED]
-            if copies[0].number < step:
-                break
-            if copies[0].number == step and whole:
-                compare = functools.partial(differing_leaves, self._rules, state)
-                differing = read_copy(whole[0].copy, compare)
-                if differing:
-                    raise StepError(
-                        f"Step {step} is saved already, with other values, and a checkpoint is "
-                        f"never overwritten. Give this state a later step:{listing(differing)}",
-                        differing,
-                    )
-                return True
-        return False
-
     def _require_open(self) -> Watch:
         if self._watch is None:
             raise UsageError("This manager is closed.")
         return self._watch
 
     def _require_no_step(self) -> None:
-        latest = self._places.latest_step()
+        latest = self._tiers.latest_step()
         if latest is not None:
             raise UsageError(
-                f"{self._places.run.place} stands at step {latest}, and `until` would count from "
+                f"{self._tiers.run.place} stands at step {latest}, and `until` would count from "
                 "1 again. Call `restore_or_init` first, and train the state that it returns."
             )
 
-    def _check_step(self, step: int | None, state: object) -> int:
-        if step is None and self._loop.step is not None:
-            return self._loop.step
+    def _count(self, last: int, batches: Iterable[Any] | None) -> Iterator[Any]:
+        """Runs the loop of `until`. It reads the position each time, as a rollback moves it."""
+        self._loops = loop = self._loops + 1
+        stream = None
+        try:
+            while self._state.position < last:
+                if self._state.is_preempted:
+                    self._exit()
+                batch = None
+                if batches is not None:
+                    stream = iter(batches) if stream is None else stream
+                    batch = next(stream, _NO_BATCH)
+                if batch is _NO_BATCH:
+                    return
+                self._state = machine.on_yield(self._state, last)
+                yield self._state.position if batches is None else (self._state.position, batch)
+                self._state = machine.on_body_end(self._state)
+        finally:
+            if loop == self._loops:  # An abandoned loop may be collected during a later one.
+                self._state = machine.on_loop_end(self._state)
+
+    def _exit(self) -> NoReturn:
+        self._state = machine.on_exit(self._state)
+        raise_preempted()
+
+    def _step_of(self, step: int | None, state: object) -> int:
+        if step is None and self._state.is_counting:
+            return self._state.position
         if step is None:
-            return hosts.main.each(lambda: self._saving.saver.read_step(state))
+            return hosts.main.each(lambda: self._saver.read_step(state))
         try:
             return as_step(step)
         except UsageError as error:
             hosts.main.fail(error)
 
-    def _due(self, offer: Offer, *, forced: bool) -> Due:
-        step, metrics = offer.step, offer.metrics or {}
-        is_time = self._schedule.tick(is_writing=self._saving.is_writing)
-        due = self._schedule.due(step, is_time=is_time, forced=forced)
-        bests = self._evaluations.evaluated(step, metrics)
-        if not bests or due.durable:
-            return due
-        if_best = self._schedule.due(step, forced=True)
-        if if_best.durable and self._evaluations.is_best(step, metrics, bests):
-            return if_best
-        return due
-
-    def _pass_over(self, offer: Offer) -> None:
-        """Of a step that is not due. No other host is waited for."""
-        if self._schedule.has_passed(offer.step):
-            if offer.metrics and hosts.main.service.host == 0:
-                self._evaluations.add(offer.step, offer.metrics)
-            return
-        if not self._saving.saver.is_checked:
-            try:
-                self._saving.saver.check(offer)
-                self._places.require_room_for(offer.step)
-            except Exception as error:
-                hosts.main.fail(error)
-        self._offers.remember(offer)
-
-    def _adds_to_an_earlier_step(self, step: int, metrics: Metrics) -> bool:
-        if not metrics or step >= self._loop.position or not self._schedule.has_passed(step):
+    def _is_settled_earlier(self, step: int, state: object, metrics: Metrics, force: bool) -> bool:
+        """Whether the call is only about a checkpoint that lies behind the run's position."""
+        run = self._state
+        if step < run.position and run.has_passed(step):
+            # Outside `until`, it may be a loop that counts from the start again, and is refused.
+            is_late = bool(metrics) and run.is_counting
+            if hosts.main.first(lambda: self._evaluations.add(step, metrics) or is_late):
+                return True
+        if not force:
             return False
-        is_added = hosts.main.first(lambda: self._evaluations.add(step, metrics))
-        # Outside `until`, it may be a loop that counts from the start again, and must be refused.
-        return is_added or self._loop.step is not None
+        may_exist = hosts.main.first(lambda: run.has_passed(step) or step <= run.history.number)
+        is_saved = may_exist and self._has_same_values(step, state)
+        return is_saved and step != run.last_saved
 
-    def _wait(self, due: Due | None = None) -> None:
+    def _has_same_values(self, step: int, state: object) -> bool:
+        """Whether the run has that step. Raises if it has other values."""
+        self._wait()
+        copy = self._tiers.find(step)
+        if copy is None:
+            return False
+        differing = read_copy(copy, functools.partial(differing_leaves, self._rules, state))
+        if differing:
+            raise StepError(
+                f"Step {step} is saved already, with other values, and a checkpoint is never "
+                f"overwritten. Give this state a later step:{listing(differing)}",
+                differing,
+            )
+        return True
+
+    def _observe(self, step: int, metrics: Metrics, force: bool, watch: Watch) -> SaveEvent:
+        """Gathers what decides a call of `save`. It reads no device unless it has to rank."""
+        is_time = self._timer.tick(is_writing=self._savers.persistent.is_writing)
+        is_signalled = watch.notice.is_due()
+        evaluated = machine.evaluated(self._state, step, metrics)
+        if evaluated:
+            due = machine.due_tiers(self._state, self._schedule, step, is_forced=force or is_time)
+            evaluated = [] if due.persistent or step == self._state.persistent else evaluated
+        is_best = self._evaluations.is_new_best(step, metrics, evaluated)
+        return SaveEvent(step, metrics, force or is_best, is_time, is_signalled)
+
+    def _act(self, request: SaveRequest, next_state: RunState, actions: Actions) -> None:
+        """Takes the actions of one call of `save`."""
+        if actions.holds and not actions.due.anywhere and not self._saver.is_checked:
+            self._check_first_request(request)
+        self._state = next_state
+        if actions.adds_metrics:
+            self._evaluations.add(request.step, request.metrics or {})
+        if actions.holds:
+            self._pacer.mark(self._requests.hold(request).leaves)
+        if actions.due.anywhere:
+            self._wait(actions.due)
+            self._evaluations.raise_refusal()
         try:
-            self._saving.wait(due)
-        except Exception:
-            self._schedule.last = None
-            raise
-        finally:
-            self._history = self._saving.take_history() or self._history
+            self._announce()  # Before the next save can delete that checkpoint.
+        finally:  # An error in `on_commit` must not cost this step.
+            if actions.due.anywhere:
+                self._start_save(request, actions.due)
+            if actions.answers_signal:
+                self._wait()
+                self._state = machine.on_answered(self._state)
+        self._announce()
+        if actions.due.anywhere:
+            self._raise_what_has_waited()
+        if actions.exits:
+            self._exit()
 
-    def _raise_a_refusal_of_metrics(self) -> None:
-        """It is one host's alone, while the others go on to the next save."""
-        refusal = self._evaluations.take_refusal()
-        if refusal is not None:
-            hosts.main.fail(refusal)
+    def _check_first_request(self, request: SaveRequest) -> None:
+        """Raises now what the first due save would. It waits for no other host."""
+        try:
+            self._saver.check(request)
+            self._tiers.require_room_for(request.step)
+        except Exception as error:
+            hosts.main.fail(error)
+
+    def _start_save(self, request: SaveRequest, due: Due) -> None:
+        """Takes the state's values, and has the savers of the due tiers write them."""
+        tiers, step = self._tiers, request.step
+        if due.persistent:
+            self._requests.held = None
+        history = changes.under_policy(self._state.history, self._policy)
+        history = replace(history, passed_metrics=history.passed_metrics | self._evaluations.passed)
+        # An interrupt here could leave a checkpoint claimed, and never written.
+        with interrupts.deferred(), gc_pause.paused():
+            run = tiers.run if due.persistent else None
+            pending = self._saver.prepare(request, history, run, tiers.shardings)
+            if pending.stores_frozen:  # Every later checkpoint needs this one, so it must last.
+                due, self._requests.held = Due(persistent=True), None
+                self._wait(due)
+            ids = lineage.with_next_step(history.lineage, step, new_id(), is_durable=due.persistent)
+            if tiers.local is not None:
+                tiers.local.require_fit(pending, due.persistent and due.local)
+                ids = replace(ids, location=tiers.local.location)
+            pending.history = replace(pending.history, lineage=ids)
+            self._savers.start(pending, due)
+            self._state = machine.on_started(self._state, step, due, replace(history, lineage=ids))
+            if due.persistent:
+                self._timer.restart()
+                self._evaluations.record(step, pending.notes.metrics)
+        self._target.release(self._inventory, request.state)
+        if pending.refusal is not None:
+            self._wait()
+            raise pending.refusal
+
+    def _wait(self, before: Due | None = None) -> None:
+        """Waits for every save, or for those that the next must follow. It raises their failure."""
+        self._collect(before)
+        if not self._failures:
+            return
+        self._collect(None)  # An error may end the job, so it leaves no save in flight or unheard.
+        (failure, *others), self._failures = self._failures, []
+        for other in others:
+            if str(other) != str(failure):
+                failure.add_note(f"The save to the other tier failed too. {other}")
+        raise failure
+
+    def _collect(self, before: Due | None) -> None:
+        for tier, history, error in self._savers.finish(before):
+            if history is not None:
+                self._state = machine.on_committed(self._state, history)
+            if error is not None:
+                has_local = self._tiers.local is not None
+                self._state = machine.on_failed(self._state, tier, has_local=has_local)
+                self._failures.append(error)
 
     def _announce(self) -> None:
-        self._announcer.announce(self._saving.take_committed())
+        self._on_commit.call(self._savers.take_committed())
 
-    def _start_save(self, offer: Offer, due: Due) -> None:
-        assert self._history is not None
-        history = changes.under_policy(self._history, self._policy)
-        # An interrupt here could leave a step claimed, and never written.
-        with interrupts.deferred(), gc_pause.paused():
-            started = self._saving.start(offer, history, due)
-            self._history = started.history
-            self._schedule.record_save(offer.step, started.due)
-        if started.due.durable:
-            self._offers.forget()
-            self._evaluations.record(offer.step, started.metrics)
-        else:  # A host's own disk may end with the job.
-            self._offers.remember(offer)
-            self._loop.unsaved = offer.step
-        self._target.release(self._inventory, offer.state)
-        if started.refusal is not None:
-            self._wait()
-            raise started.refusal
+    def _raise_what_has_waited(self) -> None:
+        """Raises on all hosts what one of them has met at a call where they did not talk."""
+        self._on_commit.raise_on_all_hosts()
+        self._evaluations.require_same_steps()
 
     def _start_restore(self, options: RestoreOptions) -> Restore:
         self._require_open()
         self._wait()
         self._announce()
-        self._saving.release_memory()
-        options = replace(options, run=self._places.run.place)
+        self._savers.release_memory()
+        options = replace(options, run=self._tiers.run.place)
         return hosts.main.each(lambda: Restore(self._rules, self._target.open(), options))
 
-    def _go_on_from(self, resumed: Resumed, history: History) -> None:
-        restored = resumed.outcome.restored
-        self._history = history
-        # A factory that was called anew may have given other static values, such as the time.
-        own = statics.find(Flat(restored.state)) if resumed.outcome.first is None else {}
-        self._first = resumed.outcome.first or self._first._replace(
-            unsaved={**self._first.unsaved, **own}
-        )
-        self._saving.saver.first = self._first
-        self._saving.go_on_from(resumed.step)
-        is_overdue = self._places.has_missed_a_save(resumed.step)
-        self._schedule.go_on_from(resumed.step, is_overdue=is_overdue)
-        self._loop.go_on_from(restored.number, resumed.outcome.miscount)
-        self._offers.go_on_from(restored.extras)
-        self._evaluations.go_on_from(
-            restored.number, resumed.outcome.metrics if resumed.step else None
-        )
-        if resumed.step is not None:
+    def _guarded(self, restore: Restore, accept: tuple[Path, ...]) -> resume.Read:
+        if self._state.phase is Phase.OPENED or restore.target.factory is not None:
+            leaves = restore.wanted.leaves
+            self._first = hosts.main.each(lambda: settings.first_values(restore.target, leaves))
+        return resume.guarded(self._job, restore, accept, self._first)
+
+    def _go_on_from(self, resumed: resume.Resumed, options: RestoreOptions) -> Restored[S]:
+        self._state, restored, first = resumed
+        if first is None:  # The factory was called anew, and may have given other static values.
+            own = statics.find(Flat(restored.state))
+            first = self._first._replace(unsaved={**self._first.unsaved, **own})
+        self._first = self._saver.first = first
+        self._requests.go_on_from(restored.extras, options.extras)
+        self._evaluations.forget()
+        self._timer.restart()
+        if self._state.local is not None:
             # A rollback may need the initial values of what edits changed.
-            edited = restored.report.initialized + restored.report.migrated
-            self._target.release(
-                self._inventory, restored.state, but={parse(path) for path in edited}
-            )
+            edited = set(map(parse, restored.report.initialized + restored.report.migrated))
+            self._target.release(self._inventory, restored.state, but=edited)
+        return restored
 
     def _close(self, is_failing: bool) -> None:
-        with self._turns.take("close"):
-            # A signal that was handed on would end the process before an error shows.
+        with self._guard.enter("close"):
+            # A signal that is passed on would end the process before an error shows.
             answered = True
             try:
                 self._wait()
                 self._announce()
                 if not is_failing and self._watch is not None:
-                    if not self._preempted:
+                    if not self._state.is_preempted:
                         self._save_the_last_step()
-                    self._announcer.raise_on_all_hosts()
-                    refusal = self._evaluations.take_refusal()
-                    if refusal is not None:
-                        raise refusal
-                    if self._is_unfinished and not self._has_raised_preempted:
-                        self._raise_if_preempted()
-                answered = is_failing or self._preempted
+                    self._raise_what_has_waited()
+                    self._evaluations.raise_refusal()
+                    if machine.exits_at_close(self._state):
+                        self._exit()
+                answered = is_failing or self._state.is_preempted
             finally:
-                self._saving.release_memory()
+                self._savers.release_memory()
+                self._requests.held = None
                 watch, self._watch = self._watch, None
                 if watch is not None:
-                    self._schedule.close()
+                    self._timer.close()
+                    self._evaluations.close()
                     watch.close(answered)
 
     def _save_the_last_step(self) -> None:
-        trained, self._loop.unsaved = self._loop.unsaved, None
-        held = self._offers.step
+        trained, held, place = self._state.unsaved, self._requests.held, self._tiers.run.place
+        self._wait()
         if held is not None:
-            with self._offers.as_it_was(has_gone_on=self._loop.position > held) as offer:
-                if offer is not None:
-                    self._wait()
-                    self._start_save(offer, self._schedule.due(held, forced=True))
-            if offer is None:
+            with self._requests.as_it_was(has_gone_on=self._state.position > held.step) as request:
+                if request is not None:
+                    due = machine.due_tiers(self._state, self._schedule, held.step, is_forced=True)
+                    self._start_save(request, due)
+            if request is None:
                 warn(
-                    f"The last step, {held}, was not due, and {self._places.run.place} lacks it: "
-                    "its values have been donated or may have changed since. Call `save` before "
-                    "a `break`, or pass `force=True` at the last step."
+                    f"The last step, {held.step}, was not due, and {place} lacks it: its values "
+                    "have been donated or may have changed since. Call `save` before a `break`, "
+                    "or pass `force=True` at the last step."
                 )
-        if trained is not None and trained != held:
-            warn(
-                f"The last step, {trained}, was never offered to `save`, so "
-                f"{self._places.run.place} lacks it. Call `save` at every step."
-            )
+        self._state = self._state._replace(unsaved=None)
         self._wait()
         self._announce()
+        if trained is not None and (held is None or trained != held.step):
+            warn(
+                f"The last step, {trained}, was never offered to `save`, so {place} lacks it. "
+                "Call `save` at every step."
+            )
+
+
+def _open_tiers(
+    run: Run, policy: Policy, target: Target, rules: Rules, options: ManagerOptions
+) -> Tiers:
+    survey = target.survey(rules)
+    destination = Destination(run, survey.layout, bool(options.get("compress")))
+    directory, local = options.get("local_directory"), None
+    if directory is not None:
+        local = hosts.main.each(lambda: EmergencyTier(directory, destination, target, rules))
+        destination = destination._replace(layout=local.layout)
+        local.look()
+    pruner = Pruner(run, policy, functools.partial(_can_restore, rules, survey.inventory))
+    return Tiers(PersistentTier(destination, pruner), local)
 
 
 def _with_modes(policy: Policy, run: Run) -> Policy:
     if all(best.mode for best in policy.keep_best):
         return policy
-    return hosts.main.first(lambda: policy.with_modes(Standing(run).history().bests))
+    return hosts.main.first(lambda: policy.with_modes(RunHead(run).history().bests))
 
 
 def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:

@@ -1,13 +1,21 @@
-"""The options of a manager. `Compiled.open_manager` says what each means."""
+"""The options of a manager, and the timer of those that go by the clock.
 
+`Compiled.open_manager` says what each option means.
+"""
+
+import math
+import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Literal, TypedDict
 
 from jax.sharding import Mesh
 
+from schemagen import hosts
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import UsageError, did_you_mean
-from schemagen.history.retention import Best, require_positive
+from schemagen.history.retention import KEEP_UNSCORED, Best, Policy, require_positive
+from schemagen.run.state import Schedule
 from schemagen.storage.files import Directory
 
 OnCommit = Callable[[StepInfo], object]
@@ -22,6 +30,7 @@ class ManagerOptions(TypedDict, total=False):
     keep: int | None
     keep_every: int | None
     keep_best: Best | Sequence[Best] | None
+    keep_unscored: int
     local_directory: Directory | None
     local_every: int
     compress: bool | None
@@ -41,3 +50,66 @@ def check_options(options: ManagerOptions) -> None:
         raise UsageError(f"`on_commit` is a function that takes a StepInfo, not {on_commit!r}.")
     if options.get("host_memory") is not None:
         require_positive(host_memory=options["host_memory"])
+
+
+def policy_of(options: ManagerOptions) -> Policy:
+    policy = Policy.of(options.get("keep"), options.get("keep_every"), options.get("keep_best"))
+    return replace(policy, keep_unscored=options.get("keep_unscored", KEEP_UNSCORED))
+
+
+def schedule_of(options: ManagerOptions) -> Schedule:
+    every, local_every = options.get("every"), options.get("local_every", 1)
+    if every is None and options.get("every_seconds") is None:
+        every = 1
+    if isinstance(every, str) and every != "idle":
+        raise UsageError(f'`every` is a number of steps or "idle", not {every!r}.')
+    if not isinstance(every, str | None):
+        require_positive(every=every)
+    require_positive(local_every=local_every)
+    return Schedule(
+        every=None if isinstance(every, str) else every,
+        keep_every=options.get("keep_every"),
+        local_every=None if options.get("local_directory") is None else local_every,
+    )
+
+
+class Timer:
+    """Tells all hosts at the same call that `every_seconds` or "idle" makes a step due."""
+
+    def __init__(self, options: ManagerOptions) -> None:
+        seconds = options.get("every_seconds")
+        if seconds is not None and not _is_positive(seconds):
+            raise UsageError(f"`every_seconds` must be a number above 0, not {seconds!r}.")
+        self._waits_for_idle = options.get("every") == "idle"
+        self._seconds = 0 if self._waits_for_idle else seconds
+        self._deadline = math.inf
+        self._notice: hosts.Notice | None = None
+
+    def restart(self) -> None:
+        """Starts the clock anew. All hosts call it together, and only host 0's clock counts."""
+        if self._seconds is None:
+            return
+        spent = self._notice
+        self.close()
+        self._notice = hosts.Notice(hosts.main.fork())
+        if spent is not None:
+            hosts.main.first(spent.forget)
+        if hosts.main.service.host == 0:
+            self._deadline = time.monotonic() + self._seconds
+
+    def tick(self, *, is_writing: bool) -> bool:
+        """Whether the clock calls for a save. Call it once for each call of `save`."""
+        if self._notice is None:
+            return False
+        is_time = time.monotonic() >= self._deadline and not (self._waits_for_idle and is_writing)
+        if is_time and not self._notice.is_posted_here:
+            self._notice.post()
+        return self._notice.is_due()
+
+    def close(self) -> None:
+        if self._notice is not None:
+            self._notice.close()
+
+
+def _is_positive(number: object) -> bool:
+    return isinstance(number, int | float) and not isinstance(number, bool) and number > 0

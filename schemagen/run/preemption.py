@@ -2,18 +2,18 @@
 
 import atexit
 import ctypes
+import faulthandler
 import os
 import signal
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from schemagen import hosts
 from schemagen.errors import Preempted, UsageError, did_you_mean
-from schemagen.run.relay import Relay
 
 # JAX installs its handler in C++, where only Python's C API can see it and put it back.
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
@@ -105,6 +105,38 @@ class Watch:
         earlier = _displaced.get(self.received) or _Handler(signal.getsignal(self.received), None)
         if not earlier.is_the_programs_own:  # That one has been called already.
             os.kill(self._process, self.received)
+
+
+class Relay:
+    """Hears signals outside the main thread, where Python lets nobody install a handler.
+
+    `faulthandler` may be registered from any thread. At the signal, it writes to our pipe.
+    """
+
+    def __init__(self, numbers: Sequence[int], hear: Callable[[int], None]) -> None:
+        self._writers: dict[int, int] = {}
+        for number in numbers:
+            reader, self._writers[number] = os.pipe()
+            has_handler = callable(signal.getsignal(number))
+            faulthandler.register(number, self._writers[number], False, chain=has_handler)
+            arguments = (reader, number, hear)
+            threading.Thread(target=_listen, args=arguments, daemon=True).start()
+
+    def unregister(self) -> None:
+        for number in self._writers:
+            faulthandler.unregister(number)
+
+    def close(self) -> None:
+        self.unregister()
+        while self._writers:
+            os.close(self._writers.popitem()[1])
+
+
+def _listen(reader: int, number: int, hear: Callable[[int], None]) -> None:
+    with open(reader, "rb", buffering=0) as pipe:
+        if pipe.read(1):
+            hear(number)
+        pipe.read()
 
 
 def raise_preempted() -> NoReturn:

@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from schemagen.checkpoint import step_metrics
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.step_info import READERS, read_info
-from schemagen.errors import SchemagenError, VersionError, listing, log, warn
+from schemagen.errors import DamageError, SchemagenError, VersionError, listing, log, warn
+from schemagen.history.comparison import are_equal
 from schemagen.history.retention import Facts, FormerPolicy, Policy, retain
 from schemagen.plan.inventory import Inventory
 from schemagen.storage import leftovers, names, retries
@@ -55,6 +57,7 @@ class Pruner:
         self._records: dict[str, _Record | None] = {}  # None for what is not to be touched.
         self._fits: dict[str, bool] = {}  # By outline.
         self._half_deleted: set[str] = set()
+        self._no_milestones: set[str] = set()
         self._has_warned = False
 
     def learn(self, entries: Entries, threads: int = READERS) -> None:
@@ -65,10 +68,18 @@ class Pruner:
         unknown = entries.keys() - self._records.keys()
         new = [name for name in unknown if self._run.number_of(name) is not None and entries[name]]
         self._records |= zip(new, map_ahead(self._read, new, threads), strict=True)
+        for name in new:
+            self._note_milestone(name)
+
+    def _note_milestone(self, name: str) -> None:
+        every = self._policy.keep_every
+        if not every or _number(name) % every:
+            self._no_milestones.add(name)
 
     def forget(self, name: str) -> None:
         self._records.pop(name, None)
         self._half_deleted.discard(name)
+        self._no_milestones.discard(name)
 
     def make_room(self) -> None:
         """Before a save: finishes the deletions that were cut short."""
@@ -87,9 +98,7 @@ class Pruner:
             self.follow(step, manifest, entries, threads=0)
             self.make_room()
             former = () if self._is_local else manifest.history.former_policies
-            doomed = self._doomed(step, former)
-            if doomed and self._may_rank(former) and self._have_new_metrics(doomed):
-                doomed = self._doomed(step, former)
+            doomed = self._doomed(step, former) if self._may_delete(step) else []
             for name in doomed:
                 self.delete(name)
         except SchemagenError as error:  # The new step is safe, so this is no failed save.
@@ -100,6 +109,7 @@ class Pruner:
         name = self._run.name_of(step)
         self.forget(name)
         record = self._records[name] = _Record.of(step, manifest)
+        self._note_milestone(name)
         # Steps like this one, or like one that it descends from, are this run's.
         self._fits |= dict.fromkeys([record.outline, *manifest.history.outlines], True)
         self.learn(entries | {name: True}, threads)
@@ -113,24 +123,53 @@ class Pruner:
                 steps[name] = self._facts(record, latest)
         return steps
 
-    def _may_rank(self, former: Sequence[FormerPolicy]) -> bool:
-        return bool(self._policy.keep_best or former)
+    def _may_delete(self, latest: int) -> bool:
+        """Whether any checkpoint is old and no milestone. It spares a long run the full rule."""
+        if len(self._records) <= (self._policy.keep or 1):
+            return False
+        return bool(self._no_milestones - {self._run.name_of(latest)})
 
-    def _have_new_metrics(self, names: Sequence[str]) -> bool:
-        """An evaluator may have added some since the steps were read."""
-        before = [self._records[name] for name in names]
-        self._records |= {name: self._read(name) for name in names}
-        return before != [self._records[name] for name in names]
+    def _retain(self, latest: int, former: Sequence[FormerPolicy]) -> dict[int, list[str]]:
+        """Applies the policy, with the metrics that an evaluator has added by now."""
+        fresh = {self._run.name_of(latest)}
+        without_bests = Policy(self._policy.keep or 1, self._policy.keep_every)
+        while True:
+            steps = self.steps(latest)
+            kept = retain(list(steps.values()), self._policy, former)
+            if not (self._policy.keep_best or former):
+                return kept
+            # Only the scores of those that go, or that stay for their scores, can change that.
+            unranked = retain(list(steps.values()), without_bests)
+            stale = set()
+            for name, facts in steps.items():
+                if facts.step not in kept or kept[facts.step] != unranked.get(facts.step):
+                    stale.add(name)
+            changed = [name for name in stale - fresh if self._read_metrics_again(name)]
+            if not changed:
+                return kept
+            fresh |= stale
+
+    def _read_metrics_again(self, name: str) -> bool:
+        """Returns whether they have changed."""
+        record, place = self._records[name], self._run.place / name
+        assert record is not None
+        try:
+            metrics = {**record.facts.metrics, **step_metrics.added(place, place.list() or {})}
+        except DamageError:  # Its score is unknown, so it is not to be touched.
+            self._records[name] = None
+            return True
+        self._records[name] = record._replace(facts=record.facts._replace(metrics=metrics))
+        return not are_equal(metrics, dict(record.facts.metrics))
 
     def _doomed(self, latest: int, former: Sequence[FormerPolicy]) -> list[str]:
+        kept = self._retain(latest, former)
         by_name = self.steps(latest)
         steps = list(by_name.values())
-        kept = retain(steps, self._policy, former)
         if former and not self._has_warned:
             self._warn_of_spared(kept, retain(steps, self._policy))
         doomed = [name for name, facts in by_name.items() if facts.step not in kept]
         typo = self._policy.misspelling([facts for facts in steps if facts.is_ours])
-        if doomed and typo:
+        if typo and len(steps) > (self._policy.keep or 1):
             warn(f"{typo} No step of {self._run.place} is deleted until one has it.")
             return []
         return doomed

@@ -1,62 +1,267 @@
-"""Finds the newest whole step among the tiers, and sets aside what lies in its way."""
+"""Finds the checkpoint that a run goes on from, and makes the `RunState` that follows it.
+
+All hosts make these calls together.
+"""
 
 import itertools
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from schemagen import hosts
+from schemagen.checkpoint import record
+from schemagen.checkpoint.record import RunHead
 from schemagen.checkpoint.restore.frozen import DamagedBaseError
-from schemagen.checkpoint.restore.origins import Origin, read_copy, read_step
+from schemagen.checkpoint.restore.origins import Copy, Origin, read_copy, read_step
 from schemagen.checkpoint.restore.restore import Outcome, Restore
+from schemagen.checkpoint.restore.results import Restored
 from schemagen.checkpoint.restore.settling import Terms
+from schemagen.checkpoint.save.saver import Saver
 from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import DamageError, MismatchError, StepError, listing, log, warn
-from schemagen.history.changes import with_secrets_masked
+from schemagen.history import changes
+from schemagen.history.changes import History
 from schemagen.history.configs import Config
 from schemagen.history.frozen import without_holder
+from schemagen.history.lineage import with_ids
 from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best
+from schemagen.hosts import interrupts
 from schemagen.plan.paths import Path, any_covers, parse, parse_patterns
-from schemagen.plan.spec import Spec
-from schemagen.run.places import Places
-from schemagen.run.schedule import LastStep
-from schemagen.run.tiers import PersistentTier, StoredStep, by_step
+from schemagen.plan.spec import Role, Spec
+from schemagen.run.state import Checkpoint, RunState, on_first_save, on_resume
+from schemagen.run.tiers import PersistentTier, StoredStep, Tiers
 from schemagen.state.settings import FirstValues
-from schemagen.storage import leftovers, names
-from schemagen.storage.listing import Status
+from schemagen.storage import claims, leftovers, names
+from schemagen.storage.files import Place
+from schemagen.storage.listing import Found, Status
 from schemagen.storage.run import Run, require_proven
-
-
-class Resumed(NamedTuple):
-    outcome: Outcome
-    step: LastStep | None  # None after a start without a checkpoint.
-
-
-class _Damaged(NamedTuple):
-    stored: StoredStep
-    error: DamageError
-
 
 Read = Callable[[Origin], Outcome]
 
 
-def guarded(restore: Restore, config: Config, accept: tuple[Path, ...], first: FirstValues) -> Read:
-    """Reads a step only if the run may go on from it."""
+@dataclass(frozen=True)
+class Job:
+    """What a manager brings to a run."""
+
+    tiers: Tiers
+    saver: Saver
+    config: Config
+
+
+class Resumed(NamedTuple):
+    """The result of a resume or a rollback."""
+
+    state: RunState
+    restored: Restored[Any]
+    first: FirstValues | None  # None after a start without a checkpoint.
+
+
+class _Loaded(NamedTuple):
+    """A state, and the checkpoint that it was read from, if there is one."""
+
+    outcome: Outcome
+    checkpoint: Checkpoint | None
+
+
+class _Damaged(NamedTuple):
+    """A copy that could not be read."""
+
+    stored: StoredStep
+    error: DamageError
+
+
+def resume(
+    state: RunState, job: Job, restore: Restore, read: Read, step: int | Best | None
+) -> Resumed:
+    """Goes on from the newest whole checkpoint, or from a new state if there is none."""
+    loaded, search = _find_newest(restore, read, job.tiers, step)
+    run, stored = job.tiers.run, loaded.outcome.stored
+    restored = _history_of(job, loaded.outcome)
+
+    def look() -> tuple[RunHead, History]:
+        head = RunHead(run)
+        is_persistent = loaded.checkpoint is not None and loaded.checkpoint.is_persistent
+        is_latest = is_persistent and head.latest and head.latest.number == stored.number
+        return head, head.history(stored if is_latest else None)
+
+    search.set_abandoned_aside()
+    before = hosts.main.only_on_first(look)  # A damaged step may still say what the run keeps.
+    _clear_local_disks(job.tiers)
+    has_moved = search.clear_the_way(loaded)
+
+    def decide() -> History:
+        assert before is not None
+        head = RunHead(run) if has_moved else before[0]
+        if head.latest is not None and head.latest.number > restored.number:
+            # Another job has saved since, which this job's first save will settle.
+            return replace(restored, lineage=with_ids(restored.lineage, record.new_id()))
+        history = record.in_run(restored, before[1], head.latest)
+        head.keep(history, stored, needs_ids=job.tiers.local is not None)
+        return history
+
+    return _go_on(state, job.tiers, loaded, hosts.main.only_on_first(decide) or restored)
+
+
+def roll_back(state: RunState, job: Job, read: Read, step: int | Best) -> Resumed:
+    """Goes on from an earlier checkpoint, and sets the later ones aside."""
+    tiers = job.tiers
+    number = hosts.main.first(lambda: resolve_step(tiers.run, step))
+    with record.announced(tiers.run, number or 0, hosts.main):
+        loaded = read_exactly(read, tiers, number)
+        checkpoint, restored = loaded.checkpoint, _history_of(job, loaded.outcome)
+        assert checkpoint is not None
+        stored = itertools.chain.from_iterable(tiers.by_step())
+        later = record.to_set_aside(stored, checkpoint.number)
+        is_durable = checkpoint.is_persistent
+        with interrupts.deferred():
+            history = hosts.main.only_on_first(
+                lambda: record.begin_branch(tiers.run, restored, is_durable=is_durable)
+            )
+            for each in later:
+                each.tier.set_aside(each.copy, names.ROLLED_BACK)
+            if tiers.local is not None:
+                tiers.local.set_abandoned_aside()
+    return _go_on(state, tiers, loaded, history or restored)
+
+
+def go_on_from_latest(state: RunState, job: Job) -> RunState:
+    """Takes over the history of the latest checkpoint, for a manager that has not resumed."""
+    run, config = job.tiers.run, job.config
+
+    def read_history() -> History:
+        secrets = Secrets.of(job.saver.rules.spec)
+        history = changes.with_secrets_masked(record.going_on(run), secrets)
+        config.require_accepted(history.config, history.names, (), str(run.place))
+        if job.tiers.local is not None:
+            record.write_record(run, history)
+        return changes.under_config(history, config, is_accepted=True)
+
+    _clear_local_disks(job.tiers)
+    return on_first_save(state, hosts.main.only_on_first(read_history) or History())
+
+
+def _go_on(state: RunState, tiers: Tiers, loaded: _Loaded, history: History) -> Resumed:
+    outcome, checkpoint = loaded
+    tiers.persistent.resumed = history.lineage
+    state = on_resume(state, history, outcome.restored.number, checkpoint)
+    is_overdue = _has_missed_a_save(tiers.run, checkpoint)
+    state = state._replace(is_overdue=is_overdue, miscount=outcome.miscount)
+    return Resumed(state, outcome.restored, outcome.first)
+
+
+def _history_of(job: Job, outcome: Outcome) -> History:
+    """Returns the history of a restored state under this job's config."""
+    history = changes.under_config(outcome.history, job.config, is_accepted=True)
+    # Frozen leaves have no checksum yet if they were converted, or read from a base at the start.
+    lacks_checksums = history.frozen.base is not None
+    if history.parent is not None:
+        frozen = history.parent.inventory.with_role(Role.FROZEN)
+        lacks_checksums = any(leaf.checksum is None for leaf in frozen)
+    if not lacks_checksums:
+        return history
+    frozen_leaves = job.saver.frozen_inventory(outcome.restored.state)
+    return changes.with_frozen_checksums(history, frozen_leaves)
+
+
+def _clear_local_disks(tiers: Tiers) -> None:
+    moved = tiers.local.set_abandoned_aside() if tiers.local else []
+    if moved:
+        warn(
+            "These steps on the hosts' own disks are another run's, or this run was rolled "
+            f"back from them, so they are now {', '.join(moved)}."
+        )
+
+
+def _has_missed_a_save(run: Run, checkpoint: Checkpoint | None) -> bool:
+    """Whether local steps had overtaken a persistent save when the job was killed. It warns."""
+    if checkpoint is None or checkpoint.is_persistent:
+        return False
+    number = checkpoint.number
+    missed = hosts.main.first(lambda: leftovers.last_cut_short(run, number))
+    if missed is not None:
+        warn(
+            f"The job ended before step {missed} was committed in {run.place}. The run goes "
+            f"on from local step {number}, and the next step is saved there in its place."
+        )
+    return missed is not None
+
+
+def guarded(job: Job, restore: Restore, accept: tuple[Path, ...], first: FirstValues) -> Read:
+    """Returns a function that reads a checkpoint only if the run may go on from it."""
     spec = restore.rules.spec
 
     def read(origin: Origin) -> Outcome:
-        stored = with_secrets_masked(origin.manifest.history, Secrets.of(spec))
+        origin = _with_history(origin)
+        stored = changes.with_secrets_masked(origin.manifest.history, Secrets.of(spec))
         accepted = hosts.main.each(
-            lambda: config.require_accepted(stored.config, stored.names, accept, origin.name)
+            lambda: job.config.require_accepted(stored.config, stored.names, accept, origin.name)
         )
         _require_no_drift(origin, spec)
-        terms = Terms(first, accept, accepts_config=bool(accepted))
-        return restore.run(origin, terms=terms)
+        _require_all_extras(origin, restore.options.fresh)
+        outcome = restore.run(origin, terms=Terms(first, accept, accepts_config=bool(accepted)))
+        _warn_of_divergence(origin, job.tiers.run)
+        return outcome
 
     return read
+
+
+def _steps_below(folder: Place, step: Place) -> Iterator[Found]:
+    """Yields the checkpoints in a folder whose numbers lie below that of `step`, newest first."""
+    number = names.step_number(step.name)
+    if number is None:
+        return
+    run, entries = Run(folder.url, step_name=names.format_of(step.name)), folder.list() or {}
+    numbers = {name: run.number_of(name) for name in entries}
+    lower = [name for name, other in numbers.items() if other is not None and other < number]
+    yield from run.scan({name: entries[name] for name in lower})
+
+
+def _with_history(origin: Origin) -> Origin:
+    """Gives another writer's checkpoint the history and the plain extras of our last one."""
+    if origin.copy is None or origin.manifest.history.lineage.step:
+        return origin
+    place = origin.copy.place
+    newest = hosts.main.first(lambda: record.newest_manifest(_steps_below(place.parent, place)))
+    if newest is None:
+        return origin
+    ours, theirs = newest[1], origin.manifest
+    plain = {name: extra for name, extra in ours.extras.items() if extra.kind == "value"}
+    history = changes.across_another_writer(ours.history, theirs.history)
+    manifest = replace(theirs, history=history, extras={**plain, **theirs.extras})
+    return origin._replace(manifest=manifest)
+
+
+def _require_all_extras(origin: Origin, fresh: frozenset[str]) -> None:
+    lacking = [name for name in origin.manifest.notes.lacking_extras if name not in fresh]
+    if lacking:
+        raise DamageError(
+            f"{origin.name} lacks extras that could not be stored: {', '.join(lacking)}. To resume "
+            f"from it all the same, pass `fresh={lacking}`.",
+            lacking,
+        )
+
+
+def _warn_of_divergence(origin: Origin, run: Run) -> None:
+    if origin.copy is None or not origin.manifest.facts(0).has_diverged:
+        return
+    place = origin.copy.place
+    folder = run.place if origin.copy.replica else place.parent
+
+    def find_sound() -> int | None:
+        for found in _steps_below(folder, place):
+            manifest = record.manifest_of(found) if found.is_committed else None
+            if manifest is not None and manifest.facts(found.number).is_sound:
+                return found.number
+        return None
+
+    sound = hosts.main.first(find_sound)
+    advice = "No earlier checkpoint is known to be sound."
+    if sound is not None:
+        advice = f"The last sound checkpoint is step {sound}; `rollback({sound})` goes back to it."
+    warn(f"{origin.name} holds NaN or a new infinity. {advice}")
 
 
 def _require_no_drift(origin: Origin, spec: Spec) -> None:
@@ -73,26 +278,25 @@ def _require_no_drift(origin: Origin, spec: Spec) -> None:
         )
 
 
-def resume_or_start(
-    restore: Restore, read: Read, places: Places, step: int | Best | None
-) -> tuple[Resumed, "Search"]:
-    """It changes nothing on disk. The search knows what lies in the way of the next save."""
-    number = hosts.main.first(lambda: resolve_step(places.run, step))
-    if number is not None:
-        _require_newest(places, number)
+def _find_newest(
+    restore: Restore, read: Read, tiers: Tiers, step: int | Best | None
+) -> tuple[_Loaded, "Search"]:
+    """Reads a state, and changes nothing on disk. The search knows what lies in the way."""
+    number = hosts.main.first(lambda: resolve_step(tiers.run, step))
     while True:
-        search = Search(read, places.persistent)
-        resumed = search.first_whole(by_step(places.tiers), number)
+        search = Search(read, tiers.persistent)
+        if number is not None:
+            _require_newest(tiers.run, search.on_the_branch(tiers.by_step()), number)
+        loaded = search.first_whole(search.on_the_branch(tiers.by_step()), number)
         if not search.is_overtaken():
             break
-    if resumed is not None and resumed.step is not None:
-        hosts.main.first(
-            lambda: _require_no_later_name(places.run, resumed.outcome.restored.number)
-        )
-        return resumed, search
-    if number is not None and any(map(_committed, by_step(places.tiers))):
+    if loaded is not None:
+        found = loaded.outcome.restored.number
+        hosts.main.first(lambda: _require_no_later_name(tiers.run, found))
+        return loaded, search
+    if number is not None and any(map(_committed, tiers.by_step())):
         raise search.not_found(number)
-    return Resumed(search.begin(restore), None), search
+    return _Loaded(search.begin(restore), None), search
 
 
 def _require_no_later_name(run: Run, step: int) -> None:
@@ -104,39 +308,39 @@ def _require_no_later_name(run: Run, step: int) -> None:
         )
 
 
-def _require_newest(places: Places, step: int) -> None:
-    newest = next(filter(None, map(_committed, by_step(places.tiers))), None)
+def _require_newest(run: Run, steps: Iterable[list[StoredStep]], step: int) -> None:
+    newest = next(filter(None, map(_committed, steps)), None)
     if newest is not None and newest[0].number > step:
         raise StepError(
-            f"{places.run.place} stands at step {newest[0].number}, so nothing could be saved "
+            f"{run.place} stands at step {newest[0].number}, so nothing could be saved "
             f"after a resume from step {step}. To go back, call `rollback({step})`. To read that "
             "step, call `restore`."
         )
 
 
-def restore_exactly(read: Read, places: Places, step: int | Best | None) -> Resumed:
-    """That step and no other. It changes nothing on disk."""
+def read_exactly(read: Read, tiers: Tiers, step: int | Best | None) -> _Loaded:
+    """Reads that step and no other, and changes nothing on disk."""
 
-    def read_durable(origin: Origin) -> Resumed:
+    def read_persistent(origin: Origin) -> _Loaded:
         assert origin.copy is not None
-        number = names.step_number(origin.copy.place.name) or 0
-        return Resumed(read(origin), LastStep(number, is_durable=True))
+        outcome, number = read(origin), names.step_number(origin.copy.place.name) or 0
+        return _Loaded(outcome, Checkpoint(number, True, outcome.metrics))
 
-    if not places.has_local:  # Then a writer may be at work beside it.
-        return read_step(places.run, step, read_durable)
+    if tiers.local is None:  # Then a writer may be at work beside it.
+        return read_step(tiers.run, step, read_persistent)
 
-    number = hosts.main.first(lambda: resolve_step(places.run, step))
-    steps: Iterable[list[StoredStep]] = filter(_committed, by_step(places.tiers))
+    number = hosts.main.first(lambda: resolve_step(tiers.run, step))
+    search = Search(read, tiers.persistent)
+    steps: Iterable[list[StoredStep]] = filter(_committed, tiers.by_step())
     if number is None:
-        steps = itertools.islice(steps, 1)
-    search = Search(read, places.persistent)
-    resumed = search.first_whole(steps, number)
-    if resumed is None:
+        steps = itertools.islice(search.on_the_branch(steps), 1)
+    loaded = search.first_whole(steps, number)
+    if loaded is None:
         raise search.not_found(number)
     if search.damaged:
-        path = resumed.outcome.restored.path
+        path = loaded.outcome.restored.path
         warn(f"Restored {path}, as another copy is damaged:{search.causes()}")
-    return resumed
+    return loaded
 
 
 def _committed(copies: Iterable[StoredStep]) -> list[StoredStep]:
@@ -159,8 +363,28 @@ class Search:
         self._run = persistent.run
         self.damaged: list[_Damaged] = []
         self.unfinished: list[StoredStep] = []
+        self._abandoned = hosts.main.first(lambda: record.abandoned(self._run, self._run.entries()))
 
-    def first_whole(self, steps: Iterable[list[StoredStep]], wanted: int | None) -> Resumed | None:
+    def on_the_branch(self, steps: Iterable[list[StoredStep]]) -> Iterator[list[StoredStep]]:
+        """Leaves out the checkpoints that a rollback has abandoned."""
+        places = {found.place for found in self._abandoned}
+        for copies in steps:
+            present = [stored for stored in copies if stored.copy.place not in places]
+            if present:
+                yield present
+
+    def set_abandoned_aside(self) -> None:
+        """Finishes a rollback that was killed, or that a mirror has undone."""
+        aside = []
+        for found in reversed(self._abandoned):
+            aside.append(self._persistent.set_aside(Copy(found.place), names.ROLLED_BACK))
+        if aside:
+            warn(
+                f"A rollback has abandoned some checkpoints of {self._run.place}, so they are now "
+                f"{', '.join(aside)}."
+            )
+
+    def first_whole(self, steps: Iterable[list[StoredStep]], wanted: int | None) -> _Loaded | None:
         """None if there is no such step. Given `wanted`, no other one is tried."""
         for copies in steps:
             number = copies[0].number
@@ -168,10 +392,10 @@ class Search:
                 break
             require_proven(stored.found for stored in copies)
             if wanted in (None, number):
-                resumed = self._try(_committed(copies))
-                if resumed is not None:
-                    self._note_overtaken_copy(resumed, copies)
-                    return resumed
+                loaded = self._try(_committed(copies))
+                if loaded is not None:
+                    self._note_overtaken_copy(loaded, copies)
+                    return loaded
             self.unfinished += [stored for stored in copies if stored.status is Status.UNFINISHED]
         if len(self.damaged) == 1:
             raise self.damaged[0].error
@@ -209,7 +433,7 @@ class Search:
             return False
         return hosts.main.first(lambda: Status.COMMITTED in map(self._run.commits.status, places))
 
-    def clear_the_way(self, resumed: Resumed) -> bool:
+    def clear_the_way(self, loaded: _Loaded) -> bool:
         """Renames what is damaged or unfinished, so that those steps can be saved again.
 
         Returns whether there was any.
@@ -218,16 +442,17 @@ class Search:
         for stored, _ in self.damaged:
             aside.append(stored.tier.set_aside(stored.copy, names.DAMAGED))
         note = ""
+        self.unfinished = [stored for stored in self.unfinished if not self._may_be_live(stored)]
         for stored in self.unfinished:
             reason = names.DAMAGED
-            if resumed.step is None or self._is_leftover(stored):
+            if loaded.checkpoint is None or self._is_leftover(stored):
                 reason, note = names.UNFINISHED, "\nLater saves delete what a killed save left."
             aside.append(stored.tier.set_aside(stored.copy, reason))
         if not aside:
             return False
         outcome = "Initialised the state"
-        if resumed.step is not None:
-            outcome = f"Resumed from {resumed.outcome.restored.path}"
+        if loaded.checkpoint is not None:
+            outcome = f"Resumed from {loaded.outcome.restored.path}"
         warn(f"{outcome}, and set aside as {', '.join(aside)}:{self.causes()}{note}")
         return True
 
@@ -238,7 +463,7 @@ class Search:
         lines += [f"{stored.copy.place} was never committed." for stored in self.unfinished]
         return listing(lines)
 
-    def _try(self, copies: list[StoredStep]) -> Resumed | None:
+    def _try(self, copies: list[StoredStep]) -> _Loaded | None:
         is_durable = any(stored.tier is self._persistent for stored in copies)
         for stored in copies:
             try:
@@ -252,12 +477,12 @@ class Search:
             if not is_durable:
                 lasting = without_holder(outcome.history.frozen, stored.copy.place.name)
                 outcome = outcome._replace(history=replace(outcome.history, frozen=lasting))
-            return Resumed(outcome, LastStep(stored.number, is_durable))
+            return _Loaded(outcome, Checkpoint(stored.number, is_durable, outcome.metrics))
         return None
 
-    def _note_overtaken_copy(self, resumed: Resumed, copies: list[StoredStep]) -> None:
+    def _note_overtaken_copy(self, loaded: _Loaded, copies: list[StoredStep]) -> None:
         """A job may be killed between a step's local commit and its persistent one."""
-        if resumed.step is None or resumed.step.is_durable:
+        if loaded.checkpoint is None or loaded.checkpoint.is_persistent:
             return
         for stored in copies:
             if stored.tier is self._persistent and stored.status is Status.UNFINISHED:
@@ -265,6 +490,18 @@ class Search:
 
     def _unfinished_in_the_run(self) -> list[StoredStep]:
         return [stored for stored in self.unfinished if stored.tier is self._persistent]
+
+    def _may_be_live(self, stored: StoredStep) -> bool:
+        """Whether a trainer may be writing it. Only this job's own save takes such a one over."""
+
+        def inherit() -> bool:
+            claim = claims.read_claim(stored.copy.place)
+            if claim is None or claim.moving_to or claim.is_dead(stored.copy.place):
+                return False
+            claims.inherited.add(claim.token)
+            return True
+
+        return stored.tier is self._persistent and hosts.main.first(inherit)
 
     def _is_leftover(self, stored: StoredStep) -> bool:
         if stored.tier is not self._persistent:

@@ -4,15 +4,16 @@ from dataclasses import replace
 
 from schemagen import hosts
 from schemagen.arrays import gc_pause
+from schemagen.checkpoint import record
 from schemagen.checkpoint.save.drafts import Destination
-from schemagen.checkpoint.save.saver import Offer, Saver
+from schemagen.checkpoint.save.saver import Saver, SaveRequest
 from schemagen.checkpoint.save.write import Save
 from schemagen.history import changes, lineage
 from schemagen.history.changes import History
 from schemagen.history.masking import Secrets
 from schemagen.hosts import interrupts, memory
-from schemagen.run import background, record
-from schemagen.run.one_writer import RunKeeper
+from schemagen.run import savers
+from schemagen.run.commit_hooks import RunHooks, watched
 from schemagen.state.config_values import read_config, require_same_on_all_hosts
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
@@ -21,7 +22,7 @@ from schemagen.storage.run import Run
 def save_step(
     saver: Saver,
     directory: Directory,
-    offer: Offer,
+    request: SaveRequest,
     config: object,
     compress: bool,
     commit_file: bool,
@@ -34,17 +35,19 @@ def save_step(
     def go_on() -> History:
         history = changes.with_secrets_masked(record.going_on(run), Secrets.of(spec))
         history = changes.under_config(history, plain, is_accepted=False)
-        ids = lineage.with_next_step(history.lineage, offer.step, record.new_id(), is_durable=True)
+        ids = lineage.with_next_step(
+            history.lineage, request.step, record.new_id(), is_durable=True
+        )
         return replace(history, lineage=ids)
 
-    background.join_all()  # A last save may come while a manager's is still in flight.
+    savers.join_all()  # A last save may come while a manager's is still in flight.
     history = hosts.main.only_on_first(go_on) or History()
-    pending = saver.prepare(offer, history)
+    pending = saver.prepare(request, history, run)
     destination = Destination(run, pending.survey.layout, compress)
-    keeper = RunKeeper(run, history.lineage)
+    hooks = watched(RunHooks(run, history.lineage), run, request.step)
     host_memory = memory.default_budget(hosts.main)
     with interrupts.deferred(), gc_pause.paused():
-        save = Save(pending, destination, keeper, arena=None, host_memory=host_memory)
+        save = Save(pending, destination, hooks, arena=None, host_memory=host_memory)
         save.finish(hosts.main)
     save.require_equal_copies()
     if pending.refusal is not None:

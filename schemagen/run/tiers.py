@@ -1,18 +1,26 @@
-"""What a tier is, and the persistent one: a run's directory, which all hosts share."""
+"""The tiers in which a manager keeps its run: the run's directory, and the hosts' own disks."""
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import jax
+from jax.sharding import Sharding
 
 from schemagen import hosts
 from schemagen.checkpoint.restore.origins import Copy
-from schemagen.checkpoint.save.drafts import Destination, Keeper
+from schemagen.checkpoint.save.drafts import CommitHooks, Destination
 from schemagen.history.lineage import Lineage
-from schemagen.run.one_writer import RunKeeper
+from schemagen.plan.paths import Path
+from schemagen.run.commit_hooks import RunHooks, watched
 from schemagen.run.pruner import Pruner
+from schemagen.storage import names
 from schemagen.storage.listing import Found, Status
 from schemagen.storage.run import Run
+
+if TYPE_CHECKING:
+    from schemagen.run.emergency import EmergencyTier
 
 
 class StoredStep(NamedTuple):
@@ -29,36 +37,32 @@ class StoredStep(NamedTuple):
 
 
 class Tier(Protocol):
-    """All hosts make these calls together."""
+    """A place for checkpoints. All hosts make these calls together."""
 
     def scan(self) -> Iterator[StoredStep]:
-        """Newest first. A step's copies come in the order in which to try them."""
+        """Yields the newest first. A step's copies come in the order in which to try them."""
 
     def set_aside(self, copy: Copy, reason: str) -> str: ...
 
-    def keeper(self, lineage: Lineage) -> Keeper:
-        """For the save of the step that has this lineage."""
+    def hooks(self, lineage: Lineage, *, is_final: bool) -> CommitHooks:
+        """Returns the hooks for the save of the checkpoint that has this lineage."""
 
     def destination(self) -> Destination | None:
-        """None on a host that does not write to it."""
+        """Returns where this host writes, or None if it does not."""
 
     def note_commit(self, step: int) -> None:
-        """Called on the save's thread, once every host has committed its part."""
-
-
-def by_step(tiers: Sequence[Tier]) -> Iterator[list[StoredStep]]:
-    """The copies of each step, newest step first, and within it in the order of `tiers`."""
-    merged = heapq.merge(*(tier.scan() for tier in tiers), key=lambda stored: -stored.number)
-    for _, copies in itertools.groupby(merged, lambda stored: stored.number):
-        yield list(copies)
+        """Hears on the save's thread that every host has committed its part."""
 
 
 class PersistentTier(Tier):
+    """The run's directory, which all hosts share."""
+
     def __init__(self, destination: Destination, pruner: Pruner) -> None:
         self.run: Run = destination.run
-        self.pruner: Pruner = pruner
+        self.resumed: Lineage | None = None  # What this job has gone on from.
+        self.pruner = pruner
         self._destination = destination
-        hosts.main.first(lambda: self.pruner.learn(self.run.entries()))
+        hosts.main.first(lambda: pruner.learn(self.run.entries()))
 
     def scan(self) -> Iterator[StoredStep]:
         def steps() -> Iterator[Found]:
@@ -75,11 +79,62 @@ class PersistentTier(Tier):
         self.pruner.forget(copy.place.name)
         return hosts.main.first(lambda: self.run.commits.set_aside(copy.place, reason))
 
-    def keeper(self, lineage: Lineage) -> Keeper:
-        return RunKeeper(self.run, lineage, self.pruner)
+    def hooks(self, lineage: Lineage, *, is_final: bool) -> CommitHooks:
+        hooks = RunHooks(self.run, lineage, self.pruner, resumed=self.resumed, is_final=is_final)
+        return watched(hooks, self.run, lineage.number)
 
     def destination(self) -> Destination:
         return self._destination
 
     def note_commit(self, step: int) -> None:
-        """Its latest step is always looked up, since another job may write here."""
+        """Does nothing: the latest step is always looked up, since another job may write here."""
+
+
+class Tiers:
+    """The persistent tier, and perhaps a local one. All hosts make these calls together."""
+
+    def __init__(self, persistent: PersistentTier, local: "EmergencyTier | None") -> None:
+        self.run = persistent.run
+        self.persistent = persistent
+        self.local = local
+        # In the order in which to try their copies.
+        self.all: list[Tier] = [persistent] if local is None else [local, persistent]
+
+    @property
+    def shardings(self) -> Mapping[Path, Sharding] | None:
+        """Where arrays must lie for a save, if that matters."""
+        return self.local.shardings if self.local else None
+
+    def by_step(self) -> Iterator[list[StoredStep]]:
+        """Yields the copies of each step, newest step first."""
+        merged = heapq.merge(*(tier.scan() for tier in self.all), key=lambda x: -x.number)
+        for _, copies in itertools.groupby(merged, lambda stored: stored.number):
+            yield list(copies)
+
+    def find(self, step: int) -> Copy | None:
+        """Returns a committed copy of that step, if there is one."""
+        for stored in itertools.chain.from_iterable(self.by_step()):
+            if stored.number < step:
+                break
+            if stored.number == step and stored.status is Status.COMMITTED:
+                return stored.copy
+        return None
+
+    def latest_step(self) -> int | None:
+        """Returns the latest committed step of any tier. One host may call it alone."""
+        found = self.run.latest()
+        steps = [found.number if found else None, self.local.latest if self.local else None]
+        return max((step for step in steps if step is not None), default=None)
+
+    def require_room_for(self, step: int) -> None:
+        """Raises now, on host 0, what the first save would."""
+        if jax.process_index() != 0:
+            return
+        latest, resumed = self.run.latest(), self.persistent.resumed
+        # A checkpoint that has come since the resume may be a predecessor's, which is no obstacle.
+        is_known = resumed is None or step < resumed.number
+        if latest is not None and latest.number > step and is_known:
+            self.run.require_above(step, latest)
+        probe = self.run.place / names.PROBE
+        probe.replace(b"")
+        probe.remove()

@@ -18,7 +18,7 @@ from schemagen.checkpoint.restore.functions import restore_step, restore_tree
 from schemagen.checkpoint.restore.options import RestoreOptions
 from schemagen.checkpoint.restore.restore import Restore
 from schemagen.checkpoint.restore.results import Restored
-from schemagen.checkpoint.save.saver import Offer, Saver
+from schemagen.checkpoint.save.saver import Saver, SaveRequest
 from schemagen.history.retention import Best
 from schemagen.history.step_numbers import as_step
 from schemagen.plan.edits import Edit
@@ -196,8 +196,8 @@ class Compiled(Generic[_Name, _Parts]):
         """
         saver = Saver(self.rules)
         number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
-        offer = Offer(state, number, extras, metrics)
-        save_step(saver, directory, offer, config, bool(compress), commit_file)
+        request = SaveRequest(state, number, extras, metrics)
+        save_step(saver, directory, request, config, bool(compress), commit_file)
 
     def restore(
         self,
@@ -277,8 +277,10 @@ class Compiled(Generic[_Name, _Parts]):
             every_seconds: a step is also due once this long has passed since the last.
             keep: how many of the latest steps to keep. The default is all, or one if
                 `keep_every` or `keep_best` is given.
-            keep_every: multiples of this are never deleted.
+            keep_every: multiples of this are always due, and never deleted.
             keep_best: the best steps by a metric are never deleted.
+            keep_unscored: how many of the newest steps stay until an evaluator in another process
+                has added their metric of `keep_best`. The default is 10.
             local_directory: this host's own disk, for the emergency tier.
             local_every: as `every`, for that tier.
             compress: whether to compress the arrays. The default is not to.

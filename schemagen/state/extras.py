@@ -66,6 +66,17 @@ def capture(extras: Extras | None) -> Captured:
     return captured
 
 
+def require_within(name: str, extra: HostExtra, room: int) -> int:
+    """Returns the bytes that an extra takes in the manifest, unless they exceed the `room` left."""
+    size = len(json.dumps(extra.state))
+    if size > max(room, 1 << 10):
+        raise UsageError(
+            f"extras[{name!r}] takes {size >> 20} MiB as text, so the manifest would be larger "
+            f"than the limit of {MAX_BYTES >> 20} MiB. Put its large arrays in the state."
+        )
+    return size
+
+
 def has_state(value: object) -> bool:
     """Whether a restore sets the object itself, and does not return a plain value for it."""
     return iterators.is_iterator(value) or has_folder(value)

@@ -44,11 +44,11 @@ class HeldState:
             and jax.tree_util.all_leaves([state])
         ):
             state = dict(state)
-        self._leaves, self._treedef = jax.tree.flatten(state)
+        self.leaves, self._treedef = jax.tree.flatten(state)
         finder = Finder(state)
         self._attributes = {path: _copy(finder.at(path)) for path in mutable}
         self._samples: list[tuple[np.ndarray[Any, Any], bytes]] = []
-        if not all(map(_is_immutable, set(map(type, self._leaves)))):
+        if not all(map(_is_immutable, set(map(type, self.leaves)))):
             self._copy_mutable_leaves()
 
     @property
@@ -58,24 +58,24 @@ class HeldState:
 
     def state(self) -> Any:
         """Returns the state as it was, or None if an array has since been donated or changed."""
-        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in self._leaves):
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in self.leaves):
             return None
         if any(_sample(array) != sample for array, sample in self._samples):
             return None
-        state = jax.tree.unflatten(self._treedef, self._leaves)
+        state = jax.tree.unflatten(self._treedef, self.leaves)
         for path, value in self._attributes.items():
             state = statics.replace_at(state, path, value)
         return self._with_ties(state)
 
     def _copy_mutable_leaves(self) -> None:
         room = _MAX_COPIED_BYTES
-        for number, leaf in enumerate(self._leaves):
+        for number, leaf in enumerate(self.leaves):
             if isinstance(leaf, np.ndarray):
                 if leaf.nbytes > room:
                     self._samples.append((leaf, _sample(leaf)))
                     continue
                 room -= leaf.nbytes
-            self._leaves[number] = _copy(leaf)
+            self.leaves[number] = _copy(leaf)
 
     def _with_ties(self, untied: Any) -> Any:
         """Ties the Variables that the live state shares, which unflattening has doubled."""

@@ -1,51 +1,88 @@
-"""A claim: the file that says which writer owns the folder of an unfinished step."""
+"""A claim: the file that says which writer owns the folder of an unfinished checkpoint.
+
+While it writes, a writer listens on a socket that is named after its claim and its run. The
+system closes that socket when the writer dies, so its neighbours can observe whether it lives.
+"""
 
 import contextlib
+import dataclasses
+import hashlib
 import json
 import os
 import secrets
+import socket
 import time
 from dataclasses import asdict, dataclass, field
 
-from schemagen.hosts.machine import process_space, start_time
+from schemagen.hosts.machine import socket_space
 from schemagen.storage import names
 from schemagen.storage.files import Place
 
 _LEASE_SECONDS = 3600  # A writer that has changed no file for this long counts as dead.
 _MAX_BYTES = 4096
 
-abandoned: set[str] = set()  # The tokens of this process's saves that failed.
+_abandoned: set[str] = set()  # The tokens of this process's saves that failed.
+inherited: set[str] = set()  # The tokens that were in a run when this process resumed it.
+_sockets: dict[str, socket.socket] = {}  # By token.
 
 
 @dataclass(frozen=True)
 class Claim:
+    """What the file says of its writer."""
+
     token: str = field(default_factory=lambda: secrets.token_hex(8))
-    machine: str = field(default_factory=process_space)
-    process: int = field(default_factory=os.getpid)
-    started: str = field(default_factory=lambda: start_time(os.getpid()))
-    is_first: bool = False  # Whether the run had no committed step.
+    machine: str = field(default_factory=socket_space)
+    is_first: bool = False  # Whether the run had no committed checkpoint.
+    is_final: bool = False  # Whether the save answers a preemption.
     is_deleting: bool = False
-    moving_to: str = ""  # The name under which the step is being set aside.
+    moving_to: str = ""  # The name under which the checkpoint is being set aside.
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode()
 
     @property
     def is_from_here(self) -> bool:
-        return self.machine == process_space()
+        """Whether this process can observe if the writer lives."""
+        return bool(self.machine) and self.machine == socket_space()
+
+    def hold(self, step: Place) -> None:
+        """Shows that this process is writing `step`, until it releases the claim or dies."""
+        if self.is_from_here:
+            listener = _sockets[self.token] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            listener.bind(self._address(step))
 
     def is_dead(self, step: Place) -> bool:
-        if self.token in abandoned:
+        if self.token in _abandoned:
             return True
-        if self.is_from_here and not self._runs():
-            return True
+        if self.is_from_here:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+                if probe.connect_ex(self._address(step)) != 0:
+                    return True
         return has_expired(step)
 
-    def _runs(self) -> bool:
-        if not _exists(self.process):
-            return False
-        started = start_time(self.process)
-        return not (started and self.started) or started == self.started
+    def _address(self, step: Place) -> str:
+        """Returns an abstract address, which differs for a copy of the run."""
+        name = json.dumps([self.token, step.parent.real_url])
+        return "\0schemagen-" + hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def release(token: str) -> None:
+    listener = _sockets.pop(token, None)
+    if listener is not None:
+        listener.close()
+
+
+def abandon(token: str) -> None:
+    _abandoned.add(token)
+    release(token)
+
+
+def _release_all() -> None:
+    for token in list(_sockets):
+        release(token)
+
+
+os.register_at_fork(after_in_child=_release_all)  # A data worker may outlive its trainer.
 
 
 def has_expired(folder: Place) -> bool:
@@ -54,22 +91,13 @@ def has_expired(folder: Place) -> bool:
 
 
 def read_claim(step: Place) -> Claim | None:
-    """None also for one that its writer was killed in the middle of."""
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
+    """Returns the claim in a folder, or None if there is no whole one."""
+    with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
         stored = json.loads((step / names.CLAIM).read(_MAX_BYTES) or b"")
-        claim = Claim(**{"started": ""} | stored)  # An older claim lacks that.
+        known = [each.name for each in dataclasses.fields(Claim) if each.name in stored]
+        claim = Claim(**{name: stored[name] for name in ("token", "machine", *known)})
         aside = names.ASIDE.fullmatch(claim.moving_to)
         moves_this_step = aside is not None and aside[1] == step.name
-        if type(claim.process) is int and (moves_this_step or not claim.moving_to):
+        if isinstance(claim.token, str) and (moves_this_step or not claim.moving_to):
             return claim
     return None
-
-
-def _exists(process: int) -> bool:
-    try:
-        os.kill(process, 0)  # Signal 0 only asks.
-    except ProcessLookupError:
-        return False
-    except (PermissionError, OverflowError):
-        pass
-    return True

@@ -1,7 +1,8 @@
 """The two ways to commit a step: by a rename, and by a marker where nothing can be renamed."""
 
+import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from schemagen.errors import StepError, StorageError
@@ -45,7 +46,7 @@ def _never() -> bool:
 
 
 class Commits(Protocol):
-    def claim(self, step: Place, is_first: bool) -> Staging:
+    def claim(self, step: Place, claim: Claim) -> Staging:
         """Raises StepError, having changed nothing, if another writer has the step."""
 
     def commit(self, staging: Staging) -> None:
@@ -69,12 +70,12 @@ class Commits(Protocol):
 class ByRename(Commits):
     """Each writer fills a folder of its own, and the first to rename it wins."""
 
-    def claim(self, step: Place, is_first: bool) -> Staging:
+    def claim(self, step: Place, claim: Claim) -> Staging:
         if step.list() or step.walk() or step.is_link():
             raise _taken(step)
-        claim = Claim(is_first=is_first)
         folder = _staging_folder(step)
-        folder.write({names.CLAIM: claim.encode()})
+        with _holding(claim, step):
+            folder.write({names.CLAIM: claim.encode()})
         return Staging(step, folder, claim.token)
 
     def commit(self, staging: Staging) -> None:
@@ -95,7 +96,7 @@ class ByRename(Commits):
             (staging.step / names.CLAIM).remove()
 
     def abandon(self, staging: Staging) -> None:
-        claims.abandoned.add(staging.token)
+        claims.abandon(staging.token)
         staging.folder.remove()
 
     def status(self, step: Place, is_folder: bool = True) -> Status:
@@ -128,16 +129,12 @@ class ByMarker(Commits):
     No folder is ever renamed.
     """
 
-    def claim(self, step: Place, is_first: bool) -> Staging:
+    def claim(self, step: Place, claim: Claim) -> Staging:
         if step.is_link() or step.list():
             raise _taken(step)
-        claim = Claim(is_first=is_first)
-        try:
+        with _holding(claim, step):
             if not (step / names.CLAIM).create(claim.encode()):
                 raise _taken(step)
-        except StorageError:
-            claims.abandoned.add(claim.token)
-            raise
         return Staging(step, step, claim.token)
 
     def commit(self, staging: Staging) -> None:
@@ -148,7 +145,7 @@ class ByMarker(Commits):
         staging.step.parent.sync()
 
     def abandon(self, staging: Staging) -> None:
-        claims.abandoned.add(staging.token)
+        claims.abandon(staging.token)
         if staging.is_claimed() and self.status(staging.step) is not Status.COMMITTED:
             remove_claim_last(staging.step)
 
@@ -184,6 +181,17 @@ class ByMarker(Commits):
             return False
         remove_claim_last(step)
         return True
+
+
+@contextlib.contextmanager
+def _holding(claim: Claim, step: Place) -> Iterator[None]:
+    """Holds a claim from before its file is written, and gives it up if that fails."""
+    claim.hold(step)
+    try:
+        yield
+    except BaseException:
+        claims.abandon(claim.token)
+        raise
 
 
 def remove_claim_last(folder: Place) -> None:

@@ -87,6 +87,11 @@ class Place:
         return self if is_bucket else Place(posixpath.dirname(self.url))
 
     @property
+    def real_url(self) -> str:
+        """The URL, or the path with its links resolved."""
+        return self.url if self.is_remote else os.path.realpath(self.url)
+
+    @property
     def is_remote(self) -> bool:
         return self._backend.is_remote
 

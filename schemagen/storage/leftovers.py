@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from schemagen.storage import names, retries
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.claims import Claim, has_expired, read_claim
+from schemagen.storage.claims import Claim, has_expired, inherited, read_claim
 from schemagen.storage.commits import ByRename, remove_claim_last
 from schemagen.storage.files import Place
 from schemagen.storage.listing import Found, Status
@@ -82,22 +82,27 @@ def _set_aside_number(run: Run, name: str) -> int | None:
 
 
 def clear_before_save(
-    run: Run, entries: Entries, latest: int, nbytes: int, *, is_local: bool
+    run: Run, entries: Entries, latest: int, nbytes: int, *, is_local: bool, takes_over: bool
 ) -> None:
     """`latest` is the number of the latest committed step, or -1. The save will write `nbytes`.
 
-    On a host's own disk, a step is also unfinished if another host never committed its part.
+    On a host's own disk, a step is also unfinished if another host never committed its part. If
+    the save `takes_over`, it also clears what a writer on another machine has begun.
     """
     listed = list(entries)
     for name in entries:
         number = run.number_of(name)
         if number is not None and number > latest and entries[name]:
-            listed += _clear_in_place(run, run.place / name, is_superseded=False)
+            listed += _clear_in_place(
+                run, run.place / name, is_superseded=False, takes_over=takes_over
+            )
     with retries.at_once():  # Their writers may be at them too. A later save tries again.
         for name in listed:
             staged = run.staged_number(name)
             if staged is not None:
-                _clear_staging(run, run.place / name, is_superseded=staged <= latest)
+                _clear_staging(
+                    run, run.place / name, is_superseded=staged <= latest, takes_over=takes_over
+                )
         unfinished = _set_aside_unfinished(run, listed, is_local)
         # The highest may be a whole step that lost only its marker, so it stays while it can.
         may_stay = bool(unfinished) and not is_local and unfinished[-1].may_be_whole(after=latest)
@@ -115,7 +120,7 @@ def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> 
             if staged is not None and staged <= step:
                 (run.place / name).remove()
             elif number is not None and previous < number < step and entries[name]:
-                _clear_in_place(run, run.place / name, is_superseded=True)
+                _clear_in_place(run, run.place / name, is_superseded=True, takes_over=True)
         for leftover in _set_aside_unfinished(run, entries, is_local=False):
             if leftover.number <= step:
                 remove_claim_last(leftover.folder)
@@ -145,10 +150,14 @@ def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> li
     return sorted(found)
 
 
-def _clear_in_place(run: Run, step: Place, *, is_superseded: bool) -> list[str]:
+def _clear_in_place(run: Run, step: Place, *, is_superseded: bool, takes_over: bool) -> list[str]:
     """Returns its new name, if it was set aside."""
     claim = read_claim(step)
-    if claim is None or not (is_superseded or claim.is_dead(step)):
+    if claim is None:
+        return []
+    # A job mostly restarts on another machine, where nothing shows that its predecessor is dead.
+    is_taken_over = takes_over and claim.token in inherited and not claim.is_from_here
+    if not (is_superseded or is_taken_over or claim.is_dead(step)):
         return []
     if not is_leftover(run, step):
         return []
@@ -159,7 +168,7 @@ def _clear_in_place(run: Run, step: Place, *, is_superseded: bool) -> list[str]:
     return []
 
 
-def _clear_staging(run: Run, folder: Place, *, is_superseded: bool) -> None:
+def _clear_staging(run: Run, folder: Place, *, is_superseded: bool, takes_over: bool) -> None:
     claim = read_claim(folder)
     if is_superseded:
         folder.remove()
@@ -168,6 +177,6 @@ def _clear_staging(run: Run, folder: Place, *, is_superseded: bool) -> None:
             folder.remove()
     elif claim.is_dead(folder):
         remove_claim_last(folder)
-    elif not claim.is_from_here and isinstance(run.commits, ByRename):
+    elif takes_over and not claim.is_from_here and isinstance(run.commits, ByRename):
         # A job mostly restarts on another machine. If the writer does live, it loses its claim.
         run.commits.delete(folder)

@@ -40,6 +40,9 @@ class Run:
         self.commits: Commits = ByRename()
         if commit_file or self.place.is_remote:
             self.commits = ByMarker()
+        self.listed: Entries = {}  # What the last listing found.
+        self._older: set[str] = set()  # The checkpoints below the latest one that was seen.
+        self._seen_latest = -1
 
     def name_of(self, step: int) -> str:
         return self._step_name.format(step)
@@ -62,10 +65,29 @@ class Run:
                 _require_no_dangling_link(self.place)
             if self.place.walk():
                 raise UsageError(f"{self.place} is a file; {mend}.")
-            return {}
+            entries = {}
         if entries and listing.is_checkpoint(self.place, entries):
             raise UsageError(f"{self.place} is one checkpoint; {mend}.")
+        self.listed = entries
         return entries
+
+    def newest_entries(self) -> tuple[Entries, Found | None]:
+        """Returns the entries that may matter to a save, and the latest checkpoint.
+
+        It leaves out the older checkpoints, so that a save costs the same however long the run is.
+        """
+        entries = self.entries()
+        newest = {name: entries[name] for name in entries.keys() - self._older}
+        latest = first_committed(self.scan(newest))
+        if self._older and (latest is None or latest.number < self._seen_latest):
+            self._older.clear()  # The run has gone back, or has lost its newest checkpoints.
+            return self.newest_entries()
+        for name in newest:
+            number = self.number_of(name)
+            if latest is not None and number is not None and number < latest.number:
+                self._older.add(name)
+                self._seen_latest = latest.number
+        return newest, latest
 
     def scan(self, entries: Entries, lowest: int = 0) -> Iterator[Found]:
         """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
@@ -155,6 +177,13 @@ class Run:
             if number > step and self._is_committed(name, entries):
                 later.append(name)
         return later
+
+    def has_committed(self, name: str) -> bool:
+        """Whether the folder or file of that name is a committed checkpoint."""
+        place = self.place / name
+        return any(
+            self.commits.status(place, folder) is Status.COMMITTED for folder in (True, False)
+        )
 
     def _is_committed(self, name: str, entries: Entries) -> bool:
         return self.commits.status(self.place / name, entries[name]) is Status.COMMITTED
@@ -272,8 +301,12 @@ class Run:
     def require_new(self, step: int, entries: Entries) -> Found | None:
         """Returns the latest step, which lies below `step`."""
         latest = first_committed(self.scan(entries))
+        self.require_above(step, latest)
+        return latest
+
+    def require_above(self, step: int, latest: Found | None) -> None:
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
-            return latest
+            return
         place = self.place / self.name_of(step)
         if latest.number == step or self.commits.status(place) is Status.COMMITTED:
             raise StepError(

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from schemagen import hosts
+from schemagen.checkpoint import record
+from schemagen.checkpoint.record import RunHead
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.step_info import READERS
 from schemagen.errors import DamageError, UsageError, listing
 from schemagen.history import changes
 from schemagen.history.retention import Best, Policy, retain
-from schemagen.run import rollback
 from schemagen.run.pruner import Pruner
-from schemagen.run.record import Standing
 from schemagen.storage import leftovers, names
 from schemagen.storage.commits import remove_claim_last
 from schemagen.storage.files import Directory, Place
@@ -122,7 +122,7 @@ def _choose(run: Run, policy: Policy, latest: Origin, forget_policy: bool) -> _C
         raise UsageError(f"{latest.name} is another writer's, and `prune` deletes only its own.")
     number = names.step_number(latest.copy.place.name) or 0
     stored = latest.manifest.history_after(latest.copy.place.name, number)
-    standing = Standing(run).history(stored)
+    standing = RunHead(run).history(stored)
     policy = policy.with_modes(standing.bests)
     pruner = Pruner(run, policy, lambda other: other.is_older_version_of(inventory))
     pruner.follow(number, latest.manifest, run.entries(), READERS)
@@ -158,7 +158,7 @@ def _require_whole(latest: Origin) -> None:
 
 def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
     """A rollback announces itself before it reads, and ends that after the run has gone back."""
-    if any(step <= target for target in rollback.announced_steps(run)):
+    if any(step <= target for target in record.announced_steps(run)):
         return True
     now = run.latest()
     return now is None or now.number < latest

@@ -1,12 +1,11 @@
 """Whether a step is whole, together with the steps that hold its Frozen values."""
 
 from schemagen import hosts
-from schemagen.checkpoint import holders, readers
+from schemagen.checkpoint import holders, readers, record
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.errors import DamageError, count, listing
 from schemagen.plan.paths import spell
 from schemagen.plan.spec import Role
-from schemagen.run import rollback
 from schemagen.storage import names
 from schemagen.storage.files import Place
 from schemagen.storage.run import Run, require_no_pointer
@@ -43,12 +42,12 @@ class Verifier:
 def roll_back(run: Run, step: int) -> list[str]:
     """Sets the later steps aside, once `step` has proved whole. Returns their new names."""
     place = run.find(step)
-    with rollback.announced(run, step, hosts.alone):
+    with record.announced(run, step, hosts.alone):
         manifest = readers.describe(place).manifest
         damage = Verifier().damage(place, manifest)
         if damage:
             require_no_pointer(place)
             raise DamageError(f"{place} is damaged, so nothing was moved:{listing(damage)}", damage)
-        later = rollback.to_set_aside(run.scan(run.entries(), step + 1), step)
-        rollback.begin_branch(run, manifest.history_after(place.name, step), is_durable=True)
+        later = record.to_set_aside(run.scan(run.entries(), step + 1), step)
+        record.begin_branch(run, manifest.history_after(place.name, step), is_durable=True)
         return [run.commits.set_aside(found.place, names.ROLLED_BACK) for found in later]

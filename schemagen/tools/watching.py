@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from schemagen.checkpoint.record import manifest_of
 from schemagen.checkpoint.step_info import StepInfo, list_steps, read_commit_time
-from schemagen.errors import UsageError
+from schemagen.errors import UsageError, warn
 from schemagen.history.step_numbers import as_step
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
@@ -48,7 +49,8 @@ def follow(
 
     Yields:
         Each committed step's number once, in order. After a rollback, it goes on with the steps
-        that are saved anew, so a number may come again.
+        that are saved anew, so a number may come again. It warns of a step that was deleted before
+        its turn came.
 
     Raises:
         StorageError: the storage is out of reach.
@@ -105,6 +107,7 @@ class _Follower:
         self._after = -1  # Steps up to it are not wanted, unless the run goes back.
         self._set_aside: set[str] = set()
         self._has_gone_back = False
+        self._has_waited = False  # Whether a look has found nothing new.
         self._commit_times: dict[str, float] = {}  # Valid until the next step is set aside.
 
     def skip_through(self, after: int) -> None:
@@ -142,6 +145,7 @@ class _Follower:
             if not self._is_new(found):
                 break
             new.append(found)
+        self._has_waited |= not new
         return new[::-1]
 
     def take(self, new: list[Found]) -> Iterator[int]:
@@ -154,9 +158,22 @@ class _Follower:
             is_folder = entries.get(found.place.name, True)
             if self._run.commits.status(found.place, is_folder) is not found.status:
                 continue
+            self._warn_of_missed(found)
             self._last = _Position(found.number, commit_time)
             if found.number > self._after:
                 yield found.number
+
+    def _warn_of_missed(self, found: Found) -> None:
+        """Names the checkpoints that `found` descends from, and that were never yielded."""
+        dealt_with = max(self._last.number, self._after)
+        manifest = manifest_of(found) if dealt_with >= 0 or self._has_waited else None
+        links = manifest.history.lineage.links if manifest else ()
+        missed = [str(link.number) for link in links if dealt_with < link.number < found.number]
+        if missed:
+            warn(
+                f"`follow` has missed these steps of {self._run.place}, which were deleted first: "
+                f"{', '.join(missed)}. Raise the trainer's `keep` or `keep_unscored`."
+            )
 
     def _note_going_back(self) -> None:
         self._has_gone_back = True

@@ -1,5 +1,7 @@
 """Ids and branches, as values."""
 
+from dataclasses import replace
+
 import pytest
 
 from schemagen.history import lineage
@@ -51,8 +53,11 @@ def test_a_local_step_continues_only_the_present_branch():
     assert lineage.continues(local, AT_4)
     assert not lineage.continues(local, saved(lineage.with_ids(Lineage(), "b"), 2, 4))
     assert not lineage.continues(local, lineage.after_rollback(AT_4, "b"))
+    assert not lineage.continues(replace(local, location=("a copy",)), AT_4, ("here",))
     # A job on other disks has gone on from step 4 too.
-    assert not lineage.continues(local, lineage.with_next_step(AT_4, 5, "x", is_durable=True))
+    assert not lineage.continues(
+        local, lineage.with_next_step(AT_4, 5, "x", is_durable=True), "here"
+    )
 
 
 def test_a_rollback_cuts_every_earlier_branch():

@@ -1,5 +1,6 @@
 """Retention, as a property."""
 
+import itertools
 import math
 
 from hypothesis import given
@@ -27,6 +28,8 @@ def test_exactly_the_promised_steps_stay(steps, policy):
         scored = [x for x in steps if not math.isnan(x.metrics.get("loss", math.nan))]
         scored.sort(key=lambda x: x.metrics["loss"], reverse=best.mode == "max")
         expected |= {x.step for x in scored[: best.n]}
+        unscored = itertools.takewhile(lambda x: "loss" not in x.metrics, reversed(steps))
+        expected |= {x.step for x in itertools.islice(unscored, 10)}
     kept = retain(steps[::-1], policy)
     assert kept.keys() == expected and all(kept.values())
 

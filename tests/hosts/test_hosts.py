@@ -292,3 +292,15 @@ def test_a_walk_over_both_tiers(tmp_path):
 def test_the_tiers_of_an_earlier_release_resume(tmp_path):
     root = shutil.copytree(REPOSITORY / "tests/fixtures/tiers", tmp_path / "tiers")
     assert run_hosts("older_local_steps", root) == [[[6, 7], True]] * 2
+
+
+@pytest.mark.parametrize("shape", ["2x2", "1x4"])
+def test_a_local_checkpoint_is_resumed_after_the_hosts_have_swapped_indices(tmp_path, shape):
+    run_hosts("swapped_hosts", tmp_path, shape, "first")
+    assert run_hosts("swapped_hosts", tmp_path, shape, "second") == [[3, True]] * 2
+
+
+def test_a_metric_that_only_one_host_passes_raises_on_both(tmp_path):
+    for (both, first, second), saved, refused in run_hosts("evaluations_of_one_host", tmp_path):
+        assert (both, saved, refused) == (None, ["3", "4", "8"], ["4"])
+        assert "at different steps" in first and "at different steps" in second

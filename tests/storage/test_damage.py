@@ -115,8 +115,6 @@ def test_the_commit_file_protocol(module, tmp_path):
     (tmp_path / "3/commit_success.txt").unlink()
     with module.open_manager(tmp_path, numbered(0), commit_file=True) as manager:
         assert manager.latest_step() == 2
-        with pytest.raises(schemagen.StepError, match="unfinished"):
-            manager.save(numbered(3), step=3)
         with pytest.warns(schemagen.SchemagenWarning, match="never committed"):
             assert_same(manager.restore_or_init().state, numbered(2))
         assert manager.save(numbered(3), step=3)

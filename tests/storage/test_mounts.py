@@ -88,8 +88,8 @@ def test_a_step_that_lost_only_its_marker_stays_until_the_run_has_passed_it(modu
     assert names(tmp_path) == ["1", "2", "9"]
 
 
-def test_an_earlier_process_with_our_id_is_dead(module, tmp_path):
-    claim = replace(claims.Claim(), started="1")
+def test_a_claim_that_no_process_of_this_machine_holds_is_dead(module, tmp_path):
+    claim = claims.Claim()
     (tmp_path / "9.orbax-checkpoint-tmp-ab").mkdir()
     (tmp_path / "9.orbax-checkpoint-tmp-ab/_SCHEMAGEN_CLAIM").write_bytes(claim.encode())
     save_steps(module, tmp_path, 1)
@@ -134,13 +134,13 @@ def test_a_mount_that_cannot_rename_a_folder(module, tmp_path, no_folder_renames
     flip_largest_chunk(tmp_path / "4")
     die_in_a_save(module, tmp_path, 5, True)
     with opened(module, tmp_path, commit_file=True) as manager:
-        with pytest.warns(schemagen.SchemagenWarning, match="4.damaged, 5.unfinished"):
+        with pytest.warns(schemagen.SchemagenWarning, match="as 4.damaged:"):
             assert_same(manager.restore_or_init().state, numbered(3))
         assert_same(manager.rollback(2).state, numbered(2))
     assert run("rollback", tmp_path, 1).code == 0
     with opened(module, tmp_path, commit_file=True, keep=1) as manager:
         manager.save(numbered(7), step=2)
-    assert names(tmp_path) == ["2", "2.rolled-back", "3.rolled-back", "4.damaged", "5.unfinished"]
+    assert names(tmp_path) == ["2", "2.rolled-back", "3.rolled-back", "4.damaged", "5.rolled-back"]
     assert_same(module.restore(tmp_path / "3.rolled-back", numbered(0)).state, numbered(3))
 
 

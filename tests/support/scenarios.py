@@ -552,6 +552,7 @@ def four_hosts(root):
             manager.save(state, step=step)
             if manager.preempted:
                 break
+    results["held"] = sum(held.values())
     with crashing(open_run()) as manager:
         manager.restore_or_init()
         manager.save(state, step=101)
@@ -561,7 +562,7 @@ def four_hosts(root):
                 "step": restored.step,
                 "exact": fingerprint(restored.state) == fingerprint(state),
             }
-    return results | {"held": sum(held.values())}
+    return results
 
 
 def _count_held_bytes():
@@ -1063,6 +1064,36 @@ def sigterm_after_close(root):
     time.sleep(1)  # JAX hangs if it shuts down while its hosts are agreeing on the signal.
     barrier()
     return "alive"
+
+
+def swapped_hosts(root, shape, life):
+    """In the second life, each process has the disk that the other one had."""
+    grid = mesh(tuple(map(int, shape.split("x"))))
+    disk = HOST if life == "first" else 1 - HOST
+    options = {"mesh": grid, "every": 100, "local_directory": f"{root}/local{disk}"}
+    warnings.simplefilter("error", schemagen.SchemagenWarning)
+    with jax.set_mesh(grid):
+        expected = make()
+    with crashing(module.open_manager(f"{root}/run", other, **options)) as manager:
+        restored = manager.restore_or_init()
+        if life == "first":
+            manager.save(expected, step=3)
+    return [restored.number, fingerprint(restored.state) == fingerprint(expected)]
+
+
+def evaluations_of_one_host(root):
+    def live(folder, passing):
+        best, job = schemagen.Best("val", mode="min"), generate("all: Params = Params()")
+        with job.open_manager(folder, [np.zeros(2)], every=4, keep=9, keep_best=best) as manager:
+            for step in manager.until(8):
+                barrier()
+                is_passed = step in (3, 6) and HOST in passing
+                manager.save(
+                    [np.full(2, float(step))], metrics={"val": step} if is_passed else None
+                )
+
+    errors = [outcome(lambda x=x: live(f"{root}/{len(x)}{x[0]}", x)) for x in ((0, 1), (0,), (1,))]
+    return [errors, sorted(os.listdir(f"{root}/20")), os.listdir(f"{root}/10")]
 
 
 if __name__ == "__main__":

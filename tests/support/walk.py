@@ -1,6 +1,9 @@
 """A seeded walk over all that can happen to a run, beside a model of what the docs promise."""
 
 import random
+import shutil
+import signal
+import subprocess
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,6 +12,7 @@ import pytest
 
 import schemagen
 from schemagen import Add, Best, Drop, Resize, hosts
+from tests.support import plain_orbax
 from tests.support.damage import flip_largest_chunk
 from tests.support.history import UNTRAINED, crashing, job
 from tests.support.project import run
@@ -24,8 +28,17 @@ MOVES = {
     "prune": 1,
     "copy": 1,
     "average": 3,
+    "overlap_a_predecessor": 2,
+    "let_the_old_code_save": 2,
+    "score": 3,
+    "mirror": 3,
+    "copy_the_folder": 1,
+    "delete_the_newest": 1,
+    "move_the_run_away": 1,
+    "fail_an_extra": 2,
 }
 EDITABLE = ("a", "b")  # They are frozen and reset, and `c` grows.
+SCORE = Best("score", mode="max")  # Only an evaluator knows it.
 
 
 def values(seed, size=512):
@@ -76,6 +89,7 @@ class Walk:
     options: dict = field(default_factory=dict)
     manager: object = None
     outputs: int = 0
+    last_scored: int = 0
 
     @property
     def folder(self):
@@ -102,12 +116,14 @@ class Walk:
 
     def open(self, **options):
         target = initial(self.size)
-        return job(*self.frozen).open_manager(self.folder, lambda: dict(target), **options)
+        return job(*self.frozen).open_manager(
+            self.folder, lambda: dict(target), signals=["SIGUSR1"], **options
+        )
 
     def edits(self):
         return [Resize("c")] * (self.size > 512) + resets(self.script)
 
-    def restart(self, damaged=None):
+    def restart(self, damaged=None, latest=None):
         if self.manager is not None:
             self.crash()
         pick = self.random.choice
@@ -119,7 +135,7 @@ class Walk:
         self.options = {
             "keep": pick([1, 2]),
             "keep_every": pick([None, None, 5]),
-            "keep_best": pick([None, Best("loss")]),
+            "keep_best": pick([[], [Best("loss")], [Best("loss"), SCORE]]),
         }
         tiers = {}
         if self.mesh is not None:
@@ -127,7 +143,8 @@ class Walk:
             local = self.root / f"disks{self.disks}/host{hosts.main.service.host}"
             tiers = {"mesh": self.mesh, "every": 3, "local_directory": local}
         self.manager = self.open(**self.options, **tiers)
-        latest = self.steps[max(self.steps)] if self.steps else Step(0, initial(self.size))
+        if latest is None:
+            latest = self.steps[max(self.steps)] if self.steps else Step(0, initial(self.size))
         restored = self.manager.restore_or_init(edits=self.edits())
         self.go_on_from(self.local_steps.get(self.disks, latest), restored)
 
@@ -171,7 +188,10 @@ class Walk:
     def retain(self, keep):
         """The least that stays: the latest, the best, and every milestone that ever was one."""
         stay = set(sorted(self.steps)[-keep:])
-        listed = {info.step: info.metrics["loss"] for info in self.listed()}
+        listed = {info.step: info.metrics["loss"] for info in self.listed() if info.is_ours}
+        if SCORE in self.options["keep_best"]:
+            newest = sorted({*listed, *self.steps})[-10:]
+            stay |= {number for number in newest if number > self.last_scored}
         if self.options["keep_best"]:
             best = min(self.steps, key=lambda number: self.steps[number].loss)
             # A step that has outlived its promise may be a better one.
@@ -208,6 +228,7 @@ class Walk:
             return
         step = self.any_step()
         self.steps = {n: each for n, each in self.steps.items() if n <= step.number}
+        self.last_scored = min(self.last_scored, step.number)
         self.local_steps.clear()
         if self.random.random() < 0.5:
             self.go_on_from(step, self.manager.rollback(step.number))
@@ -233,6 +254,87 @@ class Walk:
             from_a_shell(lambda: schemagen.prune(self.folder, keep=1, set_aside=True))
             latest = max(self.steps)
             self.steps = {n: s for n, s in self.steps.items() if n == latest or s.is_pinned}
+
+    def overlap_a_predecessor(self):
+        """It answers its preemption only after the next job has resumed."""
+        if self.mesh is not None:  # Two jobs at once cannot share the hosts' own disks.
+            return
+        self.train()
+        predecessor, self.manager = self.manager, None
+        signal.raise_signal(signal.SIGUSR1)
+        stale = self.now
+        self.restart()
+        with pytest.raises(schemagen.Preempted), predecessor:
+            predecessor.save(
+                stale.state, step=stale.number + self.random.choice([1, 3]), metrics={"loss": 10**6}
+            )
+        self.steps = {n: step for n, step in self.steps.items() if step.is_pinned}  # It has pruned.
+        self.train()
+
+    def let_the_old_code_save(self):
+        if self.mesh is not None or self.frozen:
+            return
+        self.train()
+        self.advance()
+        plain_orbax.save(self.folder, self.now.number, state=job().to_checkpoint(self.now.state))
+        self.restart(latest=self.now)
+        self.train()
+        shutil.rmtree(self.root / "mirror", ignore_errors=True)  # Its step names no branch.
+
+    def score(self):
+        """An evaluator, which lags, takes the next checkpoint."""
+        waiting = [number for number in self.steps if number > self.last_scored]
+        if waiting:
+            self.last_scored = min(waiting)
+            metrics = {"score": self.random.random()}
+            from_a_shell(lambda: schemagen.add_metrics(self.folder, self.last_scored, metrics))
+
+    def mirror(self):
+        """It never deletes, so it also has the steps that a rollback has abandoned."""
+        if self.steps:
+            command = ["cp", "-ru", f"{self.folder}/.", self.root / "mirror"]
+            from_a_shell(lambda: subprocess.run(command, check=True))
+            self.resume_a_copy(self.root / "mirror")
+
+    def copy_the_folder(self):
+        if self.steps:
+            self.resume_a_copy(self.folder)
+
+    def resume_a_copy(self, folder):
+        step, out = self.steps[max(self.steps)], self.output()
+        from_a_shell(lambda: shutil.copytree(folder, out))
+        with job().open_manager(out, step.target()) as manager:
+            assert_equal(manager.restore_or_init().state, step.state)
+            manager.save(step.state, step=step.number + 1)
+
+    def delete_the_newest(self):
+        for _ in range(self.random.choice([1, 9])):  # Nine outlast what a lineage remembers.
+            self.train_until_stored()
+        number = self.now.number
+        from_a_shell(lambda: shutil.rmtree(self.folder / str(number)))
+        del self.steps[number]
+        self.train_until_stored()
+
+    def move_the_run_away(self):
+        self.train_until_stored()
+        out = self.output()
+        from_a_shell(lambda: self.folder.rename(out))
+        self.steps.clear()
+        self.train_until_stored()
+
+    def fail_an_extra(self):
+        self.train_until_stored()
+        with pytest.raises(schemagen.UsageError, match="without some extras"):
+            options = self.advance()
+            self.manager.save(self.now.state, extras={"note": object()}, **options)
+        if hosts.main.first((self.folder / str(self.now.number)).exists):
+            self.steps[self.now.number] = self.now  # It counts among the latest.
+            sound = self.steps[self.now.number - 1]
+            self.retain(self.options["keep"])
+            self.steps = {n: x for n, x in self.steps.items() if n < sound.number} | {
+                sound.number: sound
+            }
+        self.restart()
 
     def output(self):
         self.outputs += 1

@@ -1,6 +1,7 @@
 """A bit-exact broadcast from one replica to all."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,13 @@ from schemagen.checkpoint.restore.tasks import Task
 from schemagen.hosts.replicas import Replica
 
 _FRAMES = "jax_traceback_in_locations_limit"
+
+
+def as_stored(source: Replica, task: Task) -> Task:
+    """Returns the task for the shards that this host's disk holds."""
+    if source.home is None or not isinstance(task.sharding, NamedSharding):
+        return task
+    return task._replace(sharding=NamedSharding(_auto_mesh(source), task.sharding.spec))
 
 
 def stack(source: Replica, tasks: Sequence[Task], held: dict[int, Pieces]) -> list[jax.Array]:
@@ -28,7 +36,13 @@ def send(source: Replica, tasks: Sequence[Task], stacked: list[jax.Array]) -> li
     """
     mesh = _auto_mesh(source)
     shardings = [NamedSharding(mesh, PartitionSpec(*_spec(task))) for task in tasks]
-    return add_across(mesh, stacked, shardings)
+    summed = add_across(mesh, stacked, shardings)
+    if source.home is None:
+        return summed
+    home = Mesh(source.home.devices, source.home.axis_names)
+    with jax.set_mesh(None), _without_source_lines():
+        pairs = zip(summed, shardings, strict=True)
+        return [jax.device_put(array, NamedSharding(home, own.spec)) for array, own in pairs]
 
 
 def unpack(task: Task, array: jax.Array) -> Pieces:
@@ -43,16 +57,21 @@ def add_across(
     mesh: Mesh, stacked: list[jax.Array], shardings: list[NamedSharding]
 ) -> list[jax.Array]:
     """Sums each array over its first axis, which lies across the hosts."""
+    with jax.set_mesh(mesh), _without_source_lines():
+        summed: list[jax.Array] = jax.jit(_add_replicas, out_shardings=shardings)(stacked)
+    return summed
+
+
+@contextlib.contextmanager
+def _without_source_lines() -> Iterator[None]:
     # JAX puts the caller's files and lines into a program, and CPU hosts whose programs differ
     # even in those wait for each other for ever.
     limit = getattr(jax.config, _FRAMES)
     jax.config.update(_FRAMES, 0)
     try:
-        with jax.set_mesh(mesh):
-            summed: list[jax.Array] = jax.jit(_add_replicas, out_shardings=shardings)(stacked)
+        yield
     finally:
         jax.config.update(_FRAMES, limit)
-    return summed
 
 
 def _auto_mesh(source: Replica) -> Mesh:

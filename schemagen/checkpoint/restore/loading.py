@@ -158,7 +158,8 @@ class _Loading:
         def stack() -> list[jax.Array]:
             held = {}
             if reader is not None:
-                held = {task.number: pieces for task, pieces in self._read_pieces(reader, group)}
+                stored = [broadcast.as_stored(source, task) for task in group]
+                held = {task.number: pieces for task, pieces in self._read_pieces(reader, stored)}
             return broadcast.stack(source, group, held)
 
         def unpack(arrays: list[jax.Array]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from schemagen import hosts
-from schemagen.checkpoint import journal, readers
+from schemagen.checkpoint import journal, readers, record
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import CheckpointNotFoundError, DamageError, StorageError
@@ -18,7 +18,13 @@ from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path
 from schemagen.plan.spec import Spec
 from schemagen.storage.files import Place
-from schemagen.storage.run import Run, StepDeletedError, require_no_pointer, require_undeleted
+from schemagen.storage.run import (
+    Run,
+    StepDeletedError,
+    first_committed,
+    require_no_pointer,
+    require_undeleted,
+)
 
 if TYPE_CHECKING:
     from schemagen.checkpoint.readers.base import Checkpoint, Reader
@@ -115,7 +121,7 @@ def read_step(
 ) -> T:
     """Whoever asks for the latest or the best moves on when a writer deletes it."""
     for _ in range(MAX_MOVES):
-        place = channel.first(lambda: run.find(resolve_step(run, step)))
+        place = channel.first(lambda: _find(run, step))
         try:
             return read_copy(Copy(place), read, channel)
         except StepDeletedError:
@@ -124,3 +130,14 @@ def read_step(
     raise CheckpointNotFoundError(
         f"The steps of {run.place} are deleted faster than they can be read. Raise its `keep`."
     )
+
+
+def _find(run: Run, step: int | Best | None) -> Place:
+    """Finds a checkpoint. The latest is the tip of the present branch, not the highest number."""
+    place = run.find(resolve_step(run, step))
+    left = record.abandoned(run, run.listed) if step is None else []
+    if not left:
+        return place
+    below = (found for found in run.scan(run.listed) if found.number < left[-1].number)
+    tip = first_committed(below)
+    return tip.place if tip else place

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 
-from schemagen.checkpoint import journal, writer
+from schemagen.checkpoint import writer
 from schemagen.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
 from schemagen.checkpoint.orbax_files import TREE_HANDLER
 from schemagen.checkpoint.readers import zarr
@@ -20,10 +20,9 @@ from schemagen.errors import DamageError, StateError, StorageError, UsageError, 
 from schemagen.fields import MAX_BYTES
 from schemagen.plan.layouts import Layout
 from schemagen.plan.layouts.base import array_name
-from schemagen.storage import leftovers, names, retries
-from schemagen.storage.backends.base import Entries
+from schemagen.storage import claims, names, retries
+from schemagen.storage.claims import Claim
 from schemagen.storage.commits import Staging
-from schemagen.storage.listing import Found
 from schemagen.storage.run import Run
 
 _VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host another's file.
@@ -38,19 +37,22 @@ class Destination(NamedTuple):
     files: Mapping[str, object] | None = None  # More JSON files for the step.
 
 
-class Keeper(Protocol):
-    """The run's say in a save. It raises to refuse the step, and gets the run's latest one."""
+class CommitHooks(Protocol):
+    """The run's say in one save. A hook raises to refuse the checkpoint."""
 
-    def before_claim(self, entries: Entries, latest: Found | None) -> None: ...
+    is_final: bool  # Whether the save answers a preemption.
 
-    def before_commit(self, entries: Entries, latest: Found | None) -> None: ...
+    def before_claim(self, nbytes: int) -> bool:
+        """Makes room for that many bytes, and returns whether the run has no checkpoint yet."""
 
-    def after_commit(self, step: int, manifest: Manifest, entries: Entries) -> None: ...
+    def before_commit(self) -> None: ...
+
+    def after_commit(self, manifest: Manifest) -> None: ...
 
 
 class Draft:
-    def __init__(self, blueprint: Blueprint, destination: Destination, keeper: Keeper) -> None:
-        self._keeper = keeper
+    def __init__(self, blueprint: Blueprint, destination: Destination, hooks: CommitHooks) -> None:
+        self._hooks = hooks
         self.destination = destination
         self.staging: Staging | None = None
         self.committed: StepInfo | None = None  # On the host that has committed it.
@@ -65,15 +67,9 @@ class Draft:
         if not self._is_led_here:
             return
         run, step = self.destination.run, self._blueprint.step
-        if self.destination.shared:
-            journal.note_attempt(run.place, step)
-        entries = run.entries()
-        latest = run.require_new(step, entries)
-        number = latest.number if latest else -1
-        nbytes, is_local = self._blueprint.inventory.saved_bytes, self.destination.is_local
-        self._keeper.before_claim(entries, latest)
-        leftovers.clear_before_save(run, entries, number, nbytes, is_local=is_local)
-        self.staging = run.commits.claim(run.place / run.name_of(step), is_first=latest is None)
+        is_first = self._hooks.before_claim(self._blueprint.inventory.saved_bytes)
+        claim = Claim(is_first=is_first, is_final=self._hooks.is_final)
+        self.staging = run.commits.claim(run.place / run.name_of(step), claim)
 
     def require_shared(self) -> None:
         """Before this host writes: what it wrote to a disk of its own would be lost."""
@@ -134,20 +130,13 @@ class Draft:
         run = self.destination.run
         now = time.time_ns()
         self._complete(staging, manifest, now)
-        entries = run.entries()
-        previous = run.require_new(step, entries)
-        self._keeper.before_commit(entries, previous)
+        self._hooks.before_commit()
         run.commits.commit(staging)
+        claims.release(staging.token)
         self.staging = None
         self.committed = StepInfo.of(step, staging.step, now / 1e9, manifest)
-        if previous is None:  # The run's own folder may be new too.
-            with retries.at_once():
-                run.place.parent.sync()
         log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
-        if self.destination.shared:
-            journal.note_commit(run.place, step, manifest)
-        self._keeper.after_commit(step, manifest, entries)
-        leftovers.clear_after_commit(run, entries, previous.number if previous else -1, step)
+        self._hooks.after_commit(manifest)
 
     def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
         """Writes all that the step still lacks, and checks it as a reader would."""

@@ -1,6 +1,6 @@
 """A save that is checked and ready to be written, and the manifest that it ends with."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -38,7 +38,6 @@ class Pending:
     notes: Notes  # As far as the state and the metrics tell them.
     history: History  # Up to the step before.
     may_drift: tuple[Path, ...]
-    unstorable: Set[str]  # The extras that it lacks.
     refusal: SchemagenError | None  # To raise once it is committed, so that it costs no training.
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
     stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
@@ -56,6 +55,7 @@ class Pending:
             drifted=drifted,
         )
         earlier = self.history.parent.extras if self.history.parent else {}
+        earlier = {name: x for name, x in earlier.items() if name not in notes.lacking_extras}
         combined = {name: Extra(**row) for name, row in earlier.items() if row is not None}
         combined |= extras.combine([share.extras for share in shares])
         history = changes.after_save(

@@ -21,6 +21,7 @@ from schemagen.errors import (
     summarize,
     warn,
 )
+from schemagen.fields import MAX_BYTES
 from schemagen.history import frozen
 from schemagen.history.changes import History, Parent, Static
 from schemagen.history.step_numbers import as_step
@@ -33,24 +34,29 @@ from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role
 from schemagen.state import generators, settings, structure, trees
 from schemagen.state.counts import counted_steps
-from schemagen.state.extras import Captured, Extras, capture, grain_items, validate
+from schemagen.state.extras import Captured, Extras, capture, grain_items, require_within, validate
 from schemagen.state.flat import Flat
 from schemagen.state.metrics import Metrics
 from schemagen.state.metrics import capture as capture_metrics
 from schemagen.state.settings import FirstValues
 from schemagen.state.survey import Rules, Survey
+from schemagen.storage.run import Run
 
 _Outline = list[tuple[Path, Shape, str, str]]
 _FrozenShare = dict[Path, checksums.Sums]
 
+# What a manifest may need beside its extras.
+_MANIFEST_BYTES, _MANIFEST_BYTES_PER_LEAF = 1 << 20, 200
 
-class Offer(NamedTuple):
+
+class SaveRequest(NamedTuple):
     """What a call of `save` was given."""
 
     state: object
     step: int
     extras: Extras | None
     metrics: Metrics | None
+    is_final: bool = False  # Whether it answers a preemption.
 
 
 class _Intent(NamedTuple):
@@ -92,17 +98,24 @@ class Saver:
         )
 
     def prepare(
-        self, offer: Offer, history: History, shardings: Mapping[Path, Sharding] | None = None
+        self,
+        request: SaveRequest,
+        history: History,
+        run: Run | None,
+        shardings: Mapping[Path, Sharding] | None = None,
     ) -> Pending:
-        """With `shardings`, arrays move there first."""
-        flat, survey, captured, own_unstorable = hosts.main.each(lambda: self.check(offer))
+        """Checks a state, and describes its checkpoint. With `shardings`, arrays move there first.
+
+        Frozen values are written again if their holder is no longer in `run`.
+        """
+        flat, survey, captured, own_unstorable = hosts.main.each(lambda: self.check(request))
         inventory, values = survey.inventory, [slot.value for slot in flat.slots]
 
         def intent() -> tuple[_Intent, dict[str, str]]:
-            return _Intent(offer.step, hosts.fingerprint(_outline(inventory))), own_unstorable
+            return _Intent(request.step, hosts.fingerprint(_outline(inventory))), own_unstorable
 
         unstorable = hosts.main.agree(intent, _require_same)
-        extras = {name: x for name, x in validate(offer.extras).items() if name not in unstorable}
+        extras = {name: x for name, x in validate(request.extras).items() if name not in unstorable}
 
         changed = hosts.main.each(lambda: self._changed_statics(history, flat, inventory))
         router = self.rules.router
@@ -115,23 +128,27 @@ class Saver:
                 first_scalars=self.first.saved if self.first else history.first_scalars,
                 step_name=self.rules.spec.step_name,
             )
-            notes = _notes(flat, inventory, offer.metrics)
+            notes = replace(
+                _notes(flat, inventory, request.metrics),
+                is_final=request.is_final,
+                lacking_extras=tuple(unstorable),
+                undeclared=tuple(map(spell, undeclared)),
+            )
             return Pending(
-                step=offer.step,
+                step=request.step,
                 survey=survey,
                 values=_placed(inventory, values, shardings) if shardings else values,
                 iterators=grain_items(extras),
                 extras={name: captured[name] for name in extras},
-                notes=replace(notes, undeclared=tuple(map(spell, undeclared))),
+                notes=notes,
                 history=updated,
                 may_drift=parse_patterns(self.rules.spec.may_drift),
-                unstorable=unstorable.keys(),
-                refusal=_refusal(offer.step, unstorable, undeclared),
+                refusal=_refusal(request.step, unstorable, undeclared),
             )
 
         pending = hosts.main.each(take)
         if inventory.with_role(Role.FROZEN):
-            self._settle_frozen(pending, values)
+            self._settle_frozen(pending, values, run)
         else:
             unfrozen = frozen.Whereabouts(base=history.frozen.base)
             pending.history = replace(pending.history, frozen=unfrozen)
@@ -155,7 +172,7 @@ class Saver:
         """Only a writer that has not resumed can lack one."""
         earlier = pending.history.parent.extras if pending.history.parent else {}
         lost = {name for name, row in earlier.items() if row is None}
-        lost -= {*pending.extras, *pending.unstorable, *self._lost_extras}
+        lost -= {*pending.extras, *pending.notes.lacking_extras, *self._lost_extras}
         if lost and hosts.main.service.host == 0:
             self._lost_extras |= lost
             warn(
@@ -177,7 +194,7 @@ class Saver:
         pairs = zip(inventory.leaves, values, strict=True)
         return self._sum_frozen({leaf.path: x for leaf, x in pairs if leaf.role is Role.FROZEN})
 
-    def _settle_frozen(self, pending: Pending, values: Sequence[Any]) -> None:
+    def _settle_frozen(self, pending: Pending, values: Sequence[Any], run: Run | None) -> None:
         """Refuses Frozen leaves that have changed, and gives a place to those that lie nowhere."""
         inventory = pending.survey.inventory
 
@@ -188,6 +205,9 @@ class Saver:
             found = frozen.for_next_step(
                 pending.history.frozen, parent.inventory, parent.step, leaves.leaves
             )
+            for holder in {each.step for each in found.holders.values()}:
+                if run is not None and not run.has_committed(holder):
+                    found = frozen.without_holder(found, holder)
             pending.frozen = {leaf.path: leaf.checksum for leaf in leaves.leaves}
             pending.history = replace(pending.history, frozen=replace(found, unstored=frozenset()))
             return found.unstored
@@ -200,9 +220,9 @@ class Saver:
         pending.survey = replace(pending.survey, inventory=replace(inventory, leaves=tuple(leaves)))
         pending.stores_frozen = bool(unstored)
 
-    def check(self, offer: Offer) -> _Checked:
+    def check(self, request: SaveRequest) -> _Checked:
         """Raises what a save would, and needs no other host."""
-        flat = Flat(offer.state)
+        flat = Flat(request.state)
         survey = self.rules.survey(flat)
         leaves = survey.inventory.leaves
         trees.require_writable(survey)
@@ -218,9 +238,11 @@ class Saver:
         self._check_python_integers(survey.inventory, values)
         captured: Captured = {}
         unstorable = {}
-        for name, value in validate(offer.extras).items():
+        room = MAX_BYTES - _MANIFEST_BYTES - _MANIFEST_BYTES_PER_LEAF * len(leaves)
+        for name, value in validate(request.extras).items():
             try:
                 captured |= capture({name: value})
+                room -= require_within(name, captured[name], room)
                 if captured[name].files and name in self.rules.spec.items:
                     raise UsageError(f"The extra {name!r} has the name of an item of the state.")
             except Exception as error:
@@ -309,14 +331,20 @@ def _placed(
 
 
 def _notes(flat: Flat, inventory: Inventory, metrics: Metrics | None) -> Notes:
-    seeds = {}
+    seeds, counted = {}, None
     for slot, leaf in zip(flat.slots, inventory.leaves, strict=True):
+        if leaf.role is Role.STEP and placement.local_shards(slot.value):
+            counted = counted_steps(leaf, slot.value)
         text = generators.seeds_of(slot.leaf) if leaf.is_random and leaf.disk else None
         if text is not None:
             seeds[leaf.path] = text
     classes = structure.optimizer_classes(flat, inventory.leaves)
     return Notes(
-        capture_metrics(metrics), classes=classes, orders=structure.orders(flat), seeds=seeds
+        capture_metrics(metrics),
+        counted_steps=counted,
+        classes=classes,
+        orders=structure.orders(flat),
+        seeds=seeds,
     )
 
 

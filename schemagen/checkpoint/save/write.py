@@ -12,7 +12,7 @@ from schemagen.arrays.arena import Arena
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.save.blueprints import blueprint_of
 from schemagen.checkpoint.save.copies import Comparison, Evidence, unequal_leaves
-from schemagen.checkpoint.save.drafts import Destination, Draft, Keeper
+from schemagen.checkpoint.save.drafts import CommitHooks, Destination, Draft
 from schemagen.checkpoint.save.overlap import BATCHES_IN_MEMORY, overlapping
 from schemagen.checkpoint.save.pending import Pending, Share
 from schemagen.checkpoint.save.snapshot import Shard, fetch
@@ -59,7 +59,7 @@ class Save:
         self,
         pending: Pending,
         destination: Destination | None,
-        keeper: Keeper,
+        hooks: CommitHooks,
         *,
         arena: Arena | None,
         host_memory: int,
@@ -68,7 +68,7 @@ class Save:
         self.step = pending.step
         self._pending = pending
         self._destination = destination
-        self._keeper = keeper
+        self._hooks = hooks
         self.is_committed = False
         self._leaves = pending.survey.inventory.leaves
         self._teller = Teller(self._leaves)
@@ -128,7 +128,7 @@ class Save:
         if self._destination is not None:
             layout, is_shared = self._destination.layout, self._destination.shared
             blueprint = blueprint_of(self._pending, values, layout, has_iterators=is_shared)
-            self._draft = Draft(blueprint, self._destination, self._keeper)
+            self._draft = Draft(blueprint, self._destination, self._hooks)
             self._draft.claim()
         staging = self._draft.staging if self._draft else None
         evidence = comparison.evidence() if comparison else None

@@ -68,6 +68,7 @@ RULES = {
     ),
     "damaged": Rule("verify", "error", "Each stored leaf can be read and matches its checksum."),
     "does-not-restore": Rule("verify", "error", "The checkpoint fits the schema's lock."),
+    "abandoned-step": Rule("verify", "error", "The latest step lies on the run's present branch."),
     "unfinished-step": Rule("verify", "warning", "Each step of the run was committed."),
 }
 

@@ -9,7 +9,7 @@ import jax
 from schemagen.arrays import checksums, encodings
 from schemagen.arrays.progress import Advance, progress
 from schemagen.arrays.regions import Region, chunks_of, shape_of
-from schemagen.checkpoint import writer
+from schemagen.checkpoint import record, writer
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.save.blueprints import Blueprint
 from schemagen.checkpoint.save.drafts import Destination, Draft
@@ -20,8 +20,7 @@ from schemagen.history import changes, lineage
 from schemagen.history.homes import METRICS
 from schemagen.plan import dtypes, layouts
 from schemagen.plan.inventory import Leaf
-from schemagen.run import record
-from schemagen.run.one_writer import RunKeeper
+from schemagen.run.commit_hooks import RunHooks
 from schemagen.state.tagged import KEY_IMPLEMENTATIONS, Extra
 from schemagen.storage import listing, names
 from schemagen.storage.access import access_to, restrict
@@ -59,11 +58,11 @@ def write_step(new: NewStep, run: Run, *, compress: bool, with_config: bool) -> 
         layout = replace(layout, typed_keys=True)
     access = access_to(new.sources, run.place)
     is_new_run = run.place.list() is None
-    standing = record.Standing(run).history()
+    standing = record.RunHead(run).history()
     history = changes.for_another_run(
         new.manifest.history, standing, new.number, record.new_id(), with_config=with_config
     )
-    keeper = RunKeeper(
+    hooks = RunHooks(
         run,
         lineage.with_next_step(standing.lineage, new.number, history.lineage.step, is_durable=True),
     )
@@ -71,7 +70,7 @@ def write_step(new: NewStep, run: Run, *, compress: bool, with_config: bool) -> 
     if not blueprint.main:
         inventory = replace(new.manifest.inventory, layout=layouts.ITEMS.name)
         new = replace(new, manifest=replace(new.manifest, inventory=inventory))
-    draft = Draft(blueprint, Destination(run, layout, compress, shared=False), keeper)
+    draft = Draft(blueprint, Destination(run, layout, compress, shared=False), hooks)
     try:
         draft.claim()
         assert draft.staging is not None

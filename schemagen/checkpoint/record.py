@@ -1,0 +1,313 @@
+"""Where a run stands: its latest step, and what a resume or a rollback has decided since.
+
+Such a decision lies in a small file beside the steps, the *record*, until the next step stores it.
+A record counts only while the step that it follows is the latest. One host makes these calls.
+
+A rollback writes its record first, and then sets the later checkpoints aside. If it is killed in
+between, the record shows that those are abandoned.
+"""
+
+import contextlib
+import itertools
+import json
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+from schemagen.checkpoint import upgrades
+from schemagen.checkpoint.manifest import OPENING_BYTES, Manifest, commit_time_in, id_in
+from schemagen.checkpoint.notes import decode_history, encode_history
+from schemagen.checkpoint.readers.orbax_steps import manifest_in
+from schemagen.checkpoint.step_info import READERS
+from schemagen.errors import CheckpointNotFoundError, DamageError
+from schemagen.fields import (
+    ANY,
+    INTEGER,
+    MAX_BYTES,
+    TEXT,
+    Checker,
+    Json,
+    by_name,
+    check_format,
+    optional,
+    parse_json,
+    record,
+)
+from schemagen.history import changes, lineage
+from schemagen.history.changes import History, Parent
+from schemagen.history.lineage import Lineage, Link
+from schemagen.history.masking import Secrets
+from schemagen.hosts import Channel
+from schemagen.plan.leaf_lists import decode_inventory, encode_inventory
+from schemagen.plan.paths import is_index
+from schemagen.storage import names, retries
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.listing import Found, Status
+from schemagen.storage.run import Run, first_committed
+from schemagen.threads import map_ahead
+
+RECORD_FORMAT = 2
+
+_MAX_EXAMINED = 256  # Checkpoints, in a run that shows no sign of a rollback.
+_TIME_BYTES = 256  # The time of the commit lies within these first bytes of our metadata.
+
+_PARENT = record(step=TEXT, number=INTEGER, extras=by_name(ANY), inventory=ANY)
+_RECORD = Checker(record(format=INTEGER, history=by_name(ANY), parent=optional(_PARENT)))
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def link_to(step: Found | None) -> Link | None:
+    if step is None:
+        return None
+    return Link(step.number, id_in((step.place / names.STEP_METADATA).read(OPENING_BYTES) or b""))
+
+
+def manifest_of(step: Found | None) -> Manifest | None:
+    """Returns its manifest, or None if it is damaged, gone or another writer's."""
+    if step is None:
+        return None
+    try:
+        return manifest_in((step.place / names.STEP_METADATA).read_json(), step.place)
+    except DamageError:
+        return None
+
+
+def newest_manifest(steps: Iterable[Found]) -> tuple[Found, Manifest] | None:
+    """Returns the first of these checkpoints that has a history, with its manifest."""
+    for found in steps:
+        manifest = manifest_of(found) if found.is_committed else None
+        if manifest is not None:
+            return found, manifest
+    return None
+
+
+class RunHead:
+    """The latest checkpoint of a run and its record, as they were listed once."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._entries = run.entries()
+        # Unlike `Run.latest`, this passes over a newer step that is in doubt.
+        self.latest = link_to(first_committed(run.scan(self._entries)))
+
+    def history(self, of_latest: History | None = None) -> History:
+        """What the next step goes on from. Passing what the latest step stores saves reading it."""
+        decided = read_record(self._run, self._entries)
+        if decided is not None and _follows(decided.lineage, self.latest):
+            return decided
+        history = of_latest or self._stored_history()
+        ids = lineage.on_top_of(history.lineage, self.latest)
+        if decided is not None and _lies_below(ids, decided.lineage):  # Its target is deleted.
+            ids = lineage.in_run(ids, decided.lineage)
+        if not ids.run:
+            ids = replace(ids, set_aside=self._rolled_back())
+        return replace(history, lineage=ids)
+
+    def keep(self, history: History, stored: History, *, needs_ids: bool) -> None:
+        """Records a resume, if it decides more than the `stored` history of its step says.
+
+        With `needs_ids` the ids matter even if they are new, since local steps will have them.
+        """
+        ids_matter = needs_ids or history.lineage.forks != stored.lineage.forks
+        is_same_step = history.number == (self.latest.number if self.latest else -1)
+        # A record that is there may hold the ids of a live trainer's local steps.
+        must_replace = names.RECORD in self._entries
+        if ids_matter or must_replace or not is_same_step or _decides_more(history, stored):
+            write_record(self._run, history)
+
+    def _stored_history(self) -> History:
+        newest = newest_manifest(self._run.scan(self._entries))
+        if newest is None:
+            return History()
+        found, manifest = newest
+        return manifest.history_after(found.place.name, found.number)
+
+    def _rolled_back(self) -> tuple[str, ...]:
+        """The folders that rollbacks have set aside, and that the run has not yet trained past."""
+        found = []
+        for name in self._entries:
+            aside = names.ASIDE.fullmatch(name)
+            is_later = self.latest and (names.saved_under(name) or 0) > self.latest.number
+            if aside and aside[2] == names.ROLLED_BACK and is_later:
+                found.append(name)
+        return tuple(found)
+
+
+def _decides_more(resumed: History, stored: History) -> bool:
+    """That the step itself holds Frozen values goes without saying."""
+    own = stored.parent.step if stored.parent else ""
+    holders = {path: each for path, each in resumed.frozen.holders.items() if each.step != own}
+    frozen = replace(resumed.frozen, holders=holders)
+    if resumed.parent and stored.parent and resumed.parent.extras != stored.parent.extras:
+        return True
+    # A later writer records its own flags and first values.
+    same = replace(resumed, names=stored.names, first_scalars=stored.first_scalars)
+    same = replace(same, lineage=stored.lineage, frozen=frozen, statics=stored.statics)
+    return same != stored
+
+
+def _lies_below(latest: Lineage, decided: Lineage) -> bool:
+    is_earlier = 0 <= latest.number < decided.number and len(latest.forks) < len(decided.forks)
+    return is_earlier and lineage.may_precede(latest, latest.number, decided)
+
+
+def _follows(decided: Lineage, latest: Link | None) -> bool:
+    return decided.links[-1:] == ((latest,) if latest else ())
+
+
+def read_record(run: Run, entries: Entries) -> History | None:
+    file = run.place / names.RECORD
+    data = file.read(MAX_BYTES + 1) if names.RECORD in entries else None
+    if data is None:
+        return None
+    try:
+        body = _RECORD.check(check_format(parse_json(data), RECORD_FORMAT, str(file)))
+        history, row = _decode_history(body), body["parent"]
+        if row is None:
+            return history
+        inventory = decode_inventory(row["inventory"])
+    except ValueError as error:
+        raise DamageError(
+            f"{file} is damaged: {error}. It says what the last resume or rollback decided. Delete "
+            "it, and if that was a rollback, roll back again."
+        ) from None
+    parent = Parent(row["step"], inventory, row["extras"], row["number"])
+    return replace(history, parent=parent)
+
+
+def _decode_history(body: Json) -> History:
+    if body["format"] == RECORD_FORMAT:
+        return decode_history(body["history"])
+    try:
+        history = decode_history(upgrades.upgrade_history(body["history"]))
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(error) from None
+    return changes.with_secrets_masked(history, Secrets())
+
+
+def write_record(run: Run, history: History) -> None:
+    body = {"format": RECORD_FORMAT, "history": encode_history(history), "parent": None}
+    if history.parent is not None:
+        body["parent"] = {
+            "step": history.parent.step,
+            "number": history.parent.number,
+            "extras": history.parent.extras,
+            "inventory": encode_inventory(history.parent.inventory),
+        }
+    (run.place / names.RECORD).replace(json.dumps(body).encode())
+
+
+def going_on(run: Run) -> History:
+    """For a writer that has not resumed."""
+    history = RunHead(run).history()
+    return replace(history, lineage=lineage.with_ids(history.lineage, new_id()))
+
+
+def in_run(resumed: History, standing: History, latest: Link | None) -> History:
+    """For a writer that has resumed. `latest` is the run's once the later steps are set aside."""
+    history = changes.in_run(resumed, standing)
+    ids = lineage.with_ids(history.lineage, new_id())
+    ids = lineage.on_top_of(ids, latest) if latest else replace(ids, links=())
+    return replace(history, lineage=ids)
+
+
+class Listed(Protocol):
+    @property
+    def number(self) -> int: ...
+
+    @property
+    def status(self) -> Status: ...
+
+
+T = TypeVar("T", bound=Listed)
+
+
+@contextlib.contextmanager
+def announced(run: Run, step: int, channel: Channel) -> Iterator[None]:
+    """While the block runs, `prune` spares the step, and the earlier ones that it may need."""
+    flag = run.place / f"{names.GOING_BACK}{step}"
+
+    def announce() -> None:
+        if run.entries():  # A mistyped run is not made.
+            run.place.write({flag.name: b"A rollback is under way."})
+
+    channel.first(announce)
+    try:
+        yield
+    finally:
+        if channel.service.host == 0:
+            with retries.at_once():
+                flag.remove()
+
+
+def announced_steps(run: Run) -> list[int]:
+    flags = [name for name in run.entries() if name.startswith(names.GOING_BACK)]
+    numbers = [name.removeprefix(names.GOING_BACK) for name in flags]
+    return [int(number) for number in numbers if is_index(number)]
+
+
+def begin_branch(run: Run, restored: History, *, is_durable: bool) -> History:
+    """Records that the run goes on from the step that `restored` follows."""
+    earlier = (found for found in run.scan(run.entries()) if found.number <= restored.number)
+    latest = link_to(first_committed(earlier))
+    if is_durable and (latest is None or latest.number != restored.number):
+        raise CheckpointNotFoundError(
+            f"Step {restored.number} of {run.place} was deleted meanwhile, so nothing was moved."
+        )
+    history = in_run(restored, RunHead(run).history(), latest)
+    history = replace(history, lineage=lineage.after_rollback(history.lineage, new_id()))
+    write_record(run, history)
+    return history
+
+
+def to_set_aside(newest_first: Iterable[T], step: int) -> list[T]:
+    """Oldest first."""
+    later = list(itertools.takewhile(lambda listed: listed.number > step, newest_first))
+    return [listed for listed in reversed(later) if listed.status is not Status.UNPROVEN]
+
+
+def abandoned(run: Run, entries: Entries) -> list[Found]:
+    """Returns the checkpoints above the tip of the present branch, newest first.
+
+    A rollback that was killed leaves such ones, and so does a mirror that never deletes.
+    """
+    has_gone_back = any(name == names.RECORD or names.ROLLED_BACK in name for name in entries)
+    if run.place.is_remote and not has_gone_back:  # Looking would cost every restore requests.
+        return []
+    numbered = [name for name in entries if entries[name] and run.number_of(name) is not None]
+    numbered.sort(key=lambda name: -(run.number_of(name) or 0))
+    examined = numbered if has_gone_back else numbered[:_MAX_EXAMINED]
+    branches = _latest_branches(run, entries, examined)
+    left: list[Found] = []
+    for found in run.scan(entries) if branches else ():
+        if not found.is_committed:
+            continue
+        manifest = manifest_of(found)
+        own = manifest.history.lineage if manifest else None
+        if own is None or not any(lineage.has_left(each, own, found.number) for each in branches):
+            return left
+        left.append(found)
+    return []  # The present branch has no checkpoint left.
+
+
+def _latest_branches(run: Run, entries: Entries, highest_first: list[str]) -> list[Lineage]:
+    """Returns the lineages that may know of a later rollback than the highest checkpoint does."""
+    branches = []
+    with contextlib.suppress(DamageError):  # Whoever goes on from the run hears of that.
+        decided = read_record(run, entries)
+        branches += [decided.lineage] if decided else []
+
+    def commit_time(name: str) -> int:
+        return commit_time_in((run.place / name / names.STEP_METADATA).read(_TIME_BYTES) or b"")
+
+    threads = READERS if run.place.is_remote else 0
+    times = list(map_ahead(commit_time, highest_first, threads)) if highest_first[1:] else []
+    if times and max(times) > times[0]:
+        name = highest_first[times.index(max(times))]
+        manifest = manifest_of(Found(0, run.place / name, Status.COMMITTED))
+        branches += [manifest.history.lineage] if manifest and run.has_committed(name) else []
+    return [each for each in branches if each.forks]

@@ -1,0 +1,224 @@
+"""The run's say in a save: it keeps to one writer, makes room, and tidies after the commit."""
+
+from schemagen.checkpoint import journal
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.record import link_to, manifest_of, read_record
+from schemagen.checkpoint.save.drafts import CommitHooks
+from schemagen.errors import StepError, warn
+from schemagen.history import lineage
+from schemagen.history.lineage import Lineage, Link, descends_from
+from schemagen.run.pruner import Pruner
+from schemagen.storage import leftovers, names, retries
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.claims import read_claim
+from schemagen.storage.listing import Found, Status
+from schemagen.storage.run import Run, first_committed
+
+
+class LocalHooks(CommitHooks):
+    """The hooks of one save to a host's own disk, where nobody else writes."""
+
+    _is_local = True
+
+    def __init__(
+        self, run: Run, step: int, pruner: Pruner | None, *, is_final: bool = False
+    ) -> None:
+        self.is_final = is_final
+        self._run = run
+        self._step = step
+        self._pruner = pruner
+        self._entries: Entries = {}  # From the last look.
+        self._latest: Found | None = None
+
+    def before_claim(self, nbytes: int) -> bool:
+        self._look()
+        self._yield_to_rivals(is_committing=False)
+        if self._pruner is not None:
+            self._pruner.make_room()
+        # The answer to a preemption takes no claim over, since it may be the next job's.
+        leftovers.clear_before_save(
+            self._run,
+            self._entries,
+            self._latest_number,
+            nbytes,
+            is_local=self._is_local,
+            takes_over=not self.is_final,
+        )
+        return self._is_first()
+
+    def before_commit(self) -> None:
+        self._look()
+        self._yield_to_rivals(is_committing=True)
+
+    def after_commit(self, manifest: Manifest) -> None:
+        if self._latest is None:  # The run's own folder may be new too.
+            with retries.at_once():
+                self._run.place.parent.sync()
+        if self._pruner is not None and not manifest.notes.drifted:
+            self._pruner.tidy(self._step, manifest, self._run.listed)
+        leftovers.clear_after_commit(self._run, self._entries, self._latest_number, self._step)
+
+    @property
+    def _latest_number(self) -> int:
+        return self._latest.number if self._latest else -1
+
+    def _is_first(self) -> bool:
+        return self._latest is None
+
+    def _look(self) -> None:
+        self._entries, self._latest = self._run.newest_entries()
+        self._run.require_above(self._step, self._latest)
+
+    def _yield_to_rivals(self, *, is_committing: bool) -> None:
+        pass
+
+
+class RunHooks(LocalHooks):
+    """The hooks of one save to the run's own directory.
+
+    Two writers that both descend from the latest checkpoint may save other numbers at once. Each
+    claims before it lists the run for its commit, so at least one sees the other, and yields.
+
+    A requeued job may resume while its *predecessor* is still answering a preemption. What that
+    job then commits is no rival's work: the new job goes on, and sets aside what is in its way.
+    """
+
+    _is_local = False
+
+    def __init__(
+        self,
+        run: Run,
+        own: Lineage,
+        pruner: Pruner | None = None,
+        *,
+        resumed: Lineage | None = None,
+        is_final: bool = False,
+    ) -> None:
+        """`own` is the lineage of the new checkpoint, and `resumed` what the job started from."""
+        super().__init__(run, own.number, pruner, is_final=is_final)
+        self._own = own
+        self._resumed = resumed
+        self._earlier_claims: set[str] = set()
+        self._superseded: list[Found] = []  # The predecessor's checkpoints above the new one.
+
+    def after_commit(self, manifest: Manifest) -> None:
+        with retries.at_once():  # The checkpoint now stores what these said.
+            for name in self._entries:
+                if name.startswith((names.RECORD, names.GOING_BACK)):
+                    (self._run.place / name).remove()
+        for found in reversed(self._superseded):
+            self._set_aside(found)
+        super().after_commit(manifest)
+
+    def _is_first(self) -> bool:
+        return self._latest is None and not self._superseded
+
+    def _look(self) -> None:
+        self._entries, self._latest = self._run.newest_entries()
+        self._superseded = []
+        link = link_to(self._latest)
+        if link is not None and not self._is_ancestor(link):
+            if not self._is_predecessors():
+                self._run.require_above(self._step, self._latest)
+                raise self._refusal(f"Another job has saved step {link.number}")
+            self._look_below_predecessor()
+        self._run.require_above(self._step, self._latest)
+        decided = read_record(self._run, self._entries)
+        if decided is None or len(decided.lineage.forks) <= len(self._own.forks):
+            return
+        if link is None or descends_from(decided.lineage, link):
+            raise self._refusal(f"The run was rolled back to step {decided.number}")
+
+    def _is_ancestor(self, latest: Link) -> bool:
+        """Whether the new checkpoint descends from it, even if all between are deleted."""
+        if descends_from(self._own, latest):
+            return True
+        if not self._own.links or latest.number >= self._own.links[0].number:
+            return False
+        manifest = manifest_of(self._latest)
+        if manifest is None:  # It is another writer's, from before the run was adopted.
+            return True
+        return lineage.may_precede(manifest.history.lineage, latest.number, self._own)
+
+    def _is_predecessors(self) -> bool:
+        manifest = manifest_of(self._latest)
+        if manifest is None or not manifest.notes.is_final or self._resumed is None:
+            return False
+        return lineage.parts_at(manifest.history.lineage, self._own, self._resumed)
+
+    def _look_below_predecessor(self) -> None:
+        """Its checkpoints stay until the new one is committed, unless one has the same number."""
+        entries = dict(self._run.listed)
+        for found in list(self._run.scan(entries, self._step)):
+            if not found.is_committed:
+                continue
+            del entries[found.place.name]
+            if found.number == self._step:
+                self._set_aside(found)
+            else:
+                self._superseded.append(found)
+        self._entries, self._latest = entries, first_committed(self._run.scan(entries))
+
+    def _set_aside(self, found: Found) -> None:
+        name = self._run.commits.set_aside(found.place, names.ROLLED_BACK)
+        warn(
+            f"The job before this one saved step {found.number} after this one had resumed. This "
+            f"job goes on, and has set that checkpoint aside as {name}."
+        )
+
+    def _yield_to_rivals(self, *, is_committing: bool) -> None:
+        claims = leftovers.live_claims(self._run, self._entries, self._latest, but=self._step)
+        if self._resumed is not None:
+            claims = {name: claim for name, claim in claims.items() if not claim.is_final}
+        if is_committing:
+            rivals = sorted(claims.keys() - self._earlier_claims)
+        else:
+            # A job mostly restarts on another machine, so a claim from there may be a dead one's.
+            rivals = [name for name, claim in claims.items() if claim.is_from_here]
+            self._earlier_claims = set(claims)
+        if rivals:
+            raise self._refusal(f"Another job is writing {rivals[0]}")
+        if not is_committing:
+            self._take_own_number_over()
+
+    def _take_own_number_over(self) -> None:
+        """Moves what a predecessor has begun to write in the new checkpoint's very folder."""
+        place = self._run.place / self._run.name_of(self._step)
+        if self._resumed is None or place.name not in self._entries:
+            return
+        claim = read_claim(place)
+        if claim and claim.is_final and self._run.commits.status(place) is Status.UNFINISHED:
+            self._entries[self._run.commits.set_aside(place, names.UNFINISHED)] = True
+            del self._entries[place.name]
+
+    def _refusal(self, cause: str) -> StepError:
+        return StepError(
+            f"{cause} in {self._run.place}, and this job's step {self._step} does not "
+            "descend from that, so it was not saved. A run has one writer. Stop one of the two, or "
+            "give each its own directory. To go on from the run's latest step, call "
+            "`restore_or_init`."
+        )
+
+
+class JournalHooks(CommitHooks):
+    """Wraps the hooks of a save, so that `schemagen check-resume` hears of it and can kill it."""
+
+    def __init__(self, hooks: CommitHooks, run: Run, step: int) -> None:
+        self.is_final = hooks.is_final
+        self._hooks, self._run, self._step = hooks, run, step
+
+    def before_claim(self, nbytes: int) -> bool:
+        journal.note_attempt(self._run.place, self._step)
+        return self._hooks.before_claim(nbytes)
+
+    def before_commit(self) -> None:
+        self._hooks.before_commit()
+
+    def after_commit(self, manifest: Manifest) -> None:
+        journal.note_commit(self._run.place, self._step, manifest)
+        self._hooks.after_commit(manifest)
+
+
+def watched(hooks: CommitHooks, run: Run, step: int) -> CommitHooks:
+    """Returns the hooks of a trainer's save, which are wrapped only under `check-resume`."""
+    return JournalHooks(hooks, run, step) if journal.is_kept() else hooks

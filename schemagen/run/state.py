@@ -1,0 +1,261 @@
+"""The manager's state machine: where a run stands, and what each event makes of that.
+
+Each function here is pure. It takes a `RunState` and an event, and returns the next state and
+the actions that the manager then takes. Every host reaches the same state.
+"""
+
+import enum
+from collections.abc import Iterable, Mapping, Set
+from typing import NamedTuple
+
+from schemagen.errors import UsageError
+from schemagen.history.changes import History
+
+
+class Phase(enum.Enum):
+    """How far a manager has come."""
+
+    OPENED = enum.auto()  # It has neither resumed nor been asked to save.
+    TRAINING = enum.auto()
+    PREEMPTED = enum.auto()  # A signal has been answered with a committed checkpoint.
+    EXITING = enum.auto()  # `Preempted` has been raised.
+
+
+class Schedule(NamedTuple):
+    """The options that make a step due by its number. None turns one off."""
+
+    every: int | None = 1
+    keep_every: int | None = None
+    local_every: int | None = None
+
+
+class Due(NamedTuple):
+    """The tiers that a step is saved to."""
+
+    persistent: bool = False
+    local: bool = False
+
+    @property
+    def anywhere(self) -> bool:
+        return self.persistent or self.local
+
+
+class RunState(NamedTuple):
+    """Where a run stands.
+
+    Attributes:
+        phase: how far the manager has come.
+        history: what the next checkpoint descends from. Only host 0's is ever stored.
+        position: the last step that was resumed from, yielded by `until` or passed to `save`.
+        persistent: the last step that the run's directory has, or is being given.
+        local: the same for the hosts' own disks.
+        unsaved: the last step that was trained, unless the run's directory has it.
+        last: the step at which the latest `until` ends.
+        is_counting: whether the program is inside an `until`.
+        is_in_doubt: whether `until` has yielded `position`, and nothing shows yet that it was
+            trained.
+        is_overdue: whether the run's directory has missed a save, so that the next step is due.
+        miscount: the state's own count of steps, if that shows `position` to be wrong.
+        scored_at: for each metric of `keep_best`, the last step that it was passed at.
+    """
+
+    phase: Phase = Phase.OPENED
+    history: History = History()
+    position: int = 0
+    persistent: int | None = None
+    local: int | None = None
+    unsaved: int | None = None
+    last: int | None = None
+    is_counting: bool = False
+    is_in_doubt: bool = False
+    is_overdue: bool = False
+    miscount: int | None = None
+    scored_at: Mapping[str, int] = {}
+
+    @property
+    def is_preempted(self) -> bool:
+        return self.phase in (Phase.PREEMPTED, Phase.EXITING)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the latest `until` has reached its last step."""
+        return self.last is not None and self.position >= self.last
+
+    @property
+    def last_saved(self) -> int | None:
+        """The latest step that any tier has, or is being given."""
+        return max((x for x in (self.persistent, self.local) if x is not None), default=None)
+
+    def has_passed(self, step: int) -> bool:
+        """Whether some tier has that step or a later one."""
+        last_saved = self.last_saved
+        return last_saved is not None and step <= last_saved
+
+
+class SaveEvent(NamedTuple):
+    """A call of `save`, with all that the manager has observed at that moment."""
+
+    step: int
+    metrics: Iterable[str] = ()
+    is_forced: bool = False  # By the caller, or as a new best.
+    is_time: bool = False  # Whether `every_seconds` or "idle" calls for a save.
+    is_signalled: bool = False
+
+
+class Actions(NamedTuple):
+    """What the manager does in answer to a call of `save`."""
+
+    due: Due = Due()
+    holds: bool = False  # Hold the state, in case this is the last step.
+    adds_metrics: bool = False  # Add the metrics to the checkpoint that exists.
+    answers_signal: bool = False  # Wait for the commit.
+    exits: bool = False  # Raise `Preempted`.
+
+
+class Checkpoint(NamedTuple):
+    """The checkpoint that a run goes on from."""
+
+    number: int
+    is_persistent: bool  # Whether the run's directory has it, or only the hosts' own disks.
+    metrics: Set[str] = frozenset()
+
+
+def on_resume(
+    state: RunState, history: History, position: int, checkpoint: Checkpoint | None
+) -> RunState:
+    """Goes on from a checkpoint, or from a new state, whatever the manager did before."""
+    scored_at = {}
+    for name in state.scored_at:
+        was_passed = checkpoint is None or name in checkpoint.metrics
+        scored_at[name] = position if was_passed else position - 1
+    resumed = RunState(
+        phase=state.phase if state.is_preempted else Phase.TRAINING,
+        history=history,
+        position=position,
+        last=state.last,
+        is_counting=state.is_counting,
+        scored_at=scored_at,
+    )
+    if checkpoint is None:
+        return resumed
+    persistent = checkpoint.number if checkpoint.is_persistent else None
+    return resumed._replace(persistent=persistent, local=checkpoint.number)
+
+
+def on_first_save(state: RunState, history: History) -> RunState:
+    """Goes on from the run's latest checkpoint, for a manager that has not resumed."""
+    return state._replace(phase=Phase.TRAINING, history=history)
+
+
+def on_until(state: RunState, last: int, start: int | None) -> RunState:
+    """Begins a loop. `start` may stay in the script once the run has passed it."""
+    if start is None and state.miscount is not None:
+        raise UsageError(
+            f"The checkpoint is numbered {state.position}, but its Step is {state.miscount}, so "
+            "`until` cannot tell where the run stands. Say so, as in "
+            f"`until({last}, start={state.miscount})`."
+        )
+    state = state._replace(last=last, is_counting=False, miscount=None)
+    if start is None:
+        return state
+    if state.is_in_doubt and start >= state.position - 1:
+        return state._replace(position=start, is_in_doubt=False)
+    return state._replace(position=max(state.position, start))
+
+
+def on_yield(state: RunState, last: int) -> RunState:
+    """Hands the next step to the body of the loop."""
+    position = state.position + 1
+    return state._replace(position=position, last=last, is_counting=True, is_in_doubt=True)
+
+
+def on_body_end(state: RunState) -> RunState:
+    """Notes that the body of the loop has run, so its step is trained even without a `save`."""
+    if not state.is_in_doubt:
+        return state
+    return state._replace(unsaved=state.position, is_in_doubt=False)
+
+
+def on_loop_end(state: RunState) -> RunState:
+    return state._replace(is_counting=False)
+
+
+def evaluated(state: RunState, step: int, metrics: Iterable[str]) -> list[str]:
+    """Returns the metrics of `keep_best` that come at this step, and not at the one before."""
+    return [name for name in metrics if state.scored_at.get(name, step) < step - 1]
+
+
+def due_tiers(state: RunState, schedule: Schedule, step: int, *, is_forced: bool) -> Due:
+    """Returns the tiers that want this step, and lack it."""
+    is_multiple = _divides(schedule.every, step) or _divides(schedule.keep_every, step)
+    persistent = is_forced or is_multiple or state.is_overdue
+    # A save follows the history of the one before, which the local tier is quick to give.
+    local = schedule.local_every is not None and (persistent or step % schedule.local_every == 0)
+    return Due(persistent and step != state.persistent, local and step != state.local)
+
+
+def _divides(every: int | None, step: int) -> bool:
+    return every is not None and step % every == 0
+
+
+def on_save(state: RunState, schedule: Schedule, event: SaveEvent) -> tuple[RunState, Actions]:
+    """Decides what a call of `save` does."""
+    step, has_passed = event.step, state.has_passed(event.step)
+    if state.is_preempted and not has_passed:
+        return state, Actions(exits=True)
+    answers_signal = event.is_signalled and not state.is_preempted
+    is_last = state.is_counting and state.position == state.last
+    is_forced = event.is_forced or event.is_time or answers_signal or is_last
+    due = due_tiers(state, schedule, step, is_forced=is_forced)
+    actions = Actions(
+        due,
+        holds=not due.persistent and (due.local or not has_passed),
+        adds_metrics=has_passed and not due.anywhere,
+        answers_signal=answers_signal,
+        exits=state.is_preempted and not state.is_finished,
+    )
+    scored = {name: max(step, at) for name, at in state.scored_at.items() if name in event.metrics}
+    is_unsaved = actions.holds or (step == state.unsaved and not due.persistent)
+    state = state._replace(
+        position=state.position if state.is_counting else step,
+        unsaved=step if is_unsaved else None,
+        is_in_doubt=False,
+        miscount=None,
+        scored_at={**state.scored_at, **scored},
+    )
+    return state, actions
+
+
+def on_started(state: RunState, step: int, due: Due, history: History) -> RunState:
+    """Notes a save that is under way. `history` is what to go on from if that fails."""
+    state = state._replace(history=history)
+    if due.persistent:
+        return state._replace(persistent=step, local=step, unsaved=None, is_overdue=False)
+    return state._replace(local=step)
+
+
+def on_committed(state: RunState, history: History) -> RunState:
+    """Takes over the history of a new checkpoint, unless a later save has begun."""
+    if history.lineage.step != state.history.lineage.step:
+        return state
+    return state._replace(history=history)
+
+
+def on_failed(state: RunState, tier: Due, *, has_local: bool) -> RunState:
+    """Forgets a save that has failed, so that its step can be saved to that tier again."""
+    if tier.local or not has_local:
+        state = state._replace(local=None)
+    return state._replace(persistent=None) if tier.persistent else state
+
+
+def on_answered(state: RunState) -> RunState:
+    return state._replace(phase=Phase.PREEMPTED)
+
+
+def on_exit(state: RunState) -> RunState:
+    return state._replace(phase=Phase.EXITING)
+
+
+def exits_at_close(state: RunState) -> bool:
+    """Whether closing the manager raises `Preempted`."""
+    return state.phase is Phase.PREEMPTED and not state.is_finished
