@@ -83,6 +83,7 @@ newest:
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.preemption
+	$(BIN)/python -m benchmarks.sigterm
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.weights
 	$(BIN)/python -m benchmarks.frozen

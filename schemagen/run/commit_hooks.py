@@ -133,7 +133,8 @@ class RunHooks(LocalHooks):
         """Whether the new checkpoint descends from it, even if all between are deleted."""
         if descends_from(self._own, latest):
             return True
-        if not self._own.links or latest.number >= self._own.links[0].number:
+        earlier = self._own.links[:-1]  # The last link is the new checkpoint itself.
+        if not earlier or latest.number >= earlier[0].number:
             return False
         manifest = manifest_of(self._latest)
         if manifest is None:  # It is another writer's, from before the run was adopted.

@@ -108,7 +108,9 @@ class Walk:
             raise
         finally:
             self.crash()
-        assert hosts.main.first(lambda: run("verify", self.folder).code) == 0
+        verdict = hosts.main.first(lambda: tuple(run("verify", self.folder)))
+        is_all_ours = all(info.is_ours for info in self.listed())
+        assert verdict[0] == (0 if is_all_ours else 3), verdict  # Orbax's have no checksums.
 
     def crash(self):
         with crashing(self.manager):
