@@ -107,14 +107,16 @@ class _Follower:
         self._after = -1  # Steps up to it are not wanted, unless the run goes back.
         self._set_aside: set[str] = set()
         self._has_gone_back = False
-        self._has_waited = False  # Whether a look has found nothing new.
+        # A step up to this number was deleted before anybody waited for it, unless it was seen.
+        self._began_at: int | None = None
+        self._seen: set[int] = set()
         self._commit_times: dict[str, float] = {}  # Valid until the next step is set aside.
 
     def skip_through(self, after: int) -> None:
         """Notes which steps are old by now, in case the run goes back before the first look."""
         entries = self._run.entries()
         self._set_aside = _set_aside_in(entries)
-        self._after = after
+        self._after = self._began_at = after
         for found in self._run.scan(entries):
             if found.is_committed and found.number <= after:
                 self._last = _Position(found.number, self._commit_time(found))
@@ -145,7 +147,9 @@ class _Follower:
             if not self._is_new(found):
                 break
             new.append(found)
-        self._has_waited |= not new
+        self._seen = {found.number for found in new}
+        if self._began_at is None:
+            self._began_at = max(self._seen, default=-1)
         return new[::-1]
 
     def take(self, new: list[Found]) -> Iterator[int]:
@@ -166,9 +170,12 @@ class _Follower:
     def _warn_of_missed(self, found: Found) -> None:
         """Names the checkpoints that `found` descends from, and that were never yielded."""
         dealt_with = max(self._last.number, self._after)
-        manifest = manifest_of(found) if dealt_with >= 0 or self._has_waited else None
-        links = manifest.history.lineage.links if manifest else ()
-        missed = [str(link.number) for link in links if dealt_with < link.number < found.number]
+        manifest = manifest_of(found)
+        missed = []
+        for number, _ in manifest.history.lineage.links if manifest else ():
+            was_awaited = number in self._seen or number > (self._began_at or -1)
+            if was_awaited and dealt_with < number < found.number:
+                missed.append(str(number))
         if missed:
             warn(
                 f"`follow` has missed these steps of {self._run.place}, which were deleted first: "

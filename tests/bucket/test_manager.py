@@ -10,6 +10,7 @@ import grain
 import pytest
 
 import schemagen
+from schemagen.storage import claims
 from schemagen.storage.files import locate
 from tests.support import bucket, plain_orbax, processes
 from tests.support.bucket import control, objects
@@ -45,7 +46,10 @@ def test_a_run_resumes_keeps_and_opens_with_orbax(any_layout, tmp_path):
         return iter(grain.MapDataset.range(9).to_iter_dataset())
 
     data = make_data()
-    with any_layout.open_manager(RUN, other_seed, keep=2, every=100) as manager:
+    with (
+        pytest.raises(schemagen.Preempted),
+        any_layout.open_manager(RUN, other_seed, keep=2, every=100) as manager,
+    ):
         assert manager.restore_or_init().path is None
         for step in (1, 2, 3):
             next(data)
@@ -88,15 +92,15 @@ def test_a_step_that_another_process_wrote_is_seen_and_kept(module):
 
 @pytest.mark.parametrize("second_resumes", [False, True])
 @pytest.mark.floors
-def test_of_two_writers_one_wins(module, second_resumes):
+def test_of_two_writers_one_wins(module, monkeypatch, second_resumes):
     save_steps(module, RUN, 0)
     with manager_of(module) as first, manager_of(module) as second:
         control("fault", status="hold", kind="write", path="ocdbt.process_0")
         first.save(numbered(1), step=1)
         assert bucket.await_fault()
-        if second_resumes:  # It takes the first writer for dead.
-            with pytest.warns(schemagen.SchemagenWarning, match="never committed"):
-                second.restore_or_init()
+        if second_resumes:  # On another machine, it takes the first writer for dead.
+            monkeypatch.setattr(claims.Claim, "is_from_here", False)
+            second.restore_or_init()
             second.save(numbered(2), step=1)
             second.wait()
             control("clear")
