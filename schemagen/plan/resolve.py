@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from schemagen import registry
 from schemagen.errors import SchemaError, VersionError
 from schemagen.plan import layouts
 from schemagen.plan.edits import Add, Edit, Rename
@@ -13,6 +12,7 @@ from schemagen.plan.inventory import Inventory
 from schemagen.plan.layouts.base import AUX_KEY
 from schemagen.plan.paths import Path, spell, starts_with
 from schemagen.plan.planner import Fault, Plan, Problem, Request, plan
+from schemagen.plan.recognise import Reading, as_nnx_twin, as_own_tree, readings
 from schemagen.plan.spec import Spec
 
 _Chain = tuple[Edit, ...]  # The edits of all migrations since some version.
@@ -77,7 +77,7 @@ def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
         return
 
     if stored_layout.passes_through:
-        leaves = tuple(registry.as_own_tree(stored.leaves, wanted.leaves))
+        leaves = tuple(as_own_tree(stored.leaves, wanted.leaves))
         yield _best_plan(replace(request, stored=replace(stored, leaves=leaves)), chains)
     else:
         yield _best_plan(request, chains)
@@ -95,7 +95,7 @@ def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
 def _with_nnx_paths(inventory: Inventory, spec: Spec) -> Inventory:
     if layouts.named(inventory.layout) is not layouts.TRAIN_STATE:
         return inventory
-    pairs = zip(inventory.leaves, registry.as_nnx_twin(inventory.leaves, spec), strict=True)
+    pairs = zip(inventory.leaves, as_nnx_twin(inventory.leaves, spec), strict=True)
     leaves = tuple(leaf._replace(path=twin.path) for leaf, twin in pairs)
     return replace(inventory, leaves=leaves)
 
@@ -112,7 +112,7 @@ def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
     request = replace(request, lacks_aux=is_maxtexts and not has_aux)
     fits = []
     failed = []
-    for reading in registry.readings(on_disk, request.wanted, request.spec):
+    for reading in readings(on_disk, request.wanted, request.spec):
         attempt = _best_plan(replace(request, stored=reading.inventory), chains)
         attempt = _with_contests(attempt, reading)
         if attempt.problems:
@@ -216,7 +216,7 @@ def _cost(attempt: Plan) -> _Cost:
     return _Cost(bool(attempt.problems), faults, unloaded)
 
 
-def _with_contests(attempt: Plan, reading: "registry.Reading") -> Plan:
+def _with_contests(attempt: Plan, reading: Reading) -> Plan:
     """Where two stored leaves claim one path, says so instead of listing three strays."""
     claimants = defaultdict(list)
     for disk, path in reading.contested.items():

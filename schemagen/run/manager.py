@@ -13,7 +13,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 from schemagen import hosts
 from schemagen.arrays import gc_pause
 from schemagen.checkpoint.record import RunHead, new_id
-from schemagen.checkpoint.restore.base import Base, as_base
+from schemagen.checkpoint.restore.base import Base, WeightsReader, as_base
 from schemagen.checkpoint.restore.options import RestoreOptions
 from schemagen.checkpoint.restore.origins import read_copy
 from schemagen.checkpoint.restore.restore import Restore
@@ -77,7 +77,12 @@ class Manager(Generic[S]):
     """
 
     def __init__(
-        self, rules: Rules, directory: Directory, target: object, options: ManagerOptions
+        self,
+        rules: Rules,
+        directory: Directory,
+        target: object,
+        options: ManagerOptions,
+        weights: WeightsReader,
     ) -> None:
         def check() -> tuple[Run, Target, Policy, frozenset[int]]:
             check_options(options)
@@ -95,6 +100,7 @@ class Manager(Generic[S]):
         run, opened, policy, signal_numbers = hosts.main.each(check)
         hosts.main.first(provenance)  # Now, since the checkout may change while the job runs.
         self._rules = rules
+        self._weights = weights
         self._policy = _with_modes(policy, run)
         self._inventory = opened.survey(rules).inventory
         self._first = hosts.main.each(lambda: settings.first_values(opened, self._inventory.leaves))
@@ -605,7 +611,9 @@ class Manager(Generic[S]):
         self._announce()
         self._savers.release_memory()
         options = replace(options, run=self._tiers.run.place)
-        return hosts.main.each(lambda: Restore(self._rules, self._target.open(), options))
+        return hosts.main.each(
+            lambda: Restore(self._rules, self._target.open(), options, self._weights)
+        )
 
     def _guarded(self, restore: Restore, accept: tuple[Path, ...]) -> resume.Read:
         if self._state.phase is Phase.OPENED or restore.target.factory is not None:

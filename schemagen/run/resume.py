@@ -420,7 +420,7 @@ class Search:
         else:
             if restore.options.base is None:  # The function itself, as a plain script calls it.
                 called = hosts.main.each(restore.target.called)
-                restore = Restore(restore.rules, called, restore.options)
+                restore = Restore(restore.rules, called, restore.options, restore.weights)
             outcome = restore.initialize()
             size = restore.wanted.saved_bytes
             log("Started", outcome.restored.number, self._run.place, size, began)

@@ -37,6 +37,7 @@ from schemagen.state.parts import merge, partition
 from schemagen.state.survey import Rules, Survey
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
+from schemagen.weights import importing
 
 _Name = TypeVar("_Name", bound=str, default=str)
 _Parts = TypeVar("_Parts", default=Any)
@@ -162,7 +163,7 @@ class Compiled(Generic[_Name, _Parts]):
         Raises:
             MismatchError: the tree does not fit the target.
         """
-        return cast(_State, restore_tree(self.rules, tree, target))
+        return cast(_State, restore_tree(self.rules, tree, target, importing))
 
     def save(
         self,
@@ -237,7 +238,7 @@ class Compiled(Generic[_Name, _Parts]):
         def prepare() -> Restore:
             spec = self.rules.spec
             options = RestoreOptions.parse(spec, only=only, edits=edits, base=base, extras=extras)
-            return Restore(self.rules, Target(target, mesh), options)
+            return Restore(self.rules, Target(target, mesh), options, importing)
 
         return restore_step(directory, step, prepare)
 
@@ -299,7 +300,7 @@ class Compiled(Generic[_Name, _Parts]):
             UsageError: an argument is invalid.
             RoutingError: a leaf belongs to no collection, or to two.
         """
-        return Manager(self.rules, directory, target, options)
+        return Manager(self.rules, directory, target, options, importing)
 
     @overload
     def import_weights(
@@ -353,7 +354,7 @@ class Compiled(Generic[_Name, _Parts]):
         if self.rules.spec.mappings or mapping is not None:
             mapping = choose(self.rules.spec.mappings, mapping)
         restore = hosts.main.each(
-            lambda: Restore(self.rules, Target(target, mesh), RestoreOptions())
+            lambda: Restore(self.rules, Target(target, mesh), RestoreOptions(), importing)
         )
         return restore.warm_start(Base(source, mapping=mapping or "", adapter=adapter)).restored
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from schemagen import registry
 from schemagen.arrays.keypaths import to_path
 from schemagen.errors import SchemaError, StateError, listing
 from schemagen.plan import layouts
@@ -145,7 +144,7 @@ def _pytrees_in_variables(draft: _Draft) -> dict[Path, Any]:
         if len(claims) != 1 or not claims[0].collection.role.saved:
             continue
         whole = Leaf(path, (), "", role=claims[0].collection.role)
-        place = registry.MAXTEXT.place(whole, roots, router.lineage)
+        place = layouts.MAXTEXT.place(whole, roots, router.lineage)
         inner_places = [draft.places[number] or () for number in jax.tree.leaves(numbered)]
         if all(starts_with(inner, place) for inner in inner_places):
             pytrees[place] = numbered.get_raw_value()
@@ -235,8 +234,8 @@ def _insert(tree: dict[Any, Any], place: Path, item: Any) -> None:
 _BUILDERS = {
     layouts.NATIVE: _native,
     layouts.ITEMS: _items,
-    registry.MAXTEXT: _maxtext,
-    registry.LINEN: _linen,
+    layouts.MAXTEXT: _maxtext,
+    layouts.LINEN: _linen,
     layouts.TRAIN_STATE: _train_state,
     layouts.AS_IS: _train_state,
 }

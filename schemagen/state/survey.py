@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from schemagen import registry
 from schemagen.arrays.encodings import describe
 from schemagen.errors import SchemaError, StateError, listing
 from schemagen.fields import MAX_DEPTH
@@ -16,6 +15,7 @@ from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, Leaf, step_faults
 from schemagen.plan.layouts.base import collisions
 from schemagen.plan.paths import Path, spell
+from schemagen.plan.recognise import as_nnx_twin
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import Role, Spec
 from schemagen.plan.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, Lineage, class_name
@@ -138,9 +138,7 @@ class Rules:
             if not self.router.is_written_for(leaves):
                 # The schema is for an NNX model, so the leaves take that model's paths.
                 layout = layouts.AS_IS
-                leaves = [
-                    leaf._replace(type=ARRAY) for leaf in registry.as_nnx_twin(leaves, self.spec)
-                ]
+                leaves = [leaf._replace(type=ARRAY) for leaf in as_nnx_twin(leaves, self.spec)]
         leaves = self.router.assign(leaves, layout)
         self.router.refuse_lost(leaves)
         leaves = [self._unmark_if_saved_by_name(leaf) for leaf in leaves]

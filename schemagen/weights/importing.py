@@ -13,8 +13,19 @@ from schemagen.plan.mapping.entries import Entry, choose
 from schemagen.plan.spec import Role, Spec
 from schemagen.weights.mapping.matching import match
 from schemagen.weights.mapping.resolution import entries_for, resolve_mapping
-from schemagen.weights.published import logical_tensors, open_published, peft, private_files
+from schemagen.weights.published import (
+    is_published,
+    logical_tensors,
+    open_published,
+    peft,
+    private_files,
+)
 from schemagen.weights.published.reader import SafetensorsReader
+
+
+def needs_mapping(base: Base) -> bool:
+    """Returns whether `base` names published weights, and not a checkpoint."""
+    return base.mapping is not None or is_published(base.directory)
 
 
 def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]) -> Origin:

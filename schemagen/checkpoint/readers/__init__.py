@@ -5,7 +5,6 @@ A step with a manifest is described without JAX, NumPy or TensorStore.
 
 from typing import TYPE_CHECKING
 
-from schemagen import registry
 from schemagen.checkpoint.readers import orbax_steps
 from schemagen.storage.files import Place
 
@@ -17,16 +16,23 @@ def describe(place: Place) -> "Checkpoint":
     """Of one step, bare tree or file."""
     entries = place.list()
     if entries is None:
-        return registry.describe_msgpack(place)
+        from schemagen.checkpoint.readers import msgpack
+
+        return msgpack.describe(place)
     folders = orbax_steps.item_folders(place, entries)
-    return orbax_steps.describe(place, entries, folders) or registry.describe_orbax(
-        place, entries, folders
-    )
+    from_manifest = orbax_steps.describe(place, entries, folders)
+    if from_manifest is not None:
+        return from_manifest
+    from schemagen.checkpoint.readers import orbax_trees
+
+    return orbax_trees.describe(place, entries, folders)
 
 
 def open_reader(checkpoint: "Checkpoint", place: Place) -> "Reader":
     if not isinstance(checkpoint, orbax_steps.OrbaxCheckpoint):
-        return registry.read_msgpack(place)
+        from schemagen.checkpoint.readers.msgpack import read_tree
+
+        return read_tree(place)
     from schemagen.checkpoint.readers.orbax import OrbaxReader
 
     return OrbaxReader(place, checkpoint)

@@ -7,11 +7,11 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 
-from schemagen import registry
 from schemagen.arrays import encodings
 from schemagen.arrays.regions import Array
 from schemagen.checkpoint.readers import zarr
 from schemagen.checkpoint.readers.base import Reader, Want
+from schemagen.checkpoint.readers.msgpack import read_tree
 from schemagen.checkpoint.readers.orbax_steps import OrbaxCheckpoint
 from schemagen.errors import DamageError
 from schemagen.plan.inventory import Leaf
@@ -31,7 +31,7 @@ class OrbaxReader(Reader):
         for name, item in checkpoint.items.items():
             self._arrays[name] = zarr.Arrays(step / name, item.format, self._label)
             if item.aggregated:
-                self._aggregates[name] = registry.read_msgpack(step / name / names.AGGREGATE)
+                self._aggregates[name] = read_tree(step / name / names.AGGREGATE)
 
     def read(self, wants: Sequence[Want]) -> list[Array]:
         pieces: dict[int, Array] = {}  # By their position in `wants`.

@@ -3,9 +3,9 @@
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from schemagen import hosts, registry
+from schemagen import hosts
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.step_info import read_info
 from schemagen.errors import UsageError
@@ -50,6 +50,21 @@ class Base:
     borrow: bool = False
 
 
+class WeightsReader(Protocol):
+    """What a restore needs to know of published weights. `weights/importing.py` implements it."""
+
+    def needs_mapping(self, base: Base) -> bool:
+        """Returns whether `base` names published weights, and not a checkpoint."""
+
+    def open_origin(
+        self, base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]
+    ) -> Origin:
+        """Presents the published tensors as the leaves of a checkpoint, through the mapping."""
+
+    def gives_trained_leaves(self, base: Base, spec: Spec, wanted: Inventory) -> bool:
+        """Returns whether the mapping fills more than the Frozen leaves."""
+
+
 def as_base(source: Directory | Base | None) -> Base | None:
     if source is None or isinstance(source, Base):
         return source
@@ -66,19 +81,16 @@ def validate_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
     return listed
 
 
-def is_mapped(base: Base) -> bool:
-    return base.mapping is not None or registry.is_published(base.directory)
-
-
 def read_base(
     base: Base,
     spec: Spec,
     wanted: Inventory,
     read: Callable[[Origin], T],
+    weights: WeightsReader,
     channel: hosts.Channel = hosts.main,
 ) -> T:
     edits = validate_edits(base.edits)
-    if not channel.first(lambda: is_mapped(base)):
+    if not channel.first(lambda: weights.needs_mapping(base)):
         if base.adapter is not None:
             raise UsageError(
                 f"`adapter=` goes with published weights, and {base.directory} has none."
@@ -87,7 +99,7 @@ def read_base(
         return read_step(run, step, lambda origin: read(origin._replace(edits=edits)), channel)
     if base.step is not None:
         raise UsageError(f"Published weights have no steps; leave `step` out for {base.directory}.")
-    return read(channel.each(lambda: registry.open_published(base, spec, wanted, edits)))
+    return read(channel.each(lambda: weights.open_origin(base, spec, wanted, edits)))
 
 
 def record_of(origin: Origin) -> BaseRecord:
@@ -111,13 +123,13 @@ def is_lasting(base: Base, origin: Origin) -> bool:
     return policy is None or policy.keeps_all
 
 
-def at_recorded_step(base: Base, record: BaseRecord | None) -> Base:
+def at_recorded_step(base: Base, record: BaseRecord | None, weights: WeightsReader) -> Base:
     """A base's run may have trained on since, and still have the step that was read."""
     if record is None or record.step is None or not isinstance(base.step, Best | None):
         return base
 
     def is_there() -> bool:
-        if is_mapped(base):
+        if weights.needs_mapping(base):
             return False
         run = Run(base.directory)
         step = run.place / posixpath.basename(record.location)

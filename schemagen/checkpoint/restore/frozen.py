@@ -13,6 +13,7 @@ from schemagen.checkpoint.holders import Held, find_holders
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.restore.base import (
     Base,
+    WeightsReader,
     at_recorded_step,
     is_lasting,
     read_base,
@@ -85,6 +86,7 @@ class FrozenLoader:
     spec: Spec
     wanted: Inventory
     target: Target
+    weights: WeightsReader
 
     def load(
         self,
@@ -125,7 +127,7 @@ class FrozenLoader:
             return attempt._replace(values=attempt.values | held.values, borrowed=borrowed)
 
         try:
-            return read_base(base, self.spec, self.wanted, read)
+            return read_base(base, self.spec, self.wanted, read, self.weights)
         except DamageError as error:
             raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
 
@@ -144,7 +146,7 @@ class FrozenLoader:
             leaves = {path: frozen[path] for path in held.leaves}
             return self._read(held.view(origin, self.wanted), leaves)
 
-        attempt = read_base(Base(held.place.url), self.spec, self.wanted, read)
+        attempt = read_base(Base(held.place.url), self.spec, self.wanted, read, self.weights)
         if attempt.wrong:
             raise MismatchError(f"It has other values:{listing(attempt.wrong, 8)}", attempt.wrong)
         return attempt.values
@@ -163,9 +165,8 @@ class FrozenLoader:
         elif absent:
             attempt = self.from_base(frozen, base)
         else:
-            attempt = self.from_base(
-                frozen, at_recorded_step(base, origin.manifest.history.frozen.base)
-            )
+            recorded = at_recorded_step(base, origin.manifest.history.frozen.base, self.weights)
+            attempt = self.from_base(frozen, recorded)
         if not attempt.wrong:
             return attempt
         if base is None and fallback is not None:

@@ -7,6 +7,7 @@ from typing import Any
 from schemagen import hosts
 from schemagen.arrays import gc_pause, placement
 from schemagen.checkpoint.readers.memory import TreeReader
+from schemagen.checkpoint.restore.base import WeightsReader
 from schemagen.checkpoint.restore.options import RestoreOptions
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.restore.restore import Restore
@@ -31,7 +32,7 @@ def restore_step(
         return read_step(run, choice, lambda origin: restore().run(origin).restored)
 
 
-def restore_tree(rules: Rules, tree: object, target: object) -> Any:
+def restore_tree(rules: Rules, tree: object, target: object, weights: WeightsReader) -> Any:
     reader = TreeReader(tree)
     if not reader.arrays:
         raise StateError("The tree holds no arrays. Pass what your manager restored.")
@@ -39,4 +40,4 @@ def restore_tree(rules: Rules, tree: object, target: object) -> Any:
     shardings = [getattr(array, "sharding", None) for array in reader.arrays.values()]
     opened = Target(target, default_mesh=placement.first_mesh(shardings))
     origin = Origin("The tree", reader.manifest, lambda: reader)
-    return Restore(rules, opened, RestoreOptions()).run(origin).restored.state
+    return Restore(rules, opened, RestoreOptions(), weights).run(origin).restored.state

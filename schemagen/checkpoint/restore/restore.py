@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from schemagen import hosts, registry
+from schemagen import hosts
 from schemagen.arrays import gc_pause
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers.base import read_whole
 from schemagen.checkpoint.restore import base as bases
-from schemagen.checkpoint.restore.base import Base
+from schemagen.checkpoint.restore.base import Base, WeightsReader
 from schemagen.checkpoint.restore.frozen import FrozenLoader
 from schemagen.checkpoint.restore.loading import load
 from schemagen.checkpoint.restore.options import RestoreOptions
@@ -57,12 +57,15 @@ class Outcome(NamedTuple):
 class Restore:
     """One target and one set of options, which may be tried on several origins."""
 
-    def __init__(self, rules: Rules, target: Target, options: RestoreOptions) -> None:
+    def __init__(
+        self, rules: Rules, target: Target, options: RestoreOptions, weights: WeightsReader
+    ) -> None:
         self.rules = rules
         self.target = target
         self.options = options
+        self.weights = weights
         self.wanted = target.survey(rules).inventory
-        self._frozen = FrozenLoader(rules.spec, self.wanted, target)
+        self._frozen = FrozenLoader(rules.spec, self.wanted, target, weights)
 
     def run(self, origin: Origin, event: str = "Restored", terms: Terms | None = None) -> Outcome:
         """A resume has `terms`."""
@@ -77,7 +80,7 @@ class Restore:
         frozen: dict[Path, None] = {}
         if base is not None and hosts.main.each(lambda: self._gives_trained_leaves(base)):
             without_base = replace(self.options, base=None)
-            return Restore(self.rules, self.target, without_base).warm_start(base)
+            return self._with_options(without_base).warm_start(base)
         if base is not None:
             frozen = {leaf.path: None for leaf in self.wanted.with_role(Role.FROZEN)}
         self._require_values(self.wanted, frozen.keys())
@@ -107,7 +110,7 @@ class Restore:
         def read(origin: Origin) -> Outcome:
             only = options.only or self._warm_collections(is_mapped=origin.part is not None)
             own = frozenset() if origin.part is not None else self._of_this_run()
-            other = Restore(self.rules, self.target, replace(options, only=only, unread=own))
+            other = self._with_options(replace(options, only=only, unread=own))
             # The other run's data position, step and edits are not this run's.
             theirs = History(
                 frozen=origin.manifest.history.frozen, homes=origin.manifest.history.homes
@@ -123,7 +126,7 @@ class Restore:
             history = replace(history, origin=bases.record_of(origin))
             return Outcome(outcome.restored, history, History())
 
-        outcome = bases.read_base(start, self.rules.spec, self.wanted, read)
+        outcome = bases.read_base(start, self.rules.spec, self.wanted, read, self.weights)
         restored = replace(outcome.restored, extras=dict(self.options.extras), number=0)
         counters = {spell(leaf.path) for leaf in self.wanted.with_role(Role.STEP)}
         if counters.issubset(restored.report.initialized):
@@ -132,7 +135,7 @@ class Restore:
 
     def fork(self, start: Base, read: Callable[[Origin], Outcome]) -> Outcome:
         """The state of a run that has no checkpoint yet, and goes on from another's step."""
-        if start.only is not None or hosts.main.first(lambda: bases.is_mapped(start)):
+        if start.only is not None or hosts.main.first(lambda: self.weights.needs_mapping(start)):
             raise UsageError("A fork takes a whole step of a run. For weights, use `init_from=`.")
 
         def go_on(origin: Origin) -> Outcome:
@@ -140,7 +143,10 @@ class Restore:
             history = changes.after_fork(outcome.history, bases.record_of(origin))
             return outcome._replace(history=history, stored=History())
 
-        return bases.read_base(start, self.rules.spec, self.wanted, go_on)
+        return bases.read_base(start, self.rules.spec, self.wanted, go_on, self.weights)
+
+    def _with_options(self, options: RestoreOptions) -> "Restore":
+        return Restore(self.rules, self.target, options, self.weights)
 
     def _of_this_run(self) -> frozenset[Path]:
         """The leaves that a warm start leaves at the new run's values."""
@@ -262,9 +268,9 @@ class Restore:
         )
 
     def _gives_trained_leaves(self, base: Base) -> bool:
-        return bases.is_mapped(base) and registry.gives_trained_leaves(
-            base, self.rules.spec, self.wanted
-        )
+        if not self.weights.needs_mapping(base):
+            return False
+        return self.weights.gives_trained_leaves(base, self.rules.spec, self.wanted)
 
     def _hand_over(self, values: Values, wanted: Mapping[Path, Any], resumption: Resumption) -> Any:
         """A live target and the iterators change wholly or not at all."""

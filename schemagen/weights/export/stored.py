@@ -25,6 +25,7 @@ from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role, Spec
 from schemagen.storage.files import Directory, Place
 from schemagen.storage.run import Run
+from schemagen.weights import importing
 from schemagen.weights.export.merging import by_whole_leaves
 from schemagen.weights.export.settings import Settings
 from schemagen.weights.export.whole_model import plan_export
@@ -120,11 +121,13 @@ class _FrozenReaders:
             raise UsageError(f"{origin.name} holds no Frozen weights. Pass them with --base.{hint}")
         read = functools.partial(self._read, rest)
         source = self._as_base(base, rest)
-        return readers | bases.read_base(source, self.spec, self.wanted, read, hosts.alone)
+        return readers | bases.read_base(
+            source, self.spec, self.wanted, read, importing, hosts.alone
+        )
 
     def _as_base(self, directory: Directory, frozen: FrozenLeaves) -> bases.Base:
         base = bases.Base(directory)
-        if not bases.is_mapped(base):
+        if not importing.needs_mapping(base):
             return base
         # The step has the other leaves, whatever became of them, and checksums vouch for a cast.
         others = [spell(path) for path in self.resolution.pairings if path not in frozen]

@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 import jax
 
-from schemagen.adopt import msgpack, side_items
-from schemagen.adopt.maxtext import MAXTEXT
 from schemagen.checkpoint import step_metrics
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.nodes import nodes_in
 from schemagen.checkpoint.notes import Notes
-from schemagen.checkpoint.readers import zarr
+from schemagen.checkpoint.readers import msgpack, side_items, zarr
 from schemagen.checkpoint.readers.orbax_steps import Item, ItemFolder, OrbaxCheckpoint, main_item
 from schemagen.errors import DamageError, summarize
 from schemagen.history.changes import History
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.layouts.base import array_name
+from schemagen.plan.layouts.maxtext import MAXTEXT
 from schemagen.plan.paths import Path
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries

@@ -1,8 +1,8 @@
 """MaxText's tree: Linen's, with batch statistics among the rest and fewer `params` levels."""
 
-from schemagen.adopt.linen import LINEN
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.layouts.base import AUX_KEY, Layout, Roots
+from schemagen.plan.layouts.linen import LINEN
 from schemagen.plan.paths import Path, is_index
 from schemagen.plan.vartypes import Lineage
 

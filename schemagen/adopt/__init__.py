@@ -1,1 +1,0 @@
-"""Other writers' checkpoints, and their layouts."""
