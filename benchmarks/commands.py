@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.spec import Role
-from schemagen.plan.vartypes import NNX_LINEAGE
+from schemagen.plan.spec import NNX_LINEAGE, Role
 from schemagen.schema.locks import UNNAMED, Lock, encode_locks
 
 SCHEMA = Path(__file__).parents[1] / "schemas/pretrain.py"

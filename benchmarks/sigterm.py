@@ -123,7 +123,7 @@ def cost_of_pacing(donates: bool) -> tuple[float, float, float]:
             return (time.perf_counter() - start) / 1000
 
     def unpaced() -> float:
-        with mock.patch("schemagen.run.pacing.Pacer.wait", lambda self: None):
+        with mock.patch("schemagen.run.preemption.Pacer.wait", lambda self: None):
             return loop(saves=True)
 
     trials = [(loop(saves=False), unpaced(), loop(saves=True)) for _ in range(9)]

@@ -24,10 +24,10 @@ from schemagen.errors import (
 )
 from schemagen.history.retention import Best
 from schemagen.plan.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
-from schemagen.plan.mapping.entries import Convert, Lora, Pad, Skip, Tensor
+from schemagen.plan.mappings import Convert, Lora, Pad, Skip, Tensor
 
 if TYPE_CHECKING:
-    from schemagen.checkpoint.restore.base import Base as Base
+    from schemagen.checkpoint.restore.options import Base as Base
     from schemagen.checkpoint.restore.results import Report as Report
     from schemagen.checkpoint.restore.results import Restored as Restored
     from schemagen.checkpoint.step_info import StepInfo as StepInfo
@@ -42,14 +42,14 @@ if TYPE_CHECKING:
         Schema,
         Step,
     )
-    from schemagen.tools.metrics import add_metrics as add_metrics
+    from schemagen.tools.evaluation import add_metrics as add_metrics
+    from schemagen.tools.evaluation import load as load
     from schemagen.tools.pruning import Pruned as Pruned
     from schemagen.tools.pruning import prune as prune
-    from schemagen.tools.reading import load as load
+    from schemagen.tools.runs import follow as follow
+    from schemagen.tools.runs import steps as steps
     from schemagen.tools.sharing.averaging import average as average
     from schemagen.tools.sharing.copying import copy as copy
-    from schemagen.tools.watching import follow as follow
-    from schemagen.tools.watching import steps as steps
 
 # Without the runtime's names, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
@@ -92,19 +92,19 @@ __all__ = [
 ]
 
 _RUNTIME = {
-    "Base": "checkpoint.restore.base",
+    "Base": "checkpoint.restore.options",
     "Manager": "run.manager",
     "Pruned": "tools.pruning",
     "Report": "checkpoint.restore.results",
     "Restored": "checkpoint.restore.results",
     "StepInfo": "checkpoint.step_info",
-    "add_metrics": "tools.metrics",
+    "add_metrics": "tools.evaluation",
     "average": "tools.sharing.averaging",
     "copy": "tools.sharing.copying",
-    "follow": "tools.watching",
-    "load": "tools.reading",
+    "follow": "tools.runs",
+    "load": "tools.evaluation",
     "prune": "tools.pruning",
-    "steps": "tools.watching",
+    "steps": "tools.runs",
 }
 
 

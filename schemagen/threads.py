@@ -1,10 +1,12 @@
-"""Work on many arrays at once."""
+"""Runs work on many arrays on threads, and shows its progress."""
 
 import collections
+import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,3 +63,62 @@ def map_ahead(
                 yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+BATCHES_IN_MEMORY = 3  # Two are written while a third is fetched.
+
+
+class _Write(NamedTuple):
+    block: contextlib.ExitStack  # Closing it awaits the write.
+    nbytes: int
+
+
+class Overlap:
+    def __init__(self, first: contextlib.ExitStack, second: contextlib.ExitStack) -> None:
+        self._idle = [first, second]
+        self._running: collections.deque[_Write] = collections.deque()
+
+    def drain_to(self, nbytes: int) -> None:
+        """Awaits the older writes, until the rest hold no more than this."""
+        while self._running and sum(write.nbytes for write in self._running) > nbytes:
+            self._await_oldest()
+
+    def start(self, write: contextlib.AbstractContextManager[None], nbytes: int) -> None:
+        """`write` is one such as `Draft.writing`."""
+        if not self._idle:
+            self._await_oldest()
+        block = self._idle.pop()
+        block.enter_context(write)
+        self._running.append(_Write(block, nbytes))
+
+    def _await_oldest(self) -> None:
+        block = self._running.popleft().block
+        block.close()
+        self._idle.append(block)
+
+
+@contextlib.contextmanager
+def overlapping() -> Iterator[Overlap]:
+    """All writes are awaited when the block ends."""
+    with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
+        yield Overlap(first, second)
+
+
+Advance = Callable[[int], None]
+
+
+@contextlib.contextmanager
+def progress(label: str, total_bytes: int) -> Iterator[Advance]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda size: None
+        return
+
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import DownloadColumn, Progress
+
+    columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(label), total=total_bytes)
+        yield lambda size: bar.advance(task, size)

@@ -1,33 +1,237 @@
-"""A step's manifest. It is JSON from outside: it is checked, and nothing it names is imported."""
+"""A checkpoint's manifest, which lists its leaves, extras, notes and history.
+
+A manifest is JSON from outside. It is checked, and nothing that it names is imported.
+"""
 
 import functools
 import hashlib
 import json
 import re
 import sys
-from collections.abc import Mapping, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Set
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, get_args
 
 from pydantic_core import core_schema
 
 from schemagen.checkpoint import upgrades
-from schemagen.checkpoint.notes import (
-    Notes,
-    decode_history,
-    decode_notes,
-    encode_history,
-    encode_notes,
-)
 from schemagen.errors import DamageError, UsageError
-from schemagen.fields import ANY, BOOL, Checker, Json, by_name, check_format, list_of, record
-from schemagen.history.changes import History, Parent
-from schemagen.history.retention import Checksums, Facts
+from schemagen.fields import (
+    ANY,
+    BOOL,
+    INTEGER,
+    TEXT,
+    Checker,
+    Json,
+    by_name,
+    check_format,
+    list_of,
+    optional,
+    record,
+)
+from schemagen.history.changes import ConfigChange, History, Home, Kind, Parent, Static
+from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
+from schemagen.history.lineage import Fork, Lineage, Link
+from schemagen.history.retention import KEEP_UNSCORED, Best, Checksums, Facts, FormerPolicy, Policy
 from schemagen.plan import dtypes
-from schemagen.plan.inventory import Inventory
-from schemagen.plan.leaf_lists import decode_inventory, encode_inventory
-from schemagen.plan.paths import spell
+from schemagen.plan.inventory import Inventory, decode_inventory, encode_inventory
+from schemagen.plan.paths import Path, parse, spell
 from schemagen.plan.spec import Role
 from schemagen.state.tagged import Extra, carried
+
+_TEXTS = optional(list_of(TEXT), ())
+_NUMBER = core_schema.union_schema([INTEGER, core_schema.float_schema(strict=True)])
+_FOLDER_NAME = core_schema.str_schema(pattern=r"^\.{0,2}[^/.][^/]*$")
+_FILE_NAME = core_schema.literal_schema(["", "metadata", "data.json"])
+_POLICY = record(
+    keep=ANY,
+    keep_every=ANY,
+    keep_best=list_of(record(metric=ANY, n=ANY, mode=ANY)),
+    keep_unscored=optional(ANY, KEEP_UNSCORED),
+)
+_LINEAGE = record(
+    run=optional(TEXT, ""),
+    branch=optional(TEXT, ""),
+    forks=optional(list_of(core_schema.tuple_schema([TEXT, INTEGER])), ()),
+    number=optional(INTEGER, -1),
+    step=optional(TEXT, ""),
+    parent=optional(TEXT, ""),
+    links=optional(list_of(core_schema.tuple_schema([INTEGER, TEXT])), ()),
+    set_aside=_TEXTS,
+    location=_TEXTS,
+)
+_CHANGE = record(step=INTEGER, key=TEXT, old=ANY, new=ANY, is_accepted=optional(BOOL, True))
+_TEXT_BY_PATH = optional(by_name(TEXT), {})
+_HOME = core_schema.tuple_schema(
+    [core_schema.literal_schema(list(get_args(Kind))), TEXT, _FILE_NAME]
+)
+_NOTES = Checker(
+    record(
+        metrics=optional(by_name(_NUMBER), {}),
+        has_nan=optional(BOOL),
+        has_new_infinity=optional(BOOL, False),
+        provenance=optional(by_name(ANY), {}),
+        is_final=optional(BOOL, False),
+        counted_steps=optional(INTEGER),
+        lacking_extras=_TEXTS,
+        drifted=_TEXTS,
+        undeclared=_TEXTS,
+        classes=_TEXT_BY_PATH,
+        orders=optional(by_name(list_of(ANY)), {}),
+        seeds=_TEXT_BY_PATH,
+    )
+)
+_HISTORY = Checker(
+    record(
+        lineage=_LINEAGE,
+        applied=_TEXTS,
+        holders=core_schema.dict_schema(_FOLDER_NAME, by_name(TEXT)),
+        base=optional(record(location=TEXT, step=optional(INTEGER))),
+        unstored=_TEXTS,
+        policy=optional(_POLICY),
+        former_policies=optional(list_of(record(policy=_POLICY, last_step=INTEGER)), ()),
+        passed_metrics=_TEXTS,
+        infinities=optional(by_name(INTEGER)),
+        outlines=_TEXTS,
+        config=optional(by_name(ANY)),
+        names=_TEXT_BY_PATH,
+        homes=optional(core_schema.dict_schema(TEXT, _HOME), {}),
+        origin=optional(record(location=TEXT, step=optional(INTEGER))),
+        statics=optional(by_name(core_schema.tuple_schema([ANY, ANY])), {}),
+        first_scalars=optional(by_name(ANY), {}),
+        accepted=optional(list_of(_CHANGE), ()),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Notes:
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    has_nan: bool | None = None  # In Params or OptState. None if the writer did not look.
+    has_new_infinity: bool = False
+    provenance: Json = field(default_factory=dict)
+    is_final: bool = False  # Whether it was saved in answer to a preemption.
+    counted_steps: int | None = None  # The value of the state's Step.
+    lacking_extras: tuple[str, ...] = ()  # Those that could not be stored.
+    drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The step has the first.
+    undeclared: tuple[str, ...] = ()  # The changed static values that no collection named.
+    classes: Mapping[Path, str] = field(default_factory=dict)  # Of the optimizer's state.
+    orders: Mapping[Path, list[str | None]] = field(default_factory=dict)  # Of pytrees' children.
+    seeds: Mapping[Path, str] = field(default_factory=dict)  # From which generators spawn others.
+
+
+def encode_notes(notes: Notes) -> Json:
+    by_path = {name: _spelled(getattr(notes, name)) for name in ("classes", "orders", "seeds")}
+    return vars(notes) | by_path
+
+
+def _spelled(by_path: Mapping[Path, Any]) -> Json:
+    return {spell(path): value for path, value in by_path.items()}
+
+
+def _parsed(by_text: Json, make: Callable[[Any], Any] = lambda value: value) -> dict[Path, Any]:
+    return {parse(text): make(value) for text, value in by_text.items()}
+
+
+def decode_notes(document: object) -> Notes:
+    row = _NOTES.check(document)
+    row |= {name: tuple(row[name]) for name in ("drifted", "undeclared", "lacking_extras")}
+    row |= {name: _parsed(row[name]) for name in ("classes", "orders", "seeds")}
+    return Notes(**row)
+
+
+def encode_history(history: History) -> Json:
+    holders: dict[str, dict[str, str]] = {}
+    for path, holder in history.frozen.holders.items():
+        holders.setdefault(holder.step, {})[spell(path)] = spell(holder.disk)
+    former = []
+    for policy, last_step in history.former_policies:
+        former.append({"policy": asdict(policy), "last_step": last_step})
+    infinities = None
+    if history.infinities is not None:
+        infinities = {spell(path): count for path, count in history.infinities.items()}
+    return {
+        "lineage": asdict(history.lineage),
+        "applied": history.applied,
+        "holders": holders,
+        "base": history.frozen.base._asdict() if history.frozen.base else None,
+        "unstored": sorted(map(spell, history.frozen.unstored)),
+        "policy": asdict(history.policy) if history.policy else None,
+        "former_policies": former,
+        "passed_metrics": sorted(history.passed_metrics),
+        "infinities": infinities,
+        "outlines": history.outlines,
+        "config": history.config,
+        "homes": {name: list(home) for name, home in history.homes.items()},
+        "origin": history.origin._asdict() if history.origin else None,
+        "names": _spelled(history.names),
+        "statics": _spelled(history.statics),
+        "first_scalars": _spelled(history.first_scalars),
+        "accepted": [describe_change(change) for change in history.config_changes],
+    }
+
+
+def describe_change(change: ConfigChange) -> Json:
+    row = change._asdict() | {"key": spell(change.key)}
+    if change.is_accepted:
+        del row["is_accepted"]
+    return row
+
+
+def decode_history(document: object) -> History:
+    """Raises ValueError."""
+    row = _HISTORY.check(document)
+    former = [
+        FormerPolicy(_policy(each["policy"]), each["last_step"]) for each in row["former_policies"]
+    ]
+    changes = [ConfigChange(**each | {"key": parse(each["key"])}) for each in row["accepted"]]
+    infinities = row["infinities"] and {parse(path): n for path, n in row["infinities"].items()}
+    return History(
+        lineage=_lineage(row["lineage"]),
+        applied=tuple(row["applied"]),
+        frozen=_whereabouts(row),
+        policy=row["policy"] and _policy(row["policy"]),
+        former_policies=tuple(former),
+        passed_metrics=frozenset(row["passed_metrics"]),
+        infinities=infinities,
+        outlines=tuple(row["outlines"]),
+        config=row["config"],
+        homes={name: Home._make(home) for name, home in row["homes"].items() if _is_name(name)},
+        origin=row["origin"] and BaseRecord(**row["origin"]),
+        names=_parsed(row["names"]),
+        config_changes=tuple(changes),
+        statics=_parsed(row["statics"], Static._make),
+        first_scalars=_parsed(row["first_scalars"]),
+    )
+
+
+def _is_name(name: str) -> bool:
+    """A home is written to, so it must not lead out of its step."""
+    return "/" not in name and name not in ("", ".", "..")
+
+
+def _lineage(row: Json) -> Lineage:
+    row["forks"] = tuple(map(Fork._make, row["forks"]))
+    row["links"] = tuple(map(Link._make, row["links"]))
+    row["set_aside"], row["location"] = tuple(row["set_aside"]), tuple(row["location"])
+    return Lineage(**row)
+
+
+def _whereabouts(row: Json) -> Whereabouts:
+    holders: dict[Path, Holder] = {}
+    for step, held in row["holders"].items():
+        holders |= {parse(path): Holder(step, parse(disk)) for path, disk in held.items()}
+    base = row["base"] and BaseRecord(**row["base"])
+    return Whereabouts(holders, base, frozenset(map(parse, row["unstored"])))
+
+
+def _policy(row: Json) -> Policy:
+    try:
+        bests = tuple(Best(**best) for best in row["keep_best"])
+        return Policy(row["keep"], row["keep_every"], bests, row["keep_unscored"])
+    except UsageError as error:
+        raise ValueError(f"its policy is malformed. {error}") from None
+
 
 MANIFEST_FORMAT = 4
 

@@ -16,9 +16,15 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from schemagen.checkpoint import upgrades
-from schemagen.checkpoint.manifest import OPENING_BYTES, Manifest, commit_time_in, id_in
-from schemagen.checkpoint.notes import decode_history, encode_history
-from schemagen.checkpoint.readers.orbax_steps import manifest_in
+from schemagen.checkpoint.manifest import (
+    OPENING_BYTES,
+    Manifest,
+    commit_time_in,
+    decode_history,
+    encode_history,
+    id_in,
+)
+from schemagen.checkpoint.readers.orbax_metadata import manifest_in
 from schemagen.checkpoint.step_info import READERS
 from schemagen.errors import CheckpointNotFoundError, DamageError
 from schemagen.fields import (
@@ -39,7 +45,7 @@ from schemagen.history.changes import History, Parent
 from schemagen.history.lineage import Lineage, Link
 from schemagen.history.masking import Secrets
 from schemagen.hosts import Channel
-from schemagen.plan.leaf_lists import decode_inventory, encode_inventory
+from schemagen.plan.inventory import decode_inventory, encode_inventory
 from schemagen.plan.paths import is_index
 from schemagen.storage import names, retries
 from schemagen.storage.backends.base import Entries

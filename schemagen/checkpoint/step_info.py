@@ -10,7 +10,7 @@ from etils import epath
 
 from schemagen.checkpoint import step_metrics
 from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.readers.orbax_steps import manifest_in
+from schemagen.checkpoint.readers.orbax_metadata import manifest_in
 from schemagen.errors import CheckpointNotFoundError, DamageError, UsageError
 from schemagen.fields import Json
 from schemagen.history.frozen import BaseRecord

@@ -9,10 +9,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from schemagen.checkpoint.notes import decode_notes
+from schemagen.checkpoint.manifest import decode_notes
 from schemagen.errors import CheckpointNotFoundError, DamageError
 from schemagen.fields import MAX_BYTES, Json, parse_json
-from schemagen.history.homes import METRICS
+from schemagen.history.changes import METRICS
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import Place

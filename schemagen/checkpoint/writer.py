@@ -16,16 +16,16 @@ import numpy as np
 import tensorstore as ts
 from jax.sharding import Sharding
 
-from schemagen.arrays.keypaths import to_path
 from schemagen.arrays.regions import Array, Region, local_regions, to_index
 from schemagen.checkpoint.orbax_files import describe_nodes, describe_sharding
-from schemagen.checkpoint.readers import zarr
-from schemagen.checkpoint.readers.orbax_steps import Format
+from schemagen.checkpoint.readers.orbax import Slice, ZarrArrays
+from schemagen.checkpoint.readers.orbax_metadata import Format
 from schemagen.errors import DamageError, StateError, StorageError, listing
 from schemagen.fields import Json
 from schemagen.plan.dtypes import Shape
-from schemagen.plan.layouts.base import array_name
+from schemagen.plan.layouts import array_name
 from schemagen.plan.paths import Path, spell
+from schemagen.state.nodes import to_path
 from schemagen.storage import names
 from schemagen.storage.files import Place
 
@@ -152,7 +152,7 @@ def require_readable(
     item: Place,
     tree: Any,
     forms: Mapping[int, ZarrArray],
-    sample: zarr.Slice | None,
+    sample: Slice | None,
     *,
     is_local: bool,
 ) -> None:
@@ -160,7 +160,7 @@ def require_readable(
 
     A local item needs only this host's shards.
     """
-    arrays = zarr.Arrays(item, Format(ocdbt=True, zarr3=False, stores_zeros=True))
+    arrays = ZarrArrays(item, Format(ocdbt=True, zarr3=False, stores_zeros=True))
     try:
         stored = arrays.keys()
         if sample is not None:

@@ -1,13 +1,13 @@
-"""The `schemagen` command. Each verb is a module with a `run`, imported only when it is used."""
+"""The `schemagen` command. It parses the arguments, and imports only the verb that is used."""
 
 import argparse
 import gc
-import importlib
 import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from schemagen import errors
@@ -196,9 +196,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            module_name = arguments.verb.replace("-", "_")
-            verb = importlib.import_module(f"schemagen.cli.{module_name}")
-            code: int = verb.run(arguments)
+            code = _command(arguments.verb)(arguments)
         sys.stdout.flush()
         return code
     except BrokenPipeError:
@@ -207,6 +205,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (errors.SchemagenError, OSError) as error:
         print(errors.printable_lines(f"schemagen: {error}"), file=sys.stderr)
         return _exit_code(error)
+
+
+def _command(verb: str) -> Callable[[argparse.Namespace], int]:
+    """Imports the module that holds `verb`, and returns its function `run_<verb>`."""
+    module: ModuleType
+    if verb in ("build", "lock", "lint", "breaking"):
+        from schemagen.cli import schemas as module
+    elif verb in ("diff", "prune", "rollback", "copy", "average"):
+        from schemagen.cli import runs as module
+    elif verb in ("map", "export"):
+        from schemagen.cli import weights as module
+    elif verb == "init":
+        from schemagen.cli import init as module
+    elif verb == "show":
+        from schemagen.cli import show as module
+    elif verb == "verify":
+        from schemagen.cli import verify as module
+    else:
+        from schemagen.cli import check_resume as module
+    command: Callable[[argparse.Namespace], int] = getattr(module, f"run_{verb.replace('-', '_')}")
+    return command
 
 
 def _attach_refs(argv: Sequence[str]) -> list[str]:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
 from schemagen.errors import UsageError
-from schemagen.tools.check_resume.lives import PLACEHOLDER, NoVerdictError, Trainer
+from schemagen.tools.check_resume.attempts import PLACEHOLDER, NoVerdictError, Trainer
 from schemagen.tools.check_resume.proof import check_resume
 
 _EXAMPLE = "schemagen check-resume -- python train.py --workdir {run}"
 _PREFIX = "schemagen-check-resume-"
 
 
-def run(arguments: Namespace) -> int:
+def run_check_resume(arguments: Namespace) -> int:
     command = _parse_command(arguments.command)
     if not arguments.timeout > 0:
         raise UsageError(f"`--timeout` is a positive number of seconds, not {arguments.timeout:g}.")

@@ -6,21 +6,21 @@ from argparse import Namespace
 from dataclasses import replace
 
 from schemagen.cli import CLEAN
-from schemagen.cli._shared import project_of
+from schemagen.cli.common import project_of
 from schemagen.errors import SchemaError, StateError, UsageError
 from schemagen.history.comparison import display
 from schemagen.plan.paths import quote
 from schemagen.plan.spec import Role, Spec
 from schemagen.schema.compiler import starter
-from schemagen.schema.compiler.output import Change
-from schemagen.schema.compiler.stand_ins import StandIns
+from schemagen.schema.compiler.emit import Change
+from schemagen.schema.compiler.starter import StandIns
 from schemagen.schema.declaration import Options
 from schemagen.storage.files import locate
 
 _DEFAULT_NAME = "training"
 
 
-def run(arguments: Namespace) -> int:
+def run_init(arguments: Namespace) -> int:
     name, factory = arguments.name, arguments.factory
     if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
         raise UsageError(f"{name!r} cannot name a module; choose a name such as 'pretrain'.")

@@ -1,23 +1,39 @@
-"""`schemagen show SCHEMA|CHECKPOINT`. It prints one document, as JSON or as text."""
+"""`schemagen show SCHEMA|CHECKPOINT`, which prints one document as JSON or as text."""
 
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from schemagen import hosts
+from schemagen.checkpoint.manifest import Manifest, describe_change
+from schemagen.checkpoint.record import RunHead
+from schemagen.checkpoint.restore.origins import read_step
 from schemagen.cli import CLEAN
-from schemagen.cli._output import print_json
-from schemagen.cli._shared import find_schema, project_of
-from schemagen.cli._show_checkpoint import show_checkpoint
-from schemagen.cli._tables import Page, group_leaves, tree
+from schemagen.cli.common import (
+    Page,
+    find_schema,
+    group_leaves,
+    print_json,
+    project_of,
+    size,
+    table,
+    tree,
+)
 from schemagen.errors import CheckpointNotFoundError, did_you_mean, printable
 from schemagen.fields import Json
+from schemagen.history import comparison
+from schemagen.history.changes import ConfigChange, History
+from schemagen.plan.paths import spell
 from schemagen.schema.locks import UNNAMED
+from schemagen.storage.listing import is_checkpoint
+from schemagen.storage.run import Run
+from schemagen.tools.runs import Row, overview
 
 if TYPE_CHECKING:
     from schemagen.schema.checks.subject import Subject
 
 
-def run(arguments: Namespace) -> int:
+def run_show(arguments: Namespace) -> int:
     project, name = project_of(arguments), arguments.subject
     subject = find_schema(project, name)
     if subject is not None:
@@ -63,3 +79,129 @@ def _show_variant(subject: "Subject", with_leaves: bool) -> Page:
     if reason:
         lines.append(f"The lock is stale: {reason}.")
     return Page({"collections": groups}, lines)
+
+
+_DUE = "due for deletion, if it fits the model"
+
+
+def show_checkpoint(directory: str, with_leaves: bool) -> Page:
+    run = Run(directory)
+    origin = read_step(run, None, lambda origin: origin, hosts.alone)
+    page = _step(origin.name, origin.manifest, with_leaves)
+    if is_checkpoint(run.place, run.place.list()):
+        return page
+    steps = _steps(run, RunHead(run).history())
+    return Page(page.document | steps.document, page.lines + steps.lines)
+
+
+def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
+    stored, history = manifest.inventory, manifest.history
+    groups = group_leaves(stored.leaves, with_leaves)
+    holders = sorted({holder.step for holder in history.frozen.holders.values()})
+    accepted = [change for change in history.config_changes if change.is_accepted]
+    not_compared = [change for change in history.config_changes if not change.is_accepted]
+    document: Json = {
+        "path": path,
+        "schema": stored.schema,
+        "version": stored.version,
+        "layout": stored.layout,
+        "collections": groups,
+        "extras": list(manifest.extras),
+        "base": history.frozen.base._asdict() if history.frozen.base else None,
+        "origin": history.origin._asdict() if history.origin else None,
+        "holders": holders,
+        "extra_values": {name: extra.readable() for name, extra in manifest.extras.items()},
+        "config": history.config,
+        "accepted": list(map(describe_change, accepted)),
+        "not_compared": list(map(describe_change, not_compared)),
+        "run": history.lineage.run or None,
+        "id": history.lineage.step or None,
+        "parent": history.lineage.parent or None,
+        "provenance": manifest.notes.provenance,
+        "drifted": manifest.notes.drifted,
+    }
+    heading = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"
+    if stored.schema is None:
+        lacking = "schema" if stored.has_checksums else "manifest"
+        heading = f"no {lacking}; paths are those on disk"
+    lines = [f"{path}: {heading}", *tree(groups)]
+    if history.frozen.base is not None and any(leaf.is_checksum_only for leaf in stored.leaves):
+        lines.append(f"Base: {history.frozen.base}")
+    if history.origin is not None:
+        lines.append(f"Origin: {history.origin}")
+    lines += _listed("Frozen values lie in step", holders)
+    lines += _listed("Copies differed, and the first is stored", list(manifest.notes.drifted))
+    lines += _listed("Extras", list(manifest.extras))
+    for name, value in document["extra_values"].items():
+        lines.append(f"  {name}: {comparison.display(value)}")
+    lines += _section("Config", history.config)
+    lines += _changes("Accepted changes", accepted)
+    lines += _changes("Changes that were not compared", not_compared)
+    lines += _section("Provenance", manifest.notes.provenance)
+    return Page(document, lines)
+
+
+def _changes(title: str, changes: list[ConfigChange]) -> list[str]:
+    lines = [f"{title}:"] if changes else []
+    for step, key, old, new, _ in changes:
+        values = f"from {comparison.display(old)} to {comparison.display(new)}"
+        lines.append(f"  after step {step}, {spell(key)} {values}")
+    return lines
+
+
+def _section(title: str, values: Json | None) -> list[str]:
+    if not values:
+        return []
+    settings = comparison.flatten(values)
+    return [
+        f"{title}:",
+        *(f"  {spell(key)}: {comparison.display(value)}" for key, value in settings),
+    ]
+
+
+def _steps(run: Run, history: History) -> Page:
+    found = overview(run, history)
+    document = {
+        "steps": [_as_json(row) for row in found.steps],
+        "unfinished": found.unfinished,
+        "set_aside": found.set_aside,
+    }
+    heading = ["Step", "Time (UTC)", "Size", "Metrics", "Kept as"]
+    lines = table([heading, *map(_as_cells, found.steps)])
+    lines += _listed("Unfinished", found.unfinished)
+    lines += _listed("Set aside", found.set_aside)
+    return Page(document, lines)
+
+
+def _as_json(row: Row) -> Json:
+    return {
+        "step": row.info.step,
+        "path": str(row.info.path),
+        "time": row.info.time.isoformat(timespec="seconds"),
+        "nbytes": row.info.nbytes,
+        "metrics": row.info.metrics,
+        "has_nan": row.facts.has_nan,
+        "has_new_infinity": row.facts.has_new_infinity,
+        "kept": row.reasons or [_DUE],
+    }
+
+
+def _as_cells(row: Row) -> list[str]:
+    metrics = [f"{name}={value:.6g}" for name, value in row.info.metrics.items()]
+    if row.facts.has_nan:
+        metrics.append("(NaN in the state)")
+    elif row.facts.has_new_infinity:
+        metrics.append("(a new infinity in the state)")
+    return [
+        str(row.info.step),
+        row.info.time.strftime("%Y-%m-%d %H:%M:%S"),
+        size(row.info.nbytes),
+        " ".join(metrics),
+        ", ".join(row.reasons) or _DUE,
+    ]
+
+
+def _listed(label: str, names: list[str]) -> list[str]:
+    if not names:
+        return []
+    return [f"{label}: {', '.join(names)}"]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from schemagen.checkpoint.readers import describe
 from schemagen.checkpoint.record import abandoned
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
-from schemagen.cli._shared import project_of, require_schema
-from schemagen.cli._variants import candidates
+from schemagen.cli.common import candidates, project_of, require_schema
 from schemagen.errors import (
     DamageError,
     MismatchError,
@@ -23,13 +22,12 @@ from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import spell
 from schemagen.schema.checks.findings import FORMATS, Finding
-from schemagen.schema.checks.subject import Subject
-from schemagen.schema.checks.variants import closest_variant, plan_restore
+from schemagen.schema.checks.subject import Subject, closest_variant, plan_restore
 from schemagen.schema.compiler.project import Project, ProjectError
 from schemagen.storage.files import Place
 from schemagen.storage.listing import is_checkpoint
 from schemagen.storage.run import Run, StepDeletedError, require_no_pointer, require_undeleted
-from schemagen.tools.soundness import Verifier
+from schemagen.tools.verify import Verifier
 
 
 class _Steps(NamedTuple):
@@ -43,7 +41,7 @@ class _Result(NamedTuple):
     damage: list[str]
 
 
-def run(arguments: Namespace) -> int:
+def run_verify(arguments: Namespace) -> int:
     project = project_of(arguments)
     variants = _locked_variants(project, arguments.schema, arguments.variant)
     steps = _list_steps(Run(arguments.checkpoint))

@@ -1,4 +1,4 @@
-"""A run's history: what a step descends from.
+"""A run's history, and the pure functions that give the history after each event.
 
 It is one immutable value. Each step stores it, and only the pure functions here change it.
 """
@@ -8,14 +8,13 @@ import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from schemagen.fields import Json
 from schemagen.history import lineage
 from schemagen.history.comparison import Change, are_equal, display
 from schemagen.history.configs import Config
 from schemagen.history.frozen import BaseRecord, Whereabouts
-from schemagen.history.homes import Homes
 from schemagen.history.lineage import Lineage
 from schemagen.history.masking import Secrets, has_digest, mask_local_paths, salt_for
 from schemagen.history.retention import Best, FormerPolicy, Policy
@@ -23,6 +22,25 @@ from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import Path
 from schemagen.plan.planner import Load, Plan
 from schemagen.plan.spec import Role
+
+METRICS = "metrics"  # The item in which Orbax keeps them.
+
+Kind = Literal[
+    "custom",  # A key of the step's `custom_metadata`.
+    "json",  # An item with one JSON file.
+    "plain",  # An Orbax tree of nothing but numbers and strings.
+    "other",  # An item of the state, or one whose files an extra writes itself.
+]
+
+
+class Home(NamedTuple):
+    kind: Kind
+    handler: str = ""  # Orbax's name for what reads the item. It is only copied, never imported.
+    file: str = ""
+
+
+Homes = Mapping[str, Home]
+
 
 TRAINED = frozenset({Role.PARAMS, Role.OPT_STATE})  # Whose NaN and infinities are a divergence.
 

@@ -1,7 +1,8 @@
-"""Which steps of a run stay, and why. Whoever deletes a step or explains one asks `retain`."""
+"""Decides which checkpoints of a run stay, and why. Every deletion asks `retain`."""
 
 import difflib
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -317,3 +318,23 @@ def _is_frozen_in(facts: Facts, base: Checksums) -> bool:
     """By checksums alone, since a migration may have moved the leaves."""
     frozen = {checksum for _, checksum in facts.frozen}
     return all(checksum in frozen for _, checksum in base)
+
+
+_MAX_STEP = 10**18
+
+
+def as_step(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        number = -1
+    if isinstance(step, bool) or not 0 <= number < _MAX_STEP:
+        raise UsageError(f"A step is an integer from 0 up, not {step!r}.")
+    return number
+
+
+def as_choice(step: Any) -> int | Best | None:
+    """For a `step=` that may also ask for the best step or, with None, for the latest."""
+    if step is None or isinstance(step, Best):
+        return step
+    return as_step(step)

@@ -1,10 +1,7 @@
 """Agreement between hosts. No device takes part, and an error on one host reaches them all."""
 
-from schemagen.hosts.alarm import Alarm
-from schemagen.hosts.channel import Channel
-from schemagen.hosts.notice import Notice
-from schemagen.hosts.roll_call import RollCall
-from schemagen.hosts.service import Alone, Service, device_ids, fingerprint
+from schemagen.hosts.channel import Alone, Channel, Service, device_ids, fingerprint
+from schemagen.hosts.news import Alarm, Notice, RollCall
 
 __all__ = [
     "Alarm",

@@ -1,9 +1,13 @@
-"""Which processes run on the same machine."""
+"""Which processes share a machine, and how much of its memory a save may hold."""
 
+import collections
 import functools
 import os
 import socket
 from pathlib import Path
+from typing import NamedTuple
+
+from schemagen.hosts.channel import Channel
 
 
 @functools.cache
@@ -22,5 +26,63 @@ def socket_space() -> str:
     """
     try:
         return f"{kernel_id()} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return ""
+
+
+_FRACTION = 4  # The rest is for the trainer and its data.
+
+
+class Limit(NamedTuple):
+    """The memory of a machine, or of a cgroup on it."""
+
+    owner: str  # Equal for the processes that share it.
+    nbytes: int
+
+
+@functools.cache
+def default_budget(channel: Channel) -> int:
+    """All hosts call it. Each gets an equal share of every limit that it is under."""
+    own = memory_limits()
+    sharers = channel.agree(lambda: own, _count_sharers)
+    return min(limit.nbytes // sharers[limit.owner] for limit in own) // _FRACTION
+
+
+def _count_sharers(hosts: list[list[Limit]]) -> dict[str, int]:
+    sharers = collections.Counter[str]()
+    for own in hosts:
+        sharers.update(limit.owner for limit in own)
+    return sharers
+
+
+def memory_limits(root: Path = Path("/")) -> list[Limit]:
+    machine = kernel_id()
+    found = [Limit(machine, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))]
+    for file in _limit_files(root):
+        text = _read(file).strip()
+        if text.isdecimal():  # Else it is "max", or that level has no such file.
+            found.append(Limit(f"{machine} {file.parent.stat().st_ino}", int(text)))
+    return found
+
+
+def _limit_files(root: Path) -> list[Path]:
+    """Those of this process's cgroup, and of each one above it."""
+    files = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            mount, name = root / "sys/fs/cgroup", "memory.max"
+        elif "memory" in controllers.split(","):  # Version 1.
+            mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        files += [mount / level / name for level in (own, *own.parents)]
+    return files
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text()
     except OSError:
         return ""

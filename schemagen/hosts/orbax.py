@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from schemagen.hosts.quiet import without_root_handler
+from schemagen.interpreter import without_root_handler
 
 with without_root_handler():
     import orbax.checkpoint as ocp

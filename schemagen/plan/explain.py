@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from schemagen.errors import MismatchError, count, listing
 from schemagen.plan.advice import grown, suggest
 from schemagen.plan.edits import Drop, Edit, Resize, Stack, Unstack
-from schemagen.plan.ensembles import Recount, find_recount
 from schemagen.plan.paths import Path, spell
-from schemagen.plan.planner import Fault, Plan
+from schemagen.plan.planner import Fault, Plan, Recount, find_recount
 
 _SCREEN = 30
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from schemagen.plan.dtypes import is_integer, is_key
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, is_index, parse_pattern
-from schemagen.plan.spec import MODEL, Role, Spec
-from schemagen.plan.vartypes import ARRAY
+from schemagen.plan.spec import ARRAY, MODEL, Role, Spec
 
 # A suffix that so many modules share identifies none of them.
 _MAX_CANDIDATES = 64

@@ -1,17 +1,18 @@
-"""The planner: compares what is stored with what is wanted, before any array is read."""
+"""The planner, which compares what is stored with what is wanted before any array is read."""
 
 import enum
 import operator
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from schemagen.plan import dtypes, layouts
+from schemagen.plan.dtypes import Shape
 from schemagen.plan.edits import Add, Edit
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.migrate import explain_idle, migrate
+from schemagen.plan.migrate import Source, explain_idle, migrate
 from schemagen.plan.paths import Path, covers, spell
-from schemagen.plan.sources import Source
 from schemagen.plan.spec import Role, Spec
 
 _MAX_EXPLAINED_EDITS = 20
@@ -320,3 +321,56 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
         if collection.name in request.only and has_role and is_under:
             return True
     return False
+
+
+# A key or a count may be kept once, beside the copies.
+_MIN_SHARE_OF_LEAVES = 0.75
+
+
+class Copies(NamedTuple):
+    stored: int
+    wanted: int
+
+
+class Recount(NamedTuple):
+    copies: Copies
+    exceptions: list[Path]  # The leaves that did not change in this way.
+
+
+def find_recount(failed: Plan) -> Recount | None:
+    """Finds a change of the leading axis that nearly all leaves share, a counter among them."""
+    reshaped = set(failed.paths_with(Fault.RESHAPED))
+    if not reshaped:
+        return None
+    paired = [leaf for leaf in failed.request.wanted.leaves if leaf.path in failed.sources]
+    changes = {}
+    for leaf in paired:
+        change = _leading_change(failed.sources[leaf.path].shape, leaf.shape)
+        if change and leaf.path in reshaped:
+            changes[leaf.path] = change
+    if not changes:
+        return None
+
+    copies, number = Counter(changes.values()).most_common(1)[0]
+    asked = [leaf for leaf in paired if failed.request.asks_for(leaf)]
+    if number < _MIN_SHARE_OF_LEAVES * len(asked):
+        return None
+    # With `only=`, the counter may lie outside what was asked for.
+    counters = [leaf for leaf in paired if _is_stack_of_counters(leaf)]
+    counted = {_leading_change(failed.sources[leaf.path].shape, leaf.shape) for leaf in counters}
+    if copies not in counted:
+        return None
+    return Recount(copies, [leaf.path for leaf in asked if changes.get(leaf.path) != copies])
+
+
+def _leading_change(stored: Shape, wanted: Shape) -> Copies | None:
+    if not stored or not wanted or stored == wanted or stored[1:] != wanted[1:]:
+        return None
+    return Copies(stored[0], wanted[0])
+
+
+def _is_stack_of_counters(leaf: Leaf) -> bool:
+    if leaf.role is Role.STEP:
+        return True
+    # Scanned layers stack their RNG counts too, and more of those do want a Resize.
+    return len(leaf.shape) == 1 and dtypes.is_integer(leaf.dtype) and leaf.type != "nnx.RngCount"

@@ -11,13 +11,11 @@ from typing import NamedTuple
 
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.layouts.base import AUX_KEY, Roots, find_roots
+from schemagen.plan.layouts import AUX_KEY, Roots, find_roots
 from schemagen.plan.moments import mirror
-from schemagen.plan.paths import Path, covers, is_index, starts_with
-from schemagen.plan.pathtree import PathTree
+from schemagen.plan.paths import Path, PathTree, covers, is_index, starts_with
 from schemagen.plan.routing import Selector
-from schemagen.plan.spec import Role, Spec
-from schemagen.plan.vartypes import ARRAY
+from schemagen.plan.spec import ARRAY, Role, Spec
 
 
 class Reading(NamedTuple):

@@ -6,11 +6,19 @@ from typing import NamedTuple
 from schemagen.errors import RoutingError, count, listing
 from schemagen.plan.dtypes import OPAQUE
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.layouts import Layout
-from schemagen.plan.layouts.train_state import default_role
+from schemagen.plan.layouts import Layout, default_role
 from schemagen.plan.paths import Path, covers, spell
-from schemagen.plan.spec import MODEL, Collection, Role, Spec, describe_selector
-from schemagen.plan.vartypes import ARRAY, BARE_ARRAY, Lineage, is_a
+from schemagen.plan.spec import (
+    ARRAY,
+    BARE_ARRAY,
+    MODEL,
+    Collection,
+    Lineage,
+    Role,
+    Spec,
+    describe_selector,
+    is_a,
+)
 
 _SAMPLE = 1000  # How many of the lost leaves an error bases its advice on.
 

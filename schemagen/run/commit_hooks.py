@@ -3,7 +3,7 @@
 from schemagen.checkpoint import journal
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.record import link_to, manifest_of, read_record
-from schemagen.checkpoint.save.drafts import CommitHooks
+from schemagen.checkpoint.save.staging import CommitHooks
 from schemagen.errors import StepError, warn
 from schemagen.history import lineage
 from schemagen.history.lineage import Lineage, Link, descends_from

@@ -13,15 +13,15 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from schemagen import hosts
 from schemagen.arrays import placement
+from schemagen.arrays.placement import Replica, as_written, replicas
 from schemagen.checkpoint.record import RunHead
 from schemagen.checkpoint.restore.origins import Copy, Origin, read_copy
-from schemagen.checkpoint.save.drafts import CommitHooks, Destination
 from schemagen.checkpoint.save.pending import Pending
+from schemagen.checkpoint.save.staging import CommitHooks, Destination
 from schemagen.errors import DamageError, StepError, UsageError, listing
 from schemagen.fields import MAX_BYTES, parse_json
 from schemagen.history.lineage import Lineage, continues
 from schemagen.history.retention import Policy
-from schemagen.hosts.replicas import Replica, as_written, replicas
 from schemagen.plan.paths import Path, spell
 from schemagen.run.commit_hooks import LocalHooks
 from schemagen.run.pruner import Pruner

@@ -11,23 +11,19 @@ from dataclasses import replace
 from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from schemagen import hosts
-from schemagen.arrays import gc_pause
 from schemagen.checkpoint.record import RunHead, new_id
-from schemagen.checkpoint.restore.base import Base, WeightsReader, as_base
-from schemagen.checkpoint.restore.options import RestoreOptions
+from schemagen.checkpoint.restore.options import Base, RestoreOptions, WeightsReader, as_base
 from schemagen.checkpoint.restore.origins import read_copy
 from schemagen.checkpoint.restore.restore import Restore
 from schemagen.checkpoint.restore.results import Restored, S
-from schemagen.checkpoint.save.drafts import Destination
-from schemagen.checkpoint.save.provenance import provenance
-from schemagen.checkpoint.save.sameness import differing_leaves
-from schemagen.checkpoint.save.saver import Saver, SaveRequest
+from schemagen.checkpoint.save.pending import provenance
+from schemagen.checkpoint.save.saver import Saver, SaveRequest, differing_leaves
+from schemagen.checkpoint.save.staging import Destination
 from schemagen.errors import SchemagenError, StepError, UsageError, listing, warn
 from schemagen.history import changes, lineage
 from schemagen.history.comparison import parse_keys
-from schemagen.history.retention import Best, Policy
-from schemagen.history.step_numbers import as_choice, as_step
-from schemagen.hosts import interrupts
+from schemagen.history.retention import Best, Policy, as_choice, as_step
+from schemagen.interpreter import gc_paused, interrupts_deferred
 from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path, parse
@@ -35,14 +31,19 @@ from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.run import resume
 from schemagen.run import state as machine
-from schemagen.run.callbacks import CommitCallback, ReentrancyGuard
 from schemagen.run.emergency import EmergencyTier
-from schemagen.run.evaluations import Evaluations
-from schemagen.run.options import ManagerOptions, Timer, check_options, policy_of, schedule_of
-from schemagen.run.pacing import Pacer
-from schemagen.run.preemption import Watch, parse_signals, raise_preempted
+from schemagen.run.options import (
+    CommitCallback,
+    ManagerOptions,
+    ReentrancyGuard,
+    Timer,
+    check_options,
+    policy_of,
+    schedule_of,
+)
+from schemagen.run.preemption import Pacer, Watch, parse_signals, raise_preempted
 from schemagen.run.pruner import Pruner
-from schemagen.run.requests import Requests
+from schemagen.run.requests import Evaluations, Requests, mutable_attributes
 from schemagen.run.savers import Savers
 from schemagen.run.state import Actions, Due, Phase, RunState, SaveEvent
 from schemagen.run.tiers import PersistentTier, Tiers
@@ -50,11 +51,9 @@ from schemagen.state import settings, statics
 from schemagen.state.config_values import read_config, require_same_on_all_hosts
 from schemagen.state.extras import Extras
 from schemagen.state.flat import Flat
-from schemagen.state.held import mutable_attributes
-from schemagen.state.kept_target import KeptTarget
 from schemagen.state.metrics import Metrics
 from schemagen.state.survey import Rules
-from schemagen.state.target import Target
+from schemagen.state.target import KeptTarget, Target
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 
@@ -379,7 +378,7 @@ class Manager(Generic[S]):
             restore = self._start_restore(options)
             self._resumed_with = options
             read = self._guarded(restore, accepted)
-            with gc_pause.paused():
+            with gc_paused():
                 resumed = resume.resume(self._state, self._job, restore, read, choice)
             restored = self._go_on_from(resumed, options)
             self._savers.prepare_memory(self._inventory)
@@ -555,7 +554,7 @@ class Manager(Generic[S]):
         history = changes.under_policy(self._state.history, self._policy)
         history = replace(history, passed_metrics=history.passed_metrics | self._evaluations.passed)
         # An interrupt here could leave a checkpoint claimed, and never written.
-        with interrupts.deferred(), gc_pause.paused():
+        with interrupts_deferred(), gc_paused():
             run = tiers.run if due.persistent else None
             pending = self._saver.prepare(request, history, run, tiers.shardings)
             if pending.stores_frozen:  # Every later checkpoint needs this one, so it must last.

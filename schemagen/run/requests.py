@@ -1,10 +1,14 @@
-"""What a manager keeps of the calls of `save`: the extras, and the last step that was not due."""
+"""What a manager keeps of the calls of `save`: extras, metrics and the last state not saved.
+
+A JAX array never changes, so a reference to it is enough. What does change in place is copied.
+"""
 
 import contextlib
 import copy
+import functools
 import json
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +16,115 @@ import numpy as np
 
 from schemagen import hosts
 from schemagen.checkpoint.save.saver import SaveRequest
+from schemagen.checkpoint.step_info import add_missing_metrics, list_steps
+from schemagen.errors import UsageError
+from schemagen.history.retention import Best, Facts
 from schemagen.plan.paths import Path
-from schemagen.state import iterators
+from schemagen.run import savers
+from schemagen.state import iterators, statics
 from schemagen.state.extras import Extras, has_state, validate
-from schemagen.state.held import HeldState
-from schemagen.state.metrics import Metrics
+from schemagen.state.flat import Flat
+from schemagen.state.generators import is_generator
+from schemagen.state.leaves import is_module, is_nnx
+from schemagen.state.metrics import Metrics, capture_metrics, validate_metrics
+from schemagen.state.nodes import ContainerFinder
 from schemagen.state.tagged import TaggedCopy
+from schemagen.storage.run import Run
+
+_MAX_COPIED_BYTES = 1 << 20  # Of NumPy arrays. More would slow every step, and raise its memory.
+_SAMPLED_ELEMENTS = 1024
+
+
+def mutable_attributes(flat: Flat) -> list[Path]:
+    """Returns the paths of the lists and generators that flattening passes over as static."""
+    leaves = set(map(id, jax.tree.leaves(flat.root)))
+    generators = [
+        x.path[:-1] for x in flat.slots if is_generator(x.leaf) and id(x.leaf) not in leaves
+    ]
+    finder = ContainerFinder(flat.root)
+    found = [path for path in statics.find(flat) if isinstance(finder.at(path), list | dict | set)]
+    return generators + found
+
+
+class HeldState:
+    """A state's leaves and static values at one instant."""
+
+    def __init__(self, state: Any, mutable: Sequence[Path]) -> None:
+        self._live = state
+        if (
+            isinstance(state, Mapping)
+            and not is_module(state)
+            and jax.tree_util.all_leaves([state])
+        ):
+            state = dict(state)
+        self.leaves, self._treedef = jax.tree.flatten(state)
+        finder = ContainerFinder(state)
+        self._attributes = {path: _copy(finder.at(path)) for path in mutable}
+        self._samples: list[tuple[np.ndarray[Any, Any], bytes]] = []
+        if not all(map(_is_immutable, set(map(type, self.leaves)))):
+            self._copy_mutable_leaves()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it has its own copy of all that the loop may change in place."""
+        return not self._samples
+
+    def state(self) -> Any:
+        """Returns the state as it was, or None if an array has since been donated or changed."""
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in self.leaves):
+            return None
+        if any(_sample(array) != sample for array, sample in self._samples):
+            return None
+        state = jax.tree.unflatten(self._treedef, self.leaves)
+        for path, value in self._attributes.items():
+            state = statics.replace_at(state, path, value)
+        return self._with_ties(state)
+
+    def _copy_mutable_leaves(self) -> None:
+        room = _MAX_COPIED_BYTES
+        for number, leaf in enumerate(self.leaves):
+            if isinstance(leaf, np.ndarray):
+                if leaf.nbytes > room:
+                    self._samples.append((leaf, _sample(leaf)))
+                    continue
+                room -= leaf.nbytes
+            self.leaves[number] = _copy(leaf)
+
+    def _with_ties(self, untied: Any) -> Any:
+        """Ties the Variables that the live state shares, which unflattening has doubled."""
+        held = Flat(untied)
+        if not held.kind.objects:
+            return untied
+        live = Flat(self._live)
+        values = {slot.path: slot.value for slot in held.slots}
+        if values.keys() <= {slot.path for slot in live.slots}:
+            return untied
+        copied = live.nodes_with([_copy(slot.leaf) for slot in live.slots])
+        flat = Flat(live.kind.rebuild(copied, in_place=False))
+        tied = flat.rebuild([values.get(x.path, x.value) for x in flat.slots], in_place=True)
+        present = statics.find(flat)
+        changed = {path: x for path, x in statics.find(held).items() if present.get(path, x) != x}
+        return statics.assign_all(tied, changed)
+
+
+@functools.cache
+def _is_immutable(kind: type) -> bool:
+    return issubclass(kind, jax.Array | np.generic | int | float | str)
+
+
+def _copy(value: Any) -> Any:
+    if is_generator(value):
+        return copy.deepcopy(value)
+    if is_nnx(value):  # It is no pytree.
+        from flax import nnx
+
+        return nnx.clone(value)
+    return copy.copy(value) if isinstance(value, np.ndarray | list | dict | set) else value
+
+
+def _sample(array: np.ndarray[Any, Any]) -> bytes:
+    return bytes(array.flat[:: max(array.size // _SAMPLED_ELEMENTS, 1)].tobytes())
+
 
 _MAX_POSITION_BYTES = 1 << 16  # A larger one would be too slow to copy at every step.
 
@@ -143,3 +250,90 @@ def _refilled(default: Any, stored: Any) -> Any:
 
 def _text(position: Any) -> str:
     return json.dumps(TaggedCopy(position, "An iterator's state").value)
+
+
+class Evaluations:
+    """Checks the metrics of each call of `save`, and ranks them against those of the run."""
+
+    def __init__(self, run: Run, bests: Sequence[Best]) -> None:
+        self._run = run
+        self._bests = bests
+        self._channel = hosts.main.fork()
+        self._refusal: UsageError | None = None
+        self._roll_call: hosts.RollCall | None = None
+        if bests and hosts.main.service.hosts > 1:
+            self._roll_call = hosts.RollCall(hosts.main.fork())
+        self.passed: set[str] = set()  # The metrics of `keep_best` that the trainer has passed.
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops what it knows of the run's checkpoints, as after a rollback."""
+        self._saved: dict[int, dict[str, float]] = {}
+        self._has_listed = False
+
+    def checked(self, metrics: Metrics | None) -> Metrics:
+        """Returns valid metrics. On several hosts an error waits for a call that they all make."""
+        try:
+            metrics = validate_metrics(metrics)
+        except UsageError as error:
+            if hosts.main.service.hosts == 1:
+                raise
+            self._refusal = self._refusal or error
+            return {}
+        self.passed.update(best.metric for best in self._bests if best.metric in metrics)
+        return metrics
+
+    def raise_refusal(self) -> None:
+        """Raises the error that has waited. The other hosts hear of it in their next round."""
+        refusal, self._refusal = self._refusal, None
+        if refusal is not None:
+            hosts.main.fail(refusal)
+
+    def require_same_steps(self) -> None:
+        """Raises if only some hosts have passed a metric. All hosts call it together."""
+        roll_call = self._roll_call
+        if roll_call is not None and hosts.main.agree(lambda: roll_call.differs, any):
+            raise UsageError(
+                "The hosts have passed the metrics of `keep_best` at different steps, so a new "
+                "best step may be missed. Pass each on every host; only host 0's value counts."
+            )
+
+    def is_new_best(self, step: int, metrics: Metrics, evaluated: Sequence[str]) -> bool:
+        """Whether the step is among the best by an `evaluated` metric. Call it at every `save`."""
+        if self._roll_call is not None and not self._roll_call.is_shared(sorted(evaluated)):
+            return False
+        if not evaluated:
+            return False
+
+        def rank() -> bool:
+            if not self._has_listed:
+                for info in list_steps(self._run):
+                    self._saved[info.step] = info.metrics | self._saved.get(info.step, {})
+                self._has_listed = True
+            steps = self._saved | {step: capture_metrics(metrics)}
+            facts = [Facts(number, values, None) for number, values in steps.items()]
+            bests = [best for best in self._bests if best.metric in evaluated]
+            return any(step in best.rank(facts)[: best.n] for best in bests)
+
+        return self._channel.first(rank)
+
+    def add(self, step: int, metrics: Metrics) -> bool:
+        """Adds metrics to a checkpoint, on host 0. Returns whether it exists and lacked any."""
+        if not metrics or hosts.main.service.host != 0:
+            return False
+        savers.join_all()
+        added = add_missing_metrics(self._run, step, capture_metrics(metrics))
+        self.record(step, added)
+        return bool(added)
+
+    def record(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Remembers the metrics of a checkpoint in the run's directory."""
+        ranked = {
+            best.metric: metrics[best.metric] for best in self._bests if best.metric in metrics
+        }
+        if ranked:
+            self._saved[step] = self._saved.get(step, {}) | ranked
+
+    def close(self) -> None:
+        if self._roll_call is not None:
+            self._roll_call.close()

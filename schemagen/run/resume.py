@@ -28,7 +28,7 @@ from schemagen.history.frozen import without_holder
 from schemagen.history.lineage import with_ids
 from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best
-from schemagen.hosts import interrupts
+from schemagen.interpreter import interrupts_deferred
 from schemagen.plan.paths import Path, any_covers, parse, parse_patterns
 from schemagen.plan.spec import Role, Spec
 from schemagen.run.state import Checkpoint, RunState, on_first_save, on_resume
@@ -116,7 +116,7 @@ def roll_back(state: RunState, job: Job, read: Read, step: int | Best) -> Resume
         stored = itertools.chain.from_iterable(tiers.by_step())
         later = record.to_set_aside(stored, checkpoint.number)
         is_durable = checkpoint.is_persistent
-        with interrupts.deferred():
+        with interrupts_deferred():
             history = hosts.main.only_on_first(
                 lambda: record.begin_branch(tiers.run, restored, is_durable=is_durable)
             )

@@ -1,4 +1,7 @@
-"""Saves in the background, one at a time for each tier, so that no failure goes unheard."""
+"""Runs saves: in the background for a manager, and on the caller's thread for `save`.
+
+Each tier has one save under way at most, so that no failure goes unheard.
+"""
 
 import atexit
 import multiprocessing
@@ -13,16 +16,26 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from schemagen import hosts
-from schemagen.arrays.arena import Arena
+from schemagen.checkpoint import record
 from schemagen.checkpoint.save import snapshot
 from schemagen.checkpoint.save.pending import Pending
+from schemagen.checkpoint.save.saver import Saver, SaveRequest
+from schemagen.checkpoint.save.snapshot import Arena
+from schemagen.checkpoint.save.staging import Destination
 from schemagen.checkpoint.save.write import Save
 from schemagen.checkpoint.step_info import StepInfo
+from schemagen.history import changes, lineage
 from schemagen.history.changes import History
-from schemagen.hosts import memory
+from schemagen.history.masking import Secrets
+from schemagen.hosts.machine import default_budget
+from schemagen.interpreter import gc_paused, interrupts_deferred
 from schemagen.plan.inventory import Inventory
+from schemagen.run.commit_hooks import RunHooks, watched
 from schemagen.run.state import Due
 from schemagen.run.tiers import Tier, Tiers
+from schemagen.state.config_values import read_config, require_same_on_all_hosts
+from schemagen.storage.files import Directory
+from schemagen.storage.run import Run
 
 # The saves of this process that are under way, or whose failure nobody has heard.
 _unsettled: set[futures.Future[None]] = set()
@@ -153,7 +166,7 @@ class Savers:
     """A manager's savers, one for each tier."""
 
     def __init__(self, tiers: Tiers, host_memory: int | None) -> None:
-        budget = memory.default_budget(hosts.main)
+        budget = default_budget(hosts.main)
         share = max((host_memory or budget) // len(tiers.all), 1)
         # The persistent tier comes first: a step that it refuses is saved nowhere.
         self.persistent = AsyncSaver(tiers.persistent, Due(persistent=True), share)
@@ -200,3 +213,38 @@ class Savers:
     def _of(self, due: Due) -> list[AsyncSaver]:
         wanted = (Due(persistent=due.persistent), Due(local=due.local))
         return [saver for saver in self._all if saver.name in wanted]
+
+
+def save_step(
+    saver: Saver,
+    directory: Directory,
+    request: SaveRequest,
+    config: object,
+    compress: bool,
+    commit_file: bool,
+) -> None:
+    spec = saver.rules.spec
+    run = hosts.main.each(lambda: Run(directory, commit_file, spec.step_name))
+    plain = hosts.main.each(lambda: read_config(config, spec, strict=False))
+    require_same_on_all_hosts(plain)
+
+    def go_on() -> History:
+        history = changes.with_secrets_masked(record.going_on(run), Secrets.of(spec))
+        history = changes.under_config(history, plain, is_accepted=False)
+        ids = lineage.with_next_step(
+            history.lineage, request.step, record.new_id(), is_durable=True
+        )
+        return replace(history, lineage=ids)
+
+    join_all()  # A last save may come while a manager's is still in flight.
+    history = hosts.main.only_on_first(go_on) or History()
+    pending = saver.prepare(request, history, run)
+    destination = Destination(run, pending.survey.layout, compress)
+    hooks = watched(RunHooks(run, history.lineage), run, request.step)
+    host_memory = default_budget(hosts.main)
+    with interrupts_deferred(), gc_paused():
+        save = Save(pending, destination, hooks, arena=None, host_memory=host_memory)
+        save.finish(hosts.main)
+    save.require_equal_copies()
+    if pending.refusal is not None:
+        raise pending.refusal

@@ -10,7 +10,7 @@ from jax.sharding import Sharding
 
 from schemagen import hosts
 from schemagen.checkpoint.restore.origins import Copy
-from schemagen.checkpoint.save.drafts import CommitHooks, Destination
+from schemagen.checkpoint.save.staging import CommitHooks, Destination
 from schemagen.history.lineage import Lineage
 from schemagen.plan.paths import Path
 from schemagen.run.commit_hooks import RunHooks, watched

@@ -11,10 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, StrictInt, Valida
 
 from schemagen.errors import SchemaError, did_you_mean
 from schemagen.plan.edits import Edit
-from schemagen.plan.mapping.entries import Entry
+from schemagen.plan.mappings import Entry
 from schemagen.plan.paths import count_wildcards, covers, parse_pattern, parse_patterns, spell
-from schemagen.plan.spec import LayoutName, Role
-from schemagen.plan.vartypes import canonical_name, class_name
+from schemagen.plan.spec import LayoutName, Role, canonical_name, class_name
 from schemagen.schema.locks import VARIANT_NAME
 
 _ITEM = re.compile(r"[^\W_][\w.-]*")

@@ -21,11 +21,9 @@ from schemagen.fields import (
     parse_json,
     record,
 )
-from schemagen.plan.inventory import Inventory
-from schemagen.plan.leaf_lists import decode_inventory, encode_header, encode_leaf
+from schemagen.plan.inventory import Inventory, decode_inventory, encode_header, encode_leaf
 from schemagen.plan.paths import sort_key
-from schemagen.plan.spec import Spec
-from schemagen.plan.vartypes import NNX_LINEAGE, Lineage
+from schemagen.plan.spec import NNX_LINEAGE, Lineage, Spec
 
 ONE_FACTORY_FORMAT = 1
 VARIANTS_FORMAT = 2

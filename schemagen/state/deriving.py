@@ -15,9 +15,9 @@ from schemagen.plan.inventory import Leaf
 from schemagen.plan.moments import mirror, moment_trees
 from schemagen.plan.paths import Path
 from schemagen.plan.spec import MODEL, Role, Spec
-from schemagen.state import jaxprs
 from schemagen.state.flat import Values
 from schemagen.state.target import Target
+from schemagen.state.tracing import evaluate_equation, value_of
 
 _WEIGHTS = (Role.PARAMS, Role.FROZEN)
 _MODEL_ROOTS = (MODEL, ("params",))
@@ -128,12 +128,12 @@ def _interpret(program: Any, arguments: Sequence[Any], given: Mapping[Any, Any])
     assign(jaxpr.constvars, program.consts)
     assign(jaxpr.invars, arguments)
     for eqn in jaxpr.eqns:
-        operands = [jaxprs.read(known, var) for var in eqn.invars]
+        operands = [value_of(known, var) for var in eqn.invars]
         if eqn.primitive is primitives.jit_p and not given.keys().isdisjoint(eqn.outvars):
             results = _interpret_call(eqn, operands, given)
         else:
             with eqn.ctx.manager:
-                results = jaxprs.evaluate(eqn, operands)
+                results = evaluate_equation(eqn, operands)
         assign(eqn.outvars, results)
     return known
 
@@ -157,7 +157,7 @@ def _interpret_call(eqn: JaxprEqn, operands: Sequence[Any], given: Mapping[Any, 
         if outer in given and not isinstance(inner, Literal):
             given_inside[inner] = given[outer]
     known = _interpret(program, operands, given_inside)
-    return [jaxprs.read(known, var) for var in program.jaxpr.outvars]
+    return [value_of(known, var) for var in program.jaxpr.outvars]
 
 
 def _from_live_state(

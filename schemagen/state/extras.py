@@ -19,9 +19,17 @@ from schemagen.errors import (
     warn,
 )
 from schemagen.fields import MAX_BYTES
-from schemagen.plan.layouts.base import AUX_KEY
-from schemagen.state import folders, iterators, tagged
-from schemagen.state.tagged import Extra, TaggedCopy
+from schemagen.plan.layouts import AUX_KEY
+from schemagen.state import iterators, tagged
+from schemagen.state.tagged import (
+    Extra,
+    TaggedCopy,
+    file_digests,
+    load_folder,
+    read_folder,
+    save_folder,
+    writes_folder,
+)
 from schemagen.storage.files import Place
 from schemagen.storage.names import MAIN_ITEMS
 
@@ -83,14 +91,14 @@ def has_state(value: object) -> bool:
 
 
 def has_folder(value: object) -> bool:
-    return folders.has_folder(value) and not iterators.is_iterator(value)
+    return writes_folder(value) and not iterators.is_iterator(value)
 
 
 def _capture_folder(name: str, value: object) -> HostExtra:
     if not name.isidentifier() or name.startswith("_") or name in _TAKEN_FOLDERS:
         raise UsageError(f"The extra {name!r} gets a folder of that name, so choose another word.")
-    files = folders.save(name, value)
-    return HostExtra("item", TaggedCopy(folders.digests(files), name).value, files)
+    files = save_folder(name, value)
+    return HostExtra("item", TaggedCopy(file_digests(files), name).value, files)
 
 
 def _require_distinct_files(name: str, states: Sequence[Any]) -> None:
@@ -257,11 +265,11 @@ class Resumption:
     def _take_item(self, name: str, extra: Extra, step: Place | None) -> None:
         given = self.values.get(name)
         if step is not None and iterators.is_grain(given):
-            files = folders.read(step / name, extra)
+            files = read_folder(step / name, extra)
             self._moves[name] = functools.partial(iterators.set_from_grain_files, given, files)
-        elif step is not None and folders.has_folder(given):
+        elif step is not None and writes_folder(given):
             self._moves[name] = functools.partial(
-                folders.load, given, folders.read(step / name, extra)
+                load_folder, given, read_folder(step / name, extra)
             )
         elif iterators.is_iterator(given):
             raise MismatchError(f"The extra {name!r} is a folder, so it needs `load(folder)`.")

@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import jax
 import numpy as np
 
-from schemagen.arrays.keypaths import to_path
 from schemagen.arrays.regions import Array
 from schemagen.errors import StateError, summarize
 from schemagen.plan.paths import Path
 from schemagen.state import generators, leaves
-from schemagen.state.containers import Container, walk
-from schemagen.state.kinds.base import Keys, Node
-from schemagen.state.kinds.pytree import Pytree
-from schemagen.state.nnx_types import is_module, is_variable
+from schemagen.state.leaves import is_module, is_variable
+from schemagen.state.nodes import Container, Keys, Node, Pytree, to_path, walk
 
 if TYPE_CHECKING:
     from flax import nnx

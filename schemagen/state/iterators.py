@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from schemagen.history import comparison
-from schemagen.hosts.quiet import without_root_handler
+from schemagen.interpreter import without_root_handler
 from schemagen.state import generators
 from schemagen.state.tagged import TaggedCopy
 

@@ -1,4 +1,4 @@
-"""Metrics: the numbers that are committed with a step."""
+"""The numbers that describe a checkpoint: its metrics, and the count of steps in its state."""
 
 import sys
 from collections.abc import Mapping
@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from schemagen.errors import UsageError
+from schemagen.arrays.placement import local_shards, to_host
+from schemagen.errors import StateError, UsageError
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import spell
+from schemagen.state.flat import Value
 
 Metrics = Mapping[str, Any]
 
 
-def validate(metrics: Metrics | None) -> Metrics:
+def validate_metrics(metrics: Metrics | None) -> Metrics:
     """Reads no device, so that a call which is not due stays cheap."""
     if metrics is None:
         return {}
@@ -33,9 +37,9 @@ def validate(metrics: Metrics | None) -> Metrics:
     return metrics
 
 
-def capture(metrics: Metrics | None) -> dict[str, float]:
+def capture_metrics(metrics: Metrics | None) -> dict[str, float]:
     captured = {}
-    for name, value in validate(metrics).items():
+    for name, value in validate_metrics(metrics).items():
         number = np.asarray(value).item()
         if not isinstance(number, int):
             number = float(number)
@@ -45,3 +49,17 @@ def capture(metrics: Metrics | None) -> dict[str, float]:
 
 def _is_real(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer))
+
+
+def counted_steps(leaf: Leaf, value: Value) -> int:
+    """The members of an ensemble have a count each, and must agree."""
+    distinct = set()
+    for shard in local_shards(value).values():
+        distinct.update(to_host(shard).ravel().tolist())
+    counts = sorted(distinct)
+    if len(counts) > 1:
+        raise StateError(
+            f"The Step {spell(leaf.path)} holds different counts, such as {counts[0]} and "
+            f"{counts[-1]}, so it names no one step. Make it Aux, and pass `step=`."
+        )
+    return int(counts[0])

@@ -1,16 +1,21 @@
-"""Splits a state by collection, and joins the parts again."""
+"""Splits a state by collection, joins the parts again, and gives NNX a filter for each.
+
+The filters ask the router, so that what is trained cannot drift from what is saved.
+"""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 
-from schemagen.arrays.keypaths import to_path
 from schemagen.errors import StateError, listing
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import Path, parse_pattern, spell
+from schemagen.plan.spec import MODEL, Spec
 from schemagen.state.flat import Flat, to_nnx_state
-from schemagen.state.nnx_types import is_nnx_state, is_variable
+from schemagen.state.leaves import is_nnx_state, is_variable
+from schemagen.state.nodes import to_path
 from schemagen.state.survey import Rules
 
 
@@ -102,3 +107,45 @@ def _join_mappings(path: Path, mappings: Sequence[Any], twice: list[str]) -> dic
         for key, value in mapping.items():
             values_by_key.setdefault(key, []).append(value)
     return {key: _join((*path, str(key)), values, twice) for key, values in values_by_key.items()}
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Selects one collection's leaves within the module that lies at one of `roots`."""
+
+    rules: Rules = field(repr=False)
+    collection: str
+    roots: tuple[Path, ...]
+
+    def at(self, path: str) -> "Filter":
+        """The same filter for the module at `path`; `at("")` is for the whole state."""
+        return replace(self, roots=(parse_pattern(path),))
+
+    def __call__(self, keys: tuple[Any, ...], node: Any) -> bool:
+        router = self.rules.router
+        type_name = self.rules.type_name(node)
+        for root in self.roots:
+            path = root + tuple(map(str, keys))
+            claimants = [claim.collection.name for claim in router.claims(path, type_name)]
+            if self.collection not in claimants:
+                continue
+            if len(claimants) > 1:
+                router.refuse_lost([Leaf(path, (), "", type_name)])
+            return True
+        return False
+
+    def __deepcopy__(self, memo: object) -> "Filter":
+        return self  # An optimizer holds it, and copies of one must stay equal.
+
+
+def default_roots(spec: Spec, name: str) -> tuple[Path, ...]:
+    """The model, if the collection reaches into it; else the collection's own top-level modules."""
+    roots = {}
+    for collection in spec.collections:
+        roots[collection.name] = {prefix[:1] for prefix in collection.prefixes}
+    own = roots[name]
+    reaches_everywhere = () in own or ("*",) in own
+    has_model = any(MODEL in declared for declared in roots.values())
+    if MODEL in own or (reaches_everywhere and has_model):
+        return (MODEL,)
+    return tuple(sorted(own))

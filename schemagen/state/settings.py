@@ -19,12 +19,11 @@ from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, quote, spell
 from schemagen.plan.routing import Router
-from schemagen.plan.spec import Role
-from schemagen.plan.vartypes import ARRAY
+from schemagen.plan.spec import ARRAY, Role
 from schemagen.state import statics, tagged
-from schemagen.state.containers import Finder
-from schemagen.state.counts import counted_steps
 from schemagen.state.flat import Flat, Slot
+from schemagen.state.metrics import counted_steps
+from schemagen.state.nodes import ContainerFinder
 
 if TYPE_CHECKING:
     from schemagen.state.target import Target
@@ -47,7 +46,7 @@ class FirstValues(NamedTuple):
 
 def find(flat: Flat) -> list[int]:
     """Returns the numbers of the slots in which Equinox or optax keep an option."""
-    containers = Finder(flat.root)
+    containers = ContainerFinder(flat.root)
     numbers = []
     for number, slot in enumerate(flat.slots):
         if _is_layer_option(slot, containers) or _is_injected_constant(slot, containers):
@@ -55,7 +54,7 @@ def find(flat: Flat) -> list[int]:
     return numbers
 
 
-def _is_layer_option(slot: Slot, containers: Finder) -> bool:
+def _is_layer_option(slot: Slot, containers: ContainerFinder) -> bool:
     """Whether this is a Python float or bool in a field of an Equinox layer."""
     if type(slot.leaf) not in (float, bool) or "equinox" not in sys.modules:
         return False
@@ -70,7 +69,7 @@ def is_optax_state(node: object) -> bool:
     return type(node).__module__.partition(".")[0] == "optax"
 
 
-def _is_injected_constant(slot: Slot, containers: Finder) -> bool:
+def _is_injected_constant(slot: Slot, containers: ContainerFinder) -> bool:
     """Whether this is a hyperparameter of `optax.inject_hyperparams` that has no schedule."""
     if slot.path[-2:-1] != ("hyperparams",) or "optax" not in sys.modules:
         return False

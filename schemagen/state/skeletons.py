@@ -1,24 +1,65 @@
 """Builds the containers of the on-disk tree, with the number of a slot in place of each array."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from schemagen.arrays.keypaths import to_path
 from schemagen.errors import SchemaError, StateError, listing
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.layouts.base import find_roots
+from schemagen.plan.layouts import find_roots
 from schemagen.plan.paths import Path, any_covers, is_index, parse_patterns, spell, starts_with
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import Role
-from schemagen.state import subtrees
 from schemagen.state.flat import Flat
 from schemagen.state.generators import is_generator
-from schemagen.state.kinds.base import Keys, child
-from schemagen.state.nnx_types import is_nnx_state, is_variable
+from schemagen.state.leaves import is_nnx_state, is_variable
+from schemagen.state.nodes import Keys, child, contents_of, to_path
+
+_LEFT_OUT = -1
+
+
+def numbered_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
+    """The whole state, with None for a slot that has no number."""
+    contents: list[Any] = []
+    for slot, number in zip(flat.slots, numbers, strict=True):
+        has_algorithm = number is not None and is_generator(slot.leaf)
+        contents.append({slot.path[-1]: number} if has_algorithm else number)
+    return flat.outline(contents, lambda structure: None)
+
+
+def own_tree(flat: Flat, numbers: Iterable[int | None], *, pure_dicts: bool = False) -> Any:
+    """A slot that has no number is left out. With `pure_dicts`, a Variable adds no level."""
+    marked = [_LEFT_OUT if number is None else number for number in numbers]
+    return _pruned(numbered_tree(flat, marked), pure_dicts)
+
+
+def subtree_at(tree: Any, path: Path) -> Any:
+    """None if nothing lies there."""
+    for key in path:
+        tree = contents_of(tree).get(key)
+    return tree
+
+
+def _pruned(node: Any, pure_dicts: bool) -> Any:
+    if is_variable(node) and pure_dicts:
+        node = node.get_raw_value()
+    if isinstance(node, int):
+        return None if node == _LEFT_OUT else node
+    if isinstance(node, Mapping):
+        kept = [key for key in node if not _is_left_out(node[key])]
+        return {key: _pruned(node[key], pure_dicts) for key in kept}
+    return jax.tree.map(lambda child: _pruned(child, pure_dicts), node, is_leaf=_is_not(node))
+
+
+def _is_left_out(node: Any) -> bool:
+    return set(jax.tree.leaves(node)) == {_LEFT_OUT}
+
+
+def _is_not(parent: Any) -> Any:
+    return lambda child: child is not parent and child is not None
 
 
 class _Draft(NamedTuple):
@@ -70,13 +111,13 @@ def own_paths(flat: Flat) -> list[Path]:
     """Where each slot lies in the state's own tree, in which a Variable adds a level."""
     paths = [slot.path for slot in flat.slots]
     if any(slot.variable is not None for slot in flat.slots):
-        for keys, number in jax.tree.leaves_with_path(subtrees.numbered(flat, range(len(paths)))):
+        for keys, number in jax.tree.leaves_with_path(numbered_tree(flat, range(len(paths)))):
             paths[number] = to_path(keys)
     return paths
 
 
 def _train_state(draft: _Draft) -> Any:
-    return subtrees.numbered(draft.flat, draft.written_numbers())
+    return numbered_tree(draft.flat, draft.written_numbers())
 
 
 def _native(draft: _Draft) -> Any:
@@ -93,8 +134,8 @@ def _items(draft: _Draft) -> Any:
     for number, leaf in enumerate(draft.leaves):
         if any_covers(beside, leaf.path):
             numbers[number] = None
-    own = subtrees.own_tree(draft.flat, numbers, pure_dicts=spec.pure_dicts)
-    items = {name: subtrees.at(own, root) for name, root in spec.item_roots.items()}
+    own = own_tree(draft.flat, numbers, pure_dicts=spec.pure_dicts)
+    items = {name: subtree_at(own, root) for name, root in spec.item_roots.items()}
     for name, tree in items.items():
         if isinstance(tree, int):
             raise StateError(f"The item {name} would be one array, and Orbax needs a tree there.")

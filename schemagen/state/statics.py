@@ -1,20 +1,27 @@
-"""Static values: the numbers and strings that a state holds beside its leaves, as tagged JSON."""
+"""What a state holds beside its leaves: static values, and its containers' classes and order."""
 
 import contextlib
 import copy
 import enum
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
 
 from schemagen.errors import MismatchError, UsageError
-from schemagen.plan.paths import Path
-from schemagen.state import containers
-from schemagen.state.containers import Container
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import Path, is_index
+from schemagen.plan.spec import Role
 from schemagen.state.flat import Flat
-from schemagen.state.kinds.base import assign, children
-from schemagen.state.nnx_types import is_module
+from schemagen.state.leaves import is_module
+from schemagen.state.nodes import (
+    Container,
+    ContainerFinder,
+    assign,
+    attributes_of,
+    children,
+    contents_of,
+)
 from schemagen.state.tagged import TaggedCopy, decode
 
 # What Flax's `train()` and `eval()` set on a module. These are always the target's.
@@ -41,7 +48,7 @@ def find(flat: Flat) -> dict[Path, Any]:
 
 def _static_fields(container: Container) -> dict[str, Any]:
     """Returns the attributes of a pytree in which none of its children lies."""
-    fields = containers.attributes(container.item)
+    fields = attributes_of(container.item)
     unnamed = {id(child) for name, child in container.contents.items() if name not in fields}
     static = {}
     for name, value in fields.items():
@@ -67,7 +74,7 @@ def _encode(item: Any, name: str) -> Any:
 def assign_all(state: Any, values: Mapping[Path, Any]) -> Any:
     """Sets static values from their JSON. Returns the state, or its copy if that is immutable."""
     for path, value in values.items():
-        old = containers.Finder(state).at(path)
+        old = ContainerFinder(state).at(path)
         state = replace_at(state, path, _decode(value, old))
     return state
 
@@ -76,7 +83,7 @@ def replace_at(node: Any, path: Path, value: Any) -> Any:
     """Sets a child or a static attribute. Returns `node`, or its copy if that is immutable."""
     if not path:
         return value
-    name, contents = path[0], containers.contents(node)
+    name, contents = path[0], contents_of(node)
     old = contents[name] if name in contents else getattr(node, name, None)
     new = replace_at(old, path[1:], value)
     if new is old:
@@ -110,3 +117,47 @@ def _decode(value: Any, old: Any) -> Any:
 def _enums(base: Any) -> list[Any]:
     """Returns the enums that the program has defined. Nothing is imported for a step."""
     return [found for kind in base.__subclasses__() for found in (kind, *_enums(kind))]
+
+
+def optimizer_classes(flat: Flat, leaves: Sequence[Leaf]) -> dict[Path, str]:
+    """Returns the class of each container that holds nothing but optimizer state."""
+    of_optimizer: set[Path] = set()
+    of_others: set[Path] = set()
+    for slot, leaf in zip(flat.slots, leaves, strict=True):
+        if leaf.role is not Role.EPHEMERAL:
+            parents = of_optimizer if leaf.role is Role.OPT_STATE else of_others
+            parents.update(slot.path[:length] for length in range(len(slot.path)))
+    if not of_optimizer:
+        return {}
+    # A moment of a whole model has that model's class, which may be renamed.
+    model_classes = {type(item) for path, item, _ in flat.containers if path in of_others}
+    classes = {}
+    for path, item, _ in flat.containers:
+        is_plain = type(item) in (list, tuple) or isinstance(item, Mapping) or is_module(item)
+        if path in of_optimizer and not is_plain and type(item) not in model_classes:
+            classes[path] = type(item).__name__
+    return classes
+
+
+def orders(flat: Flat) -> dict[Path, list[str | None]]:
+    """Returns, for each pytree that flattens by position, the attribute or key of each child."""
+    found = {}
+    for container in flat.containers:
+        if type(container.item) is not dict and all(map(is_index, container.contents)):
+            found[container.path] = _names_of_children(container)
+    return {path: names for path, names in found.items() if any(names)}
+
+
+def _names_of_children(container: Container) -> list[str | None]:
+    named: Mapping[Any, Any] = attributes_of(container.item)
+    if isinstance(container.item, Mapping) and not is_module(container.item):
+        named = container.item
+    if set(map(str, named)) == set(container.contents):  # Its keys are those numbers.
+        return []
+    if list(map(id, named.values())) == list(map(id, container.contents.values())):
+        return list(map(str, named))
+    holders: dict[int, list[str]] = {}
+    for name, value in named.items():
+        holders.setdefault(id(value), []).append(str(name))
+    candidates = [holders.get(id(child), []) for child in container.contents.values()]
+    return [names[0] if len(names) == 1 else None for names in candidates]

@@ -13,18 +13,15 @@ from schemagen.errors import SchemaError, StateError, listing
 from schemagen.fields import MAX_DEPTH
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, Leaf, step_faults
-from schemagen.plan.layouts.base import collisions
+from schemagen.plan.layouts import collisions
 from schemagen.plan.paths import Path, spell
 from schemagen.plan.recognise import as_nnx_twin
 from schemagen.plan.routing import Router
-from schemagen.plan.spec import Role, Spec
-from schemagen.plan.vartypes import ARRAY, BARE_ARRAY, NNX_LINEAGE, Lineage, class_name
+from schemagen.plan.spec import ARRAY, BARE_ARRAY, NNX_LINEAGE, Lineage, Role, Spec, class_name
 from schemagen.state import settings, skeletons
 from schemagen.state.flat import Flat, Slot
-from schemagen.state.kinds.base import Node
-from schemagen.state.kinds.pytree import is_train_state
-from schemagen.state.leaves import Opaque
-from schemagen.state.nnx_types import is_variable, is_variable_type
+from schemagen.state.leaves import Opaque, is_variable, is_variable_type
+from schemagen.state.nodes import Node, is_train_state
 
 
 @dataclass(frozen=True)

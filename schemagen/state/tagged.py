@@ -1,4 +1,4 @@
-"""Tagged JSON: the stored form of extras, which hold more than JSON can. Nothing is pickled.
+"""The stored forms of extras: tagged JSON, and folders that an extra writes itself.
 
 None, bools, numbers, strings and lists stand for themselves. Anything else is an object with one
 key, its tag:
@@ -13,15 +13,20 @@ An ARRAY has a "dtype", a "shape", and its "data" in base64. Only arrays import 
 """
 
 import base64
+import hashlib
 import json
+import pathlib
+import tempfile
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from schemagen.errors import UsageError, summarize
+from schemagen.errors import DamageError, UsageError, summarize
 from schemagen.fields import MAX_DEPTH, MAX_INTEGER_BITS
 from schemagen.plan import dtypes
+from schemagen.storage import names
+from schemagen.storage.files import Place
 
 KEY_IMPLEMENTATIONS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 MAX_BYTES = 16 * 2**20  # Of one iterator's state. Every reader of a step parses its manifest.
@@ -222,3 +227,49 @@ def readable(node: Any) -> Any:
 
 def _has_text_key(pair: Any) -> bool:
     return isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)
+
+
+_DIGEST = "sha256:"
+
+
+def writes_folder(value: object) -> bool:
+    return callable(getattr(value, "save", None)) and callable(getattr(value, "load", None))
+
+
+def save_folder(name: str, value: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = pathlib.Path(temporary)
+        value.save(folder)
+        found = [file for file in sorted(folder.rglob("*")) if file.is_file()]
+        files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
+    if not files:
+        raise UsageError(f"extras[{name!r}].save(folder) has written no file into that folder.")
+    return files
+
+
+def file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: _DIGEST + hashlib.sha256(data).hexdigest() for name, data in files.items()}
+
+
+def read_folder(item: Place, extra: Extra) -> dict[str, bytes]:
+    """Checks each file that has a checksum. Those of another writer's step have none."""
+    expected: dict[str, Any] = {}
+    for state in extra.states:
+        expected |= decode(state)
+    present = item.walk().keys() - {names.COMMIT_MARKER}
+    files = {name: (item / name).require() for name in sorted(present & expected.keys())}
+    found = file_digests(files)
+    for name, digest in expected.items():
+        if name not in files or (str(digest).startswith(_DIGEST) and found[name] != digest):
+            problem = f"{item.name}/{name} is missing, or does not match its checksum"
+            raise DamageError(f"{item.parent} is damaged: {problem}.", [problem])
+    return files
+
+
+def load_folder(value: Any, files: Mapping[str, bytes]) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = pathlib.Path(temporary)
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+        value.load(folder)

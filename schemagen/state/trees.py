@@ -10,7 +10,7 @@ from schemagen.arrays import encodings, placement
 from schemagen.errors import StateError, listing
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.layouts.base import collisions
+from schemagen.plan.layouts import collisions
 from schemagen.plan.paths import spell
 from schemagen.plan.spec import Role
 from schemagen.state.flat import Flat, Slot

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import jax
 
 from schemagen import hosts
-from schemagen.arrays.keypaths import to_path
 from schemagen.checkpoint import readers
-from schemagen.checkpoint.readers.orbax_steps import OrbaxCheckpoint
+from schemagen.checkpoint.readers.orbax_metadata import OrbaxCheckpoint
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.errors import DamageError, MismatchError, UsageError, listing
 from schemagen.plan.advice import widest
@@ -22,11 +21,11 @@ from schemagen.plan.inventory import Leaf, Sketch
 from schemagen.plan.paths import Path, any_covers, spell
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
-from schemagen.plan.spec import Collection, Role, Spec
-from schemagen.plan.vartypes import ARRAY
+from schemagen.plan.spec import ARRAY, Collection, Role, Spec
 from schemagen.schema.compiler import starter
-from schemagen.state import subtrees
 from schemagen.state.flat import Flat
+from schemagen.state.nodes import to_path
+from schemagen.state.skeletons import own_tree
 from schemagen.state.survey import Rules
 from schemagen.storage import names
 from schemagen.storage.run import Run
@@ -79,7 +78,7 @@ def _match_items(
         stored[item][path] = leaf.shape
     unmatched: list[str] = []
     for pure_dicts in (False, True):
-        tree = subtrees.own_tree(flat, range(len(leaves)), pure_dicts=pure_dicts)
+        tree = own_tree(flat, range(len(leaves)), pure_dicts=pure_dicts)
         places = {to_path(keys): number for keys, number in jax.tree.leaves_with_path(tree)}
         matches: dict[str, _Match] = {}
         for item, shapes in sorted(stored.items(), key=lambda pair: -len(pair[1])):

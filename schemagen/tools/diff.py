@@ -1,7 +1,10 @@
-"""Compares the leaves, extras and configs of two checkpoints. Manifests need no JAX."""
+"""Compares the leaves, extras and configs of two checkpoints.
 
-from collections.abc import Iterator
-from typing import NamedTuple
+Manifests are compared without JAX. Values are read a few leaves at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from schemagen import hosts
 from schemagen.checkpoint.manifest import Manifest
@@ -14,7 +17,31 @@ from schemagen.plan.paths import Path, sort_key, spell
 from schemagen.state.tagged import Extra
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
-from schemagen.tools.pairs import Difference, Pair, has_values
+from schemagen.threads import progress
+
+if TYPE_CHECKING:
+    from schemagen.arrays.regions import Array
+
+
+class Difference(NamedTuple):
+    path: str
+    change: str  # "only in a", "only in b", "shape", "dtype", "values", "extra" or "config".
+    a: str | None  # The leaf's dtype and shape there; of an extra or a setting, its value.
+    b: str | None
+    largest: float | None = None
+
+
+class Pair(NamedTuple):
+    path: Path
+    a: Leaf
+    b: Leaf
+
+    def difference(self, change: str, largest: float | None = None) -> Difference:
+        return Difference(spell(self.path), change, self.a.form, self.b.form, largest)
+
+
+def has_values(leaf: Leaf) -> bool:
+    return not leaf.is_checksum_only and leaf.dtype != dtypes.OPAQUE
 
 
 class Differences(NamedTuple):
@@ -90,8 +117,6 @@ def _compare(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
             yield pair.difference("values")
 
     if to_read:
-        from schemagen.tools.values import compare_values
-
         yield from compare_values(a, b, to_read, measure=values)
 
 
@@ -107,3 +132,39 @@ def _comparable_form(leaf: Leaf, on_disk: bool) -> tuple[dtypes.Shape, str]:
     if on_disk:
         return dtypes.raw_form(leaf.shape, dtype)
     return leaf.shape, dtype
+
+
+_BLOCK = 1 << 20  # Elements that are widened at a time.
+
+
+def compare_values(
+    a: Origin, b: Origin, pairs: Sequence[Pair], *, measure: bool
+) -> Iterator[Difference]:
+    from schemagen.checkpoint.readers.base import read_whole
+
+    with progress("Comparing", sum(pair.a.byte_size for pair in pairs)) as advance:
+        arrays_a = read_whole(a.name, a.open(), [pair.a for pair in pairs])
+        arrays_b = read_whole(b.name, b.open(), [pair.b for pair in pairs])
+        for pair, (_, in_a), (_, in_b) in zip(pairs, arrays_a, arrays_b, strict=True):
+            if in_a.tobytes() != in_b.tobytes():
+                largest = _largest_difference(in_a, in_b) if measure else None
+                yield pair.difference("values", largest)
+            advance(pair.a.byte_size)
+
+
+def _largest_difference(a: "Array", b: "Array") -> float:
+    """NaN if one side has NaN where the other has not."""
+    import numpy as np
+
+    wide = np.complex128 if a.dtype.kind == "c" else np.float64
+    flat_a = a.reshape(-1)
+    flat_b = b.reshape(-1)
+    largest = np.float64(0)
+    for start in range(0, a.size, _BLOCK):
+        block_a = flat_a[start : start + _BLOCK].astype(wide)
+        block_b = flat_b[start : start + _BLOCK].astype(wide)
+        both_nan = np.isnan(block_a) & np.isnan(block_b)
+        differs = (block_a != block_b) & ~both_nan
+        gaps = np.abs(block_a[differs] - block_b[differs])
+        largest = np.maximum(largest, gaps.max(initial=0))
+    return float(largest)

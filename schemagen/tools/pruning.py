@@ -147,7 +147,7 @@ def _set_aside_steps(entries: Iterable[str]) -> list[str]:
 
 
 def _require_whole(latest: Origin) -> None:
-    from schemagen.tools.soundness import Verifier  # It imports JAX.
+    from schemagen.tools.verify import Verifier  # It imports JAX.
 
     assert latest.copy is not None
     damage = Verifier().damage(latest.copy.place, latest.manifest)

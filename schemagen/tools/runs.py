@@ -1,14 +1,217 @@
-"""A run as a whole: its steps, and why each is kept."""
+"""Lists the checkpoints of a run, says why each is kept, and waits for new ones.
 
+Nothing here writes, or imports JAX.
+"""
+
+import math
+import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from schemagen.checkpoint.step_info import READERS, StepInfo, read_info
+from schemagen.checkpoint.record import manifest_of
+from schemagen.checkpoint.step_info import (
+    READERS,
+    StepInfo,
+    list_steps,
+    read_commit_time,
+    read_info,
+)
+from schemagen.errors import UsageError, warn
 from schemagen.history.changes import History
-from schemagen.history.retention import Facts, Policy, retain
+from schemagen.history.retention import Facts, Policy, as_step, retain
 from schemagen.storage import names
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.files import Directory
 from schemagen.storage.listing import Found
 from schemagen.storage.run import Run
 from schemagen.threads import map_ahead
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+def steps(directory: Directory) -> list[StepInfo]:
+    """Lists the committed steps of a run.
+
+    Args:
+        directory: the run. One that does not exist yet has no steps.
+
+    Returns:
+        The steps in order, each with its `step`, `path`, `time`, `nbytes` and `metrics`.
+
+    Raises:
+        StorageError: the storage is out of reach.
+
+    >>> job.save("runs/listed", make_state(), step=7, metrics={"loss": 0.5})
+    >>> [(info.step, info.metrics) for info in steps("runs/listed")]
+    [(7, {'loss': 0.5})]
+    """
+    return list_steps(Run(directory))
+
+
+def follow(
+    directory: Directory, *, after: int | None = None, timeout: float | None = None
+) -> Iterator[int]:
+    """Waits for the steps of a run as they are committed, as an evaluator does.
+
+    Args:
+        directory: the run, which need not exist yet.
+        after: the last step that was dealt with. The default is to begin with the first.
+        timeout: end when no step has come for this many seconds. The default is never.
+
+    Yields:
+        Each committed step's number once, in order. After a rollback, it goes on with the steps
+        that are saved anew, so a number may come again. It warns of a step that was deleted before
+        its turn came.
+
+    Raises:
+        StorageError: the storage is out of reach.
+
+    >>> job.save("runs/followed", make_state(), step=7)
+    >>> list(follow("runs/followed", timeout=0))
+    [7]
+    """
+    if timeout is None:
+        timeout = math.inf
+    if not (isinstance(timeout, int | float) and timeout >= 0):
+        raise UsageError(f"`timeout` is a number of seconds, not {timeout!r}.")
+    follower = _Follower(Run(directory))
+    if after is not None:
+        follower.skip_through(as_step(after))
+    return _wait_for_steps(follower, timeout)
+
+
+def _wait_for_steps(follower: "_Follower", timeout: float) -> Iterator[int]:
+    deadline = time.monotonic() + timeout
+    pause = _FIRST_PAUSE
+    while True:
+        is_last_look = time.monotonic() >= deadline
+        new = follower.look()
+        if new:
+            for number in follower.take(new):
+                yield number
+                deadline = time.monotonic() + timeout
+                pause = _FIRST_PAUSE
+            continue
+        if is_last_look:
+            return
+        time.sleep(max(0, min(pause, deadline - time.monotonic())))
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+class _Position(NamedTuple):
+    """The last step that was dealt with."""
+
+    number: int
+    commit_time: float
+
+
+class _Follower:
+    """Tells the new steps of a run from the old ones.
+
+    Numbers only grow until a step is set aside. From then on a number may come again, so a step
+    is also new if it was committed later than the last one that was dealt with.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._last = _Position(-1, 0)
+        self._after = -1  # Steps up to it are not wanted, unless the run goes back.
+        self._set_aside: set[str] = set()
+        self._has_gone_back = False
+        # A step up to this number was deleted before anybody waited for it, unless it was seen.
+        self._began_at: int | None = None
+        self._seen: set[int] = set()
+        self._commit_times: dict[str, float] = {}  # Valid until the next step is set aside.
+
+    def skip_through(self, after: int) -> None:
+        """Notes which steps are old by now, in case the run goes back before the first look."""
+        entries = self._run.entries()
+        self._set_aside = _set_aside_in(entries)
+        self._after = self._began_at = after
+        for found in self._run.scan(entries):
+            if found.is_committed and found.number <= after:
+                self._last = _Position(found.number, self._commit_time(found))
+                break
+        if self._last.number == after:
+            return
+        # The step that was dealt with may have been set aside since.
+        for name in self._set_aside:
+            if names.step_number(name.rpartition(".")[0]) == after:
+                self._note_going_back()
+                commit_time = read_commit_time(self._run.place / name)
+                if self._last.number != after or commit_time > self._last.commit_time:
+                    self._last = _Position(after, commit_time)
+
+    def look(self) -> list[Found]:
+        """The new steps, oldest first."""
+        entries = self._run.entries()
+        set_aside = _set_aside_in(entries)
+        if set_aside - self._set_aside:
+            self._note_going_back()
+        self._set_aside = set_aside
+
+        lowest = 0 if self._has_gone_back else self._last.number + 1
+        new = []
+        for found in self._run.scan(entries, lowest):
+            if not found.is_committed:
+                continue
+            if not self._is_new(found):
+                break
+            new.append(found)
+        self._seen = {found.number for found in new}
+        if self._began_at is None:
+            self._began_at = max(self._seen, default=-1)
+        return new[::-1]
+
+    def take(self, new: list[Found]) -> Iterator[int]:
+        """Each step may take its reader so long that the run has changed by the next one."""
+        for found in new:
+            commit_time = self._commit_time(found)
+            entries = self._run.entries()
+            if _set_aside_in(entries) - self._set_aside:
+                return  # The next look sorts out what is new.
+            is_folder = entries.get(found.place.name, True)
+            if self._run.commits.status(found.place, is_folder) is not found.status:
+                continue
+            self._warn_of_missed(found)
+            self._last = _Position(found.number, commit_time)
+            if found.number > self._after:
+                yield found.number
+
+    def _warn_of_missed(self, found: Found) -> None:
+        """Names the checkpoints that `found` descends from, and that were never yielded."""
+        dealt_with = max(self._last.number, self._after)
+        manifest = manifest_of(found)
+        missed = []
+        for number, _ in manifest.history.lineage.links if manifest else ():
+            was_awaited = number in self._seen or number > (self._began_at or -1)
+            if was_awaited and dealt_with < number < found.number:
+                missed.append(str(number))
+        if missed:
+            warn(
+                f"`follow` has missed these steps of {self._run.place}, which were deleted first: "
+                f"{', '.join(missed)}. Raise the trainer's `keep` or `keep_unscored`."
+            )
+
+    def _note_going_back(self) -> None:
+        self._has_gone_back = True
+        self._after = -1
+        self._commit_times.clear()
+
+    def _is_new(self, found: Found) -> bool:
+        if found.number > self._last.number:
+            return True
+        return self._commit_time(found) > self._last.commit_time
+
+    def _commit_time(self, found: Found) -> float:
+        name = found.place.name
+        if name not in self._commit_times:
+            self._commit_times[name] = read_commit_time(found.place)
+        return self._commit_times[name]
+
+
+def _set_aside_in(entries: Entries) -> set[str]:
+    return {name for name in entries if names.was_committed(name)}
 
 
 class Row(NamedTuple):

@@ -8,17 +8,16 @@ from typing import Any
 
 import jax
 
-from schemagen.arrays.keypaths import to_path
 from schemagen.errors import StateError, summarize
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, Sketch
 from schemagen.plan.paths import Path, covers, spell
-from schemagen.plan.spec import Role, Spec
-from schemagen.plan.vartypes import NNX_LINEAGE
+from schemagen.plan.spec import NNX_LINEAGE, Role, Spec
 from schemagen.schema.locks import Lock, history_of
 from schemagen.state import statics
 from schemagen.state.flat import Flat
-from schemagen.state.nnx_types import is_nnx
+from schemagen.state.leaves import is_nnx
+from schemagen.state.nodes import to_path
 from schemagen.state.settings import is_optax_state
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target

@@ -1,17 +1,24 @@
-"""Checks every stored array of a step against its checksum, a few chunks at a time."""
+"""Checks a checkpoint's arrays, and those that hold its Frozen values, against their checksums."""
 
 from collections.abc import Iterator
 
-from schemagen.arrays.progress import progress
+from schemagen import hosts
 from schemagen.arrays.regions import chunks_of
+from schemagen.checkpoint import readers, record
+from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers import open_reader
 from schemagen.checkpoint.readers.base import Checked, Checkpoint, Want, mismatches
-from schemagen.errors import DamageError
+from schemagen.checkpoint.restore.frozen import find_holders, manifest_of
+from schemagen.errors import DamageError, count, listing
 from schemagen.plan.dtypes import OPAQUE
 from schemagen.plan.inventory import Leaf
-from schemagen.state import folders
+from schemagen.plan.paths import spell
+from schemagen.plan.spec import Role
+from schemagen.state.tagged import read_folder
+from schemagen.storage import names
 from schemagen.storage.files import Place
-from schemagen.threads import map_ahead
+from schemagen.storage.run import Run, require_no_pointer
+from schemagen.threads import map_ahead, progress
 
 _MAX_THREADS = 4
 
@@ -54,7 +61,48 @@ def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
     for name, extra in checkpoint.manifest.extras.items():
         try:
             if extra.kind == "item":
-                folders.read(place / name, extra)
+                read_folder(place / name, extra)
         except DamageError as error:
             damage += error.problems or [str(error)]
     return damage
+
+
+class Verifier:
+    """It reads each step once, however many others need it."""
+
+    def __init__(self) -> None:
+        self._damage: dict[Place, list[str]] = {}
+
+    def damage(self, step: Place, manifest: Manifest) -> list[str]:
+        return self._own_damage(step) + self._holders_damage(step.parent, manifest)
+
+    def _own_damage(self, step: Place) -> list[str]:
+        if step not in self._damage:
+            self._damage[step] = verify(step, readers.describe(step))
+        return self._damage[step]
+
+    def _holders_damage(self, run: Place, manifest: Manifest) -> list[str]:
+        frozen = {leaf.path: leaf for leaf in manifest.inventory.with_role(Role.FROZEN)}
+        damage = []
+        for place, held in find_holders(run, manifest, frozen):
+            name = place.name
+            needed = f"{count(len(held), 'leaf')} that it has Frozen, such as {spell(min(held))},"
+            if manifest_of(run, name) is None:
+                damage.append(f"step {name} held the values of {needed} and is gone or unreadable")
+            elif self._own_damage(run / name):
+                damage.append(f"step {name} holds the values of {needed} and is damaged")
+        return damage
+
+
+def roll_back(run: Run, step: int) -> list[str]:
+    """Sets the later steps aside, once `step` has proved whole. Returns their new names."""
+    place = run.find(step)
+    with record.announced(run, step, hosts.alone):
+        manifest = readers.describe(place).manifest
+        damage = Verifier().damage(place, manifest)
+        if damage:
+            require_no_pointer(place)
+            raise DamageError(f"{place} is damaged, so nothing was moved:{listing(damage)}", damage)
+        later = record.to_set_aside(run.scan(run.entries(), step + 1), step)
+        record.begin_branch(run, manifest.history_after(place.name, step), is_durable=True)
+        return [run.commits.set_aside(found.place, names.ROLLED_BACK) for found in later]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schemagen.arrays.regions import Array
-from schemagen.plan.mapping.patterns import MisfitError, axes_of
+from schemagen.plan.mappings import MisfitError, axes_of
 from schemagen.plan.paths import spell
 from schemagen.weights.mapping.pairing import Pairing
 from schemagen.weights.mapping.resolution import Adapter, Resolution, require_fit

@@ -10,7 +10,8 @@ from botocore import exceptions
 from botocore.stub import Stubber
 
 import schemagen
-from schemagen.storage.backends import aws, s3
+from schemagen.storage.backends import s3
+from schemagen.storage.backends.s3 import find_account
 from schemagen.storage.files import locate
 from tests.support import bucket
 from tests.support.bucket import control
@@ -147,7 +148,7 @@ def settings(monkeypatch, tmp_path):
 )
 def test_on_amazon_boto3_finds_the_region(monkeypatch, endpoint):
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-    with Stubber(aws.account().client) as amazon:
+    with Stubber(find_account().client) as amazon:
         amazon.add_response(
             "list_objects_v2",
             {"ResponseMetadata": {"HTTPHeaders": {"x-amz-bucket-region": "us-gov-east-1"}}},
@@ -174,7 +175,7 @@ def test_a_store_that_wants_the_bucket_in_its_host_name(module, monkeypatch, set
 @pytest.mark.floors
 def test_a_claim_carries_no_checksum_that_a_store_may_refuse():
     sent = []
-    events = aws.account().client.meta.events
+    events = find_account().client.meta.events
     events.register(
         "before-send.s3.PutObject", lambda request, **_: sent.extend(request.headers), "spy"
     )
@@ -188,7 +189,7 @@ def test_a_store_that_ignores_the_condition_is_refused(module, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://localhost:9000")
     monkeypatch.setenv("AWS_SDK_UA_APP_ID", "its own client")
     monkeypatch.setattr(locate(RUN)._backend, "_proven_endpoints", set())
-    aws.account().client.meta.events.register(
+    find_account().client.meta.events.register(
         "provide-client-params.s3.PutObject", lambda params, **_: params.__delitem__("IfNoneMatch")
     )
     with pytest.raises(schemagen.StorageError, match="ignores `If-None-Match"):

@@ -16,8 +16,7 @@ from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import parse, spell
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
-from schemagen.plan.spec import Collection, Role, Spec
-from schemagen.plan.vartypes import NNX_LINEAGE
+from schemagen.plan.spec import NNX_LINEAGE, Collection, Role, Spec
 from schemagen.schema.locks import UNNAMED, Lock, decode_locks, encode_locks
 from schemagen.state.tagged import Extra
 

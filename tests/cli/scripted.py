@@ -9,8 +9,7 @@ import os
 import sys
 
 from schemagen.checkpoint import journal
-from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.notes import Notes
+from schemagen.checkpoint.manifest import Manifest, Notes
 from schemagen.plan.inventory import Inventory
 from schemagen.state.tagged import Extra
 from schemagen.storage.files import locate

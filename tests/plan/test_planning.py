@@ -12,8 +12,7 @@ from schemagen.plan.paths import parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.routing import Router
-from schemagen.plan.spec import Collection, Role, Spec
-from schemagen.plan.vartypes import NNX_LINEAGE
+from schemagen.plan.spec import NNX_LINEAGE, Collection, Role, Spec
 
 SPEC = Spec(
     "job",

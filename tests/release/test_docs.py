@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from schemagen.schema.checks.rules import RULES
+from schemagen.schema.checks.findings import RULES
 from tests.support.project import REPOSITORY
 
 PAGES = [

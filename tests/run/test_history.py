@@ -11,9 +11,9 @@ import pytest
 
 import schemagen
 from schemagen import Add, Best, Cast, Drop, Rename
-from schemagen.arrays.fingerprints import fingerprint
 from schemagen.checkpoint import manifest as documents
-from schemagen.checkpoint.save import frozen_sums as frozen
+from schemagen.checkpoint.save import fingerprints as frozen
+from schemagen.checkpoint.save.fingerprints import fingerprint
 from tests.support.damage import flip_largest_chunk, names
 from tests.support.history import assert_holds, job, state, values
 from tests.support.project import generate, run

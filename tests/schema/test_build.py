@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from schemagen.plan.vartypes import NNX_LINEAGE, class_name
+from schemagen.plan.spec import NNX_LINEAGE, class_name
 from tests.support.project import FIELDS, REPOSITORY, schema_source
 from tests.support.states import Bag, files, leaves
 

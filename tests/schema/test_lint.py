@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from schemagen.schema.checks.rules import RULES
+from schemagen.schema.checks.findings import RULES
 from tests.support.project import FIELDS
 from tests.support.states import files, make_state
 

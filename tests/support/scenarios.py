@@ -48,9 +48,9 @@ from jax.sharding import Mesh
 
 import schemagen
 from schemagen import hosts as hosts_of_ours
-from schemagen.arrays import fingerprints, placement
-from schemagen.checkpoint.save import snapshot, write
-from schemagen.hosts import memory
+from schemagen.arrays import placement
+from schemagen.checkpoint.save import fingerprints, snapshot, write
+from schemagen.hosts.machine import default_budget, memory_limits
 from schemagen.run.emergency import EmergencyTier
 from schemagen.storage import commits
 from tests.support import processes, published, replicated, states
@@ -633,7 +633,7 @@ def replicas_on_devices(root):
             x.tolist() for x in stored
         ]
     if HOST == 2:
-        fingerprints.start = lambda shard: 1 / 0
+        fingerprints.start_fingerprints = lambda shard: 1 / 0
     results["one device fails"] = outcome(lambda: job.save(root, build(1), step=2))
     results["latest"] = max(int(name) for name in os.listdir(root) if name.isdigit())
     return results
@@ -905,8 +905,8 @@ def real_machines(root):
                 "next due": save(2),
             }
         results["afterwards"] = {"saved": save(2), "latest": manager.latest_step()}
-    least = min(limit.nbytes for limit in memory.limits())
-    results["share of memory"] = round(least / memory.default_budget(hosts_of_ours.main))
+    least = min(limit.nbytes for limit in memory_limits())
+    results["share of memory"] = round(least / default_budget(hosts_of_ours.main))
     return results
 
 

@@ -5,7 +5,7 @@ A step with a manifest is described without JAX, NumPy or TensorStore.
 
 from typing import TYPE_CHECKING
 
-from schemagen.checkpoint.readers import orbax_steps
+from schemagen.checkpoint.readers import orbax_metadata
 from schemagen.storage.files import Place
 
 if TYPE_CHECKING:
@@ -16,23 +16,23 @@ def describe(place: Place) -> "Checkpoint":
     """Of one step, bare tree or file."""
     entries = place.list()
     if entries is None:
-        from schemagen.checkpoint.readers import msgpack
+        from schemagen.checkpoint.readers.trees import describe_msgpack
 
-        return msgpack.describe(place)
-    folders = orbax_steps.item_folders(place, entries)
-    from_manifest = orbax_steps.describe(place, entries, folders)
+        return describe_msgpack(place)
+    folders = orbax_metadata.item_folders(place, entries)
+    from_manifest = orbax_metadata.describe(place, entries, folders)
     if from_manifest is not None:
         return from_manifest
-    from schemagen.checkpoint.readers import orbax_trees
+    from schemagen.checkpoint.readers.foreign import describe_foreign
 
-    return orbax_trees.describe(place, entries, folders)
+    return describe_foreign(place, entries, folders)
 
 
 def open_reader(checkpoint: "Checkpoint", place: Place) -> "Reader":
-    if not isinstance(checkpoint, orbax_steps.OrbaxCheckpoint):
-        from schemagen.checkpoint.readers.msgpack import read_tree
+    if not isinstance(checkpoint, orbax_metadata.OrbaxCheckpoint):
+        from schemagen.checkpoint.readers.trees import read_msgpack
 
-        return read_tree(place)
+        return read_msgpack(place)
     from schemagen.checkpoint.readers.orbax import OrbaxReader
 
     return OrbaxReader(place, checkpoint)

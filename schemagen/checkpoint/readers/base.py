@@ -1,4 +1,4 @@
-"""What every format offers: an inventory, and regions of its leaves."""
+"""The interface of all readers, and the checks of the checksums of what they read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol

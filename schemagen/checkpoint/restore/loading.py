@@ -12,21 +12,29 @@ from jax.sharding import Sharding
 
 from schemagen import hosts
 from schemagen.arrays import checksums, encodings, regions
-from schemagen.arrays.progress import Advance, progress
+from schemagen.arrays.placement import Replica
 from schemagen.arrays.regions import Array, Pieces, Region, shape_of
 from schemagen.checkpoint.readers.base import Checked, Want, mismatches
-from schemagen.checkpoint.restore import broadcast, exchange
-from schemagen.checkpoint.restore.composing import PieceOf, compose, needs, unstacks
+from schemagen.checkpoint.restore import exchange
 from schemagen.checkpoint.restore.origins import Origin
-from schemagen.checkpoint.restore.tasks import Task, adopt, in_batches, make_tasks, wanted_bytes
+from schemagen.checkpoint.restore.tasks import (
+    PieceOf,
+    Task,
+    adopt,
+    compose,
+    in_batches,
+    make_tasks,
+    needs,
+    unstacks,
+    wanted_bytes,
+)
 from schemagen.errors import DamageError, MismatchError, listing
-from schemagen.hosts.replicas import Replica
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, spell
 from schemagen.plan.planner import Plan
 from schemagen.state.flat import Values
 from schemagen.state.target import Target
-from schemagen.threads import BYTES_IN_FLIGHT, map_ahead
+from schemagen.threads import BYTES_IN_FLIGHT, Advance, map_ahead, progress
 
 # Small leaves are handed to a thread in batches of about this size.
 _BATCH_BYTES = 1 << 20
@@ -158,15 +166,15 @@ class _Loading:
         def stack() -> list[jax.Array]:
             held = {}
             if reader is not None:
-                stored = [broadcast.as_stored(source, task) for task in group]
+                stored = [exchange.as_stored(source, task) for task in group]
                 held = {task.number: pieces for task, pieces in self._read_pieces(reader, stored)}
-            return broadcast.stack(source, group, held)
+            return exchange.stack_replicas(source, group, held)
 
         def unpack(arrays: list[jax.Array]) -> None:
             for task, array in zip(group, arrays, strict=True):
-                self.values[task.number] = task.assemble(broadcast.unpack(task, array))
+                self.values[task.number] = task.assemble(exchange.unpack_shards(task, array))
 
-        sent = broadcast.send(source, group, hosts.main.each(stack))
+        sent = exchange.broadcast(source, group, hosts.main.each(stack))
         hosts.main.each(lambda: unpack(sent))
 
     def _read_pieces(self, reader: Checked, tasks: Sequence[Task]) -> Iterator[tuple[Task, Pieces]]:

@@ -1,15 +1,142 @@
-"""What a caller asks of a restore."""
+"""The options of a restore, and the base from which a state takes some of its leaves."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import posixpath
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeVar
 
-from schemagen.checkpoint.restore.base import Base, as_base, validate_edits
+from schemagen import hosts
+from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.checkpoint.step_info import read_info
 from schemagen.errors import UsageError, did_you_mean
+from schemagen.history.frozen import BaseRecord
+from schemagen.history.retention import Best, as_choice
 from schemagen.plan.edits import Edit
+from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path
 from schemagen.plan.spec import Role, Spec
 from schemagen.state.extras import Extras, validate
 from schemagen.storage.files import Directory, Place
+from schemagen.storage.listing import Status
+from schemagen.storage.names import step_number
+from schemagen.storage.run import Run
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Base:
+    """A checkpoint or published weights for `base=` or `init_from=`, with how to read them.
+
+    Args:
+        directory: a run, a step, a bare Orbax tree, or any source of `import_weights`.
+        step: a number or a `Best`. The default is the latest.
+        edits: how its leaves become the target's.
+        only: the collections that `init_from=` loads. The default is all but OptState and Step.
+        mapping: for published weights, the name of the schema's mapping, if it has several.
+        adapter: for published weights, a PEFT adapter that fills the leaves of the `Lora` entries.
+        borrow: never write its Frozen values into this run, even if its own run may delete it.
+
+    >>> from schemagen import Cast
+    >>> Base("runs/pretrain", step=9000, edits=[Cast("model", "bfloat16")]).step
+    9000
+    """
+
+    directory: Directory
+    step: int | Best | None = None
+    edits: Sequence[Edit] = ()
+    only: Sequence[str] | None = None
+    mapping: str | None = None
+    adapter: Directory | None = None
+    borrow: bool = False
+
+
+class WeightsReader(Protocol):
+    """What a restore needs to know of published weights. `weights/importing.py` implements it."""
+
+    def needs_mapping(self, base: Base) -> bool:
+        """Returns whether `base` names published weights, and not a checkpoint."""
+
+    def open_origin(
+        self, base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]
+    ) -> Origin:
+        """Presents the published tensors as the leaves of a checkpoint, through the mapping."""
+
+    def gives_trained_leaves(self, base: Base, spec: Spec, wanted: Inventory) -> bool:
+        """Returns whether the mapping fills more than the Frozen leaves."""
+
+
+def as_base(source: Directory | Base | None) -> Base | None:
+    if source is None or isinstance(source, Base):
+        return source
+    return Base(source)
+
+
+def validate_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
+    listed = tuple(edits) if isinstance(edits, Iterable) else (edits,)
+    for edit in listed:
+        if not isinstance(edit, Edit):
+            raise UsageError(
+                f"`edits` is a list of Rename, Add, Drop and the like, not of {edit!r}."
+            )
+    return listed
+
+
+def read_base(
+    base: Base,
+    spec: Spec,
+    wanted: Inventory,
+    read: Callable[[Origin], T],
+    weights: WeightsReader,
+    channel: hosts.Channel = hosts.main,
+) -> T:
+    edits = validate_edits(base.edits)
+    if not channel.first(lambda: weights.needs_mapping(base)):
+        if base.adapter is not None:
+            raise UsageError(
+                f"`adapter=` goes with published weights, and {base.directory} has none."
+            )
+        run, step = Run(base.directory), as_choice(base.step)
+        return read_step(run, step, lambda origin: read(origin._replace(edits=edits)), channel)
+    if base.step is not None:
+        raise UsageError(f"Published weights have no steps; leave `step` out for {base.directory}.")
+    return read(channel.each(lambda: weights.open_origin(base, spec, wanted, edits)))
+
+
+def record_of(origin: Origin) -> BaseRecord:
+    if origin.part is not None or origin.copy is None:  # Published weights have no steps.
+        return BaseRecord(origin.name, None)
+    return BaseRecord(origin.name, step_number(origin.copy.place.name))
+
+
+def will_last(base: Base, origin: Origin) -> bool:
+    """Whether no retention will delete what was read. Another writer's run does not say its own."""
+    if base.borrow or record_of(origin).step is None:
+        return True
+    assert origin.copy is not None
+    if origin.manifest.inventory.schema is None:
+        return False
+    latest = Run(origin.copy.place.parent.url).latest()
+    described = read_info(latest) if latest else None
+    if described is None or described.manifest is None:
+        return False
+    policy = described.manifest.history.policy
+    return policy is None or policy.keeps_all
+
+
+def at_recorded_step(base: Base, record: BaseRecord | None, weights: WeightsReader) -> Base:
+    """A base's run may have trained on since, and still have the step that was read."""
+    if record is None or record.step is None or not isinstance(base.step, Best | None):
+        return base
+
+    def is_there() -> bool:
+        if weights.needs_mapping(base):
+            return False
+        run = Run(base.directory)
+        step = run.place / posixpath.basename(record.location)
+        return step.list() is not None and run.commits.status(step) is Status.COMMITTED
+
+    return replace(base, step=record.step) if hosts.main.first(is_there) else base
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ from schemagen.storage.run import (
 )
 
 if TYPE_CHECKING:
+    from schemagen.arrays.placement import Replica
     from schemagen.checkpoint.readers.base import Checkpoint, Reader
-    from schemagen.hosts.replicas import Replica
 
 T = TypeVar("T")
 

@@ -1,6 +1,7 @@
-"""Restores from one origin: plan, read, check, and only then touch the target."""
+"""Restores a state: it plans, reads and checks, and only then changes the target."""
 
 import copy
+import functools
 import time
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
@@ -9,40 +10,48 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from schemagen import hosts
-from schemagen.arrays import gc_pause
+from schemagen.arrays import placement
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers.base import read_whole
-from schemagen.checkpoint.restore import base as bases
-from schemagen.checkpoint.restore.base import Base, WeightsReader
+from schemagen.checkpoint.readers.trees import TreeReader
 from schemagen.checkpoint.restore.frozen import FrozenLoader
 from schemagen.checkpoint.restore.loading import load
-from schemagen.checkpoint.restore.options import RestoreOptions
-from schemagen.checkpoint.restore.origins import Origin
+from schemagen.checkpoint.restore.options import (
+    Base,
+    RestoreOptions,
+    WeightsReader,
+    read_base,
+    record_of,
+    will_last,
+)
+from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.restore.results import Report, Restored, warn_of_gaps
 from schemagen.checkpoint.restore.settling import Settler, Terms, require_same_structure
-from schemagen.errors import MismatchError, UsageError, log
+from schemagen.errors import MismatchError, StateError, UsageError, log
 from schemagen.history import changes
 from schemagen.history.changes import History
 from schemagen.history.comparison import are_equal
 from schemagen.history.frozen import Whereabouts, after_restore
 from schemagen.history.masking import Secrets
-from schemagen.hosts import interrupts
-from schemagen.plan.ensembles import find_recount
+from schemagen.history.retention import Best, as_choice
+from schemagen.interpreter import gc_paused, interrupts_deferred
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path, spell
-from schemagen.plan.planner import Plan, Request
-from schemagen.plan.repeats import resolve_skipping
+from schemagen.plan.planner import Plan, Request, find_recount
+from schemagen.plan.resolve import resolve_skipping
 from schemagen.plan.spec import Role
 from schemagen.state import generators, settings, statics
-from schemagen.state.counts import counted_steps
 from schemagen.state.deriving import derive
 from schemagen.state.extras import Resumption
 from schemagen.state.flat import Values
+from schemagen.state.metrics import counted_steps
 from schemagen.state.settings import FirstValues
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
+from schemagen.storage.files import Directory
 from schemagen.storage.names import saved_under
+from schemagen.storage.run import Run
 
 
 class Outcome(NamedTuple):
@@ -69,7 +78,7 @@ class Restore:
 
     def run(self, origin: Origin, event: str = "Restored", terms: Terms | None = None) -> Outcome:
         """A resume has `terms`."""
-        with gc_pause.paused():
+        with gc_paused():
             return self._run(origin, event, terms)
 
     def initialize(self) -> Outcome:
@@ -119,14 +128,14 @@ class Restore:
             outcome = other.run(origin._replace(manifest=manifest), "Warm start from")
             found = outcome.history.frozen
             if found.holders:  # Those values came from the other run itself.
-                is_lasting = hosts.main.first(lambda: bases.is_lasting(start, origin))
+                is_lasting = hosts.main.first(lambda: will_last(start, origin))
                 unstored = found.unstored.union(() if is_lasting else found.holders)
-                found = Whereabouts({}, bases.record_of(origin), unstored)
+                found = Whereabouts({}, record_of(origin), unstored)
             history = changes.after_start(self.options.edits, found)
-            history = replace(history, origin=bases.record_of(origin))
+            history = replace(history, origin=record_of(origin))
             return Outcome(outcome.restored, history, History())
 
-        outcome = bases.read_base(start, self.rules.spec, self.wanted, read, self.weights)
+        outcome = read_base(start, self.rules.spec, self.wanted, read, self.weights)
         restored = replace(outcome.restored, extras=dict(self.options.extras), number=0)
         counters = {spell(leaf.path) for leaf in self.wanted.with_role(Role.STEP)}
         if counters.issubset(restored.report.initialized):
@@ -140,10 +149,10 @@ class Restore:
 
         def go_on(origin: Origin) -> Outcome:
             outcome = read(origin)
-            history = changes.after_fork(outcome.history, bases.record_of(origin))
+            history = changes.after_fork(outcome.history, record_of(origin))
             return outcome._replace(history=history, stored=History())
 
-        return bases.read_base(start, self.rules.spec, self.wanted, go_on, self.weights)
+        return read_base(start, self.rules.spec, self.wanted, go_on, self.weights)
 
     def _with_options(self, options: RestoreOptions) -> "Restore":
         return Restore(self.rules, self.target, options, self.weights)
@@ -274,7 +283,7 @@ class Restore:
 
     def _hand_over(self, values: Values, wanted: Mapping[Path, Any], resumption: Resumption) -> Any:
         """A live target and the iterators change wholly or not at all."""
-        with interrupts.deferred():
+        with interrupts_deferred():
             try:
                 hosts.main.each(resumption.apply)
             except MismatchError:
@@ -343,3 +352,25 @@ def _unequal_copies(failed: Plan, origin: Origin) -> list[Path] | None:
         if len({copy.tobytes() for copy in array}) > 1:
             unequal.append(leaf.path)
     return unequal
+
+
+def restore_step(
+    directory: Directory, step: int | Best | None, prepare: Callable[[], Restore]
+) -> Restored[Any]:
+    # Only once there is a step, so that a mistyped path costs no trace.
+    restore = functools.cache(lambda: hosts.main.each(prepare))
+    run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
+
+    with gc_paused():
+        return read_step(run, choice, lambda origin: restore().run(origin).restored)
+
+
+def restore_tree(rules: Rules, tree: object, target: object, weights: WeightsReader) -> Any:
+    reader = TreeReader(tree)
+    if not reader.arrays:
+        raise StateError("The tree holds no arrays. Pass what your manager restored.")
+    # It was restored against `abstract_partition(target, mesh=...)`, so it tells the mesh.
+    shardings = [getattr(array, "sharding", None) for array in reader.arrays.values()]
+    opened = Target(target, default_mesh=placement.first_mesh(shardings))
+    origin = Origin("The tree", reader.manifest, lambda: reader)
+    return Restore(rules, opened, RestoreOptions(), weights).run(origin).restored.state

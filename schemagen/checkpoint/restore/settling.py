@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.notes import Notes
+from schemagen.checkpoint.manifest import Manifest, Notes
 from schemagen.errors import StateError, listing
 from schemagen.history.changes import Static
 from schemagen.history.comparison import Change, are_equal, compare, display, refusal
@@ -12,10 +11,11 @@ from schemagen.plan.edits import Drop, Edit, Rename
 from schemagen.plan.paths import Path, any_covers, capture, fill, parse
 from schemagen.plan.planner import Plan
 from schemagen.plan.spec import Role
-from schemagen.state import settings, structure
-from schemagen.state.containers import Finder
+from schemagen.state import settings
 from schemagen.state.flat import Flat, Values
+from schemagen.state.nodes import ContainerFinder
 from schemagen.state.settings import FirstValues
+from schemagen.state.statics import optimizer_classes, orders
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 
@@ -68,8 +68,8 @@ def require_same_structure(
     leaves = plan.request.wanted.leaves
     changes = []
     if notes.classes:
-        changes += compare(notes.classes, structure.optimizer_classes(flat, leaves), accept)
-    for path, names in structure.orders(flat).items() if notes.orders else ():
+        changes += compare(notes.classes, optimizer_classes(flat, leaves), accept)
+    for path, names in orders(flat).items() if notes.orders else ():
         if _is_reordered(notes.orders.get(path, []), names) and not any_covers(accept, path):
             changes.append(Change(path, notes.orders[path], names))
     if not changes:
@@ -101,7 +101,7 @@ class Settler:
         self._router, self._target, self._plan, self._terms = rules.router, target, plan, terms
         self._leaves = target.survey(rules).inventory.leaves
         self._numbers = {leaf.path: number for number, leaf in enumerate(self._leaves)}
-        self._finder = Finder(target.flat.root)
+        self._finder = ContainerFinder(target.flat.root)
 
     def settle(self, manifest: Manifest, loaded: Values, where: str) -> Settled:
         """Refuses a setting that the code has changed, unless that is accepted."""

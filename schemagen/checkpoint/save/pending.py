@@ -1,23 +1,143 @@
-"""A save that is checked and ready to be written, and the manifest that it ends with."""
+"""A save that is ready to be written, and the checksums and provenance that its manifest gets."""
 
+import collections
+import functools
+import os
+import pathlib
+import platform
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import metadata
 from typing import NamedTuple
 
-from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.notes import Notes
-from schemagen.checkpoint.save.provenance import provenance
-from schemagen.checkpoint.save.tallies import Tally, add_up
+import jax
+import numpy as np
+
+from schemagen.arrays import checksums, encodings
+from schemagen.arrays.regions import Array
+from schemagen.checkpoint.manifest import Manifest, Notes
+from schemagen.checkpoint.save.snapshot import Shard
 from schemagen.errors import SchemagenError
+from schemagen.fields import Json
 from schemagen.history import changes
 from schemagen.history.changes import History
-from schemagen.plan.inventory import Inventory
+from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import Path
 from schemagen.plan.spec import Role
 from schemagen.state import extras
 from schemagen.state.flat import Value
 from schemagen.state.survey import Survey
 from schemagen.state.tagged import Extra, carried
+
+_PACKAGES = ("schemagen-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
+_GIT_SECONDS = 5
+
+
+@functools.cache
+def provenance() -> Json:
+    """As it was when this process first asked. What cannot be known is left out."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    found: Json = {}
+    folder = pathlib.Path()
+    if file is not None:
+        found["script"] = _script_name(pathlib.Path(file))
+        folder = pathlib.Path(file).absolute().parent
+    found |= _read_git(folder)
+    found["versions"] = _versions()
+    found["devices"] = {
+        "kind": jax.local_devices()[0].device_kind,
+        "count": jax.device_count(),
+        "hosts": jax.process_count(),
+    }
+    return found
+
+
+def _script_name(file: pathlib.Path) -> str:
+    """Never its whole path, which may hold a user's name."""
+    spec = sys.modules["__main__"].__spec__
+    if spec is None:  # It was not run with -m.
+        return file.name
+    return spec.name.replace(".", "/") + file.suffix
+
+
+def _read_git(folder: pathlib.Path) -> Json:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        result = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_GIT_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    lines = os.fsdecode(result.stdout).splitlines()
+    for line in lines:
+        commit = line.removeprefix("# branch.oid ")
+        if commit not in (line, "(initial)"):
+            return {"commit": commit, "dirty": any(not each.startswith("#") for each in lines)}
+    return {}
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package.removesuffix("-jax")] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+class Tally(NamedTuple):
+    """Leaves go by the numbers of their slots."""
+
+    sums: Array  # Of uint64, so they wrap round.
+    with_nan: set[int]
+    infinities: collections.Counter[int]
+
+
+def add_up(tallies: Sequence[Tally]) -> Tally:
+    total = Tally(np.zeros_like(tallies[0].sums), set(), collections.Counter())
+    for tally in tallies:
+        total.sums[:] += tally.sums
+        total.with_nan.update(tally.with_nan)
+        total.infinities.update(tally.infinities)
+    return total
+
+
+class Teller:
+    """Makes this host's tally."""
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        self._leaves = leaves
+        self._sums = [0] * len(leaves)
+        self._with_nan: set[int] = set()
+        self._infinities: collections.Counter[int] = collections.Counter()
+
+    def add(self, fetched: Sequence[Shard]) -> None:
+        for shard in fetched:
+            if not shard.is_own:
+                continue
+            leaf = self._leaves[shard.number]
+            self._sums[shard.number] += checksums.partial_sum(shard.data, shard.region, leaf.shape)
+            if leaf.role in changes.TRAINED:
+                self._count_non_finite(shard)
+
+    def finish(self) -> Tally:
+        sums = np.array([total % 2**64 for total in self._sums], np.uint64)
+        return Tally(sums, self._with_nan, self._infinities)
+
+    def _count_non_finite(self, shard: Shard) -> None:
+        found = encodings.non_finite(shard.data)
+        if found.has_nan:
+            self._with_nan.add(shard.number)
+        if found.infinities:
+            self._infinities[shard.number] += found.infinities
 
 
 class Share(NamedTuple):

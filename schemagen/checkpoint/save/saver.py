@@ -1,4 +1,4 @@
-"""Checks a state before it is saved."""
+"""Checks a state before it is saved, and compares it with a checkpoint that exists."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,9 +8,11 @@ import numpy as np
 from jax.sharding import Sharding
 
 from schemagen import hosts
-from schemagen.arrays import checksums, encodings, placement
-from schemagen.checkpoint.notes import Notes
-from schemagen.checkpoint.save.frozen_sums import FrozenSums, sum_up
+from schemagen.arrays import checksums, encodings, placement, regions
+from schemagen.checkpoint.manifest import Notes
+from schemagen.checkpoint.restore.origins import Origin
+from schemagen.checkpoint.restore.tasks import read_source
+from schemagen.checkpoint.save.fingerprints import FrozenSums, sum_up
 from schemagen.checkpoint.save.pending import Pending
 from schemagen.errors import (
     MismatchError,
@@ -24,20 +26,21 @@ from schemagen.errors import (
 from schemagen.fields import MAX_BYTES
 from schemagen.history import frozen
 from schemagen.history.changes import History, Parent, Static
-from schemagen.history.step_numbers import as_step
+from schemagen.history.retention import as_step
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.explain import group_problems
-from schemagen.plan.inventory import FROZEN_ITEM, Inventory
+from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
+from schemagen.plan.migrate import Source
 from schemagen.plan.paths import Path, parse_patterns, spell
 from schemagen.plan.planner import Fault, Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role
-from schemagen.state import generators, settings, structure, trees
-from schemagen.state.counts import counted_steps
+from schemagen.state import generators, settings, trees
+from schemagen.state import statics as structure
 from schemagen.state.extras import Captured, Extras, capture, grain_items, require_within, validate
 from schemagen.state.flat import Flat
-from schemagen.state.metrics import Metrics
-from schemagen.state.metrics import capture as capture_metrics
+from schemagen.state.metrics import Metrics, counted_steps
+from schemagen.state.metrics import capture_metrics as capture_metrics
 from schemagen.state.settings import FirstValues
 from schemagen.state.survey import Rules, Survey
 from schemagen.storage.run import Run
@@ -377,3 +380,38 @@ def _require_unchanged(parent: Inventory, leaves: Inventory) -> None:
             f"their paths.{listing(changed)}",
             changed,
         )
+
+
+def differing_leaves(rules: Rules, state: object, origin: Origin) -> list[str]:
+    """Returns a line for each leaf that differs. All hosts call it together."""
+    flat = Flat(state)
+    inventory = rules.survey(flat).inventory
+    trees.require_concrete(flat.slots, inventory.leaves)
+    plan = resolve(Request(rules.spec, origin.inventory_for(rules.spec, inventory), inventory))
+    if plan.problems:
+        return [str(problem) for problem in plan.problems]
+    sources = {path: source for path, source in plan.frozen.items() if source is not None}
+    sources |= {load.wanted.path: load.source for load in plan.loads}
+    pairs = zip(plan.request.wanted.leaves, flat.slots, strict=True)
+    compared = {leaf: slot.value for leaf, slot in pairs if leaf.path in sources and leaf.byte_size}
+
+    def compare(shares: list[dict[Path, checksums.Sums]]) -> list[str]:
+        lines = []
+        for leaf in compared:
+            present = checksums.total_of_first_copies(share[leaf.path] for share in shares)
+            if present != _stored_checksum(origin, sources[leaf.path], leaf):
+                lines.append(spell(leaf.path))
+        return lines
+
+    return hosts.main.agree(lambda: sum_up({x.path: compared[x] for x in compared}), compare)
+
+
+def _stored_checksum(origin: Origin, source: Source, wanted: Leaf) -> int | None:
+    """Reads the array only if the checkpoint has no checksum of it in that form."""
+    stored = source.leaf
+    is_same_form = not source.parts and stored.dtype == wanted.dtype
+    if stored.checksum is not None and (is_same_form or stored.is_checksum_only):
+        return stored.checksum
+    array = read_source(origin.name, origin.open(), source)
+    array = encodings.convert(array, encodings.numpy_dtype(wanted.dtype), lossy=True)
+    return checksums.partial_sum(array, regions.whole(wanted.shape), wanted.shape)

@@ -8,22 +8,18 @@ import jax
 
 from schemagen import hosts
 from schemagen.arrays import placement
-from schemagen.arrays.arena import Arena
 from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.save.blueprints import blueprint_of
-from schemagen.checkpoint.save.copies import Comparison, Evidence, unequal_leaves
-from schemagen.checkpoint.save.drafts import CommitHooks, Destination, Draft
-from schemagen.checkpoint.save.overlap import BATCHES_IN_MEMORY, overlapping
-from schemagen.checkpoint.save.pending import Pending, Share
-from schemagen.checkpoint.save.snapshot import Shard, fetch
-from schemagen.checkpoint.save.tallies import Teller
+from schemagen.checkpoint.save.fingerprints import Comparison, Evidence, unequal_leaves
+from schemagen.checkpoint.save.pending import Pending, Share, Teller
+from schemagen.checkpoint.save.snapshot import Arena, Shard, fetch
+from schemagen.checkpoint.save.staging import CommitHooks, Destination, Draft, blueprint_of
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import StateError, StorageError, count, listing, warn
 from schemagen.history.changes import History
 from schemagen.plan.paths import any_covers, spell
 from schemagen.plan.spec import Role
 from schemagen.storage.commits import Staging
-from schemagen.threads import batches
+from schemagen.threads import BATCHES_IN_MEMORY, batches, overlapping
 
 _PASSING_BYTES = 1 << 28  # Of shards that are fetched, used and let go, at a time.
 

@@ -1,10 +1,18 @@
-"""Would checkpoints written at a git ref still restore? The planner of `restore` answers."""
+"""Checks whether checkpoints written at a git ref would still restore, with the planner.
 
+Only the locks are read from that ref. Nothing from there is ever run.
+"""
+
+import io
+import os
+import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from schemagen.errors import DamageError, count, listing
+from schemagen.fields import MAX_BYTES
 from schemagen.plan.advice import suggest
 from schemagen.plan.edits import Edit
 from schemagen.plan.explain import describe_edits, reshape_advice
@@ -12,13 +20,99 @@ from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import spell
 from schemagen.plan.planner import Fault, Load, Plan, explain_idle_edits
 from schemagen.plan.spec import Role
-from schemagen.schema.checks import lock_checks, schema_checks
-from schemagen.schema.checks.baseline import read_baseline
 from schemagen.schema.checks.findings import Finding
-from schemagen.schema.checks.subject import Subject, load_all
-from schemagen.schema.checks.variants import count_changes, merge_findings, plan_restore
-from schemagen.schema.compiler.project import Project, ProjectError
+from schemagen.schema.checks.lint import lock_is_usable, lost_leaves, migration_gaps
+from schemagen.schema.checks.subject import (
+    Subject,
+    count_changes,
+    load_all,
+    merge_findings,
+    plan_restore,
+)
+from schemagen.schema.compiler.project import Project, ProjectError, configure, read_settings
 from schemagen.schema.locks import Lock, decode_locks, history_of
+
+
+def read_baseline(project: Project, ref: str) -> dict[str, bytes | None]:
+    """The name of each schema at `ref`, with its lock if it had one."""
+    if not ref or ref.startswith("-"):
+        raise ProjectError(
+            f"{ref!r} is no git ref: a ref is not empty and does not begin with '-'."
+        )
+    try:
+        verify = ("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+        commit = _git(project.root, *verify).decode().strip()
+    except ProjectError as error:
+        raise ProjectError(
+            f"Cannot read the ref {ref!r}. In a shallow clone, fetch it first. {error}"
+        ) from None
+
+    folder = _schemas_folder(project.root, commit, ref)
+    names = []
+    lock_blobs = {}
+    for path, blob in _blobs(project.root, commit, f"{folder}/").items():
+        if path.suffix == ".lock":
+            lock_blobs[path.stem] = blob
+        elif path.suffix == ".py" and not path.name.startswith(("_", ".")):
+            names.append(path.stem)
+    contents = _read(project.root, list(lock_blobs.values()))
+    locks = dict(zip(lock_blobs, contents, strict=True))
+    return {name: locks.get(name) for name in names}
+
+
+def _schemas_folder(root: Path, commit: str, ref: str) -> str:
+    """Where the schemas lay at that commit, from `root`."""
+    blobs = list(_blobs(root, commit, "pyproject.toml").values())
+    settings = None
+    if blobs:
+        (pyproject,) = _read(root, blobs)
+        settings = read_settings(pyproject, f"pyproject.toml at {ref}")
+    return os.path.relpath(configure(root, settings).schemas, root)
+
+
+def _blobs(root: Path, commit: str, path: str) -> dict[PurePosixPath, str]:
+    """The object id of each file at `path`."""
+    listing = _git(root, "ls-tree", "-z", "-l", commit, "--", path)
+    blobs = {}
+    for entry in listing.split(b"\0")[:-1]:
+        fields, _, name = os.fsdecode(entry).partition("\t")
+        _mode, kind, blob, size = fields.split()
+        if kind != "blob":
+            continue
+        if int(size) > MAX_BYTES and name.endswith((".lock", ".toml")):
+            raise ProjectError(f"{name} at {commit} is over the limit of {MAX_BYTES >> 20} MiB.")
+        blobs[PurePosixPath(name)] = blob
+    return blobs
+
+
+def _read(root: Path, blobs: list[str]) -> list[bytes]:
+    request = "".join(f"{blob}\n" for blob in blobs)
+    # For each, git prints a line that ends in its size, then its content and a newline.
+    output = io.BytesIO(_git(root, "cat-file", "--batch", stdin=request.encode()))
+    contents = []
+    for blob in blobs:
+        size = output.readline().split()[-1]
+        if not size.isdigit():
+            raise ProjectError(f"git lacks the object {blob}.")
+        contents.append(output.read(int(size)))
+        output.readline()
+    return contents
+
+
+def _git(root: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+    # A git hook sets GIT_DIR, which would make git take `root` for the top of the work tree.
+    env = dict(os.environ)
+    env.pop("GIT_DIR", None)
+    env.pop("GIT_WORK_TREE", None)
+    command = ["git", "--literal-pathspecs", *arguments]
+    try:
+        result = subprocess.run(command, cwd=root, env=env, input=stdin, capture_output=True)
+    except OSError as error:
+        raise ProjectError(f"Cannot run git: {error}") from None
+    if result.returncode:
+        raise ProjectError(f"git says: {result.stderr.decode(errors='replace').strip()}")
+    return result.stdout
+
 
 _RULES = {
     Fault.EDIT: "invalid-edit",
@@ -81,13 +175,13 @@ def _compare(
     released = old[min(old)]  # All variants have one version and one history.
     yield from _edited_history(subject, released, ref)
     if subject.spec.migration_gaps(released.inventory.version):
-        yield from schema_checks.migration_gaps(subject)
+        yield from migration_gaps(subject)
     elif released.inventory.version <= subject.spec.version:
         yield from _compare_variants(variants, old, ref, retired)
 
 
 def _lock_faults(subject: Subject) -> list[Finding]:
-    return [*lock_checks.lock_is_usable(subject), *lock_checks.lost_leaves(subject)]
+    return [*lock_is_usable(subject), *lost_leaves(subject)]
 
 
 def _unchecked(subject: Subject, cause: str) -> Finding:

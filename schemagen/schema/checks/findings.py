@@ -1,13 +1,86 @@
-"""Findings, and their three formats."""
+"""The rules of `lint` and `breaking`, their findings, and the three formats of a report."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from schemagen.errors import printable
-from schemagen.schema.checks.rules import RULES, Severity
 from schemagen.schema.compiler.project import Project
+
+Severity = Literal["error", "warning"]
+
+
+class Rule(NamedTuple):
+    verb: Literal["lint", "breaking", "verify"]
+    severity: Severity
+    purpose: str
+
+
+def _lint(purpose: str, severity: Severity = "error") -> Rule:
+    return Rule("lint", severity, purpose)
+
+
+def _breaking(purpose: str, severity: Severity = "error") -> Rule:
+    return Rule("breaking", severity, purpose)
+
+
+RULES = {
+    "invalid-schema": _lint("The file runs and defines one valid Schema."),
+    "unknown-type": _lint("Each Variable type that a selector names exists."),
+    "unknown-rule": _lint("Each name in `ignore` is a rule."),
+    "duplicate-selector": _lint("No selector is declared twice."),
+    "crossing-selectors": _lint("Of two selectors that can match one leaf, one is narrower."),
+    "unused-selector": _lint("Each selector matches a leaf of the lock.", "warning"),
+    "ephemeral-catch-all": _lint("No Ephemeral selector swallows whatever is added later."),
+    "optimizer-without-step": _lint("A schema with an OptState has a Step."),
+    "layout-cannot-hold": _lint("The layout has a place for every collection."),
+    "migration-gap": _lint("One migration leads to each version from 2 up, and none beyond."),
+    "unrouted-leaf": _lint("Each leaf belongs to a collection."),
+    "ambiguous-leaf": _lint("No leaf belongs to two collections."),
+    "unclaimed-leaf": _lint("A TrainState's schema says what each of its fields is.", "warning"),
+    "unsaved-leaf": _lint("Each leaf is saved, is structure, or is declared Ephemeral."),
+    "rng-not-saved": _lint("RNG streams are saved, so that dropout resumes where it was."),
+    "batch-stats-not-saved": _lint("Batch statistics are saved."),
+    "trained-but-not-saved": _lint("A leaf that has optimizer moments is saved."),
+    "bare-array": _lint("No module holds an array that Flax loses under a transform."),
+    "colliding-disk-paths": _lint("No two leaves are stored under one name."),
+    "step-not-integer-scalar": _lint(
+        "The Step is one integer, or one for each member of an ensemble."
+    ),
+    "unmapped-leaf": _lint("Each mapping accounts for every Params and Frozen leaf."),
+    "mapping-does-not-fit": _lint("Each entry of a mapping fits its leaves, and no two clash."),
+    "unknown-function": _lint("Each function that a Convert names exists."),
+    "unused-entry": _lint("Each entry of a mapping matches a leaf.", "warning"),
+    "unchecked-mapping": _lint(
+        "A schema with a mapping has a lock to check it against.", "warning"
+    ),
+    "stale-lock": _lint("The lock is there, and agrees with the schema."),
+    "unreadable-lock": _lint("The lock can be parsed."),
+    "stale-generated": _lint("Generated code is what `schemagen build` would write."),
+    "leaf-added": _breaking("Old checkpoints hold every leaf that is now wanted."),
+    "leaf-removed": _breaking("Every leaf of old checkpoints is still wanted."),
+    "leaf-no-longer-saved": _breaking("No saved leaf became Ephemeral."),
+    "leaf-frozen": _breaking("No saved leaf became Frozen, which new steps then lack.", "warning"),
+    "leaf-reshaped": _breaking("No leaf changed its shape."),
+    "leaf-retyped": _breaking("No leaf changed its dtype or PRNG implementation."),
+    "invalid-edit": _breaking("The new migrations apply to old checkpoints."),
+    "migration-history-edited": _breaking("Released versions and migrations stay as they were."),
+    "schema-removed": _breaking("Each schema that could write checkpoints is still there."),
+    "variant-removed": _breaking("Checkpoints of each variant still have one to restore into."),
+    "unchecked": _breaking("Both sides have a lock to compare."),
+    "disk-path-moved": _breaking(
+        "Readers without schemagen find each leaf where it was.", "warning"
+    ),
+    "damaged": Rule("verify", "error", "Each stored leaf can be read and matches its checksum."),
+    "does-not-restore": Rule("verify", "error", "The checkpoint fits the schema's lock."),
+    "abandoned-step": Rule("verify", "error", "The latest step lies on the run's present branch."),
+    "unfinished-step": Rule("verify", "warning", "Each step of the run was committed."),
+}
+
+# With either of these nothing else was checked, so ignoring it would pass anything.
+UNIGNORABLE = frozenset({"invalid-schema", "unreadable-lock"})
+
 
 _ANNOTATIONS_SHOWN = 10  # Of each level, in one step of a job.
 

@@ -1,13 +1,325 @@
-"""Runs the lint rules over a project."""
+"""The lint rules on a schema's declaration, its lock and its mappings."""
 
-from schemagen.schema.checks import lock_checks, mapping_checks, schema_checks
-from schemagen.schema.checks.findings import Finding
-from schemagen.schema.checks.subject import Subject, load_all
-from schemagen.schema.checks.variants import merge_findings
-from schemagen.schema.compiler.output import pending_changes
+import itertools
+from collections.abc import Iterator
+
+from schemagen.errors import did_you_mean
+from schemagen.plan import layouts
+from schemagen.plan.inventory import step_faults
+from schemagen.plan.layouts import collisions
+from schemagen.plan.mappings import Convert
+from schemagen.plan.moments import moment_trees
+from schemagen.plan.paths import covers, overlap, spell
+from schemagen.plan.routing import Router, Selector
+from schemagen.plan.spec import BARE_ARRAY, MODEL, Role, describe_selector, is_a
+from schemagen.schema.checks.findings import RULES, Finding
+from schemagen.schema.checks.subject import Subject, load_all, merge_findings
+from schemagen.schema.compiler.emit import pending_changes
+from schemagen.schema.compiler.load import why_no_function, why_unknown
 from schemagen.schema.compiler.project import Project
+from schemagen.weights.mapping.resolution import describe_unmapped, resolve_mapping
 
-_CHECKS = (*schema_checks.CHECKS, *lock_checks.CHECKS, *mapping_checks.CHECKS)
+_OPTIMIZER_ROLES = (Role.OPT_STATE, Role.STEP)
+
+
+def unknown_types(subject: Subject) -> Iterator[Finding]:
+    for collection in subject.spec.collections:
+        for name in collection.types:
+            # The lock vouches for a type whose package is not installed where CI lints.
+            reason = why_unknown(name, vouched=name not in subject.new_types)
+            if reason:
+                yield subject.at(collection.name, "unknown-type", reason)
+
+
+def unknown_rules(subject: Subject) -> Iterator[Finding]:
+    for name in subject.schema.options.ignore:
+        if name not in RULES:
+            hint = did_you_mean(name, RULES) or "; see `schemagen lint --list-rules`"
+            yield subject.at("options", "unknown-rule", f"there is no rule {name!r}{hint}")
+
+
+def clashing_selectors(subject: Subject) -> Iterator[Finding]:
+    for first, second in itertools.combinations(subject.router.selectors, 2):
+        later = max(first.collection.name, second.collection.name, key=subject.schema.line_of)
+        if first.type == second.type and first.prefix == second.prefix:
+            yield subject.at(later, "duplicate-selector", f"{first} and {second} are the same")
+            continue
+        both = _crossing(subject, first, second)
+        if both:
+            shared = describe_selector(both.type, both.prefix)
+            message = f"neither {first} nor {second} wins for {shared}; make one that narrow"
+            yield subject.at(later, "crossing-selectors", message)
+
+
+def _crossing(subject: Subject, first: Selector, second: Selector) -> Selector | None:
+    """What both select, if neither they nor a third selector decide who gets it."""
+    router = subject.router
+    if first.collection == second.collection:
+        return None
+    both = _intersection(router, first, second)
+    if both is None:
+        return None
+    # An optimizer holds only its own types, so `Params("nnx.Param")` never meets it.
+    in_optimizer = _selects_an_optimizer(first) or _selects_an_optimizer(second)
+    if in_optimizer and both.type and "nnx.OptState" not in router.lineage.get(both.type, ()):
+        return None
+    for winner in router.selectors:
+        is_narrowest = router.within(winner, first) and router.within(winner, second)
+        if is_narrowest and router.within(both, winner):
+            return None
+    # A lock shows whether the tie is real today, and `lock` refuses it once it becomes so.
+    if subject.is_routed and not _has_tied_leaf(subject, both):
+        return None
+    return both
+
+
+def _intersection(router: Router, first: Selector, second: Selector) -> Selector | None:
+    if not overlap(first.prefix, second.prefix):
+        return None
+    if router.has_type(first.type, second):
+        type_name = first.type
+    elif router.has_type(second.type, first):
+        type_name = second.type
+    else:
+        return None
+    prefix = []
+    for segment, other in itertools.zip_longest(first.prefix, second.prefix, fillvalue="*"):
+        if "*" in segment and other != "*":
+            segment = other
+        prefix.append(segment)
+    return Selector(first.collection, type_name, tuple(prefix))
+
+
+def _selects_an_optimizer(selector: Selector) -> bool:
+    return selector.collection.role in _OPTIMIZER_ROLES and not selector.type
+
+
+def _has_tied_leaf(subject: Subject, selector: Selector) -> bool:
+    for leaf in subject.leaves:
+        if leaf.role is not None:
+            continue
+        if covers(selector.prefix, leaf.path) and subject.router.has_type(leaf.type, selector):
+            return True
+    return False
+
+
+def ephemeral_catch_all(subject: Subject) -> Iterator[Finding]:
+    for selector in subject.router.selectors:
+        if selector.collection.role is Role.EPHEMERAL and _catches_all(subject.router, selector):
+            message = (
+                f"{selector} would lose any new Variable in silence; name the types, as in "
+                'Ephemeral("nnx.Cache"), and let Aux catch the rest'
+            )
+            yield subject.at(selector.collection.name, "ephemeral-catch-all", message)
+
+
+def _catches_all(router: Router, selector: Selector) -> bool:
+    """Whether it takes every type, in a place where state that matters may be added."""
+    if selector.type not in (None, "nnx.Variable"):
+        return False
+    if selector.prefix in ((), ("*",), MODEL):
+        return True
+    saved = [other for other in router.selectors if other.collection.role.saved]
+    return any(covers(selector.prefix, other.prefix) for other in saved)
+
+
+def optimizer_without_step(subject: Subject) -> Iterator[Finding]:
+    optimizers = subject.spec.with_role(Role.OPT_STATE)
+    if optimizers and not subject.spec.with_role(Role.STEP):
+        message = 'nothing says which step a resume is at; add `step: Step = Step(under="...")`'
+        yield subject.at(optimizers[0].name, "optimizer-without-step", message)
+
+
+def layout_cannot_hold(subject: Subject) -> Iterator[Finding]:
+    obstacle = layouts.named(subject.spec.layout).obstacle(subject.spec)
+    if obstacle:
+        yield subject.at("options", "layout-cannot-hold", obstacle)
+
+
+def migration_gaps(subject: Subject) -> Iterator[Finding]:
+    spec = subject.spec
+    for version in spec.migration_gaps():
+        message = f"no migration leads to version {version}; add `{version}: [...]`, even if empty"
+        yield subject.at("options", "migration-gap", message)
+    for version in spec.migrations:
+        if not 2 <= version <= spec.version:
+            message = f"migration {version} would never run, as the version is {spec.version}"
+            yield subject.at("options", "migration-gap", message)
+
+
+_SCHEMA_CHECKS = (
+    unknown_types,
+    unknown_rules,
+    clashing_selectors,
+    ephemeral_catch_all,
+    optimizer_without_step,
+    layout_cannot_hold,
+    migration_gaps,
+)
+
+
+def lock_is_usable(subject: Subject) -> Iterator[Finding]:
+    if subject.lock_error:
+        yield subject.at_lock("unreadable-lock", subject.lock_error)
+        return
+    reason = subject.outdated_leaves() or subject.outdated_history()
+    if reason:
+        yield subject.at_lock("stale-lock", f"{reason}; run `schemagen lock`")
+
+
+def lost_leaves(subject: Subject) -> Iterator[Finding]:
+    router = subject.router
+    unrouted = []
+    ambiguous = []
+    for leaf in subject.leaves:
+        if leaf.role is not None:
+            continue
+        mend = router.mend(leaf.path, leaf.type)
+        message = f"{router.diagnose(leaf.path, leaf.type)}; add `{mend}`"
+        if router.claims(leaf.path, leaf.type):
+            ambiguous.append((leaf, message))
+        else:
+            unrouted.append((leaf, message))
+    yield from subject.at_leaves("unrouted-leaf", unrouted)
+    yield from subject.at_leaves("ambiguous-leaf", ambiguous)
+
+
+def dropped_leaves(subject: Subject) -> Iterator[Finding]:
+    faults = []
+    for leaf in subject.leaves:
+        if leaf.is_dropped:
+            faults.append((leaf, f"{spell(leaf.path)} {subject.router.why_dropped(leaf)}"))
+    return subject.at_leaves("unsaved-leaf", faults)
+
+
+def unclaimed_leaves(subject: Subject) -> Iterator[Finding]:
+    """A TrainState's leaf is saved even if no collection claims it, or two do."""
+    if not subject.lock or layouts.named(subject.lock.inventory.layout) is not layouts.TRAIN_STATE:
+        return
+    faults = []
+    for leaf in subject.leaves:
+        if not leaf.is_dropped and len(subject.router.claims(leaf.path, leaf.type)) != 1:
+            cause = subject.router.diagnose(leaf.path, leaf.type)
+            faults.append((leaf, f"{cause}, so it is saved in {leaf.collection!r}"))
+    yield from subject.at_leaves("unclaimed-leaf", faults)
+
+
+def unused_selectors(subject: Subject) -> Iterator[Finding]:
+    if not subject.is_routed:
+        return
+    router = subject.router
+    depth = max(len(selector.prefix) for selector in router.selectors)
+    kinds = {(leaf.path[:depth], leaf.type) for leaf in subject.leaves}
+    for selector in router.selectors:
+        types = {type_name for path, type_name in kinds if covers(selector.prefix, path)}
+        if selector.collection.role is Role.EPHEMERAL:
+            # Any type will do, as caches and sown values may appear only once the model has run.
+            is_used = bool(types)
+        else:
+            is_used = any(router.has_type(type_name, selector) for type_name in types)
+        names_static = subject.lock is not None and spell(selector.prefix) in subject.lock.statics
+        if not is_used and not names_static:
+            message = f"{selector} matches no leaf"
+            yield subject.at(selector.collection.name, "unused-selector", message)
+
+
+def state_that_resets(subject: Subject) -> Iterator[Finding]:
+    # Frozen is fine: a teacher may hold both, and its checksums prove that they never changed.
+    ephemeral = [leaf for leaf in subject.leaves if leaf.role is Role.EPHEMERAL]
+    rules = {"nnx.RngState": "rng-not-saved", "nnx.BatchStat": "batch-stats-not-saved"}
+    for type_name, rule in rules.items():
+        faults = []
+        for leaf in ephemeral:
+            if leaf.collection and is_a(subject.router.lineage, leaf.type, type_name):
+                message = (
+                    f"{spell(leaf.path)} is in {leaf.collection!r}, so a resume would reset it"
+                )
+                faults.append((leaf, message))
+        yield from subject.at_leaves(rule, faults)
+
+
+def trained_but_not_saved(subject: Subject) -> Iterator[Finding]:
+    unsaved = {}
+    for leaf in subject.leaves:
+        if leaf.role and leaf.collection and not leaf.role.saved:
+            unsaved[leaf.path] = leaf
+    # Finding moments is slow. It is needless unless one has the name of an unsaved leaf.
+    names = {path[-1:] for path in unsaved}
+    if not any(leaf.role is Role.OPT_STATE and leaf.path[-1:] in names for leaf in subject.leaves):
+        return
+
+    faults = {}
+    for tree in moment_trees(subject.leaves, subject.spec):
+        for moment in tree.moments:
+            owners = tree.owners(moment)
+            if all(owner in unsaved for owner in owners):
+                leaf = unsaved[owners[0]]
+                faults[leaf] = (
+                    f"{spell(leaf.path)} has the moment {spell(moment.path)}, but is in "
+                    f"{leaf.collection!r}; save it, or train with `wrt=filters.params`"
+                )
+    yield from subject.at_leaves("trained-but-not-saved", faults.items())
+
+
+def bare_arrays(subject: Subject) -> Iterator[Finding]:
+    mend = "is a bare array, which `nnx.eval_shape` loses; wrap it in nnx.Variable or nnx.data"
+    faults = []
+    for leaf in subject.leaves:
+        if leaf.type == BARE_ARRAY:
+            faults.append((leaf, f"{spell(leaf.path)} {mend}"))
+    return subject.at_leaves("bare-array", faults)
+
+
+def unstorable_leaves(subject: Subject) -> Iterator[Finding]:
+    yield from subject.at_leaves("colliding-disk-paths", collisions(subject.leaves))
+    yield from subject.at_leaves("step-not-integer-scalar", step_faults(subject.leaves))
+
+
+_LOCK_CHECKS = (
+    lock_is_usable,
+    lost_leaves,
+    dropped_leaves,
+    unclaimed_leaves,
+    unused_selectors,
+    state_that_resets,
+    trained_but_not_saved,
+    bare_arrays,
+    unstorable_leaves,
+)
+
+
+def mappings_fit(subject: Subject) -> Iterator[Finding]:
+    for name, entries in subject.spec.mappings.items():
+        label = f"mapping {name!r}"
+        if subject.lock is None:
+            if not subject.schema.options.factory:
+                advice = "without a lock; set `factory` and run `schemagen lock`"
+                yield subject.at("options", "unchecked-mapping", f"{label} is not checked {advice}")
+            continue
+        found = resolve_mapping(entries, subject.leaves)
+        unmapped = ((leaf, f"{label}: {describe_unmapped(leaf)}") for leaf in found.unmapped)
+        yield from subject.at_leaves("unmapped-leaf", unmapped)
+        for misfit in found.misfits:
+            yield subject.at("options", "mapping-does-not-fit", f"{label}: {misfit}")
+        for entry in found.unused:
+            yield subject.at("options", "unused-entry", f"{label}: {entry} matches no leaf")
+
+
+def functions_exist(subject: Subject) -> Iterator[Finding]:
+    for name, entries in subject.spec.mappings.items():
+        converts = [entry for entry in entries if isinstance(entry, Convert)]
+        for entry in converts:
+            for function in (entry.to_leaf, entry.to_tensor):
+                reason = why_no_function(function)
+                if reason:
+                    message = f"mapping {name!r}: {entry}: {reason}"
+                    yield subject.at("options", "unknown-function", message)
+
+
+_MAPPING_CHECKS = (mappings_fit, functions_exist)
+
+
+_CHECKS = (*_SCHEMA_CHECKS, *_LOCK_CHECKS, *_MAPPING_CHECKS)
 
 
 def lint(project: Project) -> list[Finding]:

@@ -1,20 +1,30 @@
-"""Renders a schema as a Python module. The same schema always gives the same bytes."""
+"""Renders each schema as a Python module, and brings the generated folder up to date.
 
+The same schema always gives the same bytes.
+"""
+
+import difflib
 import functools
+import itertools
+import os
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
-
-import jinja2
+from typing import TYPE_CHECKING, NamedTuple
 
 from schemagen.plan.paths import quote
-from schemagen.plan.spec import ABI, Collection, Spec
-from schemagen.plan.vartypes import NNX_LINEAGE
-from schemagen.schema.compiler import docstrings
-from schemagen.schema.compiler.load import LoadedSchema
-from schemagen.schema.compiler.typenames import split_type
+from schemagen.plan.spec import ABI, NNX_LINEAGE, Collection, Role, Spec
+from schemagen.schema.compiler.load import LoadedSchema, split_type
+from schemagen.schema.compiler.project import Project
+
+if TYPE_CHECKING:
+    import jinja2
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment() -> "jinja2.Environment":
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         undefined=jinja2.StrictUndefined,
@@ -47,8 +57,8 @@ def emit(schema: LoadedSchema, header: str) -> str:
         header=header,
         abi=ABI,
         spec=spec,
-        docstring=docstrings.module_docstring(spec, schema.doc),
-        notes=docstrings.function_notes(spec),
+        docstring=module_docstring(spec, schema.doc),
+        notes=function_notes(spec),
         aliases=aliases,
         classes=classes,
     )
@@ -64,7 +74,7 @@ def _custom_types(spec: Spec) -> list[str]:
 
 def _fits(line: str) -> bool:
     """Whether a formatter leaves this line whole. Beyond ASCII, a character may count double."""
-    return line.isascii() and len(line) <= docstrings.WIDTH
+    return line.isascii() and len(line) <= WIDTH
 
 
 def _one_line(collection: Collection) -> str:
@@ -84,3 +94,179 @@ def _tuple_literal(texts: tuple[str, ...]) -> str:
     if len(texts) == 1:
         return f"({quote(texts[0])},)"
     return f"({', '.join(map(quote, texts))})"
+
+
+WIDTH = 88  # The formatters' default.
+
+_SAVED = {Role.EPHEMERAL: "no", Role.FROZEN: "checksums"}
+
+
+class FunctionNotes(NamedTuple):
+    """For each function, the paragraph of its docstring that is particular to the schema."""
+
+    save: str
+    restore: str
+    abstract_partition: str
+
+
+def function_notes(spec: Spec) -> FunctionNotes:
+    saved = _names([collection for collection in spec.collections if collection.role.saved])
+    frozen = _names(spec.with_role(Role.FROZEN))
+    dropped = _names(spec.with_role(Role.EPHEMERAL))
+    save = f"It keeps {saved}."
+    restore = f"It reads {saved}."
+    abstract = f"It holds {saved}."
+    if frozen:
+        save += f" Of {frozen} it keeps only the checksums."
+        restore += f" The values of {frozen} must match the step's checksums."
+        abstract += f" It has no place for {frozen}."
+    if dropped:
+        save += f" It drops {dropped}."
+        restore += f" The target supplies {dropped}."
+        abstract += f" It leaves out {dropped}."
+    return FunctionNotes(_paragraph(save), _paragraph(restore), _paragraph(abstract))
+
+
+def module_docstring(spec: Spec, description: str) -> str:
+    """The text between the quotes: the schema's own description, and a table of its collections."""
+    if not description:
+        description = f"Saves and restores the state of schema {spec.name}."
+    lines = []
+    for line in description.split("\n"):
+        lines += _wrap(line, WIDTH - len('"""'))
+    lines += ["", f"Schema version {spec.version}, layout {spec.layout}.", "", *_table(spec)]
+    body = "\n".join(_escape(line.rstrip()) for line in lines)
+    body = body.replace('"""', r"\"\"\"")
+    if body.startswith('"'):
+        return "\\" + body
+    return body
+
+
+def _names(collections: Sequence[Collection]) -> str:
+    names = [collection.name for collection in collections]
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _paragraph(text: str) -> str:
+    indent = "    "
+    return textwrap.indent("\n".join(_wrap(text, WIDTH - len(indent))), indent)
+
+
+def _wrap(line: str, width: int) -> list[str]:
+    if len(line) <= width:
+        return [line]
+    return textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
+
+
+def _escape(line: str) -> str:
+    escaped = ""
+    for character in line:
+        if character.isprintable() and character != "\\":
+            escaped += character
+        else:
+            escaped += repr(character)[1:-1]
+    return escaped
+
+
+def _table(spec: Spec) -> list[str]:
+    header = ("Collection", "Role", "Saved", "Types", "Under")
+    rows: list[Sequence[str]] = []
+    for collection in spec.collections:
+        # Each further type or path takes a row of its own.
+        rows += itertools.zip_longest(
+            [collection.name],
+            [collection.role.value],
+            [_SAVED.get(collection.role, "yes")],
+            collection.types or ["any"],
+            collection.under or ["the root"],
+            fillvalue="",
+        )
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    return ["  ".join(map(str.ljust, row, widths)) for row in (header, rule, *rows)]
+
+
+class Change(NamedTuple):
+    """`old` is None for a file that is missing, and `new` for one that should go."""
+
+    file: Path
+    old: str | None
+    new: str | None
+    foreign: bool = False  # Whether the file in the way is somebody else's.
+
+    @property
+    def cause(self) -> str:
+        if self.foreign:
+            return "this file is in the way, and schemagen did not generate it; move it"
+        if self.new is None:
+            return "its schema is gone; run `schemagen build`"
+        state = "missing" if self.old is None else "stale or edited by hand"
+        return f"this file is {state}; run `schemagen build`"
+
+    def diff(self, name: str) -> str:
+        before = (self.old or "").splitlines(keepends=True)
+        after = (self.new or "").splitlines(keepends=True)
+        return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
+
+    def apply(self) -> None:
+        if self.new is None:
+            self.file.unlink()
+            return
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.file.with_name(f".{self.file.name}.{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(self.new.encode())
+            draft.replace(self.file)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def read_text(file: Path) -> str | None:
+    """The file as schemagen writes it, whatever an editor or a checkout did to its line ends."""
+    if not file.exists():
+        return None
+    text = file.read_bytes().decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    return text.rstrip("\n") + "\n"
+
+
+def _header(name: str) -> str:
+    """Marks a file as ours. It names the file, so that a copy under another name is not."""
+    if name == "__init__.py":
+        return "# Generated by schemagen. Do not edit."
+    return f"# Generated by schemagen from the schema {name}. Do not edit."
+
+
+def _is_ours(file: Path, text: str) -> bool:
+    return _header(file.name) in text.split("\n", 20)[:20]  # A licence may have been put on top.
+
+
+def pending_changes(project: Project, schemas: Sequence[LoadedSchema]) -> list[Change]:
+    """Call this within `project.importable()`."""
+    changes = []
+    for schema in schemas:
+        file = project.generated / schema.file.name
+        old = read_text(file)
+        new = emit(schema, _header(file.name))
+        if old != new:
+            foreign = old is not None and not _is_ours(file, old)
+            changes.append(Change(file, old, new, foreign))
+
+    package = project.generated / "__init__.py"
+    if schemas and not package.exists() and project.generated != project.root:
+        changes.append(Change(package, None, _header(package.name) + "\n"))
+    return changes + _orphans(project)
+
+
+def _orphans(project: Project) -> list[Change]:
+    """The generated modules whose schema is gone."""
+    current = {file.name for file in project.schema_files()} | {"__init__.py"}
+    orphans = []
+    for file in sorted(project.generated.glob("*.py")):
+        if file.name in current or not file.is_file():
+            continue
+        old = read_text(file)
+        if old is not None and _is_ours(file, old):
+            orphans.append(Change(file, old, None))
+    return orphans

@@ -1,17 +1,25 @@
-"""Proposes a first schema, for the usual training state or for a given one."""
+"""Proposes a first schema for `init`, for the usual training state or for a given one."""
 
+import importlib.abc
+import pathlib
 import re
+import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf, Sketch
 from schemagen.plan.moments import mirror
 from schemagen.plan.paths import Path, covers, is_index, quote, spell, starts_with
-from schemagen.plan.spec import MODEL, Collection, Role, Spec
-from schemagen.plan.vartypes import ARRAY, is_a
-from schemagen.schema.compiler.emit import render
+from schemagen.plan.spec import ARRAY, MODEL, Collection, Role, Spec, is_a
+from schemagen.schema.compiler.emit import Change, emit, render
+from schemagen.schema.compiler.load import load_schema
+from schemagen.schema.compiler.project import Project, configure
 
 _CACHES = ("nnx.Cache", "nnx.Intermediate")
 
@@ -303,3 +311,58 @@ def _module_weights(state: Sketch, modules: Mapping[Path, Sequence[Leaf]]) -> li
     if others:
         collections.append(_declare("other_params", Role.PARAMS, ["nnx.Param"], others))
     return collections
+
+
+class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """For a generated module that has no schema, it supplies that of the usual schema, in memory.
+
+    Attributes:
+        names: the schemas that were asked for.
+    """
+
+    def __init__(self, project: Project) -> None:
+        self.names: list[str] = []
+        self._project = project
+        self._modules: list[str] = []
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        sys.meta_path.append(self)  # Last, so that it is asked only for what is missing.
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            for module in self._modules:
+                sys.modules.pop(module, None)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        name = fullname.rpartition(".")[2]
+        generated = self._project.generated
+        folders = [pathlib.Path(folder).resolve() for folder in path or sys.path]
+        if name == generated.name and generated.parent in folders:
+            package = ModuleSpec(fullname, self, is_package=True)
+            package.submodule_search_locations = [str(generated)]
+            return package
+        has_schema = (self._project.schemas / f"{name}.py").exists()
+        if path and generated in folders and not has_schema and not name.startswith("_"):
+            return ModuleSpec(fullname, self)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._modules.append(module.__name__)
+        if hasattr(module, "__path__"):
+            return
+        name = module.__name__.rpartition(".")[2]
+        self.names.append(name)
+        exec(_usual_module(name), vars(module))
+
+
+def _usual_module(name: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = configure(pathlib.Path(folder).resolve(), None)
+        file = scratch.schemas / f"{name}.py"
+        Change(file, None, starter(Spec(name, USUAL), None)).apply()
+        with scratch.importable():
+            return emit(load_schema(scratch, file), header="")

@@ -1,15 +1,26 @@
-"""Finds where two sequences of commits part, from their manifests alone."""
+"""Finds where two attempts part, from their commits and their last checkpoints."""
 
 import json
+import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
+from schemagen import hosts
 from schemagen.checkpoint.journal import Event
 from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.restore.origins import Copy, read_copy
 from schemagen.errors import listing
+from schemagen.plan.dtypes import OPAQUE
 from schemagen.plan.paths import spell
-from schemagen.tools.check_resume.lives import PLACEHOLDER
+from schemagen.state.tagged import file_digests, read_folder
+from schemagen.storage import names
+from schemagen.storage.files import locate
+from schemagen.storage.listing import Found, is_checkpoint
+from schemagen.storage.run import Run
+from schemagen.tools.check_resume.attempts import PLACEHOLDER
 
 
 class StepKey(NamedTuple):
@@ -158,7 +169,65 @@ def describe(divergence: Divergence) -> str:
         "Extras": divergence.extras,
         "Metrics": divergence.metrics,
     }
-    for title, names in parts.items():
-        if names:
-            lines.append(f"{title}:{listing(names, 10)}")
+    for title, differing in parts.items():
+        if differing:
+            lines.append(f"{title}:{listing(differing, 10)}")
     return "\n".join(lines)
+
+
+Ends = dict[str, tuple[int, Manifest]]  # By the run's name.
+
+
+def runs_in(folder: Path) -> Iterator[tuple[str, Run]]:
+    """Each with the name that the user knows it by."""
+    for parent, children, _ in os.walk(folder):
+        numbered = [name for name in children if names.saved_under(name) is not None]
+        run = Run(parent)
+        steps = [name for name in numbered if _is_step(run, name)]
+        children[:] = [name for name in children if name not in steps and not _is_draft(name)]
+        if steps:
+            yield PLACEHOLDER + parent.removeprefix(str(folder)), run
+
+
+def _is_step(run: Run, name: str) -> bool:
+    return is_checkpoint(run.place / name, (run.place / name).list())
+
+
+def _is_draft(name: str) -> bool:
+    return names.STAGING_SUFFIX in name
+
+
+def ends_of(folder: Path) -> Ends:
+    ends = {}
+    for name, run in runs_in(folder):
+        latest = run.latest()
+        if latest is not None and not _is_local(latest):
+            ends[name] = latest.number, summarize_step(Path(latest.place.url))
+    return ends
+
+
+def summarize_step(step: Path) -> Manifest:
+    """Another writer's step gets its checksums here, from a few chunks at a time."""
+    place = locate(step)
+    origin = read_copy(Copy(place), lambda origin: origin, hosts.alone)
+    manifest = origin.manifest
+    if manifest.inventory.has_checksums:
+        return manifest
+    from schemagen.tools.sharing.leaf_values import StoredLeaf, checksum_of  # They import JAX.
+
+    inventory = manifest.without_plain_items()
+    reader = origin.open()
+    sums = {}
+    for leaf in inventory.leaves:
+        if leaf.dtype != OPAQUE and 0 not in leaf.shape:
+            sums[leaf.path] = checksum_of(StoredLeaf(origin, reader, leaf), leaf.shape)
+    leaves = tuple(leaf._replace(checksum=sums.get(leaf.path)) for leaf in inventory.leaves)
+    extras = dict(manifest.extras)
+    for name, extra in manifest.extras.items():
+        if extra.kind == "item":
+            extras[name] = replace(extra, states=[file_digests(read_folder(place / name, extra))])
+    return replace(manifest, inventory=replace(inventory, leaves=leaves), extras=extras)
+
+
+def _is_local(step: Found) -> bool:
+    return "process_metadata" in (step.place.list() or {})

@@ -5,21 +5,22 @@ from typing import NamedTuple
 
 from schemagen.checkpoint.journal import Kind, Stop
 from schemagen.errors import UsageError, count, did_you_mean, listing
+from schemagen.tools.check_resume.attempts import PLACEHOLDER, Life, NoVerdictError, Trainer
+from schemagen.tools.check_resume.directory_watcher import judge, watch
 from schemagen.tools.check_resume.divergence import (
     Commits,
     Divergence,
+    Ends,
     StepKey,
     by_key,
     describe,
     diverge,
+    ends_of,
     first_divergence,
     name_of,
     recounted_loaders,
     steps_by_run,
 )
-from schemagen.tools.check_resume.ends import Ends, ends_of
-from schemagen.tools.check_resume.lives import PLACEHOLDER, Life, NoVerdictError, Trainer
-from schemagen.tools.check_resume.onlooker import judge, watch
 
 _CAUSES = """\
 The usual causes:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from schemagen import hosts
-from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.notes import Notes
+from schemagen.checkpoint.manifest import Manifest, Notes
 from schemagen.checkpoint.restore.origins import MAX_MOVES, Origin, read_step
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import (
@@ -18,8 +17,7 @@ from schemagen.errors import (
     listing,
 )
 from schemagen.history.lineage import lies_on_branch_of
-from schemagen.history.retention import require_positive
-from schemagen.history.step_numbers import as_step
+from schemagen.history.retention import as_step, require_positive
 from schemagen.plan import dtypes
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
@@ -30,7 +28,7 @@ from schemagen.plan.spec import Role, Spec
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 from schemagen.tools.sharing.leaf_values import LeafValues, Mean, StoredLeaf
-from schemagen.tools.sharing.new_steps import frozen_values, new_step, stored_values
+from schemagen.tools.sharing.new_checkpoints import frozen_values, new_step, stored_values
 from schemagen.tools.sharing.streaming import NewStep, write_step
 
 

@@ -10,15 +10,19 @@ from schemagen.errors import (
     did_you_mean,
     listing,
 )
-from schemagen.history.retention import Best
-from schemagen.history.step_numbers import as_choice
+from schemagen.history.retention import Best, as_choice
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import spell
 from schemagen.plan.spec import Role
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
-from schemagen.tools.sharing.new_steps import frozen_values, new_step, stored_values, valueless
+from schemagen.tools.sharing.new_checkpoints import (
+    frozen_values,
+    new_step,
+    stored_values,
+    valueless,
+)
 from schemagen.tools.sharing.streaming import write_step
 
 

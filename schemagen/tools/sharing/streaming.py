@@ -1,35 +1,40 @@
-"""Writes a new step chunk by chunk, through the claim, the writer and the commit of any save."""
+"""Writes a new checkpoint chunk by chunk, through the claim, writer and commit of any save."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from schemagen.arrays import checksums, encodings
-from schemagen.arrays.progress import Advance, progress
 from schemagen.arrays.regions import Region, chunks_of, shape_of
 from schemagen.checkpoint import record, writer
 from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.save.blueprints import Blueprint
-from schemagen.checkpoint.save.drafts import Destination, Draft
-from schemagen.checkpoint.save.overlap import overlapping
+from schemagen.checkpoint.readers import describe
+from schemagen.checkpoint.readers.orbax_metadata import (
+    Node,
+    OrbaxCheckpoint,
+    lists_in,
+    nest,
+    nodes_in,
+)
 from schemagen.checkpoint.save.snapshot import Shard
+from schemagen.checkpoint.save.staging import Blueprint, Destination, Draft
 from schemagen.checkpoint.step_info import StepInfo
+from schemagen.errors import DamageError, UsageError
 from schemagen.history import changes, lineage
-from schemagen.history.homes import METRICS
+from schemagen.history.changes import METRICS
 from schemagen.plan import dtypes, layouts
-from schemagen.plan.inventory import Leaf
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.paths import Path, is_index
+from schemagen.plan.spec import Role
 from schemagen.run.commit_hooks import RunHooks
 from schemagen.state.tagged import KEY_IMPLEMENTATIONS, Extra
 from schemagen.storage import listing, names
-from schemagen.storage.access import access_to, restrict
-from schemagen.storage.files import Place
+from schemagen.storage.files import Place, access_to, restrict
 from schemagen.storage.run import Run
-from schemagen.threads import batches, map_ahead
-from schemagen.tools.sharing.items import items_like
+from schemagen.threads import Advance, batches, map_ahead, overlapping, progress
 from schemagen.tools.sharing.leaf_values import LeafValues, Values
-from schemagen.tools.sharing.outputs import require_fit
 
 _BATCH_BYTES = 64 << 20  # Two batches are written while the next is read.
 
@@ -172,3 +177,89 @@ def _other_items(
             if file == names.COMMIT_MARKER:  # Orbax's own names the folder that it was written to.
                 files[f"{name}/{file}"] = names.MARKER[file]
     return files, handlers
+
+
+_DEFAULT_ITEM = names.MAIN_ITEMS[0]
+
+
+class Items(NamedTuple):
+    main: str
+    trees: dict[str, Any]  # With the number of a leaf in place of each array.
+
+
+class _Outline(NamedTuple):
+    """All items of the source, as its metadata lists them."""
+
+    nodes: list[Node]
+    lists: set[Path]
+
+
+def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
+    checkpoint = describe(step)
+    nodes: list[tuple[Path, Any]] = [(x.disk, number) for number, x in enumerate(leaves) if x.disk]
+    if not isinstance(checkpoint, OrbaxCheckpoint):
+        return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: nest(nodes)})
+    outline = _outline(step, checkpoint)
+    branches = {path[0] for path, _ in nodes}
+    is_whole = len(leaves) == len(checkpoint.manifest.inventory.leaves)
+    # An empty container goes with its branch. A Frozen leaf takes the place that was left for it.
+    for node in outline.nodes:
+        if node.is_empty and (is_whole or node.path[0] in branches):
+            nodes.append((node.path, node.empty_container()))
+    tree = nest(nodes, outline.lists - {()})
+    others = [name for name in checkpoint.items if name != checkpoint.main and name in tree]
+    if checkpoint.main is None:
+        return Items("", tree)
+    if len(others) == len(tree):
+        return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: tree})
+    trees = {name: tree.pop(name) for name in others}
+    main = checkpoint.main or _DEFAULT_ITEM
+    return Items(main, trees | {main: tree})
+
+
+def _outline(step: Place, checkpoint: OrbaxCheckpoint) -> _Outline:
+    outline = _Outline([], set())
+    for name, entries in listing.items_of(step, step.list() or {}).items():
+        if names.TREE_METADATA not in entries or name in checkpoint.manifest.extras:
+            continue
+        file = step / name / names.TREE_METADATA
+        root = () if name == checkpoint.main else (name,)
+        try:
+            metadata = file.read_json()
+            outline.nodes.extend(nodes_in(metadata, root))
+            outline.lists.update(lists_in(metadata, root))
+        except (AttributeError, KeyError, TypeError):
+            raise DamageError(f"{file} is damaged: it lists no tree.") from None
+    return outline
+
+
+def require_fit(run: Run, step: int, manifest: Manifest) -> None:
+    _require_outside_steps(run.place)
+    latest = run.require_new(step, run.entries())
+    if latest is None:
+        return
+    theirs = describe(latest.place).manifest.inventory
+    outlines = [manifest.inventory.outline(), *manifest.history.outlines]
+    is_earlier_form = theirs.outline() in outlines or theirs.is_older_version_of(manifest.inventory)
+    if not is_earlier_form or not _roles(theirs) <= _roles(manifest.inventory):
+        raise UsageError(
+            f"{latest.place} has other leaves than the new step, which would become the latest of "
+            "that run and keep it from resuming. Write to a new folder."
+        )
+
+
+def _roles(inventory: Inventory) -> set[Role | None]:
+    """Those that a step which lacks them would take from the run."""
+    return {leaf.role for leaf in inventory.leaves} - {Role.FROZEN}
+
+
+def _require_outside_steps(out: Place) -> None:
+    """A run takes a numbered folder for a step of its own, and deletes all that is in it."""
+    place = out
+    while place.parent != place:
+        if is_index(place.name) and Run(place.parent.url).latest() is not None:
+            raise UsageError(
+                f"{place} is the place of a step of the run {place.parent}, so {out} cannot be a "
+                "run. Write to a folder that lies beside that run."
+            )
+        place = place.parent

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from schemagen.plan.dtypes import Shape
-from schemagen.plan.mapping.templates import Template
+from schemagen.plan.mappings import Template
 from schemagen.plan.paths import is_index
 
 VARIABLES = "lmn"

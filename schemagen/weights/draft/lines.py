@@ -7,14 +7,12 @@ from typing import NamedTuple
 from schemagen.plan import dtypes
 from schemagen.plan.edits import Add
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.entries import Skip, Tensor
-from schemagen.plan.mapping.templates import Template
+from schemagen.plan.mappings import Skip, Template, Tensor
 from schemagen.plan.paths import quote, spell
 from schemagen.plan.spec import Role
 from schemagen.weights.draft.families import Family, Member, can_be_written, gather
-from schemagen.weights.draft.fits import Guess, guess_pairs
+from schemagen.weights.draft.fits import Guess, guess_pairs, tie_leaf, tie_tensor
 from schemagen.weights.draft.names import words_of
-from schemagen.weights.draft.ties import tie_leaf, tie_tensor
 from schemagen.weights.mapping.resolution import WEIGHTS
 
 # PyTorch stores these, although a Flax model computes them or does without.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from schemagen.plan.mapping.templates import VARIABLE
+from schemagen.plan.mappings import VARIABLE
 from schemagen.weights.draft.families import Family
 
 # What PyTorch, Flax and their users call the same thing.

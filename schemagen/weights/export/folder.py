@@ -1,27 +1,78 @@
-"""Writes a folder of weights, whole or not at all.
+"""Writes a folder of weights and its config, whole or not at all.
 
 The files gather in a hidden draft. They then move into the folder one by one, since buckets and
 some mounts cannot rename a folder, and the file that a loader looks for moves last. Meanwhile a
 journal in the folder names them, so that the next export can clear away those of a killed one.
 """
 
+import json
 import os
+import posixpath
 import secrets
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import safetensors.numpy
 
 from schemagen.arrays.regions import Array
 from schemagen.errors import DamageError, StorageError, UsageError, listing
+from schemagen.fields import Json, parse_json
+from schemagen.history.masking import MASK, mask_local_paths
 from schemagen.storage import retries
-from schemagen.storage.access import Access, access_to, restrict
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Access, Directory, Place, access_to, restrict
 from schemagen.weights.export.companions import matches
-from schemagen.weights.export.model_config import encode_json
 from schemagen.weights.published import hub, names
 from schemagen.weights.published.headers import file_size
 from schemagen.weights.published.sources import locate_weights
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+def updated_config(file: Place, dtype: str | None = None, *, is_dequantized: bool = False) -> bytes:
+    """Transformers would otherwise convert the weights back, or look for their scales."""
+    data = file.require()
+    try:
+        original = dict(parse_json(data))
+    except (ValueError, TypeError) as error:
+        if dtype is None and not is_dequantized:
+            return data
+        raise DamageError(f"{file} is no JSON object: {error}") from None
+    config = _updated(original, dtype, is_dequantized)
+    if dtype is not None and not any(key in config for key in _DTYPE_KEYS):
+        config["dtype"] = dtype
+    return data if config == original else encode_json(config)
+
+
+def dtype_in_config(file: Place) -> str | None:
+    config = file.read_json()
+    return config.get("dtype") or config.get("torch_dtype")
+
+
+def _updated(original: Json, dtype: str | None, is_dequantized: bool) -> Json:
+    config: Json = {}
+    for key, value in original.items():
+        if key == "quantization_config" and is_dequantized:
+            continue
+        if dtype is not None and key in _DTYPE_KEYS:
+            value = dtype
+        elif isinstance(value, dict):  # The config of a part, such as `text_config`.
+            value = _updated(value, dtype, is_dequantized)
+        elif key != "content" and _is_local_path(value):  # A token's `content` may look like one.
+            value = posixpath.basename(value.rstrip("/"))
+        config[key] = value
+    return config
+
+
+def _is_local_path(value: Any) -> bool:
+    return (
+        isinstance(value, str) and value.count("/") > 1 and mask_local_paths(value).startswith(MASK)
+    )
+
+
+def encode_json(document: object) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
+
 
 _PIECE_BYTES = 1 << 26
 _OTHER_WEIGHTS = ("pytorch_model*.bin", "flax_model*.msgpack", "tf_model*.h5")

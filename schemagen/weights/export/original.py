@@ -23,7 +23,7 @@ from schemagen.weights.published import (
 )
 from schemagen.weights.published.headers import DTYPES
 from schemagen.weights.published.tensors import read_elements, read_logical
-from schemagen.weights.rearranging import bits
+from schemagen.weights.transforms import bits
 
 _OPENING = 64  # So many elements tell nearly any two tensors apart.
 

@@ -8,41 +8,36 @@ from typing import NamedTuple
 import numpy as np
 
 from schemagen import hosts
-from schemagen.arrays import encodings
-from schemagen.arrays.progress import progress
-from schemagen.arrays.regions import Array
+from schemagen.arrays import encodings, regions
+from schemagen.arrays.regions import Array, Region
 from schemagen.errors import MismatchError, StateError, UsageError, listing, warn
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.entries import Lora, Tensor
+from schemagen.plan.mappings import Lora, Tensor
 from schemagen.plan.paths import Path, spell
 from schemagen.storage.files import Directory, Place
-from schemagen.weights.export import model_config
-from schemagen.weights.export.adapters import AdapterExport
-from schemagen.weights.export.adjusting import as_published
+from schemagen.threads import progress
 from schemagen.weights.export.companions import SETTINGS, matches
-from schemagen.weights.export.folder import ExportFolder
-from schemagen.weights.export.merging import Fetch, Merger
-from schemagen.weights.export.omissions import (
-    lacking_leaves,
-    parse_leave_out,
-    require_allowed,
-    without,
-)
+from schemagen.weights.export.folder import ExportFolder, dtype_in_config, updated_config
+from schemagen.weights.export.lora import AdapterExport, Fetch, Merger, by_whole_leaves
 from schemagen.weights.export.original import Original
 from schemagen.weights.export.settings import (
     SOURCE_DTYPE,
     Settings,
     as_texts,
+    lacking_leaves,
+    parse_leave_out,
+    require_allowed,
     validate_dtype,
     validate_size,
+    without,
 )
 from schemagen.weights.mapping.matching import Form, unaccounted
 from schemagen.weights.mapping.pairing import Pairing
 from schemagen.weights.mapping.resolution import Resolution, absent_ties, require_fit
 from schemagen.weights.published.headers import DTYPES
 from schemagen.weights.published.names import CONFIG, INDEX, SINGLE
-from schemagen.weights.rearranging import Block, bits
+from schemagen.weights.transforms import Block, Conversion, bits
 
 _MUCH = 0.1  # Of an adapter's update. Rounding to 16 bits always loses a little.
 
@@ -181,7 +176,7 @@ class Export:
         settings = {}
         for name, file in like.companions.files.items():
             if matches(file.name, SETTINGS):
-                settings[name] = model_config.updated(file)
+                settings[name] = updated_config(file)
         original = like.companions.files.get(CONFIG)
         if original is None:
             return settings
@@ -189,10 +184,8 @@ class Export:
         if own is None or own.require() == original.require():
             self._require_same_shapes(like)
         if own is None:
-            settings[CONFIG] = model_config.updated(
-                original, dtype, is_dequantized=like.is_dequantized
-            )
-        elif self._is_widened and model_config.dtype_in(own) not in (None, dtype):
+            settings[CONFIG] = updated_config(original, dtype, is_dequantized=like.is_dequantized)
+        elif self._is_widened and dtype_in_config(own) not in (None, dtype):
             raise MismatchError(f"The export is {dtype}, and {own} names another dtype. Mend it.")
         return settings
 
@@ -318,3 +311,26 @@ def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[
     for number, names in enumerate(shards, 1):
         files[f"model-{number:05}-of-{len(shards):05}.safetensors"] = names
     return files
+
+
+def as_published(fetch: Fetch, resolution: Resolution, at_once: int) -> Fetch:
+    """As `fetch`, but for a pairing's leaf: without its padding, and with its tensors' values."""
+    if not resolution.padded and not resolution.converts:
+        return fetch
+    conversions = {path: Conversion(entry, path) for path, entry in resolution.converts.items()}
+
+    def fetch_unpadded(leaf: Leaf, region: Region) -> Array:
+        # The padding comes last, so a region is the same in the whole leaf.
+        return fetch(resolution.padded.get(leaf.path, leaf), region)
+
+    def convert(leaf: Leaf) -> Array:
+        return conversions[leaf.path].to_tensor(fetch_unpadded(leaf, regions.whole(leaf.shape)))
+
+    fetch_converted = by_whole_leaves(convert, at_once)
+
+    def fetch_published(leaf: Leaf, region: Region) -> Array:
+        if leaf.path in conversions:
+            return fetch_converted(leaf, region)
+        return fetch_unpadded(leaf, region)
+
+    return fetch_published

@@ -10,9 +10,8 @@ from schemagen.plan import dtypes
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.edits import Add, Cast, Drop, Edit, Resize
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.entries import Entry, Skip, Tensor
-from schemagen.plan.paths import Path, any_covers, spell
-from schemagen.plan.pathtree import PathTree
+from schemagen.plan.mappings import Entry, Skip, Tensor
+from schemagen.plan.paths import Path, PathTree, any_covers, spell
 from schemagen.weights.draft import generalize
 from schemagen.weights.mapping.pairing import Pairing
 from schemagen.weights.mapping.resolution import (

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.entries import MAX_VALUES, Convert, Tensor
-from schemagen.plan.mapping.patterns import MisfitError, Pattern
+from schemagen.plan.mappings import MAX_VALUES, Convert, MisfitError, Pattern, Tensor
 from schemagen.plan.paths import is_index, spell
 
 

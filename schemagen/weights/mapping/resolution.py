@@ -10,18 +10,18 @@ from schemagen.errors import MismatchError, count, did_you_mean, listing
 from schemagen.plan import dtypes
 from schemagen.plan.edits import Add, Cast, Edit
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.entries import (
+from schemagen.plan.mappings import (
+    VARIABLE,
     Convert,
     Entry,
     Lora,
+    MisfitError,
     Pad,
     Skip,
     Tensor,
     as_prefix,
     choose,
 )
-from schemagen.plan.mapping.patterns import MisfitError
-from schemagen.plan.mapping.templates import VARIABLE
 from schemagen.plan.paths import Path, any_covers, covers, spell
 from schemagen.plan.spec import Role, Spec
 from schemagen.weights.mapping.pairing import Pairing, Part, pair

@@ -13,7 +13,7 @@ from schemagen.errors import UsageError
 from schemagen.plan import dtypes
 from schemagen.plan.edits import Cast, Edit
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.mapping.patterns import MisfitError
+from schemagen.plan.mappings import MisfitError
 from schemagen.plan.paths import Path, any_covers, spell
 from schemagen.storage.files import Directory
 from schemagen.weights.factors import Placement, place_adapters

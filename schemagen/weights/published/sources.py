@@ -1,4 +1,4 @@
-"""Finds the published weights that a user names."""
+"""Finds the published weights that a user names: on a disk, in a bucket or on the Hub."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -11,10 +11,10 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh
 
 import schemagen
-from schemagen.arrays.arena import Arena
 from schemagen.checkpoint.restore import tasks
 from schemagen.checkpoint.save import snapshot
-from schemagen.hosts import memory
+from schemagen.checkpoint.save.snapshot import Arena
+from schemagen.hosts.machine import memory_limits
 from tests.support.damage import flip_largest_chunk
 from tests.support.project import generate
 from tests.support.states import Bag, assert_same, assert_same_arrays, tree_leaves
@@ -133,5 +133,5 @@ def test_the_limit_of_a_cgroup_counts(tmp_path, membership, files):
     for name, text in (contents | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    machine, cgroup = memory.limits(tmp_path)
+    machine, cgroup = memory_limits(tmp_path)
     assert cgroup.nbytes == 4096 < machine.nbytes

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import Mesh
 
 import schemagen
-from schemagen.arrays import fingerprints
+from schemagen.checkpoint.save import fingerprints
 from tests.support.damage import names
 from tests.support.project import generate, run
 from tests.support.replicated import counting_compilations

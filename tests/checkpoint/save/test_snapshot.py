@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 from schemagen.arrays import regions
-from schemagen.arrays.arena import Arena
 from schemagen.checkpoint import writer
 from schemagen.checkpoint.save import write
+from schemagen.checkpoint.save.snapshot import Arena
 from tests.support.project import generate
 from tests.support.states import Bag, assert_same, assert_same_arrays, tree_leaves
 

@@ -1,0 +1,207 @@
+"""Describes an Orbax checkpoint from its `_METADATA` files and its manifest.
+
+If the metadata is damaged, these functions raise AttributeError, KeyError or TypeError.
+
+An *item* is one tree in a step. Where the step has a manifest, no array is opened.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from schemagen.checkpoint import step_metrics
+from schemagen.checkpoint.manifest import Manifest, decode_manifest
+from schemagen.errors import DamageError, StorageError
+from schemagen.fields import Json
+from schemagen.plan.inventory import FROZEN_ITEM, Leaf
+from schemagen.plan.layouts import AUX_KEY, ITEMS
+from schemagen.plan.paths import Path
+from schemagen.storage import listing, names
+from schemagen.storage.backends.base import Entries
+from schemagen.storage.files import Place
+
+# Orbax's words for an empty container, and for the two kinds of key.
+EMPTY_TYPES: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
+SEQUENCE_KEY, DICT_KEY = 1, 2
+STRINGS = "_strings.json"  # The file in which a tree keeps its strings.
+_EMPTY_WORDS = ("None", "NamedTuple", *EMPTY_TYPES.values())
+
+
+class Node(NamedTuple):
+    """A value, or an empty container."""
+
+    path: Path
+    value_type: str
+    is_empty: bool
+    is_skipped: bool  # Whether no array is stored for it.
+
+    def empty_container(self) -> Any:
+        kinds = {word: kind for kind, word in EMPTY_TYPES.items()}
+        return kinds.get(self.value_type, type(None))()
+
+
+def nodes_in(metadata: Json, root: Path = ()) -> Iterator[Node]:
+    for row in metadata["tree_metadata"].values():
+        value = row["value_metadata"]
+        is_empty = value["value_type"] in _EMPTY_WORDS
+        is_skipped = is_empty or bool(value["skip_deserialize"])
+        yield Node(root + _path(row), value["value_type"], is_empty, is_skipped)
+
+
+def lists_in(metadata: Json, root: Path) -> Iterator[Path]:
+    """The containers that are lists, once for each node in them."""
+    for row in metadata["tree_metadata"].values():
+        path = _path(row)
+        for depth, key in enumerate(row["key_metadata"]):
+            if key["key_type"] == SEQUENCE_KEY:
+                yield root + path[:depth]
+
+
+def nest(nodes: Iterable[tuple[Path, Any]], lists: Set[Path] = frozenset()) -> Any:
+    """The tree that has these nodes. Of two at one path, the first stays."""
+    tree: dict[str, Any] = {}
+    for path, node in nodes:
+        branch = tree
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        branch.setdefault(path[-1], node)
+    return _with_lists(tree, (), lists)
+
+
+def _with_lists(node: Any, path: Path, lists: Set[Path]) -> Any:
+    if not isinstance(node, dict) or not node:
+        return node
+    children = {key: _with_lists(child, (*path, key), lists) for key, child in node.items()}
+    if path not in lists:
+        return children
+    return [children.get(str(index)) for index in range(max(map(int, children)) + 1)]
+
+
+def _path(row: Json) -> Path:
+    return tuple(str(key["key"]) for key in row["key_metadata"])
+
+
+class Format(NamedTuple):
+    """How the arrays of an item are stored."""
+
+    ocdbt: bool
+    zarr3: bool
+    stores_zeros: bool  # Older writers left out chunks that held only the fill value.
+
+
+class ItemFolder(NamedTuple):
+    place: Place
+    entries: Entries
+    metadata: Json
+
+    @property
+    def format(self) -> Format:
+        return Format(
+            ocdbt=bool(self.metadata.get("use_ocdbt", names.INDEX in self.entries)),
+            zarr3=bool(self.metadata.get("use_zarr3")),
+            stores_zeros=bool(self.metadata.get("store_array_data_equal_to_fill_value")),
+        )
+
+
+class Item(NamedTuple):
+    format: Format
+    aggregated: frozenset[Path] = frozenset()  # The leaves that lie in its msgpack file.
+
+
+@dataclass(frozen=True)
+class OrbaxCheckpoint:
+    """Its items form one tree."""
+
+    manifest: Manifest
+    items: dict[str, Item]  # "" for a bare tree.
+    main: str | None  # The item at the root of the tree; each other one is a key of it.
+
+    def locate(self, leaf: Leaf) -> tuple[str, Path]:
+        """The item that holds an array, and its path there."""
+        disk = leaf.disk or ("",)
+        if self.main is None or (disk[0] in self.items and disk[0] != self.main):
+            return disk[0], disk[1:]
+        return self.main, disk
+
+
+def manifest_in(metadata: Json, step: Place) -> Manifest | None:
+    if not _is_ours(metadata):
+        return None
+    return decode_manifest(metadata["custom_metadata"][names.OUR_KEY], _manifest_name(step))
+
+
+def describe(
+    step: Place, entries: Entries, folders: Mapping[str, ItemFolder]
+) -> OrbaxCheckpoint | None:
+    """None for a step that another writer made."""
+    manifest = None
+    if names.STEP_METADATA in entries:
+        manifest = manifest_in((step / names.STEP_METADATA).read_json(), step)
+    if manifest is None:
+        _require_another_writers(step, folders)
+        return None
+
+    manifest = manifest.with_metrics(step_metrics.added(step, entries))
+    items = {name: Item(folder.format) for name, folder in folders.items()}
+    trees = {name: folder for name, folder in folders.items() if name not in manifest.extras}
+    main = None if manifest.inventory.layout == ITEMS.name else main_item(trees or folders)
+    checkpoint = OrbaxCheckpoint(manifest, items, main)
+    lost = set()
+    for leaf in manifest.inventory.leaves:
+        item, _ = checkpoint.locate(leaf)
+        if leaf.disk and item not in items:
+            lost.add(item)
+    if lost:
+        raise DamageError(f"{step} lacks its item {min(lost)}.")
+    return checkpoint
+
+
+def _require_another_writers(step: Place, folders: Mapping[str, ItemFolder]) -> None:
+    if not any(_is_ours(folder.metadata) for folder in folders.values()):
+        return
+    if "" not in folders:
+        raise DamageError(f"{_manifest_name(step)} is missing, although schemagen wrote this step.")
+    raise DamageError(
+        f"{step} is one item of a step, without the step's {names.STEP_METADATA}, so its "
+        "checksums are lost. Copy the whole folder of the step, as `schemagen copy` does."
+    )
+
+
+def _require_no_dangling_item(step: Place, entries: Entries) -> None:
+    for name in (*names.MAIN_ITEMS, AUX_KEY):
+        if entries.get(name) is False and (step / name).is_link():
+            raise StorageError(f"{step / name} is a link to nowhere. Is its disk mounted?")
+
+
+def item_folders(step: Place, entries: Entries) -> dict[str, ItemFolder]:
+    _require_no_dangling_item(step, entries)
+    folders = {}
+    for name, inner in listing.items_of(step, entries).items():
+        place = step / name
+        if names.TREE_METADATA not in inner and names.AGGREGATE in inner:
+            metadata = {}  # The oldest trees have their structure in the msgpack file alone.
+        else:
+            metadata = (place / names.TREE_METADATA).read_json()
+        folders[name] = ItemFolder(place, inner, metadata)
+    if not folders:
+        raise DamageError(f"{step} holds no Orbax tree.")
+    return folders
+
+
+def main_item(folders: Mapping[str, ItemFolder]) -> str | None:
+    for name in names.MAIN_ITEMS:
+        if name in folders:
+            return name
+    candidates = [name for name in folders if name not in (AUX_KEY, FROZEN_ITEM)]
+    if len(candidates) == 1:
+        return candidates[0]
+    return None
+
+
+def _is_ours(metadata: Json) -> bool:
+    custom = metadata.get("custom_metadata")
+    return isinstance(custom, dict) and names.OUR_KEY in custom
+
+
+def _manifest_name(step: Place) -> str:
+    return f"The manifest in {step / names.STEP_METADATA}"

@@ -1,0 +1,66 @@
+"""Reads a whole tree: one in memory, or one in a Flax msgpack file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from schemagen.arrays import encodings, placement, regions
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.checkpoint.readers.base import Reader, Want
+from schemagen.errors import DamageError, summarize
+from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.paths import Path
+from schemagen.state.nodes import to_path
+from schemagen.storage.files import Place
+
+
+class TreeReader(Reader):
+    def __init__(self, tree: object) -> None:
+        self.arrays: dict[Path, Any] = {}
+        for keys, value in jax.tree.leaves_with_path(tree):
+            # A partial restore leaves a placeholder for what the checkpoint lacks.
+            is_placeholder = value is ... or isinstance(value, jax.ShapeDtypeStruct)
+            if keys and not is_placeholder:
+                self.arrays[to_path(keys)] = value
+        leaves = []
+        for path, value in self.arrays.items():
+            shape, dtype = encodings.describe(value)
+            weak = getattr(value, "weak_type", False)
+            leaves.append(Leaf(path, shape, dtype, disk=path, weak=weak))
+        self.manifest = Manifest(Inventory(tuple(leaves)))
+
+    def read(self, wants: Sequence[Want]) -> list[regions.Array]:
+        return [self._read(*want) for want in wants]
+
+    def resident(self, leaf: Leaf) -> jax.Array | None:
+        value = self.arrays.get(leaf.disk or ())
+        return value if isinstance(value, jax.Array) else None
+
+    def _read(self, leaf: Leaf, region: regions.Region) -> regions.Array:
+        value = self.arrays[leaf.disk or ()]
+        shards = placement.local_shards(value)
+        if region in shards:
+            return np.array(placement.to_host(shards[region]))
+        return np.array(placement.to_host(encodings.plain(value))[regions.to_index(region)])
+
+
+@dataclass(frozen=True)
+class MsgpackCheckpoint:
+    manifest: Manifest
+
+
+def describe_msgpack(file: Place) -> MsgpackCheckpoint:
+    return MsgpackCheckpoint(read_msgpack(file).manifest)
+
+
+def read_msgpack(file: Place) -> TreeReader:
+    from flax import serialization
+
+    data = file.require()
+    try:
+        return TreeReader(serialization.msgpack_restore(data))
+    except (IndexError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise DamageError(f"{file} is damaged. {summarize(error)}") from error

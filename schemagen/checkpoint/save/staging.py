@@ -1,0 +1,271 @@
+"""A checkpoint while it is being written: its layout on disk, its claim and its commit."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from schemagen.arrays import encodings, placement
+from schemagen.checkpoint import writer
+from schemagen.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
+from schemagen.checkpoint.orbax_files import TREE_HANDLER, SideFiles, side_files
+from schemagen.checkpoint.readers.orbax import Slice
+from schemagen.checkpoint.save.pending import Pending
+from schemagen.checkpoint.save.snapshot import Shard
+from schemagen.checkpoint.step_info import StepInfo
+from schemagen.errors import DamageError, StateError, StorageError, UsageError, log
+from schemagen.fields import MAX_BYTES
+from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
+from schemagen.plan.layouts import AUX_KEY, Layout, array_name
+from schemagen.plan.paths import Path
+from schemagen.state.flat import Value
+from schemagen.storage import claims, names, retries
+from schemagen.storage.claims import Claim
+from schemagen.storage.commits import Staging
+from schemagen.storage.run import Run
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Leaves go by their numbers in the inventory."""
+
+    step: int
+    inventory: Inventory
+    main: str  # The item at the root of the tree. Each other one is a key of it.
+    items: Mapping[str, Any]  # The tree of each, with a leaf's number in place of each array.
+    arrays: Mapping[int, writer.ZarrArray]
+    # Of the items that are no trees, such as a data iterator's.
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    handlers: Mapping[str, str] = field(default_factory=dict)
+
+    def locate(self, number: int) -> tuple[str, Path]:
+        """The item that holds a leaf's array, and its path there."""
+        disk = self.inventory.leaves[number].disk
+        assert disk is not None
+        if disk[0] != self.main and disk[0] in self.items:
+            return disk[0], disk[1:]
+        return self.main, disk
+
+
+def blueprint_of(
+    pending: Pending, values: Sequence[Value], layout: Layout, *, has_iterators: bool
+) -> Blueprint:
+    survey = pending.survey
+    arrays = {}
+    for number, leaf in enumerate(survey.inventory.leaves):
+        if leaf.disk is not None:
+            arrays[number] = _array(leaf, values[number], layout)
+    items = _items(survey.skeleton, layout)
+    if pending.stores_frozen:
+        leaves = survey.inventory.leaves
+        items[FROZEN_ITEM] = {
+            str(number): number for number in arrays if not leaves[number].disk_in_tree
+        }
+    blueprint = Blueprint(pending.step, survey.inventory, layout.item, items, arrays)
+    files: dict[str, bytes] = {}
+    for name, extra in pending.extras.items():
+        files |= {f"{name}/{file}": data for file, data in extra.files.items()}
+    if not has_iterators:
+        return replace(blueprint, files=files)
+    grain = pending.iterators
+    return replace(blueprint, files=files | grain.files, handlers=grain.handlers)
+
+
+def _items(tree: Any, layout: Layout) -> dict[str, Any]:
+    if not layout.item:
+        return dict(tree)
+    if not (layout.aux_item and AUX_KEY in tree and len(tree) > 1):
+        return {layout.item: tree}
+    rest = {key: node for key, node in tree.items() if key != AUX_KEY}
+    return {AUX_KEY: tree[AUX_KEY], layout.item: rest}
+
+
+def _array(leaf: Leaf, value: Value, layout: Layout) -> writer.ZarrArray:
+    shape, sharding, impl = leaf.shape, None, None
+    if isinstance(value, jax.Array):
+        sharding = placement.replicated(None) if placement.is_host_local(value) else value.sharding
+        if encodings.is_key(value):
+            shape += encodings.key_words(value.dtype)
+            impl = str(jax.random.key_impl(value)) if layout.typed_keys else None
+    array = writer.ZarrArray(shape, encodings.disk_dtype(leaf, layout), sharding, impl)
+    writer.require_writable(array, leaf.path)
+    return array
+
+
+_VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host another's file.
+
+
+class Destination(NamedTuple):
+    run: Run
+    layout: Layout
+    compress: bool = False
+    shared: bool = True  # Whether all hosts write it together. Otherwise this host does, alone.
+    is_local: bool = False  # Whether it lies on this host's own disk, and takes only its shards.
+    files: Mapping[str, object] | None = None  # More JSON files for the step.
+
+
+class CommitHooks(Protocol):
+    """The run's say in one save. A hook raises to refuse the checkpoint."""
+
+    is_final: bool  # Whether the save answers a preemption.
+
+    def before_claim(self, nbytes: int) -> bool:
+        """Makes room for that many bytes, and returns whether the run has no checkpoint yet."""
+
+    def before_commit(self) -> None: ...
+
+    def after_commit(self, manifest: Manifest) -> None: ...
+
+
+class Draft:
+    def __init__(self, blueprint: Blueprint, destination: Destination, hooks: CommitHooks) -> None:
+        self._hooks = hooks
+        self.destination = destination
+        self.staging: Staging | None = None
+        self.committed: StepInfo | None = None  # On the host that has committed it.
+        self.batches: dict[int, int] = {}  # How many each host has written, as far as we know.
+        self._blueprint = blueprint
+        self._start = time.perf_counter()
+        self._is_led_here = not destination.shared or jax.process_index() == 0
+        self._sees_claim = self._is_led_here
+        self._samples: dict[str, Slice] = {}  # A small piece of each item, to read back.
+
+    def claim(self) -> None:
+        if not self._is_led_here:
+            return
+        run, step = self.destination.run, self._blueprint.step
+        is_first = self._hooks.before_claim(self._blueprint.inventory.saved_bytes)
+        claim = Claim(is_first=is_first, is_final=self._hooks.is_final)
+        self.staging = run.commits.claim(run.place / run.name_of(step), claim)
+
+    def require_shared(self) -> None:
+        """Before this host writes: what it wrote to a disk of its own would be lost."""
+        assert self.staging is not None
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not self._sees_claim:
+            if time.monotonic() > deadline:
+                raise StorageError(
+                    f"Host {jax.process_index()} cannot see {self.staging.folder}, which host 0 "
+                    "has made, so they do not share the run's folder. Put it on a network disk or "
+                    "in a bucket. `local_directory` is for each host's own disk."
+                )
+            self._sees_claim = self.staging.is_claimed()
+            if not self._sees_claim:
+                time.sleep(0.1)
+
+    def takes(self, shard: Shard) -> bool:
+        """Whether this host writes it."""
+        return shard.is_own or not self.destination.shared
+
+    @contextlib.contextmanager
+    def writing(self, shards: Sequence[Shard]) -> Iterator[None]:
+        """The shards are written while the block runs. Several blocks may be open at once."""
+        assert self.staging is not None
+        self.require_shared()
+        host = jax.process_index()
+        batch = self.batches.get(host, 0)
+        self.batches[host] = batch + 1
+        with contextlib.ExitStack() as writes:  # Each is awaited, even if another fails.
+            for item, pieces in self._pieces(shards).items():
+                part = self.staging.folder / item / self.staging.part(host, batch)
+                writes.callback(writer.write_part(part, pieces, self.destination.compress))
+                if pieces:
+                    self._samples[item] = _sample(pieces)
+            yield
+
+    def _pieces(self, shards: Sequence[Shard]) -> dict[str, list[writer.Piece]]:
+        """Those that this host writes, by item."""
+        pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._blueprint.items}
+        for shard in filter(self.takes, shards):
+            array = self._blueprint.arrays[shard.number]
+            item, disk = self._blueprint.locate(shard.number)
+            data = shard.data.view(array.dtype)
+            pieces[item].append(writer.Piece(array_name(disk), array, shard.region, data))
+        return pieces
+
+    def write_files(self) -> None:
+        assert self.staging is not None
+        if self._blueprint.files:
+            self.require_shared()
+            self.staging.folder.write(self._blueprint.files)
+
+    def commit(self, manifest: Manifest | None) -> None:
+        if not self._is_led_here:
+            return
+        assert self.staging is not None and manifest is not None
+        staging, step = self.staging, self._blueprint.step
+        run = self.destination.run
+        now = time.time_ns()
+        self._complete(staging, manifest, now)
+        self._hooks.before_commit()
+        run.commits.commit(staging)
+        claims.release(staging.token)
+        self.staging = None
+        self.committed = StepInfo.of(step, staging.step, now / 1e9, manifest)
+        log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
+        self._hooks.after_commit(manifest)
+
+    def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
+        """Writes all that the step still lacks, and checks it as a reader would."""
+        destination, arrays = self.destination, self._blueprint.arrays
+        side = side_files(manifest)
+        files = side.files | {names.STEP_METADATA: self._metadata(manifest, side, now)}
+        for name, document in (destination.files or {}).items():
+            files[name] = json.dumps(document).encode()
+        parts = []
+        for host, batches in self.batches.items():
+            parts += [staging.part(host, batch) for batch in range(batches)]
+        staging.confirm()
+        for name, tree in self._blueprint.items.items():
+            item, sample = staging.folder / name, self._samples.get(name)
+            writer.write_index(item, parts, tree, arrays, destination.compress)
+            writer.require_readable(item, tree, arrays, sample, is_local=destination.is_local)
+        staging.folder.write(files)
+
+    def _metadata(self, manifest: Manifest, side: SideFiles, now: int) -> bytes:
+        document = encode_manifest(manifest)
+        try:
+            decode_manifest(document, "Its manifest")
+        except DamageError as error:
+            message = f"Step {self._blueprint.step} could not be restored, so it was not saved."
+            raise StateError(f"{message} {error}") from None
+        handlers = dict.fromkeys(self._blueprint.items, TREE_HANDLER)
+        handlers.update(self._blueprint.handlers)
+        written = {*handlers, *(file.partition("/")[0] for file in self._blueprint.files)}
+        for name, home in manifest.history.homes.items():
+            if name in written and home.handler:  # The old code knows its own.
+                handlers[name] = home.handler
+        handlers.update(side.handlers)
+        metadata = {
+            "metrics": {},
+            "performance_metrics": {},
+            "init_timestamp_nsecs": now,
+            "commit_timestamp_nsecs": now,
+            "custom_metadata": {names.OUR_KEY: document, **side.custom},
+            "item_handlers": handlers,
+        }
+        data = json.dumps(metadata).encode()
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"The manifest is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        return data
+
+    def abandon(self, cause: BaseException) -> None:
+        if self.staging is None or not self._is_led_here:
+            return
+        run = self.destination.run
+        with retries.at_once():
+            run.commits.abandon(self.staging)
+            if isinstance(cause, StorageError) and not self.staging.is_in_place:
+                # Another writer may have won, and removed our folder. That says more.
+                run.require_new(self._blueprint.step, run.entries())
+
+
+def _sample(pieces: Sequence[writer.Piece]) -> Slice:
+    """One element of the smallest piece."""
+    name, array, region, _ = min(pieces, key=lambda piece: piece.data.nbytes)
+    corner = tuple((start, start + 1) for start, _ in region)
+    return name, array.shape[: len(region)], corner

@@ -1,0 +1,102 @@
+"""What an evaluator needs: `load` reads a checkpoint, and `add_metrics` stores its results.
+
+Neither needs a schema, a model or another host.
+"""
+
+from collections.abc import Sequence
+
+from schemagen import hosts
+from schemagen.arrays.regions import Array
+from schemagen.checkpoint import step_metrics
+from schemagen.checkpoint.readers.base import read_whole
+from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.errors import UsageError, did_you_mean
+from schemagen.history.retention import Best, as_choice, as_step
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import Path, covers, parse_pattern, sort_key, spell
+from schemagen.state.metrics import Metrics, capture_metrics
+from schemagen.storage.files import Directory
+from schemagen.storage.run import Run
+from schemagen.threads import progress
+from schemagen.tools.diff import has_values
+
+
+def load(
+    directory: Directory,
+    *,
+    step: int | Best | None = None,
+    under: str | Sequence[str] | None = None,
+) -> dict[str, Array]:
+    """Reads the arrays of one step, and checks their checksums.
+
+    Args:
+        directory: a run, a step or a bare Orbax tree.
+        step: a number or a `Best`. The default is the latest.
+        under: a path prefix, or a list of them. Only those leaves are read.
+
+    Returns:
+        A NumPy array for each path. A key is its data, and a Frozen leaf has no values to return.
+
+    Raises:
+        CheckpointNotFoundError: there is no such step.
+        UsageError: a prefix matches no stored leaf.
+        DamageError: a file is missing, or does not match its checksum.
+
+    >>> job.save("runs/loaded", make_state())
+    >>> {path: x.shape for path, x in load("runs/loaded", under="model/stem").items()}
+    {'model/stem/bias': (8,), 'model/stem/kernel': (4, 8)}
+    """
+
+    def read(origin: Origin) -> dict[str, Array]:
+        leaves = _select(origin, under)
+        arrays = {}
+        with progress(origin.name, sum(leaf.byte_size for leaf in leaves)) as advance:
+            for leaf, array in read_whole(origin.name, origin.open(), leaves):
+                arrays[spell(leaf.path)] = array
+                advance(leaf.byte_size)
+        return arrays
+
+    return read_step(Run(directory), as_choice(step), read, hosts.alone)
+
+
+def _select(origin: Origin, under: str | Sequence[str] | None) -> list[Leaf]:
+    stored = sorted(origin.manifest.inventory.leaves, key=lambda leaf: sort_key(leaf.path))
+    selected = set()
+    for pattern in _patterns(under):
+        matched = [leaf for leaf in stored if covers(pattern, leaf.path)]
+        readable = [leaf.path for leaf in matched if has_values(leaf)]
+        if readable:
+            selected.update(readable)
+            continue
+        problem = f"{origin.name} holds no values under {spell(pattern)!r}"
+        if matched:
+            raise UsageError(f"{problem}, which is Frozen")
+        prefixes = {spell(leaf.path[: len(pattern)]) for leaf in stored}
+        raise UsageError(problem + (did_you_mean(spell(pattern), prefixes) or "."))
+    return [leaf for leaf in stored if leaf.path in selected]
+
+
+def _patterns(under: str | Sequence[str] | None) -> list[Path]:
+    if under is None:
+        return [()]
+    if isinstance(under, str):
+        return [parse_pattern(under)]
+    return [parse_pattern(text) for text in under]
+
+
+def add_metrics(run: Directory, step: int, metrics: Metrics) -> None:
+    """Adds metrics to a committed step, from any process. `keep_best` and `Best` then see them.
+
+    Args:
+        run: the folder that holds the steps. A trainer may be writing to it.
+        step: the step's number.
+        metrics: numbers or scalar arrays by name. Each takes the place of one of the same name.
+
+    Raises:
+        CheckpointNotFoundError: there is no such step.
+
+    >>> job.save("runs/scored", make_state(), step=3)
+    >>> add_metrics("runs/scored", 3, {"bleu": 31.5})
+    """
+    numbers = capture_metrics(metrics)
+    step_metrics.add(Run(run).find(as_step(step)), numbers)

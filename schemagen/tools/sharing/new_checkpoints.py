@@ -1,0 +1,261 @@
+"""What `copy` and `average` share: where the values of a new checkpoint's leaves come from.
+
+There is no schema, so Frozen values are found by their checksums, even among published tensors.
+"""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from schemagen import hosts
+from schemagen.arrays import checksums, encodings, regions
+from schemagen.arrays.regions import Array, Region
+from schemagen.checkpoint import writer
+from schemagen.checkpoint.restore.frozen import open_holders
+from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.checkpoint.step_info import READERS
+from schemagen.errors import (
+    DamageError,
+    MismatchError,
+    UsageError,
+    listing,
+)
+from schemagen.history.frozen import find_counterparts
+from schemagen.plan import dtypes, layouts
+from schemagen.plan.dtypes import Shape
+from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
+from schemagen.plan.layouts import AUX_KEY, collisions
+from schemagen.plan.paths import Path, spell
+from schemagen.plan.spec import Role
+from schemagen.state.tagged import read_folder
+from schemagen.storage import names
+from schemagen.storage.files import Directory, Place
+from schemagen.storage.run import Run
+from schemagen.tools.sharing.leaf_values import LeafValues, StoredLeaf, Values, checksum_of
+from schemagen.tools.sharing.streaming import NewStep
+from schemagen.weights.published import (
+    Published,
+    is_published,
+    logical_tensors,
+    open_published,
+    private_files,
+)
+from schemagen.weights.published.tensors import read_logical
+
+
+def valueless(leaves: Iterable[Leaf]) -> list[Leaf]:
+    return [leaf for leaf in leaves if leaf.is_checksum_only and 0 not in leaf.shape]
+
+
+def frozen_values(origin: Origin, leaves: Sequence[Leaf], base: Directory | None) -> LeafValues:
+    frozen = valueless(leaves)
+    if frozen:
+        return find_frozen(origin, frozen, base)
+    if base is not None and not any(leaf.role is Role.FROZEN for leaf in leaves):
+        raise UsageError(f"A base gives Frozen values, and this copy of {origin.name} has none.")
+    return {}
+
+
+def stored_values(origin: Origin, leaves: Sequence[Leaf]) -> LeafValues:
+    reader = origin.open()
+    written = [leaf for leaf in leaves if leaf.disk is not None and 0 not in leaf.shape]
+    return {leaf.path: StoredLeaf(origin, reader, leaf) for leaf in written}
+
+
+def new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> NewStep:
+    assert origin.copy is not None
+    stored = origin.manifest.inventory
+    placed = []
+    for leaf in leaves:
+        disk = (leaf.disk_in_tree or _place_frozen(leaf, stored)) if leaf.path in values else None
+        placed.append(leaf._replace(disk=disk))
+    if not values:
+        raise UsageError(f"These collections of {origin.name} hold no array.")
+    for _, text in collisions(placed):
+        raise UsageError(f"{origin.name} cannot be copied: {text}.")
+    for name, extra in origin.manifest.extras.items():
+        if extra.kind == "item":
+            read_folder(origin.copy.place / name, extra)
+    history = origin.manifest.history
+    if len(leaves) < len(origin.manifest.without_plain_items().leaves):
+        # No whole step is an earlier form of a part.
+        history = replace(history, outlines=())
+    manifest = replace(
+        origin.manifest, inventory=replace(stored, leaves=tuple(placed)), history=history
+    )
+    place = origin.copy.place
+    number = names.saved_under(place.name) or 0
+    # From a disk, threads gain nothing and scatter the buffers over more memory.
+    threads = READERS if place.is_remote else 0
+    sources = {place}.union(*(each.sources for each in values.values()))
+    return NewStep(number, place, manifest, values, threads, sorted(sources))
+
+
+def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:
+    layout = layouts.named(stored.layout)
+    if not layout.item:  # The old code expects nothing more in its items.
+        return (FROZEN_ITEM, *leaf.path)
+    if layout.own_tree:
+        return leaf.path
+    if layout.one_model:
+        return (AUX_KEY, *leaf.path)
+    return (leaf.collection, *leaf.path)
+
+
+def find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) -> LeafValues:
+    """From the steps of the run that hold them, and else from `base`, which must have the rest."""
+    found = _in_holders(origin, frozen)
+    rest = [leaf for leaf in frozen if leaf.path not in found]
+    if base is None:
+        return found
+    if is_published(base):
+        return found | _in_published(origin, rest, base)
+    other = read_step(Run(base), None, lambda other: other, hosts.alone)
+    found |= _search(other, rest)
+    theirs = find_counterparts(
+        other.manifest.inventory.leaves, [x for x in rest if x.path not in found]
+    )
+    held = _in_holders(other, list(theirs.values()))
+    found |= {path: held[leaf.path] for path, leaf in theirs.items() if leaf.path in held}
+    lacking = [spell(leaf.path) for leaf in rest if leaf.path not in found]
+    if lacking:
+        raise MismatchError(
+            f"{origin.name} was trained on other Frozen weights than {other.name} has."
+            f"{origin.manifest.history.frozen.hint()} It lacks the values of:{listing(lacking)}",
+            lacking,
+        )
+    return found
+
+
+def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> LeafValues:
+    found = search_published(base, frozen)
+    lacking = [spell(leaf.path) for leaf in frozen if leaf.path not in found]
+    if lacking:
+        raise MismatchError(
+            f"No tensor of {base} has the values of these Frozen leaves of {origin.name}."
+            f"{origin.manifest.history.frozen.hint()} If a mapping stacks, splits or permutes "
+            "them, save what `import_weights` gives under a schema in which they are Params, and "
+            "pass that step:" + listing(lacking),
+            lacking,
+        )
+    return found
+
+
+def _in_holders(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
+    by_path = {leaf.path: leaf for leaf in frozen}
+    found: LeafValues = {}
+    for held, holder in open_holders(origin, by_path, origin.manifest.inventory):
+        found |= _search(holder, [by_path[path] for path in held.leaves])
+    return found
+
+
+def _search(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
+    reader = origin.open()
+    by_shape: dict[dtypes.Shape, list[Leaf]] = {}
+    for stored in origin.manifest.inventory.leaves:
+        if stored.disk is not None and stored.dtype != dtypes.OPAQUE:
+            by_shape.setdefault(stored.shape, []).append(stored)
+
+    @functools.cache
+    def checksum_as(stored: Leaf, dtype: str) -> int | None:
+        if stored.dtype == dtype and stored.checksum is not None:
+            return stored.checksum
+        is_convertible = dtypes.is_floating(stored.dtype) and dtypes.is_floating(dtype)
+        if stored.dtype != dtype and not is_convertible:
+            return None
+        try:
+            return checksum_of(StoredLeaf(origin, reader, stored, dtype), stored.shape)
+        except MismatchError:  # Its values do not fit that type.
+            return None
+
+    found: LeafValues = {}
+    readable = [leaf for leaves in by_shape.values() for leaf in leaves]
+    equals = find_counterparts(readable, frozen)
+    namesakes = {leaf.path: leaf for leaf in readable}
+    for leaf in frozen:
+        # The likeliest come first, as each that is tried may have to be read.
+        likeliest = filter(None, (equals.get(leaf.path), namesakes.get(leaf.path)))
+        for stored in itertools.chain(likeliest, by_shape.get(leaf.shape, [])):
+            if stored.shape == leaf.shape and checksum_as(stored, leaf.dtype) == leaf.checksum:
+                found[leaf.path] = StoredLeaf(origin, reader, stored, leaf.dtype)
+                break
+    return found
+
+
+class _Reading(NamedTuple):
+    """One way in which a tensor may have become a leaf. Reshaping changes no checksum."""
+
+    name: str
+    axes: tuple[int, ...]
+    dtype: str
+
+
+class _TensorValues(Values):
+    def __init__(
+        self, leaf: Leaf, read_flat: Callable[[], Array], sources: Sequence[Place]
+    ) -> None:
+        self.sources = sources
+        self._leaf = leaf
+        self._read_flat = read_flat
+        self._sums: checksums.Sums = {}
+
+    def chunk_shape(self) -> Shape:
+        dtype = encodings.numpy_dtype(self._leaf.dtype)
+        return writer.chunk_shape(writer.ZarrArray(self._leaf.shape, dtype, None, None))
+
+    def read(self, region: Region) -> tuple[Array, int]:
+        piece = self._read_flat().reshape(self._leaf.shape)[regions.to_index(region)].copy()
+        self._sums[region] = checksums.partial_sum(piece, region, self._leaf.shape)
+        return piece, self._sums[region]
+
+    def require_intact(self) -> None:
+        if checksums.total([self._sums]) != self._leaf.checksum:
+            raise DamageError(f"The base's tensor for {spell(self._leaf.path)} has changed.")
+
+
+def search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
+    """Those that are one tensor each, as it is or with its axes in Flax's order."""
+    files = logical_tensors(open_published(source))
+    read_flat = functools.lru_cache(1)(functools.partial(_read_flat, files))
+    sources = private_files(source, files)
+    by_size = collections.defaultdict(list)
+    for leaf in frozen:
+        by_size[math.prod(leaf.shape)].append(leaf)
+
+    found: LeafValues = {}
+    for name, form in files.forms.items():
+        leaves = [leaf for leaf in by_size[math.prod(form.shape)] if leaf.path not in found]
+        for reading in _readings(name, form.shape, form.dtype, leaves):
+            try:
+                flat = read_flat(reading)
+            except OverflowError:  # Its values do not fit that type.
+                continue
+            checksum = checksums.partial_sum(flat, regions.whole(flat.shape), flat.shape)
+            for leaf in leaves:
+                if (leaf.dtype, leaf.checksum) == (reading.dtype, checksum):
+                    found[leaf.path] = _TensorValues(
+                        leaf, functools.partial(read_flat, reading), sources
+                    )
+    return found
+
+
+def _readings(name: str, shape: Shape, dtype: str, leaves: Sequence[Leaf]) -> list[_Reading]:
+    orders = [tuple(range(len(shape)))]
+    if len(shape) > 1:  # PyTorch has a kernel's outputs and inputs first, and Flax has them last.
+        orders.append((*range(2, len(shape)), 1, 0))
+    readings = []
+    for wanted in sorted({leaf.dtype for leaf in leaves}):
+        if wanted == dtype or (dtypes.is_floating(wanted) and dtypes.is_floating(dtype)):
+            readings += [_Reading(name, axes, wanted) for axes in orders]
+    return readings
+
+
+def _read_flat(files: Published, reading: _Reading) -> Array:
+    flat = np.transpose(read_logical(files, reading.name), reading.axes).reshape(-1)
+    return encodings.convert(flat, encodings.numpy_dtype(reading.dtype), lossy=True)
