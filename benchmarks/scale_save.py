@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.coordinator import Simulated
 from benchmarks.tables import heading, row
-from schemagen.checkpoint.save.pending import Pending
+from schemagen.checkpoint.save.pending import PendingSave
 from schemagen.hosts import Channel
 from tests.support.processes import run_hosts
 from tests.support.project import generate
@@ -66,7 +66,7 @@ def replicated() -> None:
 def many_hosts() -> None:
     """Each simulated host sends the report of a real save. Shards do not add to its size."""
     state = [np.full(8, number, np.float32) for number in range(LEAVES)]
-    spy = mock.patch.object(Pending, "seal", autospec=True, side_effect=Pending.seal)
+    spy = mock.patch.object(PendingSave, "seal", autospec=True, side_effect=PendingSave.seal)
     with spy as seal, tempfile.TemporaryDirectory() as run:
         generate(FIELDS).save(run, state, step=1)
     pending, (share,), drifted = seal.call_args.args

@@ -395,10 +395,10 @@ class Compiled(Generic[_Name, _Parts]):
             StorageError: the write failed.
         """
         # A job that exports nothing starts sooner without these.
-        from schemagen.weights.export.settings import Settings
+        from schemagen.weights.export.settings import ExportOptions
         from schemagen.weights.export.sources import export_state
 
-        settings = Settings(dtype, like, max_shard_size, adapter, also, leave_out)
+        settings = ExportOptions(dtype, like, max_shard_size, adapter, also, leave_out)
         export_state(self.rules, directory, state, mapping, settings)
 
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from schemagen.arrays.encodings import plain
 from schemagen.errors import UsageError, count, listing
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.spec import Role
 from schemagen.runtime import Compiled
 from schemagen.state.flat import Flat, is_state
@@ -129,7 +129,7 @@ def _snapshot(rules: Rules, state: Any) -> _Snapshot:
     for leaf, slot in zip(leaves, flat.slots, strict=True):
         if leaf.role is not Role.EPHEMERAL:
             data = np.asarray(plain(slot.value)).tobytes()
-            snapshot[spell(leaf.path)] = _LeafBits(leaf.form, data)
+            snapshot[format_path(leaf.path)] = _LeafBits(leaf.form, data)
     return snapshot
 
 

@@ -73,7 +73,7 @@ class _Write(NamedTuple):
     nbytes: int
 
 
-class Overlap:
+class OverlappedWrites:
     def __init__(self, first: contextlib.ExitStack, second: contextlib.ExitStack) -> None:
         self._idle = [first, second]
         self._running: collections.deque[_Write] = collections.deque()
@@ -98,10 +98,10 @@ class Overlap:
 
 
 @contextlib.contextmanager
-def overlapping() -> Iterator[Overlap]:
+def overlapping() -> Iterator[OverlappedWrites]:
     """All writes are awaited when the block ends."""
     with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
-        yield Overlap(first, second)
+        yield OverlappedWrites(first, second)
 
 
 Advance = Callable[[int], None]

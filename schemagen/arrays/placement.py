@@ -156,7 +156,7 @@ class Replica(NamedTuple):
 
     mesh: Mesh
     number: int
-    home: Mesh | None = None  # The job's own mesh, if `mesh` has its devices in another order.
+    job_mesh: Mesh | None = None  # The job's own mesh, if `mesh` has its devices in another order.
 
     @property
     def hosts(self) -> frozenset[int]:
@@ -176,8 +176,8 @@ def as_written(present: list[Replica], positions: Sequence[list[int] | None]) ->
     Process indices may change between two starts. `positions` has, for each host, the places in
     the flattened mesh that its disk holds the shards of, or None if that is not known.
     """
-    home = present[0].mesh
-    devices = list(home.devices.flat)
+    job_mesh = present[0].mesh
+    devices = list(job_mesh.devices.flat)
     by_host: dict[int, list[Any]] = {}
     for device in devices:
         by_host.setdefault(device.process_index, []).append(device)
@@ -190,5 +190,5 @@ def as_written(present: list[Replica], positions: Sequence[list[int] | None]) ->
     order = [moved.get(place) or next(others, None) for place in range(len(devices))]
     if order == devices or set(order) != set(devices):
         return present
-    mesh = Mesh(np.array(order).reshape(home.devices.shape), home.axis_names)
-    return [Replica(mesh, replica.number, home) for replica in present]
+    mesh = Mesh(np.array(order).reshape(job_mesh.devices.shape), job_mesh.axis_names)
+    return [Replica(mesh, replica.number, job_mesh) for replica in present]

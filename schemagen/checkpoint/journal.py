@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from schemagen.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 VARIABLE = "SCHEMAGEN_JOURNAL"
 
 
-class Kind(enum.StrEnum):
+class EventKind(enum.StrEnum):
     READ = "read"
     ATTEMPT = "attempt"  # A save has begun, and may yet be refused.
     COMMIT = "commit"
@@ -98,24 +98,24 @@ def is_kept() -> bool:
     return _current() is not None
 
 
-def note_read(step: Place) -> None:
+def note_read(step: StoragePath) -> None:
     journal = _current()
     if journal is not None:
-        journal.append(Event(Kind.READ, step.parent.real_url))
+        journal.append(Event(EventKind.READ, step.parent.real_url))
 
 
-def note_attempt(run: Place, step: int) -> None:
+def note_attempt(run: StoragePath, step: int) -> None:
     journal = _current()
     if journal is not None:
-        journal.append(Event(Kind.ATTEMPT, run.real_url, step))
+        journal.append(Event(EventKind.ATTEMPT, run.real_url, step))
 
 
-def note_commit(run: Place, step: int, manifest: Manifest) -> None:
+def note_commit(run: StoragePath, step: int, manifest: Manifest) -> None:
     """At the step that was chosen for the kill, it never returns."""
     journal = _current()
     if journal is None:
         return
-    commit = Event(Kind.COMMIT, run.real_url, step, str(journal.copy(manifest)))
+    commit = Event(EventKind.COMMIT, run.real_url, step, str(journal.copy(manifest)))
     journal.append(commit)
     journal.stop_if_due(commit)
 

@@ -29,13 +29,20 @@ from schemagen.fields import (
     optional,
     record,
 )
-from schemagen.history.changes import ConfigChange, History, Home, Kind, Parent, Static
-from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
+from schemagen.history.changes import ConfigChange, History, ItemHandler, ItemKind, Parent, Static
+from schemagen.history.frozen import BaseRecord, FrozenLocations, Holder
 from schemagen.history.lineage import Fork, Lineage, Link
-from schemagen.history.retention import KEEP_UNSCORED, Best, Checksums, Facts, FormerPolicy, Policy
+from schemagen.history.retention import (
+    KEEP_UNSCORED,
+    Best,
+    Checksums,
+    FormerPolicy,
+    Policy,
+    RetentionFacts,
+)
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Inventory, decode_inventory, encode_inventory
-from schemagen.plan.paths import Path, parse, spell
+from schemagen.plan.paths import Path, format_path, parse
 from schemagen.plan.spec import Role
 from schemagen.state.tagged import Extra, carried
 
@@ -63,7 +70,7 @@ _LINEAGE = record(
 _CHANGE = record(step=INTEGER, key=TEXT, old=ANY, new=ANY, is_accepted=optional(BOOL, True))
 _TEXT_BY_PATH = optional(by_name(TEXT), {})
 _HOME = core_schema.tuple_schema(
-    [core_schema.literal_schema(list(get_args(Kind))), TEXT, _FILE_NAME]
+    [core_schema.literal_schema(list(get_args(ItemKind))), TEXT, _FILE_NAME]
 )
 _NOTES = Checker(
     record(
@@ -95,7 +102,7 @@ _HISTORY = Checker(
         outlines=_TEXTS,
         config=optional(by_name(ANY)),
         names=_TEXT_BY_PATH,
-        homes=optional(core_schema.dict_schema(TEXT, _HOME), {}),
+        item_handlers=optional(core_schema.dict_schema(TEXT, _HOME), {}),
         origin=optional(record(location=TEXT, step=optional(INTEGER))),
         statics=optional(by_name(core_schema.tuple_schema([ANY, ANY])), {}),
         first_scalars=optional(by_name(ANY), {}),
@@ -126,7 +133,7 @@ def encode_notes(notes: Notes) -> Json:
 
 
 def _spelled(by_path: Mapping[Path, Any]) -> Json:
-    return {spell(path): value for path, value in by_path.items()}
+    return {format_path(path): value for path, value in by_path.items()}
 
 
 def _parsed(by_text: Json, make: Callable[[Any], Any] = lambda value: value) -> dict[Path, Any]:
@@ -143,26 +150,26 @@ def decode_notes(document: object) -> Notes:
 def encode_history(history: History) -> Json:
     holders: dict[str, dict[str, str]] = {}
     for path, holder in history.frozen.holders.items():
-        holders.setdefault(holder.step, {})[spell(path)] = spell(holder.disk)
+        holders.setdefault(holder.step, {})[format_path(path)] = format_path(holder.disk)
     former = []
     for policy, last_step in history.former_policies:
         former.append({"policy": asdict(policy), "last_step": last_step})
     infinities = None
     if history.infinities is not None:
-        infinities = {spell(path): count for path, count in history.infinities.items()}
+        infinities = {format_path(path): count for path, count in history.infinities.items()}
     return {
         "lineage": asdict(history.lineage),
         "applied": history.applied,
         "holders": holders,
         "base": history.frozen.base._asdict() if history.frozen.base else None,
-        "unstored": sorted(map(spell, history.frozen.unstored)),
+        "unstored": sorted(map(format_path, history.frozen.unstored)),
         "policy": asdict(history.policy) if history.policy else None,
         "former_policies": former,
         "passed_metrics": sorted(history.passed_metrics),
         "infinities": infinities,
         "outlines": history.outlines,
         "config": history.config,
-        "homes": {name: list(home) for name, home in history.homes.items()},
+        "homes": {name: list(item_handler) for name, item_handler in history.item_handlers.items()},
         "origin": history.origin._asdict() if history.origin else None,
         "names": _spelled(history.names),
         "statics": _spelled(history.statics),
@@ -172,7 +179,7 @@ def encode_history(history: History) -> Json:
 
 
 def describe_change(change: ConfigChange) -> Json:
-    row = change._asdict() | {"key": spell(change.key)}
+    row = change._asdict() | {"key": format_path(change.key)}
     if change.is_accepted:
         del row["is_accepted"]
     return row
@@ -189,14 +196,18 @@ def decode_history(document: object) -> History:
     return History(
         lineage=_lineage(row["lineage"]),
         applied=tuple(row["applied"]),
-        frozen=_whereabouts(row),
+        frozen=_locations(row),
         policy=row["policy"] and _policy(row["policy"]),
         former_policies=tuple(former),
         passed_metrics=frozenset(row["passed_metrics"]),
         infinities=infinities,
         outlines=tuple(row["outlines"]),
         config=row["config"],
-        homes={name: Home._make(home) for name, home in row["homes"].items() if _is_name(name)},
+        item_handlers={
+            name: ItemHandler._make(item_handler)
+            for name, item_handler in row["homes"].items()
+            if _is_name(name)
+        },
         origin=row["origin"] and BaseRecord(**row["origin"]),
         names=_parsed(row["names"]),
         config_changes=tuple(changes),
@@ -206,7 +217,7 @@ def decode_history(document: object) -> History:
 
 
 def _is_name(name: str) -> bool:
-    """A home is written to, so it must not lead out of its step."""
+    """Returns whether an item's name stays inside its checkpoint, since a save writes to it."""
     return "/" not in name and name not in ("", ".", "..")
 
 
@@ -217,12 +228,12 @@ def _lineage(row: Json) -> Lineage:
     return Lineage(**row)
 
 
-def _whereabouts(row: Json) -> Whereabouts:
+def _locations(row: Json) -> FrozenLocations:
     holders: dict[Path, Holder] = {}
     for step, held in row["holders"].items():
         holders |= {parse(path): Holder(step, parse(disk)) for path, disk in held.items()}
     base = row["base"] and BaseRecord(**row["base"])
-    return Whereabouts(holders, base, frozenset(map(parse, row["unstored"])))
+    return FrozenLocations(holders, base, frozenset(map(parse, row["unstored"])))
 
 
 def _policy(row: Json) -> Policy:
@@ -265,7 +276,11 @@ class Manifest:
 
     def without_plain_items(self, but: Set[str] = frozenset()) -> Inventory:
         """Another writer's item of numbers and strings is listed both as leaves and as an extra."""
-        plain = {name for name, home in self.history.homes.items() if home.kind == "plain"} - but
+        plain = {
+            name
+            for name, item_handler in self.history.item_handlers.items()
+            if item_handler.kind == "plain"
+        } - but
         if not plain or self.inventory.has_checksums:
             return self.inventory
         leaves = tuple(leaf for leaf in self.inventory.leaves if leaf.path[0] not in plain)
@@ -278,12 +293,12 @@ class Manifest:
     def metrics(self) -> dict[str, float]:
         return {**self.notes.metrics, **self.added_metrics}
 
-    def facts(self, step: int) -> Facts:
+    def facts(self, step: int) -> RetentionFacts:
         leaves = self.inventory.with_role(Role.FROZEN)
         frozen = {leaf.path: leaf.checksum for leaf in leaves if 0 not in leaf.shape}
         valueless = {leaf.path for leaf in leaves if leaf.is_checksum_only}
         unheld = (frozen.keys() & valueless) - self.history.frozen.holders.keys()
-        return Facts(
+        return RetentionFacts(
             step,
             self.metrics,
             self.notes.has_nan,
@@ -291,7 +306,7 @@ class Manifest:
             needs=self.history.frozen.needed_steps,
             frozen=_shared(frozenset(frozen.items())),
             base=_shared(frozenset((path, frozen[path]) for path in unheld)),
-            is_ours=self.inventory.schema is not None,
+            is_ours=not self.inventory.is_foreign,
             has_drifted=bool(self.notes.drifted),
             lacks_extras=bool(self.notes.lacking_extras),
             counted_steps=self.notes.counted_steps,
@@ -353,7 +368,7 @@ def _decode(body: Json) -> Manifest:
     inventory = replace(decode_inventory(body), complete=checked["complete"])
     for leaf in inventory.leaves:
         if leaf.checksum is None:
-            raise ValueError(f"{spell(leaf.path)} has no checksum")
+            raise ValueError(f"{format_path(leaf.path)} has no checksum")
     extras = {name: Extra(**row) for name, row in checked["extras"].items()}
     manifest = Manifest(
         inventory, extras, decode_notes(body["notes"]), decode_history(body["notes"])
@@ -371,7 +386,7 @@ def _require_within_limits(manifest: Manifest) -> None:
     for leaf in manifest.inventory.leaves:
         if dtypes.is_too_large(leaf.shape):
             limit = f"the limit of {dtypes.MAX_ELEMENTS:,} elements"
-            raise ValueError(f"{spell(leaf.path)} is {leaf.form}, which is over {limit}")
+            raise ValueError(f"{format_path(leaf.path)} is {leaf.form}, which is over {limit}")
     for name, value in manifest.notes.metrics.items():
         if isinstance(value, int) and abs(value) > sys.float_info.max:
             raise ValueError(f"the metric {name[:200]!r} is larger than any float")

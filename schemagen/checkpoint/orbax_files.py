@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, Sharding
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers.orbax_metadata import DICT_KEY, EMPTY_TYPES, SEQUENCE_KEY, STRINGS
 from schemagen.fields import Json
-from schemagen.history.changes import METRICS, Home
+from schemagen.history.changes import METRICS, ItemHandler
 from schemagen.plan.layouts import array_name
 from schemagen.state import tagged
 from schemagen.state.nodes import to_path
@@ -77,18 +77,24 @@ class SideFiles(NamedTuple):
 
 
 def side_files(manifest: Manifest) -> SideFiles:
-    side, homes = SideFiles({}, {}, {}), manifest.history.homes
+    side, item_handlers = SideFiles({}, {}, {}), manifest.history.item_handlers
     if manifest.notes.metrics:
-        home = Home("json", homes.get(METRICS, Home("json")).handler or JSON_HANDLER, METRICS)
-        _add_item(side, METRICS, home, dict(manifest.notes.metrics))
+        item_handler = ItemHandler(
+            "json", item_handlers.get(METRICS, ItemHandler("json")).handler or JSON_HANDLER, METRICS
+        )
+        _add_item(side, METRICS, item_handler, dict(manifest.notes.metrics))
     for name, extra in manifest.extras.items():
-        if extra.kind != "value" or name not in homes or homes[name].kind == "other":
+        if (
+            extra.kind != "value"
+            or name not in item_handlers
+            or item_handlers[name].kind == "other"
+        ):
             continue
         value = as_json(tagged.decode(extra.states[0]))
-        if homes[name].kind == "custom":
+        if item_handlers[name].kind == "custom":
             side.custom[name] = value
         else:
-            _add_item(side, name, homes[name], value)
+            _add_item(side, name, item_handlers[name], value)
     return side
 
 
@@ -101,11 +107,15 @@ def _simplify(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
-def _add_item(side: SideFiles, name: str, home: Home, value: Any) -> None:
-    files = {home.file: json.dumps(value).encode()} if home.kind == "json" else _plain_tree(value)
+def _add_item(side: SideFiles, name: str, item_handler: ItemHandler, value: Any) -> None:
+    files = (
+        {item_handler.file: json.dumps(value).encode()}
+        if item_handler.kind == "json"
+        else _plain_tree(value)
+    )
     side.files.update({f"{name}/{file}": data for file, data in (files | names.MARKER).items()})
-    if home.handler:
-        side.handlers[name] = home.handler
+    if item_handler.handler:
+        side.handlers[name] = item_handler.handler
 
 
 def _plain_tree(value: Any) -> dict[str, bytes]:

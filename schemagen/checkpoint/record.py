@@ -49,7 +49,7 @@ from schemagen.plan.inventory import decode_inventory, encode_inventory
 from schemagen.plan.paths import is_index
 from schemagen.storage import names, retries
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.listing import Found, Status
+from schemagen.storage.listing import Status, StepFolder
 from schemagen.storage.run import Run, first_committed
 from schemagen.threads import map_ahead
 
@@ -66,13 +66,13 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-def link_to(step: Found | None) -> Link | None:
+def link_to(step: StepFolder | None) -> Link | None:
     if step is None:
         return None
     return Link(step.number, id_in((step.place / names.STEP_METADATA).read(OPENING_BYTES) or b""))
 
 
-def manifest_of(step: Found | None) -> Manifest | None:
+def manifest_of(step: StepFolder | None) -> Manifest | None:
     """Returns its manifest, or None if it is damaged, gone or another writer's."""
     if step is None:
         return None
@@ -82,7 +82,7 @@ def manifest_of(step: Found | None) -> Manifest | None:
         return None
 
 
-def newest_manifest(steps: Iterable[Found]) -> tuple[Found, Manifest] | None:
+def newest_manifest(steps: Iterable[StepFolder]) -> tuple[StepFolder, Manifest] | None:
     """Returns the first of these checkpoints that has a history, with its manifest."""
     for found in steps:
         manifest = manifest_of(found) if found.is_committed else None
@@ -276,7 +276,7 @@ def to_set_aside(newest_first: Iterable[T], step: int) -> list[T]:
     return [listed for listed in reversed(later) if listed.status is not Status.UNPROVEN]
 
 
-def abandoned(run: Run, entries: Entries) -> list[Found]:
+def abandoned(run: Run, entries: Entries) -> list[StepFolder]:
     """Returns the checkpoints above the tip of the present branch, newest first.
 
     A rollback that was killed leaves such ones, and so does a mirror that never deletes.
@@ -288,7 +288,7 @@ def abandoned(run: Run, entries: Entries) -> list[Found]:
     numbered.sort(key=lambda name: -(run.number_of(name) or 0))
     examined = numbered if has_gone_back else numbered[:_MAX_EXAMINED]
     branches = _latest_branches(run, entries, examined)
-    left: list[Found] = []
+    left: list[StepFolder] = []
     for found in run.scan(entries) if branches else ():
         if not found.is_committed:
             continue
@@ -314,6 +314,6 @@ def _latest_branches(run: Run, entries: Entries, highest_first: list[str]) -> li
     times = list(map_ahead(commit_time, highest_first, threads)) if highest_first[1:] else []
     if times and max(times) > times[0]:
         name = highest_first[times.index(max(times))]
-        manifest = manifest_of(Found(0, run.place / name, Status.COMMITTED))
+        manifest = manifest_of(StepFolder(0, run.place / name, Status.COMMITTED))
         branches += [manifest.history.lineage] if manifest and run.has_committed(name) else []
     return [each for each in branches if each.forks]

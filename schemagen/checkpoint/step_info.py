@@ -14,10 +14,10 @@ from schemagen.checkpoint.readers.orbax_metadata import manifest_in
 from schemagen.errors import CheckpointNotFoundError, DamageError, UsageError
 from schemagen.fields import Json
 from schemagen.history.frozen import BaseRecord
-from schemagen.history.retention import Best, Facts
+from schemagen.history.retention import Best, RetentionFacts
 from schemagen.storage import names
-from schemagen.storage.files import Place
-from schemagen.storage.listing import Found, Status, is_checkpoint
+from schemagen.storage.files import StoragePath
+from schemagen.storage.listing import Status, StepFolder, is_checkpoint
 from schemagen.storage.run import Run, StepDeletedError, require_undeleted
 from schemagen.threads import map_ahead
 
@@ -52,7 +52,7 @@ class StepInfo:
     origin: BaseRecord | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, step: int, place: Place, seconds: float, manifest: Manifest) -> "StepInfo":
+    def of(cls, step: int, place: StoragePath, seconds: float, manifest: Manifest) -> "StepInfo":
         return cls(
             step,
             epath.Path(place.url),
@@ -67,16 +67,16 @@ class StepInfo:
         )
 
     @property
-    def facts(self) -> Facts:
-        return Facts(self.step, self.metrics, self.has_nan)
+    def facts(self) -> RetentionFacts:
+        return RetentionFacts(self.step, self.metrics, self.has_nan)
 
 
-class Described(NamedTuple):
+class DescribedCheckpoint(NamedTuple):
     info: StepInfo
     manifest: Manifest | None
 
 
-def read_info(found: Found) -> Described | None:
+def read_info(found: StepFolder) -> DescribedCheckpoint | None:
     """None if it was deleted meanwhile. A damaged manifest counts as none."""
     place = found.place
     try:
@@ -93,13 +93,15 @@ def read_info(found: Found) -> Described | None:
     seconds = _commit_time(place, metadata)
     if manifest is not None:
         manifest = manifest.with_metrics(added)
-        return Described(StepInfo.of(found.number, place, seconds, manifest), manifest)
+        return DescribedCheckpoint(StepInfo.of(found.number, place, seconds, manifest), manifest)
     time = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
     nbytes = sum(file.size for file in place.walk().values())
-    return Described(StepInfo(found.number, epath.Path(place.url), time, nbytes, added), None)
+    return DescribedCheckpoint(
+        StepInfo(found.number, epath.Path(place.url), time, nbytes, added), None
+    )
 
 
-def read_commit_time(step: Place) -> float:
+def read_commit_time(step: StoragePath) -> float:
     """In seconds since the epoch. It decodes no manifest."""
     try:
         metadata = (step / names.STEP_METADATA).read_json()
@@ -108,7 +110,7 @@ def read_commit_time(step: Place) -> float:
     return _commit_time(step, metadata)
 
 
-def _commit_time(step: Place, metadata: Json) -> float:
+def _commit_time(step: StoragePath, metadata: Json) -> float:
     """What the step's metadata says, or else when the last of its files changed."""
     nanoseconds = metadata.get("commit_timestamp_nsecs")
     if type(nanoseconds) is int and 0 < nanoseconds < 2**63:
@@ -116,7 +118,7 @@ def _commit_time(step: Place, metadata: Json) -> float:
     return max((file.time for file in step.walk().values()), default=0)
 
 
-def _is_deleted(step: Place) -> bool:
+def _is_deleted(step: StoragePath) -> bool:
     try:
         require_undeleted(step, patient=True)
     except StepDeletedError:
@@ -128,7 +130,7 @@ def list_steps(run: Run) -> list[StepInfo]:
     return [described.info for described in _describe_all(run)]
 
 
-def _describe_all(run: Run) -> Iterator[Described]:
+def _describe_all(run: Run) -> Iterator[DescribedCheckpoint]:
     newest_first = [found for found in run.scan(run.entries()) if found.is_committed]
     return filter(None, map_ahead(read_info, reversed(newest_first), READERS))
 
@@ -160,7 +162,7 @@ def add_missing_metrics(run: Run, step: int, metrics: Mapping[str, float]) -> di
         place = run.find(step)
     except CheckpointNotFoundError:
         return {}
-    described = read_info(Found(step, place, Status.COMMITTED))
+    described = read_info(StepFolder(step, place, Status.COMMITTED))
     if described is None:
         return {}
     missing = {name: x for name, x in metrics.items() if name not in described.info.metrics}

@@ -15,10 +15,10 @@ from schemagen.fields import MAX_BYTES, Json, parse_json
 from schemagen.history.changes import METRICS
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 
-def add(step: Place, metrics: Mapping[str, float]) -> None:
+def add(step: StoragePath, metrics: Mapping[str, float]) -> None:
     """Adds metrics to a checkpoint, and leaves nothing behind if that is being deleted."""
     file = step / f"{names.ADDED_METRICS}{time.time_ns()}-{secrets.token_hex(4)}.json"
     try:
@@ -33,7 +33,7 @@ def add(step: Place, metrics: Mapping[str, float]) -> None:
         _require_undeleted(step, file)
 
 
-def _require_undeleted(step: Place, file: Place) -> None:
+def _require_undeleted(step: StoragePath, file: StoragePath) -> None:
     entries = step.list() or {}
     others = {name for name in entries if not name.startswith(names.ADDED_METRICS)} - {METRICS}
     is_deleting = names.CLAIM in entries and names.COMMIT_MARKER not in entries
@@ -46,7 +46,7 @@ def _require_undeleted(step: Place, file: Place) -> None:
     raise CheckpointNotFoundError(f"{step} was deleted meanwhile, so it has no metrics.")
 
 
-def added(step: Place, entries: Entries) -> dict[str, float]:
+def added(step: StoragePath, entries: Entries) -> dict[str, float]:
     """A later addition wins."""
     metrics: dict[str, float] = {}
     for name in sorted(entries):
@@ -58,7 +58,7 @@ def added(step: Place, entries: Entries) -> dict[str, float]:
     return metrics
 
 
-def _stored(step: Place, entries: Entries, metadata: Json) -> Any:
+def _stored(step: StoragePath, entries: Entries, metadata: Json) -> Any:
     data = (step / METRICS / METRICS).read(MAX_BYTES) if entries.get(METRICS) else None
     try:
         return parse_json(data) if data else metadata.get("metrics")
@@ -66,7 +66,7 @@ def _stored(step: Place, entries: Entries, metadata: Json) -> Any:
         return None  # Orbax, too, takes the step for one without metrics.
 
 
-def of_orbax(step: Place, entries: Entries, metadata: Json) -> dict[str, float]:
+def of_orbax(step: StoragePath, entries: Entries, metadata: Json) -> dict[str, float]:
     """Of another writer's step: those that are numbers."""
     stored = _stored(step, entries, metadata)
     if not isinstance(stored, Mapping):

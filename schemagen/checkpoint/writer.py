@@ -24,10 +24,10 @@ from schemagen.errors import DamageError, StateError, StorageError, listing
 from schemagen.fields import Json
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.layouts import array_name
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.state.nodes import to_path
 from schemagen.storage import names
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
 _MAX_CHUNK_BYTES = 2**31
@@ -59,7 +59,7 @@ class Piece(NamedTuple):
 def require_writable(form: ZarrArray, path: Path) -> None:
     if math.prod(chunk_shape(form)) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
         raise StateError(
-            f"{spell(path)} has shards of shape {form.shard}, which cannot be cut into equal "
+            f"{format_path(path)} has shards of shape {form.shard}, which cannot be cut into equal "
             "chunks of up to 2 GiB. Pad its sharded axes to sizes with small factors."
         )
 
@@ -112,12 +112,12 @@ def _zarr(form: ZarrArray, compress: bool) -> _Zarr:
     return _Zarr(metadata, ts.Spec(spec))
 
 
-def _open(root: Place, context: ts.Context) -> ts.KvStore:
+def _open(root: StoragePath, context: ts.Context) -> ts.KvStore:
     spec = root.database() | {"target_data_file_size": _FILE_BYTES}
     return ts.KvStore.open(spec, context=context).result()
 
 
-def write_part(part: Place, pieces: Sequence[Piece], compress: bool) -> Callable[[], None]:
+def write_part(part: StoragePath, pieces: Sequence[Piece], compress: bool) -> Callable[[], None]:
     """Starts to write. The pieces must not change until the result has been called."""
 
     def start() -> ts.Future[None]:
@@ -149,7 +149,7 @@ def write_part(part: Place, pieces: Sequence[Piece], compress: bool) -> Callable
 
 
 def require_readable(
-    item: Place,
+    item: StoragePath,
     tree: Any,
     forms: Mapping[int, ZarrArray],
     sample: Slice | None,
@@ -197,7 +197,11 @@ def _by_name(tree: Any, forms: Mapping[int, ZarrArray]) -> dict[str, ZarrArray]:
 
 
 def write_index(
-    item: Place, parts: Sequence[str], tree: Any, forms: Mapping[int, ZarrArray], compress: bool
+    item: StoragePath,
+    parts: Sequence[str],
+    tree: Any,
+    forms: Mapping[int, ZarrArray],
+    compress: bool,
 ) -> None:
     """Merges the parts, and describes `tree`, which holds a key of `forms` for each array."""
     arrays = _by_name(tree, forms)
@@ -227,7 +231,7 @@ def write_index(
 
 
 def _merge(
-    item: Place, parts: Sequence[str], arrays: Mapping[str, ZarrArray], compress: bool
+    item: StoragePath, parts: Sequence[str], arrays: Mapping[str, ZarrArray], compress: bool
 ) -> None:
     context = ts.Context()
     transaction = ts.Transaction(atomic=True)

@@ -11,7 +11,7 @@ from schemagen.cli import CLEAN, FINDINGS
 from schemagen.errors import DamageError, SchemaError, UsageError, count, did_you_mean
 from schemagen.fields import Json
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import sort_key, spell
+from schemagen.plan.paths import format_path, sort_key
 from schemagen.plan.spec import Collection
 from schemagen.schema.checks.findings import FORMATS, Finding
 from schemagen.schema.compiler.project import Project, ProjectError, find_project, project_at
@@ -128,7 +128,7 @@ class _Group(NamedTuple):
     def of(cls, leaf: Leaf) -> "_Group":
         if leaf.collection:
             return cls(leaf.collection, leaf.role.value if leaf.role else None)
-        return cls(spell(leaf.path[:1]) if leaf.disk else "(not routed)", None)
+        return cls(format_path(leaf.path[:1]) if leaf.disk else "(not routed)", None)
 
 
 def group_leaves(
@@ -142,7 +142,7 @@ def group_leaves(
         nbytes = sum(leaf.byte_size for leaf in members)
         row: Json = {**group._asdict(), "count": len(members), "nbytes": nbytes}
         if with_leaves:
-            row["leaves"] = {spell(leaf.path): leaf.form for leaf in members}
+            row["leaves"] = {format_path(leaf.path): leaf.form for leaf in members}
         rows.append(row)
     return rows
 

@@ -12,7 +12,7 @@ from schemagen.history.comparison import display
 from schemagen.plan.paths import quote
 from schemagen.plan.spec import Role, Spec
 from schemagen.schema.compiler import starter
-from schemagen.schema.compiler.emit import Change
+from schemagen.schema.compiler.emit import FileChange
 from schemagen.schema.compiler.starter import StandIns
 from schemagen.schema.declaration import Options
 from schemagen.storage.files import locate
@@ -47,7 +47,7 @@ def run_init(arguments: Namespace) -> int:
         if name == _DEFAULT_NAME and len(stand_ins.names) == 1:
             spec = replace(spec, name=stand_ins.names[0])  # The trainer has named its schema.
             file = project.schemas / f"{spec.name}.py"
-    Change(file, None, starter.starter(spec, factory)).apply()
+    FileChange(file, None, starter.starter(spec, factory)).apply()
     print(notes, end="")
     then = "`schemagen build` and `schemagen lock`" if factory else "`schemagen build`"
     print(f"Wrote {project.relative(file)}. Read it, then run {then}.")
@@ -56,10 +56,13 @@ def run_init(arguments: Namespace) -> int:
 
 def _fit(name: str, factory: str, old_run: str | None) -> tuple[Spec, str]:
     """Also returns what the user must know of the old run."""
-    from schemagen.tools.tracing_factories import sketch_of, trace  # They import JAX.
+    from schemagen.tools.tracing_factories import (
+        trace,  # They import JAX.
+        unrouted_state_of,
+    )
 
     if not old_run:
-        return Spec(name, tuple(starter.fit(sketch_of(trace(factory))))), ""
+        return Spec(name, tuple(starter.fit(unrouted_state_of(trace(factory))))), ""
     from schemagen.tools.adopting import adopt
 
     spec, origin = adopt(name, trace(factory), old_run)

@@ -13,7 +13,7 @@ from schemagen.schema.checks.breaking import breaking
 from schemagen.schema.checks.findings import RULES, Finding
 from schemagen.schema.checks.lint import lint, unknown_types
 from schemagen.schema.checks.subject import Subject, load_all, merge_findings
-from schemagen.schema.compiler.emit import Change, pending_changes, read_text
+from schemagen.schema.compiler.emit import FileChange, pending_changes, read_text
 from schemagen.schema.compiler.load import LoadedSchema
 from schemagen.schema.compiler.project import Project, ProjectError
 from schemagen.schema.locks import encode_locks
@@ -50,7 +50,7 @@ def _names_a_custom_type(schema: LoadedSchema) -> bool:
     return False
 
 
-def _apply(changes: Sequence[Change], project: Project) -> str:
+def _apply(changes: Sequence[FileChange], project: Project) -> str:
     """Returns what it did."""
     lines = []
     for change in changes:
@@ -84,7 +84,7 @@ def run_lock(arguments: Namespace) -> int:
             old = read_text(schema.lock_file)
             if old == outcome:
                 continue
-            changes.append(Change(schema.lock_file, old, outcome))
+            changes.append(FileChange(schema.lock_file, old, outcome))
 
     done = []
     for change in changes:

@@ -23,7 +23,7 @@ from schemagen.errors import CheckpointNotFoundError, did_you_mean, printable
 from schemagen.fields import Json
 from schemagen.history import comparison
 from schemagen.history.changes import ConfigChange, History
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.schema.locks import UNNAMED
 from schemagen.storage.listing import is_checkpoint
 from schemagen.storage.run import Run
@@ -121,7 +121,7 @@ def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "drifted": manifest.notes.drifted,
     }
     heading = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"
-    if stored.schema is None:
+    if stored.is_foreign:
         lacking = "schema" if stored.has_checksums else "manifest"
         heading = f"no {lacking}; paths are those on disk"
     lines = [f"{path}: {heading}", *tree(groups)]
@@ -145,7 +145,7 @@ def _changes(title: str, changes: list[ConfigChange]) -> list[str]:
     lines = [f"{title}:"] if changes else []
     for step, key, old, new, _ in changes:
         values = f"from {comparison.display(old)} to {comparison.display(new)}"
-        lines.append(f"  after step {step}, {spell(key)} {values}")
+        lines.append(f"  after step {step}, {format_path(key)} {values}")
     return lines
 
 
@@ -155,7 +155,7 @@ def _section(title: str, values: Json | None) -> list[str]:
     settings = comparison.flatten(values)
     return [
         f"{title}:",
-        *(f"  {spell(key)}: {comparison.display(value)}" for key, value in settings),
+        *(f"  {format_path(key)}: {comparison.display(value)}" for key, value in settings),
     ]
 
 

@@ -20,20 +20,20 @@ from schemagen.errors import (
 )
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.schema.checks.findings import FORMATS, Finding
 from schemagen.schema.checks.subject import Subject, closest_variant, plan_restore
 from schemagen.schema.compiler.project import Project, ProjectError
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 from schemagen.storage.listing import is_checkpoint
 from schemagen.storage.run import Run, StepDeletedError, require_no_pointer, require_undeleted
 from schemagen.tools.verify import Verifier
 
 
 class _Steps(NamedTuple):
-    committed: list[Place]
-    unfinished: list[Place]
-    abandoned: list[Place]
+    committed: list[StoragePath]
+    unfinished: list[StoragePath]
+    abandoned: list[StoragePath]
 
 
 class _Result(NamedTuple):
@@ -96,7 +96,7 @@ def _list_steps(directory: Run) -> _Steps:
     return steps
 
 
-def _check(verifier: Verifier, step: Place) -> _Result:
+def _check(verifier: Verifier, step: StoragePath) -> _Result:
     stored = None
     try:
         manifest = describe(step).manifest
@@ -119,7 +119,7 @@ def _verdict(stored: Inventory) -> str:
     return f"{written} match their checksums"
 
 
-def _finding(step: Place, rule: str, message: str, details: str = "") -> Finding:
+def _finding(step: StoragePath, rule: str, message: str, details: str = "") -> Finding:
     return Finding(step.url if step.is_remote else Path(step.url), 1, rule, message, details)
 
 
@@ -156,5 +156,7 @@ def _plan(subject: Subject, stored: Inventory) -> str:
     }
     for action, paths in changes.items():
         if paths:
-            text += f"\n{action} {count(len(paths), 'leaf')}:{listing([*map(spell, paths)], 10)}"
+            text += (
+                f"\n{action} {count(len(paths), 'leaf')}:{listing([*map(format_path, paths)], 10)}"
+            )
     return text

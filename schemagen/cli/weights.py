@@ -13,8 +13,8 @@ from schemagen.errors import UsageError
 from schemagen.plan import dtypes
 from schemagen.schema.checks.subject import Subject, closest_variant
 from schemagen.storage.run import Run
-from schemagen.weights.draft import Member, Source, draft
-from schemagen.weights.export.settings import Settings
+from schemagen.weights.draft import Member, TensorSource, draft
+from schemagen.weights.export.settings import ExportOptions
 from schemagen.weights.mapping.resolution import WEIGHTS
 from schemagen.weights.published import Published, find_quantized, logical_tensors, open_published
 
@@ -62,12 +62,12 @@ def _holds_codes(subject: Subject) -> bool:
     return False
 
 
-def _source(files: Published) -> Source:
+def _source(files: Published) -> TensorSource:
     tensors = [Member(name, form.shape, form.dtype) for name, form in files.forms.items()]
     quantized = set()
     for name, codes in find_quantized(files).items():
         quantized.update([name, *codes.scales])
-    return Source(tensors, quantized, functools.partial(_are_copies, files))
+    return TensorSource(tensors, quantized, functools.partial(_are_copies, files))
 
 
 def _are_copies(files: Published, first_name: str, second_name: str) -> bool:
@@ -104,7 +104,7 @@ def run_export(arguments: Namespace) -> int:
     locked = None
     if subject.lock is not None:
         locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves))
-    settings = Settings(
+    settings = ExportOptions(
         arguments.dtype,
         arguments.like,
         arguments.max_shard_size,

@@ -14,7 +14,7 @@ from schemagen.fields import Json
 from schemagen.history import lineage
 from schemagen.history.comparison import Change, are_equal, display
 from schemagen.history.configs import Config
-from schemagen.history.frozen import BaseRecord, Whereabouts
+from schemagen.history.frozen import BaseRecord, FrozenLocations
 from schemagen.history.lineage import Lineage
 from schemagen.history.masking import Secrets, has_digest, mask_local_paths, salt_for
 from schemagen.history.retention import Best, FormerPolicy, Policy
@@ -25,7 +25,7 @@ from schemagen.plan.spec import Role
 
 METRICS = "metrics"  # The item in which Orbax keeps them.
 
-Kind = Literal[
+ItemKind = Literal[
     "custom",  # A key of the step's `custom_metadata`.
     "json",  # An item with one JSON file.
     "plain",  # An Orbax tree of nothing but numbers and strings.
@@ -33,13 +33,13 @@ Kind = Literal[
 ]
 
 
-class Home(NamedTuple):
-    kind: Kind
+class ItemHandler(NamedTuple):
+    kind: ItemKind
     handler: str = ""  # Orbax's name for what reads the item. It is only copied, never imported.
     file: str = ""
 
 
-Homes = Mapping[str, Home]
+ItemHandlers = Mapping[str, ItemHandler]
 
 
 TRAINED = frozenset({Role.PARAMS, Role.OPT_STATE})  # Whose NaN and infinities are a divergence.
@@ -85,7 +85,7 @@ class Parent:
 class History:
     lineage: Lineage = field(default_factory=Lineage)
     applied: tuple[str, ...] = ()  # The edits that the state descends from, as text.
-    frozen: Whereabouts = field(default_factory=Whereabouts)
+    frozen: FrozenLocations = field(default_factory=FrozenLocations)
     policy: Policy | None = None  # Of the last manager that wrote.
     former_policies: tuple[FormerPolicy, ...] = ()
     passed_metrics: frozenset[str] = frozenset()  # Those of `keep_best` that the trainer passes.
@@ -95,7 +95,7 @@ class History:
     config: Json | None = None
     names: Mapping[Path, str] = field(default_factory=dict)  # As in `Config`.
     config_changes: tuple[ConfigChange, ...] = ()
-    homes: Homes = field(default_factory=dict)
+    item_handlers: ItemHandlers = field(default_factory=dict)
     origin: BaseRecord | None = None  # The step that the run was forked or warm-started from.
     step_name: str = field(default="{}", compare=False)  # The schema's. No step stores it.
     statics: Mapping[Path, Static] = field(default_factory=dict)
@@ -117,7 +117,7 @@ class History:
         return [best for policy in policies if policy for best in policy.keep_best]
 
 
-def after_start(edits: Iterable[object], frozen: Whereabouts) -> History:
+def after_start(edits: Iterable[object], frozen: FrozenLocations) -> History:
     """A new state has the form that `edits` would give an old one, so they count as applied."""
     return History(applied=tuple(map(repr, edits)), frozen=frozen)
 
@@ -129,7 +129,7 @@ def after_fork(resumed: History, origin: BaseRecord) -> History:
     return replace(
         resumed,
         lineage=Lineage(),
-        frozen=Whereabouts(base=resumed.frozen.base, unstored=frozen),
+        frozen=FrozenLocations(base=resumed.frozen.base, unstored=frozen),
         policy=None,
         former_policies=(),
         passed_metrics=frozenset(),
@@ -139,7 +139,7 @@ def after_fork(resumed: History, origin: BaseRecord) -> History:
 
 
 def after_resume(
-    stored: History, plan: Plan, *, edits: Iterable[object], frozen: Whereabouts
+    stored: History, plan: Plan, *, edits: Iterable[object], frozen: FrozenLocations
 ) -> History:
     """The parent becomes the restored state. A Frozen leaf has no checksum if it was converted."""
     assert stored.parent is not None
@@ -172,7 +172,7 @@ def _was_counted(load: Load) -> bool:
 def _has_changed(plan: Plan) -> bool:
     """Whether the next step may have other leaves than the one that was resumed from."""
     stored, wanted = plan.request.stored, plan.request.wanted
-    if stored.schema is None:
+    if stored.is_foreign:
         return False
     is_same_schema = (stored.schema, stored.version) == (wanted.schema, wanted.version)
     return bool(plan.request.edits) or not is_same_schema
@@ -212,7 +212,7 @@ def in_run(history: History, run: History) -> History:
 
 def across_another_writer(own: History, theirs: History) -> History:
     """Carries a run's history over a checkpoint that another writer has added to it."""
-    return replace(own, frozen=theirs.frozen, homes=theirs.homes, infinities=None)
+    return replace(own, frozen=theirs.frozen, item_handlers=theirs.item_handlers, infinities=None)
 
 
 def under_policy(history: History, policy: Policy) -> History:
@@ -294,7 +294,7 @@ def for_another_run(
     moved = replace(
         history,
         lineage=lineage.with_next_step(ids, number, new_id, is_durable=True),
-        frozen=Whereabouts(base=_without_local_folder(history.frozen.base)),
+        frozen=FrozenLocations(base=_without_local_folder(history.frozen.base)),
         origin=_without_local_folder(history.origin),
         step_name="{}",
         policy=run.policy,

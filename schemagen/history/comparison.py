@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from schemagen.errors import ConfigError, SchemaError, UsageError, listing
 from schemagen.history.masking import MASK, may_be_equal
-from schemagen.plan.paths import Path, any_covers, parse_pattern, quote, spell
+from schemagen.plan.paths import Path, any_covers, format_path, parse_pattern, quote
 
 ABSENT = "(absent)"
 
@@ -26,7 +26,7 @@ class Change(NamedTuple):
     new: Any
 
     def __str__(self) -> str:
-        return f"{spell(self.key)}: {display(self.old)} there, {display(self.new)} now"
+        return f"{format_path(self.key)}: {display(self.old)} there, {display(self.new)} now"
 
 
 def compare(
@@ -111,7 +111,7 @@ def parse_keys(keys: Iterable[str] | None, argument: str) -> tuple[Path, ...]:
 def refusal(cause: str, lines: Mapping[Path, object], other_way: str) -> ConfigError:
     """Words the error for changes that nobody has accepted. `lines` describes each by its key."""
     problems = [str(line) for line in lines.values()]
-    keys = ", ".join(quote(spell(key)) for key in list(lines)[:_ADVISED_KEYS])
+    keys = ", ".join(quote(format_path(key)) for key in list(lines)[:_ADVISED_KEYS])
     return ConfigError(
         f"{cause}:{listing(problems)}\n"
         f"If you mean this change, pass `accept=[{keys}]` to `restore_or_init`. {other_way}",

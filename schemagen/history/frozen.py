@@ -32,7 +32,7 @@ class BaseRecord(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class FrozenLocations:
     """A leaf that is neither held nor `unstored` lies in the base."""
 
     holders: Mapping[Path, Holder] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Whereabouts:
         return f" Its base was {self.base}." if self.base else ""
 
 
-def after_restore(found: Whereabouts, plan: Plan, step: str) -> Whereabouts:
+def after_restore(found: FrozenLocations, plan: Plan, step: str) -> FrozenLocations:
     """`found` covers the leaves that `step` has only checksums of. It holds the others itself."""
     frozen = {leaf.path for leaf in plan.request.wanted.with_role(Role.FROZEN)}
     holders = {path: holder for path, holder in found.holders.items() if path in frozen}
@@ -62,19 +62,19 @@ def after_restore(found: Whereabouts, plan: Plan, step: str) -> Whereabouts:
             unstored |= {path}
         else:
             holders[path] = Holder(step, source.leaf.disk)
-    return Whereabouts(holders, found.base, unstored)
+    return FrozenLocations(holders, found.base, unstored)
 
 
-def without_holder(whereabouts: Whereabouts, step: str) -> Whereabouts:
+def without_holder(locations: FrozenLocations, step: str) -> FrozenLocations:
     """For a step that will not last, as one on a host's own disk."""
-    lost = {path for path, holder in whereabouts.holders.items() if holder.step == step}
-    holders = {path: holder for path, holder in whereabouts.holders.items() if path not in lost}
-    return replace(whereabouts, holders=holders, unstored=whereabouts.unstored | lost)
+    lost = {path for path, holder in locations.holders.items() if holder.step == step}
+    holders = {path: holder for path, holder in locations.holders.items() if path not in lost}
+    return replace(locations, holders=holders, unstored=locations.unstored | lost)
 
 
 def for_next_step(
-    before: Whereabouts, parent: Inventory, parent_step: str, frozen: Sequence[Leaf]
-) -> Whereabouts:
+    before: FrozenLocations, parent: Inventory, parent_step: str, frozen: Sequence[Leaf]
+) -> FrozenLocations:
     """`frozen` has the new step's leaves, with their checksums. It must store the `unstored`."""
     holders, unstored = {}, set()
     counterparts = find_counterparts(parent.leaves, frozen)
@@ -88,7 +88,7 @@ def for_next_step(
             holders[leaf.path] = holder
         elif 0 not in leaf.shape and (old is None or old.path in before.unstored or not is_in_base):
             unstored.add(leaf.path)
-    return Whereabouts(holders, before.base, frozenset(unstored))
+    return FrozenLocations(holders, before.base, frozenset(unstored))
 
 
 def find_counterparts(stored: Sequence[Leaf], leaves: Sequence[Leaf]) -> dict[Path, Leaf]:

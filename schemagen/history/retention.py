@@ -23,7 +23,7 @@ def require_positive(**numbers: Any) -> None:
             raise UsageError(f"`{name}` must be an integer from 1 up, not {number!r}.")
 
 
-class Facts(NamedTuple):
+class RetentionFacts(NamedTuple):
     """What retention knows of a step."""
 
     step: int
@@ -101,7 +101,7 @@ class Best:
             )
         return replace(self, mode="min")
 
-    def rank(self, steps: Iterable[Facts]) -> list[int]:
+    def rank(self, steps: Iterable[RetentionFacts]) -> list[int]:
         """The steps that have the metric, best first."""
         sign = -1 if self.mode == "max" else 1
         scored = []
@@ -111,7 +111,7 @@ class Best:
                 scored.append((sign * value, facts.step))
         return [step for _, step in sorted(scored)]
 
-    def choose(self, steps: Sequence[Facts], where: object) -> int:
+    def choose(self, steps: Sequence[RetentionFacts], where: object) -> int:
         """The best step, or an error that says why there is none."""
         ranked = self.rank(steps)
         if ranked:
@@ -161,7 +161,7 @@ class Policy:
     def keeps_all(self) -> bool:
         return not (self.keep or self.keep_every or self.keep_best)
 
-    def misspelling(self, steps: Sequence[Facts]) -> str | None:
+    def misspelling(self, steps: Sequence[RetentionFacts]) -> str | None:
         """A metric that no step has may be yet to come, unless they have one much like it."""
         known = _metric_names(steps)
         for metric in sorted({best.metric for best in self.keep_best} - known):
@@ -188,7 +188,7 @@ class FormerPolicy(NamedTuple):
 
 
 def retain(
-    steps: Sequence[Facts], policy: Policy, former: Sequence[FormerPolicy] = ()
+    steps: Sequence[RetentionFacts], policy: Policy, former: Sequence[FormerPolicy] = ()
 ) -> dict[int, list[str]]:
     """The steps that stay, each with its reasons."""
     newest_first = sorted(steps, key=lambda facts: -facts.step)
@@ -212,14 +212,14 @@ def retain(
     return dict(kept)
 
 
-def _metric_names(steps: Iterable[Facts]) -> set[str]:
+def _metric_names(steps: Iterable[RetentionFacts]) -> set[str]:
     names: set[str] = set()
     for facts in steps:
         names.update(facts.metrics)
     return names
 
 
-def _recent(newest_first: Sequence[Facts], policy: Policy) -> Iterator[Reason]:
+def _recent(newest_first: Sequence[RetentionFacts], policy: Policy) -> Iterator[Reason]:
     for age, facts in enumerate(newest_first):
         if age == 0:
             yield Reason(facts.step, "latest")
@@ -229,7 +229,7 @@ def _recent(newest_first: Sequence[Facts], policy: Policy) -> Iterator[Reason]:
             yield Reason(facts.step, f"among the latest {policy.keep}")
 
 
-def _milestones_and_bests(steps: Sequence[Facts], policy: Policy) -> Iterator[Reason]:
+def _milestones_and_bests(steps: Sequence[RetentionFacts], policy: Policy) -> Iterator[Reason]:
     for facts in steps:
         if policy.keep_every and facts.step % policy.keep_every == 0:
             yield Reason(facts.step, f"multiple of {policy.keep_every}")
@@ -239,14 +239,16 @@ def _milestones_and_bests(steps: Sequence[Facts], policy: Policy) -> Iterator[Re
             yield Reason(step, f"best {best.metric}{ranking}")
 
 
-def _kept_formerly(steps: Sequence[Facts], former: Sequence[FormerPolicy]) -> Iterator[Reason]:
+def _kept_formerly(
+    steps: Sequence[RetentionFacts], former: Sequence[FormerPolicy]
+) -> Iterator[Reason]:
     for policy, last_step in former:
         of_its_time = [facts for facts in steps if facts.step <= last_step]
         for reason in _milestones_and_bests(of_its_time, policy):
             yield Reason(reason.step, f"{reason.text} under earlier options")
 
 
-def _unscored(newest_first: Sequence[Facts], policy: Policy) -> Iterator[Reason]:
+def _unscored(newest_first: Sequence[RetentionFacts], policy: Policy) -> Iterator[Reason]:
     """Keeps the checkpoints that an evaluator in another process has yet to reach."""
     for best in policy.keep_best:
         if any(best.metric in facts.passed for facts in newest_first):
@@ -257,7 +259,7 @@ def _unscored(newest_first: Sequence[Facts], policy: Policy) -> Iterator[Reason]
             yield Reason(facts.step, f"has no {best.metric} yet")
 
 
-def _last_sound(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+def _last_sound(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
     """Keeps the way back from an unsound latest checkpoint, and any unchecked one after that."""
     if not newest_first or newest_first[0].is_sound:
         return
@@ -274,7 +276,7 @@ def _last_sound(newest_first: Sequence[Facts]) -> Iterator[Reason]:
             return
 
 
-def _most_trained(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+def _most_trained(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
     """Keeps the checkpoint with the highest Step, in case the state was rebuilt by mistake."""
     counted = [facts for facts in newest_first if facts.counted_steps is not None]
     highest = max(counted, key=lambda facts: facts.counted_steps or 0, default=None)
@@ -282,7 +284,7 @@ def _most_trained(newest_first: Sequence[Facts]) -> Iterator[Reason]:
         yield Reason(highest.step, "has the highest Step")
 
 
-def _of_other_bases(newest_first: Sequence[Facts]) -> Iterator[Reason]:
+def _of_other_bases(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
     """Another fine-tune that shares the folder is not this one's to delete."""
     if not newest_first:
         return
@@ -295,7 +297,9 @@ def _of_other_bases(newest_first: Sequence[Facts]) -> Iterator[Reason]:
             yield Reason(facts.step, "has another base")
 
 
-def _keep_what_is_needed(newest_first: Sequence[Facts], kept: dict[int, list[str]]) -> None:
+def _keep_what_is_needed(
+    newest_first: Sequence[RetentionFacts], kept: dict[int, list[str]]
+) -> None:
     """A step needs only earlier ones, so one pass finds what the needed steps need in turn."""
     needed_by: dict[int, int] = {}
     bases: dict[Checksums, int] = {}  # Each with the newest kept step that has it.
@@ -314,7 +318,7 @@ def _keep_what_is_needed(newest_first: Sequence[Facts], kept: dict[int, list[str
             bases.setdefault(facts.base, facts.step)
 
 
-def _is_frozen_in(facts: Facts, base: Checksums) -> bool:
+def _is_frozen_in(facts: RetentionFacts, base: Checksums) -> bool:
     """By checksums alone, since a migration may have moved the leaves."""
     frozen = {checksum for _, checksum in facts.frozen}
     return all(checksum in frozen for _, checksum in base)

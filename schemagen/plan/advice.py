@@ -12,7 +12,7 @@ from schemagen.plan.dtypes import Shape
 from schemagen.plan.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.moments import moment_names, moment_trees
-from schemagen.plan.paths import Path, PathTree, is_index, sort_key, spell, starts_with
+from schemagen.plan.paths import Path, PathTree, format_path, is_index, sort_key, starts_with
 from schemagen.plan.planner import Fault, Plan, find_recount, plan
 from schemagen.plan.spec import Role
 
@@ -130,9 +130,9 @@ def _layerings(path: Path) -> Iterator[_Layering]:
 
 def _restacks(difference: _Difference) -> Iterator[Edit]:
     for layering, axis in _stackings(difference.removed, difference.added).items():
-        yield Stack(spell(layering.layers), spell(layering.stacked), axis)
+        yield Stack(format_path(layering.layers), format_path(layering.stacked), axis)
     for layering, axis in _stackings(difference.added, difference.removed).items():
-        yield Unstack(spell(layering.stacked), spell(layering.layers), axis)
+        yield Unstack(format_path(layering.stacked), format_path(layering.layers), axis)
 
 
 def _stackings(layers: Mapping[Path, Leaf], stacks: Mapping[Path, Leaf]) -> dict[_Layering, int]:
@@ -192,11 +192,11 @@ class _RenameSearch:
         self._removed_of_kind = Counter(map(_kind, self._removed.values()))
         self._added_of_kind: dict[_Kind, list[Path]] = defaultdict(list)
         # Each list ends with its first path, since those that are paired are popped off.
-        self._added_by_likeness: dict[object, list[Path]] = defaultdict(list)
+        self._added_by_similarity: dict[object, list[Path]] = defaultdict(list)
         for path, leaf in reversed(self._added.items()):
             self._added_of_kind[_kind(leaf)].append(path)
-            for likeness in _likenesses(path, leaf):
-                self._added_by_likeness[likeness].append(path)
+            for similarity in _similarities(path, leaf):
+                self._added_by_similarity[similarity].append(path)
 
         self._stored_moments: dict[Path, str] = {}
         self._wanted_moments: dict[Path, str] = {}
@@ -215,7 +215,7 @@ class _RenameSearch:
             move = self._find_move(path)
             if move:
                 self._apply(move)
-                yield Rename(spell(move.old), spell(move.new))
+                yield Rename(format_path(move.old), format_path(move.new))
 
     def _find_move(self, path: Path) -> _Move | None:
         for partner in self._partners(path):
@@ -228,8 +228,8 @@ class _RenameSearch:
     def _partners(self, path: Path) -> Iterator[Path]:
         """The added leaves that a removed one may have become, the likeliest first."""
         leaf = self._removed[path]
-        for likeness in _likenesses(path, leaf):
-            alike = self._added_by_likeness.get(likeness, [])
+        for similarity in _similarities(path, leaf):
+            alike = self._added_by_similarity.get(similarity, [])
             while alike and alike[-1] not in self._added:
                 alike.pop()
             yield from reversed(alike[-_MAX_PARTNERS:])
@@ -271,7 +271,7 @@ def _kind(leaf: Leaf) -> _Kind:
     return _Kind(leaf.shape, leaf.dtype)
 
 
-def _likenesses(path: Path, leaf: Leaf) -> Iterator[object]:
+def _similarities(path: Path, leaf: Leaf) -> Iterator[object]:
     """Keys that a renamed leaf shares with its old self, the most telling first."""
     kind = _kind(leaf)
     for position in range(len(path) - 1):
@@ -383,7 +383,7 @@ def widest(chosen: set[Path], everything: set[Path]) -> list[str]:
         while length < len(path) and path[:length] in too_wide:
             length += 1
         prefixes.append(path[:length])
-    return [spell(prefix) for prefix in dict.fromkeys(prefixes)]
+    return [format_path(prefix) for prefix in dict.fromkeys(prefixes)]
 
 
 _MAX_PAIRS = 250_000  # Of one shape, that are weighed against each other.
@@ -420,13 +420,13 @@ def _pair(removed: list[Leaf], added: list[Leaf], moments: Mapping[Path, str]) -
     for old in removed:
         for new in added:
             if _may_become(old, new, moments):
-                ranked.append((_likeness(old.path, new.path), old.path, new.path))
+                ranked.append((_similarity(old.path, new.path), old.path, new.path))
     ranked.sort(key=lambda each: -each[0])
     choices = Counter(path for _, old, new in ranked for path in (old, new))
     pairs: dict[Path, Path] = {}
     taken = set()
-    for likeness, old_path, new_path in ranked:
-        is_plausible = likeness >= 1 or choices[old_path] == choices[new_path] == 1
+    for similarity, old_path, new_path in ranked:
+        is_plausible = similarity >= 1 or choices[old_path] == choices[new_path] == 1
         if is_plausible and old_path not in pairs and new_path not in taken:
             pairs[old_path] = new_path
             taken.add(new_path)
@@ -442,7 +442,7 @@ def _may_become(old: Leaf, new: Leaf, moments: Mapping[Path, str]) -> bool:
     return set(moments.values()).isdisjoint(set(old.path) - set(new.path))
 
 
-def _likeness(old: Path, new: Path) -> float:
+def _similarity(old: Path, new: Path) -> float:
     """How many segments they share. The fewer others they have, the more."""
     shared = Counter(old) & Counter(new)
     names = sum(count for key, count in shared.items() if not is_index(key))
@@ -460,7 +460,7 @@ def _widest_renames(pairs: dict[Path, Path], stored: PathTree[None]) -> list[Edi
             continue
         while min(len(old), len(new)) > 1 and _moves_whole(old[:-1], new[:-1], left, stored):
             old, new = old[:-1], new[:-1]
-        renames.append(Rename(spell(old), spell(new)))
+        renames.append(Rename(format_path(old), format_path(new)))
         for path, _ in stored.below(old):
             left.pop(path, None)
     return renames

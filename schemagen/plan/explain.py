@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from schemagen.errors import MismatchError, count, listing
 from schemagen.plan.advice import grown, suggest
 from schemagen.plan.edits import Drop, Edit, Resize, Stack, Unstack
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Fault, Plan, Recount, find_recount
 
 _SCREEN = 30
@@ -95,12 +95,12 @@ def _recount_advice(recount: Recount, unequal: Sequence[Path] | None) -> list[st
         f"{stored}, and then choose which to keep and how to start new ones.",
     ]
     if unequal:
-        paths = [spell(path) for path in unequal]
+        paths = [format_path(path) for path in unequal]
         lines.append(
             f"The copies differ in these leaves, so share them out yourself:{listing(paths)}"
         )
     if recount.exceptions:
-        paths = [spell(path) for path in recount.exceptions]
+        paths = [format_path(path) for path in recount.exceptions]
         lines.append(f"Do not repeat these, which have no such axis:{listing(paths, 8)}")
     return lines
 

@@ -24,7 +24,7 @@ from schemagen.fields import (
 )
 from schemagen.plan import dtypes
 from schemagen.plan.dtypes import Shape
-from schemagen.plan.paths import Path, parse, spell
+from schemagen.plan.paths import Path, format_path, parse
 from schemagen.plan.spec import ARRAY, Lineage, Role
 
 # The item of a step for the values of Frozen leaves. It lies outside the layout's tree.
@@ -94,7 +94,7 @@ class Leaf(NamedTuple):
 
 @dataclass(frozen=True)
 class Inventory:
-    """`schema` is None for a tree that something else wrote."""
+    """The leaves of a state, a lock or a checkpoint, and the schema that they belong to."""
 
     leaves: tuple[Leaf, ...]
     schema: str | None = None
@@ -105,6 +105,11 @@ class Inventory:
     @property
     def saved_bytes(self) -> int:
         return sum(leaf.byte_size for leaf in self.leaves if leaf.disk)
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another writer made the tree, so that it records no roles, types or version."""
+        return self.schema is None
 
     @property
     def has_checksums(self) -> bool:
@@ -127,7 +132,7 @@ class Inventory:
         return replace(self, leaves=kept)
 
 
-class Sketch(NamedTuple):
+class UnroutedState(NamedTuple):
     """A state that has no schema yet."""
 
     leaves: Sequence[Leaf]
@@ -145,7 +150,7 @@ def step_faults(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:
     for leaf in steps:
         is_count = 0 not in leaf.shape and dtypes.is_integer(leaf.dtype)
         if among or not is_count:
-            held = f"{spell(leaf.path)}, {leaf.form}{among}"
+            held = f"{format_path(leaf.path)}, {leaf.form}{among}"
             faults.append((leaf, f"a Step is one integer, but it holds {held}"))
     return faults
 
@@ -191,14 +196,14 @@ def encode_inventory(inventory: Inventory) -> Json:
 
 def encode_leaf(leaf: Leaf) -> Json:
     row: Json = {
-        "path": spell(leaf.path),
+        "path": format_path(leaf.path),
         "shape": list(leaf.shape),
         "dtype": leaf.dtype,
         "type": leaf.type,
         "collection": leaf.collection,
     }
     if leaf.disk is not None:
-        row["disk"] = spell(leaf.disk)
+        row["disk"] = format_path(leaf.disk)
     if leaf.checksum is not None:
         row["checksum"] = f"{leaf.checksum:016x}"
     if leaf.weak:

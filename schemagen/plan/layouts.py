@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, is_index, spell, starts_with
+from schemagen.plan.paths import Path, format_path, is_index, starts_with
 from schemagen.plan.spec import MODEL, Lineage, Role, Spec, is_a
 
 AUX_KEY = "nnx_aux"
@@ -118,7 +118,7 @@ def collisions(leaves: Sequence[Leaf], *, for_orbax: bool = True) -> list[tuple[
             name = name.rstrip("/")
         first = owners.setdefault(name, leaf)
         if first is not leaf:
-            both = f"{spell(first.path)} and {spell(leaf.path)}"
+            both = f"{format_path(first.path)} and {format_path(leaf.path)}"
             found.append((leaf, f"{both} would both be stored as {name!r}; rename one"))
     return found
 

@@ -20,9 +20,9 @@ from schemagen.plan.paths import (
     capture,
     covers,
     fill,
+    format_path,
     is_index,
     overlap,
-    spell,
     starts_with,
 )
 from schemagen.plan.spec import Spec
@@ -99,7 +99,7 @@ def _stack(edit: Stack, layers: list[Match[Source]], errors: list[str]) -> Sourc
     layers = sorted(layers, key=_layer_number)
     parts = tuple(layer.item for layer in layers)
     first = parts[0]
-    where = spell(layers[0].path)
+    where = format_path(layers[0].path)
     if list(map(_layer_number, layers)) != list(range(len(layers))):
         errors.append(f"{edit}: the layers of {where} are not numbered 0 to {len(layers) - 1}")
     if any(part.shape != first.shape or part.leaf.dtype != first.leaf.dtype for part in parts):
@@ -118,7 +118,7 @@ def _stack(edit: Stack, layers: list[Match[Source]], errors: list[str]) -> Sourc
 def _unstack(edit: Unstack, path: Path, source: Source, errors: list[str]) -> list[Source]:
     axis = _axis(edit.axis, len(source.shape))
     if not source.shape or source.shape[axis] > _MAX_LAYERS:
-        errors.append(f"{edit}: {spell(path)} of shape {source.shape} has no axis of layers")
+        errors.append(f"{edit}: {format_path(path)} of shape {source.shape} has no axis of layers")
         return []
     shape = source.shape[:axis] + source.shape[axis + 1 :]
     any_layer = source._replace(shape=shape, parts=(source,), axis=axis)
@@ -215,8 +215,8 @@ def migrate(
     for path, source in editor.sources.items():
         first = result.sources.setdefault(path, source)
         if first is not source:
-            both = f"{spell(first.leaf.path)} and {spell(source.leaf.path)}"
-            result.errors.append(f"{both} both end up at {spell(path)}; Drop one first")
+            both = f"{format_path(first.leaf.path)} and {format_path(source.leaf.path)}"
+            result.errors.append(f"{both} both end up at {format_path(path)}; Drop one first")
 
     matched = editor.matched
     for path, number in result.added.items():
@@ -239,10 +239,11 @@ def _choose_root(
     best = min(outcomes, key=lambda outcome: outcome.misses)
     for rival in outcomes:
         if rival.misses == 0 and rival.loaded != best.loaded:
-            root = spell(best.root)
+            root = format_path(best.root)
             result.errors.append(
-                f"the moments under {spell(tree.prefix)} could belong to {root} or to "
-                f'{spell(rival.root)}; say which in the schema, with OptState(..., of="{root}")'
+                f"the moments under {format_path(tree.prefix)} could belong to {root} or to "
+                f"{format_path(rival.root)}; say which in the schema, "
+                f'with OptState(..., of="{root}")'
             )
             break
     return best.root
@@ -337,8 +338,8 @@ def explain_idle(edit: Edit, stored: Iterable[Path], wanted: Iterable[Path]) -> 
         paths = list(stored)
 
     prefixes = list(dict.fromkeys(path[: len(old)] for path in paths))
-    candidates = [spell(prefix) for prefix in prefixes[:_MAX_NEAREST_CANDIDATES]]
-    nearest = difflib.get_close_matches(spell(old), candidates, n=1, cutoff=0)
+    candidates = [format_path(prefix) for prefix in prefixes[:_MAX_NEAREST_CANDIDATES]]
+    nearest = difflib.get_close_matches(format_path(old), candidates, n=1, cutoff=0)
     message = f"{edit} matches nothing"
     if nearest:
         message += f"; the nearest {side} is {nearest[0]}"

@@ -18,7 +18,7 @@ _NEEDS_ESCAPE = re.compile(r"[%/\x00-\x1f\x7f]")
 _ESCAPE = re.compile(r"%(25|2F|7F|[01][0-9A-F])")
 
 
-def spell(path: Path) -> str:
+def format_path(path: Path) -> str:
     if all(path) and not _NEEDS_ESCAPE.search("".join(path)):
         return "/".join(path)
     return "/".join(map(_escape, path))

@@ -12,7 +12,7 @@ from schemagen.plan.dtypes import Shape
 from schemagen.plan.edits import Add, Edit
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.migrate import Source, explain_idle, migrate
-from schemagen.plan.paths import Path, covers, spell
+from schemagen.plan.paths import Path, covers, format_path
 from schemagen.plan.spec import Role, Spec
 
 _MAX_EXPLAINED_EDITS = 20
@@ -36,7 +36,7 @@ class Problem(NamedTuple):
     detail: str
 
     def __str__(self) -> str:
-        return self.detail if self.path is None else f"{spell(self.path)}: {self.detail}"
+        return self.detail if self.path is None else f"{format_path(self.path)}: {self.detail}"
 
 
 class Load(NamedTuple):
@@ -199,7 +199,7 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
     if source is None:
         _plan_absent(result, leaf, added)
         return
-    has_values = not source.leaf.is_checksum_only or request.stored.schema is None
+    has_values = not source.leaf.is_checksum_only or request.stored.is_foreign
     is_base = request.part is not None
     if is_base and 0 in source.shape:  # There are no values to lack.
         has_values = True
@@ -214,7 +214,7 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
 
 def _plan_absent(result: Plan, leaf: Leaf, added: bool) -> None:
     stored = result.request.stored
-    is_foreign = stored.schema is None
+    is_foreign = stored.is_foreign
     if added:
         _leave_unloaded(result, leaf)
     elif 0 in leaf.shape and _is_stored_whole(stored):  # Orbax cannot have stored it.
@@ -235,7 +235,7 @@ def _may_be_lacking(leaf: Leaf, request: Request) -> bool:
 
 
 def _plan_present(result: Plan, leaf: Leaf, source: Source, has_values: bool) -> None:
-    is_foreign = result.request.stored.schema is None
+    is_foreign = result.request.stored.is_foreign
     dtype = source.leaf.dtype
     same_bits = is_foreign and (source.shape, dtype) == dtypes.raw_form(leaf.shape, leaf.dtype)
     any_step = is_foreign and leaf.role is Role.STEP and dtypes.is_integer(dtype)
@@ -274,7 +274,7 @@ def _other_shape(leaf: Leaf, source: Source, has_values: bool) -> Problem:
 
 def _is_stored_whole(stored: Inventory) -> bool:
     """Whether no schema's roles chose what the checkpoint holds."""
-    return stored.schema is None or layouts.named(stored.layout).passes_through
+    return stored.is_foreign or layouts.named(stored.layout).passes_through
 
 
 def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
@@ -287,9 +287,9 @@ def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | N
     request = result.request
     if request.part is not None or not _is_requested(request, path, source.leaf, ephemeral):
         return
-    if request.stored.schema is None and ephemeral is not None and ephemeral.setting:
+    if request.stored.is_foreign and ephemeral is not None and ephemeral.setting:
         _plan_present(result, ephemeral, source, has_values=True)  # A resume compares it.
-    elif request.stored.schema is None and source.leaf.spare:
+    elif request.stored.is_foreign and source.leaf.spare:
         result.forgiven_spare.append(path)
     elif ephemeral is None:
         detail = dtypes.describe(source.shape, source.leaf.dtype)
@@ -307,7 +307,7 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
     """Whether `only` asks for the collection that a stored leaf would belong to."""
     if request.only is None:
         return True
-    if (ephemeral and request.stored.schema is None) or (request.unread and leaf.is_random):
+    if (ephemeral and request.stored.is_foreign) or (request.unread and leaf.is_random):
         return False
     collections = request.spec.collections
     if path == leaf.path and any(c.name == leaf.collection for c in collections):

@@ -14,7 +14,7 @@ from schemagen.plan import layouts
 from schemagen.plan.edits import Add, Edit, Rename
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.layouts import AUX_KEY
-from schemagen.plan.paths import Path, spell, starts_with
+from schemagen.plan.paths import Path, format_path, starts_with
 from schemagen.plan.planner import Fault, Plan, Problem, Request, plan
 from schemagen.plan.recognise import Reading, as_nnx_twin, as_own_tree, readings
 from schemagen.plan.spec import Spec
@@ -73,7 +73,7 @@ def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
     stored_layout = layouts.named(stored.layout)
     wanted_layout = layouts.named(wanted.layout)
 
-    if stored.schema is None or (stored_layout.passes_through and not wanted_layout.own_tree):
+    if stored.is_foreign or (stored_layout.passes_through and not wanted_layout.own_tree):
         yield _best_reading(request, chains)
         return
     if wanted_layout.passes_through:
@@ -132,10 +132,8 @@ def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
             break
         found = _disagreement(best.plan, rival.plan)
         if found:
-            detail = (
-                f"it is {spell(found.chosen)} as {best.form}, and {spell(found.other)} as "
-                f"{rival.form}. {_advice(found)}"
-            )
+            chosen, other = format_path(found.chosen), format_path(found.other)
+            detail = f"it is {chosen} as {best.form}, and {other} as {rival.form}. {_advice(found)}"
             return replace(best.plan, problems=[Problem(Fault.AMBIGUOUS, found.path, detail)])
     return best.plan
 
@@ -146,7 +144,7 @@ def _migration_chains(request: Request) -> list[_Chain]:
     if stored.schema == spec.name:
         _require_migrations(spec, stored.version)
         return [spec.edits_since(stored.version)]
-    if stored.schema is None:  # Another writer records no version, so it may have any.
+    if stored.is_foreign:  # Another writer records no version, so it may have any.
         versions = {spec.version} | {version - 1 for version in spec.migrations}
         chains = [spec.edits_since(version) for version in sorted(versions, reverse=True)]
     else:  # Another schema shares our migrations only if one extends the other.
@@ -179,8 +177,8 @@ def _best_plan(request: Request, chains: list[_Chain]) -> Plan:
         found = _disagreement(best, rival)
         if found:
             detail = (
-                f"it is {spell(found.chosen)} or {spell(found.other)}, since the checkpoint has no "
-                f"version of this schema. {_SETTLE}"
+                f"it is {format_path(found.chosen)} or {format_path(found.other)}, since the "
+                f"checkpoint has no version of this schema. {_SETTLE}"
             )
             return replace(best, problems=[Problem(Fault.AMBIGUOUS, found.path, detail)])
     return _without_doubtful_adds(best)
@@ -233,9 +231,8 @@ def _with_contests(attempt: Plan, reading: Reading) -> Plan:
             continue
         strays.update([path, *disks])
         found = _Disagreement(path, disks[0], disks[1])
-        detail = (
-            f"both {spell(found.chosen)} and {spell(found.other)} could be it. {_advice(found)}"
-        )
+        chosen, other = format_path(found.chosen), format_path(found.other)
+        detail = f"both {chosen} and {other} could be it. {_advice(found)}"
         contests.append(Problem(Fault.AMBIGUOUS, path, detail))
     problems = [problem for problem in attempt.problems if problem.path not in strays]
     return replace(attempt, problems=problems + contests)
@@ -245,8 +242,8 @@ def _advice(found: _Disagreement) -> str:
     """The edits that settle a disagreement, for as wide a prefix as is safe."""
     while _holds_for_parents(found):
         found = _Disagreement(found.path[:-1], found.chosen[:-1], found.other[:-1])
-    rename = Rename(spell(found.chosen), spell(found.path))
-    return f'For the first, pass edits=[Drop("{spell(found.other)}"), {rename}]'
+    rename = Rename(format_path(found.chosen), format_path(found.path))
+    return f'For the first, pass edits=[Drop("{format_path(found.other)}"), {rename}]'
 
 
 def _holds_for_parents(found: _Disagreement) -> bool:

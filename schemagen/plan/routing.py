@@ -7,7 +7,7 @@ from schemagen.errors import RoutingError, count, listing
 from schemagen.plan.dtypes import OPAQUE
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.layouts import Layout, default_role
-from schemagen.plan.paths import Path, covers, spell
+from schemagen.plan.paths import Path, covers, format_path
 from schemagen.plan.spec import (
     ARRAY,
     BARE_ARRAY,
@@ -134,12 +134,12 @@ class Router:
         if leaf.dtype != OPAQUE:
             return f"matches no collection; add `{self.mend(leaf.path, leaf.type)}`"
         types = () if leaf.type == ARRAY else (leaf.type,)
-        line = Collection("scratch", Role.EPHEMERAL, types, (spell(leaf.path),))
+        line = Collection("scratch", Role.EPHEMERAL, types, (format_path(leaf.path),))
         return f"fits no numeric array; make a pytree of it, pass it in `extras`, or add `{line}`"
 
     def diagnose(self, path: Path, type_name: str) -> str:
         """Why a leaf cannot be routed."""
-        leaf = f"{spell(path)} ({type_name})"
+        leaf = f"{format_path(path)} ({type_name})"
         claims = self.claims(path, type_name)
         if claims:
             return f"{leaf} is ambiguous between {' and '.join(map(str, claims))}"
@@ -163,7 +163,7 @@ class Router:
             name = path[0]
         if self._has_collection(name):
             name = f"{name}_{role.name.lower()}"
-        return str(Collection(name, role, types, (spell(path[:depth]),)))
+        return str(Collection(name, role, types, (format_path(path[:depth]),)))
 
     def _likely_role(self, type_name: str, claims: Sequence[Selector]) -> Role:
         if is_a(self.lineage, type_name, "nnx.OptState"):

@@ -10,7 +10,7 @@ from typing import Literal
 
 from schemagen.plan.edits import Edit
 from schemagen.plan.mappings import Entry
-from schemagen.plan.paths import Path, parse_patterns, quote, spell
+from schemagen.plan.paths import Path, format_path, parse_patterns, quote
 
 # For each type, every name that selects it: its own, its bases', and any alias.
 Lineage = Mapping[str, Set[str]]
@@ -162,4 +162,4 @@ class Spec:
 
 
 def describe_selector(type_name: str | None, prefix: Path) -> str:
-    return f"{type_name or 'any leaf'} under {spell(prefix) or 'the root'}"
+    return f"{type_name or 'any leaf'} under {format_path(prefix) or 'the root'}"

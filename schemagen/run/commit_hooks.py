@@ -11,7 +11,7 @@ from schemagen.run.pruner import Pruner
 from schemagen.storage import leftovers, names, retries
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.claims import read_claim
-from schemagen.storage.listing import Found, Status
+from schemagen.storage.listing import Status, StepFolder
 from schemagen.storage.run import Run, first_committed
 
 
@@ -28,7 +28,7 @@ class LocalHooks(CommitHooks):
         self._step = step
         self._pruner = pruner
         self._entries: Entries = {}  # From the last look.
-        self._latest: Found | None = None
+        self._latest: StepFolder | None = None
 
     def before_claim(self, nbytes: int) -> bool:
         self._look()
@@ -99,7 +99,7 @@ class RunHooks(LocalHooks):
         self._own = own
         self._resumed = resumed
         self._earlier_claims: set[str] = set()
-        self._superseded: list[Found] = []  # The predecessor's checkpoints above the new one.
+        self._superseded: list[StepFolder] = []  # The predecessor's checkpoints above the new one.
 
     def after_commit(self, manifest: Manifest) -> None:
         with retries.at_once():  # The checkpoint now stores what these said.
@@ -160,7 +160,7 @@ class RunHooks(LocalHooks):
                 self._superseded.append(found)
         self._entries, self._latest = entries, first_committed(self._run.scan(entries))
 
-    def _set_aside(self, found: Found) -> None:
+    def _set_aside(self, found: StepFolder) -> None:
         name = self._run.commits.set_aside(found.place, names.ROLLED_BACK)
         warn(
             f"The job before this one saved step {found.number} after this one had resumed. This "

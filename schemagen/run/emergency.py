@@ -15,21 +15,21 @@ from schemagen import hosts
 from schemagen.arrays import placement
 from schemagen.arrays.placement import Replica, as_written, replicas
 from schemagen.checkpoint.record import RunHead
-from schemagen.checkpoint.restore.origins import Copy, Origin, read_copy
-from schemagen.checkpoint.save.pending import Pending
+from schemagen.checkpoint.restore.origins import Origin, StoredCopy, read_copy
+from schemagen.checkpoint.save.pending import PendingSave
 from schemagen.checkpoint.save.staging import CommitHooks, Destination
 from schemagen.errors import DamageError, StepError, UsageError, listing
 from schemagen.fields import MAX_BYTES, parse_json
 from schemagen.history.lineage import Lineage, continues
 from schemagen.history.retention import Policy
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.run.commit_hooks import LocalHooks
 from schemagen.run.pruner import Pruner
 from schemagen.run.tiers import StoredStep, Tier
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage import names
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Directory, StoragePath
 from schemagen.storage.listing import Status
 from schemagen.storage.run import Run
 
@@ -38,7 +38,7 @@ _IDS_IN_MESH = "process_metadata/mesh_metadata.json"
 _PART = re.compile(rf"{re.escape(names.PART)}([0-9]+)")
 
 
-class _Part(NamedTuple):
+class _LocalPart(NamedTuple):
     """What one host's disk has of a checkpoint."""
 
     is_committed: bool
@@ -58,7 +58,7 @@ class EmergencyTier(Tier):
         self._main = main.run
         self.location = _location(main.run.place, run.place)
         self._sources: dict[tuple[int, int], Replica] = {}  # By step and replica.
-        self._abandoned: list[Copy] = []
+        self._abandoned: list[StoredCopy] = []
         self.pruner = Pruner(run, Policy(keep=1), is_local=True)
         self.pruner.learn(run.entries())
         own = _shardings(target, rules)
@@ -93,7 +93,7 @@ class EmergencyTier(Tier):
     def hooks(self, lineage: Lineage, *, is_final: bool) -> CommitHooks:
         return LocalHooks(self.run, lineage.number, self.pruner)
 
-    def require_fit(self, pending: Pending, is_for_both_tiers: bool) -> None:
+    def require_fit(self, pending: PendingSave, is_for_both_tiers: bool) -> None:
         """Refuses a checkpoint that this tier could not take, before any tier begins it."""
         for name, extra in pending.extras.items():
             if extra.kind == "item" and jax.process_count() > 1:
@@ -116,9 +116,11 @@ class EmergencyTier(Tier):
         for step, whole in steps.items():
             place = self.run.place / str(step)
             for number in whole:
-                yield StoredStep(step, Copy(place, sources[step, number]), Status.COMMITTED, self)
+                yield StoredStep(
+                    step, StoredCopy(place, sources[step, number]), Status.COMMITTED, self
+                )
             if not whole:
-                yield StoredStep(step, Copy(place), Status.UNFINISHED, self)
+                yield StoredStep(step, StoredCopy(place), Status.UNFINISHED, self)
 
     def look(self) -> dict[int, list[int]]:
         """For each step, newest first, the replicas that hold it whole. It updates `latest`."""
@@ -133,7 +135,7 @@ class EmergencyTier(Tier):
         self.latest = max((step for step, whole in steps.items() if whole), default=None)
         return steps
 
-    def set_aside(self, copy: Copy, reason: str) -> str:
+    def set_aside(self, copy: StoredCopy, reason: str) -> str:
         def move() -> str:
             if jax.process_index() not in copy.hosts or copy.place.list() is None:
                 return ""
@@ -154,10 +156,10 @@ class EmergencyTier(Tier):
         for step, whole in self.look().items() if abandoned else ():
             place = self.run.place / str(step)
             if not whole and any(copy.place == place for copy in abandoned):
-                self.set_aside(Copy(place), names.ROLLED_BACK)  # The parts on other replicas.
+                self.set_aside(StoredCopy(place), names.ROLLED_BACK)  # The parts on other replicas.
         return sorted(set(moved))
 
-    def _off_the_branch(self, steps: Mapping[int, list[int]]) -> list[Copy]:
+    def _off_the_branch(self, steps: Mapping[int, list[int]]) -> list[StoredCopy]:
         """The whole copies that are another run's, or that a rollback has abandoned."""
         if not any(steps.values()):
             return []
@@ -166,26 +168,26 @@ class EmergencyTier(Tier):
         copies = []
         for step, whole in steps.items():
             for number in whole:
-                copy = Copy(self.run.place / str(step), self._sources[step, number])
+                copy = StoredCopy(self.run.place / str(step), self._sources[step, number])
                 # A resume deals with one that is damaged.
                 with contextlib.suppress(DamageError):
                     if not continues(read_copy(copy, _lineage_of), standing, location):
                         copies.append(copy)
         return copies
 
-    def _list_own(self) -> dict[int, _Part]:
+    def _list_own(self) -> dict[int, _LocalPart]:
         parts = {}
         for found in self.run.scan(self.run.entries()):
             if found.place.name == str(found.number):
                 positions = _positions_of_writer(found.place) if found.is_committed else None
-                parts[found.number] = _Part(found.is_committed, positions)
+                parts[found.number] = _LocalPart(found.is_committed, positions)
         return parts
 
-    def _whole_replicas(self, listings: list[dict[int, _Part]]) -> dict[int, list[int]]:
+    def _whole_replicas(self, listings: list[dict[int, _LocalPart]]) -> dict[int, list[int]]:
         steps: dict[int, list[int]] = {}
         self._sources = {}
         for step in sorted(set().union(*listings), reverse=True):
-            parts = [listing.get(step, _Part(False, None)) for listing in listings]
+            parts = [listing.get(step, _LocalPart(False, None)) for listing in listings]
             written = as_written(self._replicas, [part.positions for part in parts])
             # Replicas that have the same hosts have the same disks, so the first stands for all.
             distinct = {replica.hosts: replica for replica in reversed(written)}
@@ -197,7 +199,7 @@ class EmergencyTier(Tier):
         return steps
 
 
-def _location(run: Place, local: Place) -> tuple[str, ...]:
+def _location(run: StoragePath, local: StoragePath) -> tuple[str, ...]:
     """Returns digests of where the run lies, by itself and as seen from the local directory.
 
     One of them stays the same if the local directory is moved, or if both are moved together.
@@ -208,7 +210,7 @@ def _location(run: Place, local: Place) -> tuple[str, ...]:
     return tuple(hashlib.sha256(path.encode()).hexdigest()[:16] for path in paths)
 
 
-def _positions_of_writer(step: Place) -> list[int] | None:
+def _positions_of_writer(step: StoragePath) -> list[int] | None:
     """Returns where in the mesh the devices lay that wrote this part of a checkpoint."""
     if jax.process_count() == 1:
         return None
@@ -244,7 +246,7 @@ def _refuse_replica_sharding(mesh: Mesh, shardings: Mapping[Path, Any]) -> None:
     split = []
     for path, sharding in shardings.items():
         if isinstance(sharding, NamedSharding) and axis in jax.tree.leaves(tuple(sharding.spec)):
-            split.append(spell(path))
+            split.append(format_path(path))
     if split and len(replicas(mesh)) > 1:
         raise UsageError(
             f"With `local_directory`, the mesh's first axis ({axis!r}) counts replicas, and each "

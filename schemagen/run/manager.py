@@ -41,7 +41,7 @@ from schemagen.run.options import (
     policy_of,
     schedule_of,
 )
-from schemagen.run.preemption import Pacer, Watch, parse_signals, raise_preempted
+from schemagen.run.preemption import Pacer, SignalWatch, parse_signals, raise_preempted
 from schemagen.run.pruner import Pruner
 from schemagen.run.requests import Evaluations, Requests, mutable_attributes
 from schemagen.run.savers import Savers
@@ -118,7 +118,7 @@ class Manager(Generic[S]):
         self._guard = ReentrancyGuard()
         self._on_commit = CommitCallback(options.get("on_commit"), self._guard)
         self._loops = 0  # How many have begun.
-        self._watch: Watch | None = Watch(signal_numbers)
+        self._watch: SignalWatch | None = SignalWatch(signal_numbers)
         self._savers.prepare_memory(self._inventory)
         self._timer.restart()
 
@@ -424,7 +424,7 @@ class Manager(Generic[S]):
         is_clean = error is None or is_success or isinstance(error, GeneratorExit)
         self._close(is_failing=not is_clean)
 
-    def _require_open(self) -> Watch:
+    def _require_open(self) -> SignalWatch:
         if self._watch is None:
             raise UsageError("This manager is closed.")
         return self._watch
@@ -501,7 +501,7 @@ class Manager(Generic[S]):
             )
         return True
 
-    def _observe(self, step: int, metrics: Metrics, force: bool, watch: Watch) -> SaveEvent:
+    def _observe(self, step: int, metrics: Metrics, force: bool, watch: SignalWatch) -> SaveEvent:
         """Gathers what decides a call of `save`. It reads no device unless it has to rank."""
         is_time = self._timer.tick(is_writing=self._savers.persistent.is_writing)
         is_signalled = watch.notice.is_due()

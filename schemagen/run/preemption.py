@@ -40,7 +40,7 @@ class _Handler(NamedTuple):
         return callable(self.python) and self.python is not signal.default_int_handler
 
 
-_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_watches: "weakref.WeakSet[SignalWatch]" = weakref.WeakSet()
 _displaced: dict[int, _Handler] = {}  # By signal.
 _forking = threading.local()
 
@@ -71,7 +71,7 @@ def _parse_signal(given: object) -> int:
     return number
 
 
-class Watch:
+class SignalWatch:
     """Listens for the signals of a preemption while a manager is open.
 
     JAX's own service is not used: it needs `jax.distributed` and a call at every consecutive
@@ -85,9 +85,9 @@ class Watch:
         self._process = os.getpid()
         _watches.add(self)
         missing = [number for number in signals if not _is_installed(number)]
-        self.relay: Relay | None = None
+        self.relay: SignalRelay | None = None
         if missing and not _is_main_thread():
-            self.relay = Relay(missing, self.hear)
+            self.relay = SignalRelay(missing, self.hear)
             return
         for number in missing:
             python = signal.getsignal(number) or signal.SIG_DFL
@@ -116,7 +116,7 @@ class Watch:
             os.kill(self._process, self.received)
 
 
-class Relay:
+class SignalRelay:
     """Hears signals outside the main thread, where Python lets nobody install a handler.
 
     `faulthandler` may be registered from any thread. At the signal, it writes to our pipe.
@@ -169,7 +169,7 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _listeners(number: int) -> list[Watch]:
+def _listeners(number: int) -> list[SignalWatch]:
     return [watch for watch in list(_watches) if number in watch.signals]
 
 

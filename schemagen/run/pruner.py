@@ -9,18 +9,18 @@ from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.step_info import READERS, read_info
 from schemagen.errors import DamageError, SchemagenError, VersionError, listing, log, warn
 from schemagen.history.comparison import are_equal
-from schemagen.history.retention import Facts, FormerPolicy, Policy, retain
+from schemagen.history.retention import FormerPolicy, Policy, RetentionFacts, retain
 from schemagen.plan.inventory import Inventory
 from schemagen.storage import leftovers, names, retries
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.commits import remove_claim_last
-from schemagen.storage.listing import Found, Status
+from schemagen.storage.listing import Status, StepFolder
 from schemagen.storage.run import Run
 from schemagen.threads import map_ahead
 
 
 class _Record(NamedTuple):
-    facts: Facts
+    facts: RetentionFacts
     outline: str
     nbytes: int
 
@@ -114,7 +114,7 @@ class Pruner:
         self._fits |= dict.fromkeys([record.outline, *manifest.history.outlines], True)
         self.learn(entries | {name: True}, threads)
 
-    def steps(self, latest: int) -> dict[str, Facts]:
+    def steps(self, latest: int) -> dict[str, RetentionFacts]:
         """Newest first, so that deletions which are cut short leave no step without its holder."""
         steps = {}
         for name in sorted(self._records, key=_number, reverse=True):
@@ -174,7 +174,7 @@ class Pruner:
             return []
         return doomed
 
-    def _facts(self, record: _Record, latest: int) -> Facts:
+    def _facts(self, record: _Record, latest: int) -> RetentionFacts:
         facts = record.facts
         if self._is_local:
             facts = facts._replace(needs=frozenset(), base=frozenset())
@@ -212,7 +212,7 @@ class Pruner:
                 self._half_deleted.add(name)
             return None
         try:
-            described = read_info(Found(_number(name), step, status))
+            described = read_info(StepFolder(_number(name), step, status))
         except VersionError:
             return None
         if described is None:

@@ -18,7 +18,7 @@ from schemagen import hosts
 from schemagen.checkpoint.save.saver import SaveRequest
 from schemagen.checkpoint.step_info import add_missing_metrics, list_steps
 from schemagen.errors import UsageError
-from schemagen.history.retention import Best, Facts
+from schemagen.history.retention import Best, RetentionFacts
 from schemagen.plan.paths import Path
 from schemagen.run import savers
 from schemagen.state import iterators, statics
@@ -311,7 +311,7 @@ class Evaluations:
                     self._saved[info.step] = info.metrics | self._saved.get(info.step, {})
                 self._has_listed = True
             steps = self._saved | {step: capture_metrics(metrics)}
-            facts = [Facts(number, values, None) for number, values in steps.items()]
+            facts = [RetentionFacts(number, values, None) for number, values in steps.items()]
             bests = [best for best in self._bests if best.metric in evaluated]
             return any(step in best.rank(facts)[: best.n] for best in bests)
 

@@ -14,10 +14,10 @@ from schemagen import hosts
 from schemagen.checkpoint import record
 from schemagen.checkpoint.record import RunHead
 from schemagen.checkpoint.restore.frozen import DamagedBaseError
-from schemagen.checkpoint.restore.origins import Copy, Origin, read_copy, read_step
+from schemagen.checkpoint.restore.origins import Origin, StoredCopy, read_copy, read_step
 from schemagen.checkpoint.restore.restore import Outcome, Restore
 from schemagen.checkpoint.restore.results import Restored
-from schemagen.checkpoint.restore.settling import Terms
+from schemagen.checkpoint.restore.settings import ResumeTerms
 from schemagen.checkpoint.save.saver import Saver
 from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import DamageError, MismatchError, StepError, listing, log, warn
@@ -31,12 +31,12 @@ from schemagen.history.retention import Best
 from schemagen.interpreter import interrupts_deferred
 from schemagen.plan.paths import Path, any_covers, parse, parse_patterns
 from schemagen.plan.spec import Role, Spec
-from schemagen.run.state import Checkpoint, RunState, on_first_save, on_resume
+from schemagen.run.state import ResumePoint, RunState, on_first_save, on_resume
 from schemagen.run.tiers import PersistentTier, StoredStep, Tiers
 from schemagen.state.settings import FirstValues
 from schemagen.storage import claims, leftovers, names
-from schemagen.storage.files import Place
-from schemagen.storage.listing import Found, Status
+from schemagen.storage.files import StoragePath
+from schemagen.storage.listing import Status, StepFolder
 from schemagen.storage.run import Run, require_proven
 
 Read = Callable[[Origin], Outcome]
@@ -63,7 +63,7 @@ class _Loaded(NamedTuple):
     """A state, and the checkpoint that it was read from, if there is one."""
 
     outcome: Outcome
-    checkpoint: Checkpoint | None
+    checkpoint: ResumePoint | None
 
 
 class _Damaged(NamedTuple):
@@ -175,7 +175,7 @@ def _clear_local_disks(tiers: Tiers) -> None:
         )
 
 
-def _has_missed_a_save(run: Run, checkpoint: Checkpoint | None) -> bool:
+def _has_missed_a_save(run: Run, checkpoint: ResumePoint | None) -> bool:
     """Whether local steps had overtaken a persistent save when the job was killed. It warns."""
     if checkpoint is None or checkpoint.is_persistent:
         return False
@@ -201,14 +201,16 @@ def guarded(job: Job, restore: Restore, accept: tuple[Path, ...], first: FirstVa
         )
         _require_no_drift(origin, spec)
         _require_all_extras(origin, restore.options.fresh)
-        outcome = restore.run(origin, terms=Terms(first, accept, accepts_config=bool(accepted)))
+        outcome = restore.run(
+            origin, terms=ResumeTerms(first, accept, accepts_config=bool(accepted))
+        )
         _warn_of_divergence(origin, job.tiers.run)
         return outcome
 
     return read
 
 
-def _steps_below(folder: Place, step: Place) -> Iterator[Found]:
+def _steps_below(folder: StoragePath, step: StoragePath) -> Iterator[StepFolder]:
     """Yields the checkpoints in a folder whose numbers lie below that of `step`, newest first."""
     number = names.step_number(step.name)
     if number is None:
@@ -324,7 +326,7 @@ def read_exactly(read: Read, tiers: Tiers, step: int | Best | None) -> _Loaded:
     def read_persistent(origin: Origin) -> _Loaded:
         assert origin.copy is not None
         outcome, number = read(origin), names.step_number(origin.copy.place.name) or 0
-        return _Loaded(outcome, Checkpoint(number, True, outcome.metrics))
+        return _Loaded(outcome, ResumePoint(number, True, outcome.metrics))
 
     if tiers.local is None:  # Then a writer may be at work beside it.
         return read_step(tiers.run, step, read_persistent)
@@ -377,7 +379,7 @@ class Search:
         """Finishes a rollback that was killed, or that a mirror has undone."""
         aside = []
         for found in reversed(self._abandoned):
-            aside.append(self._persistent.set_aside(Copy(found.place), names.ROLLED_BACK))
+            aside.append(self._persistent.set_aside(StoredCopy(found.place), names.ROLLED_BACK))
         if aside:
             warn(
                 f"A rollback has abandoned some checkpoints of {self._run.place}, so they are now "
@@ -477,7 +479,7 @@ class Search:
             if not is_durable:
                 lasting = without_holder(outcome.history.frozen, stored.copy.place.name)
                 outcome = outcome._replace(history=replace(outcome.history, frozen=lasting))
-            return _Loaded(outcome, Checkpoint(stored.number, is_durable, outcome.metrics))
+            return _Loaded(outcome, ResumePoint(stored.number, is_durable, outcome.metrics))
         return None
 
     def _note_overtaken_copy(self, loaded: _Loaded, copies: list[StoredStep]) -> None:

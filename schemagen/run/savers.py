@@ -18,7 +18,7 @@ from typing import NamedTuple
 from schemagen import hosts
 from schemagen.checkpoint import record
 from schemagen.checkpoint.save import snapshot
-from schemagen.checkpoint.save.pending import Pending
+from schemagen.checkpoint.save.pending import PendingSave
 from schemagen.checkpoint.save.saver import Saver, SaveRequest
 from schemagen.checkpoint.save.snapshot import Arena
 from schemagen.checkpoint.save.staging import Destination
@@ -63,7 +63,7 @@ class AsyncSaver:
         self.future: futures.Future[None] | None = None
         self._alarm: hosts.Alarm | None = None
 
-    def start(self, pending: Pending, *, warns: bool) -> futures.Future[None]:
+    def start(self, pending: PendingSave, *, warns: bool) -> futures.Future[None]:
         """Takes the values and starts the write. The save before must be finished."""
         save = Save(
             replace(pending),  # A save takes the values out of it.
@@ -177,7 +177,7 @@ class Savers:
         self._announced: StepInfo | None = None
         weakref.finalize(self, _join_savers, self._all)  # A manager may be dropped without `close`.
 
-    def start(self, pending: Pending, due: Due) -> None:
+    def start(self, pending: PendingSave, due: Due) -> None:
         savers = self._of(due)
         for saver in savers:
             saver.start(pending, warns=saver is savers[-1])

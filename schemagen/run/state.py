@@ -112,7 +112,7 @@ class Actions(NamedTuple):
     exits: bool = False  # Raise `Preempted`.
 
 
-class Checkpoint(NamedTuple):
+class ResumePoint(NamedTuple):
     """The checkpoint that a run goes on from."""
 
     number: int
@@ -121,7 +121,7 @@ class Checkpoint(NamedTuple):
 
 
 def on_resume(
-    state: RunState, history: History, position: int, checkpoint: Checkpoint | None
+    state: RunState, history: History, position: int, checkpoint: ResumePoint | None
 ) -> RunState:
     """Goes on from a checkpoint, or from a new state, whatever the manager did before."""
     scored_at = {}

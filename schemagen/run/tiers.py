@@ -9,14 +9,14 @@ import jax
 from jax.sharding import Sharding
 
 from schemagen import hosts
-from schemagen.checkpoint.restore.origins import Copy
+from schemagen.checkpoint.restore.origins import StoredCopy
 from schemagen.checkpoint.save.staging import CommitHooks, Destination
 from schemagen.history.lineage import Lineage
 from schemagen.plan.paths import Path
 from schemagen.run.commit_hooks import RunHooks, watched
 from schemagen.run.pruner import Pruner
 from schemagen.storage import names
-from schemagen.storage.listing import Found, Status
+from schemagen.storage.listing import Status, StepFolder
 from schemagen.storage.run import Run
 
 if TYPE_CHECKING:
@@ -27,13 +27,13 @@ class StoredStep(NamedTuple):
     """One copy of a step."""
 
     number: int
-    copy: Copy
+    copy: StoredCopy
     status: Status
     tier: "Tier"
 
     @property
-    def found(self) -> Found:
-        return Found(self.number, self.copy.place, self.status)
+    def found(self) -> StepFolder:
+        return StepFolder(self.number, self.copy.place, self.status)
 
 
 class Tier(Protocol):
@@ -42,7 +42,7 @@ class Tier(Protocol):
     def scan(self) -> Iterator[StoredStep]:
         """Yields the newest first. A step's copies come in the order in which to try them."""
 
-    def set_aside(self, copy: Copy, reason: str) -> str: ...
+    def set_aside(self, copy: StoredCopy, reason: str) -> str: ...
 
     def hooks(self, lineage: Lineage, *, is_final: bool) -> CommitHooks:
         """Returns the hooks for the save of the checkpoint that has this lineage."""
@@ -65,7 +65,7 @@ class PersistentTier(Tier):
         hosts.main.first(lambda: pruner.learn(self.run.entries()))
 
     def scan(self) -> Iterator[StoredStep]:
-        def steps() -> Iterator[Found]:
+        def steps() -> Iterator[StepFolder]:
             yield from self.run.scan(self.run.entries())
 
         on_first_host = steps()
@@ -73,9 +73,9 @@ class PersistentTier(Tier):
             found = hosts.main.first(lambda: next(on_first_host, None))
             if found is None:
                 return
-            yield StoredStep(found.number, Copy(found.place), found.status, self)
+            yield StoredStep(found.number, StoredCopy(found.place), found.status, self)
 
-    def set_aside(self, copy: Copy, reason: str) -> str:
+    def set_aside(self, copy: StoredCopy, reason: str) -> str:
         self.pruner.forget(copy.place.name)
         return hosts.main.first(lambda: self.run.commits.set_aside(copy.place, reason))
 
@@ -111,7 +111,7 @@ class Tiers:
         for _, copies in itertools.groupby(merged, lambda stored: stored.number):
             yield list(copies)
 
-    def find(self, step: int) -> Copy | None:
+    def find(self, step: int) -> StoredCopy | None:
         """Returns a committed copy of that step, if there is one."""
         for stored in itertools.chain.from_iterable(self.by_step()):
             if stored.number < step:

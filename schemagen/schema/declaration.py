@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, StrictInt, Valida
 from schemagen.errors import SchemaError, did_you_mean
 from schemagen.plan.edits import Edit
 from schemagen.plan.mappings import Entry
-from schemagen.plan.paths import count_wildcards, covers, parse_pattern, parse_patterns, spell
+from schemagen.plan.paths import count_wildcards, covers, format_path, parse_pattern, parse_patterns
 from schemagen.plan.spec import LayoutName, Role, canonical_name, class_name
 from schemagen.schema.locks import VARIANT_NAME
 
@@ -367,7 +367,7 @@ def _prefixes(under: object) -> Sequence[object]:
 
 
 def _normal_path(text: object) -> str:
-    return spell(parse_pattern(text))
+    return format_path(parse_pattern(text))
 
 
 def _inherited_options(schema: type[Schema]) -> Options:

@@ -28,7 +28,7 @@ from schemagen.history import masking
 from schemagen.history.comparison import display, parse_keys
 from schemagen.history.configs import MAY_CHANGE_ADVICE, Config
 from schemagen.history.masking import MASK, Secrets
-from schemagen.plan.paths import Path, any_covers, parse_patterns, quote, spell
+from schemagen.plan.paths import Path, any_covers, format_path, parse_patterns, quote
 from schemagen.plan.spec import Spec
 
 MAX_DEPTH = 50
@@ -66,8 +66,8 @@ def read_config(
         )
     opaque = {key: x for key, x in converter.opaque.items() if not any_covers(unguarded, key)}
     if opaque and strict:
-        lines = [f"{spell(key)}: {kind}" for key, kind in opaque.items()]
-        keys = ", ".join(quote(spell(key)) for key in list(opaque)[:8])
+        lines = [f"{format_path(key)}: {kind}" for key, kind in opaque.items()]
+        keys = ", ".join(quote(format_path(key)) for key in list(opaque)[:8])
         raise UsageError(
             "A resume could not tell whether these values of the config have changed, since they "
             f"are no plain data and cannot be imported by name:{listing(lines, 8)}\nPut the "
@@ -94,7 +94,9 @@ def require_same_on_all_hosts(config: Config) -> None:
             raise ConfigError(f"Of hosts 0 and {host}, only one passes `config=`.")
         problems = []
         for key, first, own in config.changes_since(values, names):
-            problems.append(f"{spell(key)}: {display(first)} on host 0, {display(own)} on {host}")
+            problems.append(
+                f"{format_path(key)}: {display(first)} on host 0, {display(own)} on {host}"
+            )
         if problems:
             raise ConfigError(
                 f"Hosts 0 and {host} have different configs:{listing(problems)}\n"
@@ -136,7 +138,7 @@ class _Converter:
         if isinstance(value, int | float):
             return _number(value, key)
         if id(value) in self._open:
-            raise UsageError(f"The config is cyclic: {spell(key)} holds what it lies in.")
+            raise UsageError(f"The config is cyclic: {format_path(key)} holds what it lies in.")
         self._open.add(id(value))
         plain = self._container(value, key)
         self._open.remove(id(value))
@@ -166,7 +168,7 @@ class _Converter:
             plain = self.convert(name, key)
             text = plain if isinstance(plain, str) else json.dumps(plain)
             if text in section:
-                shown = masking.mask_urls(spell((*key, text)))
+                shown = masking.mask_urls(format_path((*key, text)))
                 raise UsageError(f"The config has two keys that read {shown!r}.")
             section[text] = self.convert(value, (*key, text))
         return section
@@ -187,7 +189,7 @@ class _Converter:
         if self._values > MAX_VALUES:
             raise UsageError(f"The config has more than {MAX_VALUES:,} keys and values.")
         if len(self._open) > MAX_DEPTH:
-            where = spell(key[:1]) or "a key"
+            where = format_path(key[:1]) or "a key"
             raise UsageError(f"The config is nested more than {MAX_DEPTH} deep at {where!r}.")
 
 
@@ -195,7 +197,9 @@ def _number(value: int | float, key: Path) -> int | float:
     if isinstance(value, float):
         return float(value)
     if value.bit_length() > MAX_INTEGER_BITS:
-        raise UsageError(f"The config's {spell(key)} has more than {MAX_INTEGER_BITS:,} bits.")
+        raise UsageError(
+            f"The config's {format_path(key)} has more than {MAX_INTEGER_BITS:,} bits."
+        )
     return int(value)
 
 

@@ -30,7 +30,7 @@ from schemagen.state.tagged import (
     save_folder,
     writes_folder,
 )
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 from schemagen.storage.names import MAIN_ITEMS
 
 Extras = Mapping[str, Any]
@@ -162,7 +162,7 @@ def grain_items(extras: Extras | None) -> GrainItems:
     return items
 
 
-class Resumption:
+class ExtrasRestore:
     """Checks the stored extras against the given ones, and changes nothing until `apply`.
 
     Attributes:
@@ -174,7 +174,7 @@ class Resumption:
         self,
         stored: Mapping[str, Extra],
         given: Extras | None,
-        step: Place | None,
+        step: StoragePath | None,
         fresh: Set[str] = frozenset(),
     ) -> None:
         given = validate(given)
@@ -262,7 +262,7 @@ class Resumption:
         except Exception:
             return False
 
-    def _take_item(self, name: str, extra: Extra, step: Place | None) -> None:
+    def _take_item(self, name: str, extra: Extra, step: StoragePath | None) -> None:
         given = self.values.get(name)
         if step is not None and iterators.is_grain(given):
             files = read_folder(step / name, extra)

@@ -11,7 +11,7 @@ import numpy as np
 from schemagen.arrays.placement import local_shards, to_host
 from schemagen.errors import StateError, UsageError
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.state.flat import Value
 
 Metrics = Mapping[str, Any]
@@ -59,7 +59,7 @@ def counted_steps(leaf: Leaf, value: Value) -> int:
     counts = sorted(distinct)
     if len(counts) > 1:
         raise StateError(
-            f"The Step {spell(leaf.path)} holds different counts, such as {counts[0]} and "
+            f"The Step {format_path(leaf.path)} holds different counts, such as {counts[0]} and "
             f"{counts[-1]}, so it names no one step. Make it Aux, and pass `step=`."
         )
     return int(counts[0])

@@ -11,7 +11,7 @@ import jax
 
 from schemagen.errors import StateError, listing
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, parse_pattern, spell
+from schemagen.plan.paths import Path, format_path, parse_pattern
 from schemagen.plan.spec import MODEL, Spec
 from schemagen.state.flat import Flat, to_nnx_state
 from schemagen.state.leaves import is_nnx_state, is_variable
@@ -34,7 +34,7 @@ def partition(flat: Flat, rules: Rules) -> dict[str, Any]:
     stray = []
     for leaf in leaves:
         if leaf.collection and leaf.collection not in names:
-            stray.append(spell(leaf.path))
+            stray.append(format_path(leaf.path))
     if stray:
         raise StateError(f"The schema has no collection for these:{listing(stray)}", stray)
 
@@ -88,7 +88,7 @@ def _join(path: Path, items: Sequence[Any], twice: list[str]) -> Any:
     if is_nnx_state(first) or type(first) is dict:
         return type(first)(_join_mappings(path, present, twice))
     if jax.tree_util.all_leaves([first]):
-        twice.append(spell(path))
+        twice.append(format_path(path))
         return first
 
     def join_children(keys: Sequence[Any], *children: Any) -> Any:

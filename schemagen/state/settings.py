@@ -17,7 +17,7 @@ from schemagen.history.comparison import are_equal
 from schemagen.history.masking import Secrets
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, quote, spell
+from schemagen.plan.paths import Path, format_path, quote
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import ARRAY, Role
 from schemagen.state import statics, tagged
@@ -230,7 +230,7 @@ def _has_token(static: Static, path: Path, secrets: Secrets) -> bool:
 
 def how_to_declare(paths: Iterable[Path]) -> str:
     """Words the two lines of a schema that settle such values."""
-    under = f"under=[{', '.join(quote(spell(path)) for path in paths)}]"
+    under = f"under=[{', '.join(quote(format_path(path)) for path in paths)}]"
     return (
         f"If a resume should keep what the code gives, as for a mode, add `modes: Ephemeral = "
         f"Ephemeral({under})` to the schema. If it should put the stored value back, add "

@@ -10,7 +10,14 @@ from schemagen.errors import SchemaError, StateError, listing
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.layouts import find_roots
-from schemagen.plan.paths import Path, any_covers, is_index, parse_patterns, spell, starts_with
+from schemagen.plan.paths import (
+    Path,
+    any_covers,
+    format_path,
+    is_index,
+    parse_patterns,
+    starts_with,
+)
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import Role
 from schemagen.state.flat import Flat
@@ -62,7 +69,7 @@ def _is_not(parent: Any) -> Any:
     return lambda child: child is not parent and child is not None
 
 
-class _Draft(NamedTuple):
+class _SkeletonInputs(NamedTuple):
     """What a skeleton is built from. `leaves` and `places` have one item for each slot."""
 
     router: Router
@@ -102,7 +109,7 @@ def arrange(
     for number, leaf in enumerate(leaves):
         if leaf.is_written:
             places[number] = layout.place(leaf, roots, router.lineage)
-    skeleton = _BUILDERS[layout](_Draft(router, flat, leaves, places, type_name))
+    skeleton = _BUILDERS[layout](_SkeletonInputs(router, flat, leaves, places, type_name))
     placed = tuple(leaf._replace(disk=place) for leaf, place in zip(leaves, places, strict=True))
     return placed, skeleton
 
@@ -116,25 +123,25 @@ def own_paths(flat: Flat) -> list[Path]:
     return paths
 
 
-def _train_state(draft: _Draft) -> Any:
-    return numbered_tree(draft.flat, draft.written_numbers())
+def _train_state(inputs: _SkeletonInputs) -> Any:
+    return numbered_tree(inputs.flat, inputs.written_numbers())
 
 
-def _native(draft: _Draft) -> Any:
-    tree = draft.nested_dicts()
-    collections = draft.router.spec.collections
+def _native(inputs: _SkeletonInputs) -> Any:
+    tree = inputs.nested_dicts()
+    collections = inputs.router.spec.collections
     names = [collection.name for collection in collections if collection.role.saved]
     return {name: tree.get(name, {}) for name in names}
 
 
-def _items(draft: _Draft) -> Any:
+def _items(inputs: _SkeletonInputs) -> Any:
     """Also gives each leaf that an item holds its place there."""
-    spec, numbers = draft.router.spec, draft.written_numbers()
+    spec, numbers = inputs.router.spec, inputs.written_numbers()
     beside = parse_patterns(spec.beside)
-    for number, leaf in enumerate(draft.leaves):
+    for number, leaf in enumerate(inputs.leaves):
         if any_covers(beside, leaf.path):
             numbers[number] = None
-    own = own_tree(draft.flat, numbers, pure_dicts=spec.pure_dicts)
+    own = own_tree(inputs.flat, numbers, pure_dicts=spec.pure_dicts)
     items = {name: subtree_at(own, root) for name, root in spec.item_roots.items()}
     for name, tree in items.items():
         if isinstance(tree, int):
@@ -142,9 +149,9 @@ def _items(draft: _Draft) -> Any:
     # A state may be part of the whole, as a model without its optimizer is.
     items = {name: tree for name, tree in items.items() if jax.tree.leaves(tree)}
     placed = {number: to_path(keys) for keys, number in jax.tree.leaves_with_path(items)}
-    for number, place in enumerate(draft.places):
+    for number, place in enumerate(inputs.places):
         if number in placed:
-            draft.places[number] = placed[number]
+            inputs.places[number] = placed[number]
         elif place is not None:
             _insert(items, place, number)
     return items
@@ -156,10 +163,10 @@ class _Verbatim(NamedTuple):
     pytree: Any
 
 
-def _maxtext(draft: _Draft) -> Any:
+def _maxtext(inputs: _SkeletonInputs) -> Any:
     """MaxText keeps NNX's integer keys, and makes a list of the top of the optimizer's chain."""
-    tree = draft.nested_dicts()
-    for place, pytree in _pytrees_in_variables(draft).items():
+    tree = inputs.nested_dicts()
+    for place, pytree in _pytrees_in_variables(inputs).items():
         _insert(tree, place, _Verbatim(pytree))
     tree = {key: _with_integer_keys(value) for key, value in tree.items()}
     chain = tree.get("opt_state")
@@ -168,12 +175,12 @@ def _maxtext(draft: _Draft) -> Any:
     return tree
 
 
-def _pytrees_in_variables(draft: _Draft) -> dict[Path, Any]:
+def _pytrees_in_variables(inputs: _SkeletonInputs) -> dict[Path, Any]:
     """MaxText keeps a Variable's own pytree, such as the empty moment of a masked parameter."""
-    router, flat = draft.router, draft.flat
-    roots = find_roots(router.spec, draft.leaves)
+    router, flat = inputs.router, inputs.flat
+    roots = find_roots(router.spec, inputs.leaves)
     with_generator = {id(slot.node) for slot in flat.slots if is_generator(slot.leaf)}
-    numbered_nodes = flat.nodes_with(draft.written_numbers())
+    numbered_nodes = flat.nodes_with(inputs.written_numbers())
     pytrees = {}
     for node, numbered in zip(flat.kind.nodes, numbered_nodes, strict=True):
         if not is_variable(numbered) or id(node) in with_generator:
@@ -181,12 +188,12 @@ def _pytrees_in_variables(draft: _Draft) -> dict[Path, Any]:
         if jax.tree_util.all_leaves([node.item.get_raw_value()]):
             continue
         path = tuple(map(str, node.keys))
-        claims = router.claims(path, draft.type_name(numbered))
+        claims = router.claims(path, inputs.type_name(numbered))
         if len(claims) != 1 or not claims[0].collection.role.saved:
             continue
         whole = Leaf(path, (), "", role=claims[0].collection.role)
         place = layouts.MAXTEXT.place(whole, roots, router.lineage)
-        inner_places = [draft.places[number] or () for number in jax.tree.leaves(numbered)]
+        inner_places = [inputs.places[number] or () for number in jax.tree.leaves(numbered)]
         if all(starts_with(inner, place) for inner in inner_places):
             pytrees[place] = numbered.get_raw_value()
     return pytrees
@@ -203,24 +210,24 @@ def _with_integer_keys(node: Any) -> Any:
     return converted
 
 
-def _linen(draft: _Draft) -> Any:
+def _linen(inputs: _SkeletonInputs) -> Any:
     """Also adds the moments' `params` level to the draft's `places`."""
-    has_optimizer = any(leaf.role in (Role.OPT_STATE, Role.STEP) for leaf in draft.leaves)
-    if is_nnx_state(draft.flat.root) and has_optimizer:
+    has_optimizer = any(leaf.role in (Role.OPT_STATE, Role.STEP) for leaf in inputs.leaves)
+    if is_nnx_state(inputs.flat.root) and has_optimizer:
         return None
-    tree = draft.nested_dicts()
-    opt_state = _linen_opt_state(draft)
+    tree = inputs.nested_dicts()
+    opt_state = _linen_opt_state(inputs)
     if opt_state is not None:
         tree["opt_state"] = opt_state
     for key_path, number in jax.tree.leaves_with_path(tree):
-        draft.places[number] = to_path(key_path)
+        inputs.places[number] = to_path(key_path)
     return tree
 
 
-def _linen_opt_state(draft: _Draft) -> Any:
+def _linen_opt_state(inputs: _SkeletonInputs) -> Any:
     """Optax's own structure, empty states included, with each parameter tree under "params"."""
-    flat, leaves = draft.flat, draft.leaves
-    root = find_roots(draft.router.spec, leaves).opt_state
+    flat, leaves = inputs.flat, inputs.leaves
+    root = find_roots(inputs.router.spec, leaves).opt_state
     unplaced = {}
     for number, leaf in enumerate(leaves):
         if leaf.role is Role.OPT_STATE:
@@ -256,7 +263,7 @@ def _linen_opt_state(draft: _Draft) -> Any:
         )
 
     skeleton = convert(root, live, in_params=False)
-    stray = [spell(path) for path in unplaced if starts_with(path, root)]
+    stray = [format_path(path) for path in unplaced if starts_with(path, root)]
     if stray:
         raise StateError(f'Layout "linen" needs an optax state, unlike:{listing(stray)}', stray)
     return skeleton

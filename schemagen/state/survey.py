@@ -14,7 +14,7 @@ from schemagen.fields import MAX_DEPTH
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, Leaf, step_faults
 from schemagen.plan.layouts import collisions
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.recognise import as_nnx_twin
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import ARRAY, BARE_ARRAY, NNX_LINEAGE, Lineage, Role, Spec, class_name
@@ -164,7 +164,7 @@ class Rules:
                 held = slot.value.leaf if isinstance(slot.value, Opaque) else slot.leaf
                 kind = getattr(held, "dtype", type(held).__name__)
                 cause = self.router.why_dropped(leaf)
-                lines.append(f"{spell(leaf.path)} holds a value ({kind}) that {cause}")
+                lines.append(f"{format_path(leaf.path)} holds a value ({kind}) that {cause}")
         return lines
 
     def _leaf(self, slot: Slot) -> Leaf:
@@ -194,11 +194,13 @@ def _unstorable(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> list[str]:
         if leaf.role is Role.EPHEMERAL:
             continue
         if leaf.dtype == "int" and not -(2**63) <= slot.value < 2**63:
-            faults.append(f"{spell(leaf.path)} holds a value of over 64 bits; pass it in `extras`")
+            faults.append(
+                f"{format_path(leaf.path)} holds a value of over 64 bits; pass it in `extras`"
+            )
         elif leaf.path in seen:
-            faults.append(f"{spell(leaf.path)} is the path of two leaves; rename one")
+            faults.append(f"{format_path(leaf.path)} is the path of two leaves; rename one")
         elif len(leaf.path) > MAX_DEPTH - 3:  # A layout adds up to three levels.
-            faults.append(f"{spell(leaf.path)} is nested more than {MAX_DEPTH - 3} deep")
+            faults.append(f"{format_path(leaf.path)} is nested more than {MAX_DEPTH - 3} deep")
         seen.add(leaf.path)
     return faults
 

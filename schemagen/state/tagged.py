@@ -26,7 +26,7 @@ from schemagen.errors import DamageError, UsageError, summarize
 from schemagen.fields import MAX_DEPTH, MAX_INTEGER_BITS
 from schemagen.plan import dtypes
 from schemagen.storage import names
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 KEY_IMPLEMENTATIONS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 MAX_BYTES = 16 * 2**20  # Of one iterator's state. Every reader of a step parses its manifest.
@@ -251,7 +251,7 @@ def file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: _DIGEST + hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
-def read_folder(item: Place, extra: Extra) -> dict[str, bytes]:
+def read_folder(item: StoragePath, extra: Extra) -> dict[str, bytes]:
     """Checks each file that has a checksum. Those of another writer's step have none."""
     expected: dict[str, Any] = {}
     for state in extra.states:

@@ -15,7 +15,7 @@ from schemagen.arrays import placement
 from schemagen.errors import SchemagenError, StateError, UsageError, listing, summarize, warn
 from schemagen.interpreter import gc_paused
 from schemagen.plan.inventory import Inventory
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.state.flat import Flat, Slot, Values, is_state
 from schemagen.state.survey import Rules, Survey
 from schemagen.state.tracing import Traced
@@ -161,7 +161,7 @@ class Target:
         for number in numbers:
             slot = self.flat.slots[number]
             if isinstance(slot.value, jax.ShapeDtypeStruct):
-                absent.append(spell(slot.path))
+                absent.append(format_path(slot.path))
         if absent:
             raise StateError(
                 "These leaves need their initial value, which an abstract target does not have. "
@@ -215,7 +215,9 @@ def _without_mesh(slot: Slot, own: Sharding | None) -> Sharding | None:
         return own
     if isinstance(own, NamedSharding):
         if any(own.spec):
-            raise UsageError(f"{spell(slot.path)} is sharded on an abstract mesh; pass `mesh=`.")
+            raise UsageError(
+                f"{format_path(slot.path)} is sharded on an abstract mesh; pass `mesh=`."
+            )
         return None
     if getattr(slot.value, "committed", True):
         return own
@@ -230,7 +232,9 @@ def _on_mesh(slot: Slot, mesh: Mesh, spec: PartitionSpec, own: Sharding | None) 
             sharding = sharding.with_memory_kind(own.memory_kind)
         sharding.shard_shape(slot.value.shape)
     except ValueError as error:
-        raise UsageError(f"{spell(slot.path)} does not fit the mesh. {summarize(error)}") from None
+        raise UsageError(
+            f"{format_path(slot.path)} does not fit the mesh. {summarize(error)}"
+        ) from None
     return sharding
 
 

@@ -11,7 +11,7 @@ from schemagen.errors import StateError, listing
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.layouts import collisions
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.plan.spec import Role
 from schemagen.state.flat import Flat, Slot
 from schemagen.state.survey import Survey
@@ -48,11 +48,13 @@ def require_concrete(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> None:
         if leaf.role is Role.EPHEMERAL:
             continue
         if isinstance(slot.value, jax.core.Tracer):
-            faults.append(f"{spell(leaf.path)} is abstract; save outside `jit`, `scan` and `vmap`")
+            faults.append(
+                f"{format_path(leaf.path)} is abstract; save outside `jit`, `scan` and `vmap`"
+            )
         elif isinstance(slot.value, jax.ShapeDtypeStruct):
-            faults.append(f"{spell(leaf.path)} is abstract")
+            faults.append(f"{format_path(leaf.path)} is abstract")
         elif isinstance(slot.value, jax.Array) and slot.value.is_deleted():
-            faults.append(f"{spell(leaf.path)} was donated or deleted")
+            faults.append(f"{format_path(leaf.path)} was donated or deleted")
     if faults:
         raise StateError(f"These leaves have no value to save:{listing(faults)}", faults)
 

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, field
 
 from schemagen.hosts.machine import socket_space
 from schemagen.storage import names
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 _LEASE_SECONDS = 3600  # A writer that has changed no file for this long counts as dead.
 _MAX_BYTES = 4096
@@ -45,13 +45,13 @@ class Claim:
         """Whether this process can observe if the writer lives."""
         return bool(self.machine) and self.machine == socket_space()
 
-    def hold(self, step: Place) -> None:
+    def hold(self, step: StoragePath) -> None:
         """Shows that this process is writing `step`, until it releases the claim or dies."""
         if self.is_from_here:
             listener = _sockets[self.token] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
             listener.bind(self._address(step))
 
-    def is_dead(self, step: Place) -> bool:
+    def is_dead(self, step: StoragePath) -> bool:
         if self.token in _abandoned:
             return True
         if self.is_from_here:
@@ -60,7 +60,7 @@ class Claim:
                     return True
         return has_expired(step)
 
-    def _address(self, step: Place) -> str:
+    def _address(self, step: StoragePath) -> str:
         """Returns an abstract address, which differs for a copy of the run."""
         name = json.dumps([self.token, step.parent.real_url])
         return "\0schemagen-" + hashlib.sha256(name.encode()).hexdigest()[:32]
@@ -85,12 +85,12 @@ def _release_all() -> None:
 os.register_at_fork(after_in_child=_release_all)  # A data worker may outlive its trainer.
 
 
-def has_expired(folder: Place) -> bool:
+def has_expired(folder: StoragePath) -> bool:
     newest = max((file.time for file in folder.walk().values()), default=0)
     return time.time() - newest > _LEASE_SECONDS
 
 
-def read_claim(step: Place) -> Claim | None:
+def read_claim(step: StoragePath) -> Claim | None:
     """Returns the claim in a folder, or None if there is no whole one."""
     with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
         stored = json.loads((step / names.CLAIM).read(_MAX_BYTES) or b"")

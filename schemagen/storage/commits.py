@@ -8,15 +8,15 @@ from typing import NamedTuple, Protocol
 from schemagen.errors import StepError, StorageError
 from schemagen.storage import claims, listing, names, retries
 from schemagen.storage.claims import Claim, read_claim
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 from schemagen.storage.listing import Status
 
 
 class Staging(NamedTuple):
     """Where one writer puts a step until it is committed."""
 
-    step: Place
-    folder: Place
+    step: StoragePath
+    folder: StoragePath
     token: str  # Of the writer's claim.
 
     @property
@@ -46,7 +46,7 @@ def _never() -> bool:
 
 
 class Commits(Protocol):
-    def claim(self, step: Place, claim: Claim) -> Staging:
+    def claim(self, step: StoragePath, claim: Claim) -> Staging:
         """Raises StepError, having changed nothing, if another writer has the step."""
 
     def commit(self, staging: Staging) -> None:
@@ -55,12 +55,12 @@ class Commits(Protocol):
     def abandon(self, staging: Staging) -> None:
         """Removes what this writer wrote, unless it is committed."""
 
-    def status(self, step: Place, is_folder: bool = True) -> Status: ...
+    def status(self, step: StoragePath, is_folder: bool = True) -> Status: ...
 
-    def set_aside(self, step: Place, reason: str) -> str:
+    def set_aside(self, step: StoragePath, reason: str) -> str:
         """Gives it a name that is no step's, and returns that."""
 
-    def delete(self, step: Place, is_wanted: Callable[[], bool] = _never) -> bool:
+    def delete(self, step: StoragePath, is_wanted: Callable[[], bool] = _never) -> bool:
         """First stops it being a step, so that a kill leaves no half of one.
 
         If it then `is_wanted` after all, it becomes a step again, and the result is False.
@@ -70,7 +70,7 @@ class Commits(Protocol):
 class ByRename(Commits):
     """Each writer fills a folder of its own, and the first to rename it wins."""
 
-    def claim(self, step: Place, claim: Claim) -> Staging:
+    def claim(self, step: StoragePath, claim: Claim) -> Staging:
         if step.list() or step.walk() or step.is_link():
             raise _taken(step)
         folder = _staging_folder(step)
@@ -99,15 +99,15 @@ class ByRename(Commits):
         claims.abandon(staging.token)
         staging.folder.remove()
 
-    def status(self, step: Place, is_folder: bool = True) -> Status:
+    def status(self, step: StoragePath, is_folder: bool = True) -> Status:
         return listing.status_of(step, is_folder, renames=True)
 
-    def set_aside(self, step: Place, reason: str) -> str:
+    def set_aside(self, step: StoragePath, reason: str) -> str:
         if names.CLAIM in (step.list() or {}):  # Written in place, perhaps on a mount.
             return ByMarker().set_aside(step, reason)
         return _rename_aside(step, reason)
 
-    def delete(self, step: Place, is_wanted: Callable[[], bool] = _never) -> bool:
+    def delete(self, step: StoragePath, is_wanted: Callable[[], bool] = _never) -> bool:
         folder = _staging_folder(step)
         try:
             step.move(folder)
@@ -129,7 +129,7 @@ class ByMarker(Commits):
     No folder is ever renamed.
     """
 
-    def claim(self, step: Place, claim: Claim) -> Staging:
+    def claim(self, step: StoragePath, claim: Claim) -> Staging:
         if step.is_link() or step.list():
             raise _taken(step)
         with _holding(claim, step):
@@ -149,10 +149,10 @@ class ByMarker(Commits):
         if staging.is_claimed() and self.status(staging.step) is not Status.COMMITTED:
             remove_claim_last(staging.step)
 
-    def status(self, step: Place, is_folder: bool = True) -> Status:
+    def status(self, step: StoragePath, is_folder: bool = True) -> Status:
         return listing.status_of(step, is_folder, renames=False)
 
-    def set_aside(self, step: Place, reason: str) -> str:
+    def set_aside(self, step: StoragePath, reason: str) -> str:
         entries = step.list()
         if entries is None or step.is_link():  # One file moves in one go.
             return _rename_aside(step, reason)
@@ -169,7 +169,7 @@ class ByMarker(Commits):
         step.move_files(aside, last=names.CLAIM)
         return aside.name
 
-    def delete(self, step: Place, is_wanted: Callable[[], bool] = _never) -> bool:
+    def delete(self, step: StoragePath, is_wanted: Callable[[], bool] = _never) -> bool:
         if step.is_link():
             step.remove()
             return True
@@ -184,7 +184,7 @@ class ByMarker(Commits):
 
 
 @contextlib.contextmanager
-def _holding(claim: Claim, step: Place) -> Iterator[None]:
+def _holding(claim: Claim, step: StoragePath) -> Iterator[None]:
     """Holds a claim from before its file is written, and gives it up if that fails."""
     claim.hold(step)
     try:
@@ -194,31 +194,31 @@ def _holding(claim: Claim, step: Place) -> Iterator[None]:
         raise
 
 
-def remove_claim_last(folder: Place) -> None:
+def remove_claim_last(folder: StoragePath) -> None:
     """So that whatever a kill leaves still says whose it was."""
     folder.remove(spare=names.CLAIM)
     folder.remove()
 
 
-def _rename_aside(step: Place, reason: str) -> str:
+def _rename_aside(step: StoragePath, reason: str) -> str:
     name = _free_name(step, reason)
     step.move(step.parent / name)
     return name
 
 
-def _taken(step: Place) -> StepError:
+def _taken(step: StoragePath) -> StepError:
     return StepError(
         f"{step} is unfinished, or no step: another job is writing it, one was killed doing so, or "
         "it is your own. `restore_or_init` sets an unfinished step aside."
     )
 
 
-def _staging_folder(step: Place) -> Place:
+def _staging_folder(step: StoragePath) -> StoragePath:
     number = step.name.partition(names.STAGING_SUFFIX)[0]
     return step.parent / f"{number}{names.STAGING_SUFFIX}-{secrets.token_hex(4)}"
 
 
-def _free_name(step: Place, reason: str) -> str:
+def _free_name(step: StoragePath, reason: str) -> str:
     taken = step.parent.list() or {}
     name = f"{step.name}.{reason}"
     repeats = 0

@@ -32,7 +32,7 @@ _DISK = Disk()
 _OBJECT_STORES: dict[str, Backend] = {"gs": CloudStorage(), "s3": S3()}
 
 
-def locate(directory: Directory) -> "Place":
+def locate(directory: Directory) -> "StoragePath":
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise UsageError(f"A directory is a path, or a gs:// or s3:// URL, not {directory!r}.")
     text = _normalize(os.fspath(directory))
@@ -41,7 +41,7 @@ def locate(directory: Directory) -> "Place":
             f"{text!r} has a backslash or a control character in it, which TensorStore misreads. "
             "Choose another directory."
         )
-    return Place(text)
+    return StoragePath(text)
 
 
 def _normalize(text: str) -> str:
@@ -71,7 +71,7 @@ def _normalize(text: str) -> str:
 
 
 @dataclass(frozen=True, order=True)
-class Place:
+class StoragePath:
     """A file or a folder, which need not exist. See `Backend` for what the questions mean."""
 
     url: str
@@ -79,17 +79,17 @@ class Place:
     def __str__(self) -> str:
         return self.url
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(f"{self.url.rstrip('/')}/{name}") if name else self
+    def __truediv__(self, name: str) -> "StoragePath":
+        return StoragePath(f"{self.url.rstrip('/')}/{name}") if name else self
 
     @property
     def name(self) -> str:
         return posixpath.basename(self.url)
 
     @property
-    def parent(self) -> "Place":
+    def parent(self) -> "StoragePath":
         is_bucket = self.is_remote and self.url.count("/") == 2
-        return self if is_bucket else Place(posixpath.dirname(self.url))
+        return self if is_bucket else StoragePath(posixpath.dirname(self.url))
 
     @property
     def real_url(self) -> str:
@@ -108,7 +108,7 @@ class Place:
     def ask(self, verb: str, question: Callable[[], T]) -> T:
         what = f"{verb} {self}"
         backend = self._backend
-        return retries.ask(
+        return retries.with_retries(
             what, question, remote=backend.is_remote, is_transient=backend.is_transient
         )
 
@@ -178,10 +178,10 @@ class Place:
     def sync(self, *, deep: bool = False) -> None:
         self.ask("sync", lambda: self._backend.sync(self.url, deep))
 
-    def move(self, new: "Place") -> None:
+    def move(self, new: "StoragePath") -> None:
         self.ask("move", lambda: self._backend.move(self.url, new.url))
 
-    def move_files(self, new: "Place", last: str) -> None:
+    def move_files(self, new: "StoragePath", last: str) -> None:
         self.ask("move", lambda: self._backend.move_files(self.url, new.url, last))
 
     def remove(self, spare: str | None = None) -> None:
@@ -213,7 +213,7 @@ class Access(NamedTuple):
         return Access(False, self.group if self.group == other.group else None)
 
 
-def access_to(sources: Iterable[Place], output: Place) -> Access:
+def access_to(sources: Iterable[StoragePath], output: StoragePath) -> Access:
     """Those who can read all of the sources, among those who can reach the output."""
     access = Access()
     for source in sources:
@@ -222,7 +222,7 @@ def access_to(sources: Iterable[Place], output: Place) -> Access:
     return access
 
 
-def _access_to(source: Place, output: Place) -> Access:
+def _access_to(source: StoragePath, output: StoragePath) -> Access:
     files = [Path(source.url, name).resolve() for name in source.walk()]
     folders = {folder for file in files for folder in file.parents}
     above_output = Path(output.url).resolve().parents
@@ -241,7 +241,7 @@ def _granted(path: Path, to_group: int, to_others: int) -> Access:
     return Access(False, status.st_gid if status.st_mode & to_group else None)
 
 
-def restrict(place: Place, access: Access) -> None:
+def restrict(place: StoragePath, access: Access) -> None:
     """Takes the permissions of all others away, from a file or from a folder and all in it."""
     if not access.everyone and not place.is_remote:
         place.ask("set the permissions of", lambda: _restrict(Path(place.url), access))

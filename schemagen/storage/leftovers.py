@@ -7,12 +7,12 @@ from schemagen.storage import names, retries
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.claims import Claim, has_expired, inherited, read_claim
 from schemagen.storage.commits import ByRename, remove_claim_last
-from schemagen.storage.files import Place
-from schemagen.storage.listing import Found, Status
+from schemagen.storage.files import StoragePath
+from schemagen.storage.listing import Status, StepFolder
 from schemagen.storage.run import Run
 
 
-def is_leftover(run: Run, step: Place) -> bool:
+def is_leftover(run: Run, step: StoragePath) -> bool:
     """Of a step that is not committed: whether one of our own writers began it."""
     entries = step.list() or {}
     if names.COMMIT_MARKER in entries or step.is_link():
@@ -35,7 +35,9 @@ def last_cut_short(run: Run, up_to: int) -> int | None:
     return max(numbers, default=None)
 
 
-def live_claims(run: Run, entries: Entries, latest: Found | None, *, but: int) -> dict[str, Claim]:
+def live_claims(
+    run: Run, entries: Entries, latest: StepFolder | None, *, but: int
+) -> dict[str, Claim]:
     """Of the writers that may still commit a step above the latest, by their folders' names."""
     claims = {}
     for name, is_folder in entries.items():
@@ -60,7 +62,7 @@ def clear_deletions(run: Run, entries: Entries, latest: int) -> None:
             remove_claim_last(run.place / name)
 
 
-def is_half_deleted(run: Run, step: Place) -> bool:
+def is_half_deleted(run: Run, step: StoragePath) -> bool:
     if run.commits.status(step) is not Status.UNFINISHED:
         return False
     claim = read_claim(step)
@@ -128,13 +130,13 @@ def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> 
 
 class _Unfinished(NamedTuple):
     number: int
-    folder: Place
+    folder: StoragePath
 
     def may_be_whole(self, after: int) -> bool:
         return self.number > after and _has_manifest(self.folder)
 
 
-def _has_manifest(folder: Place) -> bool:
+def _has_manifest(folder: StoragePath) -> bool:
     return names.STEP_METADATA in (folder.list() or {})
 
 
@@ -150,7 +152,9 @@ def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> li
     return sorted(found)
 
 
-def _clear_in_place(run: Run, step: Place, *, is_superseded: bool, takes_over: bool) -> list[str]:
+def _clear_in_place(
+    run: Run, step: StoragePath, *, is_superseded: bool, takes_over: bool
+) -> list[str]:
     """Returns its new name, if it was set aside."""
     claim = read_claim(step)
     if claim is None:
@@ -168,7 +172,7 @@ def _clear_in_place(run: Run, step: Place, *, is_superseded: bool, takes_over: b
     return []
 
 
-def _clear_staging(run: Run, folder: Place, *, is_superseded: bool, takes_over: bool) -> None:
+def _clear_staging(run: Run, folder: StoragePath, *, is_superseded: bool, takes_over: bool) -> None:
     claim = read_claim(folder)
     if is_superseded:
         folder.remove()

@@ -8,7 +8,7 @@ from schemagen.errors import DamageError
 from schemagen.plan.paths import is_index
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 # A map whose first key is a string; and the first of the arrays that Equinox writes end to end.
 _MSGPACK = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
@@ -29,9 +29,9 @@ class Status(enum.Enum):
     OTHER = enum.auto()  # No step: the user's own, or gone since it was listed.
 
 
-class Found(NamedTuple):
+class StepFolder(NamedTuple):
     number: int
-    place: Place
+    place: StoragePath
     status: Status
 
     @property
@@ -40,7 +40,7 @@ class Found(NamedTuple):
 
 
 class ForeignCheckpoint(NamedTuple):
-    place: Place
+    place: StoragePath
     writer: str  # "Orbax", "Flax" or "Equinox".
 
 
@@ -48,11 +48,11 @@ def is_tree(folder: Entries | None) -> bool:
     return not names.TREE_FILES.isdisjoint(folder or ())
 
 
-def is_msgpack(file: Place) -> bool:
+def is_msgpack(file: StoragePath) -> bool:
     return _MSGPACK.match(file.read(16) or b"") is not None
 
 
-def items_of(step: Place, entries: Entries) -> dict[str, Entries]:
+def items_of(step: StoragePath, entries: Entries) -> dict[str, Entries]:
     """The Orbax trees in a step, or the step itself under "" if it is a bare tree."""
     if _is_item(step, entries):
         return {"": entries}
@@ -66,14 +66,14 @@ def items_of(step: Place, entries: Entries) -> dict[str, Entries]:
     return items
 
 
-def _is_item(place: Place, folder: Entries) -> bool:
+def _is_item(place: StoragePath, folder: Entries) -> bool:
     if is_tree(folder):
         return True
     has_aggregate = folder.get(names.AGGREGATE) is False
     return has_aggregate and is_msgpack(place / names.AGGREGATE)
 
 
-def is_checkpoint(place: Place, entries: Entries | None) -> bool:
+def is_checkpoint(place: StoragePath, entries: Entries | None) -> bool:
     """Whether it is one step, bare tree or file, as opposed to a run."""
     if entries is None:
         return is_msgpack(place)
@@ -84,7 +84,7 @@ def is_checkpoint(place: Place, entries: Entries | None) -> bool:
     return bool(items_of(place, _possible_items(place, entries)))
 
 
-def _possible_items(place: Place, entries: Entries) -> Entries:
+def _possible_items(place: StoragePath, entries: Entries) -> Entries:
     """The less a folder is named like a step, the fewer of its entries can make it one."""
     if is_index(place.name):
         allowed = list(entries)
@@ -99,7 +99,7 @@ def _possible_items(place: Place, entries: Entries) -> Entries:
     return possible
 
 
-def status_of(step: Place, is_folder: bool, *, renames: bool) -> Status:
+def status_of(step: StoragePath, is_folder: bool, *, renames: bool) -> Status:
     """`renames` says whether a step appears whole on this storage, or is written in place."""
     entries = step.list() if is_folder else None
     if entries is None:
@@ -123,7 +123,7 @@ def status_of(step: Place, is_folder: bool, *, renames: bool) -> Status:
     return Status.COMMITTED
 
 
-def _status_without_folder(step: Place, was_listed_as_folder: bool) -> Status:
+def _status_without_folder(step: StoragePath, was_listed_as_folder: bool) -> Status:
     if step.is_link() and not step.walk():
         return Status.UNPROVEN
     if was_listed_as_folder:
@@ -133,7 +133,7 @@ def _status_without_folder(step: Place, was_listed_as_folder: bool) -> Status:
     return Status.OTHER
 
 
-def _status_by_metadata(step: Place) -> Status:
+def _status_by_metadata(step: StoragePath) -> Status:
     """Orbax writes the time of commit after all the arrays."""
     try:
         metadata = (step / names.STEP_METADATA).read_json()
@@ -144,7 +144,7 @@ def _status_by_metadata(step: Place) -> Status:
     return Status.COMMITTED
 
 
-def _has_begun_an_item(step: Place, entries: Entries) -> bool:
+def _has_begun_an_item(step: StoragePath, entries: Entries) -> bool:
     """A writer begins with the folders of its parts or arrays, and adds the other files last."""
     for item in names.MAIN_ITEMS:
         if not entries.get(item):
@@ -163,7 +163,9 @@ def _status_of_item(item: Entries) -> Status:
     return Status.UNPROVEN
 
 
-def find_checkpoint(place: Place, is_folder: bool, depth: int = 0) -> ForeignCheckpoint | None:
+def find_checkpoint(
+    place: StoragePath, is_folder: bool, depth: int = 0
+) -> ForeignCheckpoint | None:
     """Something at or below `place` that Orbax, Flax or Equinox wrote."""
     if names.STAGING_SUFFIX in place.name or (depth and names.ASIDE.fullmatch(place.name)):
         return None
@@ -184,7 +186,7 @@ def find_checkpoint(place: Place, is_folder: bool, depth: int = 0) -> ForeignChe
     return None
 
 
-def _recognise_file(file: Place) -> ForeignCheckpoint | None:
+def _recognise_file(file: StoragePath) -> ForeignCheckpoint | None:
     head = file.read(16) or b""
     if head.startswith(_NPY) and not file.name.lower().endswith(".npy"):
         return ForeignCheckpoint(file, "Equinox")
@@ -193,7 +195,7 @@ def _recognise_file(file: Place) -> ForeignCheckpoint | None:
     return None
 
 
-def step_of(place: Place) -> Place:
+def step_of(place: StoragePath) -> StoragePath:
     """For the main item of a step, the step: the manifest and `nnx_aux` lie beside the item."""
     if place.name not in names.MAIN_ITEMS or not is_tree(place.list()):
         return place

@@ -39,7 +39,7 @@ _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')  # A path, which may hold any words.
 _patient = contextvars.ContextVar("patient", default=True)
 
 
-def ask(
+def with_retries(
     what: str,
     question: Callable[[], T],
     *,

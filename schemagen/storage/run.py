@@ -17,8 +17,8 @@ from schemagen.storage import listing, names, retries
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.claims import read_claim
 from schemagen.storage.commits import ByMarker, ByRename, Commits
-from schemagen.storage.files import Directory, Place, locate
-from schemagen.storage.listing import Found, Status
+from schemagen.storage.files import Directory, StoragePath, locate
+from schemagen.storage.listing import Status, StepFolder
 
 LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_SIZES = range(len(LFS_POINTER), 200)
@@ -71,7 +71,7 @@ class Run:
         self.listed = entries
         return entries
 
-    def newest_entries(self) -> tuple[Entries, Found | None]:
+    def newest_entries(self) -> tuple[Entries, StepFolder | None]:
         """Returns the entries that may matter to a save, and the latest checkpoint.
 
         It leaves out the older checkpoints, so that a save costs the same however long the run is.
@@ -89,7 +89,7 @@ class Run:
                 self._seen_latest = latest.number
         return newest, latest
 
-    def scan(self, entries: Entries, lowest: int = 0) -> Iterator[Found]:
+    def scan(self, entries: Entries, lowest: int = 0) -> Iterator[StepFolder]:
         """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
         numbers = {name: self.number_of(name) for name in entries}
         plain = [(number, name) for name, number in numbers.items() if number is not None]
@@ -110,7 +110,7 @@ class Run:
 
     def _scan_older_names(
         self, entries: Entries, lowest: int, below: int | None
-    ) -> Iterator[Found]:
+    ) -> Iterator[StepFolder]:
         """Steps with a prefix came before ours. Beside or above them, `best_900` is a copy."""
         numbered = _prefixed_names(entries, lowest, below)
         has_step = below is not None
@@ -129,7 +129,7 @@ class Run:
         if not has_step and lowest == 0:
             yield from self._lone_flax_file(entries)
 
-    def _lone_flax_file(self, entries: Entries) -> Iterator[Found]:
+    def _lone_flax_file(self, entries: Entries) -> Iterator[StepFolder]:
         """One file of Flax's, whatever its name, is a run of one step."""
         files = []
         for name, is_folder in entries.items():
@@ -138,9 +138,9 @@ class Run:
             if listing.is_msgpack(self.place / name):
                 files.append(self.place / name)
         if len(files) == 1:
-            yield Found(0, files[0], Status.COMMITTED)
+            yield StepFolder(0, files[0], Status.COMMITTED)
 
-    def _require_one_name(self, steps: Sequence[Found]) -> None:
+    def _require_one_name(self, steps: Sequence[StepFolder]) -> None:
         if len(steps) > 1:
             first, second = steps[:2]
             raise UsageError(
@@ -188,11 +188,11 @@ class Run:
     def _is_committed(self, name: str, entries: Entries) -> bool:
         return self.commits.status(self.place / name, entries[name]) is Status.COMMITTED
 
-    def _inspect(self, number: int, name: str, entries: Entries) -> Found:
+    def _inspect(self, number: int, name: str, entries: Entries) -> StepFolder:
         place = self.place / name
-        return Found(number, place, self.commits.status(place, entries[name]))
+        return StepFolder(number, place, self.commits.status(place, entries[name]))
 
-    def latest(self) -> Found | None:
+    def latest(self) -> StepFolder | None:
         """Looks again if a writer may have committed one step and deleted another meanwhile."""
         before = None
         for _ in range(_MAX_LOOKS):
@@ -208,7 +208,7 @@ class Run:
         require_proven(seen)
         return latest
 
-    def find(self, step: int | None) -> Place:
+    def find(self, step: int | None) -> StoragePath:
         """The step to restore. The directory may be a step, a bare tree or a file itself."""
         entries = self.place.list()
         if listing.is_checkpoint(self.place, entries):
@@ -225,7 +225,7 @@ class Run:
             raise DamageError(f"Step {step} in {self.place} was never committed.")
         return found.place
 
-    def _find_number(self, step: int, entries: Entries) -> Found | None:
+    def _find_number(self, step: int, entries: Entries) -> StepFolder | None:
         if step > 0 and str(step) in entries:  # Then the later steps need not cost a request.
             entries = {name: entries[name] for name in entries if names.step_number(name) == step}
         for found in self.scan(entries, step):
@@ -233,7 +233,7 @@ class Run:
                 return found
         return None
 
-    def _itself(self, step: int | None, is_folder: bool) -> Place:
+    def _itself(self, step: int | None, is_folder: bool) -> StoragePath:
         if step is not None and step != names.step_number(self.place.name):
             raise CheckpointNotFoundError(f"{self.place} is one checkpoint, and not step {step}.")
         # Whoever names a bare tree vouches for it.
@@ -261,7 +261,7 @@ class Run:
             problem = f"holds no committed step, only {', '.join(sorted(entries)[:5])}"
         return CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it {problem}.")
 
-    def require_empty(self, unfinished: Sequence[Found]) -> None:
+    def require_empty(self, unfinished: Sequence[StepFolder]) -> None:
         """Of a run without a committed step: raises if it has, or ever had, a checkpoint."""
         for found in unfinished:
             if self._shows_earlier_state(found.place, is_only=len(unfinished) == 1):
@@ -275,7 +275,7 @@ class Run:
             if name not in cut_short and not names.is_withdrawn(name):
                 _refuse_foreign_checkpoint(self.place / name, entries[name])
 
-    def _shows_earlier_state(self, step: Place, *, is_only: bool) -> bool:
+    def _shows_earlier_state(self, step: StoragePath, *, is_only: bool) -> bool:
         """Whether an unfinished step is more than a first save that was cut short."""
         claim = read_claim(step)
         files = step.list() or {}
@@ -298,13 +298,13 @@ class Run:
             "move that away."
         )
 
-    def require_new(self, step: int, entries: Entries) -> Found | None:
+    def require_new(self, step: int, entries: Entries) -> StepFolder | None:
         """Returns the latest step, which lies below `step`."""
         latest = first_committed(self.scan(entries))
         self.require_above(step, latest)
         return latest
 
-    def require_above(self, step: int, latest: Found | None) -> None:
+    def require_above(self, step: int, latest: StepFolder | None) -> None:
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
             return
         place = self.place / self.name_of(step)
@@ -330,19 +330,19 @@ def _prefixed_names(entries: Entries, lowest: int, below: int | None) -> dict[in
     return numbered
 
 
-def first_committed(steps: Iterable[Found]) -> Found | None:
+def first_committed(steps: Iterable[StepFolder]) -> StepFolder | None:
     for found in steps:
         if found.is_committed:
             return found
     return None
 
 
-def _refuse_safetensors(place: Place, files: Iterable[str]) -> None:
+def _refuse_safetensors(place: StoragePath, files: Iterable[str]) -> None:
     if any(name.lower().endswith((".safetensors", ".safetensors.index.json")) for name in files):
         raise CheckpointNotFoundError(f"{place} holds safetensors. {names.FOR_WEIGHTS}")
 
 
-def _refuse_foreign_checkpoint(place: Place, is_folder: bool) -> None:
+def _refuse_foreign_checkpoint(place: StoragePath, is_folder: bool) -> None:
     foreign = listing.find_checkpoint(place, is_folder)
     if foreign is None:
         return
@@ -355,21 +355,21 @@ def _refuse_foreign_checkpoint(place: Place, is_folder: bool) -> None:
     )
 
 
-def _require_no_dangling_link(place: Place) -> None:
+def _require_no_dangling_link(place: StoragePath) -> None:
     while place.list() is None and not place.walk():
         if place.is_link():
             raise StorageError(f"{place} is a link to nowhere. Is its disk mounted?")
         place = place.parent
 
 
-def require_undeleted(step: Place, *, patient: bool) -> None:
+def require_undeleted(step: StoragePath, *, patient: bool) -> None:
     """After a failed read. A missing file is damage only while its step is still committed."""
     with contextlib.nullcontext() if patient else retries.at_once():
         if _is_gone(step):
             raise StepDeletedError(f"{step} was deleted while it was being read.") from None
 
 
-def require_no_pointer(step: Place) -> None:
+def require_no_pointer(step: StoragePath) -> None:
     """After a read that found wrong bytes. A file that was never fetched is no damage."""
     for name, file in step.walk().items():
         if file.size in _LFS_POINTER_SIZES and (step / name).read(len(LFS_POINTER)) == LFS_POINTER:
@@ -378,7 +378,7 @@ def require_no_pointer(step: Place) -> None:
             ) from None
 
 
-def _is_gone(step: Place) -> bool:
+def _is_gone(step: StoragePath) -> bool:
     entries = step.list()
     if entries is None:
         return not step.walk()
@@ -387,14 +387,14 @@ def _is_gone(step: Place) -> bool:
     return names.CLAIM in entries and names.COMMIT_MARKER not in entries
 
 
-def until_committed(steps: Iterator[Found]) -> Iterator[Found]:
+def until_committed(steps: Iterator[StepFolder]) -> Iterator[StepFolder]:
     for found in steps:
         yield found
         if found.is_committed:
             return
 
 
-def require_proven(steps: Iterable[Found]) -> None:
+def require_proven(steps: Iterable[StepFolder]) -> None:
     for found in steps:
         if found.status is not Status.UNPROVEN:
             continue

@@ -17,8 +17,8 @@ from schemagen.plan.advice import widest
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.edits import Add
 from schemagen.plan.explain import mismatch_error
-from schemagen.plan.inventory import Leaf, Sketch
-from schemagen.plan.paths import Path, any_covers, spell
+from schemagen.plan.inventory import Leaf, UnroutedState
+from schemagen.plan.paths import Path, any_covers, format_path
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import ARRAY, Collection, Role, Spec
@@ -29,7 +29,7 @@ from schemagen.state.skeletons import own_tree
 from schemagen.state.survey import Rules
 from schemagen.storage import names
 from schemagen.storage.run import Run
-from schemagen.tools.tracing_factories import sketch_of
+from schemagen.tools.tracing_factories import unrouted_state_of
 from schemagen.tools.verify import verify
 
 
@@ -47,17 +47,17 @@ def adopt(name: str, flat: Flat, run: str) -> Adoption:
     origin = read_step(Run(run), None, lambda origin: origin, hosts.alone)
     assert origin.copy is not None
     checkpoint = readers.describe(origin.copy.place)
-    if origin.manifest.inventory.schema is not None:
+    if not origin.manifest.inventory.is_foreign:
         raise UsageError(f"schemagen wrote {origin.name}, so the run has a schema already.")
     if not isinstance(checkpoint, OrbaxCheckpoint) or "" in checkpoint.items:
         raise UsageError(
             f"{origin.name} is a bare tree, and has no items to keep. Leave `--from` out: any "
             "schema that fits the state restores it."
         )
-    state = sketch_of(flat)
+    state = unrouted_state_of(flat)
     matches, pure_dicts = _match_items(checkpoint, flat, state.leaves, origin.name)
     held = frozenset().union(*(match.numbers for match in matches.values()))
-    items = {item: spell(match.root) for item, match in matches.items()}
+    items = {item: format_path(match.root) for item, match in matches.items()}
     spec = Spec(name, (), "items", items=items, pure_dicts=pure_dicts)
     spec = _with_collections(spec, flat, state, held)
     spec = replace(spec, step_name=names.format_of(origin.copy.place.name))
@@ -89,7 +89,7 @@ def _match_items(
         if not lacking:
             return dict(sorted(matches.items())), pure_dicts
         unmatched = unmatched or [
-            f"{item}, which has {spell(min(stored[item]))}" for item in lacking
+            f"{item}, which has {format_path(min(stored[item]))}" for item in lacking
         ]
     raise MismatchError(
         f"No part of the state has the paths and shapes of these items of {where}. Let the "
@@ -119,7 +119,7 @@ def _match(
     ]
     best = [each for each, rank in zip(fitting, ranks, strict=True) if rank == min(ranks)]
     if len(best) > 1:
-        paths = " or ".join(spell(each.root) for each in best)
+        paths = " or ".join(format_path(each.root) for each in best)
         raise MismatchError(f"The item {item} could be {paths}. Give that part the item's name.")
     return best[0] if best else None
 
@@ -128,7 +128,7 @@ def _name_distance(item: str, root: Path) -> int:
     return -len(set(re.split(r"[\W_]+", item)) & set(re.split(r"[\W_]+", "/".join(root[:1]))))
 
 
-def _with_collections(spec: Spec, flat: Flat, state: Sketch, held: Set[int]) -> Spec:
+def _with_collections(spec: Spec, flat: Flat, state: UnroutedState, held: Set[int]) -> Spec:
     """What the old steps hold stays saved. Weights that they lack are a base, and Frozen."""
     paths = {state.leaves[number].path for number in held}
     leaves = [x._replace(setting=x.setting and x.path not in paths) for x in state.leaves]
@@ -170,15 +170,15 @@ def _frozen(spec: Spec, base: Sequence[Leaf], everything: set[Path]) -> Collecti
 
 
 def _prove(spec: Spec, flat: Flat, origin: Origin) -> None:
-    wanted = Rules(spec, lineage=sketch_of(flat).lineage).survey(flat).inventory
+    wanted = Rules(spec, lineage=unrouted_state_of(flat).lineage).survey(flat).inventory
     plan = resolve(Request(spec, origin.inventory_for(spec, wanted), wanted))
     if plan.problems:
         raise mismatch_error(plan, origin.name)
     loaded = {load.wanted.path for load in plan.loads}
     in_items = [leaf for leaf in wanted.leaves if leaf.disk and leaf.disk[0] in spec.items]
-    more = [spell(leaf.path) for leaf in in_items if leaf.path not in loaded]
+    more = [format_path(leaf.path) for leaf in in_items if leaf.path not in loaded]
     if more or plan.ignored:
-        differing = more + list(map(spell, plan.ignored))
+        differing = more + list(map(format_path, plan.ignored))
         raise MismatchError(
             f"New steps would not have the form of {origin.name}:{listing(differing)}"
         )

@@ -13,7 +13,7 @@ from schemagen.fields import Json
 from schemagen.history import comparison
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, sort_key, spell
+from schemagen.plan.paths import Path, format_path, sort_key
 from schemagen.state.tagged import Extra
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
@@ -37,7 +37,7 @@ class Pair(NamedTuple):
     b: Leaf
 
     def difference(self, change: str, largest: float | None = None) -> Difference:
-        return Difference(spell(self.path), change, self.a.form, self.b.form, largest)
+        return Difference(format_path(self.path), change, self.a.form, self.b.form, largest)
 
 
 def has_values(leaf: Leaf) -> bool:
@@ -53,7 +53,7 @@ def diff(first: Directory, second: Directory, *, values: bool) -> Differences:
     def compare(a: Origin, b: Origin) -> Differences:
         leaves = list(_compare(a, b, values))
         leaves.sort(key=lambda row: sort_key(tuple(row.path.split("/"))))
-        if a.manifest.inventory.schema is None or b.manifest.inventory.schema is None:
+        if a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign:
             return Differences(leaves, [])  # Another writer's checkpoint has neither.
         config_a = a.manifest.history.config or {}
         config_b = b.manifest.history.config or {}
@@ -87,22 +87,22 @@ def _display(extra: Extra | None) -> str | None:
 def _compare_keys(what: str, a: Json, b: Json) -> Iterator[Difference]:
     for key, old, new in comparison.compare({(): a}, {(): b}):
         shown = [None if x is comparison.ABSENT else comparison.display(x) for x in (old, new)]
-        yield Difference(spell(key), what, shown[0], shown[1])
+        yield Difference(format_path(key), what, shown[0], shown[1])
 
 
 def _compare(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
     # A tree without a manifest knows only the paths on disk.
-    on_disk = a.manifest.inventory.schema is None or b.manifest.inventory.schema is None
+    on_disk = a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign
     leaves_a = _by_path(a, on_disk)
     leaves_b = _by_path(b, on_disk)
     for path, leaf in leaves_b.items():
         if path not in leaves_a:
-            yield Difference(spell(path), "only in b", None, leaf.form)
+            yield Difference(format_path(path), "only in b", None, leaf.form)
 
     to_read = []
     for path, leaf in leaves_a.items():
         if path not in leaves_b:
-            yield Difference(spell(path), "only in a", leaf.form, None)
+            yield Difference(format_path(path), "only in a", leaf.form, None)
             continue
         pair = Pair(path, leaf, leaves_b[path])
         if _comparable_form(pair.a, on_disk) != _comparable_form(pair.b, on_disk):

@@ -13,7 +13,7 @@ from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.history.retention import Best, as_choice, as_step
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, covers, parse_pattern, sort_key, spell
+from schemagen.plan.paths import Path, covers, format_path, parse_pattern, sort_key
 from schemagen.state.metrics import Metrics, capture_metrics
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
@@ -52,7 +52,7 @@ def load(
         arrays = {}
         with progress(origin.name, sum(leaf.byte_size for leaf in leaves)) as advance:
             for leaf, array in read_whole(origin.name, origin.open(), leaves):
-                arrays[spell(leaf.path)] = array
+                arrays[format_path(leaf.path)] = array
                 advance(leaf.byte_size)
         return arrays
 
@@ -68,11 +68,11 @@ def _select(origin: Origin, under: str | Sequence[str] | None) -> list[Leaf]:
         if readable:
             selected.update(readable)
             continue
-        problem = f"{origin.name} holds no values under {spell(pattern)!r}"
+        problem = f"{origin.name} holds no values under {format_path(pattern)!r}"
         if matched:
             raise UsageError(f"{problem}, which is Frozen")
-        prefixes = {spell(leaf.path[: len(pattern)]) for leaf in stored}
-        raise UsageError(problem + (did_you_mean(spell(pattern), prefixes) or "."))
+        prefixes = {format_path(leaf.path[: len(pattern)]) for leaf in stored}
+        raise UsageError(problem + (did_you_mean(format_path(pattern), prefixes) or "."))
     return [leaf for leaf in stored if leaf.path in selected]
 
 

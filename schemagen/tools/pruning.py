@@ -16,7 +16,7 @@ from schemagen.history.retention import Best, Policy, retain
 from schemagen.run.pruner import Pruner
 from schemagen.storage import leftovers, names
 from schemagen.storage.commits import remove_claim_last
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Directory, StoragePath
 from schemagen.storage.run import Run
 
 
@@ -118,7 +118,7 @@ def prune(
 def _choose(run: Run, policy: Policy, latest: Origin, forget_policy: bool) -> _Choice:
     assert latest.copy is not None
     inventory = latest.manifest.inventory
-    if inventory.schema is None:
+    if inventory.is_foreign:
         raise UsageError(f"{latest.name} is another writer's, and `prune` deletes only its own.")
     number = names.step_number(latest.copy.place.name) or 0
     stored = latest.manifest.history_after(latest.copy.place.name, number)
@@ -164,7 +164,7 @@ def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
     return now is None or now.number < latest
 
 
-def _size(folder: Place) -> int:
+def _size(folder: StoragePath) -> int:
     if folder.is_link():  # Only the link goes.
         return 0
     return sum(file.size for file in folder.walk().values())

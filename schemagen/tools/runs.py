@@ -18,11 +18,11 @@ from schemagen.checkpoint.step_info import (
 )
 from schemagen.errors import UsageError, warn
 from schemagen.history.changes import History
-from schemagen.history.retention import Facts, Policy, as_step, retain
+from schemagen.history.retention import Policy, RetentionFacts, as_step, retain
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import Directory
-from schemagen.storage.listing import Found
+from schemagen.storage.listing import StepFolder
 from schemagen.storage.run import Run
 from schemagen.threads import map_ahead
 
@@ -142,7 +142,7 @@ class _Follower:
                 if self._last.number != after or commit_time > self._last.commit_time:
                     self._last = _Position(after, commit_time)
 
-    def look(self) -> list[Found]:
+    def look(self) -> list[StepFolder]:
         """The new steps, oldest first."""
         entries = self._run.entries()
         set_aside = _set_aside_in(entries)
@@ -163,7 +163,7 @@ class _Follower:
             self._began_at = max(self._seen, default=-1)
         return new[::-1]
 
-    def take(self, new: list[Found]) -> Iterator[int]:
+    def take(self, new: list[StepFolder]) -> Iterator[int]:
         """Each step may take its reader so long that the run has changed by the next one."""
         for found in new:
             commit_time = self._commit_time(found)
@@ -178,7 +178,7 @@ class _Follower:
             if found.number > self._after:
                 yield found.number
 
-    def _warn_of_missed(self, found: Found) -> None:
+    def _warn_of_missed(self, found: StepFolder) -> None:
         """Names the checkpoints that `found` descends from, and that were never yielded."""
         dealt_with = max(self._last.number, self._after)
         manifest = manifest_of(found)
@@ -198,12 +198,12 @@ class _Follower:
         self._after = -1
         self._commit_times.clear()
 
-    def _is_new(self, found: Found) -> bool:
+    def _is_new(self, found: StepFolder) -> bool:
         if found.number > self._last.number:
             return True
         return self._commit_time(found) > self._last.commit_time
 
-    def _commit_time(self, found: Found) -> float:
+    def _commit_time(self, found: StepFolder) -> float:
         name = found.place.name
         if name not in self._commit_times:
             self._commit_times[name] = read_commit_time(found.place)
@@ -216,7 +216,7 @@ def _set_aside_in(entries: Entries) -> set[str]:
 
 class Row(NamedTuple):
     info: StepInfo
-    facts: Facts
+    facts: RetentionFacts
     reasons: list[str]  # Why it is kept. None are left for a step that is due for deletion.
 
 
@@ -242,11 +242,11 @@ def overview(run: Run, history: History) -> Overview:
     )
 
 
-def _read_row(found: Found) -> Row | None:
+def _read_row(found: StepFolder) -> Row | None:
     described = read_info(found)
     if described is None:
         return None
     info, manifest = described
     if manifest is None:
-        return Row(info, Facts(found.number, {}, None, is_ours=False), [])
+        return Row(info, RetentionFacts(found.number, {}, None, is_ours=False), [])
     return Row(info, manifest.facts(found.number), [])

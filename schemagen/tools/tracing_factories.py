@@ -10,8 +10,8 @@ import jax
 
 from schemagen.errors import StateError, summarize
 from schemagen.plan import layouts
-from schemagen.plan.inventory import Inventory, Sketch
-from schemagen.plan.paths import Path, covers, spell
+from schemagen.plan.inventory import Inventory, UnroutedState
+from schemagen.plan.paths import Path, covers, format_path
 from schemagen.plan.spec import NNX_LINEAGE, Role, Spec
 from schemagen.schema.locks import Lock, history_of
 from schemagen.state import statics
@@ -80,7 +80,9 @@ def _naming_statics(spec: Spec, flat: Flat, inventory: Inventory) -> tuple[str, 
     prefixes = spec.prefixes_of(Role.AUX) + spec.prefixes_of(Role.EPHEMERAL)
     idle = [each for each in prefixes if not any(covers(each, x.path) for x in inventory.leaves)]
     paths = statics.find(flat) if idle else {}
-    return tuple(sorted({spell(each) for each in idle if any(covers(each, x) for x in paths)}))
+    return tuple(
+        sorted({format_path(each) for each in idle if any(covers(each, x) for x in paths)})
+    )
 
 
 def _custom_types(spec: Spec) -> dict[str, Any]:
@@ -92,11 +94,11 @@ def _custom_types(spec: Spec) -> dict[str, Any]:
     return types
 
 
-def sketch_of(flat: Flat) -> Sketch:
+def unrouted_state_of(flat: Flat) -> UnroutedState:
     """What there is to know of a state that has no schema yet."""
     rules = Rules(Spec("", ()))
     leaves = rules.list_leaves(flat)
-    return Sketch(
+    return UnroutedState(
         leaves, rules.lineage, _optax_states(flat), _untrained(flat), _early_stoppings(flat)
     )
 

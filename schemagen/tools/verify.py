@@ -7,31 +7,36 @@ from schemagen.arrays.regions import chunks_of
 from schemagen.checkpoint import readers, record
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers import open_reader
-from schemagen.checkpoint.readers.base import Checked, Checkpoint, Want, mismatches
+from schemagen.checkpoint.readers.base import (
+    Checkpoint,
+    ChecksummingReader,
+    ReadRequest,
+    mismatches,
+)
 from schemagen.checkpoint.restore.frozen import find_holders, manifest_of
 from schemagen.errors import DamageError, count, listing
 from schemagen.plan.dtypes import OPAQUE
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.plan.spec import Role
 from schemagen.state.tagged import read_folder
 from schemagen.storage import names
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 from schemagen.storage.run import Run, require_no_pointer
 from schemagen.threads import map_ahead, progress
 
 _MAX_THREADS = 4
 
 
-def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
+def verify(place: StoragePath, checkpoint: Checkpoint) -> list[str]:
     """Returns what is damaged."""
     inventory = checkpoint.manifest.inventory
     reader = open_reader(checkpoint, place)
-    checked = Checked(reader, {})
+    checked = ChecksummingReader(reader, {})
     leaves = [leaf for leaf in inventory.leaves if leaf.disk and leaf.dtype != OPAQUE]
     unreadable: dict[Leaf, str] = {}
 
-    def chunks() -> Iterator[Want]:
+    def chunks() -> Iterator[ReadRequest]:
         for leaf in leaves:
             try:
                 chunk_shape = reader.chunk_shape(leaf)
@@ -41,7 +46,7 @@ def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
             for region in chunks_of(leaf.shape, chunk_shape):
                 yield leaf, region
 
-    def read(chunk: Want) -> int:
+    def read(chunk: ReadRequest) -> int:
         leaf, _ = chunk
         try:
             (piece,) = checked.read([chunk])
@@ -56,7 +61,7 @@ def verify(place: Place, checkpoint: Checkpoint) -> list[str]:
 
     damage = list(unreadable.values())
     readable = {leaf.path: leaf for leaf in leaves if leaf not in unreadable}
-    for path in mismatches(readable, [checked.tally]):
+    for path in mismatches(readable, [checked.region_sums]):
         damage.append(f"{path} does not match its checksum")
     for name, extra in checkpoint.manifest.extras.items():
         try:
@@ -71,22 +76,24 @@ class Verifier:
     """It reads each step once, however many others need it."""
 
     def __init__(self) -> None:
-        self._damage: dict[Place, list[str]] = {}
+        self._damage: dict[StoragePath, list[str]] = {}
 
-    def damage(self, step: Place, manifest: Manifest) -> list[str]:
+    def damage(self, step: StoragePath, manifest: Manifest) -> list[str]:
         return self._own_damage(step) + self._holders_damage(step.parent, manifest)
 
-    def _own_damage(self, step: Place) -> list[str]:
+    def _own_damage(self, step: StoragePath) -> list[str]:
         if step not in self._damage:
             self._damage[step] = verify(step, readers.describe(step))
         return self._damage[step]
 
-    def _holders_damage(self, run: Place, manifest: Manifest) -> list[str]:
+    def _holders_damage(self, run: StoragePath, manifest: Manifest) -> list[str]:
         frozen = {leaf.path: leaf for leaf in manifest.inventory.with_role(Role.FROZEN)}
         damage = []
         for place, held in find_holders(run, manifest, frozen):
             name = place.name
-            needed = f"{count(len(held), 'leaf')} that it has Frozen, such as {spell(min(held))},"
+            needed = (
+                f"{count(len(held), 'leaf')} that it has Frozen, such as {format_path(min(held))},"
+            )
             if manifest_of(run, name) is None:
                 damage.append(f"step {name} held the values of {needed} and is gone or unreadable")
             elif self._own_damage(run / name):

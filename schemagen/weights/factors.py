@@ -13,7 +13,7 @@ import numpy as np
 
 from schemagen.arrays.regions import Array
 from schemagen.plan.mappings import MisfitError, axes_of
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.weights.mapping.pairing import Pairing
 from schemagen.weights.mapping.resolution import Adapter, Resolution, require_fit
 
@@ -68,7 +68,7 @@ def place_adapters(resolution: Resolution) -> dict[str, list[Placement]]:
                 for index, name in pairing.tensors.items():
                     modules[_module_of(name)].append(_place(adapter, pairing, index))
             except MisfitError as error:
-                problems.append(f"{spell(path)}: {error}")
+                problems.append(f"{format_path(path)}: {error}")
     require_fit(problems, "a PEFT adapter")
     for placements in modules.values():
         placements.sort(key=lambda placement: placement.outputs.in_tensor[0])

@@ -13,15 +13,15 @@ from numpy.lib.array_utils import byte_bounds
 from schemagen.arrays import encodings, regions
 from schemagen.arrays.regions import Array, Region
 from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.readers.base import Reader, Want
+from schemagen.checkpoint.readers.base import Reader, ReadRequest
 from schemagen.checkpoint.restore.options import Base
-from schemagen.checkpoint.restore.origins import Copy, Origin
+from schemagen.checkpoint.restore.origins import Origin, StoredCopy
 from schemagen.errors import MismatchError
 from schemagen.plan import dtypes
 from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.mappings import Entry, choose
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.spec import Role, Spec
 from schemagen.threads import THREADS, map_ahead
 from schemagen.weights.mapping.matching import match
@@ -67,7 +67,7 @@ def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]
         # The mapping is written for today's leaves, so no migration applies.
         Manifest(replace(wanted, leaves=tuple(leaves))),
         open=lambda: reader,
-        copy=Copy(files.folder),
+        copy=StoredCopy(files.folder),
         edits=all_edits,
         part={leaf.path for leaf in leaves},
         private_files=private_files(base.directory, files),
@@ -139,7 +139,7 @@ class SafetensorsReader(Reader):
             if tied[0].convert:
                 self._conversions[path] = Conversion(tied[0].convert, path)
 
-    def read(self, wants: Sequence[Want]) -> list[Array]:
+    def read(self, wants: Sequence[ReadRequest]) -> list[Array]:
         converts = any(leaf.path in self._conversions for leaf, _ in wants)
         if not self._files.folder.is_remote and not converts:
             # One piece at a time needs the least memory.
@@ -231,5 +231,5 @@ def _merge_overlapping(files: Published, name: str, shares: Sequence[_Share]) ->
 
 def _tie_error(leaf: Leaf, first: Pairing, other: Pairing) -> MismatchError:
     names = " and ".join(next(iter(pairing.tensors.values())) for pairing in (first, other))
-    problem = f"{names} differ, but the mapping ties both to {spell(leaf.path)}"
+    problem = f"{names} differ, but the mapping ties both to {format_path(leaf.path)}"
     return MismatchError(f"{problem}. Give each a leaf, or Skip one.", [problem])

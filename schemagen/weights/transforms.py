@@ -18,7 +18,7 @@ from schemagen.arrays.regions import Array, Region
 from schemagen.errors import MismatchError, SchemaError, summarize
 from schemagen.plan import dtypes
 from schemagen.plan.mappings import Convert, axes_of
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.weights.mapping.pairing import Pairing
 
 
@@ -155,7 +155,7 @@ class Conversion:
             )
 
     def _error(self, cause: str) -> MismatchError:
-        problem = f"{spell(self._path)}: {cause}"
+        problem = f"{format_path(self._path)}: {cause}"
         return MismatchError(f"{self._entry} fails for {problem}.", [problem])
 
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import schemagen
-from schemagen.storage.files import Place, locate
+from schemagen.storage.files import StoragePath, locate
 from tests.support import bucket
 from tests.support.bucket import control, objects
 from tests.support.project import REPOSITORY
@@ -87,13 +87,13 @@ def test_each_byte_is_downloaded_once_in_the_range_that_a_shard_spans(
     entries = 'Tensor("fused", "model/{p}", "(p r) c -> r c", p=["a", "b"]), Skip("other")'
     sharding = NamedSharding(Mesh(jax.devices()[:4], ("x",)), spec)
     half = jax.ShapeDtypeStruct((32, 32), np.float32, sharding=sharding)
-    downloaded, read_range = [], Place.read_range
+    downloaded, read_range = [], StoragePath.read_range
 
     def measure(place, start, stop):
         downloaded.append(stop - start)
         return read_range(place, start, stop)
 
-    monkeypatch.setattr(Place, "read_range", measure)
+    monkeypatch.setattr(StoragePath, "read_range", measure)
     restored = mapped(entries, ONE).import_weights(SOURCE, {"model": {"a": half, "b": half}})
     halves = restored.state["model"]
     np.testing.assert_array_equal(np.concatenate([halves["a"], halves["b"]]), whole)

@@ -13,7 +13,7 @@ from schemagen.checkpoint.manifest import Manifest
 from schemagen.fields import MAX_BYTES
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.paths import parse, spell
+from schemagen.plan.paths import format_path, parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import NNX_LINEAGE, Collection, Role, Spec
@@ -87,7 +87,7 @@ def test_weak_false_is_not_weak(read, make):
 
 @given(st.lists(st.text("a/%2F0\n*", max_size=4), max_size=3).map(tuple))
 def test_a_path_survives_its_spelling(path):
-    assert parse(spell(path)) == path
+    assert parse(format_path(path)) == path
 
 
 def places(node):

@@ -6,7 +6,7 @@ from schemagen import Add
 from schemagen.history import changes, frozen
 from schemagen.history.changes import ConfigChange, History
 from schemagen.history.configs import Config
-from schemagen.history.frozen import BaseRecord, Holder, Whereabouts
+from schemagen.history.frozen import BaseRecord, FrozenLocations, Holder
 from schemagen.history.masking import Secrets
 from schemagen.history.retention import Policy
 from schemagen.plan.inventory import Inventory, Leaf
@@ -34,7 +34,7 @@ def configured(history, values):
 
 
 def test_a_new_state_counts_as_edited():
-    assert changes.after_start([Add("w")], Whereabouts()).applied == (repr(Add("w")),)
+    assert changes.after_start([Add("w")], FrozenLocations()).applied == (repr(Add("w")),)
 
 
 def test_a_guarded_change_of_the_config_is_recorded_with_its_step():
@@ -78,19 +78,19 @@ def test_extras_are_forgotten_by_name():
 
 def test_a_leaf_that_is_frozen_lies_in_the_step_before_even_under_another_name():
     renamed = FROZEN._replace(path=("v",))
-    found = frozen.for_next_step(Whereabouts(), inventory(TRAINED), "4", [renamed])
+    found = frozen.for_next_step(FrozenLocations(), inventory(TRAINED), "4", [renamed])
     assert (found.holders, found.unstored) == ({("v",): Holder("4", TRAINED.disk)}, set())
     assert frozen.for_next_step(found, inventory(renamed), "5", [renamed]) == found
     assert frozen.without_holder(found, "4").unstored == {("v",)}
 
 
 def test_values_that_lie_nowhere_must_be_stored():
-    in_base = Whereabouts(base=BaseRecord("base", 1))
+    in_base = FrozenLocations(base=BaseRecord("base", 1))
     cases = [
         (in_base, FROZEN, set()),
         (in_base, FROZEN._replace(checksum=8), {W}),
         (replace(in_base, unstored=frozenset({W})), FROZEN, {W}),
-        (Whereabouts(), FROZEN, {W}),
+        (FrozenLocations(), FROZEN, {W}),
     ]
     for before, leaf, unstored in cases:
         assert frozen.for_next_step(before, inventory(FROZEN), "1", [leaf]).unstored == unstored

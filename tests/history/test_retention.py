@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from schemagen import Best
-from schemagen.history.retention import Facts, Policy, retain
+from schemagen.history.retention import Policy, RetentionFacts, retain
 
 COUNTS = st.none() | st.integers(1, 4)
 BESTS = st.builds(Best, st.just("loss"), st.integers(1, 3), st.sampled_from(["min", "max"]))
 POLICIES = st.builds(Policy, COUNTS, COUNTS, st.lists(BESTS, max_size=1).map(tuple))
 METRICS = st.dictionaries(st.just("loss"), st.sampled_from([0, 1, 2.5, math.inf, math.nan]))
 RUNS = st.dictionaries(st.integers(0, 20), st.tuples(METRICS, st.booleans()), min_size=1).map(
-    lambda steps: [Facts(step, *steps[step]) for step in sorted(steps)]
+    lambda steps: [RetentionFacts(step, *steps[step]) for step in sorted(steps)]
 )
 
 
@@ -45,10 +45,10 @@ def test_deleting_as_the_run_goes_loses_nothing_that_the_end_would_keep(steps, p
 
 def test_steps_that_nobody_checked_may_be_the_way_back():
     steps = [
-        Facts(0, {}, False),
-        Facts(1, {}, False),
-        Facts(2, {}, None),
-        Facts(3, {}, True),
-        Facts(4, {}, True),
+        RetentionFacts(0, {}, False),
+        RetentionFacts(1, {}, False),
+        RetentionFacts(2, {}, None),
+        RetentionFacts(3, {}, True),
+        RetentionFacts(4, {}, True),
     ]
     assert sorted(retain(steps, Policy(keep=1))) == [1, 2, 4]

@@ -17,7 +17,7 @@ import schemagen
 from schemagen import Add, Best, Drop
 from schemagen.checkpoint import step_metrics
 from schemagen.storage import claims, commits, listing
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 from tests.support import plain_orbax, processes
 from tests.support.damage import names, numbered
 from tests.support.history import assert_holds, crashing, job, state
@@ -120,7 +120,7 @@ def test_a_score_that_is_replaced_counts(tmp_path):
 def test_metrics_that_race_a_deletion_leave_no_folder(tmp_path, monkeypatch, at_write, commit_file):
     for step in (1, 2):
         job().save(tmp_path, state(), step=step, commit_file=commit_file)
-    write, writes = Place.replace, []
+    write, writes = StoragePath.replace, []
 
     def delete_first(place, data):
         writes.append(place)

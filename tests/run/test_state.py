@@ -6,7 +6,7 @@ import schemagen
 from schemagen.history.changes import History
 from schemagen.history.lineage import Lineage
 from schemagen.run import state as machine
-from schemagen.run.state import Actions, Checkpoint, Due, Phase, RunState, SaveEvent, Schedule
+from schemagen.run.state import Actions, Due, Phase, ResumePoint, RunState, SaveEvent, Schedule
 
 PERSISTENT, LOCAL, BOTH = Due(persistent=True), Due(local=True), Due(True, True)
 SCHEDULE = Schedule(every=10, keep_every=25)
@@ -19,7 +19,7 @@ def history(step):
 
 def at(step, is_persistent=True, **fields):
     return machine.on_resume(
-        RunState(**fields), history(step), step, Checkpoint(step, is_persistent)
+        RunState(**fields), history(step), step, ResumePoint(step, is_persistent)
     )
 
 
@@ -100,7 +100,7 @@ def test_a_miscount_needs_a_start():
 
 def test_a_resume_forgets_all_but_the_loop_and_a_preemption():
     state = machine.on_answered(save(machine.on_yield(at(10), 20), 11)[0])
-    back = machine.on_resume(state, history(5), 5, Checkpoint(5, True))
+    back = machine.on_resume(state, history(5), 5, ResumePoint(5, True))
     assert back == RunState(Phase.PREEMPTED, history(5), 5, 5, 5, last=20, is_counting=True)
 
 

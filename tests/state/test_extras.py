@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import schemagen
-from schemagen.state.extras import Resumption
+from schemagen.state.extras import ExtrasRestore
 from schemagen.state.tagged import Extra
 from tests.support.states import files, make_state, other_seed, trained
 
@@ -116,7 +116,7 @@ def test_an_elastic_iterator_with_a_state_for_each_host_needs_as_many_hosts():
     data = grain.experimental.ElasticIterator(dataset, 2, grain.sharding.NoSharding())
     stored = {"data": Extra("iterator", [data.get_state()] * 2, True)}
     with pytest.raises(schemagen.MismatchError, match="saved by 2 hosts"):
-        Resumption(stored, {"data": data}, None)
+        ExtrasRestore(stored, {"data": data}, None)
 
 
 class HalfWay(Cursor):
@@ -163,7 +163,7 @@ def test_if_the_second_of_three_iterators_refuses_none_has_moved(module, tmp_pat
 
 def test_undo_puts_back_what_apply_has_moved():
     data = advanced(Cursor(), 2)
-    resumption = Resumption(positions(data=9), {"data": data}, None)
+    resumption = ExtrasRestore(positions(data=9), {"data": data}, None)
     resumption.undo()
     resumption.apply()
     assert data.position == 9
@@ -173,7 +173,7 @@ def test_undo_puts_back_what_apply_has_moved():
 
 def test_an_iterator_without_a_state_yet_resumes_but_cannot_be_put_back():
     data = Unstarted()
-    resumption = Resumption(positions(data=9), {"data": data}, None)
+    resumption = ExtrasRestore(positions(data=9), {"data": data}, None)
     resumption.apply()
     assert data.position == 9
     with pytest.warns(schemagen.SchemagenWarning, match=r"could not be put back.*\n  data"):

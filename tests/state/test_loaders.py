@@ -13,7 +13,7 @@ from datasets.distributed import split_dataset_by_node
 
 import schemagen
 from schemagen.state import tagged
-from schemagen.state.extras import Resumption, capture, combine
+from schemagen.state.extras import ExtrasRestore, capture, combine
 from schemagen.state.tagged import Extra
 from tests.support.project import run
 from tests.support.states import other_seed, trained
@@ -110,7 +110,7 @@ def test_each_host_has_its_own_position():
     stored = combine([capture({"data": Loader((host,))}) for host in range(2)])
     assert stored["data"] == Extra("loader", [{"tuple": [0]}, {"tuple": [1]}], per_host=True)
     with pytest.raises(schemagen.MismatchError, match="saved by 2 hosts"):
-        Resumption(stored, {"data": Loader()}, None)
+        ExtrasRestore(stored, {"data": Loader()}, None)
 
 
 def test_a_failed_restore_moves_no_loader(module, tmp_path):

@@ -6,13 +6,13 @@ A step with a manifest is described without JAX, NumPy or TensorStore.
 from typing import TYPE_CHECKING
 
 from schemagen.checkpoint.readers import orbax_metadata
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 if TYPE_CHECKING:
     from schemagen.checkpoint.readers.base import Checkpoint, Reader
 
 
-def describe(place: Place) -> "Checkpoint":
+def describe(place: StoragePath) -> "Checkpoint":
     """Of one step, bare tree or file."""
     entries = place.list()
     if entries is None:
@@ -28,7 +28,7 @@ def describe(place: Place) -> "Checkpoint":
     return describe_foreign(place, entries, folders)
 
 
-def open_reader(checkpoint: "Checkpoint", place: Place) -> "Reader":
+def open_reader(checkpoint: "Checkpoint", place: StoragePath) -> "Reader":
     if not isinstance(checkpoint, orbax_metadata.OrbaxCheckpoint):
         from schemagen.checkpoint.readers.trees import read_msgpack
 

@@ -17,7 +17,7 @@ from schemagen.checkpoint.readers.orbax_metadata import (
     STRINGS,
     Item,
     ItemFolder,
-    Node,
+    MetadataNode,
     OrbaxCheckpoint,
     lists_in,
     main_item,
@@ -27,7 +27,7 @@ from schemagen.checkpoint.readers.orbax_metadata import (
 from schemagen.checkpoint.readers.trees import read_msgpack
 from schemagen.errors import DamageError, summarize
 from schemagen.fields import MAX_BYTES, Json, parse_json
-from schemagen.history.changes import METRICS, History, Home
+from schemagen.history.changes import METRICS, History, ItemHandler
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.layouts import MAXTEXT, array_name
@@ -35,7 +35,7 @@ from schemagen.plan.paths import Path
 from schemagen.state.tagged import Extra, TaggedCopy
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 _JSON_FILES = ("metadata", "data.json")  # As Orbax's two APIs name them.
 _GRAIN_FILE = re.compile(r"process_[0-9]+-of-[0-9]+\.json")
@@ -45,10 +45,12 @@ _ORBAXS_OWN = (METRICS, "process_metadata")
 class SideItems(NamedTuple):
     extras: dict[str, Extra]
     metrics: dict[str, float]
-    homes: dict[str, Home]
+    item_handlers: dict[str, ItemHandler]
 
 
-def _read_side_items(step: Place, entries: Entries, folders: Mapping[str, ItemFolder]) -> SideItems:
+def _read_side_items(
+    step: StoragePath, entries: Entries, folders: Mapping[str, ItemFolder]
+) -> SideItems:
     if "" in folders:  # A bare tree has nothing beside it.
         return SideItems({}, {}, {})
     metadata = (step / names.STEP_METADATA).read_json() if names.STEP_METADATA in entries else {}
@@ -56,17 +58,17 @@ def _read_side_items(step: Place, entries: Entries, folders: Mapping[str, ItemFo
     found = SideItems({}, step_metrics.of_orbax(step, entries, metadata), {})
     for name in sorted(name for name in entries if entries[name]):
         handler = handlers.get(name)
-        home = Home("other", handler if isinstance(handler, str) else "")
+        item_handler = ItemHandler("other", handler if isinstance(handler, str) else "")
         if name in folders and is_plain(name, folders):
             found.extras[name] = _value(_read_plain(folders[name]), name)
-            home = home._replace(kind="plain")
+            item_handler = item_handler._replace(kind="plain")
         elif name not in folders and name not in _ORBAXS_OWN:
-            found.extras[name], home = _read_item(step / name, home)
-        found.homes[name] = home
+            found.extras[name], item_handler = _read_item(step / name, item_handler)
+        found.item_handlers[name] = item_handler
     for name, value in _section(metadata, "custom_metadata").items():
         if name in found.extras:
             raise DamageError(f"{step} has both an item and custom metadata named {name!r}.")
-        found.extras[name], found.homes[name] = _value(value, name), Home("custom")
+        found.extras[name], found.item_handlers[name] = _value(value, name), ItemHandler("custom")
     return found
 
 
@@ -79,19 +81,19 @@ def _value(value: Any, name: str) -> Extra:
     return Extra("value", [TaggedCopy(value, name, MAX_BYTES).value], per_host=False)
 
 
-def _read_item(item: Place, home: Home) -> tuple[Extra, Home]:
+def _read_item(item: StoragePath, item_handler: ItemHandler) -> tuple[Extra, ItemHandler]:
     files = {name: file for name, file in item.walk().items() if name != names.COMMIT_MARKER}
     if len(files) == 1 and min(files) in _JSON_FILES:
         try:
             value = parse_json((item / min(files)).require(MAX_BYTES))
         except ValueError as error:
             raise DamageError(f"{item / min(files)} is damaged: {error}") from None
-        return _value(value, item.name), home._replace(kind="json", file=min(files))
+        return _value(value, item.name), item_handler._replace(kind="json", file=min(files))
     # It has no checksums. A position is worth showing, and of other files the size must do.
     shown: dict[str, Any] = {name: files[name].size for name in sorted(files)}
     for name in filter(_GRAIN_FILE.fullmatch, files):
         shown[name] = " ".join((item / name).require(MAX_BYTES).decode(errors="replace").split())
-    return Extra("item", _value(shown, item.name).states, per_host=False), home
+    return Extra("item", _value(shown, item.name).states, per_host=False), item_handler
 
 
 def is_plain(name: str, folders: Mapping[str, ItemFolder]) -> bool:
@@ -112,7 +114,7 @@ def _read_plain(folder: ItemFolder) -> Any:
     strings = (folder.place / STRINGS).read_json() if STRINGS in folder.entries else {}
     arrays = ZarrArrays(folder.place, folder.format)
 
-    def value_of(node: Node) -> Any:
+    def value_of(node: MetadataNode) -> Any:
         name = array_name(node.path)
         if node.value_type == "string":
             return strings[name]
@@ -134,7 +136,7 @@ class Tree(NamedTuple):
 
 
 def describe_foreign(
-    step: Place, entries: Entries, folders: Mapping[str, ItemFolder]
+    step: StoragePath, entries: Entries, folders: Mapping[str, ItemFolder]
 ) -> OrbaxCheckpoint:
     try:
         side = _read_side_items(step, entries, folders)
@@ -156,7 +158,7 @@ def describe_foreign(
     layout = "maxtext" if main == MAXTEXT.item else "native"
     notes = Notes(side.metrics | step_metrics.added(step, entries))
     inventory = Inventory(tuple(leaves), layout=layout)
-    manifest = Manifest(inventory, side.extras, notes, History(homes=side.homes))
+    manifest = Manifest(inventory, side.extras, notes, History(item_handlers=side.item_handlers))
     return OrbaxCheckpoint(manifest, items, main)
 
 

@@ -16,16 +16,16 @@ import tensorstore as ts
 
 from schemagen.arrays import encodings, regions
 from schemagen.arrays.regions import Array, Region
-from schemagen.checkpoint.readers.base import Reader, Want
+from schemagen.checkpoint.readers.base import Reader, ReadRequest
 from schemagen.checkpoint.readers.orbax_metadata import Format, OrbaxCheckpoint
 from schemagen.checkpoint.readers.trees import read_msgpack
 from schemagen.errors import DamageError, summarize
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.layouts import array_name
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.storage import names, retries
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 T = TypeVar("T")
 Slice = tuple[str, Shape, Region]  # The name and the shape of an array, and a region of it.
@@ -40,7 +40,7 @@ _COALESCING = {
 _INDEX_CACHE = {"cache_pool#index": {"total_bytes_limit": 10**8}}
 
 
-class _Reading(NamedTuple):
+class _StartedRead(NamedTuple):
     """A read that has been started."""
 
     name: str
@@ -59,7 +59,7 @@ class _Reading(NamedTuple):
 class _Session:
     """What TensorStore has cached, which an error makes suspect."""
 
-    def __init__(self, place: Place, form: Format) -> None:
+    def __init__(self, place: StoragePath, form: Format) -> None:
         spec = place.key_store()
         if form.ocdbt:
             spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#index"}
@@ -73,7 +73,7 @@ class _Session:
 class ZarrArrays:
     """Safe to use from many threads. `label` gives the name by which an error calls an array."""
 
-    def __init__(self, place: Place, form: Format, label: Callable[[str], str] = str) -> None:
+    def __init__(self, place: StoragePath, form: Format, label: Callable[[str], str] = str) -> None:
         self._place = place
         self._form = form
         self._label = label
@@ -121,7 +121,7 @@ class ZarrArrays:
 
     def _start(
         self, array: ts.TensorStore, name: str, shape: Shape, region: Region, batch: ts.Batch
-    ) -> _Reading:
+    ) -> _StartedRead:
         if array.shape[: len(shape)] != shape:
             raise DamageError(
                 f"{self._label(name)} is damaged: its shape is {array.shape}, not {shape}."
@@ -129,10 +129,10 @@ class ZarrArrays:
         part = array if region == regions.whole(shape) else array[regions.to_index(region)]
         dtype = array.dtype.numpy_dtype
         if part.size * dtype.itemsize < _SMALL_BYTES:
-            return _Reading(name, part.read(batch=batch))
+            return _StartedRead(name, part.read(batch=batch))
         buffer = regions.empty(part.shape, dtype)
         future = ts.array(buffer, copy=False).write(part.translate_to[0])
-        return _Reading(name, future, buffer)
+        return _StartedRead(name, future, buffer)
 
     def _ask(self, question: Callable[[_Session], T]) -> T:
         """Damage must show twice, and agree with a listing."""
@@ -191,7 +191,7 @@ def _spec(metadata: bytes, form: Format, raw: bool) -> ts.Spec:
 
 
 class OrbaxReader(Reader):
-    def __init__(self, step: Place, checkpoint: OrbaxCheckpoint) -> None:
+    def __init__(self, step: StoragePath, checkpoint: OrbaxCheckpoint) -> None:
         # Object stores need many requests in flight; a disk gains nothing but memory use from it.
         self.threads = 32 if step.is_remote else min(2 * (os.cpu_count() or 1), 16)
         self._checkpoint = checkpoint
@@ -202,7 +202,7 @@ class OrbaxReader(Reader):
             if item.aggregated:
                 self._aggregates[name] = read_msgpack(step / name / names.AGGREGATE)
 
-    def read(self, wants: Sequence[Want]) -> list[Array]:
+    def read(self, wants: Sequence[ReadRequest]) -> list[Array]:
         pieces: dict[int, Array] = {}  # By their position in `wants`.
         by_item: dict[str, dict[int, Slice]] = defaultdict(dict)
         for position, (leaf, region) in enumerate(wants):
@@ -223,7 +223,7 @@ class OrbaxReader(Reader):
             return leaf.shape
         (array,) = self._arrays[item].open([array_name(path)])
         if array.shape[: len(leaf.shape)] != leaf.shape:
-            raise DamageError(f"{spell(leaf.path)} is damaged: its shape is {array.shape}.")
+            raise DamageError(f"{format_path(leaf.path)} is damaged: its shape is {array.shape}.")
         chunk = array.chunk_layout.read_chunk.shape or ()
         return tuple(part or size for part, size in zip(chunk, leaf.shape, strict=False))
 
@@ -231,7 +231,7 @@ class OrbaxReader(Reader):
         for leaf in self._checkpoint.manifest.inventory.leaves:
             _, path = self._checkpoint.locate(leaf)
             if leaf.disk and array_name(path) == name:
-                return spell(leaf.path)
+                return format_path(leaf.path)
         return name
 
 
@@ -239,5 +239,5 @@ def _decode(piece: Array, leaf: Leaf) -> Array:
     try:
         return encodings.decode(piece, leaf)
     except ValueError:
-        problem = f"{spell(leaf.path)} is damaged: its array is no {leaf.form}."
+        problem = f"{format_path(leaf.path)} is damaged: its array is no {leaf.form}."
         raise DamageError(problem, [problem]) from None

@@ -18,7 +18,7 @@ from schemagen.plan.layouts import AUX_KEY, ITEMS
 from schemagen.plan.paths import Path
 from schemagen.storage import listing, names
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 # Orbax's words for an empty container, and for the two kinds of key.
 EMPTY_TYPES: dict[type, str] = {list: "List", tuple: "Tuple", dict: "Dict"}
@@ -27,7 +27,7 @@ STRINGS = "_strings.json"  # The file in which a tree keeps its strings.
 _EMPTY_WORDS = ("None", "NamedTuple", *EMPTY_TYPES.values())
 
 
-class Node(NamedTuple):
+class MetadataNode(NamedTuple):
     """A value, or an empty container."""
 
     path: Path
@@ -40,12 +40,12 @@ class Node(NamedTuple):
         return kinds.get(self.value_type, type(None))()
 
 
-def nodes_in(metadata: Json, root: Path = ()) -> Iterator[Node]:
+def nodes_in(metadata: Json, root: Path = ()) -> Iterator[MetadataNode]:
     for row in metadata["tree_metadata"].values():
         value = row["value_metadata"]
         is_empty = value["value_type"] in _EMPTY_WORDS
         is_skipped = is_empty or bool(value["skip_deserialize"])
-        yield Node(root + _path(row), value["value_type"], is_empty, is_skipped)
+        yield MetadataNode(root + _path(row), value["value_type"], is_empty, is_skipped)
 
 
 def lists_in(metadata: Json, root: Path) -> Iterator[Path]:
@@ -90,7 +90,7 @@ class Format(NamedTuple):
 
 
 class ItemFolder(NamedTuple):
-    place: Place
+    place: StoragePath
     entries: Entries
     metadata: Json
 
@@ -124,14 +124,14 @@ class OrbaxCheckpoint:
         return self.main, disk
 
 
-def manifest_in(metadata: Json, step: Place) -> Manifest | None:
+def manifest_in(metadata: Json, step: StoragePath) -> Manifest | None:
     if not _is_ours(metadata):
         return None
     return decode_manifest(metadata["custom_metadata"][names.OUR_KEY], _manifest_name(step))
 
 
 def describe(
-    step: Place, entries: Entries, folders: Mapping[str, ItemFolder]
+    step: StoragePath, entries: Entries, folders: Mapping[str, ItemFolder]
 ) -> OrbaxCheckpoint | None:
     """None for a step that another writer made."""
     manifest = None
@@ -156,7 +156,7 @@ def describe(
     return checkpoint
 
 
-def _require_another_writers(step: Place, folders: Mapping[str, ItemFolder]) -> None:
+def _require_another_writers(step: StoragePath, folders: Mapping[str, ItemFolder]) -> None:
     if not any(_is_ours(folder.metadata) for folder in folders.values()):
         return
     if "" not in folders:
@@ -167,13 +167,13 @@ def _require_another_writers(step: Place, folders: Mapping[str, ItemFolder]) -> 
     )
 
 
-def _require_no_dangling_item(step: Place, entries: Entries) -> None:
+def _require_no_dangling_item(step: StoragePath, entries: Entries) -> None:
     for name in (*names.MAIN_ITEMS, AUX_KEY):
         if entries.get(name) is False and (step / name).is_link():
             raise StorageError(f"{step / name} is a link to nowhere. Is its disk mounted?")
 
 
-def item_folders(step: Place, entries: Entries) -> dict[str, ItemFolder]:
+def item_folders(step: StoragePath, entries: Entries) -> dict[str, ItemFolder]:
     _require_no_dangling_item(step, entries)
     folders = {}
     for name, inner in listing.items_of(step, entries).items():
@@ -203,5 +203,5 @@ def _is_ours(metadata: Json) -> bool:
     return isinstance(custom, dict) and names.OUR_KEY in custom
 
 
-def _manifest_name(step: Place) -> str:
+def _manifest_name(step: StoragePath) -> str:
     return f"The manifest in {step / names.STEP_METADATA}"

@@ -9,12 +9,12 @@ import numpy as np
 
 from schemagen.arrays import encodings, placement, regions
 from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.readers.base import Reader, Want
+from schemagen.checkpoint.readers.base import Reader, ReadRequest
 from schemagen.errors import DamageError, summarize
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import Path
 from schemagen.state.nodes import to_path
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 
 
 class TreeReader(Reader):
@@ -32,7 +32,7 @@ class TreeReader(Reader):
             leaves.append(Leaf(path, shape, dtype, disk=path, weak=weak))
         self.manifest = Manifest(Inventory(tuple(leaves)))
 
-    def read(self, wants: Sequence[Want]) -> list[regions.Array]:
+    def read(self, wants: Sequence[ReadRequest]) -> list[regions.Array]:
         return [self._read(*want) for want in wants]
 
     def resident(self, leaf: Leaf) -> jax.Array | None:
@@ -52,11 +52,11 @@ class MsgpackCheckpoint:
     manifest: Manifest
 
 
-def describe_msgpack(file: Place) -> MsgpackCheckpoint:
+def describe_msgpack(file: StoragePath) -> MsgpackCheckpoint:
     return MsgpackCheckpoint(read_msgpack(file).manifest)
 
 
-def read_msgpack(file: Place) -> TreeReader:
+def read_msgpack(file: StoragePath) -> TreeReader:
     from flax import serialization
 
     data = file.require()

@@ -20,7 +20,7 @@ _FRAMES = "jax_traceback_in_locations_limit"
 
 def as_stored(source: Replica, task: Task) -> Task:
     """Returns the task for the shards that this host's disk holds."""
-    if source.home is None or not isinstance(task.sharding, NamedSharding):
+    if source.job_mesh is None or not isinstance(task.sharding, NamedSharding):
         return task
     return task._replace(sharding=NamedSharding(_auto_mesh(source), task.sharding.spec))
 
@@ -41,12 +41,12 @@ def broadcast(source: Replica, tasks: Sequence[Task], stacked: list[jax.Array]) 
     mesh = _auto_mesh(source)
     shardings = [NamedSharding(mesh, PartitionSpec(*_spec(task))) for task in tasks]
     summed = add_across(mesh, stacked, shardings)
-    if source.home is None:
+    if source.job_mesh is None:
         return summed
-    home = Mesh(source.home.devices, source.home.axis_names)
+    job_mesh = Mesh(source.job_mesh.devices, source.job_mesh.axis_names)
     with jax.set_mesh(None), _without_source_lines():
         pairs = zip(summed, shardings, strict=True)
-        return [jax.device_put(array, NamedSharding(home, own.spec)) for array, own in pairs]
+        return [jax.device_put(array, NamedSharding(job_mesh, own.spec)) for array, own in pairs]
 
 
 def unpack_shards(task: Task, array: jax.Array) -> Pieces:

@@ -22,7 +22,7 @@ from schemagen.checkpoint.restore.options import (
     record_of,
     will_last,
 )
-from schemagen.checkpoint.restore.origins import Copy, Origin, read_copy
+from schemagen.checkpoint.restore.origins import Origin, StoredCopy, read_copy
 from schemagen.errors import (
     CheckpointNotFoundError,
     DamageError,
@@ -30,25 +30,25 @@ from schemagen.errors import (
     SchemagenError,
     listing,
 )
-from schemagen.history.frozen import BaseRecord, Holder, Whereabouts, find_counterparts
+from schemagen.history.frozen import BaseRecord, FrozenLocations, Holder, find_counterparts
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.migrate import Source
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Spec
 from schemagen.state.flat import Values
 from schemagen.state.target import Target
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 from schemagen.storage.listing import Status
 from schemagen.storage.run import Run
 
 
-class Held(NamedTuple):
+class HeldLeaves(NamedTuple):
     """One step, and the leaves that it holds. Either all of them name their array, or none."""
 
-    place: Place
+    place: StoragePath
     leaves: dict[Path, Holder]
 
     def view(self, origin: Origin, like: Inventory) -> Origin:
@@ -65,7 +65,9 @@ class Held(NamedTuple):
         return origin._replace(manifest=Manifest(inventory), part=self.leaves.keys())
 
 
-def find_holders(run: Place, manifest: Manifest, frozen: Mapping[Path, Leaf]) -> list[Held]:
+def find_holders(
+    run: StoragePath, manifest: Manifest, frozen: Mapping[Path, Leaf]
+) -> list[HeldLeaves]:
     """`frozen` has leaves of the manifest, under any paths. Those without a holder are left out."""
     manifest_in = functools.cache(functools.partial(manifest_of, run))
     groups: dict[tuple[str, bool], dict[Path, Holder]] = collections.defaultdict(dict)
@@ -78,7 +80,7 @@ def find_holders(run: Place, manifest: Manifest, frozen: Mapping[Path, Leaf]) ->
             holder = _look_in(manifest_in(holder.step), holder, leaf)
         if holder is not None:
             groups[holder.step, bool(holder.disk)][path] = holder
-    return [Held(run / step, leaves) for (step, _), leaves in groups.items()]
+    return [HeldLeaves(run / step, leaves) for (step, _), leaves in groups.items()]
 
 
 def _look_in(manifest: Manifest | None, holder: Holder, leaf: Leaf) -> Holder | None:
@@ -91,7 +93,7 @@ def _look_in(manifest: Manifest | None, holder: Holder, leaf: Leaf) -> Holder | 
     return manifest.history.frozen.holders.get(stored.path)
 
 
-def manifest_of(run: Place, step: str) -> Manifest | None:
+def manifest_of(run: StoragePath, step: str) -> Manifest | None:
     """None if it is gone, or if its manifest is damaged. Another writer's has no checksums."""
     place = run / step
     is_folder = place.list() is not None
@@ -105,7 +107,7 @@ def manifest_of(run: Place, step: str) -> Manifest | None:
 
 def open_holders(
     origin: Origin, frozen: Mapping[Path, Leaf], like: Inventory
-) -> Iterator[tuple[Held, Origin]]:
+) -> Iterator[tuple[HeldLeaves, Origin]]:
     """For a tool, which needs no other host. A holder that is gone is passed over."""
     assert origin.copy is not None
     run = origin.copy.place.parent
@@ -113,7 +115,9 @@ def open_holders(
         if manifest_of(run, held.place.name) is not None:
             yield (
                 held,
-                read_copy(Copy(held.place), functools.partial(held.view, like=like), hosts.alone),
+                read_copy(
+                    StoredCopy(held.place), functools.partial(held.view, like=like), hosts.alone
+                ),
             )
 
 
@@ -125,7 +129,7 @@ class DamagedBaseError(DamageError):
     """Says nothing against the run's own steps, so a resume does not fall back from it."""
 
 
-class Attempt(NamedTuple):
+class FrozenRead(NamedTuple):
     values: Values
     wrong: list[str]  # The leaves that differ from what the run was trained on.
     base: BaseRecord | None = None
@@ -169,10 +173,10 @@ class FrozenLoader:
         self,
         frozen: FrozenLeaves,
         origin: Origin,
-        run: Place,
+        run: StoragePath,
         base: Base | None,
         fallback: Base | None,
-    ) -> tuple[Values, Whereabouts]:
+    ) -> tuple[Values, FrozenLocations]:
         """Without a `base`, the `fallback` serves if the target's own leaves are the wrong ones."""
         stored = origin.manifest.history.frozen
         held = self._from_holders(frozen, origin.manifest, run)
@@ -180,7 +184,7 @@ class FrozenLoader:
         try:
             attempt = self._from_elsewhere(rest, origin, base, fallback)
         except (CheckpointNotFoundError, MismatchError) as error:
-            raise _with_whereabouts(error, stored, held.lost) from None
+            raise _with_locations(error, stored, held.lost) from None
         borrowed = attempt.borrowed
         if attempt.base is None and stored.base is not None:  # The target has the base in it.
             trained = trained_leaves(rest)
@@ -188,11 +192,11 @@ class FrozenLoader:
                 path for path in trained if trained[path].path not in stored.holders
             )
         unstored = frozenset(rest.keys() - borrowed)
-        whereabouts = Whereabouts(held.holders, attempt.base or stored.base, unstored)
-        return held.values | attempt.values, whereabouts
+        locations = FrozenLocations(held.holders, attempt.base or stored.base, unstored)
+        return held.values | attempt.values, locations
 
-    def from_base(self, frozen: FrozenLeaves, base: Base) -> Attempt:
-        def read(origin: Origin) -> Attempt:
+    def from_base(self, frozen: FrozenLeaves, base: Base) -> FrozenRead:
+        def read(origin: Origin) -> FrozenRead:
             held = _FromHolders()  # The base may be a run that has frozen some of them itself.
             if origin.copy is not None and origin.manifest.history.frozen.holders:
                 known = _with_sources(frozen, origin.manifest)
@@ -208,7 +212,9 @@ class FrozenLoader:
         except DamageError as error:
             raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
 
-    def _from_holders(self, frozen: FrozenLeaves, manifest: Manifest, run: Place) -> _FromHolders:
+    def _from_holders(
+        self, frozen: FrozenLeaves, manifest: Manifest, run: StoragePath
+    ) -> _FromHolders:
         result = _FromHolders()
         for held in hosts.main.first(lambda: find_holders(run, manifest, trained_leaves(frozen))):
             try:
@@ -218,8 +224,8 @@ class FrozenLoader:
                 result.lost[held.place.name] = error
         return result
 
-    def _from_holder(self, held: Held, frozen: FrozenLeaves) -> Values:
-        def read(origin: Origin) -> Attempt:
+    def _from_holder(self, held: HeldLeaves, frozen: FrozenLeaves) -> Values:
+        def read(origin: Origin) -> FrozenRead:
             leaves = {path: frozen[path] for path in held.leaves}
             return self._read(held.view(origin, self.wanted), leaves)
 
@@ -230,8 +236,8 @@ class FrozenLoader:
 
     def _from_elsewhere(
         self, frozen: FrozenLeaves, origin: Origin, base: Base | None, fallback: Base | None
-    ) -> Attempt:
-        absent = [spell(path) for path, source in frozen.items() if source is None]
+    ) -> FrozenRead:
+        absent = [format_path(path) for path, source in frozen.items() if source is None]
         # A run that saved only its adapters had the base in its target.
         may_be_in_target = bool(self.spec.items) or self.target.factory is None
         if base is None and absent and not may_be_in_target:
@@ -256,7 +262,7 @@ class FrozenLoader:
             attempt.wrong,
         )
 
-    def _read(self, origin: Origin, frozen: FrozenLeaves) -> Attempt:
+    def _read(self, origin: Origin, frozen: FrozenLeaves) -> FrozenRead:
         plan = hosts.main.each(lambda: plan_base(origin, self.spec, self.wanted, frozen))
         loaded = frozenset(each.wanted.path for each in plan.loads)
         trained = trained_leaves(frozen)
@@ -265,11 +271,11 @@ class FrozenLoader:
         # What the base's own edits Add, the run took from the target.
         added = self._from_target({path: frozen[path] for path in trained if path not in loaded})
         whole = frozenset(each.wanted.path for each in plan.loads if not each.resized)
-        return Attempt(values | added.values, wrong + added.wrong, record_of(origin), whole)
+        return FrozenRead(values | added.values, wrong + added.wrong, record_of(origin), whole)
 
-    def _from_target(self, frozen: FrozenLeaves) -> Attempt:
+    def _from_target(self, frozen: FrozenLeaves) -> FrozenRead:
         if not frozen:
-            return Attempt({}, [])
+            return FrozenRead({}, [])
         attempt = self._compare(self.target, frozen)
         if attempt.wrong and self.target.traced:
             # A traced initialiser can differ from the function itself in the last bit.
@@ -277,7 +283,7 @@ class FrozenLoader:
             return self._compare(hosts.main.each(self.target.called), frozen)
         return attempt
 
-    def _compare(self, target: Target, frozen: FrozenLeaves) -> Attempt:
+    def _compare(self, target: Target, frozen: FrozenLeaves) -> FrozenRead:
         paths = {}
         for number, leaf in enumerate(self.wanted.leaves):
             if leaf.path in frozen:
@@ -291,10 +297,10 @@ class FrozenLoader:
             for number, path in paths.items():
                 total = checksums.total(sums[number] for sums in shares)
                 if path in trained and total != trained[path].checksum:
-                    wrong.append(spell(path))
+                    wrong.append(format_path(path))
             return wrong
 
-        return Attempt(
+        return FrozenRead(
             values, hosts.main.agree(lambda: checksums.checksum_in_place(values), differing)
         )
 
@@ -316,8 +322,8 @@ def _with_sources(frozen: FrozenLeaves, base: Manifest) -> FrozenLeaves:
     return known
 
 
-def _with_whereabouts(
-    error: SchemagenError, stored: Whereabouts, lost: Mapping[str, SchemagenError]
+def _with_locations(
+    error: SchemagenError, stored: FrozenLocations, lost: Mapping[str, SchemagenError]
 ) -> SchemagenError:
     """Adds what the step has recorded of where its Frozen values lay."""
     kind, lines = type(error), [str(error)]

@@ -14,7 +14,7 @@ from schemagen import hosts
 from schemagen.arrays import checksums, encodings, regions
 from schemagen.arrays.placement import Replica
 from schemagen.arrays.regions import Array, Pieces, Region, shape_of
-from schemagen.checkpoint.readers.base import Checked, Want, mismatches
+from schemagen.checkpoint.readers.base import ChecksummingReader, ReadRequest, mismatches
 from schemagen.checkpoint.restore import exchange
 from schemagen.checkpoint.restore.origins import Origin
 from schemagen.checkpoint.restore.tasks import (
@@ -30,7 +30,7 @@ from schemagen.checkpoint.restore.tasks import (
 )
 from schemagen.errors import DamageError, MismatchError, listing
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Plan
 from schemagen.state.flat import Values
 from schemagen.state.target import Target
@@ -130,23 +130,23 @@ class _Loading:
         for group in in_batches(self._tasks, BYTES_IN_FLIGHT):
             self._broadcast(reader, source, group)
 
-    def _open(self) -> Checked:
+    def _open(self) -> ChecksummingReader:
         reader = self._origin.open()
         for task in self._tasks:
             array = adopt(task, reader)
             if array is not None:
                 self.values[task.number] = array
-        return Checked(reader, self.findings.stored)
+        return ChecksummingReader(reader, self.findings.stored)
 
     def _unread(self) -> list[Task]:
         return [task for task in self._tasks if task.number not in self.values]
 
-    def _read_rest(self, reader: Checked, advance: Advance) -> None:
+    def _read_rest(self, reader: ChecksummingReader, advance: Advance) -> None:
         for task, pieces in self._read_pieces(reader, self._unread()):
             self.values[task.number] = task.assemble(pieces)
             advance(task.load.wanted.byte_size)
 
-    def _exchange(self, reader: Checked, group: Sequence[Task]) -> None:
+    def _exchange(self, reader: ChecksummingReader, group: Sequence[Task]) -> None:
         def pack() -> exchange.Parcel:
             parcel = exchange.Parcel(group)
             for task, pieces in self._read_pieces(reader, exchange.own_share(group)):
@@ -162,7 +162,9 @@ class _Loading:
         parcel.exchange()
         hosts.main.each(lambda: unpack(parcel))
 
-    def _broadcast(self, reader: Checked | None, source: Replica, group: Sequence[Task]) -> None:
+    def _broadcast(
+        self, reader: ChecksummingReader | None, source: Replica, group: Sequence[Task]
+    ) -> None:
         def stack() -> list[jax.Array]:
             held = {}
             if reader is not None:
@@ -177,7 +179,9 @@ class _Loading:
         sent = exchange.broadcast(source, group, hosts.main.each(stack))
         hosts.main.each(lambda: unpack(sent))
 
-    def _read_pieces(self, reader: Checked, tasks: Sequence[Task]) -> Iterator[tuple[Task, Pieces]]:
+    def _read_pieces(
+        self, reader: ChecksummingReader, tasks: Sequence[Task]
+    ) -> Iterator[tuple[Task, Pieces]]:
         def read(batch: list[Task]) -> list[tuple[Task, Pieces]]:
             return self._read_batch(reader, batch)
 
@@ -185,8 +189,10 @@ class _Loading:
         for batch in map_ahead(read, work, reader.reader.threads, _local_bytes):
             yield from batch
 
-    def _read_batch(self, reader: Checked, batch: list[Task]) -> list[tuple[Task, Pieces]]:
-        wants: dict[tuple[Path, Region], Want] = {}
+    def _read_batch(
+        self, reader: ChecksummingReader, batch: list[Task]
+    ) -> list[tuple[Task, Pieces]]:
+        wants: dict[tuple[Path, Region], ReadRequest] = {}
         for task in batch:
             for leaf, region in _needs(task):
                 wide = self._widen(leaf, region)
@@ -220,7 +226,7 @@ class _Loading:
             try:
                 pieces[region] = self._finish(task, region, stored, piece)
             except OverflowError as error:
-                self.findings.overflows.append(f"{spell(task.load.wanted.path)}: {error}")
+                self.findings.overflows.append(f"{format_path(task.load.wanted.path)}: {error}")
                 pieces[region] = np.zeros(shape_of(region), task.dtype)
         return pieces
 
@@ -243,7 +249,7 @@ def _is_new(task: Task, stored: Region) -> bool:
     return task.load.resized and regions.is_empty(stored)
 
 
-def _needs(task: Task) -> list[Want]:
+def _needs(task: Task) -> list[ReadRequest]:
     wants = []
     for stored in task.regions().values():
         if not _is_new(task, stored):
@@ -259,7 +265,7 @@ def _local_bytes(tasks: Sequence[Task]) -> int:
     return total
 
 
-class _Reading(NamedTuple):
+class _StackedRead(NamedTuple):
     """How one task reads a stacked array."""
 
     axis: int | None
@@ -268,13 +274,13 @@ class _Reading(NamedTuple):
 
 def _layer_axes(tasks: Sequence[Task]) -> dict[Path, int | None]:
     """For each array that is unstacked, the axis to read in full; None if it must be read whole."""
-    readings: dict[Path, set[_Reading]] = collections.defaultdict(set)
+    readings: dict[Path, set[_StackedRead]] = collections.defaultdict(set)
     for task in tasks:
         source = task.load.source
         if not unstacks(source):
             continue
         is_direct = source.layer is not None and not source.parts[0].parts
-        reading = _Reading(source.axis if is_direct else None, task.sharding)
+        reading = _StackedRead(source.axis if is_direct else None, task.sharding)
         for leaf in source.stored():
             readings[leaf.path].add(reading)
     axes: dict[Path, int | None] = dict.fromkeys(readings)

@@ -16,7 +16,7 @@ from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path
 from schemagen.plan.spec import Role, Spec
 from schemagen.state.extras import Extras, validate
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Directory, StoragePath
 from schemagen.storage.listing import Status
 from schemagen.storage.names import step_number
 from schemagen.storage.run import Run
@@ -114,7 +114,7 @@ def will_last(base: Base, origin: Origin) -> bool:
     if base.borrow or record_of(origin).step is None:
         return True
     assert origin.copy is not None
-    if origin.manifest.inventory.schema is None:
+    if origin.manifest.inventory.is_foreign:
         return False
     latest = Run(origin.copy.place.parent.url).latest()
     described = read_info(latest) if latest else None
@@ -150,7 +150,7 @@ class RestoreOptions:
     is_resume: bool = False  # Then the edits that the step has been through are skipped.
     fresh: frozenset[str] = frozenset()  # The extras that start anew.
     unread: frozenset[Path] = frozenset()  # The leaves that keep their initial value.
-    run: Place | None = None  # Where the holders of a local step lie.
+    run: StoragePath | None = None  # Where the holders of a local step lie.
 
     @classmethod
     def parse(

@@ -17,7 +17,7 @@ from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path
 from schemagen.plan.spec import Spec
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 from schemagen.storage.run import (
     Run,
     StepDeletedError,
@@ -35,10 +35,10 @@ T = TypeVar("T")
 MAX_MOVES = 100  # To a newer step, after the latest was deleted during its read.
 
 
-class Copy(NamedTuple):
+class StoredCopy(NamedTuple):
     """A stored step. With `replica`, it lies on the local disks of that replica's hosts."""
 
-    place: Place
+    place: StoragePath
     replica: "Replica | None" = None
 
     @property
@@ -52,10 +52,10 @@ class Origin(NamedTuple):
     name: str
     manifest: Manifest
     open: Callable[[], "Reader"]
-    copy: Copy | None = None  # None for a tree in memory.
+    copy: StoredCopy | None = None  # None for a tree in memory.
     edits: tuple[Edit, ...] = ()  # Those that come with it: a base's, or a mapping's.
     part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
-    private_files: Sequence[Place] = ()  # Those whose permissions an output must keep to.
+    private_files: Sequence[StoragePath] = ()  # Those whose permissions an output must keep to.
 
     def inventory_for(self, spec: Spec, wanted: Inventory) -> Inventory:
         """Another writer's item of plain numbers is an extra, unless the state has it."""
@@ -63,7 +63,9 @@ class Origin(NamedTuple):
         return self.manifest.without_plain_items(but=tops)
 
 
-def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main) -> T:
+def read_copy(
+    copy: StoredCopy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main
+) -> T:
     journal.note_read(copy.place)
     try:
         checkpoint = _describe(copy, channel)
@@ -83,7 +85,7 @@ def read_copy(copy: Copy, read: Callable[[Origin], T], channel: hosts.Channel = 
         raise
 
 
-def _describe(copy: Copy, channel: hosts.Channel) -> "Checkpoint":
+def _describe(copy: StoredCopy, channel: hosts.Channel) -> "Checkpoint":
     """One host looks, so that all plan on the same description."""
     describer = 0 if copy.replica is None else min(copy.replica.hosts)
 
@@ -97,7 +99,7 @@ def _describe(copy: Copy, channel: hosts.Channel) -> "Checkpoint":
     return checkpoint
 
 
-def _require_shared(step: Place, channel: hosts.Channel) -> None:
+def _require_shared(step: StoragePath, channel: hosts.Channel) -> None:
     """A file that one host lacks is no damage if another host has it."""
     if channel.service.hosts == 1:
         return
@@ -123,7 +125,7 @@ def read_step(
     for _ in range(MAX_MOVES):
         place = channel.first(lambda: _find(run, step))
         try:
-            return read_copy(Copy(place), read, channel)
+            return read_copy(StoredCopy(place), read, channel)
         except StepDeletedError:
             if isinstance(step, int) or place == run.place:
                 raise
@@ -132,7 +134,7 @@ def read_step(
     )
 
 
-def _find(run: Run, step: int | Best | None) -> Place:
+def _find(run: Run, step: int | Best | None) -> StoragePath:
     """Finds a checkpoint. The latest is the tip of the present branch, not the highest number."""
     place = run.find(resolve_step(run, step))
     left = record.abandoned(run, run.listed) if step is None else []

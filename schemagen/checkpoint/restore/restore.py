@@ -26,24 +26,28 @@ from schemagen.checkpoint.restore.options import (
 )
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.restore.results import Report, Restored, warn_of_gaps
-from schemagen.checkpoint.restore.settling import Settler, Terms, require_same_structure
+from schemagen.checkpoint.restore.settings import (
+    ResumeTerms,
+    SettingsResolver,
+    require_same_structure,
+)
 from schemagen.errors import MismatchError, StateError, UsageError, log
 from schemagen.history import changes
 from schemagen.history.changes import History
 from schemagen.history.comparison import are_equal
-from schemagen.history.frozen import Whereabouts, after_restore
+from schemagen.history.frozen import FrozenLocations, after_restore
 from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best, as_choice
 from schemagen.interpreter import gc_paused, interrupts_deferred
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Plan, Request, find_recount
 from schemagen.plan.resolve import resolve_skipping
 from schemagen.plan.spec import Role
 from schemagen.state import generators, settings, statics
 from schemagen.state.deriving import derive
-from schemagen.state.extras import Resumption
+from schemagen.state.extras import ExtrasRestore
 from schemagen.state.flat import Values
 from schemagen.state.metrics import counted_steps
 from schemagen.state.settings import FirstValues
@@ -76,7 +80,9 @@ class Restore:
         self.wanted = target.survey(rules).inventory
         self._frozen = FrozenLoader(rules.spec, self.wanted, target, weights)
 
-    def run(self, origin: Origin, event: str = "Restored", terms: Terms | None = None) -> Outcome:
+    def run(
+        self, origin: Origin, event: str = "Restored", terms: ResumeTerms | None = None
+    ) -> Outcome:
         """A resume has `terms`."""
         with gc_paused():
             return self._run(origin, event, terms)
@@ -94,10 +100,10 @@ class Restore:
             frozen = {leaf.path: None for leaf in self.wanted.with_role(Role.FROZEN)}
         self._require_values(self.wanted, frozen.keys())
         found: Values = {}
-        whereabouts = Whereabouts()
+        locations = FrozenLocations()
         if base is not None and frozen:
             found, _, record, borrowed = self._frozen.from_base(frozen, base)
-            whereabouts = Whereabouts({}, record, frozenset(frozen.keys() - borrowed))
+            locations = FrozenLocations({}, record, frozenset(frozen.keys() - borrowed))
 
         loaded = {self.wanted.leaves[number].path for number in found}
         rest = [leaf.path for leaf in self.wanted.persistent().leaves if leaf.path not in loaded]
@@ -106,11 +112,11 @@ class Restore:
             state=self.target.finish(found),
             path=None,
             extras=dict(self.options.extras),
-            report=Report(initialized=tuple(map(spell, rest))),
+            report=Report(initialized=tuple(map(format_path, rest))),
             number=0,
             _counted=self._step(found),
         )
-        return Outcome(restored, changes.after_start(self.options.edits, whereabouts), History())
+        return Outcome(restored, changes.after_start(self.options.edits, locations), History())
 
     def warm_start(self, start: Base) -> Outcome:
         """The state of a run that has no checkpoint yet, with the weights of another."""
@@ -122,7 +128,8 @@ class Restore:
             other = self._with_options(replace(options, only=only, unread=own))
             # The other run's data position, step and edits are not this run's.
             theirs = History(
-                frozen=origin.manifest.history.frozen, homes=origin.manifest.history.homes
+                frozen=origin.manifest.history.frozen,
+                item_handlers=origin.manifest.history.item_handlers,
             )
             manifest = Manifest(origin.manifest.inventory, history=theirs)
             outcome = other.run(origin._replace(manifest=manifest), "Warm start from")
@@ -130,14 +137,14 @@ class Restore:
             if found.holders:  # Those values came from the other run itself.
                 is_lasting = hosts.main.first(lambda: will_last(start, origin))
                 unstored = found.unstored.union(() if is_lasting else found.holders)
-                found = Whereabouts({}, record_of(origin), unstored)
+                found = FrozenLocations({}, record_of(origin), unstored)
             history = changes.after_start(self.options.edits, found)
             history = replace(history, origin=record_of(origin))
             return Outcome(outcome.restored, history, History())
 
         outcome = read_base(start, self.rules.spec, self.wanted, read, self.weights)
         restored = replace(outcome.restored, extras=dict(self.options.extras), number=0)
-        counters = {spell(leaf.path) for leaf in self.wanted.with_role(Role.STEP)}
+        counters = {format_path(leaf.path) for leaf in self.wanted.with_role(Role.STEP)}
         if counters.issubset(restored.report.initialized):
             restored = replace(restored, _counted=None)
         return outcome._replace(restored=restored)
@@ -167,7 +174,7 @@ class Restore:
                 paths.add(leaf.path)
         return frozenset(paths)
 
-    def _run(self, origin: Origin, event: str, terms: Terms | None) -> Outcome:
+    def _run(self, origin: Origin, event: str, terms: ResumeTerms | None) -> Outcome:
         start, manifest, options = time.perf_counter(), origin.manifest, self.options
         place = origin.copy.place if origin.copy else None
         masked = changes.with_secrets_masked(manifest.history, Secrets.of(self.rules.spec))
@@ -175,21 +182,21 @@ class Restore:
         plan = hosts.main.each(lambda: self._plan(origin))
         manifest = _without_extras_of_state(manifest, plan)
 
-        def check() -> Resumption:
+        def check() -> ExtrasRestore:
             accept = terms.accept if terms else ()
             require_same_structure(manifest.notes, self.target.flat, plan, accept, origin.name)
-            resumption = Resumption(manifest.extras, options.extras, place, options.fresh)
+            resumption = ExtrasRestore(manifest.extras, options.extras, place, options.fresh)
             if terms is not None:
                 resumption.require_all_claimed(origin.name)
             return resumption
 
         resumption = hosts.main.each(check)
         found, _ = load(origin, plan, self.target)
-        frozen_values, whereabouts = self._frozen_values(plan, origin)
+        frozen_values, locations = self._frozen_values(plan, origin)
         step = self._step(found)
         settled = None
         if terms is not None:
-            settler = Settler(self.rules, self.target, plan, terms)
+            settler = SettingsResolver(self.rules, self.target, plan, terms)
             settled = hosts.main.each(lambda: settler.settle(manifest, found, origin.name))
         values = self._without_options(found) | frozen_values | (settled.leaves if settled else {})
         values = self._complete(values)
@@ -212,14 +219,14 @@ class Restore:
             config=copy.deepcopy(manifest.history.config),
         )
         stored = manifest.history_after(name, number)
-        whereabouts = after_restore(whereabouts, plan, name)
+        locations = after_restore(locations, plan, name)
         edits = plan.request.edits[len(origin.edits) :]
-        resumed = changes.after_resume(stored, plan, edits=edits, frozen=whereabouts)
+        resumed = changes.after_resume(stored, plan, edits=edits, frozen=locations)
         resumed = changes.without_extras(resumed, options.fresh)
         if settled is not None:
             resumed = replace(resumed, statics=settled.trained, first_scalars=settled.first.saved)
             resumed = changes.with_changes(resumed, settled.changes, is_accepted=True)
-        is_miscounted = manifest.inventory.schema is None and number == 0 and (step or 0) > 1
+        is_miscounted = manifest.inventory.is_foreign and number == 0 and (step or 0) > 1
         metrics = frozenset(manifest.notes.metrics)
         miscount = step if is_miscounted else None
         return Outcome(restored, resumed, stored, metrics, miscount, settled and settled.first)
@@ -267,9 +274,9 @@ class Restore:
         self._require_values(plan.request.wanted, filled)
         return plan
 
-    def _frozen_values(self, plan: Plan, origin: Origin) -> tuple[Values, Whereabouts]:
+    def _frozen_values(self, plan: Plan, origin: Origin) -> tuple[Values, FrozenLocations]:
         if origin.copy is None or not plan.frozen:  # A tree in memory has no checksums.
-            return {}, Whereabouts(base=origin.manifest.history.frozen.base)
+            return {}, FrozenLocations(base=origin.manifest.history.frozen.base)
         is_local = origin.copy.replica is not None
         run = self.options.run if is_local and self.options.run else origin.copy.place.parent
         return self._frozen.load(
@@ -281,7 +288,9 @@ class Restore:
             return False
         return self.weights.gives_trained_leaves(base, self.rules.spec, self.wanted)
 
-    def _hand_over(self, values: Values, wanted: Mapping[Path, Any], resumption: Resumption) -> Any:
+    def _hand_over(
+        self, values: Values, wanted: Mapping[Path, Any], resumption: ExtrasRestore
+    ) -> Any:
         """A live target and the iterators change wholly or not at all."""
         with interrupts_deferred():
             try:
@@ -330,14 +339,16 @@ class Restore:
 
 def _without_extras_of_state(manifest: Manifest, plan: Plan) -> Manifest:
     """Another writer's item of plain numbers is no extra if the state has loaded it."""
-    homes = dict(manifest.history.homes)
+    item_handlers = dict(manifest.history.item_handlers)
     items = {leaf.disk[0] for each in plan.loads for leaf in each.source.stored() if leaf.disk}
-    loaded = {name for name in items & homes.keys() if homes[name].kind == "plain"}
+    loaded = {name for name in items & item_handlers.keys() if item_handlers[name].kind == "plain"}
     if not loaded or manifest.inventory.has_checksums:
         return manifest
-    homes |= {name: homes[name]._replace(kind="other") for name in loaded}
+    item_handlers |= {name: item_handlers[name]._replace(kind="other") for name in loaded}
     extras = {name: extra for name, extra in manifest.extras.items() if name not in loaded}
-    return replace(manifest, extras=extras, history=replace(manifest.history, homes=homes))
+    return replace(
+        manifest, extras=extras, history=replace(manifest.history, item_handlers=item_handlers)
+    )
 
 
 def _unequal_copies(failed: Plan, origin: Origin) -> list[Path] | None:

@@ -7,7 +7,7 @@ from etils import epath
 from typing_extensions import TypeVar
 
 from schemagen.errors import UsageError, count, listing, warn
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.plan.planner import Load, Plan
 
 S = TypeVar("S", default=Any)  # The type of the state.
@@ -32,10 +32,10 @@ class Report:
     @classmethod
     def of(cls, plan: Plan) -> "Report":
         return cls(
-            initialized=tuple(map(spell, plan.initialized)),
-            ignored=tuple(map(spell, plan.ignored)),
-            migrated=tuple(map(spell, plan.migrated)),
-            cast=tuple(map(spell, plan.cast)),
+            initialized=tuple(map(format_path, plan.initialized)),
+            ignored=tuple(map(format_path, plan.ignored)),
+            migrated=tuple(map(format_path, plan.migrated)),
+            cast=tuple(map(format_path, plan.cast)),
         )
 
 
@@ -82,13 +82,13 @@ def warn_of_gaps(plan: Plan, where: str) -> None:
     """One warning for all that a restore passed over or cut off."""
     notes = []
     if plan.forgiven_absent:
-        absent = [spell(path) for path in plan.forgiven_absent]
+        absent = [format_path(path) for path in plan.forgiven_absent]
         lacking = set(plan.forgiven_absent)
         names = {leaf.collection for leaf in plan.request.wanted.leaves if leaf.path in lacking}
         lacks = f"{count(len(absent), 'leaf')} of {', '.join(sorted(names))}"
         notes.append(f"{where} lacks {lacks}, left at the initial value:{listing(absent, 8)}")
     if plan.forgiven_spare:
-        spare = [spell(path) for path in plan.forgiven_spare]
+        spare = [format_path(path) for path in plan.forgiven_spare]
         holds = count(len(spare), "leaf")
         notes.append(f"{where} holds {holds} that the target does not load:{listing(spare, 8)}")
     truncated = [_both_shapes(load) for load in plan.loads if load.is_truncated]
@@ -102,4 +102,6 @@ def warn_of_gaps(plan: Plan, where: str) -> None:
 
 
 def _both_shapes(load: Load) -> str:
-    return f"{spell(load.wanted.path)}: stored {load.source.shape}, wanted {load.wanted.shape}"
+    return (
+        f"{format_path(load.wanted.path)}: stored {load.source.shape}, wanted {load.wanted.shape}"
+    )

@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 from schemagen.arrays import encodings, placement, regions
 from schemagen.arrays.placement import on_host
 from schemagen.arrays.regions import Array, Pieces, Region, shape_of
-from schemagen.checkpoint.readers.base import Reader, Want, read_whole
+from schemagen.checkpoint.readers.base import Reader, ReadRequest, read_whole
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.migrate import Source
@@ -32,7 +32,7 @@ class _Part(NamedTuple):
     region: Region
 
 
-def needs(source: Source, region: Region) -> list[Want]:
+def needs(source: Source, region: Region) -> list[ReadRequest]:
     """The regions of stored leaves that make up a region of an edited one."""
     if source.parts:
         wants = []

@@ -93,7 +93,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-class Tally(NamedTuple):
+class ShardStats(NamedTuple):
     """Leaves go by the numbers of their slots."""
 
     sums: Array  # Of uint64, so they wrap round.
@@ -101,16 +101,16 @@ class Tally(NamedTuple):
     infinities: collections.Counter[int]
 
 
-def add_up(tallies: Sequence[Tally]) -> Tally:
-    total = Tally(np.zeros_like(tallies[0].sums), set(), collections.Counter())
-    for tally in tallies:
-        total.sums[:] += tally.sums
-        total.with_nan.update(tally.with_nan)
-        total.infinities.update(tally.infinities)
+def add_up(of_hosts: Sequence[ShardStats]) -> ShardStats:
+    total = ShardStats(np.zeros_like(of_hosts[0].sums), set(), collections.Counter())
+    for stats in of_hosts:
+        total.sums[:] += stats.sums
+        total.with_nan.update(stats.with_nan)
+        total.infinities.update(stats.infinities)
     return total
 
 
-class Teller:
+class ChecksumAccumulator:
     """Makes this host's tally."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
@@ -128,9 +128,9 @@ class Teller:
             if leaf.role in changes.TRAINED:
                 self._count_non_finite(shard)
 
-    def finish(self) -> Tally:
+    def finish(self) -> ShardStats:
         sums = np.array([total % 2**64 for total in self._sums], np.uint64)
-        return Tally(sums, self._with_nan, self._infinities)
+        return ShardStats(sums, self._with_nan, self._infinities)
 
     def _count_non_finite(self, shard: Shard) -> None:
         found = encodings.non_finite(shard.data)
@@ -140,16 +140,16 @@ class Teller:
             self._infinities[shard.number] += found.infinities
 
 
-class Share(NamedTuple):
+class HostReport(NamedTuple):
     """One host's part of the manifest."""
 
     extras: extras.Captured
-    tally: Tally
+    stats: ShardStats
     batches: int  # How many it has written to the destination that all hosts share.
 
 
 @dataclass
-class Pending:
+class PendingSave:
     step: int
     survey: Survey
     values: list[Value]
@@ -162,14 +162,14 @@ class Pending:
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
     stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
 
-    def seal(self, shares: Sequence[Share], drifted: tuple[str, ...]) -> Manifest:
-        tally = add_up([share.tally for share in shares])
-        inventory = self._with_checksums(tally)
+    def seal(self, shares: Sequence[HostReport], drifted: tuple[str, ...]) -> Manifest:
+        stats = add_up([share.stats for share in shares])
+        inventory = self._with_checksums(stats)
         leaves = self.survey.inventory.leaves
-        infinities = {leaves[number].path: count for number, count in tally.infinities.items()}
+        infinities = {leaves[number].path: count for number, count in stats.infinities.items()}
         notes = replace(
             self.notes,
-            has_nan=bool(tally.with_nan),
+            has_nan=bool(stats.with_nan),
             has_new_infinity=changes.has_new_infinity(self.history, infinities),
             provenance=provenance(),
             drifted=drifted,
@@ -183,12 +183,12 @@ class Pending:
         )
         return Manifest(inventory, combined, notes, history)
 
-    def _with_checksums(self, tally: Tally) -> Inventory:
+    def _with_checksums(self, stats: ShardStats) -> Inventory:
         leaves = []
         for number, leaf in enumerate(self.survey.inventory.leaves):
             if leaf.role is Role.FROZEN:
                 checksum = self.frozen[leaf.path]
             else:
-                checksum = int(tally.sums[number])
+                checksum = int(stats.sums[number])
             leaves.append(leaf._replace(checksum=checksum))
         return replace(self.survey.inventory, leaves=tuple(leaves)).persistent()

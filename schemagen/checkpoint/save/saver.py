@@ -13,7 +13,7 @@ from schemagen.checkpoint.manifest import Notes
 from schemagen.checkpoint.restore.origins import Origin
 from schemagen.checkpoint.restore.tasks import read_source
 from schemagen.checkpoint.save.fingerprints import FrozenSums, sum_up
-from schemagen.checkpoint.save.pending import Pending
+from schemagen.checkpoint.save.pending import PendingSave
 from schemagen.errors import (
     MismatchError,
     SchemagenError,
@@ -31,7 +31,7 @@ from schemagen.plan.dtypes import Shape
 from schemagen.plan.explain import group_problems
 from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
 from schemagen.plan.migrate import Source
-from schemagen.plan.paths import Path, parse_patterns, spell
+from schemagen.plan.paths import Path, format_path, parse_patterns
 from schemagen.plan.planner import Fault, Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role
@@ -106,7 +106,7 @@ class Saver:
         history: History,
         run: Run | None,
         shardings: Mapping[Path, Sharding] | None = None,
-    ) -> Pending:
+    ) -> PendingSave:
         """Checks a state, and describes its checkpoint. With `shardings`, arrays move there first.
 
         Frozen values are written again if their holder is no longer in `run`.
@@ -124,7 +124,7 @@ class Saver:
         router = self.rules.router
         undeclared = hosts.main.first(lambda: settings.undeclared(changed, router))
 
-        def take() -> Pending:
+        def take() -> PendingSave:
             updated = replace(
                 history,
                 statics=settings.without_tokens(changed, router),
@@ -135,9 +135,9 @@ class Saver:
                 _notes(flat, inventory, request.metrics),
                 is_final=request.is_final,
                 lacking_extras=tuple(unstorable),
-                undeclared=tuple(map(spell, undeclared)),
+                undeclared=tuple(map(format_path, undeclared)),
             )
-            return Pending(
+            return PendingSave(
                 step=request.step,
                 survey=survey,
                 values=_placed(inventory, values, shardings) if shardings else values,
@@ -153,7 +153,7 @@ class Saver:
         if inventory.with_role(Role.FROZEN):
             self._settle_frozen(pending, values, run)
         else:
-            unfrozen = frozen.Whereabouts(base=history.frozen.base)
+            unfrozen = frozen.FrozenLocations(base=history.frozen.base)
             pending.history = replace(pending.history, frozen=unfrozen)
         self._warn_of_lost_iterators(pending)
         return pending
@@ -171,7 +171,7 @@ class Saver:
         changed = settings.changed_statics(flat, inventory.leaves, first, router)
         return {path: static for path, static in changed.items() if path in first}
 
-    def _warn_of_lost_iterators(self, pending: Pending) -> None:
+    def _warn_of_lost_iterators(self, pending: PendingSave) -> None:
         """Only a writer that has not resumed can lack one."""
         earlier = pending.history.parent.extras if pending.history.parent else {}
         lost = {name for name, row in earlier.items() if row is None}
@@ -197,7 +197,7 @@ class Saver:
         pairs = zip(inventory.leaves, values, strict=True)
         return self._sum_frozen({leaf.path: x for leaf, x in pairs if leaf.role is Role.FROZEN})
 
-    def _settle_frozen(self, pending: Pending, values: Sequence[Any], run: Run | None) -> None:
+    def _settle_frozen(self, pending: PendingSave, values: Sequence[Any], run: Run | None) -> None:
         """Refuses Frozen leaves that have changed, and gives a place to those that lie nowhere."""
         inventory = pending.survey.inventory
 
@@ -285,7 +285,7 @@ class Saver:
                 encodings.convert(integers[leaf.path], encodings.numpy_dtype(leaf.dtype), False)
             except OverflowError as error:
                 raise MismatchError(
-                    f"The manager's target could not restore {spell(leaf.path)}: {error}."
+                    f"The manager's target could not restore {format_path(leaf.path)}: {error}."
                 ) from None
 
 
@@ -312,7 +312,7 @@ def _refusal(
         return UsageError(f"Step {step} was saved without some extras:{listing(causes)}")
     if not undeclared:
         return None
-    paths = [spell(path) for path in undeclared]
+    paths = [format_path(path) for path in undeclared]
     return StateError(
         f"Step {step} was saved, but training has changed values that may or may not be state, "
         f"such as a bool that may be a mode:{listing(paths, 8)}\n"
@@ -372,7 +372,7 @@ def _with_checksums(inventory: Inventory, shares: Sequence[_FrozenShare]) -> Inv
 
 
 def _require_unchanged(parent: Inventory, leaves: Inventory) -> None:
-    changed = [spell(path) for path in frozen.changed_leaves(parent, leaves)]
+    changed = [format_path(path) for path in frozen.changed_leaves(parent, leaves)]
     if changed:
         raise StateError(
             "The state was not saved: these Frozen leaves have changed. If they are trained or "
@@ -400,7 +400,7 @@ def differing_leaves(rules: Rules, state: object, origin: Origin) -> list[str]:
         for leaf in compared:
             present = checksums.total_of_first_copies(share[leaf.path] for share in shares)
             if present != _stored_checksum(origin, sources[leaf.path], leaf):
-                lines.append(spell(leaf.path))
+                lines.append(format_path(leaf.path))
         return lines
 
     return hosts.main.agree(lambda: sum_up({x.path: compared[x] for x in compared}), compare)

@@ -14,7 +14,7 @@ from schemagen.checkpoint import writer
 from schemagen.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
 from schemagen.checkpoint.orbax_files import TREE_HANDLER, SideFiles, side_files
 from schemagen.checkpoint.readers.orbax import Slice
-from schemagen.checkpoint.save.pending import Pending
+from schemagen.checkpoint.save.pending import PendingSave
 from schemagen.checkpoint.save.snapshot import Shard
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import DamageError, StateError, StorageError, UsageError, log
@@ -30,7 +30,7 @@ from schemagen.storage.run import Run
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class StepLayout:
     """Leaves go by their numbers in the inventory."""
 
     step: int
@@ -51,9 +51,9 @@ class Blueprint:
         return self.main, disk
 
 
-def blueprint_of(
-    pending: Pending, values: Sequence[Value], layout: Layout, *, has_iterators: bool
-) -> Blueprint:
+def step_layout_of(
+    pending: PendingSave, values: Sequence[Value], layout: Layout, *, has_iterators: bool
+) -> StepLayout:
     survey = pending.survey
     arrays = {}
     for number, leaf in enumerate(survey.inventory.leaves):
@@ -65,14 +65,14 @@ def blueprint_of(
         items[FROZEN_ITEM] = {
             str(number): number for number in arrays if not leaves[number].disk_in_tree
         }
-    blueprint = Blueprint(pending.step, survey.inventory, layout.item, items, arrays)
+    step_layout = StepLayout(pending.step, survey.inventory, layout.item, items, arrays)
     files: dict[str, bytes] = {}
     for name, extra in pending.extras.items():
         files |= {f"{name}/{file}": data for file, data in extra.files.items()}
     if not has_iterators:
-        return replace(blueprint, files=files)
+        return replace(step_layout, files=files)
     grain = pending.iterators
-    return replace(blueprint, files=files | grain.files, handlers=grain.handlers)
+    return replace(step_layout, files=files | grain.files, handlers=grain.handlers)
 
 
 def _items(tree: Any, layout: Layout) -> dict[str, Any]:
@@ -121,14 +121,16 @@ class CommitHooks(Protocol):
     def after_commit(self, manifest: Manifest) -> None: ...
 
 
-class Draft:
-    def __init__(self, blueprint: Blueprint, destination: Destination, hooks: CommitHooks) -> None:
+class StagedCheckpoint:
+    def __init__(
+        self, step_layout: StepLayout, destination: Destination, hooks: CommitHooks
+    ) -> None:
         self._hooks = hooks
         self.destination = destination
         self.staging: Staging | None = None
         self.committed: StepInfo | None = None  # On the host that has committed it.
         self.batches: dict[int, int] = {}  # How many each host has written, as far as we know.
-        self._blueprint = blueprint
+        self._step_layout = step_layout
         self._start = time.perf_counter()
         self._is_led_here = not destination.shared or jax.process_index() == 0
         self._sees_claim = self._is_led_here
@@ -137,8 +139,8 @@ class Draft:
     def claim(self) -> None:
         if not self._is_led_here:
             return
-        run, step = self.destination.run, self._blueprint.step
-        is_first = self._hooks.before_claim(self._blueprint.inventory.saved_bytes)
+        run, step = self.destination.run, self._step_layout.step
+        is_first = self._hooks.before_claim(self._step_layout.inventory.saved_bytes)
         claim = Claim(is_first=is_first, is_final=self._hooks.is_final)
         self.staging = run.commits.claim(run.place / run.name_of(step), claim)
 
@@ -179,25 +181,25 @@ class Draft:
 
     def _pieces(self, shards: Sequence[Shard]) -> dict[str, list[writer.Piece]]:
         """Those that this host writes, by item."""
-        pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._blueprint.items}
+        pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._step_layout.items}
         for shard in filter(self.takes, shards):
-            array = self._blueprint.arrays[shard.number]
-            item, disk = self._blueprint.locate(shard.number)
+            array = self._step_layout.arrays[shard.number]
+            item, disk = self._step_layout.locate(shard.number)
             data = shard.data.view(array.dtype)
             pieces[item].append(writer.Piece(array_name(disk), array, shard.region, data))
         return pieces
 
     def write_files(self) -> None:
         assert self.staging is not None
-        if self._blueprint.files:
+        if self._step_layout.files:
             self.require_shared()
-            self.staging.folder.write(self._blueprint.files)
+            self.staging.folder.write(self._step_layout.files)
 
     def commit(self, manifest: Manifest | None) -> None:
         if not self._is_led_here:
             return
         assert self.staging is not None and manifest is not None
-        staging, step = self.staging, self._blueprint.step
+        staging, step = self.staging, self._step_layout.step
         run = self.destination.run
         now = time.time_ns()
         self._complete(staging, manifest, now)
@@ -211,7 +213,7 @@ class Draft:
 
     def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
         """Writes all that the step still lacks, and checks it as a reader would."""
-        destination, arrays = self.destination, self._blueprint.arrays
+        destination, arrays = self.destination, self._step_layout.arrays
         side = side_files(manifest)
         files = side.files | {names.STEP_METADATA: self._metadata(manifest, side, now)}
         for name, document in (destination.files or {}).items():
@@ -220,7 +222,7 @@ class Draft:
         for host, batches in self.batches.items():
             parts += [staging.part(host, batch) for batch in range(batches)]
         staging.confirm()
-        for name, tree in self._blueprint.items.items():
+        for name, tree in self._step_layout.items.items():
             item, sample = staging.folder / name, self._samples.get(name)
             writer.write_index(item, parts, tree, arrays, destination.compress)
             writer.require_readable(item, tree, arrays, sample, is_local=destination.is_local)
@@ -231,14 +233,14 @@ class Draft:
         try:
             decode_manifest(document, "Its manifest")
         except DamageError as error:
-            message = f"Step {self._blueprint.step} could not be restored, so it was not saved."
+            message = f"Step {self._step_layout.step} could not be restored, so it was not saved."
             raise StateError(f"{message} {error}") from None
-        handlers = dict.fromkeys(self._blueprint.items, TREE_HANDLER)
-        handlers.update(self._blueprint.handlers)
-        written = {*handlers, *(file.partition("/")[0] for file in self._blueprint.files)}
-        for name, home in manifest.history.homes.items():
-            if name in written and home.handler:  # The old code knows its own.
-                handlers[name] = home.handler
+        handlers = dict.fromkeys(self._step_layout.items, TREE_HANDLER)
+        handlers.update(self._step_layout.handlers)
+        written = {*handlers, *(file.partition("/")[0] for file in self._step_layout.files)}
+        for name, item_handler in manifest.history.item_handlers.items():
+            if name in written and item_handler.handler:  # The old code knows its own.
+                handlers[name] = item_handler.handler
         handlers.update(side.handlers)
         metadata = {
             "metrics": {},
@@ -261,7 +263,7 @@ class Draft:
             run.commits.abandon(self.staging)
             if isinstance(cause, StorageError) and not self.staging.is_in_place:
                 # Another writer may have won, and removed our folder. That says more.
-                run.require_new(self._blueprint.step, run.entries())
+                run.require_new(self._step_layout.step, run.entries())
 
 
 def _sample(pieces: Sequence[writer.Piece]) -> Slice:

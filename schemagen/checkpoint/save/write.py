@@ -10,13 +10,18 @@ from schemagen import hosts
 from schemagen.arrays import placement
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.save.fingerprints import Comparison, Evidence, unequal_leaves
-from schemagen.checkpoint.save.pending import Pending, Share, Teller
+from schemagen.checkpoint.save.pending import ChecksumAccumulator, HostReport, PendingSave
 from schemagen.checkpoint.save.snapshot import Arena, Shard, fetch
-from schemagen.checkpoint.save.staging import CommitHooks, Destination, Draft, blueprint_of
+from schemagen.checkpoint.save.staging import (
+    CommitHooks,
+    Destination,
+    StagedCheckpoint,
+    step_layout_of,
+)
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import StateError, StorageError, count, listing, warn
 from schemagen.history.changes import History
-from schemagen.plan.paths import any_covers, spell
+from schemagen.plan.paths import any_covers, format_path
 from schemagen.plan.spec import Role
 from schemagen.storage.commits import Staging
 from schemagen.threads import BATCHES_IN_MEMORY, batches, overlapping
@@ -53,7 +58,7 @@ class Save:
 
     def __init__(
         self,
-        pending: Pending,
+        pending: PendingSave,
         destination: Destination | None,
         hooks: CommitHooks,
         *,
@@ -67,17 +72,17 @@ class Save:
         self._hooks = hooks
         self.is_committed = False
         self._leaves = pending.survey.inventory.leaves
-        self._teller = Teller(self._leaves)
+        self._accumulator = ChecksumAccumulator(self._leaves)
         self._manifest: Manifest | None = None
-        self._draft: Draft | None = None
+        self._staged: StagedCheckpoint | None = None
         self._held: list[Shard] = []
         self._drifted: tuple[str, ...] = ()
         self._comparison: Comparison | None = None
         values, pending.values = pending.values, []  # A save in flight keeps no array alive.
         with self._abandoning_on_error():
             self._terms = hosts.main.agree(lambda: self._open(values), _agree_on_terms)
-            if self._draft is not None and self._draft.destination.shared:
-                self._draft.staging = self._terms.staging
+            if self._staged is not None and self._staged.destination.shared:
+                self._staged.staging = self._terms.staging
             hosts.main.each(lambda: self._take(values, arena, host_memory))
             # One host takes the first copy anyway, so its loop need not wait for the result.
             if jax.process_count() == 1:
@@ -91,7 +96,7 @@ class Save:
     @property
     def committed(self) -> StepInfo | None:
         """The step, on the host that has committed it."""
-        return self._draft.committed if self._draft else None
+        return self._staged.committed if self._staged else None
 
     def finish(self, channel: hosts.Channel, *, warns: bool = True) -> None:
         """Of two saves of one step, only one `warns` of its values."""
@@ -123,12 +128,12 @@ class Save:
         comparison = self._compare(values) if jax.process_count() > 1 else None
         if self._destination is not None:
             layout, is_shared = self._destination.layout, self._destination.shared
-            blueprint = blueprint_of(self._pending, values, layout, has_iterators=is_shared)
-            self._draft = Draft(blueprint, self._destination, self._hooks)
-            self._draft.claim()
-        staging = self._draft.staging if self._draft else None
+            step_layout = step_layout_of(self._pending, values, layout, has_iterators=is_shared)
+            self._staged = StagedCheckpoint(step_layout, self._destination, self._hooks)
+            self._staged.claim()
+        staging = self._staged.staging if self._staged else None
         evidence = comparison.evidence() if comparison else None
-        return _Opening(self._draft is not None, staging, evidence)
+        return _Opening(self._staged is not None, staging, evidence)
 
     def _compare(self, values: Sequence[Any]) -> Comparison:
         compared = {}
@@ -143,7 +148,7 @@ class Save:
         held, early = [], []
         room = limit
         for shard in self._shards(values):
-            if not (shard.is_own or (self._draft and self._draft.takes(shard))):
+            if not (shard.is_own or (self._staged and self._staged.takes(shard))):
                 continue
             if shard.nbytes <= room:
                 held.append(shard)
@@ -180,43 +185,43 @@ class Save:
             return candidates[0]
         return candidates[number % len(candidates)]
 
-    def _write_held(self) -> Share:
+    def _write_held(self) -> HostReport:
         held, self._held = self._held, []
         with self._naming_the_step():
-            if self._draft is not None:
-                self._draft.write_files()
+            if self._staged is not None:
+                self._staged.write_files()
             with self._writing(held):
-                tally = self._teller.finish()
-        written = self._draft.batches[jax.process_index()] if self._draft else 0
+                stats = self._accumulator.finish()
+        written = self._staged.batches[jax.process_index()] if self._staged else 0
         extras = {name: x._replace(files={}) for name, x in self._pending.extras.items()}
-        return Share(extras, tally, written)
+        return HostReport(extras, stats, written)
 
     @contextlib.contextmanager
     def _writing(self, shards: Sequence[Shard]) -> Iterator[None]:
         """The shards are summed while they are written."""
-        with self._draft.writing(shards) if self._draft else contextlib.nullcontext():
-            self._teller.add(shards)
+        with self._staged.writing(shards) if self._staged else contextlib.nullcontext():
+            self._accumulator.add(shards)
             yield
 
-    def _seal(self, shares: list[Share]) -> _Verdict:
+    def _seal(self, shares: list[HostReport]) -> _Verdict:
         unequal = self._terms.unequal
         if self._comparison is not None:
             unequal = unequal_leaves([self._comparison.evidence()])
         drifted = tuple(self._paths(unequal))
         self._manifest = self._pending.seal(shares, drifted)
-        with_nan = self._paths(set().union(*(share.tally.with_nan for share in shares)))
-        if self._draft is None or not self._draft.destination.shared:
+        with_nan = self._paths(set().union(*(share.stats.with_nan for share in shares)))
+        if self._staged is None or not self._staged.destination.shared:
             return _Verdict(self._manifest, with_nan, drifted)
-        self._draft.batches = {host: share.batches for host, share in enumerate(shares)}
+        self._staged.batches = {host: share.batches for host, share in enumerate(shares)}
         return _Verdict(None, with_nan, drifted)
 
     def _paths(self, numbers: set[int]) -> list[str]:
-        return [spell(self._leaves[number].path) for number in sorted(numbers)]
+        return [format_path(self._leaves[number].path) for number in sorted(numbers)]
 
     def _commit(self, manifest: Manifest | None) -> None:
-        if self._draft is not None:
+        if self._staged is not None:
             with self._naming_the_step():
-                self._draft.commit(manifest)
+                self._staged.commit(manifest)
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:
@@ -230,8 +235,8 @@ class Save:
         try:
             yield
         except BaseException as error:
-            if self._draft is not None:
-                self._draft.abandon(error)
+            if self._staged is not None:
+                self._staged.abandon(error)
             raise
 
 

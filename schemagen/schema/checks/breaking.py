@@ -17,7 +17,7 @@ from schemagen.plan.advice import suggest
 from schemagen.plan.edits import Edit
 from schemagen.plan.explain import describe_edits, reshape_advice
 from schemagen.plan.inventory import Inventory
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.plan.planner import Fault, Load, Plan, explain_idle_edits
 from schemagen.plan.spec import Role
 from schemagen.schema.checks.findings import Finding
@@ -309,7 +309,7 @@ def _problems(rehearsal: _Rehearsal) -> list[Finding]:
         problems = [problem for problem in plan.problems if problem.fault is fault]
         faults = [(leaves.get(problem.path or ()), str(problem)) for problem in problems]
         # A leaf's shape differs between variants, and its path does not.
-        topics = {str(problem): spell(problem.path or ()) for problem in problems}
+        topics = {str(problem): format_path(problem.path or ()) for problem in problems}
         for finding in subject.at_leaves(rule, faults):
             findings.append(finding._replace(topic=topics.get(finding.message, "")))
     return findings
@@ -324,7 +324,7 @@ def _advice(rehearsals: Sequence[_Rehearsal]) -> list[str]:
 
     advice = []
     if contested and len(plans) > 1:
-        paths = listing(sorted(map(spell, contested)), 8)
+        paths = listing(sorted(map(format_path, contested)), 8)
         advice.append(
             "No one migration serves all variants, since one has lost leaves that another keeps. "
             "Undo the change. Or resume that variant's runs with a Drop of each in `edits=`, and "
@@ -370,7 +370,7 @@ def _newly_frozen(subject: Subject, plan: Plan) -> Iterator[Finding]:
     frozen = [load.wanted for load in plan.loads if load.wanted.role is Role.FROZEN]
     if frozen:
         message = (
-            f"{count(len(frozen), 'leaf')} such as {spell(frozen[0].path)} became Frozen, so new "
+            f"{count(len(frozen), 'leaf')} such as {format_path(frozen[0].path)} became Frozen, so new "
             "checkpoints will not hold their values. A run that resumes under this schema keeps "
             "the step that holds them, by itself; for any other, keep an old checkpoint for `base=`"
         )
@@ -381,8 +381,8 @@ def _moved_on_disk(subject: Subject, plan: Plan) -> Iterator[Finding]:
     moved = [load for load in plan.loads if _has_moved(load)]
     if moved:
         example = moved[0]
-        before = spell(example.source.leaf.disk or ())
-        after = spell(example.wanted.disk or ())
+        before = format_path(example.source.leaf.disk or ())
+        after = format_path(example.wanted.disk or ())
         message = (
             f"{count(len(moved), 'leaf')} moved on disk, such as {before} to {after}; "
             "only readers without schemagen need to follow"

@@ -9,7 +9,7 @@ from schemagen.plan.inventory import step_faults
 from schemagen.plan.layouts import collisions
 from schemagen.plan.mappings import Convert
 from schemagen.plan.moments import moment_trees
-from schemagen.plan.paths import covers, overlap, spell
+from schemagen.plan.paths import covers, format_path, overlap
 from schemagen.plan.routing import Router, Selector
 from schemagen.plan.spec import BARE_ARRAY, MODEL, Role, describe_selector, is_a
 from schemagen.schema.checks.findings import RULES, Finding
@@ -188,7 +188,7 @@ def dropped_leaves(subject: Subject) -> Iterator[Finding]:
     faults = []
     for leaf in subject.leaves:
         if leaf.is_dropped:
-            faults.append((leaf, f"{spell(leaf.path)} {subject.router.why_dropped(leaf)}"))
+            faults.append((leaf, f"{format_path(leaf.path)} {subject.router.why_dropped(leaf)}"))
     return subject.at_leaves("unsaved-leaf", faults)
 
 
@@ -217,7 +217,9 @@ def unused_selectors(subject: Subject) -> Iterator[Finding]:
             is_used = bool(types)
         else:
             is_used = any(router.has_type(type_name, selector) for type_name in types)
-        names_static = subject.lock is not None and spell(selector.prefix) in subject.lock.statics
+        names_static = (
+            subject.lock is not None and format_path(selector.prefix) in subject.lock.statics
+        )
         if not is_used and not names_static:
             message = f"{selector} matches no leaf"
             yield subject.at(selector.collection.name, "unused-selector", message)
@@ -231,9 +233,7 @@ def state_that_resets(subject: Subject) -> Iterator[Finding]:
         faults = []
         for leaf in ephemeral:
             if leaf.collection and is_a(subject.router.lineage, leaf.type, type_name):
-                message = (
-                    f"{spell(leaf.path)} is in {leaf.collection!r}, so a resume would reset it"
-                )
+                message = f"{format_path(leaf.path)} is in {leaf.collection!r}, so a resume would reset it"
                 faults.append((leaf, message))
         yield from subject.at_leaves(rule, faults)
 
@@ -255,7 +255,7 @@ def trained_but_not_saved(subject: Subject) -> Iterator[Finding]:
             if all(owner in unsaved for owner in owners):
                 leaf = unsaved[owners[0]]
                 faults[leaf] = (
-                    f"{spell(leaf.path)} has the moment {spell(moment.path)}, but is in "
+                    f"{format_path(leaf.path)} has the moment {format_path(moment.path)}, but is in "
                     f"{leaf.collection!r}; save it, or train with `wrt=filters.params`"
                 )
     yield from subject.at_leaves("trained-but-not-saved", faults.items())
@@ -266,7 +266,7 @@ def bare_arrays(subject: Subject) -> Iterator[Finding]:
     faults = []
     for leaf in subject.leaves:
         if leaf.type == BARE_ARRAY:
-            faults.append((leaf, f"{spell(leaf.path)} {mend}"))
+            faults.append((leaf, f"{format_path(leaf.path)} {mend}"))
     return subject.at_leaves("bare-array", faults)
 
 

@@ -11,7 +11,7 @@ from schemagen.errors import DamageError
 from schemagen.fields import MAX_BYTES
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.plan.planner import Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.routing import Router
@@ -138,7 +138,7 @@ class Subject:
             return f"the lock is for schema {locked.schema} with layout {locked.layout}"
         for old, new in zip(locked.leaves, self.leaves, strict=True):
             if old is not new:
-                return f"{spell(old.path)} is no longer in the collection that the lock gives"
+                return f"{format_path(old.path)} is no longer in the collection that the lock gives"
         return None
 
     def outdated_history(self) -> str | None:

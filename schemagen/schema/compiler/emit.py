@@ -188,7 +188,7 @@ def _table(spec: Spec) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)) for row in (header, rule, *rows)]
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """`old` is None for a file that is missing, and `new` for one that should go."""
 
     file: Path
@@ -242,7 +242,7 @@ def _is_ours(file: Path, text: str) -> bool:
     return _header(file.name) in text.split("\n", 20)[:20]  # A licence may have been put on top.
 
 
-def pending_changes(project: Project, schemas: Sequence[LoadedSchema]) -> list[Change]:
+def pending_changes(project: Project, schemas: Sequence[LoadedSchema]) -> list[FileChange]:
     """Call this within `project.importable()`."""
     changes = []
     for schema in schemas:
@@ -251,15 +251,15 @@ def pending_changes(project: Project, schemas: Sequence[LoadedSchema]) -> list[C
         new = emit(schema, _header(file.name))
         if old != new:
             foreign = old is not None and not _is_ours(file, old)
-            changes.append(Change(file, old, new, foreign))
+            changes.append(FileChange(file, old, new, foreign))
 
     package = project.generated / "__init__.py"
     if schemas and not package.exists() and project.generated != project.root:
-        changes.append(Change(package, None, _header(package.name) + "\n"))
+        changes.append(FileChange(package, None, _header(package.name) + "\n"))
     return changes + _orphans(project)
 
 
-def _orphans(project: Project) -> list[Change]:
+def _orphans(project: Project) -> list[FileChange]:
     """The generated modules whose schema is gone."""
     current = {file.name for file in project.schema_files()} | {"__init__.py"}
     orphans = []
@@ -268,5 +268,5 @@ def _orphans(project: Project) -> list[Change]:
             continue
         old = read_text(file)
         if old is not None and _is_ours(file, old):
-            orphans.append(Change(file, old, None))
+            orphans.append(FileChange(file, old, None))
     return orphans

@@ -13,11 +13,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from schemagen.plan import dtypes
-from schemagen.plan.inventory import Leaf, Sketch
+from schemagen.plan.inventory import Leaf, UnroutedState
 from schemagen.plan.moments import mirror
-from schemagen.plan.paths import Path, covers, is_index, quote, spell, starts_with
+from schemagen.plan.paths import Path, covers, format_path, is_index, quote, starts_with
 from schemagen.plan.spec import ARRAY, MODEL, Collection, Role, Spec, is_a
-from schemagen.schema.compiler.emit import Change, emit, render
+from schemagen.schema.compiler.emit import FileChange, emit, render
 from schemagen.schema.compiler.load import load_schema
 from schemagen.schema.compiler.project import Project, configure
 
@@ -68,7 +68,7 @@ def _options(spec: Spec) -> Iterator[str]:
         yield f"migrations={{{spec.version}: {list(spec.migrations[spec.version])}}}"
 
 
-def fit(state: Sketch) -> list[Collection]:
+def fit(state: UnroutedState) -> list[Collection]:
     """Collections that route every leaf that can be saved."""
     leaves = [leaf for leaf in state.leaves if leaf.dtype != dtypes.OPAQUE]
     per_run = [*state.early_stoppings, *(leaf.path for leaf in leaves if _is_raw_key(leaf))]
@@ -116,7 +116,7 @@ def _without_indices(path: Path, prefixes: Sequence[Path]) -> Path:
     return tuple(pattern)
 
 
-def _fit_state(state: Sketch, leaves: Sequence[Leaf]) -> list[Collection]:
+def _fit_state(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Collection]:
     optimizers = _find_optimizers(state, leaves)
     train_states = _find_train_states(leaves, optimizers)
     step = _step_of(train_states, leaves) or _find_step(state, leaves, optimizers)
@@ -178,7 +178,7 @@ def _counters(
 
 
 def _declare(name: str, role: Role, types: Sequence[str], under: Iterable[Path]) -> Collection:
-    return Collection(name, role, tuple(types), tuple(spell(path) for path in under if path))
+    return Collection(name, role, tuple(types), tuple(format_path(path) for path in under if path))
 
 
 def _is_under(path: Path, prefixes: Sequence[Path]) -> bool:
@@ -198,7 +198,7 @@ def _nnx_counters(leaves: Sequence[Leaf]) -> list[Path]:
     return counters
 
 
-def _find_optimizers(state: Sketch, leaves: Sequence[Leaf]) -> list[Path]:
+def _find_optimizers(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Path]:
     """Where the optimizers' states lie."""
     optimizers = [counter[:-1] for counter in _nnx_counters(leaves)]
     if optimizers:  # The first one's counter is the Step. The other counters are plain state.
@@ -244,7 +244,9 @@ def _step_of(train_states: Sequence[Path], leaves: Sequence[Leaf]) -> Path | Non
     return None
 
 
-def _find_step(state: Sketch, leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> Path | None:
+def _find_step(
+    state: UnroutedState, leaves: Sequence[Leaf], optimizers: Sequence[Path]
+) -> Path | None:
     """The leaf that most likely counts the steps."""
     counters = _nnx_counters(leaves)
     if counters:
@@ -281,7 +283,9 @@ def _optimized(
     return owners
 
 
-def _module_weights(state: Sketch, modules: Mapping[Path, Sequence[Leaf]]) -> list[Collection]:
+def _module_weights(
+    state: UnroutedState, modules: Mapping[Path, Sequence[Leaf]]
+) -> list[Collection]:
     """The Params. Where only adapters are trained, the rest of their module is a Frozen base."""
     roots = []
     trained_types = set()
@@ -363,6 +367,6 @@ def _usual_module(name: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         scratch = configure(pathlib.Path(folder).resolve(), None)
         file = scratch.schemas / f"{name}.py"
-        Change(file, None, starter(Spec(name, USUAL), None)).apply()
+        FileChange(file, None, starter(Spec(name, USUAL), None)).apply()
         with scratch.importable():
             return emit(load_schema(scratch, file), header="")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from schemagen.checkpoint import journal
-from schemagen.checkpoint.journal import Event, Journal, Kind, Stop
+from schemagen.checkpoint.journal import Event, EventKind, Journal, Stop
 from schemagen.errors import SchemagenError
 from schemagen.storage.names import step_number
 
@@ -85,7 +85,7 @@ class NoVerdictError(SchemagenError):
 
 
 @dataclass(frozen=True)
-class Life:
+class Attempt:
     events: list[Event]  # Each run goes by the name that the user knows, such as `{run}/ema`.
     other_runs: list[str]  # Those that lie outside `{run}`, and are not compared.
     last_on_disk: dict[str, int]  # For each run, the last step that was begun and lies in place.
@@ -94,7 +94,7 @@ class Life:
 
     @property
     def commits(self) -> list[Event]:
-        return [event for event in self.events if event.kind == Kind.COMMIT]
+        return [event for event in self.events if event.kind == EventKind.COMMIT]
 
     def require_success(self) -> None:
         if self.failure is not None:
@@ -120,7 +120,7 @@ class Trainer:
 
     def live(
         self, name: str, stop: Stop | None = None, look: Callable[[], None] = lambda: None
-    ) -> Life:
+    ) -> Attempt:
         """`look` is called again and again, for as long as the journal is empty."""
         self._require_uninterrupted()
         self.folder.mkdir(exist_ok=True)
@@ -174,17 +174,17 @@ class Trainer:
         if self._is_interrupted:
             raise NoVerdictError("The check was interrupted.")
 
-    def _read(self, record: Journal, failure: str | None) -> Life:
+    def _read(self, record: Journal, failure: str | None) -> Attempt:
         events, other_runs, last_on_disk = [], set(), {}
         for event in record.events():
             if Path(event.run).is_relative_to(self.folder):
                 name = PLACEHOLDER + event.run.removeprefix(str(self.folder))
                 events.append(event._replace(run=name))
-                if event.kind == Kind.ATTEMPT and _lies_in_place(event):
+                if event.kind == EventKind.ATTEMPT and _lies_in_place(event):
                     last_on_disk[name] = event.step
-            elif event.kind == Kind.COMMIT:
+            elif event.kind == EventKind.COMMIT:
                 other_runs.add(event.run)
-        return Life(events, sorted(other_runs), last_on_disk, record.has_stopped(), failure)
+        return Attempt(events, sorted(other_runs), last_on_disk, record.has_stopped(), failure)
 
 
 def _lies_in_place(attempt: Event) -> bool:
@@ -200,7 +200,7 @@ def _describe_exit(code: int) -> str | None:
 
 
 def _describe_progress(record: Journal) -> str:
-    steps = [event.step for event in record.events() if event.kind == Kind.COMMIT]
+    steps = [event.step for event in record.events() if event.kind == EventKind.COMMIT]
     if not steps:
         return "no step is saved yet"
     return f"step {steps[-1]} is saved"

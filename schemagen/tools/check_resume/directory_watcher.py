@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from schemagen.errors import SchemagenError, count, listing
-from schemagen.tools.check_resume.attempts import PLACEHOLDER, Life, NoVerdictError, Trainer
+from schemagen.tools.check_resume.attempts import PLACEHOLDER, Attempt, NoVerdictError, Trainer
 from schemagen.tools.check_resume.divergence import (
     Divergence,
     StepKey,
@@ -22,7 +22,7 @@ from schemagen.tools.check_resume.divergence import (
 )
 
 
-class Onlooker:
+class DirectoryWatcher:
     def __init__(self, folder: Path, kept: Path) -> None:
         self._folder, self._kept = folder, kept
         self.steps: dict[StepKey, Path] = {}  # In the order in which they were seen.
@@ -53,17 +53,17 @@ class Onlooker:
             shutil.copytree(self.steps[source], place)
 
 
-def watch(trainer: Trainer, name: str) -> tuple[Life, Onlooker]:
+def watch(trainer: Trainer, name: str) -> tuple[Attempt, DirectoryWatcher]:
     """One life. Its runs then lie beside `{run}`, under its name."""
-    onlooker = Onlooker(trainer.folder, trainer.folder.with_name(f"{name}-steps"))
-    life = trainer.live(name, look=onlooker.look)
+    watcher = DirectoryWatcher(trainer.folder, trainer.folder.with_name(f"{name}-steps"))
+    attempt = trainer.live(name, look=watcher.look)
     trainer.move_folder(name)
-    return life, onlooker
+    return attempt, watcher
 
 
 def judge(
     trainer: Trainer,
-    first: Onlooker,
+    first: DirectoryWatcher,
     at: int | None,
     ignored: Collection[str],
     say: Callable[[str], None],
@@ -84,10 +84,12 @@ def judge(
         if by_chance is not None:
             raise NoVerdictError(f"The trainer is not deterministic.\n{describe(by_chance)}")
         return False, f"The run differs from the uninterrupted one {after}.\n{describe(divergence)}"
-    ends = [{key.run: key.step for key in sorted(life.steps)} for life in (first, second)]
+    ends = [{key.run: key.step for key in sorted(attempt.steps)} for attempt in (first, second)]
     if ends[0] != ends[1]:
         return False, f"The run ends at other steps {after}: {ends[1]}, and not {ends[0]}."
-    later = [{key for key in life.steps if key.step > middle.step} for life in (first, second)]
+    later = [
+        {key for key in attempt.steps if key.step > middle.step} for attempt in (first, second)
+    ]
     if later[0] != later[1]:
         missed = [name_of(key.run, key.step) for key in sorted(later[0] ^ later[1])]
         raise NoVerdictError(
@@ -108,10 +110,10 @@ def _have_other_leaves(step: Path, other: Path) -> bool:
     return bool(leaf_differences(summarize_step(step), summarize_step(other)))
 
 
-def _live(trainer: Trainer, name: str) -> Onlooker:
-    life, onlooker = watch(trainer, name)
-    life.require_success()
-    return onlooker
+def _live(trainer: Trainer, name: str) -> DirectoryWatcher:
+    attempt, watcher = watch(trainer, name)
+    attempt.require_success()
+    return watcher
 
 
 def _choose_middle(keys: list[StepKey], at: int | None) -> StepKey:
@@ -131,7 +133,7 @@ def _choose_middle(keys: list[StepKey], at: int | None) -> StepKey:
 
 
 def _first_divergence(
-    first: Onlooker, second: Onlooker, ignored: Collection[str]
+    first: DirectoryWatcher, second: DirectoryWatcher, ignored: Collection[str]
 ) -> Divergence | None:
     for key in sorted(first.steps.keys() & second.steps.keys(), key=lambda key: key.step):
         ours, theirs = summarize_step(first.steps[key]), summarize_step(second.steps[key])

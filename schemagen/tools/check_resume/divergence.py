@@ -11,14 +11,14 @@ from typing import NamedTuple
 from schemagen import hosts
 from schemagen.checkpoint.journal import Event
 from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.restore.origins import Copy, read_copy
+from schemagen.checkpoint.restore.origins import StoredCopy, read_copy
 from schemagen.errors import listing
 from schemagen.plan.dtypes import OPAQUE
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.state.tagged import file_digests, read_folder
 from schemagen.storage import names
 from schemagen.storage.files import locate
-from schemagen.storage.listing import Found, is_checkpoint
+from schemagen.storage.listing import StepFolder, is_checkpoint
 from schemagen.storage.run import Run
 from schemagen.tools.check_resume.attempts import PLACEHOLDER
 
@@ -121,7 +121,7 @@ def _loaders(manifest: Manifest) -> set[_LoaderState]:
 
 def _leaves(manifest: Manifest) -> dict[str, str]:
     leaves = manifest.inventory.leaves
-    return {spell(leaf.path): f"{leaf.form} {leaf.checksum}" for leaf in leaves}
+    return {format_path(leaf.path): f"{leaf.form} {leaf.checksum}" for leaf in leaves}
 
 
 def _extras(manifest: Manifest) -> dict[str, str]:
@@ -209,7 +209,7 @@ def ends_of(folder: Path) -> Ends:
 def summarize_step(step: Path) -> Manifest:
     """Another writer's step gets its checksums here, from a few chunks at a time."""
     place = locate(step)
-    origin = read_copy(Copy(place), lambda origin: origin, hosts.alone)
+    origin = read_copy(StoredCopy(place), lambda origin: origin, hosts.alone)
     manifest = origin.manifest
     if manifest.inventory.has_checksums:
         return manifest
@@ -229,5 +229,5 @@ def summarize_step(step: Path) -> Manifest:
     return replace(manifest, inventory=replace(inventory, leaves=leaves), extras=extras)
 
 
-def _is_local(step: Found) -> bool:
+def _is_local(step: StepFolder) -> bool:
     return "process_metadata" in (step.place.list() or {})

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from schemagen.checkpoint.journal import Kind, Stop
+from schemagen.checkpoint.journal import EventKind, Stop
 from schemagen.errors import UsageError, count, did_you_mean, listing
-from schemagen.tools.check_resume.attempts import PLACEHOLDER, Life, NoVerdictError, Trainer
+from schemagen.tools.check_resume.attempts import PLACEHOLDER, Attempt, NoVerdictError, Trainer
 from schemagen.tools.check_resume.directory_watcher import judge, watch
 from schemagen.tools.check_resume.divergence import (
     Commits,
@@ -50,11 +50,11 @@ def check_resume(
 ) -> Verdict:
     """Raises NoVerdictError, or UsageError if `at` or `ignored` does not fit the trainer."""
     say("1/3 Running the command to its end.")
-    uninterrupted, onlooker = watch(trainer, "uninterrupted")
+    uninterrupted, watcher = watch(trainer, "uninterrupted")
     first_folder = trainer.folder.with_name("uninterrupted")
     uninterrupted.require_success()
-    if onlooker.steps and not uninterrupted.commits:
-        return Verdict(*judge(trainer, onlooker, at, ignored, say))
+    if watcher.steps and not uninterrupted.commits:
+        return Verdict(*judge(trainer, watcher, at, ignored, say))
     expected = by_key(uninterrupted.commits)
     for run in uninterrupted.other_runs:
         say(f"  {run} lies outside {PLACEHOLDER}, so it cannot be compared.")
@@ -126,7 +126,7 @@ def _require_deterministic(expected: Commits, found: Commits, ignored: Collectio
     )
 
 
-def _kill_of(killed: Life, stop: Stop, expected: Commits) -> StepKey:
+def _kill_of(killed: Attempt, stop: Stop, expected: Commits) -> StepKey:
     """A trainer that saves by the clock may pass over the chosen step."""
     found = by_key(killed.commits)
     if not killed.was_killed:
@@ -146,7 +146,7 @@ def _kill_of(killed: Life, stop: Stop, expected: Commits) -> StepKey:
 class _Trial:
     """The killed life and the resumed one, against the commits of the uninterrupted one."""
 
-    def __init__(self, expected: Commits, killed: Life, resumed: Life, kill: StepKey) -> None:
+    def __init__(self, expected: Commits, killed: Attempt, resumed: Attempt, kill: StepKey) -> None:
         self._expected = expected
         self._killed = killed
         self._resumed = resumed
@@ -185,7 +185,7 @@ class _Trial:
             if StepKey(run, attempts[0], steps.count(attempts[0])) in self._expected:
                 continue  # The uninterrupted run rolls back there too.
             return f"It went back, and tried to save {name_of(run, attempts[0])}.\n{_RESUME}"
-        has_read = any(event.kind == Kind.READ for event in self._resumed.events)
+        has_read = any(event.kind == EventKind.READ for event in self._resumed.events)
         if not has_read and self._resumed.failure is None:
             return f"It restored no checkpoint from {PLACEHOLDER}.\n{_RESUME}"
         return None
@@ -270,8 +270,12 @@ def _other_latest(
     return None
 
 
-def _attempts(life: Life, run: str) -> list[int]:
-    return [event.step for event in life.events if event.kind == Kind.ATTEMPT and event.run == run]
+def _attempts(attempt: Attempt, run: str) -> list[int]:
+    return [
+        event.step
+        for event in attempt.events
+        if event.kind == EventKind.ATTEMPT and event.run == run
+    ]
 
 
 def _describe_saves(commits: Commits) -> str:

@@ -21,15 +21,15 @@ from schemagen.history.retention import as_step, require_positive
 from schemagen.plan import dtypes
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role, Spec
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 from schemagen.tools.sharing.leaf_values import LeafValues, Mean, StoredLeaf
-from schemagen.tools.sharing.new_checkpoints import frozen_values, new_step, stored_values
-from schemagen.tools.sharing.streaming import NewStep, write_step
+from schemagen.tools.sharing.new_checkpoints import frozen_values, new_checkpoint, stored_values
+from schemagen.tools.sharing.streaming import NewCheckpoint, write_checkpoint
 
 
 def average(
@@ -91,7 +91,7 @@ def write_mean(
         numbers = _choose_steps(source, last, steps)
         try:
             mean = _mean_of(source, numbers, label)
-            return write_step(mean, destination, compress=compress, with_config=with_config)
+            return write_checkpoint(mean, destination, compress=compress, with_config=with_config)
         except (CheckpointNotFoundError, DamageError, StorageError):
             committed = {
                 found.number for found in source.scan(source.entries()) if found.is_committed
@@ -108,7 +108,7 @@ def write_mean(
 
 def labelled(spec: Spec, locked: Inventory, origin: Origin) -> Origin:
     """Another writer's step, with the paths and roles that a schema gives its leaves."""
-    if origin.manifest.inventory.schema is not None:
+    if not origin.manifest.inventory.is_foreign:
         return origin
     plan = resolve(Request(spec, origin.inventory_for(spec, locked), locked))
     if plan.problems:
@@ -130,7 +130,7 @@ def labelled(spec: Spec, locked: Inventory, origin: Origin) -> Origin:
     return origin._replace(manifest=replace(origin.manifest, inventory=inventory))
 
 
-def _mean_of(source: Run, numbers: list[int], label: Callable[[Origin], Origin]) -> NewStep:
+def _mean_of(source: Run, numbers: list[int], label: Callable[[Origin], Origin]) -> NewCheckpoint:
     origins = [read_step(source, number, label, hosts.alone) for number in numbers]
     latest = origins[-1]
     for number, origin in zip(numbers, origins, strict=True):
@@ -138,7 +138,7 @@ def _mean_of(source: Run, numbers: list[int], label: Callable[[Origin], Origin])
         _require_one_line(origin, number, latest)
     leaves = [leaf for leaf in latest.manifest.inventory.leaves if leaf.role is not Role.OPT_STATE]
     values = stored_values(latest, leaves) | frozen_values(latest, leaves, None) | _means(origins)
-    new = new_step(latest, leaves, values)
+    new = new_checkpoint(latest, leaves, values)
     notes = _notes_of_mean(origins, numbers)
     # One chunk at a time, since its sum is up to eight times as large.
     return replace(new, manifest=replace(new.manifest, notes=notes), threads=0)
@@ -177,13 +177,13 @@ def _choose_steps(run: Run, last: int | None, steps: Iterable[int] | None) -> li
 
 
 def _require_alike(origin: Origin, latest: Origin) -> None:
-    if origin.manifest.inventory.schema is None:
+    if origin.manifest.inventory.is_foreign:
         raise UsageError(
             f"{origin.name} is another writer's, and does not say what is Params. "
             "Give `schemagen average` its `--schema`."
         )
     ours, theirs = _outline(origin.manifest), _outline(latest.manifest)
-    differing = [spell(path) for path in ours | theirs if ours.get(path) != theirs.get(path)]
+    differing = [format_path(path) for path in ours | theirs if ours.get(path) != theirs.get(path)]
     if differing:
         raise MismatchError(
             f"{origin.name} and {latest.name} cannot be averaged. They differ in the shape, dtype "

@@ -13,17 +13,17 @@ from schemagen.errors import (
 from schemagen.history.retention import Best, as_choice
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import spell
+from schemagen.plan.paths import format_path
 from schemagen.plan.spec import Role
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 from schemagen.tools.sharing.new_checkpoints import (
     frozen_values,
-    new_step,
+    new_checkpoint,
     stored_values,
     valueless,
 )
-from schemagen.tools.sharing.streaming import write_step
+from schemagen.tools.sharing.streaming import write_checkpoint
 
 
 def copy(
@@ -73,8 +73,8 @@ def copy(
         frozen = frozen_values(origin, leaves, base)
         lacking = [leaf for leaf in valueless(leaves) if leaf.path not in frozen]
         _require_values(origin, [leaf for leaf in lacking if _is_named(leaf, wanted)])
-        new = new_step(origin, leaves, stored_values(origin, leaves) | frozen)
-        return write_step(new, run, compress=compress, with_config=with_config)
+        new = new_checkpoint(origin, leaves, stored_values(origin, leaves) | frozen)
+        return write_checkpoint(new, run, compress=compress, with_config=with_config)
 
     return read_step(Run(source), as_choice(step), write, hosts.alone)
 
@@ -119,7 +119,7 @@ def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
 
 
 def _require_only_arrays(origin: Origin, leaves: Sequence[Leaf]) -> None:
-    texts = [spell(leaf.path) for leaf in leaves if leaf.dtype == dtypes.OPAQUE]
+    texts = [format_path(leaf.path) for leaf in leaves if leaf.dtype == dtypes.OPAQUE]
     if texts:
         raise UsageError(
             f"A copy of {origin.name} would lack these leaves, which are no arrays. Name the other "
@@ -130,7 +130,7 @@ def _require_only_arrays(origin: Origin, leaves: Sequence[Leaf]) -> None:
 
 def _require_values(origin: Origin, lacking: Sequence[Leaf]) -> None:
     if lacking:
-        paths = [spell(leaf.path) for leaf in lacking]
+        paths = [format_path(leaf.path) for leaf in lacking]
         raise UsageError(
             f"The run does not hold the Frozen values of {origin.name}. Pass the checkpoint that "
             f"has them as the base.{origin.manifest.history.frozen.hint()} To go on from the "

@@ -12,16 +12,16 @@ from schemagen.checkpoint.restore.origins import Origin
 from schemagen.errors import DamageError, MismatchError, listing
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, spell
-from schemagen.storage.files import Place
+from schemagen.plan.paths import Path, format_path
+from schemagen.storage.files import StoragePath
 
 _BLOCK = 1 << 18  # Elements that are rounded at a time.
 
 
-class Values(Protocol):
+class ChunkSource(Protocol):
     """Of one leaf."""
 
-    sources: Sequence[Place]  # Whose readers bound those of the new step.
+    sources: Sequence[StoragePath]  # Whose readers bound those of the new step.
 
     def chunk_shape(self) -> Shape: ...
 
@@ -32,7 +32,7 @@ class Values(Protocol):
         """Once every chunk has been read: raises unless they match their checksums."""
 
 
-class StoredLeaf(Values):
+class StoredLeaf(ChunkSource):
     def __init__(
         self, origin: Origin, reader: Reader, leaf: Leaf, dtype: str | None = None
     ) -> None:
@@ -53,18 +53,18 @@ class StoredLeaf(Values):
         try:
             piece = encodings.convert(encodings.canonical(stored), self._dtype, lossy=True)
         except OverflowError as error:
-            raise MismatchError(f"{self._name}: {spell(self._leaf.path)}: {error}.") from None
+            raise MismatchError(f"{self._name}: {format_path(self._leaf.path)}: {error}.") from None
         if piece is not stored:
             share = checksums.partial_sum(piece, region, self._leaf.shape)
         return piece, share
 
     def require_intact(self) -> None:
         if self._leaf.checksum not in (None, checksums.total([self._sums])):
-            damage = [f"{spell(self._leaf.path)} does not match its checksum"]
+            damage = [f"{format_path(self._leaf.path)} does not match its checksum"]
             raise DamageError(f"{self._name} is damaged:{listing(damage)}", damage)
 
 
-class Mean(Values):
+class Mean(ChunkSource):
     """It adds in a wider type, and rounds once."""
 
     def __init__(self, leaf: Leaf, terms: Sequence[StoredLeaf]) -> None:
@@ -94,13 +94,13 @@ class Mean(Values):
             term.require_intact()
 
 
-def checksum_of(values: Values, shape: Shape) -> int | None:
+def checksum_of(values: ChunkSource, shape: Shape) -> int | None:
     sums = {region: values.read(region)[1] for region in chunks_of(shape, values.chunk_shape())}
     values.require_intact()
     return checksums.total([sums])
 
 
-LeafValues = dict[Path, Values]
+LeafValues = dict[Path, ChunkSource]
 
 
 def _blocks(size: int) -> Iterator[slice]:

@@ -31,14 +31,14 @@ from schemagen.plan import dtypes, layouts
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
 from schemagen.plan.layouts import AUX_KEY, collisions
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.spec import Role
 from schemagen.state.tagged import read_folder
 from schemagen.storage import names
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Directory, StoragePath
 from schemagen.storage.run import Run
-from schemagen.tools.sharing.leaf_values import LeafValues, StoredLeaf, Values, checksum_of
-from schemagen.tools.sharing.streaming import NewStep
+from schemagen.tools.sharing.leaf_values import ChunkSource, LeafValues, StoredLeaf, checksum_of
+from schemagen.tools.sharing.streaming import NewCheckpoint
 from schemagen.weights.published import (
     Published,
     is_published,
@@ -68,7 +68,7 @@ def stored_values(origin: Origin, leaves: Sequence[Leaf]) -> LeafValues:
     return {leaf.path: StoredLeaf(origin, reader, leaf) for leaf in written}
 
 
-def new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> NewStep:
+def new_checkpoint(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> NewCheckpoint:
     assert origin.copy is not None
     stored = origin.manifest.inventory
     placed = []
@@ -94,7 +94,7 @@ def new_step(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> NewS
     # From a disk, threads gain nothing and scatter the buffers over more memory.
     threads = READERS if place.is_remote else 0
     sources = {place}.union(*(each.sources for each in values.values()))
-    return NewStep(number, place, manifest, values, threads, sorted(sources))
+    return NewCheckpoint(number, place, manifest, values, threads, sorted(sources))
 
 
 def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:
@@ -123,7 +123,7 @@ def find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) 
     )
     held = _in_holders(other, list(theirs.values()))
     found |= {path: held[leaf.path] for path, leaf in theirs.items() if leaf.path in held}
-    lacking = [spell(leaf.path) for leaf in rest if leaf.path not in found]
+    lacking = [format_path(leaf.path) for leaf in rest if leaf.path not in found]
     if lacking:
         raise MismatchError(
             f"{origin.name} was trained on other Frozen weights than {other.name} has."
@@ -135,7 +135,7 @@ def find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) 
 
 def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> LeafValues:
     found = search_published(base, frozen)
-    lacking = [spell(leaf.path) for leaf in frozen if leaf.path not in found]
+    lacking = [format_path(leaf.path) for leaf in frozen if leaf.path not in found]
     if lacking:
         raise MismatchError(
             f"No tensor of {base} has the values of these Frozen leaves of {origin.name}."
@@ -188,7 +188,7 @@ def _search(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
     return found
 
 
-class _Reading(NamedTuple):
+class _TensorTransform(NamedTuple):
     """One way in which a tensor may have become a leaf. Reshaping changes no checksum."""
 
     name: str
@@ -196,9 +196,9 @@ class _Reading(NamedTuple):
     dtype: str
 
 
-class _TensorValues(Values):
+class _TensorValues(ChunkSource):
     def __init__(
-        self, leaf: Leaf, read_flat: Callable[[], Array], sources: Sequence[Place]
+        self, leaf: Leaf, read_flat: Callable[[], Array], sources: Sequence[StoragePath]
     ) -> None:
         self.sources = sources
         self._leaf = leaf
@@ -216,7 +216,7 @@ class _TensorValues(Values):
 
     def require_intact(self) -> None:
         if checksums.total([self._sums]) != self._leaf.checksum:
-            raise DamageError(f"The base's tensor for {spell(self._leaf.path)} has changed.")
+            raise DamageError(f"The base's tensor for {format_path(self._leaf.path)} has changed.")
 
 
 def search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
@@ -245,17 +245,19 @@ def search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
     return found
 
 
-def _readings(name: str, shape: Shape, dtype: str, leaves: Sequence[Leaf]) -> list[_Reading]:
+def _readings(
+    name: str, shape: Shape, dtype: str, leaves: Sequence[Leaf]
+) -> list[_TensorTransform]:
     orders = [tuple(range(len(shape)))]
     if len(shape) > 1:  # PyTorch has a kernel's outputs and inputs first, and Flax has them last.
         orders.append((*range(2, len(shape)), 1, 0))
     readings = []
     for wanted in sorted({leaf.dtype for leaf in leaves}):
         if wanted == dtype or (dtypes.is_floating(wanted) and dtypes.is_floating(dtype)):
-            readings += [_Reading(name, axes, wanted) for axes in orders]
+            readings += [_TensorTransform(name, axes, wanted) for axes in orders]
     return readings
 
 
-def _read_flat(files: Published, reading: _Reading) -> Array:
+def _read_flat(files: Published, reading: _TensorTransform) -> Array:
     flat = np.transpose(read_logical(files, reading.name), reading.axes).reshape(-1)
     return encodings.convert(flat, encodings.numpy_dtype(reading.dtype), lossy=True)

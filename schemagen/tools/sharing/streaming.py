@@ -12,14 +12,14 @@ from schemagen.checkpoint import record, writer
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers import describe
 from schemagen.checkpoint.readers.orbax_metadata import (
-    Node,
+    MetadataNode,
     OrbaxCheckpoint,
     lists_in,
     nest,
     nodes_in,
 )
 from schemagen.checkpoint.save.snapshot import Shard
-from schemagen.checkpoint.save.staging import Blueprint, Destination, Draft
+from schemagen.checkpoint.save.staging import Destination, StagedCheckpoint, StepLayout
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import DamageError, UsageError
 from schemagen.history import changes, lineage
@@ -31,22 +31,22 @@ from schemagen.plan.spec import Role
 from schemagen.run.commit_hooks import RunHooks
 from schemagen.state.tagged import KEY_IMPLEMENTATIONS, Extra
 from schemagen.storage import listing, names
-from schemagen.storage.files import Place, access_to, restrict
+from schemagen.storage.files import StoragePath, access_to, restrict
 from schemagen.storage.run import Run
 from schemagen.threads import Advance, batches, map_ahead, overlapping, progress
-from schemagen.tools.sharing.leaf_values import LeafValues, Values
+from schemagen.tools.sharing.leaf_values import ChunkSource, LeafValues
 
 _BATCH_BYTES = 64 << 20  # Two batches are written while the next is read.
 
 
 @dataclass(frozen=True)
-class NewStep:
+class NewCheckpoint:
     number: int
-    like: Place  # The step whose items and other files it takes over.
+    like: StoragePath  # The step whose items and other files it takes over.
     manifest: Manifest  # The checksums of the leaves in `values` are yet to be filled in.
     values: LeafValues
     threads: int  # How many may read at once.
-    sources: list[Place]  # All that its values are read from.
+    sources: list[StoragePath]  # All that its values are read from.
 
 
 class _Chunk(NamedTuple):
@@ -55,11 +55,13 @@ class _Chunk(NamedTuple):
     nbytes: int
 
 
-def write_step(new: NewStep, run: Run, *, compress: bool, with_config: bool) -> StepInfo:
+def write_checkpoint(
+    new: NewCheckpoint, run: Run, *, compress: bool, with_config: bool
+) -> StepInfo:
     """Commits it whole, or leaves nothing."""
     require_fit(run, new.number, new.manifest)
     layout = layouts.named(new.manifest.inventory.layout)
-    if new.manifest.inventory.schema is None:  # A key is known for one only if its writer typed it.
+    if new.manifest.inventory.is_foreign:  # A key is known for one only if its writer typed it.
         layout = replace(layout, typed_keys=True)
     access = access_to(new.sources, run.place)
     is_new_run = run.place.list() is None
@@ -71,31 +73,33 @@ def write_step(new: NewStep, run: Run, *, compress: bool, with_config: bool) -> 
         run,
         lineage.with_next_step(standing.lineage, new.number, history.lineage.step, is_durable=True),
     )
-    blueprint = _blueprint(new, layout)
-    if not blueprint.main:
+    step_layout = _step_layout(new, layout)
+    if not step_layout.main:
         inventory = replace(new.manifest.inventory, layout=layouts.ITEMS.name)
         new = replace(new, manifest=replace(new.manifest, inventory=inventory))
-    draft = Draft(blueprint, Destination(run, layout, compress, shared=False), hooks)
+    staged = StagedCheckpoint(step_layout, Destination(run, layout, compress, shared=False), hooks)
     try:
-        draft.claim()
-        assert draft.staging is not None
-        restrict(run.place if is_new_run else draft.staging.folder, access)
-        draft.write_files()
+        staged.claim()
+        assert staged.staging is not None
+        restrict(run.place if is_new_run else staged.staging.folder, access)
+        staged.write_files()
         total = new.manifest.inventory.saved_bytes
         with progress(f"Writing {run.place / str(new.number)}", total) as advance:
-            sums = _stream(new, draft, advance)
+            sums = _stream(new, staged, advance)
         for values in new.values.values():
             values.require_intact()
-        draft.commit(replace(_with_checksums(new, sums), history=history))
+        staged.commit(replace(_with_checksums(new, sums), history=history))
     except BaseException as error:
-        draft.abandon(error)
+        staged.abandon(error)
         raise
     restrict(run.place / str(new.number), access)
-    assert draft.committed is not None
-    return draft.committed
+    assert staged.committed is not None
+    return staged.committed
 
 
-def _stream(new: NewStep, draft: Draft, advance: Advance) -> dict[int, checksums.Sums]:
+def _stream(
+    new: NewCheckpoint, staged: StagedCheckpoint, advance: Advance
+) -> dict[int, checksums.Sums]:
     leaves = new.manifest.inventory.leaves
     sums: dict[int, checksums.Sums] = {number: {} for number in range(len(leaves))}
 
@@ -108,12 +112,12 @@ def _stream(new: NewStep, draft: Draft, advance: Advance) -> dict[int, checksums
         for batch in batches(_chunks(new), lambda chunk: chunk.nbytes, _BATCH_BYTES):
             shards = list(map_ahead(read, batch, new.threads))
             nbytes = sum(chunk.nbytes for chunk in batch)
-            writes.start(draft.writing(shards), nbytes)
+            writes.start(staged.writing(shards), nbytes)
             advance(nbytes)
     return sums
 
 
-def _chunks(new: NewStep) -> Iterator[_Chunk]:
+def _chunks(new: NewCheckpoint) -> Iterator[_Chunk]:
     for number, leaf in enumerate(new.manifest.inventory.leaves):
         if leaf.path not in new.values:
             continue
@@ -121,7 +125,7 @@ def _chunks(new: NewStep) -> Iterator[_Chunk]:
             yield _Chunk(number, region, dtypes.byte_size(shape_of(region), leaf.dtype))
 
 
-def _with_checksums(new: NewStep, sums: dict[int, checksums.Sums]) -> Manifest:
+def _with_checksums(new: NewCheckpoint, sums: dict[int, checksums.Sums]) -> Manifest:
     leaves = []
     for number, leaf in enumerate(new.manifest.inventory.leaves):
         if leaf.path in new.values or leaf.checksum is None:
@@ -130,7 +134,7 @@ def _with_checksums(new: NewStep, sums: dict[int, checksums.Sums]) -> Manifest:
     return replace(new.manifest, inventory=replace(new.manifest.inventory, leaves=tuple(leaves)))
 
 
-def _blueprint(new: NewStep, layout: layouts.Layout) -> Blueprint:
+def _step_layout(new: NewCheckpoint, layout: layouts.Layout) -> StepLayout:
     inventory = new.manifest.inventory
     arrays = {}
     for number, leaf in enumerate(inventory.leaves):
@@ -139,10 +143,10 @@ def _blueprint(new: NewStep, layout: layouts.Layout) -> Blueprint:
             writer.require_writable(arrays[number], leaf.path)
     items = items_like(new.like, inventory.leaves)
     files, handlers = _other_items(new.like, new.manifest.extras)
-    return Blueprint(new.number, inventory, items.main, items.trees, arrays, files, handlers)
+    return StepLayout(new.number, inventory, items.main, items.trees, arrays, files, handlers)
 
 
-def _array(leaf: Leaf, values: Values, layout: layouts.Layout) -> writer.ZarrArray:
+def _array(leaf: Leaf, values: ChunkSource, layout: layouts.Layout) -> writer.ZarrArray:
     """It keeps the source's chunks, so that each of those is read once."""
     dtype = encodings.disk_dtype(leaf, layout)
     if not dtypes.is_key(leaf.dtype):
@@ -156,7 +160,7 @@ def _array(leaf: Leaf, values: Values, layout: layouts.Layout) -> writer.ZarrArr
 
 
 def _other_items(
-    step: Place, extras: Mapping[str, Extra]
+    step: StoragePath, extras: Mapping[str, Extra]
 ) -> tuple[dict[str, bytes], dict[str, str]]:
     """The files and the handlers of the items that are no trees, such as a data iterator's."""
     entries = step.list() or {}
@@ -187,14 +191,14 @@ class Items(NamedTuple):
     trees: dict[str, Any]  # With the number of a leaf in place of each array.
 
 
-class _Outline(NamedTuple):
+class _SourceItems(NamedTuple):
     """All items of the source, as its metadata lists them."""
 
-    nodes: list[Node]
+    nodes: list[MetadataNode]
     lists: set[Path]
 
 
-def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
+def items_like(step: StoragePath, leaves: Sequence[Leaf]) -> Items:
     checkpoint = describe(step)
     nodes: list[tuple[Path, Any]] = [(x.disk, number) for number, x in enumerate(leaves) if x.disk]
     if not isinstance(checkpoint, OrbaxCheckpoint):
@@ -217,8 +221,8 @@ def items_like(step: Place, leaves: Sequence[Leaf]) -> Items:
     return Items(main, trees | {main: tree})
 
 
-def _outline(step: Place, checkpoint: OrbaxCheckpoint) -> _Outline:
-    outline = _Outline([], set())
+def _outline(step: StoragePath, checkpoint: OrbaxCheckpoint) -> _SourceItems:
+    outline = _SourceItems([], set())
     for name, entries in listing.items_of(step, step.list() or {}).items():
         if names.TREE_METADATA not in entries or name in checkpoint.manifest.extras:
             continue
@@ -253,7 +257,7 @@ def _roles(inventory: Inventory) -> set[Role | None]:
     return {leaf.role for leaf in inventory.leaves} - {Role.FROZEN}
 
 
-def _require_outside_steps(out: Place) -> None:
+def _require_outside_steps(out: StoragePath) -> None:
     """A run takes a numbered folder for a step of its own, and deletes all that is in it."""
     place = out
     while place.parent != place:

@@ -22,12 +22,12 @@ class Order(enum.Enum):
     TRANSPOSED_CONVOLUTION = enum.auto()  # From (in, out, *window).
 
 
-class Layout(NamedTuple):
+class AxisLayout(NamedTuple):
     pattern: str | None  # None changes nothing.
     order: Order
 
 
-def layouts(tensor: Shape, leaf: Shape, stacked: Mapping[str, int]) -> list[Layout]:
+def layouts(tensor: Shape, leaf: Shape, stacked: Mapping[str, int]) -> list[AxisLayout]:
     """Those that fit. `stacked` has the length of each axis along which the leaf holds tensors."""
     found = list(_layouts(tensor, leaf, stacked, squeeze=False))
     return found or list(_layouts(tensor, leaf, stacked, squeeze=True))
@@ -35,7 +35,7 @@ def layouts(tensor: Shape, leaf: Shape, stacked: Mapping[str, int]) -> list[Layo
 
 def _layouts(
     tensor: Shape, leaf: Shape, stacked: Mapping[str, int], squeeze: bool
-) -> Iterator[Layout]:
+) -> Iterator[AxisLayout]:
     """With `squeeze`, the axes of size 1 on either side take no part."""
     tensor_axes = [axis for axis, size in enumerate(tensor) if size != 1 or not squeeze]
     names = dict(zip(tensor_axes, _axis_names(len(tensor_axes)), strict=True))
@@ -50,7 +50,7 @@ def _layouts(
             if groups is None or effect in seen:
                 continue
             seen.add(effect)
-            yield Layout(_spell(len(tensor), len(leaf), names, groups, places), order)
+            yield AxisLayout(_spell(len(tensor), len(leaf), names, groups, places), order)
 
 
 def _axis_names(rank: int) -> Sequence[str]:
@@ -131,7 +131,7 @@ class Fit(NamedTuple):
     leaf: Family
     tensor_meaning: names.Meaning
     leaf_meaning: names.Meaning
-    layouts: Sequence[Layout]
+    layouts: Sequence[AxisLayout]
 
     @property
     def is_kernel(self) -> bool:
@@ -153,7 +153,7 @@ class Fit(NamedTuple):
         return self.tensor_meaning.words == self.leaf_meaning.words
 
     def score(self) -> float:
-        score = names.likeness(self.tensor_meaning, self.leaf_meaning)
+        score = names.similarity(self.tensor_meaning, self.leaf_meaning)
         if self.is_kernel and self.layouts[0].order is Order.TORCH:
             score += _TORCH_BONUS
         return score
@@ -218,7 +218,7 @@ def find_fits(tensors: Sequence[Family], leaves: Sequence[Family]) -> list[Fit]:
     return sorted(fits, key=Fit.score, reverse=True)
 
 
-def _layouts_of(tensor: Family, leaf: Family) -> list[Layout]:
+def _layouts_of(tensor: Family, leaf: Family) -> list[AxisLayout]:
     # Integers that became floats would be the codes of a quantised weight, without their scale.
     if dtypes.is_floating(tensor.dtype) != dtypes.is_floating(leaf.dtype):
         return []

@@ -8,7 +8,7 @@ from schemagen.plan import dtypes
 from schemagen.plan.edits import Add
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.mappings import Skip, Template, Tensor
-from schemagen.plan.paths import quote, spell
+from schemagen.plan.paths import format_path, quote
 from schemagen.plan.spec import Role
 from schemagen.weights.draft.families import Family, Member, can_be_written, gather
 from schemagen.weights.draft.fits import Guess, guess_pairs, tie_leaf, tie_tensor
@@ -19,20 +19,20 @@ from schemagen.weights.mapping.resolution import WEIGHTS
 _BUFFERS = {"num_batches_tracked", "position_ids", "inv_freq", "masked_bias", "causal_mask"}
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     tensors: Sequence[Member]
     quantized: Set[str]  # The codes and scales that an import does not multiply out.
     are_copies: Callable[[str, str], bool]  # Whether one tensor repeats another's weights.
 
 
-def draft(source: Source, leaves: Sequence[Leaf]) -> list[str]:
+def draft(source: TensorSource, leaves: Sequence[Leaf]) -> list[str]:
     """The lines of a mapping. A comment marks whatever names and shapes cannot settle."""
     members = []
     for leaf in leaves:
         if leaf.role in (*WEIGHTS, Role.AUX) and not dtypes.is_key(leaf.dtype):
-            members.append(Member(spell(leaf.path), leaf.shape, leaf.dtype))
+            members.append(Member(format_path(leaf.path), leaf.shape, leaf.dtype))
     paths = [member.name for member in members]
-    weights = {spell(leaf.path) for leaf in leaves if leaf.role in WEIGHTS}
+    weights = {format_path(leaf.path) for leaf in leaves if leaf.role in WEIGHTS}
 
     tensor_families = gather(_writable(source.tensors), ".")
     leaf_families = gather(_writable(members), "/")
@@ -78,7 +78,7 @@ def _is_adapter(leaf: Family) -> bool:
     return "lora" in words_of(_last_segment(leaf))
 
 
-def _spare_tensor(tensor: Family, source: Source) -> str:
+def _spare_tensor(tensor: Family, source: TensorSource) -> str:
     if not source.quantized.isdisjoint(tensor.names()):
         return f"# {quote(tensor.text)} is part of a quantised weight: it needs a leaf of its own."
     if _last_segment(tensor) in _BUFFERS:

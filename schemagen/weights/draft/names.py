@@ -257,7 +257,7 @@ def _differ(first: str | None, second: str | None) -> bool:
     return first is not None and second is not None and first != second
 
 
-def likeness(tensor: Meaning, leaf: Meaning) -> float:
+def similarity(tensor: Meaning, leaf: Meaning) -> float:
     """Traits count most, then shared words, and then shared letters."""
     score = 0.0
     for ours, theirs in zip(tensor.traits, leaf.traits, strict=True):

@@ -12,7 +12,7 @@ from typing import Any
 
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.fields import MAX_BYTES, parse_json
-from schemagen.storage.files import Directory, Place, locate
+from schemagen.storage.files import Directory, StoragePath, locate
 from schemagen.weights.published import hub, names
 
 _MODULES = "modules.json"  # Sentence Transformers' list of the parts of a model.
@@ -78,7 +78,7 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+\(?([\w,\s]+)",
 class Companions:
     """Finds them when it is made, and copies nothing."""
 
-    def __init__(self, source: Directory, folder: Place, also: Sequence[str]) -> None:
+    def __init__(self, source: Directory, folder: StoragePath, also: Sequence[str]) -> None:
         """`folder` is where the weights of `source` lie."""
         self._source = source
         self.folder = folder
@@ -112,7 +112,7 @@ class Companions:
         if hub.is_on_hub(self._source):
             hub.download_files(self._source, patterns)
 
-    def _files_in(self, subfolder: str, patterns: Sequence[str]) -> dict[str, Place]:
+    def _files_in(self, subfolder: str, patterns: Sequence[str]) -> dict[str, StoragePath]:
         found = {}
         for name, is_folder in sorted(((self.folder / subfolder).list() or {}).items()):
             if not is_folder and matches(name, patterns):
@@ -157,7 +157,7 @@ class Companions:
                 self.files[name] = self.folder / name
                 pending += _imported_by(name, code.decode(errors="replace"))
 
-    def _named(self, given: str) -> dict[str, Place]:
+    def _named(self, given: str) -> dict[str, StoragePath]:
         """A file or a folder of `also`, by its path from the weights, or else from here."""
         name = posixpath.normpath(given)
         if os.path.isabs(name) and name.startswith(f"{self.folder}/"):

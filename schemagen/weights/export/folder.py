@@ -20,7 +20,7 @@ from schemagen.errors import DamageError, StorageError, UsageError, listing
 from schemagen.fields import Json, parse_json
 from schemagen.history.masking import MASK, mask_local_paths
 from schemagen.storage import retries
-from schemagen.storage.files import Access, Directory, Place, access_to, restrict
+from schemagen.storage.files import Access, Directory, StoragePath, access_to, restrict
 from schemagen.weights.export.companions import matches
 from schemagen.weights.published import hub, names
 from schemagen.weights.published.headers import file_size
@@ -29,7 +29,9 @@ from schemagen.weights.published.sources import locate_weights
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def updated_config(file: Place, dtype: str | None = None, *, is_dequantized: bool = False) -> bytes:
+def updated_config(
+    file: StoragePath, dtype: str | None = None, *, is_dequantized: bool = False
+) -> bytes:
     """Transformers would otherwise convert the weights back, or look for their scales."""
     data = file.require()
     try:
@@ -44,7 +46,7 @@ def updated_config(file: Place, dtype: str | None = None, *, is_dequantized: boo
     return data if config == original else encode_json(config)
 
 
-def dtype_in_config(file: Place) -> str | None:
+def dtype_in_config(file: StoragePath) -> str | None:
     config = file.read_json()
     return config.get("dtype") or config.get("torch_dtype")
 
@@ -93,7 +95,7 @@ class ExportFolder:
         self._unfinished: list[str] = []  # In the folder, or on their way there.
         self._access = Access()
 
-    def begin(self, sources: Iterable[Place]) -> None:
+    def begin(self, sources: Iterable[StoragePath]) -> None:
         """No file will be readable by anyone who cannot read all of `sources`."""
         self._access = access_to(sources, self._place)
         self._draft.make_folder()
@@ -112,19 +114,19 @@ class ExportFolder:
         self._draft.write({name: data})
         self._add(name)
 
-    def copy(self, name: str, file: Place, data: bytes | None, *, is_public: bool) -> None:
+    def copy(self, name: str, file: StoragePath, data: bytes | None, *, is_public: bool) -> None:
         """With `data`, those bytes take the place of the file's own."""
         access = self._access if is_public else self._access & access_to([file], self._place)
 
         def save(path: str) -> None:
             with open(path, "wb") as copy:
-                restrict(Place(path), access)
+                restrict(StoragePath(path), access)
                 copy.writelines(_pieces_of(file) if data is None else [data])
 
         (self._draft / name).write_with(save)
         self._drafted.append(name)
 
-    def file_of_user(self, name: str) -> Place | None:
+    def file_of_user(self, name: str) -> StoragePath | None:
         """A file that the folder has already is the user's, and stays."""
         place = self._place / name
         is_users = name.partition("/")[0] in self.names_of_user() and place.walk()
@@ -209,7 +211,7 @@ class ExportFolder:
                 (self._place / name).remove()
 
 
-def _pieces_of(file: Place) -> Iterator[memoryview]:
+def _pieces_of(file: StoragePath) -> Iterator[memoryview]:
     size = file_size(file)
     if size is None:
         raise DamageError(f"{file} is missing.")
@@ -217,19 +219,19 @@ def _pieces_of(file: Place) -> Iterator[memoryview]:
         yield file.read_range(start, min(start + _PIECE_BYTES, size))
 
 
-def _home_of_draft(folder: Place) -> Place:
+def _home_of_draft(folder: StoragePath) -> StoragePath:
     """On a disk, the nearest folder that exists, so that a failed export leaves no new one."""
     while not folder.is_remote and folder.list() is None:
         folder = folder.parent
     return folder
 
 
-def _draft_prefix(folder: Place) -> str:
+def _draft_prefix(folder: StoragePath) -> str:
     """It tells a folder's own drafts from those of exports to new folders below it."""
     return f"{names.EXPORT_PREFIX}{zlib.crc32(folder.url.encode()):08x}-"
 
 
-def _files_in_journal(journal: Place, entries: Mapping[str, bool]) -> set[str]:
+def _files_in_journal(journal: StoragePath, entries: Mapping[str, bool]) -> set[str]:
     """Only files of the journal's own folder count, whatever it says."""
     listed = journal.read_json().get("files")
     if not isinstance(listed, list):

@@ -13,13 +13,13 @@ from schemagen.arrays.regions import Array, Region
 from schemagen.errors import StateError, UsageError
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.spec import Role
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Directory, StoragePath
 from schemagen.weights.export.folder import ExportFolder
 from schemagen.weights.export.settings import (
     SOURCE_DTYPE,
-    Settings,
+    ExportOptions,
     as_texts,
     lacking_leaves,
     parse_leave_out,
@@ -104,7 +104,9 @@ def _slabs(shape: dtypes.Shape) -> list[Region]:
 class AdapterExport:
     """Creating one checks all that can be checked without reading an array."""
 
-    def __init__(self, resolution: Resolution, settings: Settings, once_trained: Set[Path]) -> None:
+    def __init__(
+        self, resolution: Resolution, settings: ExportOptions, once_trained: Set[Path]
+    ) -> None:
         # The base stays where it is, so only the kernels that have adapters need a tensor.
         unmapped = [leaf for leaf in resolution.unmapped if leaf.role is not Role.FROZEN]
         require_fit(replace(resolution, unmapped=unmapped).problems, "the state")
@@ -131,7 +133,7 @@ class AdapterExport:
         directory: Directory,
         fetch: Fetch,
         channel: hosts.Channel,
-        sources: Sequence[Place] = (),
+        sources: Sequence[StoragePath] = (),
     ) -> None:
         """Every host makes the tensors, since that may gather; the first one writes them."""
 
@@ -142,7 +144,7 @@ class AdapterExport:
             try:
                 return encodings.convert(array, dtype, lossy=True)
             except OverflowError as error:
-                raise StateError(f"Cannot export {spell(leaf.path)}: {error}.") from None
+                raise StateError(f"Cannot export {format_path(leaf.path)}: {error}.") from None
 
         tensors = {}
         for module, placements in self._modules.items():
@@ -151,7 +153,7 @@ class AdapterExport:
         channel.first(lambda: self._write_files(directory, tensors, sources))
 
     def _write_files(
-        self, directory: Directory, tensors: dict[str, Array], sources: Sequence[Place]
+        self, directory: Directory, tensors: dict[str, Array], sources: Sequence[StoragePath]
     ) -> None:
         folder = ExportFolder(directory, reserved=[peft_folder.CONFIG])
         try:
@@ -170,7 +172,7 @@ class AdapterExport:
             if any(other.adapter.scale != first.adapter.scale for other in placements):
                 raise UsageError(f"PEFT has one scale for {module}, and its Lora entries differ.")
             rank = sum(placement.rank for placement in placements)
-            scalings[module] = peft_folder.Scaling(rank, first.adapter.scale)
+            scalings[module] = peft_folder.LoraScaling(rank, first.adapter.scale)
             if first.inputs_first and not first.is_embedding:
                 fan_in_fan_out = True
         return peft_folder.make_config(scalings, base, fan_in_fan_out=fan_in_fan_out)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from schemagen.errors import MismatchError, UsageError, did_you_mean, listing
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
-from schemagen.plan.paths import Path, any_covers, covers, parse_patterns, quote, spell
+from schemagen.plan.paths import Path, any_covers, covers, format_path, parse_patterns, quote
 from schemagen.plan.spec import Role
 from schemagen.storage.files import Directory
 from schemagen.weights.mapping.resolution import Resolution
@@ -21,7 +21,7 @@ SOURCE_DTYPE = "source"
 _SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[KMGT])(?P<binary>I?)B\s*")
 
 
-class Settings(NamedTuple):
+class ExportOptions(NamedTuple):
     dtype: object = None
     like: Directory | None = None
     max_shard_size: int | str = "5GB"
@@ -41,7 +41,7 @@ def as_texts(given: Iterable[Directory] | None, name: str) -> list[str]:
     return [os.fspath(path) for path in listed]
 
 
-def validate_dtype(settings: Settings) -> str | None:
+def validate_dtype(settings: ExportOptions) -> str | None:
     if settings.dtype is None:
         return None
     name = str(getattr(settings.dtype, "__name__", settings.dtype))
@@ -67,13 +67,15 @@ def validate_size(size: int | str) -> float:
     return size
 
 
-def parse_leave_out(settings: Settings, resolution: Resolution) -> tuple[Path, ...]:
+def parse_leave_out(settings: ExportOptions, resolution: Resolution) -> tuple[Path, ...]:
     patterns = parse_patterns(as_texts(settings.leave_out, "leave_out"))
     for pattern in patterns:
         if not any(covers(pattern, leaf.path) for leaf in resolution.leaves):
-            prefixes = {spell(leaf.path[: len(pattern)]) for leaf in resolution.leaves}
-            hint = did_you_mean(spell(pattern), prefixes) or "."
-            raise UsageError(f"`leave_out` names {spell(pattern)!r}, which covers no leaf{hint}")
+            prefixes = {format_path(leaf.path[: len(pattern)]) for leaf in resolution.leaves}
+            hint = did_you_mean(format_path(pattern), prefixes) or "."
+            raise UsageError(
+                f"`leave_out` names {format_path(pattern)!r}, which covers no leaf{hint}"
+            )
     return patterns
 
 
@@ -103,7 +105,7 @@ def lacking_leaves(resolution: Resolution, once_trained: Set[Path], kept: Set[Pa
 
 
 def require_allowed(lacking: Iterable[Path], leave_out: tuple[Path, ...], advice: str) -> None:
-    paths = [spell(path) for path in lacking if not any_covers(leave_out, path)]
+    paths = [format_path(path) for path in lacking if not any_covers(leave_out, path)]
     if paths:
         raise MismatchError(
             f"The export would lack what training did to these leaves. {advice} If you mean to "

@@ -28,25 +28,25 @@ from schemagen.plan import dtypes
 from schemagen.plan.edits import Add, Cast, Drop
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.paths import Path, spell
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Load, Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role, Spec
 from schemagen.state import trees
 from schemagen.state.flat import Flat
 from schemagen.state.survey import Rules
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Directory, StoragePath
 from schemagen.storage.run import Run
 from schemagen.weights import importing
 from schemagen.weights.export.lora import AdapterExport, by_whole_leaves
-from schemagen.weights.export.settings import Settings
+from schemagen.weights.export.settings import ExportOptions
 from schemagen.weights.export.whole_model import Export, plan_export
 from schemagen.weights.mapping.resolution import Resolution, entries_for, resolve_mapping
 from schemagen.weights.published import hub
 
 
 def export_state(
-    rules: Rules, directory: Directory, state: object, mapping: str | None, settings: Settings
+    rules: Rules, directory: Directory, state: object, mapping: str | None, settings: ExportOptions
 ) -> None:
     def prepare() -> tuple[Export | AdapterExport, dict[Path, Any]]:
         flat = Flat(state)
@@ -111,7 +111,7 @@ def export_checkpoint(
     checkpoint: Directory,
     directory: Directory,
     mapping: str | None,
-    settings: Settings,
+    settings: ExportOptions,
     base: Directory | None,
 ) -> str:
     """Returns the name of the step that it exported."""
@@ -151,7 +151,7 @@ def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inve
     return locked
 
 
-def _with_recorded_base(settings: Settings, history: History) -> Settings:
+def _with_recorded_base(settings: ExportOptions, history: History) -> ExportOptions:
     """An adapter's config names its base, which the step knows if it came from the Hub."""
     base = history.frozen.base
     if settings.adapter and settings.like is None and base and hub.is_on_hub(base.location):
@@ -176,7 +176,7 @@ class _FrozenReaders:
     wanted: Inventory
     resolution: Resolution
     mapping: str | None
-    sources: list[Place]  # It adds what it reads from.
+    sources: list[StoragePath]  # It adds what it reads from.
 
     def find(self, frozen: FrozenLeaves, origin: Origin, base: Directory | None) -> Readers:
         """From the steps of the run that hold them, and else from `base`."""
@@ -198,7 +198,7 @@ class _FrozenReaders:
         if not importing.needs_mapping(base):
             return base
         # The step has the other leaves, whatever became of them, and checksums vouch for a cast.
-        others = [spell(path) for path in self.resolution.pairings if path not in frozen]
+        others = [format_path(path) for path in self.resolution.pairings if path not in frozen]
         trained = {leaf.dtype for leaf in trained_leaves(frozen).values()}
         casts = [Cast("", dtype) for dtype in trained if dtypes.is_floating(dtype)]
         edits = [*map(Drop, others), *map(Add, others), *casts]
@@ -221,7 +221,7 @@ def _readers(origin: Origin, plan: Plan, trained: Mapping[Path, Leaf]) -> Reader
 
 
 def _read(name: str, reader: Reader, load: Load, trained: Leaf | None) -> Array:
-    path = spell(load.wanted.path)
+    path = format_path(load.wanted.path)
 
     def convert(array: Array, leaf: Leaf) -> Array:
         try:
@@ -242,7 +242,7 @@ def _read(name: str, reader: Reader, load: Load, trained: Leaf | None) -> Array:
 
 
 def _require_all(needed: Set[Path], readers: Readers, where: str) -> None:
-    lacking = sorted(map(spell, needed - readers.keys()))
+    lacking = sorted(map(format_path, needed - readers.keys()))
     if lacking:
         raise MismatchError(
             f"Only the model's code can give the values that {where} lacks. Restore it, and call "

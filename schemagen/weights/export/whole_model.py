@@ -14,8 +14,8 @@ from schemagen.errors import MismatchError, StateError, UsageError, listing, war
 from schemagen.plan import dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.mappings import Lora, Tensor
-from schemagen.plan.paths import Path, spell
-from schemagen.storage.files import Directory, Place
+from schemagen.plan.paths import Path, format_path
+from schemagen.storage.files import Directory, StoragePath
 from schemagen.threads import progress
 from schemagen.weights.export.companions import SETTINGS, matches
 from schemagen.weights.export.folder import ExportFolder, dtype_in_config, updated_config
@@ -23,7 +23,7 @@ from schemagen.weights.export.lora import AdapterExport, Fetch, Merger, by_whole
 from schemagen.weights.export.original import Original
 from schemagen.weights.export.settings import (
     SOURCE_DTYPE,
-    Settings,
+    ExportOptions,
     as_texts,
     lacking_leaves,
     parse_leave_out,
@@ -43,7 +43,7 @@ _MUCH = 0.1  # Of an adapter's update. Rounding to 16 bits always loses a little
 
 
 def plan_export(
-    resolution: Resolution, settings: Settings, once_trained: Set[Path] = frozenset()
+    resolution: Resolution, settings: ExportOptions, once_trained: Set[Path] = frozenset()
 ) -> "Export | AdapterExport":
     if not isinstance(settings.adapter, bool):
         raise UsageError(f"An export's `adapter` is True or False, not {settings.adapter!r}.")
@@ -62,7 +62,9 @@ class _Version(NamedTuple):
 class Export:
     """Creating one checks all that can be checked without reading an array."""
 
-    def __init__(self, resolution: Resolution, settings: Settings, once_trained: Set[Path]) -> None:
+    def __init__(
+        self, resolution: Resolution, settings: ExportOptions, once_trained: Set[Path]
+    ) -> None:
         self._leave_out = parse_leave_out(settings, resolution)
         if settings.like is None:  # Else the loader of that model needs every tensor.
             resolution = without(resolution, self._leave_out)
@@ -97,7 +99,7 @@ class Export:
         directory: Directory,
         fetch: Fetch,
         channel: hosts.Channel,
-        sources: Sequence[Place] = (),
+        sources: Sequence[StoragePath] = (),
     ) -> None:
         """Every host makes the tensors, since that may gather; the first one writes them.
 
@@ -146,7 +148,7 @@ class Export:
             if dtypes.BITS[dtype] < 32:
                 share = merger.lost_share(self._resolution.padded.get(path, leaf), dtype)
                 if share > _MUCH:
-                    lost[path] = f"{spell(path)}: {min(share, 1):.0%} in {dtype}"
+                    lost[path] = f"{format_path(path)}: {min(share, 1):.0%} in {dtype}"
         if lost and self._dtype is not None:
             warn(
                 "The `dtype` that you named rounds away much of the update of these adapters. "
@@ -210,7 +212,7 @@ class Export:
         leaves = [pairing.leaf for pairing in pairings]
         dtype, *other_dtypes = {self._exported_dtype(leaf, name) for leaf in leaves}
         if other_dtypes or dtype not in DTYPES.values():
-            forms = listing([f"{spell(leaf.path)}: {leaf.form}" for leaf in leaves])
+            forms = listing([f"{format_path(leaf.path)}: {leaf.form}" for leaf in leaves])
             raise UsageError(f"No safetensors type holds {name} as it is; pass `dtype=`:{forms}")
         return Form(pairings[0].shape, dtype)
 
@@ -265,7 +267,9 @@ class Export:
             try:
                 piece = encodings.convert(piece, tensor.dtype, lossy=True)
             except OverflowError as error:
-                raise StateError(f"Cannot export {spell(pairing.leaf.path)}: {error}.") from None
+                raise StateError(
+                    f"Cannot export {format_path(pairing.leaf.path)}: {error}."
+                ) from None
             if piece.size:
                 parts = dict(block.in_leaf(bits(piece)))
                 block.in_tensor(bits(tensor))[...] = parts[name]
@@ -289,7 +293,7 @@ def _commit(folder: ExportFolder, shards: Mapping[str, list[str]], total_size: i
 
 def _require_same(name: str, first: _Version, second: _Version) -> None:
     if not np.array_equal(bits(first.tensor), bits(second.tensor)):
-        both = f"{spell(first.first_leaf.path)} and {spell(second.first_leaf.path)}"
+        both = f"{format_path(first.first_leaf.path)} and {format_path(second.first_leaf.path)}"
         problem = f"{both} differ, but the mapping ties both to {name}"
         raise MismatchError(f"{problem}. Give each a tensor of its own.", [problem])
 

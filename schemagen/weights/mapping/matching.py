@@ -11,7 +11,7 @@ from schemagen.plan.dtypes import Shape
 from schemagen.plan.edits import Add, Cast, Drop, Edit, Resize
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.mappings import Entry, Skip, Tensor
-from schemagen.plan.paths import Path, PathTree, any_covers, spell
+from schemagen.plan.paths import Path, PathTree, any_covers, format_path
 from schemagen.weights.draft import generalize
 from schemagen.weights.mapping.pairing import Pairing
 from schemagen.weights.mapping.resolution import (
@@ -94,7 +94,7 @@ def match(
             stored = _converted_types(stored, dtype)
         # It has no role, for the files hold even a Frozen leaf's values.
         leaves.append(Leaf(path, tied[0].leaf.shape, stored.read_as, role=None, disk=path))
-        cast = Cast(spell(path), dtypes.PYTHON_SCALARS.get(dtype, dtype))
+        cast = Cast(format_path(path), dtypes.PYTHON_SCALARS.get(dtype, dtype))
         if not _is_held_by(stored.precision, dtype) and not any_covers(may_round_to[dtype], path):
             if path not in edited.dropped:
                 problems.append(_rounding_problem(path, stored.precision, dtype, cast))
@@ -107,7 +107,7 @@ def match(
         problems += unaccounted(resolution, tensors)
     require_fit(list(dict.fromkeys(problems)), where)
 
-    padding = [Resize(spell(path)) for path in resolution.padded if path in pairings]
+    padding = [Resize(format_path(path)) for path in resolution.padded if path in pairings]
     other_edits = [edit for edit in edits if not isinstance(edit, Cast)]
     return Pairings(tuple(leaves), pairings, (*casts, *padding, *other_edits))
 
@@ -178,12 +178,12 @@ def _stored_types(
     names = _present(tied, tensors)
     plain = sorted({tensors[name].dtype for name in names if name not in scaled})
     if len(plain) > 1:
-        problems.append(f"{spell(tied[0].leaf.path)}: its tensors mix {' and '.join(plain)}")
+        problems.append(f"{format_path(tied[0].leaf.path)}: its tensors mix {' and '.join(plain)}")
     if scaled.isdisjoint(names):
         dtype = min(plain, default="")
         return _Types(read_as=dtype, precision=dtype)
     if plain and not _is_held_by(plain[0], "float32"):
-        problems.append(f"{spell(tied[0].leaf.path)}: its tensors mix FP8 and {plain[0]}")
+        problems.append(f"{format_path(tied[0].leaf.path)}: its tensors mix FP8 and {plain[0]}")
     # A code has four significant bits at most, so any type of 16 bits serves for its product.
     return _Types(read_as="float32", precision=min(plain, default=_SCALED))
 
@@ -208,7 +208,7 @@ def _is_held_by(stored: str, wanted: str) -> bool:
 
 def _rounding_problem(path: Path, stored: str, wanted: str, cast: Cast) -> str:
     return (
-        f"{spell(path)} is {wanted}, which cannot hold every {stored} of its tensor; "
+        f"{format_path(path)} is {wanted}, which cannot hold every {stored} of its tensor; "
         f"if rounding is meant, add `{cast}`"
     )
 
@@ -226,7 +226,7 @@ def _missing_tensors(pairing: Pairing, tensors: Mapping[str, Form]) -> str | Non
     missing = [name for name in pairing.tensors.values() if name not in tensors]
     if not missing:
         return None
-    message = f"{spell(pairing.leaf.path)} needs the tensor {missing[0]}"
+    message = f"{format_path(pairing.leaf.path)} needs the tensor {missing[0]}"
     if len(missing) > 1:
         message += f" and {len(missing) - 1} more"
     message += ", which the files lack"
@@ -242,7 +242,7 @@ def _wrong_shape(pairing: Pairing, tensors: Mapping[str, Form]) -> str | None:
         if form.shape != pairing.shape:
             return (
                 f"{name} is {dtypes.describe(form.shape, form.dtype)}, but {pairing.entry} needs "
-                f"{list(pairing.shape)} for {spell(pairing.leaf.path)}, {pairing.leaf.form}"
+                f"{list(pairing.shape)} for {format_path(pairing.leaf.path)}, {pairing.leaf.form}"
             )
     return None
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.mappings import MAX_VALUES, Convert, MisfitError, Pattern, Tensor
-from schemagen.plan.paths import is_index, spell
+from schemagen.plan.paths import format_path, is_index
 
 
 class Pairing(NamedTuple):
@@ -168,7 +168,7 @@ def _require_whole_split(
         del unplaced[place]
     left_over = list(unplaced.values())
     if left_over:
-        raise MisfitError(f"the split has no part for {spell(left_over[0].path)}")
+        raise MisfitError(f"the split has no part for {format_path(left_over[0].path)}")
 
 
 def _tensor_names(

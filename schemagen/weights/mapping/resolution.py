@@ -22,7 +22,7 @@ from schemagen.plan.mappings import (
     as_prefix,
     choose,
 )
-from schemagen.plan.paths import Path, any_covers, covers, spell
+from schemagen.plan.paths import Path, any_covers, covers, format_path
 from schemagen.plan.spec import Role, Spec
 from schemagen.weights.mapping.pairing import Pairing, Part, pair
 
@@ -36,7 +36,7 @@ class Adapter(NamedTuple):
     batch: int  # How many leading axes, such as scanned layers, all three leaves share.
 
 
-class Claim(NamedTuple):
+class TensorUse(NamedTuple):
     """The part that one tensor plays in a pairing."""
 
     pairing: Pairing
@@ -55,13 +55,13 @@ class Resolution:
     misfits: list[str] = field(default_factory=list)
     unused: list[Entry] = field(default_factory=list)
 
-    def by_tensor(self) -> dict[str, list[Claim]]:
+    def by_tensor(self) -> dict[str, list[TensorUse]]:
         """For each tensor, the pairings that it takes part in."""
         claims = defaultdict(list)
         for tied in self.pairings.values():
             for pairing in tied:
                 for position, name in pairing.tensors.items():
-                    claims[name].append(Claim(pairing, position))
+                    claims[name].append(TensorUse(pairing, position))
         return dict(claims)
 
     def factors(self) -> set[Path]:
@@ -93,11 +93,11 @@ def entries_for(spec: Spec, mapping: str | None, leaves: Sequence[Leaf]) -> Sequ
         is_raw_key = leaf.is_raw_key and (leaf.shape == (2,) or leaf.collection in per_run)
         if leaf.role in WEIGHTS or (leaf.role is Role.AUX and not (leaf.is_random or is_raw_key)):
             paths.append(leaf.path)
-    return [Tensor(".".join(path), spell(path)) for path in paths]
+    return [Tensor(".".join(path), format_path(path)) for path in paths]
 
 
 def describe_unmapped(leaf: Leaf) -> str:
-    path = spell(leaf.path)
+    path = format_path(leaf.path)
     return f"{path}: {leaf.form} has no tensor; map it with a Tensor, or add `{Add(path)}`"
 
 
@@ -123,14 +123,14 @@ def absent_ties(tied: Sequence[Pairing], names: Container[str]) -> list[Pairing]
 
 
 def prefix_of(edit: Edit) -> Path:
-    return as_prefix(spell(edit.patterns().old))
+    return as_prefix(format_path(edit.patterns().old))
 
 
 def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolution:
     """Finds the tensors and adapters of each leaf, and whatever does not fit."""
     leaves = [leaf for leaf in leaves if _can_be_mapped(leaf)]
     result = Resolution(entries, leaves)
-    spelled = {spell(leaf.path): leaf for leaf in leaves}
+    spelled = {format_path(leaf.path): leaf for leaf in leaves}
     adds = [prefix_of(entry) for entry in entries if isinstance(entry, Add)]
     unpadded = _without_padding(result, spelled)
     mapped: set[Path] = set()
@@ -151,9 +151,11 @@ def resolve_mapping(entries: Sequence[Entry], leaves: Sequence[Leaf]) -> Resolut
     _check_adjustments(result, mapped)
 
     for path in sorted(factors & mapped):
-        result.misfits.append(f"{spell(path)} is a factor of a Lora, and a Tensor maps it too")
+        result.misfits.append(
+            f"{format_path(path)} is a factor of a Lora, and a Tensor maps it too"
+        )
     for path in sorted(result.adapters.keys() - mapped):
-        result.misfits.append(f"{spell(path)} has a Lora, but no Tensor to merge it into")
+        result.misfits.append(f"{format_path(path)} has a Lora, but no Tensor to merge it into")
     result.misfits += _clashes(result)
 
     accounted = mapped | added | factors
@@ -196,7 +198,7 @@ def _has_tensor(result: Resolution, path: str) -> bool:
 
 def _unpadded_shape(leaf: Leaf, pads: Sequence[Pad]) -> dtypes.Shape:
     shape = list(leaf.shape)
-    where = f"{spell(leaf.path)}, {leaf.form}"
+    where = f"{format_path(leaf.path)}, {leaf.form}"
     pad_of_axis: dict[int, Pad] = {}
     for pad in pads:
         if not -len(shape) <= pad.axis < len(shape):
@@ -221,7 +223,7 @@ def _resolve_converts(result: Resolution) -> None:
                 continue
             if path in result.converts:
                 first = result.converts[path]
-                result.misfits.append(f"{first} and {entry} both convert {spell(path)}")
+                result.misfits.append(f"{first} and {entry} both convert {format_path(path)}")
             result.converts[path] = entry
             tied[:] = [pairing._replace(convert=entry) for pairing in tied]
 
@@ -240,8 +242,8 @@ def _check_adjustments(result: Resolution, mapped: Set[Path]) -> None:
 
 def _covers_nothing(result: Resolution, entry: Entry, prefix: Path) -> str:
     """A mistyped path would leave the leaf that was meant with wrong values."""
-    prefixes = {spell(leaf.path[: len(prefix)]) for leaf in result.leaves}
-    return f"{entry} matches no leaf{did_you_mean(spell(prefix), prefixes)}"
+    prefixes = {format_path(leaf.path[: len(prefix)]) for leaf in result.leaves}
+    return f"{entry} matches no leaf{did_you_mean(format_path(prefix), prefixes)}"
 
 
 def _resolve_edits(result: Resolution, mapped: Set[Path]) -> set[Path]:
@@ -284,7 +286,7 @@ def _pair_all(
             for pairing in pair(entry, parts):
                 result.pairings.setdefault(pairing.leaf.path, []).append(pairing)
         except MisfitError as error:
-            where = f"{spell(parts[0].leaf.path)}, {parts[0].leaf.form}"
+            where = f"{format_path(parts[0].leaf.path)}, {parts[0].leaf.form}"
             misfit_by_cause.setdefault(str(error), f"{entry} does not fit {where}: {error}")
     result.misfits += misfit_by_cause.values()
     return matched
@@ -320,7 +322,7 @@ def _adapt_all(result: Resolution, entry: Lora, leaves: Mapping[str, Leaf]) -> s
 
 
 def _add_adapter(result: Resolution, entry: Lora, kernel: Leaf, a: Leaf, b: Leaf) -> None:
-    path = spell(kernel.path)
+    path = format_path(kernel.path)
     adapters = result.adapters.setdefault(kernel.path, [])
     batch = _batch_axes(kernel, a, b)
     if batch is None:
@@ -378,5 +380,5 @@ def _clashes(result: Resolution) -> list[str]:
         for other in tied:
             if other.entry.path.outline != first.entry.path.outline:
                 advice = "To tie weights, give both the same path"
-                report(first.entry, other.entry, f"{spell(path)}. {advice}")
+                report(first.entry, other.entry, f"{format_path(path)}. {advice}")
     return list(clashes.values())

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from schemagen.errors import DamageError, StorageError, UsageError, listing, summarize
 from schemagen.plan import dtypes
-from schemagen.storage.files import Place
+from schemagen.storage.files import StoragePath
 from schemagen.storage.run import LFS_POINTER
 from schemagen.threads import map_ahead
 from schemagen.weights.mapping.matching import Form
@@ -43,12 +43,12 @@ class StoredTensor(NamedTuple):
     """A tensor, and the bytes of a file that hold it."""
 
     form: Form
-    file: Place
+    file: StoragePath
     start: int
     stop: int
 
 
-def file_size(file: Place) -> int | None:
+def file_size(file: StoragePath) -> int | None:
     """None if there is no such file."""
     found = file.walk().get("")
     if found is not None:
@@ -58,14 +58,14 @@ def file_size(file: Place) -> int | None:
     return None
 
 
-def pickle_error(file: Place) -> UsageError:
+def pickle_error(file: StoragePath) -> UsageError:
     return UsageError(
         f"{file} is a pickle, which can run any code and is never loaded. "
         "Convert it to safetensors first."
     )
 
 
-def read_header(file: Place, size: int) -> dict[str, StoredTensor]:
+def read_header(file: StoragePath, size: int) -> dict[str, StoredTensor]:
     """The tensors of a safetensors file of `size` bytes."""
     opening = file.require(_FIRST_READ_BYTES)
     _refuse_stand_ins(file, opening)
@@ -80,7 +80,7 @@ def read_header(file: Place, size: int) -> dict[str, StoredTensor]:
     return tensors
 
 
-def read_index(index: Place) -> dict[str, str]:
+def read_index(index: StoragePath) -> dict[str, str]:
     """For each tensor, the name of the shard that holds it."""
     data = index.require(_MAX_JSON_BYTES + 1)
     _refuse_stand_ins(index, data)
@@ -97,7 +97,7 @@ def read_index(index: Place) -> dict[str, str]:
     return shards
 
 
-def read_shards(index: Place) -> dict[str, StoredTensor]:
+def read_shards(index: StoragePath) -> dict[str, StoredTensor]:
     """The tensors of all the files that an index names."""
     shard_of = read_index(index)
     shards = list(dict.fromkeys(shard_of.values()))
@@ -121,7 +121,7 @@ def read_shards(index: Place) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _refuse_stand_ins(file: Place, opening: bytes) -> None:
+def _refuse_stand_ins(file: StoragePath, opening: bytes) -> None:
     if opening.startswith(LFS_POINTER):
         raise DamageError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     has_header = opening.startswith(b"{", _LENGTH_BYTES)
@@ -138,7 +138,7 @@ def _end_of_header(opening: bytes, size: int) -> int:
     return _LENGTH_BYTES + length
 
 
-def _parse_header(text: bytes, file: Place, data_start: int) -> dict[str, StoredTensor]:
+def _parse_header(text: bytes, file: StoragePath, data_start: int) -> dict[str, StoredTensor]:
     header = json.loads(text.decode())
     if not isinstance(header, dict):
         raise ValueError("its header is no JSON object")
@@ -153,7 +153,7 @@ def _parse_header(text: bytes, file: Place, data_start: int) -> dict[str, Stored
     return tensors
 
 
-def _parse_entry(entry: object, file: Place, data_start: int) -> StoredTensor:
+def _parse_entry(entry: object, file: StoragePath, data_start: int) -> StoredTensor:
     if not isinstance(entry, dict):
         raise ValueError("it is no JSON object")
     code = entry.get("dtype")

@@ -14,7 +14,7 @@ from schemagen.errors import (
     how_to_install,
     summarize,
 )
-from schemagen.storage.files import Directory, Place, locate
+from schemagen.storage.files import Directory, StoragePath, locate
 from schemagen.weights.published.headers import read_index
 from schemagen.weights.published.names import CONFIG, INDEX, SINGLE
 
@@ -34,7 +34,7 @@ def is_on_hub(source: Directory) -> bool:
     return isinstance(source, str) and source.startswith("hf://")
 
 
-def download(source: Directory, also: Sequence[str]) -> Place:
+def download(source: Directory, also: Sequence[str]) -> StoragePath:
     """The local folder of the weights. `also` has patterns of other files to bring."""
     address = parse(os.fspath(source))
     # A repository may hold the same weights several times over, so only one set is fetched.
@@ -50,7 +50,7 @@ def download(source: Directory, also: Sequence[str]) -> Place:
     return folder
 
 
-def download_files(source: Directory, patterns: Sequence[str]) -> Place:
+def download_files(source: Directory, patterns: Sequence[str]) -> StoragePath:
     """Brings the config and the files that match. Only a pattern with a `/` looks in subfolders."""
     ignored = [] if any("/" in pattern for pattern in patterns) else ["*/*"]
     # The Hub's library complains if nothing matches, so this also names what it has already.
@@ -72,7 +72,7 @@ def parse(source: str) -> Address:
     return Address(url["repo"], subfolder, url["revision"])
 
 
-def _fetch(address: Address, patterns: list[str], ignored: Sequence[str] = ("*/*",)) -> Place:
+def _fetch(address: Address, patterns: list[str], ignored: Sequence[str] = ("*/*",)) -> StoragePath:
     """Brings the files that match, by default of that one folder."""
     repo, subfolder, revision = address
     escaped = glob.escape(subfolder)

@@ -8,19 +8,19 @@ import numpy as np
 
 from schemagen.arrays import regions
 from schemagen.arrays.regions import Array
-from schemagen.checkpoint.readers.base import Reader, Want
+from schemagen.checkpoint.readers.base import Reader, ReadRequest
 from schemagen.errors import UsageError
 from schemagen.plan import dtypes
 from schemagen.plan.edits import Cast, Edit
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.mappings import MisfitError
-from schemagen.plan.paths import Path, any_covers, spell
+from schemagen.plan.paths import Path, any_covers, format_path
 from schemagen.storage.files import Directory
 from schemagen.weights.factors import Placement, place_adapters
 from schemagen.weights.mapping.resolution import Resolution, prefix_of, require_fit
 from schemagen.weights.published import Published
 from schemagen.weights.published.peft_folder import (
-    Keys,
+    AdapterKeys,
     StoredAdapter,
     keys_of,
     name_in_base,
@@ -39,7 +39,7 @@ class WithFactors(Reader):
         self._factors = factors
         self.threads = base.threads
 
-    def read(self, wants: Sequence[Want]) -> list[Array]:
+    def read(self, wants: Sequence[ReadRequest]) -> list[Array]:
         of_base = [(leaf, region) for leaf, region in wants if leaf.path not in self._factors]
         from_base = iter(self._base.read(of_base))
         pieces = []
@@ -71,7 +71,7 @@ class _Factors:
             filled = layer_of(self.filled[leaf.path])
             if np.any(filled[rows] & (values[rows] != given)):
                 raise MisfitError(
-                    f"it shares {spell(leaf.path)} with another module, whose values differ"
+                    f"it shares {format_path(leaf.path)} with another module, whose values differ"
                 )
             values[rows] = given
             filled[rows] = True
@@ -82,7 +82,9 @@ class _Factors:
             self.filled[leaf.path] = np.zeros(leaf.shape, bool)
         dtype = self.values[leaf.path].dtype
         if dtype != given.dtype:
-            raise MisfitError(f"the tensors of {spell(leaf.path)} mix {dtype} and {given.dtype}")
+            raise MisfitError(
+                f"the tensors of {format_path(leaf.path)} mix {dtype} and {given.dtype}"
+            )
 
 
 def read_factors(source: Directory, resolution: Resolution, base: Published) -> dict[Path, Array]:
@@ -141,13 +143,13 @@ def casts_of(
         if leaf.path not in factors or str(factors[leaf.path].dtype) == leaf.dtype:
             continue
         stored = str(factors[leaf.path].dtype)
-        cast = Cast(spell(leaf.path), leaf.dtype)
+        cast = Cast(format_path(leaf.path), leaf.dtype)
         may_round = [prefix_of(other) for other in declared if other.dtype == leaf.dtype]
         if dtypes.widens(stored, leaf.dtype) or any_covers(may_round, leaf.path):
             casts.append(cast)
         else:
             problems.append(
-                f"{spell(leaf.path)} is {leaf.dtype}, which cannot hold every {stored} of the "
+                f"{format_path(leaf.path)} is {leaf.dtype}, which cannot hold every {stored} of the "
                 f"adapter; if rounding is meant, add `{cast}`"
             )
     require_fit(problems, f"the adapter {source}")
@@ -160,7 +162,7 @@ def _some(names: Sequence[str]) -> str:
     return f"{names[0]} and {len(names) - 1} more"
 
 
-def _stored_keys(adapter: StoredAdapter, module: str) -> Keys:
+def _stored_keys(adapter: StoredAdapter, module: str) -> AdapterKeys:
     of_embedding = keys_of(module, is_embedding=True)
     if of_embedding.a in adapter.tensors:
         return of_embedding
@@ -168,7 +170,7 @@ def _stored_keys(adapter: StoredAdapter, module: str) -> Keys:
 
 
 def _check(
-    adapter: StoredAdapter, module: str, keys: Keys, placements: Sequence[Placement]
+    adapter: StoredAdapter, module: str, keys: AdapterKeys, placements: Sequence[Placement]
 ) -> None:
     if keys.a not in adapter.tensors or keys.b not in adapter.tensors:
         raise MisfitError("the adapter targets it, but lacks its lora_A or its lora_B")
@@ -198,7 +200,7 @@ def _check(
 
 
 def _fill(
-    factors: _Factors, adapter: StoredAdapter, keys: Keys, placements: Sequence[Placement]
+    factors: _Factors, adapter: StoredAdapter, keys: AdapterKeys, placements: Sequence[Placement]
 ) -> None:
     """The parts of a fused tensor either all use the whole rank, or each has a share of it."""
     a = read_tensor(keys.a, adapter.tensors[keys.a]).T
@@ -262,5 +264,7 @@ def _partly_filled(factors: _Factors) -> list[str]:
     problems = []
     for path, filled in factors.filled.items():
         if not filled.all():
-            problems.append(f"{spell(path)} stacks several modules, and the adapter has only some")
+            problems.append(
+                f"{format_path(path)} stacks several modules, and the adapter has only some"
+            )
     return problems

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from schemagen.errors import CheckpointNotFoundError, DamageError, StorageError, UsageError, listing
-from schemagen.storage.files import Directory, Place
+from schemagen.storage.files import Directory, StoragePath
 from schemagen.weights.published import headers, hub, names
 from schemagen.weights.published.headers import StoredTensor
 from schemagen.weights.published.sources import locate_weights
@@ -54,23 +54,23 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
 }
 
 
-class Keys(NamedTuple):
+class AdapterKeys(NamedTuple):
     """The names of a module's two tensors, which are (rank, in) and (out, rank)."""
 
     a: str
     b: str
 
 
-class Scaling(NamedTuple):
+class LoraScaling(NamedTuple):
     rank: int
     scale: float
 
 
-def keys_of(module: str, *, is_embedding: bool) -> Keys:
+def keys_of(module: str, *, is_embedding: bool) -> AdapterKeys:
     prefix = f"base_model.model.{module}"
     if is_embedding:
-        return Keys(f"{prefix}.lora_embedding_A", f"{prefix}.lora_embedding_B")
-    return Keys(f"{prefix}.lora_A.weight", f"{prefix}.lora_B.weight")
+        return AdapterKeys(f"{prefix}.lora_embedding_A", f"{prefix}.lora_embedding_B")
+    return AdapterKeys(f"{prefix}.lora_A.weight", f"{prefix}.lora_B.weight")
 
 
 def name_in_base(name: str) -> str:
@@ -79,18 +79,18 @@ def name_in_base(name: str) -> str:
 
 
 class StoredAdapter(NamedTuple):
-    file: Place  # Of the config.
+    file: StoragePath  # Of the config.
     config: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
 
-    def scaling_of(self, module: str) -> Scaling:
+    def scaling_of(self, module: str) -> LoraScaling:
         rank = self._setting(module, "r", "rank_pattern", _DEFAULT_RANK)
         alpha = self._setting(module, "lora_alpha", "alpha_pattern", _DEFAULT_ALPHA)
         if not isinstance(rank, int) or rank < 1:
             raise DamageError(f"{self.file} is damaged: {rank} is no rank.")
         if self.config.get("use_rslora"):
-            return Scaling(rank, alpha / math.sqrt(rank))
-        return Scaling(rank, alpha / rank)
+            return LoraScaling(rank, alpha / math.sqrt(rank))
+        return LoraScaling(rank, alpha / rank)
 
     def surely_targets(self, module: str) -> bool:
         if self.config.get("exclude_modules") or self.config.get("layers_to_transform") is not None:
@@ -137,7 +137,7 @@ def open_adapter(source: Directory) -> StoredAdapter:
     return StoredAdapter(folder / CONFIG, config, headers.read_header(folder / WEIGHTS, size))
 
 
-def _require_types(config: Mapping[str, Any], file: Place) -> None:
+def _require_types(config: Mapping[str, Any], file: StoragePath) -> None:
     expected: dict[str, tuple[type, ...]] = {
         "rank_pattern": (dict,),
         "alpha_pattern": (dict,),
@@ -167,7 +167,7 @@ def _require_plain_lora(config: Mapping[str, Any], source: Directory) -> None:
 
 
 def make_config(
-    modules: Mapping[str, Scaling], base: Directory | None, *, fan_in_fan_out: bool
+    modules: Mapping[str, LoraScaling], base: Directory | None, *, fan_in_fan_out: bool
 ) -> dict[str, object]:
     usual = max(modules.values())  # A server sets memory aside by `r`, so it is the largest.
     ranks = {}
@@ -189,7 +189,7 @@ def make_config(
     }
 
 
-def _alpha(scaling: Scaling) -> float:
+def _alpha(scaling: LoraScaling) -> float:
     alpha = scaling.scale * scaling.rank
     if alpha.is_integer():
         return int(alpha)
@@ -224,7 +224,7 @@ def _auto_mapping(base: Directory | None) -> dict[str, object]:
     return {}
 
 
-def _folder_of(base: Directory) -> Place:
+def _folder_of(base: Directory) -> StoragePath:
     if hub.is_on_hub(base):
         return hub.download_files(base, [])
     place = locate_weights(base)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from schemagen.errors import CheckpointNotFoundError, UsageError, listing
 from schemagen.plan.dtypes import Shape
-from schemagen.storage.files import Directory, Place, locate
+from schemagen.storage.files import Directory, StoragePath, locate
 from schemagen.weights.mapping.matching import Form
 from schemagen.weights.published import headers, hub, names
 
@@ -22,7 +22,7 @@ class Scaling(NamedTuple):
 
 
 class Published(NamedTuple):
-    folder: Place
+    folder: StoragePath
     tensors: Mapping[str, headers.StoredTensor]
     scaled: Mapping[str, Scaling] = {}  # By the name of the codes. `logical_tensors` fills it.
 
@@ -60,20 +60,22 @@ def open_published(source: Directory, also: Sequence[str] = ()) -> Published:
     return Published(file.parent, headers.read_header(file, size))
 
 
-def private_files(source: Directory, files: Published) -> list[Place]:
+def private_files(source: Directory, files: Published) -> list[StoragePath]:
     """Those whose permissions an output must keep to. The Hub's cache says nothing of a model's."""
     if hub.is_on_hub(source):
         return []
     return sorted({tensor.file for tensor in files.tensors.values()})
 
 
-def locate_weights(directory: Directory) -> Place:
+def locate_weights(directory: Directory) -> StoragePath:
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise UsageError(f"Expected the path of some weights, not {directory!r}.")
     return locate(directory)
 
 
-def _choose_file(folder: Place, entries: Mapping[str, bool], source: Directory) -> Place:
+def _choose_file(
+    folder: StoragePath, entries: Mapping[str, bool], source: Directory
+) -> StoragePath:
     if names.unfinished_journals(entries):
         raise CheckpointNotFoundError(
             f"The export to {source} has not finished. If it was killed, export again."

@@ -14,13 +14,13 @@ from tests.support.project import generate
 def test_a_report_has_16_bytes_a_leaf_however_many_shards(tmp_path, monkeypatch):
     sharding = jax.NamedSharding(Mesh(jax.devices(), ("x",)), jax.P("x"))
     values = np.random.default_rng(0).standard_normal((200, 8), np.float32)
-    shares, seal = [], pending.Pending.seal
+    shares, seal = [], pending.PendingSave.seal
 
     def watch(self, received, *rest):
         shares.extend(received)
         return seal(self, received, *rest)
 
-    monkeypatch.setattr(pending.Pending, "seal", watch)
+    monkeypatch.setattr(pending.PendingSave, "seal", watch)
     generate("all: Aux = Aux()").save(tmp_path, jax.device_put(list(values), sharding), step=1)
     (share,) = shares
     assert len(pickle.dumps(share)) < 16 * len(values) + 1000

@@ -20,7 +20,7 @@ from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 
 
-class Terms(NamedTuple):
+class ResumeTerms(NamedTuple):
     """What a resume needs to know to settle the settings."""
 
     first: FirstValues  # As the manager's target had them when it was opened.
@@ -28,7 +28,7 @@ class Terms(NamedTuple):
     accepts_config: bool  # Whether this start accepts a change of the config.
 
 
-class Settled(NamedTuple):
+class ResolvedSettings(NamedTuple):
     """The settings of a resumed state."""
 
     leaves: Values  # They take the place of what was loaded.
@@ -94,16 +94,16 @@ def _is_reordered(stored: Sequence[str | None], wanted: Sequence[str | None]) ->
     return any(stored.index(name) != wanted.index(name) for name in shared)
 
 
-class Settler:
+class SettingsResolver:
     """Decides whether each setting of a resume is the checkpoint's or the code's."""
 
-    def __init__(self, rules: Rules, target: Target, plan: Plan, terms: Terms) -> None:
+    def __init__(self, rules: Rules, target: Target, plan: Plan, terms: ResumeTerms) -> None:
         self._router, self._target, self._plan, self._terms = rules.router, target, plan, terms
         self._leaves = target.survey(rules).inventory.leaves
         self._numbers = {leaf.path: number for number, leaf in enumerate(self._leaves)}
         self._finder = ContainerFinder(target.flat.root)
 
-    def settle(self, manifest: Manifest, loaded: Values, where: str) -> Settled:
+    def settle(self, manifest: Manifest, loaded: Values, where: str) -> ResolvedSettings:
         """Refuses a setting that the code has changed, unless that is accepted."""
         self._require_declared(manifest.notes, where)
         saved = list(self._saved(manifest.history.first_scalars, loaded))
@@ -133,7 +133,7 @@ class Settler:
         kept = [x.path for x in unsaved if x.path not in changed]
         trained = {path: Static(first.get(path), values[path]) for path in kept}
         leaves, statics = self._split(values)
-        return Settled(leaves, statics, FirstValues(first, first_saved), trained, changes)
+        return ResolvedSettings(leaves, statics, FirstValues(first, first_saved), trained, changes)
 
     def _require_declared(self, notes: Notes, where: str) -> None:
         paths = []
