@@ -127,7 +127,7 @@ class Notes:
     seeds: Mapping[Path, str] = field(default_factory=dict)  # From which generators spawn others.
 
 
-def encode_notes(notes: Notes) -> Json:
+def _encode_notes(notes: Notes) -> Json:
     by_path = {name: _spelled(getattr(notes, name)) for name in ("classes", "orders", "seeds")}
     return vars(notes) | by_path
 
@@ -332,7 +332,7 @@ def encode_manifest(manifest: Manifest) -> Json:
         **encode_inventory(manifest.inventory),
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
         "complete": manifest.inventory.complete,
-        "notes": encode_notes(manifest.notes) | encode_history(manifest.history),
+        "notes": _encode_notes(manifest.notes) | encode_history(manifest.history),
     }
     return {**body, "digest": digest(body)}
 

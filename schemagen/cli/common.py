@@ -43,7 +43,7 @@ def report(
     return CLEAN
 
 
-def schema_file(project: Project, name: str) -> Path | None:
+def _schema_file(project: Project, name: str) -> Path | None:
     """Finds a schema by its name, or by the path of its file or its lock, and does not load it."""
     given = None
     if name.endswith((".py", ".lock")):
@@ -56,7 +56,7 @@ def schema_file(project: Project, name: str) -> Path | None:
 
 def find_schema(project: Project, name: str) -> "Subject | None":
     """Loads the schema that `schema_file` finds."""
-    file = schema_file(project, name)
+    file = _schema_file(project, name)
     if file is None:
         return None
 

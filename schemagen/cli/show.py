@@ -39,7 +39,7 @@ def run_show(arguments: Namespace) -> int:
     if subject is not None:
         page = _show_schema(subject, arguments.leaves)
     elif "://" in name or Path(name).expanduser().exists():
-        page = show_checkpoint(name, arguments.leaves)
+        page = _show_checkpoint(name, arguments.leaves)
     else:
         hint = did_you_mean(name, (file.stem for file in project.schema_files()))
         raise CheckpointNotFoundError(f"{name!r} is neither a schema nor a directory{hint}")
@@ -84,7 +84,7 @@ def _show_variant(subject: "Subject", with_leaves: bool) -> Page:
 _DUE = "due for deletion, if it fits the model"
 
 
-def show_checkpoint(directory: str, with_leaves: bool) -> Page:
+def _show_checkpoint(directory: str, with_leaves: bool) -> Page:
     run = Run(directory)
     origin = read_step(run, None, lambda origin: origin, hosts.alone)
     page = _step(origin.name, origin.manifest, with_leaves)

@@ -11,7 +11,7 @@ from schemagen.hosts.channel import Channel
 
 
 @functools.cache
-def kernel_id() -> str:
+def _kernel_id() -> str:
     """Equal for all processes of a machine, in any container."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -25,7 +25,7 @@ def socket_space() -> str:
     It is empty on a system that has none.
     """
     try:
-        return f"{kernel_id()} {os.readlink('/proc/self/ns/net')}"
+        return f"{_kernel_id()} {os.readlink('/proc/self/ns/net')}"
     except OSError:
         return ""
 
@@ -56,7 +56,7 @@ def _count_sharers(hosts: list[list[Limit]]) -> dict[str, int]:
 
 
 def memory_limits(root: Path = Path("/")) -> list[Limit]:
-    machine = kernel_id()
+    machine = _kernel_id()
     found = [Limit(machine, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))]
     for file in _limit_files(root):
         text = _read(file).strip()

@@ -69,7 +69,7 @@ def suggest(plans: Sequence[Plan]) -> Suggestion:
 
     for roles, number in itertools.product(_WEIGHTS_FIRST, range(len(plans))):
         if found.plans[number].problems:
-            found = _with_harmless(found, leftover_renames(found.plans[number], roles), number)
+            found = _with_harmless(found, _leftover_renames(found.plans[number], roles), number)
 
     for phase in ([_resizes, _casts], [_drops], [_adds]):
         for optimizer, find_edits in itertools.product((False, True), phase):
@@ -389,7 +389,7 @@ def widest(chosen: set[Path], everything: set[Path]) -> list[str]:
 _MAX_PAIRS = 250_000  # Of one shape, that are weighed against each other.
 
 
-def leftover_renames(failed: Plan, roles: Set[Role]) -> list[Edit]:
+def _leftover_renames(failed: Plan, roles: Set[Role]) -> list[Edit]:
     """For the wanted leaves of those roles."""
     wanted = {leaf.path: leaf for leaf in failed.request.wanted.persistent().leaves}
     moments = moment_names(list(wanted.values()), failed.request.spec)

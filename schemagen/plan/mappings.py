@@ -125,7 +125,7 @@ def axes_of(side: Side) -> list[str]:
     return list(itertools.chain.from_iterable(side))
 
 
-def parse_axes(text: object, split: Sequence[str], stacked: Sequence[str]) -> Pattern:
+def _parse_axes(text: object, split: Sequence[str], stacked: Sequence[str]) -> Pattern:
     """`split` belongs on the left alone, and `stacked` on the right alone."""
     if not isinstance(text, str) or text.count("->") != 1:
         raise SchemaError(f'a pattern reads like "o i -> i o", not {text!r}')
@@ -247,7 +247,7 @@ class Tensor(Declared):
             self._given_pattern = pattern
             if pattern is None:
                 pattern = "... -> ..."
-            self.pattern = parse_axes(pattern, self.split, self.stacked)
+            self.pattern = _parse_axes(pattern, self.split, self.stacked)
             self._check_keywords()
 
     def _check_keywords(self) -> None:

@@ -51,7 +51,7 @@ class Source(NamedTuple):
 Sources = PathTree[Source]
 
 
-def apply_edit(sources: Sources, edit: Edit, patterns: Patterns, errors: list[str]) -> bool:
+def _apply_edit(sources: Sources, edit: Edit, patterns: Patterns, errors: list[str]) -> bool:
     """Edits `sources` in place, and returns whether anything matched."""
     matches = sources.take(patterns.old)
     depth, new = len(patterns.old), patterns.new or ()
@@ -165,7 +165,7 @@ class _Editor:
             if isinstance(edit, Add):
                 continue
             patterns = edit.patterns()
-            if apply_edit(self.sources, edit, patterns, self.errors):
+            if _apply_edit(self.sources, edit, patterns, self.errors):
                 self.matched.add(number)
             self.links = [self._follow(link, edit, patterns) for link in self.links]
 
@@ -184,7 +184,7 @@ class _Editor:
             if not stays_inside:
                 return _Link(link.prefix, _moved(link.root, edit))
             new = link.prefix + new[depth:]
-        apply_edit(self.sources, edit, Patterns(link.prefix + old[depth:], new), self.errors)
+        _apply_edit(self.sources, edit, Patterns(link.prefix + old[depth:], new), self.errors)
         return link
 
 

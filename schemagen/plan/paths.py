@@ -90,7 +90,7 @@ def starts_with(path: Path, prefix: Path) -> bool:
     return path[: len(prefix)] == prefix
 
 
-def capture_segment(pattern: str, segment: str) -> str | None:
+def _capture_segment(pattern: str, segment: str) -> str | None:
     """What the `*` of `pattern` stands for in `segment`."""
     before, _, after = pattern.partition("*")
     fits = len(segment) >= len(before) + len(after)
@@ -106,7 +106,7 @@ def capture(pattern: Path, path: Path) -> Path | None:
     captured = []
     for wanted, segment in zip(pattern, path, strict=False):
         if "*" in wanted:
-            text = capture_segment(wanted, segment)
+            text = _capture_segment(wanted, segment)
             if text is None:
                 return None
             captured.append(text)
@@ -216,6 +216,6 @@ def _matching_children(parent: Match[PathTree[T]], segment: str) -> Iterator[Mat
             yield Match((*path, segment), captured, node.children[segment])
         return
     for key, child in node.children.items():
-        text = capture_segment(segment, key)
+        text = _capture_segment(segment, key)
         if text is not None:
             yield Match((*path, key), (*captured, text), child)

@@ -62,7 +62,7 @@ def capture(extras: Extras | None) -> Captured:
     """Copies the extras as they are now."""
     captured = {}
     for name, value in validate(extras).items():
-        if has_folder(value):
+        if _has_folder(value):
             captured[name] = _capture_folder(name, value)
             continue
         kind, state, _ = _current_state(value)
@@ -87,10 +87,10 @@ def require_within(name: str, extra: HostExtra, room: int) -> int:
 
 def has_state(value: object) -> bool:
     """Whether a restore sets the object itself, and does not return a plain value for it."""
-    return iterators.is_iterator(value) or has_folder(value)
+    return iterators.is_iterator(value) or _has_folder(value)
 
 
-def has_folder(value: object) -> bool:
+def _has_folder(value: object) -> bool:
     return writes_folder(value) and not iterators.is_iterator(value)
 
 
@@ -279,7 +279,7 @@ class ExtrasRestore:
     def _take(self, name: str, extra: Extra) -> None:
         given = self.values.get(name)
         is_usable = not extra.per_host or _has_our_hosts(extra) or _is_elastic(extra, given)
-        if has_folder(given):
+        if _has_folder(given):
             raise MismatchError(f"The extra {name!r} was not saved as a folder.")
         if not iterators.is_iterator(given):
             if is_usable:

@@ -28,7 +28,7 @@ from schemagen.state.nodes import Keys, child, contents_of, to_path
 _LEFT_OUT = -1
 
 
-def numbered_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
+def _numbered_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
     """The whole state, with None for a slot that has no number."""
     contents: list[Any] = []
     for slot, number in zip(flat.slots, numbers, strict=True):
@@ -40,10 +40,10 @@ def numbered_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
 def own_tree(flat: Flat, numbers: Iterable[int | None], *, pure_dicts: bool = False) -> Any:
     """A slot that has no number is left out. With `pure_dicts`, a Variable adds no level."""
     marked = [_LEFT_OUT if number is None else number for number in numbers]
-    return _pruned(numbered_tree(flat, marked), pure_dicts)
+    return _pruned(_numbered_tree(flat, marked), pure_dicts)
 
 
-def subtree_at(tree: Any, path: Path) -> Any:
+def _subtree_at(tree: Any, path: Path) -> Any:
     """None if nothing lies there."""
     for key in path:
         tree = contents_of(tree).get(key)
@@ -118,13 +118,13 @@ def own_paths(flat: Flat) -> list[Path]:
     """Where each slot lies in the state's own tree, in which a Variable adds a level."""
     paths = [slot.path for slot in flat.slots]
     if any(slot.variable is not None for slot in flat.slots):
-        for keys, number in jax.tree.leaves_with_path(numbered_tree(flat, range(len(paths)))):
+        for keys, number in jax.tree.leaves_with_path(_numbered_tree(flat, range(len(paths)))):
             paths[number] = to_path(keys)
     return paths
 
 
 def _train_state(inputs: _SkeletonInputs) -> Any:
-    return numbered_tree(inputs.flat, inputs.written_numbers())
+    return _numbered_tree(inputs.flat, inputs.written_numbers())
 
 
 def _native(inputs: _SkeletonInputs) -> Any:
@@ -142,7 +142,7 @@ def _items(inputs: _SkeletonInputs) -> Any:
         if any_covers(beside, leaf.path):
             numbers[number] = None
     own = own_tree(inputs.flat, numbers, pure_dicts=spec.pure_dicts)
-    items = {name: subtree_at(own, root) for name, root in spec.item_roots.items()}
+    items = {name: _subtree_at(own, root) for name, root in spec.item_roots.items()}
     for name, tree in items.items():
         if isinstance(tree, int):
             raise StateError(f"The item {name} would be one array, and Orbax needs a tree there.")

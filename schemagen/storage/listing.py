@@ -44,7 +44,7 @@ class ForeignCheckpoint(NamedTuple):
     writer: str  # "Orbax", "Flax" or "Equinox".
 
 
-def is_tree(folder: Entries | None) -> bool:
+def _is_tree(folder: Entries | None) -> bool:
     return not names.TREE_FILES.isdisjoint(folder or ())
 
 
@@ -67,7 +67,7 @@ def items_of(step: StoragePath, entries: Entries) -> dict[str, Entries]:
 
 
 def _is_item(place: StoragePath, folder: Entries) -> bool:
-    if is_tree(folder):
+    if _is_tree(folder):
         return True
     has_aggregate = folder.get(names.AGGREGATE) is False
     return has_aggregate and is_msgpack(place / names.AGGREGATE)
@@ -77,7 +77,7 @@ def is_checkpoint(place: StoragePath, entries: Entries | None) -> bool:
     """Whether it is one step, bare tree or file, as opposed to a run."""
     if entries is None:
         return is_msgpack(place)
-    if is_tree(entries) or names.CLAIM in entries or not _STEP_FILES.isdisjoint(entries):
+    if _is_tree(entries) or names.CLAIM in entries or not _STEP_FILES.isdisjoint(entries):
         return True
     if any(is_folder and is_index(name) for name, is_folder in entries.items()):
         return False
@@ -172,7 +172,7 @@ def find_checkpoint(
     if not is_folder:
         return _recognise_file(place)
     entries = place.list() or {}
-    if is_tree(entries) or ".zarray" in entries or not _STEP_FILES.isdisjoint(entries):
+    if _is_tree(entries) or ".zarray" in entries or not _STEP_FILES.isdisjoint(entries):
         return ForeignCheckpoint(place, "Orbax")
     if depth >= _MAX_DEPTH:
         return None
@@ -197,7 +197,7 @@ def _recognise_file(file: StoragePath) -> ForeignCheckpoint | None:
 
 def step_of(place: StoragePath) -> StoragePath:
     """For the main item of a step, the step: the manifest and `nnx_aux` lie beside the item."""
-    if place.name not in names.MAIN_ITEMS or not is_tree(place.list()):
+    if place.name not in names.MAIN_ITEMS or not _is_tree(place.list()):
         return place
     parent = place.parent
     if is_index(parent.name) or not _STEP_FILES.isdisjoint(parent.list() or ()):

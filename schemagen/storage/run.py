@@ -197,7 +197,7 @@ class Run:
         before = None
         for _ in range(_MAX_LOOKS):
             entries = self.entries()
-            seen = list(until_committed(self.scan(entries)))
+            seen = list(_until_committed(self.scan(entries)))
             latest = first_committed(seen)
             highest = max(filter(None, map(self.number_of, entries)), default=0)
             if latest is not None and latest.number >= highest:
@@ -387,7 +387,7 @@ def _is_gone(step: StoragePath) -> bool:
     return names.CLAIM in entries and names.COMMIT_MARKER not in entries
 
 
-def until_committed(steps: Iterator[StepFolder]) -> Iterator[StepFolder]:
+def _until_committed(steps: Iterator[StepFolder]) -> Iterator[StepFolder]:
     for found in steps:
         yield found
         if found.is_committed:

@@ -117,7 +117,7 @@ def _compare(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
             yield pair.difference("values")
 
     if to_read:
-        yield from compare_values(a, b, to_read, measure=values)
+        yield from _compare_values(a, b, to_read, measure=values)
 
 
 def _by_path(origin: Origin, on_disk: bool) -> dict[Path, Leaf]:
@@ -137,7 +137,7 @@ def _comparable_form(leaf: Leaf, on_disk: bool) -> tuple[dtypes.Shape, str]:
 _BLOCK = 1 << 20  # Elements that are widened at a time.
 
 
-def compare_values(
+def _compare_values(
     a: Origin, b: Origin, pairs: Sequence[Pair], *, measure: bool
 ) -> Iterator[Difference]:
     from schemagen.checkpoint.readers.base import read_whole

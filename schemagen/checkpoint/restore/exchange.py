@@ -40,7 +40,7 @@ def broadcast(source: Replica, tasks: Sequence[Task], stacked: list[jax.Array]) 
     """
     mesh = _auto_mesh(source)
     shardings = [NamedSharding(mesh, PartitionSpec(*_spec(task))) for task in tasks]
-    summed = add_across(mesh, stacked, shardings)
+    summed = _add_across(mesh, stacked, shardings)
     if source.job_mesh is None:
         return summed
     job_mesh = Mesh(source.job_mesh.devices, source.job_mesh.axis_names)
@@ -57,7 +57,7 @@ def unpack_shards(task: Task, array: jax.Array) -> Pieces:
     return pieces
 
 
-def add_across(
+def _add_across(
     mesh: Mesh, stacked: list[jax.Array], shardings: list[NamedSharding]
 ) -> list[jax.Array]:
     """Sums each array over its first axis, which lies across the hosts."""
@@ -207,5 +207,5 @@ def _add_hosts(mesh: Mesh, data: Array) -> Array:
 
     by_device = NamedSharding(mesh, PartitionSpec("devices"))
     stacked = jax.make_array_from_callback((mesh.size, data.size), by_device, row)
-    (summed,) = add_across(mesh, [stacked], [NamedSharding(mesh, PartitionSpec())])
+    (summed,) = _add_across(mesh, [stacked], [NamedSharding(mesh, PartitionSpec())])
     return np.asarray(summed.addressable_data(0))

@@ -72,7 +72,7 @@ def as_base(source: Directory | Base | None) -> Base | None:
     return Base(source)
 
 
-def validate_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
+def _validate_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
     listed = tuple(edits) if isinstance(edits, Iterable) else (edits,)
     for edit in listed:
         if not isinstance(edit, Edit):
@@ -90,7 +90,7 @@ def read_base(
     weights: WeightsReader,
     channel: hosts.Channel = hosts.main,
 ) -> T:
-    edits = validate_edits(base.edits)
+    edits = _validate_edits(base.edits)
     if not channel.first(lambda: weights.needs_mapping(base)):
         if base.adapter is not None:
             raise UsageError(
@@ -170,7 +170,7 @@ class RestoreOptions:
         return cls(
             fork_from=as_base(fork_from),
             only=_validate_only(only, spec),
-            edits=validate_edits(edits),
+            edits=_validate_edits(edits),
             base=as_base(base),
             extras=validate(extras),
             init_from=as_base(init_from),

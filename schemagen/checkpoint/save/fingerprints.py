@@ -45,7 +45,7 @@ class _Launch(NamedTuple):
     results: jax.Array  # A row for each device, and a column for each array.
 
 
-def is_on_devices(value: Any) -> bool:
+def _is_on_devices(value: Any) -> bool:
     return isinstance(value, jax.Array) and value.sharding.memory_kind not in HOST_MEMORY
 
 
@@ -161,7 +161,7 @@ class Comparison:
                 continue
             sharding = self._shardings[number] = placement.global_sharding(value)
             # Only of a global array is it sure that all hosts keep it alike, and so compare alike.
-            if sharding is not None and is_on_devices(value):
+            if sharding is not None and _is_on_devices(value):
                 on_devices[number] = value
             else:
                 self._found[number] = _on_the_host(value)
@@ -228,7 +228,7 @@ class FrozenSums:
 
     def of(self, values: Mapping[Path, Any]) -> dict[Path, Sums]:
         # Even the very same array may have changed, if it shares its memory with a NumPy array.
-        on_devices = {path: x for path, x in values.items() if is_on_devices(x)}
+        on_devices = {path: x for path, x in values.items() if _is_on_devices(x)}
         wait = start_fingerprints(on_devices)
         current = wait()
         sums = {}

@@ -101,7 +101,7 @@ class ShardStats(NamedTuple):
     infinities: collections.Counter[int]
 
 
-def add_up(of_hosts: Sequence[ShardStats]) -> ShardStats:
+def _add_up(of_hosts: Sequence[ShardStats]) -> ShardStats:
     total = ShardStats(np.zeros_like(of_hosts[0].sums), set(), collections.Counter())
     for stats in of_hosts:
         total.sums[:] += stats.sums
@@ -163,7 +163,7 @@ class PendingSave:
     stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
 
     def seal(self, shares: Sequence[HostReport], drifted: tuple[str, ...]) -> Manifest:
-        stats = add_up([share.stats for share in shares])
+        stats = _add_up([share.stats for share in shares])
         inventory = self._with_checksums(stats)
         leaves = self.survey.inventory.leaves
         infinities = {leaves[number].path: count for number, count in stats.infinities.items()}

@@ -100,7 +100,7 @@ def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
     on_devices: dict[int, jax.Array] = {}
     on_host: dict[int, Array] = {}
     for index, shard in enumerate(shards):
-        if is_in_device_memory(shard.data):
+        if _is_in_device_memory(shard.data):
             on_devices[index] = shard.data
         else:
             on_host[index] = np.asarray(shard.data)
@@ -114,7 +114,7 @@ def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
     ]
 
 
-def is_in_device_memory(value: Any) -> bool:
+def _is_in_device_memory(value: Any) -> bool:
     return is_on_accelerator(value) and value.sharding.memory_kind not in placement.HOST_MEMORY
 
 

@@ -33,7 +33,7 @@ from schemagen.schema.compiler.project import Project, ProjectError, configure, 
 from schemagen.schema.locks import Lock, decode_locks, history_of
 
 
-def read_baseline(project: Project, ref: str) -> dict[str, bytes | None]:
+def _read_baseline(project: Project, ref: str) -> dict[str, bytes | None]:
     """The name of each schema at `ref`, with its lock if it had one."""
     if not ref or ref.startswith("-"):
         raise ProjectError(
@@ -134,7 +134,7 @@ class _Rehearsal(NamedTuple):
 
 
 def breaking(project: Project, ref: str, retired: Collection[str] = ()) -> list[Finding]:
-    baseline = read_baseline(project, ref)
+    baseline = _read_baseline(project, ref)
     if not baseline:
         project.require_schemas()
     with project.importable():
@@ -370,7 +370,8 @@ def _newly_frozen(subject: Subject, plan: Plan) -> Iterator[Finding]:
     frozen = [load.wanted for load in plan.loads if load.wanted.role is Role.FROZEN]
     if frozen:
         message = (
-            f"{count(len(frozen), 'leaf')} such as {format_path(frozen[0].path)} became Frozen, so new "
+            f"{count(len(frozen), 'leaf')} such as {format_path(frozen[0].path)} became Frozen, "
+            "so new "
             "checkpoints will not hold their values. A run that resumes under this schema keeps "
             "the step that holds them, by itself; for any other, keep an old checkpoint for `base=`"
         )

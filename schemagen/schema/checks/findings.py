@@ -98,7 +98,7 @@ class Finding(NamedTuple):
         return RULES[self.rule].severity
 
 
-def as_text(findings: Sequence[Finding], project: Project) -> str:
+def _as_text(findings: Sequence[Finding], project: Project) -> str:
     lines = []
     for finding in findings:
         line = f"{_location(finding, project)}:{finding.line}: {finding.rule} {finding.message}"
@@ -125,7 +125,7 @@ def as_json(findings: Sequence[Finding], project: Project) -> str:
     return json.dumps({"findings": rows}, indent=2)
 
 
-def as_github(findings: Sequence[Finding], project: Project) -> str:
+def _as_github(findings: Sequence[Finding], project: Project) -> str:
     lines = []
     for severity in ("error", "warning"):
         total = sum(finding.severity == severity for finding in findings)
@@ -165,4 +165,4 @@ def _escape(text: str) -> str:
     return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
-FORMATS = {"text": as_text, "json": as_json, "github": as_github}
+FORMATS = {"text": _as_text, "json": as_json, "github": _as_github}

@@ -31,14 +31,14 @@ def unknown_types(subject: Subject) -> Iterator[Finding]:
                 yield subject.at(collection.name, "unknown-type", reason)
 
 
-def unknown_rules(subject: Subject) -> Iterator[Finding]:
+def _unknown_rules(subject: Subject) -> Iterator[Finding]:
     for name in subject.schema.options.ignore:
         if name not in RULES:
             hint = did_you_mean(name, RULES) or "; see `schemagen lint --list-rules`"
             yield subject.at("options", "unknown-rule", f"there is no rule {name!r}{hint}")
 
 
-def clashing_selectors(subject: Subject) -> Iterator[Finding]:
+def _clashing_selectors(subject: Subject) -> Iterator[Finding]:
     for first, second in itertools.combinations(subject.router.selectors, 2):
         later = max(first.collection.name, second.collection.name, key=subject.schema.line_of)
         if first.type == second.type and first.prefix == second.prefix:
@@ -103,7 +103,7 @@ def _has_tied_leaf(subject: Subject, selector: Selector) -> bool:
     return False
 
 
-def ephemeral_catch_all(subject: Subject) -> Iterator[Finding]:
+def _ephemeral_catch_all(subject: Subject) -> Iterator[Finding]:
     for selector in subject.router.selectors:
         if selector.collection.role is Role.EPHEMERAL and _catches_all(subject.router, selector):
             message = (
@@ -123,14 +123,14 @@ def _catches_all(router: Router, selector: Selector) -> bool:
     return any(covers(selector.prefix, other.prefix) for other in saved)
 
 
-def optimizer_without_step(subject: Subject) -> Iterator[Finding]:
+def _optimizer_without_step(subject: Subject) -> Iterator[Finding]:
     optimizers = subject.spec.with_role(Role.OPT_STATE)
     if optimizers and not subject.spec.with_role(Role.STEP):
         message = 'nothing says which step a resume is at; add `step: Step = Step(under="...")`'
         yield subject.at(optimizers[0].name, "optimizer-without-step", message)
 
 
-def layout_cannot_hold(subject: Subject) -> Iterator[Finding]:
+def _layout_cannot_hold(subject: Subject) -> Iterator[Finding]:
     obstacle = layouts.named(subject.spec.layout).obstacle(subject.spec)
     if obstacle:
         yield subject.at("options", "layout-cannot-hold", obstacle)
@@ -149,11 +149,11 @@ def migration_gaps(subject: Subject) -> Iterator[Finding]:
 
 _SCHEMA_CHECKS = (
     unknown_types,
-    unknown_rules,
-    clashing_selectors,
-    ephemeral_catch_all,
-    optimizer_without_step,
-    layout_cannot_hold,
+    _unknown_rules,
+    _clashing_selectors,
+    _ephemeral_catch_all,
+    _optimizer_without_step,
+    _layout_cannot_hold,
     migration_gaps,
 )
 
@@ -184,7 +184,7 @@ def lost_leaves(subject: Subject) -> Iterator[Finding]:
     yield from subject.at_leaves("ambiguous-leaf", ambiguous)
 
 
-def dropped_leaves(subject: Subject) -> Iterator[Finding]:
+def _dropped_leaves(subject: Subject) -> Iterator[Finding]:
     faults = []
     for leaf in subject.leaves:
         if leaf.is_dropped:
@@ -192,7 +192,7 @@ def dropped_leaves(subject: Subject) -> Iterator[Finding]:
     return subject.at_leaves("unsaved-leaf", faults)
 
 
-def unclaimed_leaves(subject: Subject) -> Iterator[Finding]:
+def _unclaimed_leaves(subject: Subject) -> Iterator[Finding]:
     """A TrainState's leaf is saved even if no collection claims it, or two do."""
     if not subject.lock or layouts.named(subject.lock.inventory.layout) is not layouts.TRAIN_STATE:
         return
@@ -204,7 +204,7 @@ def unclaimed_leaves(subject: Subject) -> Iterator[Finding]:
     yield from subject.at_leaves("unclaimed-leaf", faults)
 
 
-def unused_selectors(subject: Subject) -> Iterator[Finding]:
+def _unused_selectors(subject: Subject) -> Iterator[Finding]:
     if not subject.is_routed:
         return
     router = subject.router
@@ -225,7 +225,7 @@ def unused_selectors(subject: Subject) -> Iterator[Finding]:
             yield subject.at(selector.collection.name, "unused-selector", message)
 
 
-def state_that_resets(subject: Subject) -> Iterator[Finding]:
+def _state_that_resets(subject: Subject) -> Iterator[Finding]:
     # Frozen is fine: a teacher may hold both, and its checksums prove that they never changed.
     ephemeral = [leaf for leaf in subject.leaves if leaf.role is Role.EPHEMERAL]
     rules = {"nnx.RngState": "rng-not-saved", "nnx.BatchStat": "batch-stats-not-saved"}
@@ -233,12 +233,15 @@ def state_that_resets(subject: Subject) -> Iterator[Finding]:
         faults = []
         for leaf in ephemeral:
             if leaf.collection and is_a(subject.router.lineage, leaf.type, type_name):
-                message = f"{format_path(leaf.path)} is in {leaf.collection!r}, so a resume would reset it"
+                message = (
+                    f"{format_path(leaf.path)} is in {leaf.collection!r}, "
+                    "so a resume would reset it"
+                )
                 faults.append((leaf, message))
         yield from subject.at_leaves(rule, faults)
 
 
-def trained_but_not_saved(subject: Subject) -> Iterator[Finding]:
+def _trained_but_not_saved(subject: Subject) -> Iterator[Finding]:
     unsaved = {}
     for leaf in subject.leaves:
         if leaf.role and leaf.collection and not leaf.role.saved:
@@ -255,13 +258,14 @@ def trained_but_not_saved(subject: Subject) -> Iterator[Finding]:
             if all(owner in unsaved for owner in owners):
                 leaf = unsaved[owners[0]]
                 faults[leaf] = (
-                    f"{format_path(leaf.path)} has the moment {format_path(moment.path)}, but is in "
+                    f"{format_path(leaf.path)} has the moment {format_path(moment.path)}, "
+                    "but is in "
                     f"{leaf.collection!r}; save it, or train with `wrt=filters.params`"
                 )
     yield from subject.at_leaves("trained-but-not-saved", faults.items())
 
 
-def bare_arrays(subject: Subject) -> Iterator[Finding]:
+def _bare_arrays(subject: Subject) -> Iterator[Finding]:
     mend = "is a bare array, which `nnx.eval_shape` loses; wrap it in nnx.Variable or nnx.data"
     faults = []
     for leaf in subject.leaves:
@@ -270,7 +274,7 @@ def bare_arrays(subject: Subject) -> Iterator[Finding]:
     return subject.at_leaves("bare-array", faults)
 
 
-def unstorable_leaves(subject: Subject) -> Iterator[Finding]:
+def _unstorable_leaves(subject: Subject) -> Iterator[Finding]:
     yield from subject.at_leaves("colliding-disk-paths", collisions(subject.leaves))
     yield from subject.at_leaves("step-not-integer-scalar", step_faults(subject.leaves))
 
@@ -278,17 +282,17 @@ def unstorable_leaves(subject: Subject) -> Iterator[Finding]:
 _LOCK_CHECKS = (
     lock_is_usable,
     lost_leaves,
-    dropped_leaves,
-    unclaimed_leaves,
-    unused_selectors,
-    state_that_resets,
-    trained_but_not_saved,
-    bare_arrays,
-    unstorable_leaves,
+    _dropped_leaves,
+    _unclaimed_leaves,
+    _unused_selectors,
+    _state_that_resets,
+    _trained_but_not_saved,
+    _bare_arrays,
+    _unstorable_leaves,
 )
 
 
-def mappings_fit(subject: Subject) -> Iterator[Finding]:
+def _mappings_fit(subject: Subject) -> Iterator[Finding]:
     for name, entries in subject.spec.mappings.items():
         label = f"mapping {name!r}"
         if subject.lock is None:
@@ -305,7 +309,7 @@ def mappings_fit(subject: Subject) -> Iterator[Finding]:
             yield subject.at("options", "unused-entry", f"{label}: {entry} matches no leaf")
 
 
-def functions_exist(subject: Subject) -> Iterator[Finding]:
+def _functions_exist(subject: Subject) -> Iterator[Finding]:
     for name, entries in subject.spec.mappings.items():
         converts = [entry for entry in entries if isinstance(entry, Convert)]
         for entry in converts:
@@ -316,7 +320,7 @@ def functions_exist(subject: Subject) -> Iterator[Finding]:
                     yield subject.at("options", "unknown-function", message)
 
 
-_MAPPING_CHECKS = (mappings_fit, functions_exist)
+_MAPPING_CHECKS = (_mappings_fit, _functions_exist)
 
 
 _CHECKS = (*_SCHEMA_CHECKS, *_LOCK_CHECKS, *_MAPPING_CHECKS)

@@ -57,8 +57,8 @@ def emit(schema: LoadedSchema, header: str) -> str:
         header=header,
         abi=ABI,
         spec=spec,
-        docstring=module_docstring(spec, schema.doc),
-        notes=function_notes(spec),
+        docstring=_module_docstring(spec, schema.doc),
+        notes=_function_notes(spec),
         aliases=aliases,
         classes=classes,
     )
@@ -109,7 +109,7 @@ class FunctionNotes(NamedTuple):
     abstract_partition: str
 
 
-def function_notes(spec: Spec) -> FunctionNotes:
+def _function_notes(spec: Spec) -> FunctionNotes:
     saved = _names([collection for collection in spec.collections if collection.role.saved])
     frozen = _names(spec.with_role(Role.FROZEN))
     dropped = _names(spec.with_role(Role.EPHEMERAL))
@@ -127,7 +127,7 @@ def function_notes(spec: Spec) -> FunctionNotes:
     return FunctionNotes(_paragraph(save), _paragraph(restore), _paragraph(abstract))
 
 
-def module_docstring(spec: Spec, description: str) -> str:
+def _module_docstring(spec: Spec, description: str) -> str:
     """The text between the quotes: the schema's own description, and a table of its collections."""
     if not description:
         description = f"Saves and restores the state of schema {spec.name}."

@@ -52,7 +52,7 @@ def why_unknown(name: str, vouched: bool = False) -> str | None:
     unknown = f"unknown type {name!r}"
     if "/" in name:
         return f"{unknown}; a path goes in `under=`"
-    if not all(is_python_name(part) for part in parts):
+    if not all(_is_python_name(part) for part in parts):
         return unknown + did_you_mean(name, NNX_LINEAGE)
     if len(parts) == 1 or parts[0] == "nnx":
         hint = did_you_mean(f"nnx.{parts[-1]}", NNX_LINEAGE)
@@ -87,7 +87,7 @@ def why_no_function(name: str) -> str | None:
     return f"{module} does not define {function}{did_you_mean(function, defined)}"
 
 
-def is_python_name(text: str) -> bool:
+def _is_python_name(text: str) -> bool:
     return text.isidentifier() and not keyword.iskeyword(text)
 
 
@@ -192,7 +192,7 @@ def load_schema(project: Project, file: Path) -> LoadedSchema:
 
 
 def _require_importable_name(file: Path) -> None:
-    if is_python_name(file.stem):
+    if _is_python_name(file.stem):
         return
     cause = "a Python keyword" if keyword.iskeyword(file.stem) else "no Python identifier"
     message = f"{file.stem!r} is {cause}, so its module could not be imported; rename the file"

@@ -56,7 +56,7 @@ def valueless(leaves: Iterable[Leaf]) -> list[Leaf]:
 def frozen_values(origin: Origin, leaves: Sequence[Leaf], base: Directory | None) -> LeafValues:
     frozen = valueless(leaves)
     if frozen:
-        return find_frozen(origin, frozen, base)
+        return _find_frozen(origin, frozen, base)
     if base is not None and not any(leaf.role is Role.FROZEN for leaf in leaves):
         raise UsageError(f"A base gives Frozen values, and this copy of {origin.name} has none.")
     return {}
@@ -108,7 +108,7 @@ def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:
     return (leaf.collection, *leaf.path)
 
 
-def find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) -> LeafValues:
+def _find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) -> LeafValues:
     """From the steps of the run that hold them, and else from `base`, which must have the rest."""
     found = _in_holders(origin, frozen)
     rest = [leaf for leaf in frozen if leaf.path not in found]
@@ -134,7 +134,7 @@ def find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) 
 
 
 def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> LeafValues:
-    found = search_published(base, frozen)
+    found = _search_published(base, frozen)
     lacking = [format_path(leaf.path) for leaf in frozen if leaf.path not in found]
     if lacking:
         raise MismatchError(
@@ -219,7 +219,7 @@ class _TensorValues(ChunkSource):
             raise DamageError(f"The base's tensor for {format_path(self._leaf.path)} has changed.")
 
 
-def search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
+def _search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
     """Those that are one tensor each, as it is or with its axes in Flax's order."""
     files = logical_tensors(open_published(source))
     read_flat = functools.lru_cache(1)(functools.partial(_read_flat, files))

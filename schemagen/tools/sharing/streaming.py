@@ -141,7 +141,7 @@ def _step_layout(new: NewCheckpoint, layout: layouts.Layout) -> StepLayout:
         if leaf.path in new.values:
             arrays[number] = _array(leaf, new.values[leaf.path], layout)
             writer.require_writable(arrays[number], leaf.path)
-    items = items_like(new.like, inventory.leaves)
+    items = _items_like(new.like, inventory.leaves)
     files, handlers = _other_items(new.like, new.manifest.extras)
     return StepLayout(new.number, inventory, items.main, items.trees, arrays, files, handlers)
 
@@ -198,7 +198,7 @@ class _SourceItems(NamedTuple):
     lists: set[Path]
 
 
-def items_like(step: StoragePath, leaves: Sequence[Leaf]) -> Items:
+def _items_like(step: StoragePath, leaves: Sequence[Leaf]) -> Items:
     checkpoint = describe(step)
     nodes: list[tuple[Path, Any]] = [(x.disk, number) for number, x in enumerate(leaves) if x.disk]
     if not isinstance(checkpoint, OrbaxCheckpoint):

@@ -174,12 +174,12 @@ class Guesses(NamedTuple):
 
 def guess_pairs(tensors: Sequence[Family], leaves: Sequence[Family]) -> Guesses:
     """Pairs whole families, and then the pieces of the short ones that remain."""
-    fits = find_fits(tensors, leaves)
+    fits = _find_fits(tensors, leaves)
     chosen = _choose(fits)
 
     tensor_pieces = _pieces(_unpaired(tensors, {fit.tensor for fit in chosen}))
     leaf_pieces = _pieces(_unpaired(leaves, {fit.leaf for fit in chosen}))
-    piece_fits = find_fits(tensor_pieces, leaf_pieces)
+    piece_fits = _find_fits(tensor_pieces, leaf_pieces)
     chosen += _choose([fit for fit in piece_fits if not fit.names_disagree])
 
     rivals = defaultdict(list)
@@ -197,7 +197,7 @@ def guess_pairs(tensors: Sequence[Family], leaves: Sequence[Family]) -> Guesses:
     return Guesses(paired, spare_tensors, spare_leaves)
 
 
-def find_fits(tensors: Sequence[Family], leaves: Sequence[Family]) -> list[Fit]:
+def _find_fits(tensors: Sequence[Family], leaves: Sequence[Family]) -> list[Fit]:
     """Every tensor and leaf that could go together, the likeliest first."""
     tensor_meanings = names.interpret(tensors)
     leaf_meanings = names.interpret(leaves)
@@ -337,7 +337,7 @@ def tie_leaf(leaf: Family, paired: Sequence[Guess]) -> Guess | None:
     for guess in paired:
         if len(guess.tensor.shape) == 2 and not guess.tensor.numbers:
             tables.append(guess.tensor)
-    for fit in find_fits(tables, [leaf]):
+    for fit in _find_fits(tables, [leaf]):
         if fit.tensor_meaning.is_vocabulary and fit.leaf_meaning.is_vocabulary:
             guess = settle(fit)
             doubt = "tied, as it has no tensor of its own; an export needs both leaves to be equal"

@@ -43,7 +43,7 @@ def updated_config(
     config = _updated(original, dtype, is_dequantized)
     if dtype is not None and not any(key in config for key in _DTYPE_KEYS):
         config["dtype"] = dtype
-    return data if config == original else encode_json(config)
+    return data if config == original else _encode_json(config)
 
 
 def dtype_in_config(file: StoragePath) -> str | None:
@@ -72,7 +72,7 @@ def _is_local_path(value: Any) -> bool:
     )
 
 
-def encode_json(document: object) -> bytes:
+def _encode_json(document: object) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
 
 
@@ -137,14 +137,14 @@ class ExportFolder:
         self._drafted.append(name)
 
     def write_json(self, name: str, document: object) -> None:
-        self.write(name, encode_json(document))
+        self.write(name, _encode_json(document))
 
     def commit(self, last: str) -> None:
         """`last` is the file that a loader looks for."""
         self._require_vacant()
         self._clear_killed_exports()
         others = [name for name in self._drafted if name != last]
-        self._draft.write({self._journal.name: encode_json({"files": others})})
+        self._draft.write({self._journal.name: _encode_json({"files": others})})
         for name in (self._journal.name, *others):
             self._move_in(name)
         self._require_arrived()

@@ -107,7 +107,7 @@ class Export:
         """
         folder = channel.each(lambda: ExportFolder(directory))
         merger = Merger(fetch, self._resolution)
-        merged = as_published(merger.fetch, self._resolution, self.leaves_at_once)
+        merged = _as_published(merger.fetch, self._resolution, self.leaves_at_once)
         self._keep_updates(merger)
         settings: dict[str, bytes] = {}
         if self._like:
@@ -317,7 +317,7 @@ def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[
     return files
 
 
-def as_published(fetch: Fetch, resolution: Resolution, at_once: int) -> Fetch:
+def _as_published(fetch: Fetch, resolution: Resolution, at_once: int) -> Fetch:
     """As `fetch`, but for a pairing's leaf: without its padding, and with its tensors' values."""
     if not resolution.padded and not resolution.converts:
         return fetch

@@ -149,7 +149,8 @@ def casts_of(
             casts.append(cast)
         else:
             problems.append(
-                f"{format_path(leaf.path)} is {leaf.dtype}, which cannot hold every {stored} of the "
+                f"{format_path(leaf.path)} is {leaf.dtype}, which cannot hold every {stored} "
+                "of the "
                 f"adapter; if rounding is meant, add `{cast}`"
             )
     require_fit(problems, f"the adapter {source}")
