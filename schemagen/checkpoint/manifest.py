@@ -102,7 +102,7 @@ _HISTORY = Checker(
         outlines=_TEXTS,
         config=optional(by_name(ANY)),
         names=_TEXT_BY_PATH,
-        item_handlers=optional(core_schema.dict_schema(TEXT, _HOME), {}),
+        homes=optional(core_schema.dict_schema(TEXT, _HOME), {}),  # The item handlers.
         origin=optional(record(location=TEXT, step=optional(INTEGER))),
         statics=optional(by_name(core_schema.tuple_schema([ANY, ANY])), {}),
         first_scalars=optional(by_name(ANY), {}),
