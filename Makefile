@@ -3,7 +3,7 @@ PYTHON ?= python3
 VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
-RUNTIME_TESTS := $(addprefix tests/,adopt arrays checkpoint hosts run state storage tools weights)
+RUNTIME_TESTS := $(addprefix tests/,arrays checkpoint hosts run state storage tools weights)
 OLDER ?= .venv-3.11
 INTEROP_PYTHON ?= python3.12
 

@@ -123,7 +123,7 @@ def test_a_trainer_without_a_seed_gets_no_verdict():
         (["1 2 3", "1 2 3", ""], 1, "step 3 is missing"),
         (["1 2 3", "1 2 3", "3 4 5"], 1, "step 4, which is extra"),
         (["1 2 3", "1 2 3", "3=4 fail"], 1, "loss is 4.0, not 3.0"),
-        (["1 2 3", "1 2 3", "fail"], 3, "resumed life, the command failed with exit code 1"),
+        (["1 2 3", "1 2 3", "fail"], 3, "resumed attempt, the command failed with exit code 1"),
         (["1 2 3", "1 fail"], 3, "ends with:\n  out of memory"),
         (["1 2 3", "1=5 2 3"], 3, "`--ignore NAME`"),
         (["1 3 9", "2 4 9", "9=1"], 3, "no step in common before the kill"),

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import schemagen
-from tests.adopt.test_real_checkpoints import FOLDERS, ROOT
+from tests.checkpoint.other_writers.test_real_checkpoints import FOLDERS, ROOT
 from tests.support import damage, history, plain_orbax
 from tests.support.linen import linen_state, trained_linen
 from tests.support.project import generate, run, standard
