@@ -40,6 +40,7 @@ class _Difference:
                 self.removed[path] = leaf
 
     def concerns(self, leaf: Leaf) -> bool:
+        """Returns whether `leaf` is of the part at hand: the optimizer, or the rest."""
         return (leaf.role is Role.OPT_STATE) == self.optimizer
 
     def stored(self, path: Path) -> Leaf:
@@ -49,12 +50,14 @@ class _Difference:
 
 
 class Suggestion(NamedTuple):
+    """The suggested edits, and the plans that result from them."""
+
     edits: list[Edit]
     plans: list[Plan]  # As they are after the edits.
 
 
 def suggest(plans: Sequence[Plan]) -> Suggestion:
-    """One list of edits for all the plans, which takes from none a leaf that it could load.
+    """Returns one list of edits for all the plans, which takes from none a leaf that it loads.
 
     Parameters come first in each phase, since their edits carry the moments along.
     """
@@ -111,12 +114,14 @@ def _loaded(attempt: Plan) -> set[Path]:
 
 
 class _Layering(NamedTuple):
+    """A set of numbered layers, and the path of the one leaf that would stack them."""
+
     layers: Path  # A pattern, whose `*` is the layer's number.
     stacked: Path
 
 
 def _layerings(path: Path) -> Iterator[_Layering]:
-    """Each way to read `path` as lying in one of numbered layers: `layers/0`, or `layers_0`."""
+    """Yields each way to read `path` as lying in a numbered layer: `layers/0`, or `layers_0`."""
     for position, key in enumerate(path):
         name, _, index = key.rpartition("_")
         if not is_index(index):
@@ -136,7 +141,7 @@ def _restacks(difference: _Difference) -> Iterator[Edit]:
 
 
 def _stackings(layers: Mapping[Path, Leaf], stacks: Mapping[Path, Leaf]) -> dict[_Layering, int]:
-    """Each layering that turns some of `layers` into `stacks`, with the axis that does it."""
+    """Returns each layering that turns some of `layers` into `stacks`, with its axis."""
     # For each layering, the shapes of the layers that would make up each stacked leaf.
     groups: dict[_Layering, dict[Path, list[Shape]]] = defaultdict(dict)
     for path, leaf in layers.items():
@@ -161,6 +166,8 @@ def _stacks_on(axis: int, layers: list[Shape], stacked: Shape) -> bool:
 
 
 class _Move(NamedTuple):
+    """A rename of the prefix `old` to `new`."""
+
     old: Path
     new: Path
 
@@ -169,7 +176,7 @@ class _Move(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    """What a rename leaves as it is."""
+    """A leaf's shape and family of dtype, which a rename does not change."""
 
     shape: Shape
     dtype: str
@@ -252,7 +259,7 @@ class _RenameSearch:
         return True
 
     def _is_same_moment(self, stored: Path, wanted: Path) -> bool:
-        """Adam's `mu` is not Adafactor's `v`, whatever their shapes."""
+        """Returns whether both are the same moment: Adam's `mu` is never Adafactor's `v`."""
         stored_name = self._stored_moments.get(stored, stored[-1])
         wanted_name = self._wanted_moments.get(wanted, wanted[-1])
         return stored_name == wanted_name
@@ -282,7 +289,7 @@ def _similarities(path: Path, leaf: Leaf) -> Iterator[object]:
 
 
 def _moves(old: Path, new: Path) -> Iterator[_Move]:
-    """The renames that take `old` to `new`, the widest first."""
+    """Yields the renames that take `old` to `new`, the widest first."""
     shared = 0  # How many segments they end in alike.
     while shared < min(len(old), len(new)) and old[-1 - shared] == new[-1 - shared]:
         shared += 1
@@ -297,9 +304,9 @@ def _moves(old: Path, new: Path) -> Iterator[_Move]:
 
 
 def grown(failed: Plan) -> list[Path]:
-    """The reshaped weights and moments of which a Resize would keep every value.
+    """Returns the reshaped weights and moments of which a Resize would keep every value.
 
-    Other state, such as a replay buffer, would take the initial values for its own.
+    Other state, such as a replay buffer, is left out. It would take the initial values for data.
     """
     if find_recount(failed):  # The new copies would be untrained.
         return []
@@ -370,7 +377,7 @@ def _all_wanted(differences: Sequence[_Difference]) -> set[Path]:
 
 
 def widest(chosen: set[Path], everything: set[Path]) -> list[str]:
-    """The shortest prefixes that cover `chosen` and nothing else."""
+    """Returns the shortest prefixes that cover `chosen` and nothing else of `everything`."""
     if not chosen:
         return []
     too_wide = set()
@@ -390,7 +397,11 @@ _MAX_PAIRS = 250_000  # Of one shape, that are weighed against each other.
 
 
 def _leftover_renames(failed: Plan, roles: Set[Role]) -> list[Edit]:
-    """For the wanted leaves of those roles."""
+    """Returns renames for the leaves of `roles` that would otherwise be dropped and added.
+
+    This is the last resort after `_RenameSearch`. It pairs single leaves by how alike their paths
+    are, and takes quadratic time.
+    """
     wanted = {leaf.path: leaf for leaf in failed.request.wanted.persistent().leaves}
     moments = moment_names(list(wanted.values()), failed.request.spec)
     added, removed = defaultdict(list), defaultdict(list)
@@ -415,7 +426,10 @@ def _shape_and_family(leaf: Leaf) -> object:
 
 
 def _pair(removed: list[Leaf], added: list[Leaf], moments: Mapping[Path, str]) -> dict[Path, Path]:
-    """The most alike first. Leaves with no name in common pair up only if there is no choice."""
+    """Pairs removed leaves with added ones, the most alike first.
+
+    Leaves with no name in common pair up only if neither has another choice.
+    """
     ranked = []
     for old in removed:
         for new in added:
@@ -434,7 +448,7 @@ def _pair(removed: list[Leaf], added: list[Leaf], moments: Mapping[Path, str]) -
 
 
 def _may_become(old: Leaf, new: Leaf, moments: Mapping[Path, str]) -> bool:
-    """Adam's `mu` is not Adafactor's `v`, whatever their shapes, and no weight is a moment."""
+    """Returns whether a rename makes sense: weights stay weights, and moments keep their name."""
     if old.role is not None and (old.role is Role.OPT_STATE) != (new.role is Role.OPT_STATE):
         return False
     if new.role is Role.OPT_STATE:
@@ -443,7 +457,7 @@ def _may_become(old: Leaf, new: Leaf, moments: Mapping[Path, str]) -> bool:
 
 
 def _similarity(old: Path, new: Path) -> float:
-    """How many segments they share. The fewer others they have, the more."""
+    """Scores two paths by the names that they share, then their indices, then their shortness."""
     shared = Counter(old) & Counter(new)
     names = sum(count for key, count in shared.items() if not is_index(key))
     old_numbers = filter(is_index, reversed(old))

@@ -29,7 +29,7 @@ _LEFT_OUT = -1
 
 
 def _numbered_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
-    """The whole state, with None for a slot that has no number."""
+    """Returns the state's tree with each slot replaced by its item of `numbers`."""
     contents: list[Any] = []
     for slot, number in zip(flat.slots, numbers, strict=True):
         has_algorithm = number is not None and is_generator(slot.leaf)
@@ -38,13 +38,16 @@ def _numbered_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
 
 
 def own_tree(flat: Flat, numbers: Iterable[int | None], *, pure_dicts: bool = False) -> Any:
-    """A slot that has no number is left out. With `pure_dicts`, a Variable adds no level."""
+    """Returns the state's tree as Orbax would store it, with a slot's number for each array.
+
+    A slot whose number is None is left out. With `pure_dicts`, a Variable adds no level.
+    """
     marked = [_LEFT_OUT if number is None else number for number in numbers]
     return _pruned(_numbered_tree(flat, marked), pure_dicts)
 
 
 def _subtree_at(tree: Any, path: Path) -> Any:
-    """None if nothing lies there."""
+    """Returns the subtree at `path`, or None if nothing lies there."""
     for key in path:
         tree = contents_of(tree).get(key)
     return tree
@@ -97,7 +100,7 @@ def arrange(
     leaves: Sequence[Leaf],
     type_name: Callable[[object], str],
 ) -> tuple[tuple[Leaf, ...], Any]:
-    """The leaves with their disk paths, and the skeleton.
+    """Returns the leaves with their paths on disk, and the skeleton of the on-disk tree.
 
     Layout "linen" has no skeleton for a bare `nnx.State`, which it can read but not write.
     """
@@ -115,7 +118,7 @@ def arrange(
 
 
 def own_paths(flat: Flat) -> list[Path]:
-    """Where each slot lies in the state's own tree, in which a Variable adds a level."""
+    """Returns the path of each slot in the state's own tree, where a Variable adds a level."""
     paths = [slot.path for slot in flat.slots]
     if any(slot.variable is not None for slot in flat.slots):
         for keys, number in jax.tree.leaves_with_path(_numbered_tree(flat, range(len(paths)))):
@@ -135,7 +138,7 @@ def _native(inputs: _SkeletonInputs) -> Any:
 
 
 def _items(inputs: _SkeletonInputs) -> Any:
-    """Also gives each leaf that an item holds its place there."""
+    """Builds one tree for each declared Orbax item, and updates the places of their leaves."""
     spec, numbers = inputs.router.spec, inputs.written_numbers()
     beside = parse_patterns(spec.beside)
     for number, leaf in enumerate(inputs.leaves):
@@ -164,7 +167,7 @@ class _Verbatim(NamedTuple):
 
 
 def _maxtext(inputs: _SkeletonInputs) -> Any:
-    """MaxText keeps NNX's integer keys, and makes a list of the top of the optimizer's chain."""
+    """Builds MaxText's tree, which keeps integer keys and has a list for the optimizer's chain."""
     tree = inputs.nested_dicts()
     for place, pytree in _pytrees_in_variables(inputs).items():
         _insert(tree, place, _Verbatim(pytree))
@@ -176,7 +179,7 @@ def _maxtext(inputs: _SkeletonInputs) -> Any:
 
 
 def _pytrees_in_variables(inputs: _SkeletonInputs) -> dict[Path, Any]:
-    """MaxText keeps a Variable's own pytree, such as the empty moment of a masked parameter."""
+    """Returns the pytrees inside Variables, such as a masked moment, which MaxText keeps whole."""
     router, flat = inputs.router, inputs.flat
     roots = find_roots(router.spec, inputs.leaves)
     with_generator = {id(slot.node) for slot in flat.slots if is_generator(slot.leaf)}
@@ -211,7 +214,7 @@ def _with_integer_keys(node: Any) -> Any:
 
 
 def _linen(inputs: _SkeletonInputs) -> Any:
-    """Also adds the moments' `params` level to the draft's `places`."""
+    """Builds a Linen TrainState's tree, and adds the moments' `params` level to the places."""
     has_optimizer = any(leaf.role in (Role.OPT_STATE, Role.STEP) for leaf in inputs.leaves)
     if is_nnx_state(inputs.flat.root) and has_optimizer:
         return None
@@ -225,7 +228,7 @@ def _linen(inputs: _SkeletonInputs) -> Any:
 
 
 def _linen_opt_state(inputs: _SkeletonInputs) -> Any:
-    """Optax's own structure, empty states included, with each parameter tree under "params"."""
+    """Builds Optax's own tree, empty states included, with each parameter tree under "params"."""
     flat, leaves = inputs.flat, inputs.leaves
     root = find_roots(inputs.router.spec, leaves).opt_state
     unplaced = {}

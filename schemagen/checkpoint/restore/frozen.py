@@ -1,6 +1,6 @@
 """Finds and reads the values of Frozen leaves, of which a checkpoint has only checksums.
 
-They come from an earlier step of the run, from a base or from the target, and must match.
+They come from an earlier checkpoint of the run, from a base or from the target, and must match.
 """
 
 import collections
@@ -46,13 +46,16 @@ from schemagen.storage.run import Run
 
 
 class HeldLeaves(NamedTuple):
-    """One step, and the leaves that it holds. Either all of them name their array, or none."""
+    """A checkpoint of the run, and the Frozen leaves whose values it holds.
+
+    Either every holder in `leaves` names its array on disk, or none does.
+    """
 
     place: StoragePath
     leaves: dict[Path, Holder]
 
     def view(self, origin: Origin, like: Inventory) -> Origin:
-        """The step as a base that has just these leaves, at the paths that they have in `like`."""
+        """Presents the checkpoint as a base with just these leaves, at their paths in `like`."""
         if not all(holder.disk for holder in self.leaves.values()):
             return origin  # The schema's migrations have to find them.
         stored = {leaf.disk: leaf for leaf in origin.manifest.inventory.leaves}
@@ -68,7 +71,10 @@ class HeldLeaves(NamedTuple):
 def find_holders(
     run: StoragePath, manifest: Manifest, frozen: Mapping[Path, Leaf]
 ) -> list[HeldLeaves]:
-    """`frozen` has leaves of the manifest, under any paths. Those without a holder are left out."""
+    """Returns the checkpoints of `run` that hold the values of the manifest's Frozen leaves.
+
+    `frozen` has leaves of the manifest, under any paths. A leaf without a holder is left out.
+    """
     manifest_in = functools.cache(functools.partial(manifest_of, run))
     groups: dict[tuple[str, bool], dict[Path, Holder]] = collections.defaultdict(dict)
     for path, leaf in frozen.items():
@@ -94,7 +100,7 @@ def _look_in(manifest: Manifest | None, holder: Holder, leaf: Leaf) -> Holder | 
 
 
 def manifest_of(run: StoragePath, step: str) -> Manifest | None:
-    """None if it is gone, or if its manifest is damaged. Another writer's has no checksums."""
+    """Returns the manifest of a committed checkpoint, or None if it is gone or damaged."""
     place = run / step
     is_folder = place.list() is not None
     if Run(run.url).commits.status(place, is_folder) is not Status.COMMITTED:
@@ -108,7 +114,7 @@ def manifest_of(run: StoragePath, step: str) -> Manifest | None:
 def open_holders(
     origin: Origin, frozen: Mapping[Path, Leaf], like: Inventory
 ) -> Iterator[tuple[HeldLeaves, Origin]]:
-    """For a tool, which needs no other host. A holder that is gone is passed over."""
+    """Opens each checkpoint that holds some of the `frozen` leaves of `origin`."""
     assert origin.copy is not None
     run = origin.copy.place.parent
     for held in find_holders(run, origin.manifest, frozen):
@@ -121,15 +127,17 @@ def open_holders(
             )
 
 
-# By the wanted path: what the step says of the leaf, or None if any values will do.
+# By the wanted path: what the checkpoint says of the leaf, or None if any values will do.
 FrozenLeaves = Mapping[Path, Source | None]
 
 
 class DamagedBaseError(DamageError):
-    """Says nothing against the run's own steps, so a resume does not fall back from it."""
+    """The base is damaged. The run's own checkpoints are not, so a resume does not fall back."""
 
 
 class FrozenRead(NamedTuple):
+    """The Frozen values that one source gave, and the leaves that did not match their checksum."""
+
     values: Values
     wrong: list[str]  # The leaves that differ from what the run was trained on.
     base: BaseRecord | None = None
@@ -138,16 +146,21 @@ class FrozenRead(NamedTuple):
 
 @dataclass
 class _FromHolders:
+    """The Frozen values that were read from earlier checkpoints of the same run."""
+
     values: Values = field(default_factory=dict)
     holders: dict[Path, Holder] = field(default_factory=dict)  # Those that were read.
     lost: dict[str, SchemagenError] = field(default_factory=dict)  # Why a step was of no use.
 
 
 def trained_leaves(frozen: FrozenLeaves) -> dict[Path, Leaf]:
+    """Returns the Frozen leaves that the run was trained on, and whose checksums must match."""
     return {path: source.leaf for path, source in frozen.items() if source is not None}
 
 
 def plan_base(origin: Origin, spec: Spec, wanted: Inventory, frozen: FrozenLeaves) -> Plan:
+    """Plans to read the `frozen` leaves from the base `origin`, or raises MismatchError."""
+
     def with_checksum(leaf: Leaf) -> Leaf:
         source = frozen.get(leaf.path)
         if source and leaf.dtype in (source.leaf.dtype, *source.casts):
@@ -164,6 +177,8 @@ def plan_base(origin: Origin, spec: Spec, wanted: Inventory, frozen: FrozenLeave
 
 @dataclass(frozen=True)
 class FrozenLoader:
+    """Loads a target's Frozen leaves from the run's checkpoints, a base or the target itself."""
+
     spec: Spec
     wanted: Inventory
     target: Target
@@ -177,7 +192,10 @@ class FrozenLoader:
         base: Base | None,
         fallback: Base | None,
     ) -> tuple[Values, FrozenLocations]:
-        """Without a `base`, the `fallback` serves if the target's own leaves are the wrong ones."""
+        """Returns the values of the `frozen` leaves of `origin`, and where they were found.
+
+        If there is no `base` and the target's own values are the wrong ones, it reads `fallback`.
+        """
         stored = origin.manifest.history.frozen
         held = self._from_holders(frozen, origin.manifest, run)
         rest = _without(frozen, held.holders)
@@ -196,6 +214,8 @@ class FrozenLoader:
         return held.values | attempt.values, locations
 
     def from_base(self, frozen: FrozenLeaves, base: Base) -> FrozenRead:
+        """Reads the `frozen` leaves from `base`, or from the checkpoints that hold them for it."""
+
         def read(origin: Origin) -> FrozenRead:
             held = _FromHolders()  # The base may be a run that has frozen some of them itself.
             if origin.copy is not None and origin.manifest.history.frozen.holders:
@@ -310,7 +330,7 @@ def _without(frozen: FrozenLeaves, held: Mapping[Path, Holder]) -> FrozenLeaves:
 
 
 def _with_sources(frozen: FrozenLeaves, base: Manifest) -> FrozenLeaves:
-    """The leaves as a base that has them Frozen too knows them: by their values, or their paths."""
+    """Returns the leaves as a base that also has them Frozen lists them, by values or by path."""
     trained = trained_leaves(frozen)
     by_values = find_counterparts(base.inventory.leaves, list(trained.values()))
     by_path = {leaf.path: leaf for leaf in base.inventory.leaves}
@@ -325,7 +345,7 @@ def _with_sources(frozen: FrozenLeaves, base: Manifest) -> FrozenLeaves:
 def _with_locations(
     error: SchemagenError, stored: FrozenLocations, lost: Mapping[str, SchemagenError]
 ) -> SchemagenError:
-    """Adds what the step has recorded of where its Frozen values lay."""
+    """Adds to `error` what the checkpoint has recorded of where its Frozen values lay."""
     kind, lines = type(error), [str(error)]
     for step, cause in lost.items():
         lines.append(

@@ -21,7 +21,7 @@ _DYING_SECONDS = 30.0  # A killed process may take a while to give back an accel
 def running(
     command: Sequence[str], variables: Mapping[str, str], output: Path
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """When the block ends, whatever is left of the command gets SIGKILL."""
+    """Runs `command` in a session of its own, and kills all its processes when the block ends."""
     with output.open("ab") as file:
         process = subprocess.Popen(
             command,
@@ -57,7 +57,7 @@ def _kill_group(group: int) -> None:
 
 
 def _live_groups(session: int) -> set[int]:
-    """A launcher such as `timeout` makes groups of its own. Only Linux lists them."""
+    """Returns the session's process groups, on Linux. A launcher like `timeout` makes its own."""
     groups = set()
     for folder in Path("/proc").glob("[0-9]*"):
         try:
@@ -86,6 +86,8 @@ class NoVerdictError(SchemagenError):
 
 @dataclass(frozen=True)
 class Attempt:
+    """What one start of the trainer did, up to its exit or its kill."""
+
     events: list[Event]  # Each run goes by the name that the user knows, such as `{run}/ema`.
     other_runs: list[str]  # Those that lie outside `{run}`, and are not compared.
     last_on_disk: dict[str, int]  # For each run, the last step that was begun and lies in place.
@@ -97,12 +99,13 @@ class Attempt:
         return [event for event in self.events if event.kind == EventKind.COMMIT]
 
     def require_success(self) -> None:
+        """Raises NoVerdictError if the command failed or timed out."""
         if self.failure is not None:
             raise NoVerdictError(self.failure)
 
 
 class Trainer:
-    """The user's command. `{run}` is the same path in every life, since a step may record it."""
+    """The user's command. `{run}` is the same path in every attempt, since a save may record it."""
 
     def __init__(
         self, command: Sequence[str], scratch: Path, timeout: float, say: Callable[[str], None]
@@ -115,13 +118,16 @@ class Trainer:
         self._is_interrupted = False
 
     def interrupt(self, *_: object) -> None:
-        """A signal handler. It raises nothing, so that no clean-up is cut short."""
+        """Handles a signal by ending the check at its next poll, so that clean-up can finish."""
         self._is_interrupted = True
 
-    def live(
+    def run_attempt(
         self, name: str, stop: Stop | None = None, look: Callable[[], None] = lambda: None
     ) -> Attempt:
-        """`look` is called again and again, for as long as the journal is empty."""
+        """Runs the command once, until it exits or has committed the step in `stop`.
+
+        It calls `look` at each poll, for as long as the trainer's journal is empty.
+        """
         self._require_uninterrupted()
         self.folder.mkdir(exist_ok=True)
         record = Journal(self._scratch / "journals" / name)
@@ -140,11 +146,11 @@ class Trainer:
             problem = self._wait(process.poll, record, look)
         failure = None
         if problem is not None:
-            failure = f"In the {name} life, the command {problem} {_tail(output)}"
+            failure = f"In the {name} attempt, the command {problem} {_tail(output)}"
         return self._read(record, failure)
 
     def move_folder(self, name: str) -> Path:
-        """The next life finds `{run}` empty."""
+        """Renames `{run}` to `name`, so that the next attempt finds it empty."""
         if self.folder.exists():
             self.folder.rename(self._scratch / name)
         return self._scratch / name

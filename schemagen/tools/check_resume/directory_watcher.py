@@ -1,6 +1,6 @@
 """`check-resume` for a trainer without schemagen, which keeps no journal.
 
-Each step is kept as it is committed. The second life starts from a copy of a middle one.
+Each checkpoint is kept as it is committed. The second attempt starts from a copy of a middle one.
 """
 
 import os
@@ -23,12 +23,14 @@ from schemagen.tools.check_resume.divergence import (
 
 
 class DirectoryWatcher:
+    """Watches the runs in `folder`, and hard-links each committed checkpoint into `kept`."""
+
     def __init__(self, folder: Path, kept: Path) -> None:
         self._folder, self._kept = folder, kept
         self.steps: dict[StepKey, Path] = {}  # In the order in which they were seen.
 
     def look(self) -> None:
-        """A step may be deleted at any moment. It is then missed."""
+        """Keeps the checkpoints that are new. One that is deleted meanwhile is missed."""
         try:
             for name, run in runs_in(self._folder):
                 for found in reversed(list(run.scan(run.entries()))):
@@ -47,16 +49,16 @@ class DirectoryWatcher:
             self.steps[key] = copy
 
     def put_back(self, sources: Mapping[StepKey, StepKey]) -> None:
-        """Each step gets the files of its source."""
+        """Recreates each checkpoint in `sources` from the files of the one that it maps to."""
         for key, source in sources.items():
             place = self._folder / self.steps[key].relative_to(self._kept)
             shutil.copytree(self.steps[source], place)
 
 
 def watch(trainer: Trainer, name: str) -> tuple[Attempt, DirectoryWatcher]:
-    """One life. Its runs then lie beside `{run}`, under its name."""
+    """Runs one attempt under a watcher, and then moves its runs to the folder `name`."""
     watcher = DirectoryWatcher(trainer.folder, trainer.folder.with_name(f"{name}-steps"))
-    attempt = trainer.live(name, look=watcher.look)
+    attempt = trainer.run_attempt(name, look=watcher.look)
     trainer.move_folder(name)
     return attempt, watcher
 
@@ -68,19 +70,19 @@ def judge(
     ignored: Collection[str],
     say: Callable[[str], None],
 ) -> tuple[bool, str]:
-    """Returns whether it resumes exactly, and says how it knows."""
+    """Restarts the trainer from a middle checkpoint, and returns whether it ends alike and why."""
     middle = _choose_middle(list(first.steps), at)
     newest = {key.run: key for key in sorted(first.steps) if key.step <= middle.step}
     start = {key: key for key in newest.values()}
     after = f"after a start from {name_of(middle.run, middle.step)}"
     say(f"2/3 It has no schemagen in it. Starting it from {name_of(middle.run, middle.step)}.")
     first.put_back(start)
-    second = _live(trainer, "resumed")
+    second = _watch_success(trainer, "resumed")
 
     divergence = _first_divergence(first, second, ignored)
     if divergence is not None:
         say("3/3 The runs differ. Running it from the start again, to rule out chance.")
-        by_chance = _first_divergence(first, _live(trainer, "repeated"), ignored)
+        by_chance = _first_divergence(first, _watch_success(trainer, "repeated"), ignored)
         if by_chance is not None:
             raise NoVerdictError(f"The trainer is not deterministic.\n{describe(by_chance)}")
         return False, f"The run differs from the uninterrupted one {after}.\n{describe(divergence)}"
@@ -110,7 +112,7 @@ def _have_other_leaves(step: Path, other: Path) -> bool:
     return bool(leaf_differences(summarize_step(step), summarize_step(other)))
 
 
-def _live(trainer: Trainer, name: str) -> DirectoryWatcher:
+def _watch_success(trainer: Trainer, name: str) -> DirectoryWatcher:
     attempt, watcher = watch(trainer, name)
     attempt.require_success()
     return watcher

@@ -24,6 +24,8 @@ from schemagen.tools.check_resume.attempts import PLACEHOLDER
 
 
 class StepKey(NamedTuple):
+    """Identifies one commit of a trainer, by its run and its step."""
+
     run: str
     step: int
     repeat: int  # A trainer that rolls back saves a step more than once.
@@ -42,11 +44,14 @@ class Divergence(NamedTuple):
 
 
 class _LoaderState(NamedTuple):
+    """The state of one data loader at one step."""
+
     name: str
     digest: int  # The states of all steps could fill the memory.
 
 
 def by_key(commits: Sequence[Event]) -> Commits:
+    """Returns the commits by their keys, in the order in which they were made."""
     seen: Counter[tuple[str, int]] = Counter()
     keyed = {}
     for commit in commits:
@@ -56,6 +61,7 @@ def by_key(commits: Sequence[Event]) -> Commits:
 
 
 def steps_by_run(commits: Commits) -> dict[str, list[int]]:
+    """Returns the steps that each run has committed, in order."""
     steps: dict[str, list[int]] = {}
     for key in commits:
         steps.setdefault(key.run, []).append(key.step)
@@ -65,7 +71,7 @@ def steps_by_run(commits: Commits) -> dict[str, list[int]]:
 def first_divergence(
     expected: Commits, found: Commits, ignored: Collection[str], recounted: Collection[str] = ()
 ) -> Divergence | None:
-    """Among the steps that both have.
+    """Returns the first difference among the steps that both sides have committed, if any.
 
     `ignored` names extras and metrics. A `recounted` loader is listed only beside something else.
     """
@@ -85,6 +91,7 @@ def diverge(
     ignored: Collection[str],
     recounted: Collection[str],
 ) -> Divergence | None:
+    """Returns what differs between two manifests of the step `key`, or None if nothing does."""
     leaves = leaf_differences(first, second)
     extras = _differences(_extras(first), _extras(second), ignored)
     metrics = _differences(_metrics(first), _metrics(second), ignored, with_values=True)
@@ -94,11 +101,12 @@ def diverge(
 
 
 def leaf_differences(first: Manifest, second: Manifest) -> list[str]:
+    """Returns a line for each leaf whose shape, dtype or checksum differs."""
     return _differences(_leaves(first), _leaves(second))
 
 
 def recounted_loaders(expected: Commits, found: Commits) -> set[str]:
-    """The loaders whose state differs, but is never one that belongs to another step.
+    """Returns the loaders whose state differs, but is never one that belongs to another step.
 
     After `load_state_dict`, those of Hugging Face yield the same batches under other counters.
     """
@@ -130,7 +138,7 @@ def _extras(manifest: Manifest) -> dict[str, str]:
 
 
 def _metrics(manifest: Manifest) -> dict[str, str]:
-    """As text, in which NaN equals itself and -0.0 is not 0.0."""
+    """Returns the metrics as text, in which NaN equals itself and -0.0 is not 0.0."""
     return {name: repr(value) for name, value in manifest.notes.metrics.items()}
 
 
@@ -157,12 +165,14 @@ def _differences(
 
 
 def name_of(run: str, step: int) -> str:
+    """Names a step for a message, with its run unless that is `{run}` itself."""
     if run == PLACEHOLDER:
         return f"step {step}"
     return f"step {step} of {run}"
 
 
 def describe(divergence: Divergence) -> str:
+    """Returns the lines that tell the user what differs."""
     lines = [f"The first to differ is {name_of(divergence.key.run, divergence.key.step)}."]
     parts = {
         "Leaves": divergence.leaves,
@@ -179,12 +189,12 @@ Ends = dict[str, tuple[int, Manifest]]  # By the run's name.
 
 
 def runs_in(folder: Path) -> Iterator[tuple[str, Run]]:
-    """Each with the name that the user knows it by."""
+    """Yields each run below `folder`, with the name that the user knows it by."""
     for parent, children, _ in os.walk(folder):
         numbered = [name for name in children if names.saved_under(name) is not None]
         run = Run(parent)
         steps = [name for name in numbered if _is_step(run, name)]
-        children[:] = [name for name in children if name not in steps and not _is_draft(name)]
+        children[:] = [name for name in children if name not in steps and not _is_staging(name)]
         if steps:
             yield PLACEHOLDER + parent.removeprefix(str(folder)), run
 
@@ -193,11 +203,12 @@ def _is_step(run: Run, name: str) -> bool:
     return is_checkpoint(run.place / name, (run.place / name).list())
 
 
-def _is_draft(name: str) -> bool:
+def _is_staging(name: str) -> bool:
     return names.STAGING_SUFFIX in name
 
 
 def ends_of(folder: Path) -> Ends:
+    """Returns the latest step of each run below `folder`, with its manifest."""
     ends = {}
     for name, run in runs_in(folder):
         latest = run.latest()
@@ -207,7 +218,7 @@ def ends_of(folder: Path) -> Ends:
 
 
 def summarize_step(step: Path) -> Manifest:
-    """Another writer's step gets its checksums here, from a few chunks at a time."""
+    """Returns a checkpoint's manifest, and computes the checksums if another writer saved it."""
     place = locate(step)
     origin = read_copy(StoredCopy(place), lambda origin: origin, hosts.alone)
     manifest = origin.manifest

@@ -1,4 +1,4 @@
-"""Whether a trainer that is killed and started again makes the same run as one that is not."""
+"""Checks that a trainer which is killed and restarted makes the same run as one that is not."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -41,6 +41,8 @@ _RESUME = "Train the state that `restore_or_init` returns, and loop with `manage
 
 
 class Verdict(NamedTuple):
+    """Whether the trainer resumes exactly, and the text that says how the check knows."""
+
     is_exact: bool
     text: str
 
@@ -48,7 +50,10 @@ class Verdict(NamedTuple):
 def check_resume(
     trainer: Trainer, at: int | None, ignored: Collection[str], say: Callable[[str], None]
 ) -> Verdict:
-    """Raises NoVerdictError, or UsageError if `at` or `ignored` does not fit the trainer."""
+    """Runs the trainer whole, then with a kill and a restart, and compares the two runs.
+
+    It raises NoVerdictError if it cannot tell, and UsageError if `at` or `ignored` does not fit.
+    """
     say("1/3 Running the command to its end.")
     uninterrupted, watcher = watch(trainer, "uninterrupted")
     first_folder = trainer.folder.with_name("uninterrupted")
@@ -62,13 +67,13 @@ def check_resume(
     _require_known(ignored, expected)
 
     say(f"2/3 Running it in an empty folder, to kill it after {name_of(stop.run, stop.step)}.")
-    killed = trainer.live("killed", stop)
+    killed = trainer.run_attempt("killed", stop)
     killed.require_success()
     _require_deterministic(expected, by_key(killed.commits), ignored)
     kill = _kill_of(killed, stop, expected)
 
     say("3/3 Starting it again.")
-    resumed = trainer.live("resumed")
+    resumed = trainer.run_attempt("resumed")
     ends = ends_of(first_folder), ends_of(trainer.move_folder("resumed"))
     verdict = _Trial(expected, killed, resumed, kill).verdict(ignored, *ends)
     if verdict.is_exact and uninterrupted.other_runs:
@@ -80,7 +85,7 @@ def check_resume(
 
 
 def _choose_stop(expected: Commits, at: int | None) -> Stop:
-    """In the run that has the most steps."""
+    """Returns where to kill the trainer: at `at`, or in the middle of its longest run."""
     runs = steps_by_run(expected)
     longest_first = sorted(runs, key=lambda run: (-len(runs[run]), run))
     for run in longest_first:
@@ -127,7 +132,7 @@ def _require_deterministic(expected: Commits, found: Commits, ignored: Collectio
 
 
 def _kill_of(killed: Attempt, stop: Stop, expected: Commits) -> StepKey:
-    """A trainer that saves by the clock may pass over the chosen step."""
+    """Returns the commit that the kill followed. A trainer that saves by the clock may be late."""
     found = by_key(killed.commits)
     if not killed.was_killed:
         raise NoVerdictError(
@@ -144,7 +149,7 @@ def _kill_of(killed: Attempt, stop: Stop, expected: Commits) -> StepKey:
 
 
 class _Trial:
-    """The killed life and the resumed one, against the commits of the uninterrupted one."""
+    """Compares the killed attempt and the resumed one with the uninterrupted one's commits."""
 
     def __init__(self, expected: Commits, killed: Attempt, resumed: Attempt, kill: StepKey) -> None:
         self._expected = expected
@@ -177,9 +182,9 @@ class _Trial:
         return Verdict(True, self._describe_success(ignored, recounted))
 
     def _restart(self) -> str | None:
-        """Describes how the resumed life shows that it has started over, if it does."""
+        """Describes how the resumed attempt shows that it has started over, if it does."""
         for run, steps in steps_by_run(self._before).items():
-            attempts = _attempts(self._resumed, run)
+            attempts = _steps_begun(self._resumed, run)
             if not attempts or attempts[0] > steps[-1]:
                 continue
             if StepKey(run, attempts[0], steps.count(attempts[0])) in self._expected:
@@ -191,7 +196,10 @@ class _Trial:
         return None
 
     def _other_end(self) -> str | None:
-        """Only the ends must agree, since a trainer may save by the clock."""
+        """Describes how the runs end at different steps, if they do.
+
+        Only the ends must agree, since a trainer may save by the clock.
+        """
         expected, found = steps_by_run(self._expected), steps_by_run(self._found)
         for run in {**expected, **found}:
             wanted, saved = expected.get(run, []), found.get(run, [])
@@ -257,7 +265,10 @@ class _Trial:
 def _other_latest(
     expected: Ends, found: Ends, ignored: Collection[str], recounted: Collection[str]
 ) -> str | None:
-    """The journal lacks what a rollback has set aside, and what a copy or an average has made."""
+    """Describes how the latest checkpoints on disk differ, if they do.
+
+    The journal cannot show that. It lacks what a rollback set aside, and what `copy` made.
+    """
     for run in sorted(expected.keys() | found.keys()):
         if run not in expected or run not in found:
             return f"Only one of them has a step in {run}."
@@ -270,7 +281,7 @@ def _other_latest(
     return None
 
 
-def _attempts(attempt: Attempt, run: str) -> list[int]:
+def _steps_begun(attempt: Attempt, run: str) -> list[int]:
     return [
         event.step
         for event in attempt.events

@@ -50,10 +50,12 @@ from schemagen.weights.published.tensors import read_logical
 
 
 def valueless(leaves: Iterable[Leaf]) -> list[Leaf]:
+    """Returns the leaves of which the checkpoint has only a checksum."""
     return [leaf for leaf in leaves if leaf.is_checksum_only and 0 not in leaf.shape]
 
 
 def frozen_values(origin: Origin, leaves: Sequence[Leaf], base: Directory | None) -> LeafValues:
+    """Finds the values of those `leaves` that `origin` lacks, in its run or in `base`."""
     frozen = valueless(leaves)
     if frozen:
         return _find_frozen(origin, frozen, base)
@@ -63,12 +65,14 @@ def frozen_values(origin: Origin, leaves: Sequence[Leaf], base: Directory | None
 
 
 def stored_values(origin: Origin, leaves: Sequence[Leaf]) -> LeafValues:
+    """Returns a source of chunks for each of `leaves` that `origin` stores itself."""
     reader = origin.open()
     written = [leaf for leaf in leaves if leaf.disk is not None and 0 not in leaf.shape]
     return {leaf.path: StoredLeaf(origin, reader, leaf) for leaf in written}
 
 
 def new_checkpoint(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -> NewCheckpoint:
+    """Describes a checkpoint like `origin` that has only `leaves`, with the given `values`."""
     assert origin.copy is not None
     stored = origin.manifest.inventory
     placed = []
@@ -109,7 +113,7 @@ def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:
 
 
 def _find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) -> LeafValues:
-    """From the steps of the run that hold them, and else from `base`, which must have the rest."""
+    """Finds Frozen values in the run's own checkpoints, and all the others in `base`."""
     found = _in_holders(origin, frozen)
     rest = [leaf for leaf in frozen if leaf.path not in found]
     if base is None:
@@ -156,6 +160,7 @@ def _in_holders(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
 
 
 def _search(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
+    """Finds the arrays of `origin` that have the checksums of `frozen`, if need be after a cast."""
     reader = origin.open()
     by_shape: dict[dtypes.Shape, list[Leaf]] = {}
     for stored in origin.manifest.inventory.leaves:
@@ -197,6 +202,8 @@ class _TensorTransform(NamedTuple):
 
 
 class _TensorValues(ChunkSource):
+    """The chunks of a Frozen leaf whose values are those of one published tensor."""
+
     def __init__(
         self, leaf: Leaf, read_flat: Callable[[], Array], sources: Sequence[StoragePath]
     ) -> None:
@@ -220,7 +227,7 @@ class _TensorValues(ChunkSource):
 
 
 def _search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
-    """Those that are one tensor each, as it is or with its axes in Flax's order."""
+    """Finds the Frozen leaves that equal one tensor, as it is or with its axes in Flax's order."""
     files = logical_tensors(open_published(source))
     read_flat = functools.lru_cache(1)(functools.partial(_read_flat, files))
     sources = private_files(source, files)

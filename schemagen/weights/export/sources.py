@@ -48,6 +48,8 @@ from schemagen.weights.published import hub
 def export_state(
     rules: Rules, directory: Directory, state: object, mapping: str | None, settings: ExportOptions
 ) -> None:
+    """Writes a live state to `directory` as safetensors. All hosts call it together."""
+
     def prepare() -> tuple[Export | AdapterExport, dict[Path, Any]]:
         flat = Flat(state)
         leaves = rules.survey(flat).inventory.leaves
@@ -77,7 +79,7 @@ def export_state(
 
 
 def _from_devices(value: jax.Array, region: Region) -> Array:
-    """Slices on the device, so that JAX keeps no copy of the whole leaf on the host."""
+    """Returns a region of `value`, sliced on the device so that JAX keeps no whole host copy."""
     piece = np.empty(shape_of(region), value.dtype)
     for held, shard in placement.local_shards(value).items():
         overlap = _overlap(held, region)
@@ -114,7 +116,7 @@ def export_checkpoint(
     settings: ExportOptions,
     base: Directory | None,
 ) -> str:
-    """Returns the name of the step that it exported."""
+    """Writes a checkpoint to `directory` as safetensors, and returns the checkpoint's name."""
 
     def read(origin: Origin) -> str:
         wanted = _todays_leaves(origin, spec, locked)
@@ -152,7 +154,7 @@ def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inve
 
 
 def _with_recorded_base(settings: ExportOptions, history: History) -> ExportOptions:
-    """An adapter's config names its base, which the step knows if it came from the Hub."""
+    """Makes the run's base on the Hub the default `like`, as an adapter's config must name it."""
     base = history.frozen.base
     if settings.adapter and settings.like is None and base and hub.is_on_hub(base.location):
         return settings._replace(like=base.location)
@@ -160,7 +162,7 @@ def _with_recorded_base(settings: ExportOptions, history: History) -> ExportOpti
 
 
 def _once_trained(origin: Origin) -> set[Path]:
-    """The Frozen leaves whose values the run stored before it froze them."""
+    """Returns the Frozen leaves whose values the run stored before it froze them."""
     stored = origin.manifest.inventory
     frozen = {leaf.path: leaf for leaf in stored.with_role(Role.FROZEN)}
     trained = set()
@@ -172,6 +174,8 @@ def _once_trained(origin: Origin) -> set[Path]:
 
 @dataclass(frozen=True)
 class _FrozenReaders:
+    """Finds a function that reads each Frozen leaf that an export needs."""
+
     spec: Spec
     wanted: Inventory
     resolution: Resolution
@@ -179,7 +183,7 @@ class _FrozenReaders:
     sources: list[StoragePath]  # It adds what it reads from.
 
     def find(self, frozen: FrozenLeaves, origin: Origin, base: Directory | None) -> Readers:
-        """From the steps of the run that hold them, and else from `base`."""
+        """Looks in the run's own checkpoints first, and in `base` for the other leaves."""
         readers: Readers = {}
         for held, holder in open_holders(origin, trained_leaves(frozen), self.wanted):
             readers |= self._read({path: frozen[path] for path in held.leaves}, holder)
