@@ -26,7 +26,7 @@ _BLOCK = 1 << 15  # Words at a time: their weights stay in the cache.
 
 
 def _powers(base: int, count: int) -> Array:
-    """base**0, base**1, and so on."""
+    """Returns the first `count` powers of `base` modulo 2**64, starting at `base**0`."""
     factors = np.full(count, base % _MODULUS, np.uint64)
     factors[:1] = 1
     return np.cumprod(factors, dtype=np.uint64)
@@ -38,7 +38,7 @@ def _block_weights() -> Array:
 
 
 def partial_sum(piece: Array, region: Region, shape: Shape) -> int:
-    """The share of the checksum that `region` of an array of `shape` contributes."""
+    """Returns the share of the checksum that `region` of an array of `shape` contributes."""
     if not piece.size:
         return 0
     words = np.ascontiguousarray(piece).reshape(-1).view(f"<u{min(piece.itemsize, 4)}")
@@ -70,7 +70,7 @@ def partial_sum(piece: Array, region: Region, shape: Shape) -> int:
 
 
 def _row_sums(rows: Array) -> Array:
-    """For each row, the sum of `word[i] * G**i`."""
+    """Returns the sum of `word[i] * G**i` for each row."""
     blocks, rest = divmod(rows.shape[1], _BLOCK)
     weights = _block_weights()
     tail = rows[:, blocks * _BLOCK :]
@@ -85,6 +85,7 @@ def _row_sums(rows: Array) -> Array:
 
 
 def partial_sums(pieces: Pieces, shape: Shape) -> Sums:
+    """Returns each piece's share of the checksum of an array of `shape`."""
     sums = {}
     for region, piece in pieces.items():
         sums[region] = partial_sum(canonical(to_host(piece)), region, shape)
@@ -92,7 +93,7 @@ def partial_sums(pieces: Pieces, shape: Shape) -> Sums:
 
 
 def total(hosts: Iterable[Mapping[Region, int]]) -> int | None:
-    """Adds up the hosts' shares. None if two hosts hold different values for one region."""
+    """Adds up the hosts' shares, or returns None if two hosts disagree about a region."""
     merged: Sums = {}
     for sums in hosts:
         for region, share in sums.items():
@@ -102,6 +103,7 @@ def total(hosts: Iterable[Mapping[Region, int]]) -> int | None:
 
 
 def total_of_first_copies(hosts: Iterable[Mapping[Region, int]]) -> int:
+    """Adds up the hosts' shares, taking each region from the first host that holds it."""
     merged: Sums = {}
     for sums in hosts:
         merged = {**sums, **merged}
@@ -109,7 +111,7 @@ def total_of_first_copies(hosts: Iterable[Mapping[Region, int]]) -> int:
 
 
 def checksum_in_place(arrays: Mapping[int, Any]) -> dict[int, Sums]:
-    """This host's shares of the checksums of arrays that are not written."""
+    """Returns this host's shares of the checksums of live arrays, without writing them."""
 
     def share(value: Any) -> Sums:
         return partial_sums(local_shards(value), np.shape(value))

@@ -1,4 +1,7 @@
-"""The one table of encodings: how each type lies on disk. Every encoding keeps the bits."""
+"""How each dtype is stored on disk, conversions between dtypes, and the scan for NaN.
+
+Every encoding keeps the bits of its values.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -19,6 +22,7 @@ _SIGN_BIT = 0x8000
 
 
 def describe(value: Any) -> tuple[Shape, str]:
+    """Returns a value's shape and dtype name. A value that cannot be stored is `OPAQUE`."""
     if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return tuple(value.shape), _dtype_name(value.dtype)
     for kind in (bool, int, float, complex):
@@ -34,28 +38,30 @@ def _dtype_name(dtype: Any) -> str:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Returns the NumPy dtype that holds a leaf's values on the host: uint32 for a PRNG key."""
     if dtypes.is_key(name):
         return np.dtype(np.uint32)
     return jnp.dtype(dtypes.PYTHON_SCALARS.get(name, name))
 
 
 def is_key(value: Any) -> bool:
+    """Returns whether a value is a typed PRNG key, or the abstract form of one."""
     return hasattr(value, "dtype") and dtypes.is_key(_dtype_name(value.dtype))
 
 
 def plain(value: Any) -> Any:
-    """A key's words as a last axis, and any other value as it is."""
+    """Returns the key data of a typed PRNG key, and any other value unchanged."""
     return jax.random.key_data(value) if is_key(value) else value
 
 
 @functools.cache
 def key_words(dtype: Any) -> Shape:
-    """The axes that `plain` adds."""
+    """Returns the trailing axes that the key data of this PRNG key dtype has."""
     return tuple(jax.eval_shape(plain, jax.ShapeDtypeStruct((), dtype)).shape)
 
 
 def disk_dtype(leaf: Leaf, layout: Layout) -> np.dtype[Any]:
-    """Encoding a piece is a view of it as this type."""
+    """Returns the dtype in which a leaf is stored. Encoding a piece only views it as this dtype."""
     if leaf.role is Role.STEP and leaf.dtype == "uint32" and layout.one_model:
         return np.dtype(np.int32)
     _, raw_dtype = dtypes.raw_form((), leaf.dtype)
@@ -63,13 +69,17 @@ def disk_dtype(leaf: Leaf, layout: Layout) -> np.dtype[Any]:
 
 
 def canonical(piece: Array) -> Array:
-    """A bool's byte may hold any number, as after `np.empty`. Orbax reads only 0 and 1."""
+    """Returns the piece with every bool stored as 0 or 1, the only bytes that Orbax reads.
+
+    A bool's byte may hold any number, as it does after `np.empty`.
+    """
     if piece.dtype.kind != "b" or piece.view(np.uint8).max(initial=0) <= 1:
         return piece
     return np.asarray(piece.view(np.uint8) != 0)
 
 
 def decode(piece: Array, leaf: Leaf) -> Array:
+    """Returns a piece that was read from disk in the dtype of its leaf."""
     dtype = numpy_dtype(leaf.dtype)
     # Orbax's emergency manager holds a 64-bit host value as a pair of words.
     is_in_pairs = piece.ndim > len(leaf.shape) and not dtypes.is_key(leaf.dtype)
@@ -83,7 +93,10 @@ def decode(piece: Array, leaf: Leaf) -> Array:
 
 @functools.cache
 def narrow_mask(dtype: np.dtype[np.generic]) -> int | None:
-    """For a type of under 8 bits, the bits that count. The others differ between libraries."""
+    """Returns the mask of the bits that a dtype of under 8 bits uses, or None for a wider one.
+
+    Libraries fill the unused bits differently.
+    """
     bits = dtypes.BITS.get(str(dtype), 8)
     return (1 << bits) - 1 if bits < 8 else None
 
@@ -104,7 +117,7 @@ def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
 
 
 def _survives(before: Array, after: Array) -> Array:
-    """For each element, whether a conversion did no more than round it."""
+    """Returns, for each element, whether a conversion did no more than round it."""
     dtype = after.dtype
     if np.iscomplexobj(before) and not np.iscomplexobj(after):
         return np.asarray(before.imag == 0)
@@ -119,11 +132,14 @@ def _survives(before: Array, after: Array) -> Array:
 
 
 class NonFinite(NamedTuple):
+    """The NaNs and infinities that were found in an array."""
+
     has_nan: bool
     infinities: int  # How many elements are infinite, with either sign.
 
 
 def non_finite(piece: Array) -> NonFinite:
+    """Scans a piece for NaNs and infinities."""
     if _is_surely_finite(piece):
         return NonFinite(has_nan=False, infinities=0)
     with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
@@ -131,7 +147,7 @@ def non_finite(piece: Array) -> NonFinite:
 
 
 def _is_surely_finite(piece: Array) -> bool:
-    """A quick test for the usual types, which needs no temporary array."""
+    """Tests the usual dtypes quickly, without a temporary array. False means "not known"."""
     if not piece.size or piece.dtype.kind in "biu":
         return True
     if piece.dtype in (np.float32, np.float64):

@@ -25,13 +25,20 @@ HOST_MEMORY = ("pinned_host", "unpinned_host")  # JAX's memory kinds that are no
 
 
 def on_host(value: Any) -> bool:
-    """Whether it is a host value, or the shape of one that JAX would narrow."""
+    """Returns whether a value belongs on the host rather than on a device.
+
+    An abstract value does if JAX would narrow its dtype, as it does float64 by default.
+    """
     if isinstance(value, jax.ShapeDtypeStruct) and not is_key(value):
         return bool(jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype)
     return not isinstance(value, jax.Array | jax.ShapeDtypeStruct)
 
 
 def replicated(mesh: Mesh | None) -> Sharding:
+    """Returns the sharding that copies an array to every device of `mesh`.
+
+    Without a mesh, a single host uses its first device, and several hosts use all devices.
+    """
     if mesh is None and jax.process_count() == 1:
         device: Sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         return device
@@ -39,20 +46,24 @@ def replicated(mesh: Mesh | None) -> Sharding:
 
 
 def local_shards(value: Any) -> dict[Region, Any]:
-    """This host's distinct shards, wherever they are; `to_host` fetches one."""
+    """Returns this host's distinct shards by region, without moving them to the host."""
     data = plain(value)
     if not isinstance(data, jax.Array) or is_host_local(data):
         return {whole(np.shape(value)): data}
     if data.sharding.num_devices == 1 and data.is_fully_addressable:
         return {whole(value.shape): data}
     shards = {}
-    for shard in reversed(data.addressable_shards):  # Of equal ones, the first stays.
+    for shard in reversed(data.addressable_shards):  # Reversed, so the first replica wins.
         shards[to_region(shard.index, value.shape)] = shard.data
     return shards
 
 
 def new_handle(array: jax.Array) -> jax.Array:
-    """Another array over the same device memory. JAX caches a host copy on the one that is read."""
+    """Returns another array object over the same device memory.
+
+    JAX caches a host copy on the object that is read. Reading a throwaway one lets that copy be
+    freed.
+    """
     shards = [array]
     if array.sharding.num_devices > 1:
         shards = [shard.data for shard in array.addressable_shards]
@@ -60,19 +71,19 @@ def new_handle(array: jax.Array) -> jax.Array:
 
 
 def to_host(value: Any) -> Array:
-    """Its values, which leave host memory as soon as the caller lets go of them."""
+    """Returns a value as a NumPy array, without leaving a cached host copy on the original."""
     if isinstance(value, jax.Array):
         return np.asarray(new_handle(value))
     return np.asarray(value)
 
 
 def is_host_local(array: jax.Array) -> bool:
-    """Whether each of several hosts has an array of its own, in place of one global array."""
+    """Returns whether each of several hosts has its own array, instead of one global array."""
     return jax.process_count() > 1 and array.is_fully_addressable
 
 
 def global_sharding(value: Any) -> Sharding | None:
-    """None for a value of which each host has its own."""
+    """Returns the sharding of a global array, or None if each host has its own value."""
     if isinstance(value, jax.Array) and not is_host_local(value):
         return value.sharding
     return None
@@ -81,7 +92,10 @@ def global_sharding(value: Any) -> Sharding | None:
 def to_device(
     pieces: Pieces, shape: Shape, sharding: Sharding | None, key_dtype: Any = None
 ) -> jax.Array:
-    """An array from this host's pieces. Without a sharding it is uncommitted, as a new one is."""
+    """Builds a JAX array from this host's pieces.
+
+    Without a sharding the array is uncommitted, as a newly created one is.
+    """
     sample = next(iter(pieces.values()))
     if sharding is None:
         data = jax.device_put(sample)
@@ -113,7 +127,10 @@ def place(value: Any, sharding: Sharding | None) -> Any:
 
 
 def weaken(array: jax.Array) -> jax.Array:
-    """Gives back a weak type. Without it `scale * x` would promote a bfloat16 `x` to float32."""
+    """Returns the array with a weak type, if its dtype can have one.
+
+    Without it, `scale * x` would promote a bfloat16 `x` to float32 after a restore.
+    """
     if array.dtype not in map(jax.dtypes.canonicalize_dtype, (int, float, complex)):
         return array
     sharding = array.sharding
@@ -134,7 +151,10 @@ def _overwrite_weak_zeros(array: jax.Array) -> jax.Array:
 
 @functools.lru_cache(4096)
 def holders(sharding: Sharding | None, shape: Shape, rank: int) -> dict[Region, list[int]]:
-    """The hosts that hold each region of the first `rank` axes. All hold a host value."""
+    """Returns the hosts that hold each region of the first `rank` axes of an array.
+
+    A `sharding` of None stands for a host value, which every host holds whole.
+    """
     if sharding is None:
         return {whole(shape[:rank]): list(range(jax.process_count()))}
     found: dict[Region, set[int]] = {}
@@ -145,6 +165,7 @@ def holders(sharding: Sharding | None, shape: Shape, rank: int) -> dict[Region, 
 
 
 def first_mesh(shardings: Iterable[object]) -> Mesh | None:
+    """Returns the first concrete mesh among these shardings, or None."""
     for sharding in shardings:
         if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
             return sharding.mesh
@@ -152,7 +173,7 @@ def first_mesh(shardings: Iterable[object]) -> Mesh | None:
 
 
 class Replica(NamedTuple):
-    """One index of the mesh's first axis."""
+    """One data-parallel replica: the devices at one index of the mesh's first axis."""
 
     mesh: Mesh
     number: int
@@ -164,14 +185,14 @@ class Replica(NamedTuple):
 
 
 def replicas(mesh: Mesh) -> list[Replica]:
-    """As Orbax counts them: a mesh with one axis is one replica."""
+    """Splits a mesh into its replicas. As in Orbax, a mesh with one axis is one replica."""
     if mesh.devices.ndim == 1:
         mesh = Mesh(mesh.devices[None], ("replica of " + str(mesh.axis_names[0]), *mesh.axis_names))
     return [Replica(mesh, number) for number in range(len(mesh.devices))]
 
 
 def as_written(present: list[Replica], positions: Sequence[list[int] | None]) -> list[Replica]:
-    """Returns the replicas of a mesh in which each host lies where its disk was written from.
+    """Returns the replicas with each host at the mesh position that its local disk was saved from.
 
     Process indices may change between two starts. `positions` has, for each host, the places in
     the flattened mesh that its disk holds the shards of, or None if that is not known.

@@ -1,4 +1,4 @@
-"""Regions of an array, and the host buffers that hold them."""
+"""Regions, the rectangular parts of an array, and the host buffers that hold them."""
 
 import itertools
 import math
@@ -22,14 +22,17 @@ _WORTH_ALIGNING = 1 << 16
 
 
 def whole(shape: Shape) -> Region:
+    """Returns the region that covers all of an array of `shape`."""
     return tuple((0, size) for size in shape)
 
 
 def shape_of(region: Region) -> Shape:
+    """Returns the length of a region along each axis."""
     return tuple(stop - start for start, stop in region)
 
 
 def chunks_of(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:
+    """Returns the regions that tile `shape` in row-major order. Those at an edge may be smaller."""
     axes = []
     for size, step in zip(shape, chunk_shape, strict=True):
         axes.append([(start, min(start + step, size)) for start in range(0, size, step)])
@@ -37,14 +40,17 @@ def chunks_of(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:
 
 
 def to_region(index: tuple[slice, ...] | None, shape: Shape) -> Region:
+    """Converts the index of a JAX shard to a region of an array of `shape`."""
     return tuple(part.indices(size)[:2] for part, size in zip(index or (), shape, strict=False))
 
 
 def to_index(region: Region) -> tuple[Any, ...]:
+    """Returns the NumPy index that selects a region, and leaves any further axes whole."""
     return (*(slice(*bounds) for bounds in region), ...)
 
 
 def index_within(inner: Region, outer: Region) -> tuple[Any, ...]:
+    """Returns the NumPy index that selects `inner` from a piece that holds `outer`."""
     index = []
     for (start, stop), (origin, _) in zip(inner, outer, strict=True):
         index.append(slice(start - origin, stop - origin))
@@ -52,7 +58,7 @@ def index_within(inner: Region, outer: Region) -> tuple[Any, ...]:
 
 
 def clip(region: Region, shape: Shape) -> Region:
-    """The part of `region` that lies within `shape`, which may be empty."""
+    """Returns the part of `region` that lies within `shape`, which may be empty."""
     clipped = []
     for (start, stop), size in zip(region, shape, strict=True):
         clipped.append((start, max(start, min(stop, size))))
@@ -60,10 +66,12 @@ def clip(region: Region, shape: Shape) -> Region:
 
 
 def is_empty(region: Region) -> bool:
+    """Returns whether a region has no elements."""
     return any(start == stop for start, stop in region)
 
 
 def local_regions(shape: Shape, sharding: jax.sharding.Sharding | None) -> list[Region]:
+    """Returns the distinct regions that this host's devices hold under `sharding`."""
     if sharding is None or sharding.is_fully_replicated:
         return [whole(shape)]
     indices = sharding.addressable_devices_indices_map(shape).values()
@@ -71,6 +79,7 @@ def local_regions(shape: Shape, sharding: jax.sharding.Sharding | None) -> list[
 
 
 def empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Allocates an uninitialised array. A large one is aligned, so that JAX need not copy it."""
     size = math.prod(shape) * dtype.itemsize
     if size < _WORTH_ALIGNING:
         return np.empty(shape, dtype)

@@ -1,1 +1,1 @@
-"""One step: its manifest, and how it is saved and restored."""
+"""A single checkpoint: its manifest, and how it is saved and restored."""

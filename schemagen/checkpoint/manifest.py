@@ -113,18 +113,21 @@ _HISTORY = Checker(
 
 @dataclass(frozen=True)
 class Notes:
+    """What a save observed about one checkpoint. The next checkpoint does not inherit it."""
+
     metrics: Mapping[str, float] = field(default_factory=dict)
     has_nan: bool | None = None  # In Params or OptState. None if the writer did not look.
     has_new_infinity: bool = False
     provenance: Json = field(default_factory=dict)
     is_final: bool = False  # Whether it was saved in answer to a preemption.
     counted_steps: int | None = None  # The value of the state's Step.
-    lacking_extras: tuple[str, ...] = ()  # Those that could not be stored.
-    drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The step has the first.
+    lacking_extras: tuple[str, ...] = ()  # The extras that could not be stored.
+    drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The first copy was saved.
     undeclared: tuple[str, ...] = ()  # The changed static values that no collection named.
-    classes: Mapping[Path, str] = field(default_factory=dict)  # Of the optimizer's state.
-    orders: Mapping[Path, list[str | None]] = field(default_factory=dict)  # Of pytrees' children.
-    seeds: Mapping[Path, str] = field(default_factory=dict)  # From which generators spawn others.
+    classes: Mapping[Path, str] = field(default_factory=dict)  # Class names in the OptState.
+    # The names of each pytree node's children, in order.
+    orders: Mapping[Path, list[str | None]] = field(default_factory=dict)
+    seeds: Mapping[Path, str] = field(default_factory=dict)  # Generators' seeds for spawning.
 
 
 def _encode_notes(notes: Notes) -> Json:
@@ -141,6 +144,7 @@ def _parsed(by_text: Json, make: Callable[[Any], Any] = lambda value: value) -> 
 
 
 def decode_notes(document: object) -> Notes:
+    """Validates and decodes a manifest's notes. Raises ValueError if they are malformed."""
     row = _NOTES.check(document)
     row |= {name: tuple(row[name]) for name in ("drifted", "undeclared", "lacking_extras")}
     row |= {name: _parsed(row[name]) for name in ("classes", "orders", "seeds")}
@@ -148,6 +152,7 @@ def decode_notes(document: object) -> Notes:
 
 
 def encode_history(history: History) -> Json:
+    """Returns a history as the JSON that a manifest or a record stores."""
     holders: dict[str, dict[str, str]] = {}
     for path, holder in history.frozen.holders.items():
         holders.setdefault(holder.step, {})[format_path(path)] = format_path(holder.disk)
@@ -179,6 +184,7 @@ def encode_history(history: History) -> Json:
 
 
 def describe_change(change: ConfigChange) -> Json:
+    """Returns a change of the config as JSON."""
     row = change._asdict() | {"key": format_path(change.key)}
     if change.is_accepted:
         del row["is_accepted"]
@@ -186,7 +192,7 @@ def describe_change(change: ConfigChange) -> Json:
 
 
 def decode_history(document: object) -> History:
-    """Raises ValueError."""
+    """Validates and decodes a stored history. Raises ValueError if it is malformed."""
     row = _HISTORY.check(document)
     former = [
         FormerPolicy(_policy(each["policy"]), each["last_step"]) for each in row["former_policies"]
@@ -246,7 +252,7 @@ def _policy(row: Json) -> Policy:
 
 MANIFEST_FORMAT = 4
 
-# A step's id comes first, so that a writer can tell the latest step by the opening of its file.
+# A checkpoint's id comes first, so a writer can identify it from the first bytes of its metadata.
 OPENING_BYTES = 1 << 14
 _ID = re.compile(rb'"schemagen": \{"format": \d+, "id": "(\w+)"')
 _COMMIT_TIME = re.compile(rb'"commit_timestamp_nsecs": (\d{1,20})')
@@ -261,21 +267,27 @@ _MANIFEST = Checker(record(extras=by_name(_EXTRA), complete=BOOL, notes=ANY))
 
 @dataclass(frozen=True)
 class Manifest:
+    """Everything that a checkpoint records apart from the values of its arrays."""
+
     inventory: Inventory
     extras: Mapping[str, Extra] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
     history: History = field(default_factory=History)
-    added_metrics: Mapping[str, float] = field(default_factory=dict)  # After the commit.
+    added_metrics: Mapping[str, float] = field(default_factory=dict)  # Added after the commit.
 
     def history_after(self, name: str, number: int) -> History:
-        """For whoever goes on from this step, which lies in the folder `name`."""
+        """Returns the history of a run that continues from this checkpoint, in folder `name`."""
         parent = Parent(name, self.inventory, carried(self.extras), number)
         return replace(
             self.history, parent=parent, lineage=replace(self.history.lineage, number=number)
         )
 
     def without_plain_items(self, but: Set[str] = frozenset()) -> Inventory:
-        """Another writer's item of numbers and strings is listed both as leaves and as an extra."""
+        """Returns the inventory without the leaves of plain items, except the items in `but`.
+
+        A plain item is another writer's item of numbers and strings, which is listed both as leaves
+        and as an extra.
+        """
         plain = {
             name
             for name, item_handler in self.history.item_handlers.items()
@@ -287,13 +299,16 @@ class Manifest:
         return replace(self.inventory, leaves=leaves)
 
     def with_metrics(self, added: Mapping[str, float]) -> "Manifest":
+        """Returns a copy that has these metrics as the ones added after the commit."""
         return replace(self, added_metrics=added)
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The metrics that were saved with the checkpoint, updated by those added later."""
         return {**self.notes.metrics, **self.added_metrics}
 
     def facts(self, step: int) -> RetentionFacts:
+        """Returns what retention needs to know about this checkpoint."""
         leaves = self.inventory.with_role(Role.FROZEN)
         frozen = {leaf.path: leaf.checksum for leaf in leaves if 0 not in leaf.shape}
         valueless = {leaf.path for leaf in leaves if leaf.is_checksum_only}
@@ -316,16 +331,16 @@ class Manifest:
 
 @functools.lru_cache(16)
 def _shared(checksums: Checksums) -> Checksums:
-    """One copy for the thousands of steps of a run."""
+    """Interns a set of checksums, so that a run's thousands of checkpoints share one copy."""
     return checksums
 
 
 def encode_manifest(manifest: Manifest) -> Json:
-    """Raises UsageError for a manifest that could not be decoded again."""
+    """Returns a manifest as JSON. Raises UsageError if it could not be decoded again."""
     try:
         _require_within_limits(manifest)
     except ValueError as error:
-        raise UsageError(f"This step cannot be saved: {error}.") from None
+        raise UsageError(f"This checkpoint cannot be saved: {error}.") from None
     body = {
         "format": MANIFEST_FORMAT,
         "id": manifest.history.lineage.step,
@@ -338,7 +353,7 @@ def encode_manifest(manifest: Manifest) -> Json:
 
 
 def id_in(opening: bytes) -> str:
-    """From the first bytes of a step's metadata. It is empty if they show none."""
+    """Returns the id in the first bytes of a checkpoint's metadata, or "" if they have none."""
     found = _ID.search(opening)
     return found[1].decode() if found else ""
 
@@ -350,6 +365,10 @@ def commit_time_in(opening: bytes) -> int:
 
 
 def decode_manifest(document: object, origin: str) -> Manifest:
+    """Validates and decodes a manifest of this or an earlier release.
+
+    It raises DamageError for a malformed one, which the message calls `origin`.
+    """
     try:
         body = check_format(document, MANIFEST_FORMAT, origin)
         stored_digest = body.pop("digest", None)
@@ -378,6 +397,7 @@ def _decode(body: Json) -> Manifest:
 
 
 def digest(body: Json) -> str:
+    """Returns the SHA-256 of a manifest's JSON, whatever the order of its keys."""
     text = json.dumps(body, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 

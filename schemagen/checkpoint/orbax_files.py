@@ -22,13 +22,13 @@ from schemagen.state import tagged
 from schemagen.state.nodes import to_path
 from schemagen.storage import names
 
-# The names under which a step lists the readers of its items.
+# The names under which a checkpoint's metadata lists the handlers of its items.
 TREE_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
 JSON_HANDLER = "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler"
 
 
 def describe_nodes(tree: Any, describe_leaf: Callable[[Any], Json]) -> Json:
-    """The leaves of `tree` are numbers or strings."""
+    """Returns Orbax's `tree_metadata` for a tree whose leaves are numbers or strings."""
     rows = {}
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_childless):
         value = {"value_type": EMPTY_TYPES.get(type(node), "None"), "skip_deserialize": True}
@@ -55,6 +55,7 @@ def _describe_key(key: Any, name: str) -> Json:
 
 @functools.lru_cache(1024)
 def describe_sharding(sharding: Sharding) -> str:
+    """Returns a sharding as the JSON text that Orbax keeps in its `_sharding` file."""
     if not isinstance(sharding, NamedSharding):
         device = next(iter(sharding.device_set))
         return json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": str(device)})
@@ -71,12 +72,15 @@ def describe_sharding(sharding: Sharding) -> str:
 
 
 class SideFiles(NamedTuple):
+    """The files, item handlers and custom metadata that a checkpoint has beside its arrays."""
+
     files: dict[str, bytes]
     handlers: dict[str, str]
     custom: Json
 
 
 def side_files(manifest: Manifest) -> SideFiles:
+    """Returns a manifest's metrics and extras in the forms in which plain Orbax reads them."""
     side, item_handlers = SideFiles({}, {}, {}), manifest.history.item_handlers
     if manifest.notes.metrics:
         item_handler = ItemHandler(
@@ -99,7 +103,10 @@ def side_files(manifest: Manifest) -> SideFiles:
 
 
 def as_json(value: Any) -> Any:
-    """An array becomes a list or a number, as it must for the old code too."""
+    """Returns a value as plain JSON, with each array as a list or a number.
+
+    Code that saved the value with plain Orbax had to convert it in the same way.
+    """
     return json.loads(json.dumps(value, default=_simplify))
 
 
@@ -119,7 +126,10 @@ def _add_item(side: SideFiles, name: str, item_handler: ItemHandler, value: Any)
 
 
 def _plain_tree(value: Any) -> dict[str, bytes]:
-    """An Orbax tree of numbers and strings. Each number is a Zarr array in a folder of its own."""
+    """Returns the files of an Orbax tree of numbers and strings.
+
+    Each number is a Zarr array in a folder of its own.
+    """
     files, strings = {}, {}
     for keys, leaf in jax.tree.leaves_with_path(value):
         name = array_name(to_path(keys))

@@ -1,7 +1,8 @@
-"""Where a run stands: its latest step, and what a resume or a rollback has decided since.
+"""The head of a run: its latest checkpoint, and what a resume or a rollback has decided since.
 
-Such a decision lies in a small file beside the steps, the *record*, until the next step stores it.
-A record counts only while the step that it follows is the latest. One host makes these calls.
+Such a decision is kept in a small file beside the checkpoints, the *record*, until the next
+checkpoint stores it. A record counts only while the checkpoint that it follows is the latest. One
+host makes these calls.
 
 A rollback writes its record first, and then sets the later checkpoints aside. If it is killed in
 between, the record shows that those are abandoned.
@@ -56,24 +57,26 @@ from schemagen.threads import map_ahead
 RECORD_FORMAT = 2
 
 _MAX_EXAMINED = 256  # Checkpoints, in a run that shows no sign of a rollback.
-_TIME_BYTES = 256  # The time of the commit lies within these first bytes of our metadata.
+_TIME_BYTES = 256  # The commit time lies within this many bytes of the start of our metadata.
 
 _PARENT = record(step=TEXT, number=INTEGER, extras=by_name(ANY), inventory=ANY)
 _RECORD = Checker(record(format=INTEGER, history=by_name(ANY), parent=optional(_PARENT)))
 
 
 def new_id() -> str:
+    """Returns a random id for a run, a branch or a checkpoint."""
     return secrets.token_hex(8)
 
 
 def link_to(step: StepFolder | None) -> Link | None:
+    """Returns a checkpoint's number and id, reading only the start of its metadata."""
     if step is None:
         return None
     return Link(step.number, id_in((step.place / names.STEP_METADATA).read(OPENING_BYTES) or b""))
 
 
 def manifest_of(step: StepFolder | None) -> Manifest | None:
-    """Returns its manifest, or None if it is damaged, gone or another writer's."""
+    """Returns a checkpoint's manifest, or None if it is damaged, gone or another writer's."""
     if step is None:
         return None
     try:
@@ -83,7 +86,7 @@ def manifest_of(step: StepFolder | None) -> Manifest | None:
 
 
 def newest_manifest(steps: Iterable[StepFolder]) -> tuple[StepFolder, Manifest] | None:
-    """Returns the first of these checkpoints that has a history, with its manifest."""
+    """Returns the first of these checkpoints that is committed and has a manifest, with it."""
     for found in steps:
         manifest = manifest_of(found) if found.is_committed else None
         if manifest is not None:
@@ -92,35 +95,40 @@ def newest_manifest(steps: Iterable[StepFolder]) -> tuple[StepFolder, Manifest] 
 
 
 class RunHead:
-    """The latest checkpoint of a run and its record, as they were listed once."""
+    """The latest checkpoint of a run and its record, from a single listing of the run's folder."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._entries = run.entries()
-        # Unlike `Run.latest`, this passes over a newer step that is in doubt.
+        # Unlike `Run.latest`, this skips a newer checkpoint whose commit is in doubt.
         self.latest = link_to(first_committed(run.scan(self._entries)))
 
     def history(self, of_latest: History | None = None) -> History:
-        """What the next step goes on from. Passing what the latest step stores saves reading it."""
+        """Returns the history that the next checkpoint continues.
+
+        Pass the latest checkpoint's history as `of_latest` to save reading it again.
+        """
         decided = read_record(self._run, self._entries)
         if decided is not None and _follows(decided.lineage, self.latest):
             return decided
         history = of_latest or self._stored_history()
         ids = lineage.on_top_of(history.lineage, self.latest)
-        if decided is not None and _lies_below(ids, decided.lineage):  # Its target is deleted.
+        if decided is not None and _lies_below(ids, decided.lineage):
+            # The checkpoint that the record follows has been deleted.
             ids = lineage.in_run(ids, decided.lineage)
         if not ids.run:
             ids = replace(ids, set_aside=self._rolled_back())
         return replace(history, lineage=ids)
 
     def keep(self, history: History, stored: History, *, needs_ids: bool) -> None:
-        """Records a resume, if it decides more than the `stored` history of its step says.
+        """Writes the record of a resume, unless its checkpoint's `stored` history says the same.
 
-        With `needs_ids` the ids matter even if they are new, since local steps will have them.
+        Pass `needs_ids` if local checkpoints will carry the history's ids, so that even new ids are
+        recorded.
         """
         ids_matter = needs_ids or history.lineage.forks != stored.lineage.forks
         is_same_step = history.number == (self.latest.number if self.latest else -1)
-        # A record that is there may hold the ids of a live trainer's local steps.
+        # An existing record may hold the ids of a live trainer's local checkpoints.
         must_replace = names.RECORD in self._entries
         if ids_matter or must_replace or not is_same_step or _decides_more(history, stored):
             write_record(self._run, history)
@@ -133,7 +141,7 @@ class RunHead:
         return manifest.history_after(found.place.name, found.number)
 
     def _rolled_back(self) -> tuple[str, ...]:
-        """The folders that rollbacks have set aside, and that the run has not yet trained past."""
+        """Returns the folders that rollbacks set aside and the run has not yet trained past."""
         found = []
         for name in self._entries:
             aside = names.ASIDE.fullmatch(name)
@@ -144,7 +152,8 @@ class RunHead:
 
 
 def _decides_more(resumed: History, stored: History) -> bool:
-    """That the step itself holds Frozen values goes without saying."""
+    """Returns whether a resumed history holds a decision that the stored one lacks."""
+    # That a checkpoint holds its own Frozen values needs no record.
     own = stored.parent.step if stored.parent else ""
     holders = {path: each for path, each in resumed.frozen.holders.items() if each.step != own}
     frozen = replace(resumed.frozen, holders=holders)
@@ -166,6 +175,7 @@ def _follows(decided: Lineage, latest: Link | None) -> bool:
 
 
 def read_record(run: Run, entries: Entries) -> History | None:
+    """Returns the history in the run's record, or None if the run has no record."""
     file = run.place / names.RECORD
     data = file.read(MAX_BYTES + 1) if names.RECORD in entries else None
     if data is None:
@@ -196,6 +206,7 @@ def _decode_history(body: Json) -> History:
 
 
 def write_record(run: Run, history: History) -> None:
+    """Replaces the run's record with `history`."""
     body = {"format": RECORD_FORMAT, "history": encode_history(history), "parent": None}
     if history.parent is not None:
         body["parent"] = {
@@ -208,13 +219,16 @@ def write_record(run: Run, history: History) -> None:
 
 
 def going_on(run: Run) -> History:
-    """For a writer that has not resumed."""
+    """Returns the history that a writer continues when it saves without having resumed."""
     history = RunHead(run).history()
     return replace(history, lineage=lineage.with_ids(history.lineage, new_id()))
 
 
 def in_run(resumed: History, standing: History, latest: Link | None) -> History:
-    """For a writer that has resumed. `latest` is the run's once the later steps are set aside."""
+    """Returns the history that a resumed writer continues, joined to the run's `standing` one.
+
+    `latest` is the run's latest checkpoint once the later ones are set aside.
+    """
     history = changes.in_run(resumed, standing)
     ids = lineage.with_ids(history.lineage, new_id())
     ids = lineage.on_top_of(ids, latest) if latest else replace(ids, links=())
@@ -222,6 +236,8 @@ def in_run(resumed: History, standing: History, latest: Link | None) -> History:
 
 
 class Listed(Protocol):
+    """A checkpoint in a listing, with its step number and its commit status."""
+
     @property
     def number(self) -> int: ...
 
@@ -234,11 +250,14 @@ T = TypeVar("T", bound=Listed)
 
 @contextlib.contextmanager
 def announced(run: Run, step: int, channel: Channel) -> Iterator[None]:
-    """While the block runs, `prune` spares the step, and the earlier ones that it may need."""
+    """Announces a rollback to `step` for as long as the block runs.
+
+    Meanwhile `prune` spares that checkpoint, and the earlier ones that it may need.
+    """
     flag = run.place / f"{names.GOING_BACK}{step}"
 
     def announce() -> None:
-        if run.entries():  # A mistyped run is not made.
+        if run.entries():  # Do not create a folder for a mistyped path.
             run.place.write({flag.name: b"A rollback is under way."})
 
     channel.first(announce)
@@ -251,13 +270,14 @@ def announced(run: Run, step: int, channel: Channel) -> Iterator[None]:
 
 
 def announced_steps(run: Run) -> list[int]:
+    """Returns the steps to which rollbacks are under way."""
     flags = [name for name in run.entries() if name.startswith(names.GOING_BACK)]
     numbers = [name.removeprefix(names.GOING_BACK) for name in flags]
     return [int(number) for number in numbers if is_index(number)]
 
 
 def begin_branch(run: Run, restored: History, *, is_durable: bool) -> History:
-    """Records that the run goes on from the step that `restored` follows."""
+    """Records a rollback to the checkpoint that `restored` follows, and returns the new history."""
     earlier = (found for found in run.scan(run.entries()) if found.number <= restored.number)
     latest = link_to(first_committed(earlier))
     if is_durable and (latest is None or latest.number != restored.number):
@@ -271,7 +291,7 @@ def begin_branch(run: Run, restored: History, *, is_durable: bool) -> History:
 
 
 def to_set_aside(newest_first: Iterable[T], step: int) -> list[T]:
-    """Oldest first."""
+    """Returns the checkpoints that a rollback to `step` must set aside, oldest first."""
     later = list(itertools.takewhile(lambda listed: listed.number > step, newest_first))
     return [listed for listed in reversed(later) if listed.status is not Status.UNPROVEN]
 
@@ -279,7 +299,7 @@ def to_set_aside(newest_first: Iterable[T], step: int) -> list[T]:
 def abandoned(run: Run, entries: Entries) -> list[StepFolder]:
     """Returns the checkpoints above the tip of the present branch, newest first.
 
-    A rollback that was killed leaves such ones, and so does a mirror that never deletes.
+    A rollback that was killed leaves them behind, and so does a mirror that never deletes.
     """
     has_gone_back = any(name == names.RECORD or names.ROLLED_BACK in name for name in entries)
     if run.place.is_remote and not has_gone_back:  # Looking would cost every restore requests.
@@ -303,7 +323,7 @@ def abandoned(run: Run, entries: Entries) -> list[StepFolder]:
 def _latest_branches(run: Run, entries: Entries, highest_first: list[str]) -> list[Lineage]:
     """Returns the lineages that may know of a later rollback than the highest checkpoint does."""
     branches = []
-    with contextlib.suppress(DamageError):  # Whoever goes on from the run hears of that.
+    with contextlib.suppress(DamageError):  # A resume or a save reports a damaged record.
         decided = read_record(run, entries)
         branches += [decided.lineage] if decided else []
 

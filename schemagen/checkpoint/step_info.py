@@ -1,4 +1,4 @@
-"""What the committed steps of a run say of themselves."""
+"""Lists and describes the committed checkpoints of a run, without reading any array."""
 
 import copy
 import datetime
@@ -26,10 +26,10 @@ READERS = 8  # A bucket's client keeps ten connections, and warns of more.
 
 @dataclass(frozen=True)
 class StepInfo:
-    """One committed step, as `steps` lists it.
+    """One committed checkpoint, as `steps` lists it.
 
     Attributes:
-        step: its number.
+        step: its step number.
         path: its folder.
         time: when it was committed, in UTC.
         nbytes: the size of its arrays; of its files, if another writer made it.
@@ -53,6 +53,7 @@ class StepInfo:
 
     @classmethod
     def of(cls, step: int, place: StoragePath, seconds: float, manifest: Manifest) -> "StepInfo":
+        """Describes a checkpoint from its manifest. `seconds` is its commit time."""
         return cls(
             step,
             epath.Path(place.url),
@@ -68,16 +69,22 @@ class StepInfo:
 
     @property
     def facts(self) -> RetentionFacts:
+        """The facts by which a `Best` ranks this checkpoint."""
         return RetentionFacts(self.step, self.metrics, self.has_nan)
 
 
 class DescribedCheckpoint(NamedTuple):
+    """A checkpoint's `StepInfo`, with its manifest if it has a readable one."""
+
     info: StepInfo
     manifest: Manifest | None
 
 
 def read_info(found: StepFolder) -> DescribedCheckpoint | None:
-    """None if it was deleted meanwhile. A damaged manifest counts as none."""
+    """Describes a checkpoint, or returns None if it was deleted meanwhile.
+
+    A damaged manifest is treated as a missing one.
+    """
     place = found.place
     try:
         metadata = (place / names.STEP_METADATA).read_json()
@@ -102,7 +109,7 @@ def read_info(found: StepFolder) -> DescribedCheckpoint | None:
 
 
 def read_commit_time(step: StoragePath) -> float:
-    """In seconds since the epoch. It decodes no manifest."""
+    """Returns a checkpoint's commit time in Unix seconds, without decoding its manifest."""
     try:
         metadata = (step / names.STEP_METADATA).read_json()
     except DamageError:
@@ -111,7 +118,7 @@ def read_commit_time(step: StoragePath) -> float:
 
 
 def _commit_time(step: StoragePath, metadata: Json) -> float:
-    """What the step's metadata says, or else when the last of its files changed."""
+    """Returns the commit time in the metadata, or else the time of the newest file."""
     nanoseconds = metadata.get("commit_timestamp_nsecs")
     if type(nanoseconds) is int and 0 < nanoseconds < 2**63:
         return nanoseconds / 1e9
@@ -127,6 +134,7 @@ def _is_deleted(step: StoragePath) -> bool:
 
 
 def list_steps(run: Run) -> list[StepInfo]:
+    """Describes every committed checkpoint of a run, oldest first."""
     return [described.info for described in _describe_all(run)]
 
 
@@ -136,13 +144,16 @@ def _describe_all(run: Run) -> Iterator[DescribedCheckpoint]:
 
 
 def resolve_step(run: Run, step: int | Best | None) -> int | None:
-    """None also for the best step of a run that has none, which is then not found."""
+    """Turns a `Best` into a step number, and returns a number or None unchanged.
+
+    A run without checkpoints gives None, so that the caller's search reports that none was found.
+    """
     if not isinstance(step, Best):
         return step
     if is_checkpoint(run.place, run.place.list()):
         raise UsageError(
             f"{run.place} is one checkpoint, so there is no best {step.metric!r} to choose. Pass "
-            "the directory that holds the steps, or leave `step` out."
+            "the directory that holds the checkpoints, or leave `step` out."
         )
     steps = []
     recorded: list[Best] = []
@@ -151,13 +162,16 @@ def resolve_step(run: Run, step: int | Best | None) -> int | None:
         recorded = manifest.history.bests if manifest else recorded
     if not steps:
         return None
-    if step.rank(steps):  # Else the error should name the misspelt metric, not the mode.
+    if step.rank(steps):  # For a misspelt metric, the error should name it, not the mode.
         step = step.with_mode(recorded)
     return step.choose(steps, run.place)
 
 
 def add_missing_metrics(run: Run, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
-    """Returns those that the step lacked, and none if the run has no such step."""
+    """Adds the metrics that the checkpoint at `step` lacks, and returns them.
+
+    It adds none if the run has no such checkpoint.
+    """
     try:
         place = run.find(step)
     except CheckpointNotFoundError:

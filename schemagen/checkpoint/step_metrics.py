@@ -1,6 +1,6 @@
-"""A step's metrics outside its manifest: Orbax's, and those that were added after the commit.
+"""The metrics outside a checkpoint's manifest: Orbax's, and those added after the commit.
 
-Each addition is a file, so none is lost.
+Each addition is a file of its own, so concurrent additions never overwrite each other.
 """
 
 import json
@@ -24,12 +24,12 @@ def add(step: StoragePath, metrics: Mapping[str, float]) -> None:
     try:
         file.replace(json.dumps({"metrics": metrics}).encode())
         entries = step.list() or {}
-        # For Orbax's own `best_step`. The files above are what counts.
+        # This merged copy serves Orbax's `best_step`. schemagen reads the separate files.
         known = _stored(step, entries, {})
         if isinstance(known, dict | None):
             merged = (known or {}) | added(step, entries)
             (step / METRICS / METRICS).replace(json.dumps(merged).encode())
-    finally:  # A write makes the folder anew, and a deletion may also have made it fail.
+    finally:  # A concurrent deletion may have failed the write, or the write remade the folder.
         _require_undeleted(step, file)
 
 
@@ -47,7 +47,7 @@ def _require_undeleted(step: StoragePath, file: StoragePath) -> None:
 
 
 def added(step: StoragePath, entries: Entries) -> dict[str, float]:
-    """A later addition wins."""
+    """Returns the metrics that were added after the commit. A later addition wins."""
     metrics: dict[str, float] = {}
     for name in sorted(entries):
         if name.startswith(names.ADDED_METRICS) and name.endswith(".json"):
@@ -63,11 +63,11 @@ def _stored(step: StoragePath, entries: Entries, metadata: Json) -> Any:
     try:
         return parse_json(data) if data else metadata.get("metrics")
     except ValueError:
-        return None  # Orbax, too, takes the step for one without metrics.
+        return None  # Orbax, too, treats such a checkpoint as having no metrics.
 
 
 def of_orbax(step: StoragePath, entries: Entries, metadata: Json) -> dict[str, float]:
-    """Of another writer's step: those that are numbers."""
+    """Returns the numeric metrics that Orbax stored with another writer's checkpoint."""
     stored = _stored(step, entries, metadata)
     if not isinstance(stored, Mapping):
         return {}

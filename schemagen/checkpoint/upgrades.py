@@ -1,6 +1,7 @@
-"""Turns the manifest of an earlier release into one of today's, as it is read.
+"""Converts the manifest of an earlier release to the current format, as it is read.
 
-No other module knows what those releases stored. It raises what `decode_manifest` calls damage.
+No other module knows what those releases stored. Malformed input raises built-in errors, which
+`decode_manifest` reports as damage.
 """
 
 import re
@@ -18,7 +19,7 @@ _UNRECORDED = re.compile(r"<(date|datetime|time|timedelta|Decimal|Fraction|UUID|
 
 
 def upgrade(body: Json, digest: str) -> Json:
-    """Returns a manifest in today's format. Its `digest` serves as the id of a step without one."""
+    """Returns a manifest in the current format, with an id from `digest` if it had none."""
     if body["format"] <= _LAST_UNMASKED_FORMAT:
         body = _to_format_3(body, digest)
     saved = {leaf["path"] for leaf in body["leaves"]}
@@ -46,7 +47,11 @@ def upgrade_history(notes: Json, saved: Set[str] = frozenset()) -> Json:
 
 
 def mask_secrets(history: History, old_format: int) -> History:
-    """Hides what a config of that format showed. A schema's `not_secret` may yet ask for it."""
+    """Masks the secrets in the config of a history that was stored in `old_format`.
+
+    If that format had no masking, the original is kept aside, since a schema's `not_secret` may ask
+    for it.
+    """
     masked = with_secrets_masked(history, Secrets())
     is_unmasked = old_format <= _LAST_UNMASKED_FORMAT
     return replace(masked, unmasked_config=history.config if is_unmasked else None)
@@ -58,7 +63,7 @@ def _names(traits: Json) -> Json:
 
 
 def _holds_array(value: Any) -> bool:
-    """Whether a static value is in truth a copy of some leaves, as that of `eqx.nn.State` is."""
+    """Returns whether a static value is really a copy of some leaves, as in `eqx.nn.State`."""
     if isinstance(value, dict):
         return not value.keys().isdisjoint({"jax", "numpy"}) or _holds_array(list(value.values()))
     return isinstance(value, list) and any(map(_holds_array, value))
@@ -90,7 +95,7 @@ def _holders(notes: Json, body: Json) -> Json:
 
 
 def _extra(row: Json) -> Json:
-    """Only the state of a loader was tagged JSON."""
+    """Upgrades a stored extra. The old formats used tagged JSON only for a loader's state."""
     kind, states = row["kind"], row["states"]
     if kind == "bytes":
         states = [{"bytes": state} for state in states]

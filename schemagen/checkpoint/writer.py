@@ -1,6 +1,7 @@
-"""Writes an Orbax item with TensorStore: each host its own parts, and then one host the index.
+"""Writes an Orbax item with TensorStore: each host writes its parts, then one writes the index.
 
-Orbax's handlers open one Zarr array after another, and wait for hosts that may have failed.
+Orbax's own handlers are not used, because they open one Zarr array after another, and wait for
+hosts that may have failed.
 """
 
 import base64
@@ -36,20 +37,23 @@ _MAX_EXTRA_CUTS = 2048  # How many times more chunks than needed an even cut may
 
 
 class ZarrArray(NamedTuple):
-    """How an array lies on disk."""
+    """The form in which an array is written: its shape, dtype, sharding and chunks."""
 
     shape: Shape
     dtype: np.dtype[Any]
     sharding: Sharding | None  # None for a host value.
     key_impl: str | None  # For a key that Orbax is to restore typed.
-    chunks: Shape | None = None  # If they are not to be chosen from the shards.
+    chunks: Shape | None = None  # None to choose the chunk shape from the shards.
 
     @property
     def shard(self) -> Shape:
+        """The shape of one shard."""
         return self.sharding.shard_shape(self.shape) if self.sharding else self.shape
 
 
 class Piece(NamedTuple):
+    """One region of a named array, with the data to write there."""
+
     name: str
     form: ZarrArray
     region: Region
@@ -57,6 +61,7 @@ class Piece(NamedTuple):
 
 
 def require_writable(form: ZarrArray, path: Path) -> None:
+    """Raises StateError if an array's shards cannot be cut into small enough chunks."""
     if math.prod(chunk_shape(form)) * form.dtype.itemsize > _MAX_CHUNK_BYTES:
         raise StateError(
             f"{format_path(path)} has shards of shape {form.shard}, which cannot be cut into equal "
@@ -66,7 +71,10 @@ def require_writable(form: ZarrArray, path: Path) -> None:
 
 @functools.lru_cache(4096)
 def chunk_shape(form: ZarrArray) -> Shape:
-    """No chunk spans two shards, so only an axis that is whole may be cut unevenly."""
+    """Returns the shape of an array's Zarr chunks.
+
+    No chunk may span two shards, so only an unsharded axis may be cut unevenly.
+    """
     if form.chunks is not None:
         return form.chunks
     chunks = list(form.shard)
@@ -80,7 +88,7 @@ def chunk_shape(form: ZarrArray) -> Shape:
 
 
 def _even_cuts(size: int, at_least: int) -> int:
-    """Into how many equal parts an axis can be cut. It stays whole if they would be too many."""
+    """Returns into how many equal parts to cut an axis, or 1 if that would take too many."""
     at_most = min(size, _MAX_EXTRA_CUTS * at_least)
     for cuts in range(at_least, at_most + 1):
         if size % cuts == 0:
@@ -89,6 +97,8 @@ def _even_cuts(size: int, at_least: int) -> int:
 
 
 class _Zarr(NamedTuple):
+    """The `.zarray` metadata of an array, and the TensorStore spec that opens it."""
+
     metadata: Json
     spec: ts.Spec
 
@@ -118,7 +128,10 @@ def _open(root: StoragePath, context: ts.Context) -> ts.KvStore:
 
 
 def write_part(part: StoragePath, pieces: Sequence[Piece], compress: bool) -> Callable[[], None]:
-    """Starts to write. The pieces must not change until the result has been called."""
+    """Starts to write the pieces, and returns a function that waits until they are written.
+
+    The pieces must not change until that function has returned.
+    """
 
     def start() -> ts.Future[None]:
         context = ts.Context()
@@ -156,9 +169,9 @@ def require_readable(
     *,
     is_local: bool,
 ) -> None:
-    """Opens the item as a restore would, before it is committed. It reads one chunk at most.
+    """Raises StorageError unless a restore could open an item that is about to be committed.
 
-    A local item needs only this host's shards.
+    It reads one chunk at most. A local item needs only this host's shards.
     """
     arrays = ZarrArrays(item, Format(ocdbt=True, zarr3=False, stores_zeros=True))
     try:
@@ -181,7 +194,7 @@ def require_readable(
 
 @functools.lru_cache(4096)
 def _keys(form: ZarrArray, is_local: bool) -> list[str]:
-    """The keys that Zarr needs for one array."""
+    """Returns the storage keys that Zarr needs for one array."""
     keys = [".zarray"]
     for region in local_regions(form.shape, form.sharding if is_local else None):
         axes = []
@@ -203,7 +216,10 @@ def write_index(
     forms: Mapping[int, ZarrArray],
     compress: bool,
 ) -> None:
-    """Merges the parts, and describes `tree`, which holds a key of `forms` for each array."""
+    """Merges the hosts' parts into one index, and writes the item's Orbax metadata.
+
+    `tree` is the item's tree, with a key of `forms` in place of each array.
+    """
     arrays = _by_name(tree, forms)
     item.ask("write to", lambda: _merge(item, parts, arrays, compress))
 

@@ -1,6 +1,6 @@
-"""One reader for each format. `base` says what a reader is.
+"""The readers of checkpoint formats, and the choice between them. `base` has their interface.
 
-A step with a manifest is described without JAX, NumPy or TensorStore.
+Describing a checkpoint that has a manifest imports no JAX, NumPy or TensorStore.
 """
 
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def describe(place: StoragePath) -> "Checkpoint":
-    """Of one step, bare tree or file."""
+    """Describes the checkpoint, bare Orbax tree or msgpack file at `place`."""
     entries = place.list()
     if entries is None:
         from schemagen.checkpoint.readers.trees import describe_msgpack
@@ -29,6 +29,7 @@ def describe(place: StoragePath) -> "Checkpoint":
 
 
 def open_reader(checkpoint: "Checkpoint", place: StoragePath) -> "Reader":
+    """Returns a reader for the arrays of a checkpoint that `describe` has described."""
     if not isinstance(checkpoint, orbax_metadata.OrbaxCheckpoint):
         from schemagen.checkpoint.readers.trees import read_msgpack
 

@@ -1,4 +1,4 @@
-"""The interface of all readers, and the checks of the checksums of what they read."""
+"""The interface of all readers, and the verification of what they read against its checksums."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
@@ -21,34 +21,38 @@ RegionSums = Mapping[Path, checksums.Sums]
 
 
 class Reader(Protocol):
-    threads: int = 1  # How many may call `read` at once, to advantage.
+    """A source of the stored values of leaves, which are read by region."""
 
-    def read(self, wants: Sequence[ReadRequest]) -> list[Array]: ...
+    threads: int = 1  # How many concurrent calls of `read` are worthwhile.
+
+    def read(self, wants: Sequence[ReadRequest]) -> list[Array]:
+        """Returns the values of each requested region, in the order of `wants`."""
 
     def chunk_shape(self, leaf: Leaf) -> Shape:
-        """The least that can be read of a leaf."""
+        """Returns the shape of the smallest part of a leaf that can be read by itself."""
         return leaf.shape
 
     def resident(self, leaf: Leaf) -> jax.Array | None:
-        """The leaf itself, if it lies on devices already."""
+        """Returns the leaf's array if it is on devices already, and otherwise None."""
         return None
 
 
 class Checkpoint(Protocol):
-    """A description, made without reading any array. One host sends it to the others."""
+    """The description of a checkpoint, which one host makes and sends to the others."""
 
     @property
     def manifest(self) -> Manifest: ...
 
 
 class ChecksummingReader:
-    """Sums the checksum of whatever is read through it."""
+    """A wrapper of a reader that records the checksum share of each region that it reads."""
 
     def __init__(self, reader: Reader, region_sums: dict[Path, checksums.Sums]) -> None:
         self.reader = reader
         self.region_sums = region_sums
 
     def read(self, wants: Sequence[ReadRequest]) -> list[Array]:
+        """Reads the regions, and adds their checksum shares to `region_sums`."""
         pieces = self.reader.read(wants)
         for (leaf, region), piece in zip(wants, pieces, strict=True):
             if leaf.checksum is not None:
@@ -58,7 +62,7 @@ class ChecksummingReader:
 
 
 def mismatches(leaves: Mapping[Path, Leaf], hosts: Sequence[RegionSums]) -> list[str]:
-    """The paths at which the hosts' sums do not add up to the leaf's checksum."""
+    """Returns the paths at which the hosts' sums do not add up to the leaf's checksum."""
     paths = []
     for path, leaf in leaves.items():
         if leaf.checksum is None:
@@ -70,7 +74,7 @@ def mismatches(leaves: Mapping[Path, Leaf], hosts: Sequence[RegionSums]) -> list
 
 
 def read_whole(name: str, reader: Reader, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
-    """Each is checked before it is yielded, and few are in memory at once."""
+    """Yields each leaf with its whole verified array, keeping few in memory at once."""
     checked = ChecksummingReader(reader, {})
 
     def read(leaf: Leaf) -> tuple[Leaf, Array]:

@@ -43,6 +43,8 @@ _ORBAXS_OWN = (METRICS, "process_metadata")
 
 
 class SideItems(NamedTuple):
+    """What another writer's checkpoint holds beside the state, and how each item is stored."""
+
     extras: dict[str, Extra]
     metrics: dict[str, float]
     item_handlers: dict[str, ItemHandler]
@@ -89,7 +91,7 @@ def _read_item(item: StoragePath, item_handler: ItemHandler) -> tuple[Extra, Ite
         except ValueError as error:
             raise DamageError(f"{item / min(files)} is damaged: {error}") from None
         return _value(value, item.name), item_handler._replace(kind="json", file=min(files))
-    # It has no checksums. A position is worth showing, and of other files the size must do.
+    # Such an item has no checksums, so describe it by its file sizes and Grain's positions.
     shown: dict[str, Any] = {name: files[name].size for name in sorted(files)}
     for name in filter(_GRAIN_FILE.fullmatch, files):
         shown[name] = " ".join((item / name).require(MAX_BYTES).decode(errors="replace").split())
@@ -97,7 +99,7 @@ def _read_item(item: StoragePath, item_handler: ItemHandler) -> tuple[Extra, Ite
 
 
 def is_plain(name: str, folders: Mapping[str, ItemFolder]) -> bool:
-    """Whether an item beside the state holds only Python's numbers and strings."""
+    """Returns whether an item lies beside the state and holds only Python numbers and strings."""
     if name in names.MAIN_ITEMS or not _has_no_array(folders[name]):
         return False
     return not all(map(_has_no_array, folders.values()))
@@ -127,17 +129,20 @@ def _read_plain(folder: ItemFolder) -> Any:
 
 
 _PLACEHOLDER = "PLACEHOLDER://"  # In the msgpack file, for an array that lies outside it.
-_PYTHON_TYPES = {"int64": "int", "float64": "float"}  # Of what Orbax calls a scalar.
+_PYTHON_TYPES = {"int64": "int", "float64": "float"}  # The types of Orbax's "scalar" values.
 
 
 class Tree(NamedTuple):
+    """The leaves of one item."""
+
     leaves: list[Leaf]
-    aggregated: frozenset[Path]  # Those that lie in its msgpack file.
+    aggregated: frozenset[Path]  # The paths of the leaves that lie in the item's msgpack file.
 
 
 def describe_foreign(
     step: StoragePath, entries: Entries, folders: Mapping[str, ItemFolder]
 ) -> OrbaxCheckpoint:
+    """Describes another writer's Orbax checkpoint, making a manifest from its metadata."""
     try:
         side = _read_side_items(step, entries, folders)
     except (AttributeError, KeyError, TypeError) as error:
@@ -227,7 +232,10 @@ def _list_arrays(folder: ItemFolder, value_types: dict[Path, str]) -> list[Leaf]
 
 
 def _key_types(folder: ItemFolder) -> dict[str, str]:
-    """Orbax stores a key as its data, and notes its implementation elsewhere."""
+    """Returns the dtype of each array that is a typed PRNG key, by the array's name.
+
+    Orbax stores a key as its key data, and notes its implementation in `array_metadatas`.
+    """
     if not folder.entries.get("array_metadatas"):
         return {}
     notes = folder.place / "array_metadatas"

@@ -57,7 +57,7 @@ class _StartedRead(NamedTuple):
 
 
 class _Session:
-    """What TensorStore has cached, which an error makes suspect."""
+    """An open TensorStore key-value store with its caches, which are discarded after an error."""
 
     def __init__(self, place: StoragePath, form: Format) -> None:
         spec = place.key_store()
@@ -65,13 +65,16 @@ class _Session:
             spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#index"}
         if form.ocdbt and place.is_remote:
             spec |= _COALESCING
-        self.began = time.time()  # What was read since then is not asked for again.
+        self.began = time.time()  # Reads that were cached after this time count as fresh.
         self.context = ts.Context(_INDEX_CACHE)
         self.store = ts.KvStore.open(spec, context=self.context).result()
 
 
 class ZarrArrays:
-    """Safe to use from many threads. `label` gives the name by which an error calls an array."""
+    """The Zarr arrays of one Orbax item, which many threads may read at once.
+
+    `label` turns the stored name of an array into the name that error messages use.
+    """
 
     def __init__(self, place: StoragePath, form: Format, label: Callable[[str], str] = str) -> None:
         self._place = place
@@ -80,14 +83,17 @@ class ZarrArrays:
         self._session: _Session | None = None
 
     def open(self, arrays: Sequence[str]) -> list[ts.TensorStore]:
+        """Opens the named arrays, reading only their metadata."""
         return self._ask(lambda session: self._open(session, arrays, raw=False))
 
     def keys(self) -> set[str]:
-        """Those of every chunk and of every array's metadata. No chunk is read."""
+        """Returns the keys of every chunk and of every array's metadata. No chunk is read."""
         listed = self._ask(lambda session: session.store.list().result())
         return {key.decode() for key in listed}
 
     def read(self, wants: Sequence[Slice]) -> list[Array]:
+        """Reads the requested regions in one batch, and returns them in order."""
+
         def read(session: _Session) -> list[Array]:
             arrays = list(dict.fromkeys(name for name, _, _ in wants))
             opened = dict(zip(arrays, self._open(session, arrays, raw=True), strict=True))
@@ -135,7 +141,11 @@ class ZarrArrays:
         return _StartedRead(name, future, buffer)
 
     def _ask(self, question: Callable[[_Session], T]) -> T:
-        """Damage must show twice, and agree with a listing."""
+        """Calls `question` on the session, with retries.
+
+        A failure counts as damage only if it happens twice and a listing of the files does not
+        contradict it.
+        """
 
         def attempt() -> T:
             try:
@@ -158,14 +168,14 @@ class ZarrArrays:
                 if not retries.blames_the_bytes(error) or self._is_contradicted(error):
                     raise
                 what = str(self._place)
-                if hasattr(error, "__notes__"):  # The first names the array.
+                if hasattr(error, "__notes__"):  # The first note names the array.
                     what = self._label(error.__notes__[0])
                 raise DamageError(f"{what} is damaged. {summarize(error)}") from error
 
         return self._place.ask("read", twice)
 
     def _is_contradicted(self, error: ValueError) -> bool:
-        """Whether storage lists a file that it could not find."""
+        """Returns whether storage lists a file that the error says was not found."""
         text = str(error)
         if not text.startswith("NOT_FOUND"):
             return False
@@ -178,7 +188,10 @@ class ZarrArrays:
 
 @functools.lru_cache(4096)
 def _spec(metadata: bytes, form: Format, raw: bool) -> ts.Spec:
-    """If `raw`, bools are read as bytes, since TensorStore refuses any but 0 and 1."""
+    """Returns the TensorStore spec of an array from its Zarr metadata.
+
+    If `raw`, bools are read as bytes, since TensorStore refuses any but 0 and 1.
+    """
     try:
         document = json.loads(metadata)
         if raw and isinstance(document, dict) and document.get("dtype") == "|b1":
@@ -191,6 +204,8 @@ def _spec(metadata: bytes, form: Format, raw: bool) -> ts.Spec:
 
 
 class OrbaxReader(Reader):
+    """A reader of the leaves of an Orbax checkpoint, from its Zarr arrays and msgpack files."""
+
     def __init__(self, step: StoragePath, checkpoint: OrbaxCheckpoint) -> None:
         # Object stores need many requests in flight; a disk gains nothing but memory use from it.
         self.threads = 32 if step.is_remote else min(2 * (os.cpu_count() or 1), 16)

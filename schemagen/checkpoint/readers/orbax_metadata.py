@@ -1,8 +1,9 @@
 """Describes an Orbax checkpoint from its `_METADATA` files and its manifest.
 
-If the metadata is damaged, these functions raise AttributeError, KeyError or TypeError.
+An *item* is one tree in a checkpoint. If the checkpoint has a manifest, no array is opened.
 
-An *item* is one tree in a step. Where the step has a manifest, no array is opened.
+The functions that walk an item's metadata raise AttributeError, KeyError or TypeError if it is
+damaged.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -28,7 +29,7 @@ _EMPTY_WORDS = ("None", "NamedTuple", *EMPTY_TYPES.values())
 
 
 class MetadataNode(NamedTuple):
-    """A value, or an empty container."""
+    """One entry in the metadata of an item's tree: a value or an empty container."""
 
     path: Path
     value_type: str
@@ -36,11 +37,13 @@ class MetadataNode(NamedTuple):
     is_skipped: bool  # Whether no array is stored for it.
 
     def empty_container(self) -> Any:
+        """Returns the empty list, tuple or dict that this node stands for, or else None."""
         kinds = {word: kind for kind, word in EMPTY_TYPES.items()}
         return kinds.get(self.value_type, type(None))()
 
 
 def nodes_in(metadata: Json, root: Path = ()) -> Iterator[MetadataNode]:
+    """Yields the nodes that an item's metadata lists, with `root` before each path."""
     for row in metadata["tree_metadata"].values():
         value = row["value_metadata"]
         is_empty = value["value_type"] in _EMPTY_WORDS
@@ -49,7 +52,7 @@ def nodes_in(metadata: Json, root: Path = ()) -> Iterator[MetadataNode]:
 
 
 def lists_in(metadata: Json, root: Path) -> Iterator[Path]:
-    """The containers that are lists, once for each node in them."""
+    """Yields the path of each list in an item's tree, once for every node under it."""
     for row in metadata["tree_metadata"].values():
         path = _path(row)
         for depth, key in enumerate(row["key_metadata"]):
@@ -58,7 +61,10 @@ def lists_in(metadata: Json, root: Path) -> Iterator[Path]:
 
 
 def nest(nodes: Iterable[tuple[Path, Any]], lists: Set[Path] = frozenset()) -> Any:
-    """The tree that has these nodes. Of two at one path, the first stays."""
+    """Builds a tree of dicts from paths and nodes, with lists at the paths in `lists`.
+
+    If two nodes have the same path, the first is kept.
+    """
     tree: dict[str, Any] = {}
     for path, node in nodes:
         branch = tree
@@ -82,7 +88,7 @@ def _path(row: Json) -> Path:
 
 
 class Format(NamedTuple):
-    """How the arrays of an item are stored."""
+    """The storage format of an item's arrays."""
 
     ocdbt: bool
     zarr3: bool
@@ -90,6 +96,8 @@ class Format(NamedTuple):
 
 
 class ItemFolder(NamedTuple):
+    """The folder of one item, with its listing and its parsed `_METADATA`."""
+
     place: StoragePath
     entries: Entries
     metadata: Json
@@ -104,20 +112,22 @@ class ItemFolder(NamedTuple):
 
 
 class Item(NamedTuple):
+    """What a reader needs to know to open the arrays of one item."""
+
     format: Format
     aggregated: frozenset[Path] = frozenset()  # The leaves that lie in its msgpack file.
 
 
 @dataclass(frozen=True)
 class OrbaxCheckpoint:
-    """Its items form one tree."""
+    """The description of an Orbax checkpoint, whose items together form one tree."""
 
     manifest: Manifest
-    items: dict[str, Item]  # "" for a bare tree.
+    items: dict[str, Item]  # By name. A bare tree has one item, named "".
     main: str | None  # The item at the root of the tree; each other one is a key of it.
 
     def locate(self, leaf: Leaf) -> tuple[str, Path]:
-        """The item that holds an array, and its path there."""
+        """Returns the item that holds a leaf's array, and the array's path in that item."""
         disk = leaf.disk or ("",)
         if self.main is None or (disk[0] in self.items and disk[0] != self.main):
             return disk[0], disk[1:]
@@ -125,6 +135,7 @@ class OrbaxCheckpoint:
 
 
 def manifest_in(metadata: Json, step: StoragePath) -> Manifest | None:
+    """Decodes the manifest in a checkpoint's metadata, or returns None if there is none."""
     if not _is_ours(metadata):
         return None
     return decode_manifest(metadata["custom_metadata"][names.OUR_KEY], _manifest_name(step))
@@ -133,7 +144,7 @@ def manifest_in(metadata: Json, step: StoragePath) -> Manifest | None:
 def describe(
     step: StoragePath, entries: Entries, folders: Mapping[str, ItemFolder]
 ) -> OrbaxCheckpoint | None:
-    """None for a step that another writer made."""
+    """Describes a checkpoint from its manifest, or returns None if another writer made it."""
     manifest = None
     if names.STEP_METADATA in entries:
         manifest = manifest_in((step / names.STEP_METADATA).read_json(), step)
@@ -157,13 +168,16 @@ def describe(
 
 
 def _require_another_writers(step: StoragePath, folders: Mapping[str, ItemFolder]) -> None:
+    """Raises DamageError if a checkpoint without a manifest was written by schemagen."""
     if not any(_is_ours(folder.metadata) for folder in folders.values()):
         return
     if "" not in folders:
-        raise DamageError(f"{_manifest_name(step)} is missing, although schemagen wrote this step.")
+        raise DamageError(
+            f"{_manifest_name(step)} is missing, although schemagen wrote this checkpoint."
+        )
     raise DamageError(
-        f"{step} is one item of a step, without the step's {names.STEP_METADATA}, so its "
-        "checksums are lost. Copy the whole folder of the step, as `schemagen copy` does."
+        f"{step} is one item of a checkpoint, without its {names.STEP_METADATA}, so its "
+        "checksums are lost. Copy the whole folder of the checkpoint, as `schemagen copy` does."
     )
 
 
@@ -174,6 +188,7 @@ def _require_no_dangling_item(step: StoragePath, entries: Entries) -> None:
 
 
 def item_folders(step: StoragePath, entries: Entries) -> dict[str, ItemFolder]:
+    """Returns the items of a checkpoint that are Orbax trees, by name."""
     _require_no_dangling_item(step, entries)
     folders = {}
     for name, inner in listing.items_of(step, entries).items():
@@ -189,6 +204,7 @@ def item_folders(step: StoragePath, entries: Entries) -> dict[str, ItemFolder]:
 
 
 def main_item(folders: Mapping[str, ItemFolder]) -> str | None:
+    """Returns the name of the item at the root of the state's tree, or None if no item is."""
     for name in names.MAIN_ITEMS:
         if name in folders:
             return name

@@ -18,6 +18,8 @@ from schemagen.storage.files import StoragePath
 
 
 class TreeReader(Reader):
+    """A reader of the leaves of a pytree that is already in memory."""
+
     def __init__(self, tree: object) -> None:
         self.arrays: dict[Path, Any] = {}
         for keys, value in jax.tree.leaves_with_path(tree):
@@ -49,14 +51,18 @@ class TreeReader(Reader):
 
 @dataclass(frozen=True)
 class MsgpackCheckpoint:
+    """The description of a Flax msgpack file."""
+
     manifest: Manifest
 
 
 def describe_msgpack(file: StoragePath) -> MsgpackCheckpoint:
+    """Describes a Flax msgpack file, which takes reading all of it."""
     return MsgpackCheckpoint(read_msgpack(file).manifest)
 
 
 def read_msgpack(file: StoragePath) -> TreeReader:
+    """Loads a whole Flax msgpack file, and returns a reader of its tree."""
     from flax import serialization
 
     data = file.require()

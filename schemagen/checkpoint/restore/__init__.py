@@ -1,1 +1,1 @@
-"""A restore: target, plan, read, place."""
+"""Restoring a checkpoint: planning the loads, reading the arrays and placing them on devices."""

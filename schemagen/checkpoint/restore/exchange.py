@@ -1,4 +1,8 @@
-"""Sends what one host or replica has read to the others, bit for bit."""
+"""Sends what one host or replica has read to the others, bit for bit.
+
+A checkpoint on local disks is broadcast from the replica that holds it. From a bucket, the hosts
+split up the leaves that all of them need, and exchange them in a `Parcel`.
+"""
 
 import contextlib
 import math
@@ -28,15 +32,19 @@ def as_stored(source: Replica, task: Task) -> Task:
 def stack_replicas(
     source: Replica, tasks: Sequence[Task], held: dict[int, Pieces]
 ) -> list[jax.Array]:
-    """Each leaf's bytes for `source`, and zeros for every other replica. It empties `held`."""
+    """Returns each leaf's bytes stacked by replica, with zeros for all replicas but `source`.
+
+    It empties `held`, to free the memory as it goes.
+    """
     mesh = _auto_mesh(source)
     return [_stack(mesh, source.number, task, held.pop(task.number, {})) for task in tasks]
 
 
 def broadcast(source: Replica, tasks: Sequence[Task], stacked: list[jax.Array]) -> list[jax.Array]:
-    """All hosts call it together, and then `unpack` each result.
+    """Sends the bytes of `source` to every replica, by summing what `stack_replicas` returned.
 
-    Orbax adds floats to zeros, which loses -0.0, subnormals and NaN payloads. This adds bytes.
+    All hosts call it together, and pass each result to `unpack_shards`. It adds bytes, whereas
+    Orbax adds floats to zeros, which loses -0.0, subnormals and NaN payloads.
     """
     mesh = _auto_mesh(source)
     shardings = [NamedSharding(mesh, PartitionSpec(*_spec(task))) for task in tasks]
@@ -50,6 +58,7 @@ def broadcast(source: Replica, tasks: Sequence[Task], stacked: list[jax.Array]) 
 
 
 def unpack_shards(task: Task, array: jax.Array) -> Pieces:
+    """Returns this host's pieces of a leaf from the bytes that `broadcast` returned."""
     pieces = {}
     for shard in array.addressable_shards:
         region = _narrow(shard.index, task)
@@ -101,7 +110,10 @@ def _narrow(index: tuple[slice, ...], task: Task) -> regions.Region:
 def _stack(
     mesh: Mesh, source: int, task: Task, pieces: Mapping[regions.Region, Array]
 ) -> jax.Array:
-    """Each element's bytes widen the last axis, which keeps the sharding valid."""
+    """Returns one leaf's bytes with a first axis of replicas, all zeros except at `source`.
+
+    Each element's bytes widen the last axis, which keeps the sharding valid.
+    """
     *outer, last = task.load.wanted.shape or (1,)
     shape = (len(mesh.devices), *outer, last * task.width)
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names[0], *_spec(task)))
@@ -117,11 +129,14 @@ def _stack(
 
 
 _WORTH_SENDING = 1 << 20  # Fewer bytes are read sooner than a collective is compiled.
-_WINDOW_BYTES = 1 << 24  # Of a parcel, this much is on a device at a time.
+_WINDOW_BYTES = 1 << 24  # How much of a parcel is on a device at a time.
 
 
 def agree_on_common(tasks: Sequence[Task]) -> list[Task]:
-    """The tasks to exchange. There are none if the hosts' targets or edits differ in them."""
+    """Returns the tasks whose leaves every host needs in full, and that are worth exchanging.
+
+    There are none if the hosts' targets or edits differ in them.
+    """
     common = list(filter(_is_common, tasks))
     if wanted_bytes(common) < _WORTH_SENDING:
         common = []
@@ -138,7 +153,7 @@ def agree_on_common(tasks: Sequence[Task]) -> list[Task]:
 
 
 def _is_common(task: Task) -> bool:
-    """Whether every host needs every piece of this leaf."""
+    """Returns whether every host needs every piece of this leaf."""
     if task.load.resized:  # Part of it is the host's own initial value.
         return False
     shape = task.load.wanted.shape
@@ -147,7 +162,10 @@ def _is_common(task: Task) -> bool:
 
 
 def own_share(tasks: Sequence[Task]) -> list[Task]:
-    """Deals out the stored arrays, largest first, each to the host that has least to read."""
+    """Returns the tasks that this host reads on behalf of all hosts.
+
+    The stored arrays are dealt out, largest first, each to the host that has least to read.
+    """
     sizes = [0] * jax.process_count()
     share = []
     for layers in sorted(by_array(tasks), key=wanted_bytes, reverse=True):
@@ -159,7 +177,7 @@ def own_share(tasks: Sequence[Task]) -> list[Task]:
 
 
 class Parcel:
-    """The bytes of some common leaves, one piece after another.
+    """A buffer with the bytes of some leaves that every host needs, one piece after another.
 
     Each host packs the leaves that it has read, and has zeros for the rest. So the sum over the
     hosts is the whole parcel.
@@ -179,17 +197,19 @@ class Parcel:
         self._bytes = np.zeros(windows * self._window, np.uint8)
 
     def pack(self, task: Task, pieces: Pieces) -> None:
+        """Copies the pieces that this host has read for a task into the parcel."""
         for region, piece in pieces.items():
             flat = np.ascontiguousarray(piece).reshape(-1)
             self._bytes[self._spans[task.number, region]] = flat.view(np.uint8)
 
     def exchange(self) -> None:
-        """All hosts call it together."""
+        """Fills in what the other hosts have packed. All hosts call it together."""
         mesh = Mesh(jax.devices(), ("devices",))
         for window in self._bytes.reshape(-1, self._window):
             window[:] = _add_hosts(mesh, window)
 
     def unpack(self, task: Task) -> Pieces:
+        """Returns copies of a task's pieces, once the parcel has been exchanged."""
         pieces = {}
         for region in task.regions():
             # A view would keep the whole parcel alive for as long as the leaf.
@@ -199,7 +219,10 @@ class Parcel:
 
 
 def _add_hosts(mesh: Mesh, data: Array) -> Array:
-    """Every device takes part, as in JAX's own broadcast: TPUs may crash on a subset of them."""
+    """Returns the sum of every host's `data`.
+
+    Every device takes part, as in JAX's own broadcast, since TPUs may crash on a subset of them.
+    """
     carrier = jax.devices().index(jax.local_devices()[0])  # The host's other devices add zeros.
 
     def row(index: Any) -> Array:

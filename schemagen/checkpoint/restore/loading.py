@@ -44,13 +44,15 @@ _PARCEL_BYTES = BYTES_IN_FLIGHT // 2
 
 
 class Loaded(NamedTuple):
+    """The values that a load has produced."""
+
     values: Values
-    wrong: list[str]  # The leaves that are not what the run was trained on.
+    wrong: list[str]  # The leaves of a base that differ from what the run was trained on.
 
 
 @dataclass
 class _Findings:
-    """What one host saw while it read."""
+    """The checksum shares and the overflows that one host found while reading."""
 
     stored: dict[Path, checksums.Sums] = field(default_factory=dict)
     trained: dict[Path, checksums.Sums] = field(default_factory=dict)
@@ -60,7 +62,10 @@ class _Findings:
 def load(
     origin: Origin, plan: Plan, target: Target, trained: Mapping[Path, Leaf] | None = None
 ) -> Loaded:
-    """For a base, `trained` has the leaves as the run knew them."""
+    """Reads, verifies and places the leaves that a plan loads. All hosts call it together.
+
+    When the origin is a base, `trained` has its leaves as the run knew them, to compare with.
+    """
     expected = trained or {}
     loading = _Loading(origin, hosts.main.each(lambda: make_tasks(target, plan, expected)))
 
@@ -78,7 +83,7 @@ def load(
             hosts.main.each(loading.read)
         return Loaded(loading.values, hosts.main.agree(lambda: loading.findings, check))
     except BaseException:
-        loading.values.clear()  # Whoever keeps the error would keep a state on the devices.
+        loading.values.clear()  # Otherwise the traceback would keep the arrays on the devices.
         raise
 
 
@@ -98,7 +103,7 @@ def _require_intact(name: str, plan: Plan, results: Sequence[_Findings]) -> None
 
 
 class _Loading:
-    """This host's part of one load."""
+    """One host's part of a load."""
 
     def __init__(self, origin: Origin, tasks: Sequence[Task]) -> None:
         self._origin = origin
@@ -108,13 +113,13 @@ class _Loading:
         self.findings = _Findings()
 
     def read(self) -> None:
-        """Each host reads all that it needs."""
+        """Reads everything that this host needs, without help from the others."""
         reader = self._open()
         with progress(self._origin.name, wanted_bytes(self._unread())) as advance:
             self._read_rest(reader, advance)
 
     def read_and_exchange(self) -> None:
-        """A leaf that all hosts need alike is read by one of them, which sends it to the rest."""
+        """Reads each leaf that all hosts need on just one of them, which sends it to the rest."""
         reader = hosts.main.each(self._open)
         common = exchange.agree_on_common(self._tasks)
         with progress(self._origin.name, wanted_bytes(self._tasks)) as advance:
@@ -124,7 +129,7 @@ class _Loading:
             hosts.main.each(lambda: self._read_rest(reader, advance))
 
     def read_and_broadcast(self, source: Replica) -> None:
-        """Only the hosts of `source` have the step."""
+        """Reads on the hosts of `source`, which alone have the checkpoint, and sends to all."""
         is_holder = jax.process_index() in source.hosts
         reader = hosts.main.each(lambda: self._open() if is_holder else None)
         for group in in_batches(self._tasks, BYTES_IN_FLIGHT):
@@ -208,7 +213,10 @@ class _Loading:
         return [(task, self._convert(task, piece_of)) for task in batch]
 
     def _widen(self, leaf: Leaf, region: Region) -> Region:
-        """All layers are read at once: each byte is read once, and the checksum is whole."""
+        """Widens a region of a stacked array to all its layers.
+
+        That way each byte is read once, and the checksum is complete.
+        """
         region = region[: len(leaf.shape)]
         if leaf.path not in self._layer_axes:
             return region
@@ -231,7 +239,7 @@ class _Loading:
         return pieces
 
     def _finish(self, task: Task, region: Region, stored: Region, piece: Array | None) -> Array:
-        """Converts and resizes a piece. A base's passes through the type that it was trained in."""
+        """Converts and resizes a piece. A base's is first cast to the dtype it was trained in."""
         wanted, trained = task.load.wanted, task.trained
         dtype = task.dtype if trained is None else encodings.numpy_dtype(trained.dtype)
         if piece is not None:
@@ -245,7 +253,7 @@ class _Loading:
 
 
 def _is_new(task: Task, stored: Region) -> bool:
-    """Whether a region lies wholly in what a Resize has added."""
+    """Returns whether a region lies wholly in what a Resize has added."""
     return task.load.resized and regions.is_empty(stored)
 
 
@@ -266,14 +274,14 @@ def _local_bytes(tasks: Sequence[Task]) -> int:
 
 
 class _StackedRead(NamedTuple):
-    """How one task reads a stacked array."""
+    """The way in which one task reads a stacked array."""
 
     axis: int | None
     sharding: Sharding | None
 
 
 def _layer_axes(tasks: Sequence[Task]) -> dict[Path, int | None]:
-    """For each array that is unstacked, the axis to read in full; None if it must be read whole."""
+    """Returns the axis to read in full for each unstacked array, or None to read it whole."""
     readings: dict[Path, set[_StackedRead]] = collections.defaultdict(set)
     for task in tasks:
         source = task.load.source

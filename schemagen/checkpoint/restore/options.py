@@ -29,7 +29,7 @@ class Base:
     """A checkpoint or published weights for `base=` or `init_from=`, with how to read them.
 
     Args:
-        directory: a run, a step, a bare Orbax tree, or any source of `import_weights`.
+        directory: a run, a checkpoint, a bare Orbax tree, or any source of `import_weights`.
         step: a number or a `Best`. The default is the latest.
         edits: how its leaves become the target's.
         only: the collections that `init_from=` loads. The default is all but OptState and Step.
@@ -67,6 +67,7 @@ class WeightsReader(Protocol):
 
 
 def as_base(source: Directory | Base | None) -> Base | None:
+    """Wraps a directory in a `Base`, and returns a `Base` or None unchanged."""
     if source is None or isinstance(source, Base):
         return source
     return Base(source)
@@ -90,6 +91,7 @@ def read_base(
     weights: WeightsReader,
     channel: hosts.Channel = hosts.main,
 ) -> T:
+    """Opens a base, whether a checkpoint or published weights, and returns `read` of it."""
     edits = _validate_edits(base.edits)
     if not channel.first(lambda: weights.needs_mapping(base)):
         if base.adapter is not None:
@@ -104,13 +106,17 @@ def read_base(
 
 
 def record_of(origin: Origin) -> BaseRecord:
+    """Returns the location and the step by which a run's history remembers its base."""
     if origin.part is not None or origin.copy is None:  # Published weights have no steps.
         return BaseRecord(origin.name, None)
     return BaseRecord(origin.name, step_number(origin.copy.place.name))
 
 
 def will_last(base: Base, origin: Origin) -> bool:
-    """Whether no retention will delete what was read. Another writer's run does not say its own."""
+    """Returns whether the base's checkpoint can be relied on never to be deleted by retention.
+
+    Another writer's run does not record its policy, so it is relied on only with `borrow`.
+    """
     if base.borrow or record_of(origin).step is None:
         return True
     assert origin.copy is not None
@@ -125,7 +131,10 @@ def will_last(base: Base, origin: Origin) -> bool:
 
 
 def at_recorded_step(base: Base, record: BaseRecord | None, weights: WeightsReader) -> Base:
-    """A base's run may have trained on since, and still have the step that was read."""
+    """Pins a base to the step that the run first read, if that checkpoint still exists.
+
+    The base's own run may have trained on since, which changes its latest and its best.
+    """
     if record is None or record.step is None or not isinstance(base.step, Best | None):
         return base
 
@@ -141,16 +150,18 @@ def at_recorded_step(base: Base, record: BaseRecord | None, weights: WeightsRead
 
 @dataclass(frozen=True)
 class RestoreOptions:
+    """The validated options of a restore or a resume."""
+
     only: frozenset[str] | None = None
     edits: tuple[Edit, ...] = ()
     base: Base | None = None
     extras: Extras = field(default_factory=dict)
     init_from: Base | None = None
     fork_from: Base | None = None
-    is_resume: bool = False  # Then the edits that the step has been through are skipped.
+    is_resume: bool = False  # A resume skips the edits that the checkpoint has been through.
     fresh: frozenset[str] = frozenset()  # The extras that start anew.
     unread: frozenset[Path] = frozenset()  # The leaves that keep their initial value.
-    run: StoragePath | None = None  # Where the holders of a local step lie.
+    run: StoragePath | None = None  # The run that holds a local checkpoint's Frozen values.
 
     @classmethod
     def parse(
@@ -165,6 +176,7 @@ class RestoreOptions:
         fork_from: Directory | Base | None = None,
         fresh: Iterable[str] | None = (),
     ) -> "RestoreOptions":
+        """Validates the arguments that a user passed, and returns them as options."""
         if init_from is not None and fork_from is not None:
             raise UsageError("Pass `init_from` for a warm start or `fork_from` to go on, not both.")
         return cls(

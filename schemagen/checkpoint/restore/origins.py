@@ -1,6 +1,6 @@
-"""What a restore reads from, which a live writer may delete at any moment.
+"""Finds and opens the checkpoint to restore, which a live writer may delete at any moment.
 
-Finding and describing a step imports no JAX. Opening it does.
+Finding and describing a checkpoint imports no JAX. Opening it does.
 """
 
 import functools
@@ -32,33 +32,40 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_MOVES = 100  # To a newer step, after the latest was deleted during its read.
+MAX_MOVES = 100  # How many checkpoints to try, if each is deleted while it is being read.
 
 
 class StoredCopy(NamedTuple):
-    """A stored step. With `replica`, it lies on the local disks of that replica's hosts."""
+    """The location of a checkpoint. With `replica`, it is on the disks of that replica's hosts."""
 
     place: StoragePath
     replica: "Replica | None" = None
 
     @property
     def hosts(self) -> frozenset[int]:
+        """The hosts that can read this copy."""
         if self.replica is not None:
             return self.replica.hosts
         return frozenset(range(hosts.main.service.hosts))
 
 
 class Origin(NamedTuple):
+    """What a restore reads from: a checkpoint, published weights or a tree in memory."""
+
     name: str
     manifest: Manifest
     open: Callable[[], "Reader"]
     copy: StoredCopy | None = None  # None for a tree in memory.
-    edits: tuple[Edit, ...] = ()  # Those that come with it: a base's, or a mapping's.
+    edits: tuple[Edit, ...] = ()  # The edits that come with it, from a base or a mapping.
     part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
-    private_files: Sequence[StoragePath] = ()  # Those whose permissions an output must keep to.
+    private_files: Sequence[StoragePath] = ()  # An output must keep to their permissions.
 
     def inventory_for(self, spec: Spec, wanted: Inventory) -> Inventory:
-        """Another writer's item of plain numbers is an extra, unless the state has it."""
+        """Returns the stored leaves to plan with.
+
+        Another writer's item of plain numbers is left out as an extra, unless the state has that
+        item.
+        """
         tops = {*spec.items, *(leaf.path[0] for leaf in wanted.leaves)}
         return self.manifest.without_plain_items(but=tops)
 
@@ -66,6 +73,11 @@ class Origin(NamedTuple):
 def read_copy(
     copy: StoredCopy, read: Callable[[Origin], T], channel: hosts.Channel = hosts.main
 ) -> T:
+    """Describes a checkpoint, and returns the result of calling `read` on it.
+
+    If reading fails because the checkpoint was deleted, or because the hosts see different files,
+    the error says that instead of reporting damage.
+    """
     journal.note_read(copy.place)
     try:
         checkpoint = _describe(copy, channel)
@@ -86,7 +98,7 @@ def read_copy(
 
 
 def _describe(copy: StoredCopy, channel: hosts.Channel) -> "Checkpoint":
-    """One host looks, so that all plan on the same description."""
+    """Describes a checkpoint on one host and shares the result, so that all hosts plan alike."""
     describer = 0 if copy.replica is None else min(copy.replica.hosts)
 
     def look() -> "Checkpoint | None":
@@ -100,7 +112,7 @@ def _describe(copy: StoredCopy, channel: hosts.Channel) -> "Checkpoint":
 
 
 def _require_shared(step: StoragePath, channel: hosts.Channel) -> None:
-    """A file that one host lacks is no damage if another host has it."""
+    """Raises StorageError if the hosts see different files, which would look like damage."""
     if channel.service.hosts == 1:
         return
 
@@ -121,7 +133,10 @@ def read_step(
     read: Callable[[Origin], T],
     channel: hosts.Channel = hosts.main,
 ) -> T:
-    """Whoever asks for the latest or the best moves on when a writer deletes it."""
+    """Finds the checkpoint that `step` selects, and returns the result of calling `read` on it.
+
+    If the latest or the best checkpoint is deleted during the read, it chooses again.
+    """
     for _ in range(MAX_MOVES):
         place = channel.first(lambda: _find(run, step))
         try:
@@ -130,7 +145,8 @@ def read_step(
             if isinstance(step, int) or place == run.place:
                 raise
     raise CheckpointNotFoundError(
-        f"The steps of {run.place} are deleted faster than they can be read. Raise its `keep`."
+        f"The checkpoints of {run.place} are deleted faster than they can be read. "
+        "Raise its `keep`."
     )
 
 

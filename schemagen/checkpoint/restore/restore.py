@@ -59,16 +59,18 @@ from schemagen.storage.run import Run
 
 
 class Outcome(NamedTuple):
+    """A restored state, with what the manager needs to continue a run from it."""
+
     restored: Restored[Any]
-    history: History  # Of the run, if it goes on from this state.
-    stored: History  # As the step has it.
-    metrics: frozenset[str] = frozenset()  # The names of the step's.
-    miscount: int | None = None  # The state's Step, if the step's number cannot be right.
-    first: FirstValues | None = None  # Of the settings, after a resume.
+    history: History  # The run's history, if it goes on from this state.
+    stored: History  # The history as the checkpoint stores it.
+    metrics: frozenset[str] = frozenset()  # The names of the checkpoint's metrics.
+    miscount: int | None = None  # The state's Step, if the checkpoint's number cannot be right.
+    first: FirstValues | None = None  # The settings' first values, after a resume.
 
 
 class Restore:
-    """One target and one set of options, which may be tried on several origins."""
+    """A restore into one target with one set of options, which may be tried on several origins."""
 
     def __init__(
         self, rules: Rules, target: Target, options: RestoreOptions, weights: WeightsReader
@@ -83,12 +85,15 @@ class Restore:
     def run(
         self, origin: Origin, event: str = "Restored", terms: ResumeTerms | None = None
     ) -> Outcome:
-        """A resume has `terms`."""
+        """Restores `origin` into the target, and logs that as `event`.
+
+        A resume passes `terms`, which also has the settings and the extras checked.
+        """
         with gc_paused():
             return self._run(origin, event, terms)
 
     def initialize(self) -> Outcome:
-        """The state of a run that has no checkpoint yet."""
+        """Returns the initial state of a new run, with the leaves that its base provides."""
         spec, base = self.rules.spec, self.options.base
         if not spec.with_role(Role.FROZEN):
             self._refuse_base()
@@ -119,7 +124,7 @@ class Restore:
         return Outcome(restored, changes.after_start(self.options.edits, locations), History())
 
     def warm_start(self, start: Base) -> Outcome:
-        """The state of a run that has no checkpoint yet, with the weights of another."""
+        """Returns the initial state of a new run, with the weights of `start`."""
         options = RestoreOptions.parse(self.rules.spec, only=start.only, base=self.options.base)
 
         def read(origin: Origin) -> Outcome:
@@ -150,9 +155,11 @@ class Restore:
         return outcome._replace(restored=restored)
 
     def fork(self, start: Base, read: Callable[[Origin], Outcome]) -> Outcome:
-        """The state of a run that has no checkpoint yet, and goes on from another's step."""
+        """Returns the state of a new run that continues from another run's checkpoint."""
         if start.only is not None or hosts.main.first(lambda: self.weights.needs_mapping(start)):
-            raise UsageError("A fork takes a whole step of a run. For weights, use `init_from=`.")
+            raise UsageError(
+                "A fork takes a whole checkpoint of a run. For weights, use `init_from=`."
+            )
 
         def go_on(origin: Origin) -> Outcome:
             outcome = read(origin)
@@ -165,7 +172,7 @@ class Restore:
         return Restore(self.rules, self.target, options, self.weights)
 
     def _of_this_run(self) -> frozenset[Path]:
-        """The leaves that a warm start leaves at the new run's values."""
+        """Returns the paths of the leaves that a warm start leaves at the new run's values."""
         cold = {each.name for each in self.rules.spec.collections if not each.warm_start}
         paths = set()
         for leaf in self.wanted.leaves:
@@ -206,7 +213,7 @@ class Restore:
 
         name = place.name if place else ""
         number = saved_under(name)
-        if number is None:  # A checkpoint whose name has no number has only its Step to tell.
+        if number is None:  # A checkpoint whose name has no number is numbered by its Step.
             number = step or 0
         log(event, number, origin.name, sum(each.wanted.byte_size for each in plan.loads), start)
         restored = Restored(
@@ -232,7 +239,7 @@ class Restore:
         return Outcome(restored, resumed, stored, metrics, miscount, settled and settled.first)
 
     def _without_options(self, loaded: Values) -> Values:
-        """Leaves out a mode, and an Ephemeral option that another writer has stored."""
+        """Leaves out loaded train/eval modes, and Ephemeral options that another writer stored."""
         leaves = self.wanted.leaves
         return {
             number: value
@@ -241,7 +248,7 @@ class Restore:
         }
 
     def _set_seeds(self, plan: Plan, seeds: Mapping[Path, str]) -> None:
-        """The restored state has the target's own generators."""
+        """Sets the stored seeds on the target's generators, which the restored state shares."""
         if not seeds:
             return
         sources = {each.wanted.path: each.source.leaf.path for each in plan.loads}
@@ -291,7 +298,7 @@ class Restore:
     def _hand_over(
         self, values: Values, wanted: Mapping[Path, Any], resumption: ExtrasRestore
     ) -> Any:
-        """A live target and the iterators change wholly or not at all."""
+        """Puts the values into the target and restores the iterators, wholly or not at all."""
         with interrupts_deferred():
             try:
                 hosts.main.each(resumption.apply)
@@ -338,7 +345,7 @@ class Restore:
 
 
 def _without_extras_of_state(manifest: Manifest, plan: Plan) -> Manifest:
-    """Another writer's item of plain numbers is no extra if the state has loaded it."""
+    """Removes from the extras another writer's plain items that were loaded into the state."""
     item_handlers = dict(manifest.history.item_handlers)
     items = {leaf.disk[0] for each in plan.loads for leaf in each.source.stored() if leaf.disk}
     loaded = {name for name in items & item_handlers.keys() if item_handlers[name].kind == "plain"}
@@ -352,7 +359,10 @@ def _without_extras_of_state(manifest: Manifest, plan: Plan) -> Manifest:
 
 
 def _unequal_copies(failed: Plan, origin: Origin) -> list[Path] | None:
-    """Of a state that is a stack of copies: the leaves in which those differ, if that is known."""
+    """Returns the leaves whose copies differ in a state that was saved as a stack of copies.
+
+    It returns None if the plan failed for another reason, or the checkpoint is on local disks.
+    """
     recount = find_recount(failed)
     if recount is None or (origin.copy is not None and origin.copy.replica is not None):
         return None
@@ -368,7 +378,8 @@ def _unequal_copies(failed: Plan, origin: Origin) -> list[Path] | None:
 def restore_step(
     directory: Directory, step: int | Best | None, prepare: Callable[[], Restore]
 ) -> Restored[Any]:
-    # Only once there is a step, so that a mistyped path costs no trace.
+    """Finds a checkpoint in `directory`, and restores it with the `Restore` from `prepare`."""
+    # Prepared only once a checkpoint is found, so that a mistyped path costs no tracing.
     restore = functools.cache(lambda: hosts.main.each(prepare))
     run, choice = hosts.main.each(lambda: (Run(directory), as_choice(step)))
 
@@ -377,6 +388,7 @@ def restore_step(
 
 
 def restore_tree(rules: Rules, tree: object, target: object, weights: WeightsReader) -> Any:
+    """Returns the state that results from restoring a tree in memory into `target`."""
     reader = TreeReader(tree)
     if not reader.arrays:
         raise StateError("The tree holds no arrays. Pass what your manager restored.")

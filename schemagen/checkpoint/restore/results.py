@@ -1,4 +1,4 @@
-"""What a restore tells its caller."""
+"""The results of a restore, and its warning about leaves that were missing, unused or cut off."""
 
 from dataclasses import dataclass, field
 from typing import Any, Generic
@@ -31,6 +31,7 @@ class Report:
 
     @classmethod
     def of(cls, plan: Plan) -> "Report":
+        """Returns the report of a restore that follows `plan`."""
         return cls(
             initialized=tuple(map(format_path, plan.initialized)),
             ignored=tuple(map(format_path, plan.ignored)),
@@ -48,8 +49,8 @@ class Restored(Generic[S]):
         path: the checkpoint that was read; None if the state was initialised from nothing.
         extras: the stored JSON values, and the iterators that were passed in.
         report: what was initialised, ignored, migrated or cast.
-        number: the number that the step was saved under; 0 after an initialisation or a warm start.
-        config: the config that the step stores, as nested dicts; None if there is none.
+        number: the step that the checkpoint was saved under; 0 after initialising or a warm start.
+        config: the config that the checkpoint stores, as nested dicts; None if there is none.
     """
 
     state: S = field(repr=False)
@@ -58,7 +59,7 @@ class Restored(Generic[S]):
     report: Report
     number: int
     config: dict[str, Any] | None = field(default=None, repr=False)
-    _counted: int | None = field(default=None, repr=False)  # By the Step leaf, if it was read.
+    _counted: int | None = field(default=None, repr=False)  # The Step leaf's value, if read.
 
     @property
     def step(self) -> int:
@@ -79,7 +80,7 @@ class Restored(Generic[S]):
 
 
 def warn_of_gaps(plan: Plan, where: str) -> None:
-    """One warning for all that a restore passed over or cut off."""
+    """Warns once about all the leaves that a restore found missing, left unread or truncated."""
     notes = []
     if plan.forgiven_absent:
         absent = [format_path(path) for path in plan.forgiven_absent]

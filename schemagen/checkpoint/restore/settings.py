@@ -1,4 +1,8 @@
-"""Holds what a checkpoint has recorded beside its arrays against the target that it fills."""
+"""Compares the settings and the structure that a checkpoint recorded with those of the target.
+
+A *setting* is a scalar or static value, such as a learning rate, that the code or training may
+change. Its *first value* is the one that it had before any training.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,21 +25,21 @@ from schemagen.state.target import Target
 
 
 class ResumeTerms(NamedTuple):
-    """What a resume needs to know to settle the settings."""
+    """What a resume needs to know to choose between stored settings and those of the code."""
 
-    first: FirstValues  # As the manager's target had them when it was opened.
-    accept: tuple[Path, ...]
+    first: FirstValues  # The settings of the manager's target when the manager was opened.
+    accept: tuple[Path, ...]  # The paths under which a change by the code is accepted.
     accepts_config: bool  # Whether this start accepts a change of the config.
 
 
 class ResolvedSettings(NamedTuple):
     """The settings of a resumed state."""
 
-    leaves: Values  # They take the place of what was loaded.
-    statics: dict[Path, Any]  # To be assigned.
+    leaves: Values  # The values that replace loaded leaves.
+    statics: dict[Path, Any]  # The static values to assign to the state.
     first: FirstValues
     trained: dict[Path, Static]  # The unsaved values that were put back.
-    changes: list[Change]  # That the code has made.
+    changes: list[Change]  # The accepted changes that the code has made.
 
 
 class _Setting(NamedTuple):
@@ -64,7 +68,10 @@ class _Setting(NamedTuple):
 def require_same_structure(
     notes: Notes, flat: Flat, plan: Plan, accept: Sequence[Path], where: str
 ) -> None:
-    """Refuses leaves that fit and yet mean something else, unless an edit has moved them."""
+    """Refuses leaves whose shapes fit but whose optimizer class or order has changed.
+
+    Leaves that an edit has moved, and those under `accept`, are allowed.
+    """
     leaves = plan.request.wanted.leaves
     changes = []
     if notes.classes:
@@ -89,13 +96,13 @@ def require_same_structure(
 
 
 def _is_reordered(stored: Sequence[str | None], wanted: Sequence[str | None]) -> bool:
-    """Whether a child has moved. An attribute that was only renamed stays in its place."""
+    """Returns whether a child has moved. An attribute that was only renamed keeps its place."""
     shared = set(stored) & set(wanted) - {None}
     return any(stored.index(name) != wanted.index(name) for name in shared)
 
 
 class SettingsResolver:
-    """Decides whether each setting of a resume is the checkpoint's or the code's."""
+    """The choice, for each setting of a resume, between the stored value and the code's."""
 
     def __init__(self, rules: Rules, target: Target, plan: Plan, terms: ResumeTerms) -> None:
         self._router, self._target, self._plan, self._terms = rules.router, target, plan, terms
@@ -104,7 +111,7 @@ class SettingsResolver:
         self._finder = ContainerFinder(target.flat.root)
 
     def settle(self, manifest: Manifest, loaded: Values, where: str) -> ResolvedSettings:
-        """Refuses a setting that the code has changed, unless that is accepted."""
+        """Returns the settings to resume with, refusing any unaccepted change by the code."""
         self._require_declared(manifest.notes, where)
         saved = list(self._saved(manifest.history.first_scalars, loaded))
         unsaved = list(self._unsaved(manifest.history.statics))
@@ -192,11 +199,11 @@ class SettingsResolver:
         return {path: x for path, x in changed.items() if are_equal(code.get(path), x.code)}
 
     def _is_unknown(self, setting: _Setting) -> bool:
-        """Whether the target does not show what the factory gives."""
+        """Returns whether the target fails to show the value that the factory gives."""
         return self._terms.first.is_trained or (setting.is_leaf and setting.code is None)
 
     def _is_target_trained(self, setting: _Setting) -> bool:
-        """Whether the checkpoint knows the first value better, as the target is a trained state."""
+        """Returns whether the target is a trained state, so the stored first value is better."""
         is_saved_state = self._target.factory is None and setting.is_same(
             setting.code, setting.value
         )

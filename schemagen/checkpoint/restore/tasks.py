@@ -28,12 +28,14 @@ PieceOf = Callable[[Leaf, Region], Array]
 
 
 class _Part(NamedTuple):
+    """A region of one of the sources that a stacked or unstacked leaf is made from."""
+
     source: Source
     region: Region
 
 
 def needs(source: Source, region: Region) -> list[ReadRequest]:
-    """The regions of stored leaves that make up a region of an edited one."""
+    """Returns the regions of stored leaves that make up a region of an edited leaf."""
     if source.parts:
         wants = []
         for part in _parts(source, region):
@@ -45,19 +47,20 @@ def needs(source: Source, region: Region) -> list[ReadRequest]:
 
 
 def compose(source: Source, region: Region, piece_of: PieceOf) -> Array:
+    """Builds a region of an edited leaf from the stored pieces that `piece_of` returns."""
     if source.parts:
         pieces = [compose(part.source, part.region, piece_of) for part in _parts(source, region)]
         if source.layer is None:
             return np.stack(pieces, source.axis)
         return pieces[0].squeeze(source.axis)
-    if source.leaf.disk is None:  # Of size zero.
+    if source.leaf.disk is None:  # An array of size zero is not stored.
         shape, _ = dtypes.raw_form(shape_of(region), source.leaf.dtype)
         return np.empty(shape, encodings.numpy_dtype(source.leaf.dtype))
     return piece_of(source.leaf, region)
 
 
 def read_source(name: str, reader: Reader, source: Source) -> Array:
-    """One whole leaf as the edits make it, for a caller that has no target."""
+    """Reads one whole leaf as the edits make it, for a caller that has no target."""
     stored = dict(read_whole(name, reader, list(dict.fromkeys(source.stored()))))
 
     def piece_of(leaf: Leaf, region: Region) -> Array:
@@ -67,6 +70,7 @@ def read_source(name: str, reader: Reader, source: Source) -> Array:
 
 
 def unstacks(source: Source) -> bool:
+    """Returns whether a source, or any part of it, is one layer of a stacked array."""
     return source.layer is not None or any(map(unstacks, source.parts))
 
 
@@ -81,16 +85,18 @@ def _parts(source: Source, region: Region) -> list[_Part]:
 
 
 class Task(NamedTuple):
-    number: int  # Of the slot.
+    """The work of loading one leaf into its slot in the target."""
+
+    number: int  # The index of the slot.
     slot: Slot
     load: Load
     sharding: Sharding | None
     trained: Leaf | None  # For a base: the leaf that the run was trained on.
-    initial: Value | None  # For a leaf that is resized.
+    initial: Value | None  # The initial value, if the leaf is resized.
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of the pieces. A Python number keeps the width that it was saved with."""
+        """The dtype of the pieces. A Python number keeps the width that it was saved with."""
         wanted, stored = self.load.wanted.dtype, self.load.source.leaf.dtype
         is_wide = stored in ("int64", "uint64", "float64", "complex128")
         keeps_width = wanted in dtypes.PYTHON_SCALARS and not is_wide
@@ -108,11 +114,11 @@ class Task(NamedTuple):
         return self.dtype.itemsize * math.prod(self.key_words)
 
     def as_piece(self, data: Array, region: Region) -> Array:
-        """From the bytes of that region."""
+        """Views the raw bytes of a region as a piece of this leaf."""
         return data.reshape(-1).view(self.dtype).reshape((*shape_of(region), *self.key_words))
 
     def regions(self) -> dict[Region, Region]:
-        """This host's regions, each with the region of the source that it needs."""
+        """Returns this host's regions, each with the region of the source that it needs."""
         wanted, source = self.load.wanted, self.load.source
         local = regions.local_regions(wanted.shape, self.sharding)
         if not self.load.resized:  # Another writer's key data has one more axis than the key.
@@ -123,7 +129,7 @@ class Task(NamedTuple):
         return {region: regions.clip(region, source.shape) for region in local}
 
     def resize(self, region: Region, stored: Region, piece: Array | None) -> Array:
-        """That region of the initial value, with as much of the stored piece as overlaps it."""
+        """Returns a region of the initial value, overwritten where the stored piece overlaps it."""
         initial = placement.local_shards(self.initial)[region]
         result = np.array(placement.to_host(initial), self.dtype)
         if piece is not None:
@@ -133,7 +139,7 @@ class Task(NamedTuple):
         return result
 
     def assemble(self, pieces: Pieces) -> Any:
-        """The restored value, of the kind that the target has in this slot."""
+        """Builds the restored value from its pieces, of the kind that the target's slot has."""
         like, sample = self.slot.value, next(iter(pieces.values()))
         if isinstance(like, np.generic):
             return sample[()]
@@ -152,6 +158,7 @@ class Task(NamedTuple):
 
 
 def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list[Task]:
+    """Returns a task for each load of a plan."""
     numbers = {leaf.path: number for number, leaf in enumerate(plan.request.wanted.leaves)}
     initial = target.initial([numbers[load.wanted.path] for load in plan.loads if load.resized])
     tasks = []
@@ -170,7 +177,7 @@ def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list
 
 
 def adopt(task: Task, reader: Reader) -> jax.Array | None:
-    """The reader's own array in its place, if it needs no trip through the host."""
+    """Returns the reader's own device array, resharded, or None if it must go via the host."""
     wanted, source = task.load.wanted, task.load.source
     if source.parts or task.load.resized:
         return None
@@ -186,6 +193,7 @@ def adopt(task: Task, reader: Reader) -> jax.Array | None:
 
 
 def wanted_bytes(tasks: Sequence[Task]) -> int:
+    """Returns the total size of the leaves that these tasks load, over all hosts."""
     return sum(task.load.wanted.byte_size for task in tasks)
 
 
@@ -200,6 +208,6 @@ def by_array(tasks: Sequence[Task]) -> list[list[Task]]:
 def in_batches(
     tasks: Sequence[Task], max_bytes: int, max_arrays: int | None = None
 ) -> Iterator[list[Task]]:
-    """Keeps the layers of one stored array together."""
+    """Splits tasks into batches of limited size, keeping the layers of a stored array together."""
     for groups in batches(by_array(tasks), wanted_bytes, max_bytes, max_arrays):
         yield [task for group in groups for task in group]

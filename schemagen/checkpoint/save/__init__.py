@@ -1,1 +1,1 @@
-"""A save: survey, snapshot, write, commit."""
+"""Saving a checkpoint: checking the state, copying it to the host, writing and committing it."""

@@ -33,15 +33,15 @@ Fingerprints = dict[Region, list[int]]  # One for each of this host's copies of 
 
 K = TypeVar("K")
 
-_AT_ONCE = 16  # Arrays of one shape in a call. Each call takes time, and so does compiling more.
+_AT_ONCE = 16  # Arrays per call. Fewer would need more calls, and more would compile slowly.
 _GOLDEN = 0x9E3779B1
 
 
 class _Launch(NamedTuple):
-    """One call of the program. It keeps no array of the state alive."""
+    """One running call of the fingerprint program. It keeps no array of the state alive."""
 
     keys: list[Any]
-    regions: list[Region]  # Of each device.
+    regions: list[Region]  # The region that each device holds.
     results: jax.Array  # A row for each device, and a column for each array.
 
 
@@ -50,7 +50,11 @@ def _is_on_devices(value: Any) -> bool:
 
 
 def start_fingerprints(arrays: Mapping[K, jax.Array]) -> Callable[[], dict[K, Fingerprints]]:
-    """Returns what waits for them. A device reads a shard before a step to which it is donated."""
+    """Starts to fingerprint the arrays, and returns a function that waits for the results.
+
+    The arrays may be donated at once, since a device reads each shard before it runs the next
+    training step.
+    """
     with jax.set_mesh(None):
         alike: dict[object, dict[K, jax.Array]] = defaultdict(dict)
         for key, array in arrays.items():
@@ -86,7 +90,10 @@ def _wait(launches: Sequence[_Launch]) -> dict[Any, Fingerprints]:
 
 @functools.lru_cache(64)
 def _program(devices: tuple[Any, ...]) -> tuple[NamedSharding, Callable[..., jax.Array]]:
-    """It runs on this host's devices alone, and is compiled once for each shape and dtype."""
+    """Returns the sharding and the jitted function that fingerprint a shard on each device.
+
+    The function runs on this host's devices alone, and is compiled once for each shape and dtype.
+    """
     mesh = Mesh(devices, ("devices",))
     fingerprint_once = jax.jit(fingerprint)  # So that it is traced once.
     on_each = jax.shard_map(
@@ -100,7 +107,10 @@ def _program(devices: tuple[Any, ...]) -> tuple[NamedSharding, Callable[..., jax
 
 
 def fingerprint(shard: jax.Array) -> jax.Array:
-    """32 bits, which any change to one word changes, and any other change all but surely."""
+    """Returns a 32-bit hash of a shard.
+
+    A change to a single word always changes it, and any other change almost surely does.
+    """
     if jnp.iscomplexobj(shard):
         return fingerprint(shard.real) + jnp.uint32(_GOLDEN) * fingerprint(shard.imag)
     words = _words(shard)
@@ -121,7 +131,7 @@ def _add_pairs(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, An
 
 
 def _positions(shape: dtypes.Shape) -> jax.Array:
-    """Of each element in row-major order. Flattening the shard instead would copy it."""
+    """Returns each element's row-major index. Flattening the shard instead would copy it."""
     positions = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         along_axis = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
@@ -137,19 +147,23 @@ def _words(shard: jax.Array) -> jax.Array:
 
 
 class Evidence(NamedTuple):
-    """One host's. Leaves go by the numbers of their slots."""
+    """One host's findings on whether the copies of each leaf are equal, by the leaf's index."""
 
-    unequal: set[int]  # Among this host's own copies.
-    balances: Array  # Of uint64, so their sums wrap round.
+    unequal: set[int]  # The leaves whose copies differ within this host.
+    balances: Array  # uint64, so that additions wrap around.
 
 
 def unequal_leaves(hosts: Sequence[Evidence]) -> set[int]:
+    """Returns the indices of the leaves whose copies differ within a host or between hosts."""
     balances = np.sum([evidence.balances for evidence in hosts], axis=0, dtype=np.uint64)
     return set(np.flatnonzero(balances).tolist()).union(*(each.unequal for each in hosts))
 
 
 class Comparison:
-    """Once it is made, the state may change. It keeps none of the state's arrays alive."""
+    """A running comparison of the copies of replicated leaves.
+
+    Once it is constructed, the state may change. It keeps none of the state's arrays alive.
+    """
 
     def __init__(self, leaves: Sequence[Leaf], values: Mapping[int, Any]) -> None:
         self._leaves = leaves
@@ -160,7 +174,7 @@ class Comparison:
             if not _has_copies(value):
                 continue
             sharding = self._shardings[number] = placement.global_sharding(value)
-            # Only of a global array is it sure that all hosts keep it alike, and so compare alike.
+            # Only a global array is surely on devices on every host, so that all hash it alike.
             if sharding is not None and _is_on_devices(value):
                 on_devices[number] = value
             else:
@@ -168,7 +182,7 @@ class Comparison:
         self._wait = start_fingerprints(on_devices)
 
     def evidence(self) -> Evidence:
-        """Waits for the devices."""
+        """Waits for the devices, and returns this host's findings."""
         found = self._found | self._wait()
         evidence = Evidence(set(), np.zeros(len(self._leaves), np.uint64))
         for number, by_region in found.items():
@@ -216,17 +230,20 @@ def _on_the_host(value: Any) -> Fingerprints:
 
 
 class _Known(NamedTuple):
+    """A Frozen leaf's checksum shares, with the fingerprints that it had when they were summed."""
+
     sums: Sums
     fingerprints: Fingerprints
 
 
 class FrozenSums:
-    """This host's share of each checksum. It remembers them from one save to the next."""
+    """A cache of this host's shares of the Frozen leaves' checksums, from one save to the next."""
 
     def __init__(self) -> None:
         self._known: dict[Path, _Known] = {}
 
     def of(self, values: Mapping[Path, Any]) -> dict[Path, Sums]:
+        """Returns each value's shares, summing again only where the fingerprints have changed."""
         # Even the very same array may have changed, if it shares its memory with a NumPy array.
         on_devices = {path: x for path, x in values.items() if _is_on_devices(x)}
         wait = start_fingerprints(on_devices)
@@ -241,6 +258,7 @@ class FrozenSums:
 
 
 def sum_up(values: Mapping[Path, Any]) -> dict[Path, Sums]:
+    """Returns this host's shares of the checksum of each value, by path."""
     if not values:
         return {}
     sums = checksum_in_place(dict(enumerate(values.values())))

@@ -37,7 +37,10 @@ _GIT_SECONDS = 5
 
 @functools.cache
 def provenance() -> Json:
-    """As it was when this process first asked. What cannot be known is left out."""
+    """Returns the script, git commit, library versions and devices of this process.
+
+    They are read once, at the first call. What cannot be known is left out.
+    """
     file = getattr(sys.modules["__main__"], "__file__", None)
     found: Json = {}
     folder = pathlib.Path()
@@ -55,7 +58,7 @@ def provenance() -> Json:
 
 
 def _script_name(file: pathlib.Path) -> str:
-    """Never its whole path, which may hold a user's name."""
+    """Returns the main script's name, never its whole path, which may hold a user's name."""
     spec = sys.modules["__main__"].__spec__
     if spec is None:  # It was not run with -m.
         return file.name
@@ -94,9 +97,9 @@ def _versions() -> dict[str, str]:
 
 
 class ShardStats(NamedTuple):
-    """Leaves go by the numbers of their slots."""
+    """The checksum shares, NaNs and infinities of some shards, by the index of their leaf."""
 
-    sums: Array  # Of uint64, so they wrap round.
+    sums: Array  # uint64, so that additions wrap around.
     with_nan: set[int]
     infinities: collections.Counter[int]
 
@@ -111,7 +114,7 @@ def _add_up(of_hosts: Sequence[ShardStats]) -> ShardStats:
 
 
 class ChecksumAccumulator:
-    """Makes this host's tally."""
+    """A running total of the checksums, NaNs and infinities of the shards that this host owns."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         self._leaves = leaves
@@ -120,6 +123,7 @@ class ChecksumAccumulator:
         self._infinities: collections.Counter[int] = collections.Counter()
 
     def add(self, fetched: Sequence[Shard]) -> None:
+        """Adds shards that are on the host, skipping those that another host owns."""
         for shard in fetched:
             if not shard.is_own:
                 continue
@@ -129,6 +133,7 @@ class ChecksumAccumulator:
                 self._count_non_finite(shard)
 
     def finish(self) -> ShardStats:
+        """Returns the totals of all the shards that were added."""
         sums = np.array([total % 2**64 for total in self._sums], np.uint64)
         return ShardStats(sums, self._with_nan, self._infinities)
 
@@ -145,24 +150,27 @@ class HostReport(NamedTuple):
 
     extras: extras.Captured
     stats: ShardStats
-    batches: int  # How many it has written to the destination that all hosts share.
+    batches: int  # How many batches of shards it has written to the shared destination.
 
 
 @dataclass
 class PendingSave:
+    """A state that has passed the checks of a save, with all that is needed to write it."""
+
     step: int
     survey: Survey
     values: list[Value]
     iterators: extras.GrainItems
     extras: extras.Captured
-    notes: Notes  # As far as the state and the metrics tell them.
-    history: History  # Up to the step before.
+    notes: Notes  # Incomplete until `seal` adds what the arrays show.
+    history: History  # Up to the previous checkpoint.
     may_drift: tuple[Path, ...]
-    refusal: SchemagenError | None  # To raise once it is committed, so that it costs no training.
+    refusal: SchemagenError | None  # Raised after the commit, so that it costs no training.
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
     stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
 
     def seal(self, shares: Sequence[HostReport], drifted: tuple[str, ...]) -> Manifest:
+        """Returns the checkpoint's finished manifest, from the reports of all hosts."""
         stats = _add_up([share.stats for share in shares])
         inventory = self._with_checksums(stats)
         leaves = self.survey.inventory.leaves

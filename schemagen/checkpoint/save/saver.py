@@ -53,7 +53,7 @@ _MANIFEST_BYTES, _MANIFEST_BYTES_PER_LEAF = 1 << 20, 200
 
 
 class SaveRequest(NamedTuple):
-    """What a call of `save` was given."""
+    """The arguments of one call of `save`."""
 
     state: object
     step: int
@@ -63,13 +63,15 @@ class SaveRequest(NamedTuple):
 
 
 class _Intent(NamedTuple):
-    """What all hosts must have in common."""
+    """The step and the state's structure, on which all hosts must agree before a save."""
 
     step: int
     structure: str
 
 
 class _Checked(NamedTuple):
+    """A state and its extras, once they have passed the checks of a save."""
+
     flat: Flat
     survey: Survey
     extras: Captured
@@ -77,20 +79,24 @@ class _Checked(NamedTuple):
 
 
 class Saver:
-    """Prepares saves. Given `target`, it refuses a state that the target could not restore."""
+    """The first stage of a save, which checks a state and turns it into a `PendingSave`.
+
+    Given `target`, it refuses a state that the target could not restore.
+    """
 
     def __init__(self, rules: Rules, target: Inventory | None = None) -> None:
         self.rules = rules
         self._target = target
         self._accepted = None if target is None else _outline(target)
-        self.first: FirstValues | None = None  # Only a manager has seen the factory.
-        self.is_checked = False  # Whether an offer has passed all checks.
+        self.first: FirstValues | None = None  # Set by a manager, which has seen the factory.
+        self.is_checked = False  # Whether a save request has passed all checks.
         self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
         if target is not None:  # A manager saves again, so remembering is worth its cost.
             self._sum_frozen = FrozenSums().of
 
     def read_step(self, state: object) -> int:
+        """Returns the value of the state's Step leaf. Raises UsageError if it has none."""
         flat = Flat(state)
         for slot, leaf in zip(flat.slots, self.rules.survey(flat).inventory.leaves, strict=True):
             if leaf.role is Role.STEP:
@@ -109,7 +115,7 @@ class Saver:
     ) -> PendingSave:
         """Checks a state, and describes its checkpoint. With `shardings`, arrays move there first.
 
-        Frozen values are written again if their holder is no longer in `run`.
+        Frozen values are written again if the checkpoint that held them is no longer in `run`.
         """
         flat, survey, captured, own_unstorable = hosts.main.each(lambda: self.check(request))
         inventory, values = survey.inventory, [slot.value for slot in flat.slots]
@@ -172,19 +178,22 @@ class Saver:
         return {path: static for path, static in changed.items() if path in first}
 
     def _warn_of_lost_iterators(self, pending: PendingSave) -> None:
-        """Only a writer that has not resumed can lack one."""
+        """Warns once of each iterator that the previous checkpoint had and this one lacks.
+
+        That can happen only to a writer that has not resumed.
+        """
         earlier = pending.history.parent.extras if pending.history.parent else {}
         lost = {name for name, row in earlier.items() if row is None}
         lost -= {*pending.extras, *pending.notes.lacking_extras, *self._lost_extras}
         if lost and hosts.main.service.host == 0:
             self._lost_extras |= lost
             warn(
-                f"Step {pending.step} lacks iterators that the step before had, so a resume that "
-                f"passes them will be refused: {', '.join(map(repr, sorted(lost)))}."
+                f"Step {pending.step} lacks iterators that the previous checkpoint had, so a "
+                f"resume that passes them will be refused: {', '.join(map(repr, sorted(lost)))}."
             )
 
     def frozen_inventory(self, state: object) -> Inventory:
-        """All hosts call it, and get the state's Frozen leaves with their checksums."""
+        """Returns the state's Frozen leaves with their checksums. All hosts call it together."""
         flat = Flat(state)
         inventory = self.rules.survey(flat).inventory
         values = [slot.value for slot in flat.slots]
@@ -198,7 +207,7 @@ class Saver:
         return self._sum_frozen({leaf.path: x for leaf, x in pairs if leaf.role is Role.FROZEN})
 
     def _settle_frozen(self, pending: PendingSave, values: Sequence[Any], run: Run | None) -> None:
-        """Refuses Frozen leaves that have changed, and gives a place to those that lie nowhere."""
+        """Refuses changed Frozen leaves, and adds those that are stored nowhere to this save."""
         inventory = pending.survey.inventory
 
         def find_unstored(shares: list[_FrozenShare]) -> frozenset[Path]:
@@ -224,7 +233,7 @@ class Saver:
         pending.stores_frozen = bool(unstored)
 
     def check(self, request: SaveRequest) -> _Checked:
-        """Raises what a save would, and needs no other host."""
+        """Runs the checks of a save that need no other host, and raises what the save would."""
         flat = Flat(request.state)
         survey = self.rules.survey(flat)
         leaves = survey.inventory.leaves
@@ -271,7 +280,7 @@ class Saver:
         self._accepted = outline
 
     def _check_python_integers(self, inventory: Inventory, values: Sequence[Any]) -> None:
-        """One may have outgrown the width that the target gives it."""
+        """Refuses a Python int that has outgrown the dtype that the target gives it."""
         integers = {}
         for leaf, value in zip(inventory.leaves, values, strict=True):
             if leaf.dtype == "int" and leaf.disk:
@@ -307,6 +316,7 @@ def _likely_cause(failed: Plan) -> str:
 def _refusal(
     step: int, unstorable: Mapping[str, str], undeclared: Sequence[Path]
 ) -> SchemagenError | None:
+    """Returns the error to raise after the commit, for lost extras or undeclared values."""
     if unstorable:
         causes = list(unstorable.values())
         return UsageError(f"Step {step} was saved without some extras:{listing(causes)}")
@@ -352,7 +362,7 @@ def _notes(flat: Flat, inventory: Inventory, metrics: Metrics | None) -> Notes:
 
 
 def _require_same(answers: list[tuple[_Intent, dict[str, str]]]) -> dict[str, str]:
-    """Returns the extras that any host cannot store."""
+    """Refuses hosts that save different things, and returns the extras that any cannot store."""
     intents = [intent for intent, _ in answers]
     steps = [intent.step for intent in intents]
     if len(set(steps)) > 1:
@@ -363,7 +373,7 @@ def _require_same(answers: list[tuple[_Intent, dict[str, str]]]) -> dict[str, st
 
 
 def _with_checksums(inventory: Inventory, shares: Sequence[_FrozenShare]) -> Inventory:
-    """Only the Frozen leaves."""
+    """Returns an inventory of only the Frozen leaves, with checksums from the hosts' shares."""
     leaves = []
     for leaf in inventory.with_role(Role.FROZEN):
         total = checksums.total_of_first_copies(share[leaf.path] for share in shares)
@@ -383,7 +393,10 @@ def _require_unchanged(parent: Inventory, leaves: Inventory) -> None:
 
 
 def differing_leaves(rules: Rules, state: object, origin: Origin) -> list[str]:
-    """Returns a line for each leaf that differs. All hosts call it together."""
+    """Returns a line for each leaf in which a state differs from a checkpoint.
+
+    All hosts call it together.
+    """
     flat = Flat(state)
     inventory = rules.survey(flat).inventory
     trees.require_concrete(flat.slots, inventory.leaves)
@@ -407,7 +420,10 @@ def differing_leaves(rules: Rules, state: object, origin: Origin) -> list[str]:
 
 
 def _stored_checksum(origin: Origin, source: Source, wanted: Leaf) -> int | None:
-    """Reads the array only if the checkpoint has no checksum of it in that form."""
+    """Returns the checksum that a stored leaf has in the wanted form.
+
+    It reads the array only if the checkpoint has no checksum of it in that form.
+    """
     stored = source.leaf
     is_same_form = not source.parts and stored.dtype == wanted.dtype
     if stored.checksum is not None and (is_same_form or stored.is_checksum_only):

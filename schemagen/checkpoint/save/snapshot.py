@@ -21,15 +21,15 @@ _TOUCHED_AT_ONCE = 1 << 23
 
 
 class Arena:
-    """One allocation, used again and again: the first touch of a page costs more than a copy."""
+    """A host buffer that saves reuse, since the first touch of a page costs more than a copy."""
 
     def __init__(self) -> None:
         self._buffer: Array = np.empty(0, np.uint8)
-        self._untouched: Array = self._buffer  # The end of it, which a thread is to touch.
+        self._untouched: Array = self._buffer  # The tail that the thread has yet to touch.
         self._lock = threading.Lock()
 
     def prepare(self, nbytes: int, arrays: int) -> None:
-        """Touches its pages on a thread, so that the first use is as quick as the second."""
+        """Allocates the buffer and touches its pages on a thread, to speed up the first save."""
         if nbytes < _TOUCHED_AT_ONCE or self._buffer.size:
             return
         self._buffer = empty((nbytes + arrays * ALIGNMENT,), np.dtype(np.uint8))
@@ -48,7 +48,7 @@ class Arena:
             self._untouched = np.empty(0, np.uint8)
 
     def empty_like_all(self, arrays: Sequence[Array]) -> list[Array]:
-        """They take the place of those that the last call gave."""
+        """Returns an uninitialised view like each array, reusing the memory of the last call's."""
         self._stop_touching()
         starts = []
         total = 0
@@ -66,7 +66,7 @@ class Arena:
         return views
 
     def release(self) -> None:
-        """Without the lock, which a forked child would wait for in vain."""
+        """Frees the buffer. It takes no lock, since a forked child might wait for that for ever."""
         self._buffer = self._untouched = np.empty(0, np.uint8)
 
 
@@ -74,10 +74,12 @@ _WORTH_A_THREAD = 1 << 20
 
 
 class Shard(NamedTuple):
-    number: int  # Of the slot.
+    """One region of a leaf that this host holds, with its data."""
+
+    number: int  # The index of the leaf's slot.
     region: regions.Region
     data: Any  # On a device, or on the host once it is fetched.
-    is_own: bool = True  # Of the hosts that hold a region, one owns it: it sums and writes it.
+    is_own: bool = True  # Whether this host is the one that checksums and writes the region.
 
     @property
     def nbytes(self) -> int:
@@ -85,18 +87,22 @@ class Shard(NamedTuple):
 
 
 def is_on_accelerator(value: Any) -> bool:
+    """Returns whether a value is a JAX array on a device other than a CPU."""
     return isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
 
 
 def prepare(arena: Arena, inventory: Inventory, limit: int) -> None:
-    """For this host's share of a state that `fetch` will have to copy."""
+    """Readies the arena for this host's share of a state, if `fetch` will have to copy it."""
     if jax.default_backend() == "cpu":
         share = inventory.saved_bytes // jax.process_count()
         arena.prepare(min(share, limit), len(inventory.leaves) * jax.local_device_count())
 
 
 def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
-    """The shards on the host. Without an `arena`, they may share the state's memory."""
+    """Returns the shards with their data on the host.
+
+    Without an `arena`, they may share the state's memory.
+    """
     on_devices: dict[int, jax.Array] = {}
     on_host: dict[int, Array] = {}
     for index, shard in enumerate(shards):

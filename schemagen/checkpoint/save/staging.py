@@ -31,19 +31,22 @@ from schemagen.storage.run import Run
 
 @dataclass(frozen=True)
 class StepLayout:
-    """Leaves go by their numbers in the inventory."""
+    """The arrangement of one checkpoint on disk: its items, arrays and other files.
+
+    A leaf is identified by its *number*, which is its index in the inventory.
+    """
 
     step: int
     inventory: Inventory
     main: str  # The item at the root of the tree. Each other one is a key of it.
-    items: Mapping[str, Any]  # The tree of each, with a leaf's number in place of each array.
+    items: Mapping[str, Any]  # Each item's tree, with a leaf's number in place of each array.
     arrays: Mapping[int, writer.ZarrArray]
-    # Of the items that are no trees, such as a data iterator's.
+    # The files and handlers of the items that are not trees, such as a data iterator's.
     files: Mapping[str, bytes] = field(default_factory=dict)
     handlers: Mapping[str, str] = field(default_factory=dict)
 
     def locate(self, number: int) -> tuple[str, Path]:
-        """The item that holds a leaf's array, and its path there."""
+        """Returns the item that holds a leaf's array, and the array's path in that item."""
         disk = self.inventory.leaves[number].disk
         assert disk is not None
         if disk[0] != self.main and disk[0] in self.items:
@@ -54,6 +57,7 @@ class StepLayout:
 def step_layout_of(
     pending: PendingSave, values: Sequence[Value], layout: Layout, *, has_iterators: bool
 ) -> StepLayout:
+    """Arranges the leaves and extras of a pending save into the items of `layout`."""
     survey = pending.survey
     arrays = {}
     for number, leaf in enumerate(survey.inventory.leaves):
@@ -100,36 +104,46 @@ _VISIBLE_SECONDS = 5.0  # How long a network disk may take to show one host anot
 
 
 class Destination(NamedTuple):
+    """The run that a checkpoint is written to, and how it is written there."""
+
     run: Run
     layout: Layout
     compress: bool = False
     shared: bool = True  # Whether all hosts write it together. Otherwise this host does, alone.
     is_local: bool = False  # Whether it lies on this host's own disk, and takes only its shards.
-    files: Mapping[str, object] | None = None  # More JSON files for the step.
+    files: Mapping[str, object] | None = None  # More JSON files for the checkpoint.
 
 
 class CommitHooks(Protocol):
-    """The run's say in one save. A hook raises to refuse the checkpoint."""
+    """The callbacks through which a run takes part in a save. A hook raises to refuse it."""
 
     is_final: bool  # Whether the save answers a preemption.
 
     def before_claim(self, nbytes: int) -> bool:
         """Makes room for that many bytes, and returns whether the run has no checkpoint yet."""
 
-    def before_commit(self) -> None: ...
+    def before_commit(self) -> None:
+        """Runs when all files are written, as the last chance to refuse the checkpoint."""
 
-    def after_commit(self, manifest: Manifest) -> None: ...
+    def after_commit(self, manifest: Manifest) -> None:
+        """Runs once the checkpoint is committed, on the host that committed it."""
 
 
 class StagedCheckpoint:
+    """A checkpoint between its claim and its commit.
+
+    Each host writes its own shards. The leading host claims, commits and abandons: host 0, or this
+    host if the destination is not shared.
+    """
+
     def __init__(
         self, step_layout: StepLayout, destination: Destination, hooks: CommitHooks
     ) -> None:
         self._hooks = hooks
         self.destination = destination
         self.staging: Staging | None = None
-        self.committed: StepInfo | None = None  # On the host that has committed it.
-        self.batches: dict[int, int] = {}  # How many each host has written, as far as we know.
+        self.committed: StepInfo | None = None  # Set only on the host that commits.
+        self.batches: dict[int, int] = {}  # The known number of written batches, by host.
         self._step_layout = step_layout
         self._start = time.perf_counter()
         self._is_led_here = not destination.shared or jax.process_index() == 0
@@ -137,6 +151,7 @@ class StagedCheckpoint:
         self._samples: dict[str, Slice] = {}  # A small piece of each item, to read back.
 
     def claim(self) -> None:
+        """Claims the checkpoint's folder against other writers, if this host leads."""
         if not self._is_led_here:
             return
         run, step = self.destination.run, self._step_layout.step
@@ -145,7 +160,10 @@ class StagedCheckpoint:
         self.staging = run.commits.claim(run.place / run.name_of(step), claim)
 
     def require_shared(self) -> None:
-        """Before this host writes: what it wrote to a disk of its own would be lost."""
+        """Waits until this host sees host 0's claim, and raises StorageError if it never does.
+
+        Call it before writing, since whatever a host wrote to a disk of its own would be lost.
+        """
         assert self.staging is not None
         deadline = time.monotonic() + _VISIBLE_SECONDS
         while not self._sees_claim:
@@ -160,12 +178,12 @@ class StagedCheckpoint:
                 time.sleep(0.1)
 
     def takes(self, shard: Shard) -> bool:
-        """Whether this host writes it."""
+        """Returns whether this host writes the shard."""
         return shard.is_own or not self.destination.shared
 
     @contextlib.contextmanager
     def writing(self, shards: Sequence[Shard]) -> Iterator[None]:
-        """The shards are written while the block runs. Several blocks may be open at once."""
+        """Writes the shards while the block runs. Several blocks may be open at once."""
         assert self.staging is not None
         self.require_shared()
         host = jax.process_index()
@@ -180,7 +198,7 @@ class StagedCheckpoint:
             yield
 
     def _pieces(self, shards: Sequence[Shard]) -> dict[str, list[writer.Piece]]:
-        """Those that this host writes, by item."""
+        """Returns the pieces that this host writes, by item."""
         pieces: dict[str, list[writer.Piece]] = {item: [] for item in self._step_layout.items}
         for shard in filter(self.takes, shards):
             array = self._step_layout.arrays[shard.number]
@@ -190,12 +208,14 @@ class StagedCheckpoint:
         return pieces
 
     def write_files(self) -> None:
+        """Writes this host's files of the items that are not trees."""
         assert self.staging is not None
         if self._step_layout.files:
             self.require_shared()
             self.staging.folder.write(self._step_layout.files)
 
     def commit(self, manifest: Manifest | None) -> None:
+        """Writes the index and the manifest and commits the checkpoint, if this host leads."""
         if not self._is_led_here:
             return
         assert self.staging is not None and manifest is not None
@@ -212,7 +232,7 @@ class StagedCheckpoint:
         self._hooks.after_commit(manifest)
 
     def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
-        """Writes all that the step still lacks, and checks it as a reader would."""
+        """Writes all that the checkpoint still lacks, and checks it as a reader would."""
         destination, arrays = self.destination, self._step_layout.arrays
         side = side_files(manifest)
         files = side.files | {names.STEP_METADATA: self._metadata(manifest, side, now)}
@@ -239,7 +259,7 @@ class StagedCheckpoint:
         handlers.update(self._step_layout.handlers)
         written = {*handlers, *(file.partition("/")[0] for file in self._step_layout.files)}
         for name, item_handler in manifest.history.item_handlers.items():
-            if name in written and item_handler.handler:  # The old code knows its own.
+            if name in written and item_handler.handler:  # Keep the handler that old code expects.
                 handlers[name] = item_handler.handler
         handlers.update(side.handlers)
         metadata = {
@@ -256,18 +276,19 @@ class StagedCheckpoint:
         return data
 
     def abandon(self, cause: BaseException) -> None:
+        """Gives up the claim and what was written under it, after a save has failed."""
         if self.staging is None or not self._is_led_here:
             return
         run = self.destination.run
         with retries.at_once():
             run.commits.abandon(self.staging)
             if isinstance(cause, StorageError) and not self.staging.is_in_place:
-                # Another writer may have won, and removed our folder. That says more.
+                # Another writer may have won, and removed our folder. If so, report that instead.
                 run.require_new(self._step_layout.step, run.entries())
 
 
 def _sample(pieces: Sequence[writer.Piece]) -> Slice:
-    """One element of the smallest piece."""
+    """Returns the location of one element of the smallest piece, to read back."""
     name, array, region, _ = min(pieces, key=lambda piece: piece.data.nbytes)
     corner = tuple((start, start + 1) for start, _ in region)
     return name, array.shape[: len(region)], corner

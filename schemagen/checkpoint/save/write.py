@@ -1,4 +1,4 @@
-"""One save on its way: claim the step, take the values, write them, and commit."""
+"""Carries out a save: claims the checkpoint, copies the values, writes them, and commits."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -26,11 +26,11 @@ from schemagen.plan.spec import Role
 from schemagen.storage.commits import Staging
 from schemagen.threads import BATCHES_IN_MEMORY, batches, overlapping
 
-_PASSING_BYTES = 1 << 28  # Of shards that are fetched, used and let go, at a time.
+_PASSING_BYTES = 1 << 28  # The batch size for shards that are too many to hold until `finish`.
 
 
 class _Opening(NamedTuple):
-    """What one host says before any value is taken."""
+    """What one host reports before any value is copied."""
 
     writes: bool
     staging: Staging | None  # What it has claimed.
@@ -38,15 +38,15 @@ class _Opening(NamedTuple):
 
 
 class _Terms(NamedTuple):
-    """What all hosts know before any value is taken."""
+    """What all hosts have agreed on before any value is copied."""
 
     writers: set[int]
-    staging: Staging | None  # Host 0's.
+    staging: Staging | None  # What host 0 has claimed.
     unequal: set[int]  # The numbers of the leaves whose copies differ.
 
 
 class _Verdict(NamedTuple):
-    """What host 0 tells the others once it has every share."""
+    """What host 0 tells the others once it has every host's report."""
 
     manifest: Manifest | None  # Only if they need it, for copies of their own.
     with_nan: list[str]
@@ -54,7 +54,10 @@ class _Verdict(NamedTuple):
 
 
 class Save:
-    """Once it is made with an arena, the state may change. `finish` may run on any thread."""
+    """One save in progress, which its constructor begins and `finish` completes.
+
+    Once it is constructed with an arena, the state may change. `finish` may run on any thread.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,10 @@ class Save:
         arena: Arena | None,
         host_memory: int,
     ) -> None:
-        """None stands for a destination that only other hosts write."""
+        """Claims the checkpoint and copies the values to the host.
+
+        `destination` is None on a host that writes nothing itself.
+        """
         self.step = pending.step
         self._pending = pending
         self._destination = destination
@@ -84,22 +90,26 @@ class Save:
             if self._staged is not None and self._staged.destination.shared:
                 self._staged.staging = self._terms.staging
             hosts.main.each(lambda: self._take(values, arena, host_memory))
-            # One host takes the first copy anyway, so its loop need not wait for the result.
+            # A single host saves the first copy anyway, so its loop need not wait for the result.
             if jax.process_count() == 1:
                 self._comparison = self._compare(values)
 
     @property
     def history(self) -> History:
-        """With this step in it, on host 0 and once it is finished."""
+        """The run's history. On host 0 it includes this checkpoint once the save is finished."""
         return self._manifest.history if self._manifest else self._pending.history
 
     @property
     def committed(self) -> StepInfo | None:
-        """The step, on the host that has committed it."""
+        """The committed checkpoint, on the host that committed it, and otherwise None."""
         return self._staged.committed if self._staged else None
 
     def finish(self, channel: hosts.Channel, *, warns: bool = True) -> None:
-        """Of two saves of one step, only one `warns` of its values."""
+        """Writes the remaining shards, and commits the checkpoint. All hosts call it together.
+
+        When one step is saved to two tiers, pass `warns` to only one, so that NaNs are reported
+        once.
+        """
         with self._abandoning_on_error():
             verdict = channel.agree(self._write_held, self._seal)
             channel.each(lambda: self._commit(self._manifest or verdict.manifest))
@@ -108,18 +118,22 @@ class Save:
         if warns and verdict.with_nan:
             warn(
                 f"Step {self.step} was saved with NaN in {count(len(verdict.with_nan), 'leaf')}. "
-                "The last step without NaN is kept; `rollback` goes back to it."
+                "The last checkpoint without NaN is kept; `rollback` goes back to it."
                 + listing(verdict.with_nan, 8)
             )
 
     def require_equal_copies(self) -> None:
-        """After `finish`, so that the refusal does not cost the step."""
+        """Raises StateError if the copies of a replicated leaf differed.
+
+        Call it after `finish`, so that the refusal does not cost the checkpoint.
+        """
         if self._drifted:
             raise StateError(
                 "These leaves are replicated, yet their copies differ between devices or hosts. "
-                f"Step {self.step} was saved with the first copy, and no older step was deleted. "
-                "Average them across the devices, or shard them. If the first copy will do, list "
-                f"them in the schema's `Options(may_drift=[...])`:{listing(self._drifted)}",
+                f"Step {self.step} was saved with the first copy, and no older checkpoint was "
+                "deleted. Average them across the devices, or shard them. If the first copy will "
+                "do, list them in the schema's `Options(may_drift=[...])`:"
+                f"{listing(self._drifted)}",
                 self._drifted,
             )
 
@@ -144,7 +158,7 @@ class Save:
         return Comparison(self._leaves, compared)
 
     def _take(self, values: Sequence[Any], arena: Arena | None, limit: int) -> None:
-        """Holds up to `limit` bytes for later, and deals with the rest now."""
+        """Copies up to `limit` bytes of shards to write later, and writes the rest now."""
         held, early = [], []
         room = limit
         for shard in self._shards(values):
@@ -178,7 +192,10 @@ class Save:
                 yield Shard(number, region, data, self._owner(number, holders) == host)
 
     def _owner(self, number: int, holders: list[int]) -> int:
-        """The hosts that hold equal copies take turns, from leaf to leaf, to sum and write them."""
+        """Returns the host that checksums and writes a region.
+
+        Hosts with equal copies rotate from leaf to leaf, to spread the work.
+        """
         candidates = [host for host in holders if host in self._terms.writers] or holders
         may_drift = any_covers(self._pending.may_drift, self._leaves[number].path)
         if may_drift or number in self._terms.unequal:
@@ -198,7 +215,7 @@ class Save:
 
     @contextlib.contextmanager
     def _writing(self, shards: Sequence[Shard]) -> Iterator[None]:
-        """The shards are summed while they are written."""
+        """Writes the shards while the block runs, and adds up their checksums meanwhile."""
         with self._staged.writing(shards) if self._staged else contextlib.nullcontext():
             self._accumulator.add(shards)
             yield
