@@ -1,4 +1,4 @@
-"""Every error that schemagen raises, and the helpers that word them."""
+"""Every error and warning that schemagen raises, and helpers that format and log messages."""
 
 import difflib
 import inspect
@@ -49,7 +49,7 @@ class MismatchError(SchemagenError):
 
 
 class ConfigError(MismatchError):
-    """The config differs from the one that the step was saved with, or between hosts."""
+    """The config differs from the one that the checkpoint was saved with, or between hosts."""
 
 
 class VersionError(SchemagenError):
@@ -65,7 +65,7 @@ class DamageError(SchemagenError):
 
 
 class StepError(SchemagenError):
-    """A step cannot be saved, because it exists already or lies below the latest."""
+    """A checkpoint cannot be saved, because its step exists already or lies below the latest."""
 
 
 class StorageError(SchemagenError):
@@ -88,7 +88,7 @@ class SchemagenWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warns, and blames the nearest caller outside schemagen and generated code."""
+    """Issues a SchemagenWarning at the nearest caller outside schemagen and generated code."""
     level = 1
     frame = inspect.currentframe()
     while frame and _is_ours(frame):
@@ -103,14 +103,14 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def log(event: str, step: int, where: object, size: int, start: float) -> None:
-    """`start` is a reading of `time.perf_counter`."""
+    """Logs a finished operation with its size and duration since `start`, a `perf_counter` time."""
     seconds = time.perf_counter() - start
     logger = logging.getLogger("schemagen")
     logger.info("%s step %d at %s: %d bytes in %.3f s", event, step, where, size, seconds)
 
 
 def listing(lines: Sequence[str], limit: int = 20) -> str:
-    """Indents `lines` under a heading, cut to `limit`."""
+    """Returns `lines` as an indented list to append to a heading, cut off after `limit`."""
     shown = list(lines[:limit])
     if len(lines) > limit:
         shown.append(f"... and {len(lines) - limit} more")
@@ -118,7 +118,7 @@ def listing(lines: Sequence[str], limit: int = 20) -> str:
 
 
 def printable(text: str) -> str:
-    """A user's text must not start a line of its own, steer the terminal or command a CI runner."""
+    """Escapes a text so that it cannot start a line, control a terminal or command a CI runner."""
     if not text.isprintable():
         text = "".join(map(_printable_character, text))
     return _CI_COMMAND.sub(r"\1\\", text)
@@ -131,6 +131,7 @@ def _printable_character(character: str) -> str:
 
 
 def printable_lines(text: str) -> str:
+    """Escapes each line of a text as `printable` does, and keeps the line breaks."""
     return "\n".join(map(printable, text.split("\n")))
 
 
@@ -143,6 +144,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Returns a number with its noun in the singular or plural, such as "2 leaves"."""
     if number == 1:
         return f"1 {noun}"
     if noun == "leaf":
@@ -151,7 +153,7 @@ def count(number: int, noun: str) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """One line for another library's exception."""
+    """Returns the type and message of another library's exception as one short line."""
     first_line = str(error).strip().partition("\n")[0]
     # TensorStore appends its whole spec and stack in brackets.
     text = first_line.partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
@@ -161,5 +163,8 @@ def summarize(error: BaseException) -> str:
 
 
 def how_to_install(extra: str) -> str:
-    """By path, since the name `schemagen` on the package index is another project's."""
+    """Returns a sentence that says how to install an optional extra.
+
+    It installs by path, since the name `schemagen` on the package index is another project's.
+    """
     return f'In a clone of schemagen, run `pip install ".[{extra}]"`.'

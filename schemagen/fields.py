@@ -1,4 +1,4 @@
-"""JSON from outside: parsed within limits, and checked against the shape that it must have.
+"""Parses untrusted JSON within limits, and checks it against the structure that it must have.
 
 The checking is done by Pydantic's core, which imports in a fraction of Pydantic's own time.
 """
@@ -14,7 +14,7 @@ from schemagen.errors import VersionError
 
 MAX_BYTES = 128 * 2**20
 MAX_INTEGER_BITS = 4096  # Python refuses to print a much longer one.
-MAX_DEPTH = 100  # Of a path, of a shape, and of a value among the extras.
+MAX_DEPTH = 100  # The limit for a path's keys, a shape's axes, and the nesting of an extra.
 
 Json = dict[str, Any]
 
@@ -28,29 +28,35 @@ _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 
 
 def by_name(values: CoreSchema) -> CoreSchema:
+    """Returns the schema of a JSON object with any keys, whose values all fit `values`."""
     return core_schema.dict_schema(TEXT, values)
 
 
 def optional(schema: CoreSchema, default: Any = None) -> CoreSchema:
-    """Of a field that may be absent. It may also be null if that is its default."""
+    """Returns the schema of a field that may be absent, or also null if its default is None."""
     if default is None:
         schema = core_schema.nullable_schema(schema)
     return core_schema.with_default_schema(schema, default=default)
 
 
 def record(**fields: CoreSchema) -> CoreSchema:
-    """An object with these fields. Others are passed over."""
+    """Returns the schema of a JSON object with these fields. Any other field is ignored."""
     return core_schema.typed_dict_schema(
         {name: core_schema.typed_dict_field(schema) for name, schema in fields.items()}
     )
 
 
 class Checker:
+    """A validator of JSON documents against one schema."""
+
     def __init__(self, schema: CoreSchema) -> None:
         self._validator = SchemaValidator(schema)
 
     def check(self, document: object) -> Json:
-        """With the defaults filled in. The ValueError names the place, and never shows a value."""
+        """Returns a valid document with its defaults filled in.
+
+        Otherwise it raises a ValueError that names the field, and never shows its value.
+        """
         try:
             checked: Json = self._validator.validate_python(document)
         except ValidationError as error:
@@ -64,6 +70,10 @@ _HEADER = Checker(record(format=core_schema.int_schema(strict=True, ge=1)))
 
 
 def check_format(document: Any, supported: int, origin: str) -> Json:
+    """Returns a document as a dict, after checking that this release can read its `format`.
+
+    It raises VersionError for a later format, and ValueError if the document has no valid one.
+    """
     if not isinstance(document, Mapping):
         raise ValueError("it is no JSON object")
     found = _HEADER.check(document)["format"]
@@ -76,7 +86,7 @@ def check_format(document: Any, supported: int, origin: str) -> Json:
 
 
 def parse_json(data: bytes) -> Any:
-    """Raises ValueError for anything but JSON within the limits."""
+    """Parses JSON. Raises ValueError if it is invalid, too large or nested too deeply."""
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     text = data.decode("utf-8-sig")

@@ -11,7 +11,10 @@ from types import FrameType
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """One full collection walks all of JAX, and takes longer than flattening a large state."""
+    """Turns the garbage collector off for the block.
+
+    One full collection walks all of JAX, and takes longer than flattening a large state.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -23,7 +26,7 @@ def gc_paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """The first Ctrl-C takes effect when the block ends. A second one does so at once."""
+    """Defers the first Ctrl-C until the block ends. A second one takes effect at once."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -48,7 +51,10 @@ def interrupts_deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_root_handler() -> Iterator[None]:
-    """For calls that log through absl, which gives the root logger a handler if it has none."""
+    """Keeps absl from adding a handler to the root logger during the block.
+
+    absl adds one when it logs and the root logger has none.
+    """
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:

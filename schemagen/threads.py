@@ -1,4 +1,4 @@
-"""Runs work on many arrays on threads, and shows its progress."""
+"""Helpers for work on many arrays: batches, threads, overlapped writes and a progress bar."""
 
 import collections
 import contextlib
@@ -40,7 +40,10 @@ def map_ahead(
     threads: int,
     size: Callable[[T], int] = lambda item: 0,
 ) -> Iterator[R]:
-    """`map` on threads, never far ahead of its consumer in items or in bytes."""
+    """Yields `work(item)` for each item in order, computing ahead on threads.
+
+    It runs only a limited number of items and of bytes ahead of its consumer.
+    """
     if not threads:  # As during exit, when Python starts no thread.
         yield from map(work, items)
         return
@@ -69,22 +72,29 @@ BATCHES_IN_MEMORY = 3  # Two are written while a third is fetched.
 
 
 class _Write(NamedTuple):
+    """A write that is in progress, and the bytes that it holds in memory."""
+
     block: contextlib.ExitStack  # Closing it awaits the write.
     nbytes: int
 
 
 class OverlappedWrites:
+    """A queue of up to two writes that run while the caller fetches the next batch."""
+
     def __init__(self, first: contextlib.ExitStack, second: contextlib.ExitStack) -> None:
         self._idle = [first, second]
         self._running: collections.deque[_Write] = collections.deque()
 
     def drain_to(self, nbytes: int) -> None:
-        """Awaits the older writes, until the rest hold no more than this."""
+        """Waits for the oldest writes, until the remaining ones hold at most `nbytes`."""
         while self._running and sum(write.nbytes for write in self._running) > nbytes:
             self._await_oldest()
 
     def start(self, write: contextlib.AbstractContextManager[None], nbytes: int) -> None:
-        """`write` is one such as `Draft.writing`."""
+        """Starts a write, after waiting for the oldest if two are running.
+
+        `write` starts on entry and is awaited on exit, as `StagedCheckpoint.writing` is.
+        """
         if not self._idle:
             self._await_oldest()
         block = self._idle.pop()
@@ -99,7 +109,7 @@ class OverlappedWrites:
 
 @contextlib.contextmanager
 def overlapping() -> Iterator[OverlappedWrites]:
-    """All writes are awaited when the block ends."""
+    """Yields a queue for writes, and waits for all of them when the block ends."""
     with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
         yield OverlappedWrites(first, second)
 
@@ -109,6 +119,10 @@ Advance = Callable[[int], None]
 
 @contextlib.contextmanager
 def progress(label: str, total_bytes: int) -> Iterator[Advance]:
+    """Yields a function that advances a progress bar by a number of bytes.
+
+    The bar is shown only if stderr is a terminal.
+    """
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda size: None
         return

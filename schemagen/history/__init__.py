@@ -1,1 +1,1 @@
-"""What a run has been through, as pure values: its lineage, config and retention."""
+"""A run's history as immutable values: its lineage, config, Frozen values and retention."""

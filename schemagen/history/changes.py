@@ -1,6 +1,6 @@
 """A run's history, and the pure functions that give the history after each event.
 
-It is one immutable value. Each step stores it, and only the pure functions here change it.
+The history is one immutable value. Each checkpoint stores it, and only these functions change it.
 """
 
 import json
@@ -23,10 +23,10 @@ from schemagen.plan.paths import Path
 from schemagen.plan.planner import Load, Plan
 from schemagen.plan.spec import Role
 
-METRICS = "metrics"  # The item in which Orbax keeps them.
+METRICS = "metrics"  # The item in which Orbax keeps a checkpoint's metrics.
 
 ItemKind = Literal[
-    "custom",  # A key of the step's `custom_metadata`.
+    "custom",  # A key of the checkpoint's `custom_metadata`.
     "json",  # An item with one JSON file.
     "plain",  # An Orbax tree of nothing but numbers and strings.
     "other",  # An item of the state, or one whose files an extra writes itself.
@@ -34,6 +34,8 @@ ItemKind = Literal[
 
 
 class ItemHandler(NamedTuple):
+    """A description of how one item of an Orbax checkpoint is stored and read."""
+
     kind: ItemKind
     handler: str = ""  # Orbax's name for what reads the item. It is only copied, never imported.
     file: str = ""
@@ -42,9 +44,9 @@ class ItemHandler(NamedTuple):
 ItemHandlers = Mapping[str, ItemHandler]
 
 
-TRAINED = frozenset({Role.PARAMS, Role.OPT_STATE})  # Whose NaN and infinities are a divergence.
+TRAINED = frozenset({Role.PARAMS, Role.OPT_STATE})  # NaN or infinity in these is a divergence.
 
-_MAX_CHANGES = 100  # Of the config, that a step remembers.
+_MAX_CHANGES = 100  # How many changes of the config a checkpoint remembers.
 _MAX_CHANGE_CHARACTERS = 200
 _SALT_FOR_OLD_STEPS = salt_for(None)
 
@@ -59,7 +61,7 @@ class Static(NamedTuple):
 class ConfigChange(NamedTuple):
     """A guarded key of the config that was given another value."""
 
-    step: int  # The last that was trained with the old value.
+    step: int  # The last step that was trained with the old value.
     key: Path
     old: Any
     new: Any
@@ -68,7 +70,7 @@ class ConfigChange(NamedTuple):
 
 @dataclass(frozen=True)
 class Parent:
-    """The step that the next one follows."""
+    """The checkpoint that the next save follows."""
 
     step: str  # The name of its folder.
     inventory: Inventory
@@ -78,52 +80,62 @@ class Parent:
 
     @cached_property
     def by_path(self) -> dict[Path, Leaf]:
+        """The checkpoint's leaves, by their paths."""
         return {leaf.path: leaf for leaf in self.inventory.leaves}
 
 
 @dataclass(frozen=True)
 class History:
+    """The record that a run carries from each checkpoint to the next."""
+
     lineage: Lineage = field(default_factory=Lineage)
-    applied: tuple[str, ...] = ()  # The edits that the state descends from, as text.
+    applied: tuple[str, ...] = ()  # The edits that have been applied to the state, as text.
     frozen: FrozenLocations = field(default_factory=FrozenLocations)
-    policy: Policy | None = None  # Of the last manager that wrote.
+    policy: Policy | None = None  # The retention policy of the last manager that saved.
     former_policies: tuple[FormerPolicy, ...] = ()
-    passed_metrics: frozenset[str] = frozenset()  # Those of `keep_best` that the trainer passes.
+    passed_metrics: frozenset[str] = frozenset()  # The `keep_best` metrics the trainer passes.
     # How many infinite values each leaf held before any divergence. None if nobody has counted.
     infinities: Mapping[Path, int] | None = None
-    outlines: tuple[str, ...] = ()  # Of the earlier steps, from before its leaves changed.
+    outlines: tuple[str, ...] = ()  # `Inventory.outline` from before each change of the leaves.
     config: Json | None = None
     names: Mapping[Path, str] = field(default_factory=dict)  # As in `Config`.
     config_changes: tuple[ConfigChange, ...] = ()
     item_handlers: ItemHandlers = field(default_factory=dict)
-    origin: BaseRecord | None = None  # The step that the run was forked or warm-started from.
-    step_name: str = field(default="{}", compare=False)  # The schema's. No step stores it.
+    origin: BaseRecord | None = None  # The checkpoint that the run was forked or warm-started from.
+    step_name: str = field(default="{}", compare=False)  # From the schema, and never stored.
     statics: Mapping[Path, Static] = field(default_factory=dict)
     # What the factory gave the saved scalars that a resume compares.
     first_scalars: Mapping[Path, Any] = field(default_factory=dict)
-    # The config of a step from before secrets were masked. It serves only `with_secrets_masked`.
+    # The config of a checkpoint from before secrets were masked, for `with_secrets_masked` only.
     unmasked_config: Json | None = field(default=None, compare=False, repr=False)
-    # A step does not store this, since it is its own record of it.
+    # Not stored, since a checkpoint that is read becomes the parent itself.
     parent: Parent | None = field(default=None, compare=False, repr=False)
 
     @property
     def number(self) -> int:
+        """The step of the parent checkpoint, or -1 if there is none."""
         return self.parent.number if self.parent else -1
 
     @property
     def bests(self) -> list[Best]:
-        """Those that the run is kept by, the latest first."""
+        """The `keep_best` rules of the present and former policies, the latest first."""
         policies = [self.policy, *(former.policy for former in reversed(self.former_policies))]
         return [best for policy in policies if policy for best in policy.keep_best]
 
 
 def after_start(edits: Iterable[object], frozen: FrozenLocations) -> History:
-    """A new state has the form that `edits` would give an old one, so they count as applied."""
+    """Returns the history of a run that starts from a new state.
+
+    A new state already has the form that `edits` would give an old one, so they count as applied.
+    """
     return History(applied=tuple(map(repr, edits)), frozen=frozen)
 
 
 def after_fork(resumed: History, origin: BaseRecord) -> History:
-    """A new run goes on from another's step. Its first save writes every Frozen value."""
+    """Returns the history of a new run that continues from another run's checkpoint.
+
+    The first save of the new run writes every Frozen value.
+    """
     assert resumed.parent is not None
     frozen = frozenset(leaf.path for leaf in resumed.parent.inventory.with_role(Role.FROZEN))
     return replace(
@@ -141,7 +153,10 @@ def after_fork(resumed: History, origin: BaseRecord) -> History:
 def after_resume(
     stored: History, plan: Plan, *, edits: Iterable[object], frozen: FrozenLocations
 ) -> History:
-    """The parent becomes the restored state. A Frozen leaf has no checksum if it was converted."""
+    """Returns the history after a resume, whose parent describes the state as it was restored.
+
+    A Frozen leaf that was converted has no checksum there.
+    """
     assert stored.parent is not None
     wanted = plan.request.wanted
     sources = plan.frozen | {load.wanted.path: load.source for load in plan.loads}
@@ -164,13 +179,13 @@ def after_resume(
 
 
 def _was_counted(load: Load) -> bool:
-    """Whether the step knows how many infinite values the leaf holds now."""
+    """Returns whether the checkpoint's count of infinite values still holds for a loaded leaf."""
     roles = {load.wanted.role, load.source.leaf.role}
     return roles <= TRAINED and not load.resized and not load.cast
 
 
 def _has_changed(plan: Plan) -> bool:
-    """Whether the next step may have other leaves than the one that was resumed from."""
+    """Returns whether the next checkpoint may have other leaves than the one that was resumed."""
     stored, wanted = plan.request.stored, plan.request.wanted
     if stored.is_foreign:
         return False
@@ -192,7 +207,7 @@ def _at_new_paths(
 
 
 def with_frozen_checksums(history: History, frozen: Inventory) -> History:
-    """These are the Frozen leaves of the state that was resumed, which the next step must have."""
+    """Records the resumed state's Frozen leaves, whose checksums the next save must match."""
     parent = history.parent or Parent("", replace(frozen, leaves=()), number=-1)
     others = [leaf for leaf in parent.inventory.leaves if leaf.role is not Role.FROZEN]
     inventory = replace(parent.inventory, leaves=(*others, *frozen.leaves))
@@ -200,9 +215,12 @@ def with_frozen_checksums(history: History, frozen: Inventory) -> History:
 
 
 def in_run(history: History, run: History) -> History:
-    """The ids and the retention belong to the run, whichever of its steps was resumed from."""
+    """Returns a resumed checkpoint's history with the ids and retention policy of `run`.
+
+    Those belong to the run, whichever of its checkpoints was resumed from.
+    """
     history = replace(history, lineage=lineage.in_run(history.lineage, run.lineage))
-    if history.number > run.number:  # A local step is later than all that the run's folder says.
+    if history.number > run.number:  # A local checkpoint is newer than the run's folder.
         return history
     former = [
         each._replace(last_step=min(each.last_step, history.number)) for each in run.former_policies
@@ -216,7 +234,10 @@ def across_another_writer(own: History, theirs: History) -> History:
 
 
 def under_policy(history: History, policy: Policy) -> History:
-    """A manager takes over. What it leaves out of the policy still keeps the steps so far."""
+    """Returns the history once a manager with this retention policy has taken over.
+
+    A rule that the new policy leaves out still keeps the checkpoints that were saved so far.
+    """
     if policy == history.policy:
         return history
     candidates = list(history.former_policies)
@@ -231,7 +252,7 @@ def under_policy(history: History, policy: Policy) -> History:
 
 
 def under_config(history: History, config: Config, *, is_accepted: bool) -> History:
-    """A writer takes over, and each guarded value that it changes is recorded."""
+    """Returns the history with a new writer's config, and a record of the keys that it changes."""
     found = config.changes_since(history.config, history.names)
     history = with_changes(history, found, is_accepted=is_accepted)
     if config.values is None:
@@ -241,6 +262,7 @@ def under_config(history: History, config: Config, *, is_accepted: bool) -> Hist
 
 
 def with_changes(history: History, changes: Sequence[Change], *, is_accepted: bool) -> History:
+    """Appends changes of the config to the history, which keeps the latest ones, shortened."""
     recorded = list(history.config_changes)
     if history.number >= 0:
         recorded += [ConfigChange(history.number, *change, is_accepted) for change in changes]
@@ -258,8 +280,8 @@ def _short(value: Any) -> Any:
 
 
 def with_secrets_masked(history: History, secrets: Secrets) -> History:
-    """Hides what a history was stored with under another rule for secrets, or under none."""
-    # One salt for all the steps of a run, so that reading them all computes each digest once.
+    """Masks the secrets of a history that was stored under another rule for them, or under none."""
+    # One salt for all of a run's checkpoints, so that reading them computes each digest once.
     salt = salt_for(history.config) if has_digest(history.config) else _SALT_FOR_OLD_STEPS
     history = replace(history, config=history.unmasked_config or history.config)
     return _with_masked(history, lambda x, key: secrets.conceal(secrets.mask(x, key), salt, key))
@@ -278,9 +300,9 @@ def _with_masked(history: History, mask: Callable[[Any, Path], Any]) -> History:
 def for_another_run(
     history: History, run: History, number: int, new_id: str, *, with_config: bool
 ) -> History:
-    """Returns the history for a copy of a step, which may leave this machine.
+    """Returns the history for a copy of a checkpoint, which may leave this machine.
 
-    The copy stays on the branch of its source. Unless it goes `with_config`, each text of the
+    The copy stays on the branch of its source. Unless `with_config` is true, each string of the
     config becomes a digest.
     """
     ids = replace(
@@ -318,6 +340,7 @@ def _without_local_paths(statics: Mapping[Path, Static]) -> dict[Path, Static]:
 
 
 def without_extras(history: History, names: Iterable[str]) -> History:
+    """Returns the history with the named extras removed from its parent."""
     if history.parent is None:
         return history
     kept = {name: x for name, x in history.parent.extras.items() if name not in names}
@@ -325,7 +348,10 @@ def without_extras(history: History, names: Iterable[str]) -> History:
 
 
 def has_new_infinity(history: History, infinities: Mapping[Path, int]) -> bool:
-    """A mask that always held infinite values is no divergence."""
+    """Returns whether a trained leaf holds more infinite values than the history has counted.
+
+    Counts are compared, because a mask that always held infinite values is no divergence.
+    """
     if history.infinities is None or history.parent is None:
         return False
     for path, count in infinities.items():
@@ -343,7 +369,7 @@ def after_save(
     extras: Mapping[str, Json | None],
     infinities: Mapping[Path, int],
 ) -> History:
-    """What the new step stores. `inventory` has its checksums."""
+    """Returns the history that a new checkpoint stores. `inventory` has its checksums."""
     if has_new_infinity(history, infinities):
         infinities = history.infinities or {}
     parent = Parent(history.step_name.format(step), inventory, extras, step)

@@ -1,7 +1,7 @@
-"""The one comparison of what a checkpoint has recorded with what the code gives now.
+"""Compares the values that a checkpoint has recorded with those that the code gives now.
 
-It serves the config, the settings, the JAX flags and the optimizer's classes. Each of those is
-a mapping from paths to JSON values.
+It serves the config, the settings, the JAX flags and the optimizer's classes. Each of those is a
+mapping from paths to JSON values.
 """
 
 import json
@@ -58,7 +58,7 @@ def _differences(key: Path, old: Any, new: Any) -> Iterator[Change]:
 
 
 def _differences_by_name(key: Path, old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
-    """Compares two sections. A secret may come and go."""
+    """Yields the differences between two dicts. An added or removed secret does not count."""
     for name in old | new:
         path = (*key, name)
         if name in old and name in new:
@@ -87,7 +87,7 @@ def flatten(value: Any, key: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def display(value: Any) -> str:
-    """Returns one short line, in which no character steers a terminal."""
+    """Returns a JSON value as one short line, without characters that could control a terminal."""
     text = json.dumps(value, ensure_ascii=False)
     if not text.isprintable():
         text = json.dumps(value)
@@ -109,7 +109,7 @@ def parse_keys(keys: Iterable[str] | None, argument: str) -> tuple[Path, ...]:
 
 
 def refusal(cause: str, lines: Mapping[Path, object], other_way: str) -> ConfigError:
-    """Words the error for changes that nobody has accepted. `lines` describes each by its key."""
+    """Returns the error for changes that nobody has accepted. `lines` describes each by its key."""
     problems = [str(line) for line in lines.values()]
     keys = ", ".join(quote(format_path(key)) for key in list(lines)[:_ADVISED_KEYS])
     return ConfigError(

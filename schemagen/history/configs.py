@@ -35,7 +35,7 @@ class Config:
     secrets: masking.Secrets
 
     def changes_since(self, values: Json | None, names: Mapping[Path, str]) -> list[Change]:
-        """Returns the guarded keys that differ from those of a checkpoint, fit to be shown."""
+        """Returns the guarded keys that differ from a checkpoint's, with values safe to show."""
         stored: dict[Path, Any] = dict(names)
         present: dict[Path, Any] = dict(self.names)
         if values is not None and self.values is not None:
@@ -49,7 +49,7 @@ class Config:
     def require_accepted(
         self, values: Json | None, names: Mapping[Path, str], accept: Sequence[Path], where: str
     ) -> list[Change]:
-        """Refuses a key that has changed or is gone, and returns the changes that are accepted."""
+        """Returns the accepted changes, and raises ConfigError for other changed or lost keys."""
         is_left_out = values is not None and self.values is None
         if is_left_out and not any_covers([*self.may_change, *accept], WHOLE):
             cause = f"{where} has a config, so a changed setting would go unnoticed without one"

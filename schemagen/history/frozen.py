@@ -1,6 +1,7 @@
-"""Where the values of Frozen leaves lie. A step has only their checksums, unless nobody else does.
+"""Tracks where the values of Frozen leaves are stored.
 
-They lie in an earlier step of the run, their *holder*, or in a *base* outside it.
+A checkpoint has only their checksums, unless the values are stored nowhere else. They lie in an
+earlier checkpoint of the run, their *holder*, or in a *base* outside the run.
 """
 
 import re
@@ -13,15 +14,19 @@ from schemagen.plan.paths import Path
 from schemagen.plan.planner import Plan
 from schemagen.plan.spec import Role
 
-_NUMBER = re.compile(r"[^.]*?([0-9]{1,18})")  # In the name of a step's folder.
+_NUMBER = re.compile(r"[^.]*?([0-9]{1,18})")  # The step in the name of a checkpoint's folder.
 
 
 class Holder(NamedTuple):
+    """The checkpoint that stores a Frozen leaf's values, and the array's path in it."""
+
     step: str  # The name of its folder.
-    disk: Path  # Of the array there. It is empty if an older release has not said which.
+    disk: Path  # Empty if an older release did not record it.
 
 
 class BaseRecord(NamedTuple):
+    """The location of a checkpoint or of published weights that a run builds on."""
+
     location: str
     step: int | None  # None for published weights, or a checkpoint without a number.
 
@@ -33,24 +38,31 @@ class BaseRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class FrozenLocations:
-    """A leaf that is neither held nor `unstored` lies in the base."""
+    """The places that store the values of a state's Frozen leaves.
+
+    A leaf that is in neither `holders` nor `unstored` lies in the base.
+    """
 
     holders: Mapping[Path, Holder] = field(default_factory=dict)
     base: BaseRecord | None = None
-    unstored: frozenset[Path] = frozenset()  # After a resume: those that no lasting place has.
+    unstored: frozenset[Path] = frozenset()  # Leaves whose values have no durable copy yet.
 
     @property
     def needed_steps(self) -> frozenset[int]:
+        """The steps of the checkpoints that hold Frozen values, and so must be kept."""
         names = {holder.step for holder in self.holders.values()}
         return frozenset(int(found[1]) for found in map(_NUMBER.fullmatch, names) if found)
 
     def hint(self) -> str:
-        """A sentence for an error."""
+        """Returns a sentence for an error message that names the base, if there is one."""
         return f" Its base was {self.base}." if self.base else ""
 
 
 def after_restore(found: FrozenLocations, plan: Plan, step: str) -> FrozenLocations:
-    """`found` covers the leaves that `step` has only checksums of. It holds the others itself."""
+    """Returns where each Frozen value lies once the checkpoint named `step` has been restored.
+
+    `found` covers the leaves of which that checkpoint has only checksums. It holds the rest itself.
+    """
     frozen = {leaf.path for leaf in plan.request.wanted.with_role(Role.FROZEN)}
     holders = {path: holder for path, holder in found.holders.items() if path in frozen}
     unstored = (found.unstored | set(plan.initialized)) & frozen
@@ -66,7 +78,7 @@ def after_restore(found: FrozenLocations, plan: Plan, step: str) -> FrozenLocati
 
 
 def without_holder(locations: FrozenLocations, step: str) -> FrozenLocations:
-    """For a step that will not last, as one on a host's own disk."""
+    """Marks as unstored the values held by a checkpoint that will not last, such as a local one."""
     lost = {path for path, holder in locations.holders.items() if holder.step == step}
     holders = {path: holder for path, holder in locations.holders.items() if path not in lost}
     return replace(locations, holders=holders, unstored=locations.unstored | lost)
@@ -75,7 +87,10 @@ def without_holder(locations: FrozenLocations, step: str) -> FrozenLocations:
 def for_next_step(
     before: FrozenLocations, parent: Inventory, parent_step: str, frozen: Sequence[Leaf]
 ) -> FrozenLocations:
-    """`frozen` has the new step's leaves, with their checksums. It must store the `unstored`."""
+    """Returns the locations for a new checkpoint, which must itself store the `unstored` leaves.
+
+    `frozen` has the new checkpoint's Frozen leaves, with their checksums.
+    """
     holders, unstored = {}, set()
     counterparts = find_counterparts(parent.leaves, frozen)
     for leaf in frozen:
@@ -92,7 +107,7 @@ def for_next_step(
 
 
 def find_counterparts(stored: Sequence[Leaf], leaves: Sequence[Leaf]) -> dict[Path, Leaf]:
-    """For each of `leaves`, a stored one with the same values, even if a migration has moved it."""
+    """Maps each of `leaves` to a stored leaf with the same values, even if a migration moved it."""
     by_path = {leaf.path: leaf for leaf in stored}
     # A Frozen leaf comes last, and so wins: equal values elsewhere are a coincidence.
     ordered = sorted(stored, key=lambda leaf: leaf.role is Role.FROZEN)
@@ -112,7 +127,7 @@ def _values(leaf: Leaf) -> object:
 
 
 def changed_leaves(parent: Inventory, frozen: Inventory) -> list[Path]:
-    """The Frozen leaves of a new step that had other values when they were Frozen in the last."""
+    """Returns the paths of the Frozen leaves whose values have changed since `parent` was saved."""
     if (parent.schema, parent.version) != (frozen.schema, frozen.version):
         return []  # A migration may have replaced them on purpose.
     earlier = {leaf.path: leaf for leaf in parent.with_role(Role.FROZEN)}

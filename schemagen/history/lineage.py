@@ -1,6 +1,6 @@
-"""Which run a step belongs to, and which steps it descends from.
+"""Tracks which run a checkpoint belongs to, and which checkpoints it descends from.
 
-A *branch* is a line of steps that no rollback interrupts. The caller makes the random ids.
+A *branch* is a line of checkpoints that no rollback interrupts. The caller makes the random ids.
 """
 
 from dataclasses import dataclass, replace
@@ -10,28 +10,30 @@ _LINKS_KEPT = 8  # More than one, since the newest saves may be in flight, or ha
 
 
 class Link(NamedTuple):
-    """A step in the run's own directory."""
+    """A reference to a checkpoint in the run's own directory."""
 
     number: int
-    id: str  # Empty for a step that has none: another writer's, or an older release's.
+    id: str  # Empty for another writer's checkpoint, or an older release's.
 
 
 class Fork(NamedTuple):
     """A branch that a rollback has left."""
 
     branch: str
-    last_step: int  # The last of its steps that the later branch descends from.
+    last_step: int  # The last step on it that the later branch descends from.
 
 
 @dataclass(frozen=True)
 class Lineage:
+    """The ids of a checkpoint, of its run and branch, and of its latest ancestors."""
+
     run: str = ""  # Empty until a writer gives the run an id.
     branch: str = ""
     forks: tuple[Fork, ...] = ()  # Oldest first.
-    number: int = -1  # Of the step. There is none at the start of a run.
-    step: str = ""  # The step's id. Its copies in both tiers share it.
+    number: int = -1  # The checkpoint's step, or -1 at the start of a run.
+    step: str = ""  # The checkpoint's id. Its copies in both tiers share it.
     parent: str = ""
-    links: tuple[Link, ...] = ()  # The newest that it descends from, with itself if it is one.
+    links: tuple[Link, ...] = ()  # Its newest durable ancestors, and itself if it is durable.
     # In place of a branch, a run without an id has the folders that rollbacks have set aside.
     set_aside: tuple[str, ...] = ()
     # Digests of the run's directory. They tell a run from its copy, which has the same ids.
@@ -39,7 +41,7 @@ class Lineage:
 
 
 def with_ids(lineage: Lineage, new_id: str) -> Lineage:
-    """For a run that has none. One that has steps already stays on their nameless branch."""
+    """Gives a run an id if it has none. A run with checkpoints stays on their unnamed branch."""
     if lineage.run:
         return lineage
     is_new = lineage.number < 0 and not lineage.branch
@@ -47,13 +49,14 @@ def with_ids(lineage: Lineage, new_id: str) -> Lineage:
 
 
 def in_run(lineage: Lineage, run: Lineage) -> Lineage:
-    """For a step that was resumed from, in a run whose present branch is that of `run`."""
+    """Moves the lineage of a resumed checkpoint to the run and present branch of `run`."""
     if not run.run:
         return lineage
     return replace(lineage, run=run.run, branch=run.branch, forks=run.forks)
 
 
 def on_top_of(lineage: Lineage, latest: Link | None) -> Lineage:
+    """Makes `latest` the newest link of a lineage, and drops any link at or after its step."""
     if latest is None:
         return lineage
     earlier = [link for link in lineage.links if link.number < latest.number]
@@ -61,24 +64,25 @@ def on_top_of(lineage: Lineage, latest: Link | None) -> Lineage:
 
 
 def after_rollback(lineage: Lineage, new_id: str) -> Lineage:
-    """`lineage` is that of the step which the run goes back to."""
+    """Starts a new branch at the checkpoint that the run goes back to, which has `lineage`."""
     forks = [fork._replace(last_step=min(fork.last_step, lineage.number)) for fork in lineage.forks]
     return replace(lineage, branch=new_id, forks=(*forks, Fork(lineage.branch, lineage.number)))
 
 
 def with_next_step(lineage: Lineage, number: int, new_id: str, *, is_durable: bool) -> Lineage:
-    if number != lineage.number:  # Else it is the same step, saved to the other tier.
+    """Returns the lineage of the next checkpoint, which gets a link only if it is durable."""
+    if number != lineage.number:  # Otherwise the same state is being saved to the other tier.
         lineage = replace(lineage, number=number, step=new_id, parent=lineage.step)
     return on_top_of(lineage, Link(number, lineage.step) if is_durable else None)
 
 
 def descends_from(lineage: Lineage, step: Link) -> bool:
-    """A step whose id cannot be read goes by its number."""
+    """Returns whether a lineage links to a checkpoint. One without an id is matched by number."""
     return any(link.number == step.number and step.id in ("", link.id) for link in lineage.links)
 
 
 def continues(local: Lineage, run: Lineage, location: tuple[str, ...] = ()) -> bool:
-    """Whether a step on a host's own disk lies on the present branch of the run."""
+    """Returns whether a checkpoint on a host's own disk lies on the present branch of the run."""
     if local.step == run.step:
         return True
     is_of_a_copy = bool(local.location) and set(local.location).isdisjoint(location)
@@ -92,25 +96,25 @@ def continues(local: Lineage, run: Lineage, location: tuple[str, ...] = ()) -> b
 
 
 def lies_on_branch_of(earlier: Lineage, number: int, later: Lineage) -> bool:
-    """`number` is that of the earlier step."""
+    """Returns whether the `earlier` checkpoint, at step `number`, is on the branch to `later`."""
     if earlier.branch == later.branch:
         return True
     return any(earlier.branch == branch and number <= last for branch, last in later.forks)
 
 
 def may_precede(earlier: Lineage, number: int, later: Lineage) -> bool:
-    """Whether an old checkpoint lies on the way to a later one."""
+    """Returns whether the `earlier` checkpoint, at step `number`, may be an ancestor of `later`."""
     return earlier.run in ("", later.run) and lies_on_branch_of(earlier, number, later)
 
 
 def has_left(later: Lineage, other: Lineage, number: int) -> bool:
-    """Whether a rollback that `later` descends from has abandoned the `other` checkpoint."""
+    """Returns whether a rollback that `later` descends from abandoned the `other` checkpoint."""
     is_same_run = other.run in ("", later.run)
     return is_same_run and any(other.branch == at and number > last for at, last in later.forks)
 
 
 def parts_at(theirs: Lineage, ours: Lineage, fork: Lineage) -> bool:
-    """Whether two jobs have gone on from the checkpoint `fork`, and share no later one."""
+    """Returns whether two jobs continued from the checkpoint `fork`, and share no later one."""
     shared = [link for link in theirs.links if descends_from(ours, link) or link in fork.links]
     if not fork.links:
         return not shared and len(theirs.links) < _LINKS_KEPT

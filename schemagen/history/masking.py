@@ -51,7 +51,7 @@ _SWITCH = re.compile(r"(?=[a-z][A-Z0-9]|[0-9][A-Za-z]|[A-Z][0-9]|[A-Z]{2}[a-z])"
 _DIGEST = re.compile(r"(?P<shown>.*) scrypt:(?P<salt>[0-9a-f]{16}):(?P<digest>[0-9a-f]{32})", re.S)
 _LOCAL_PATH = re.compile(r"^~?/[\w.-]+/?$|(?:file://|(?<![^\s=,:\"'(\[]))~?/[\w.-]+/[^\s,\"')\]]*")
 
-_MIN_ECHO = 8  # A shorter secret is in other texts by chance.
+_MIN_ECHO = 8  # A shorter secret could appear in other texts by chance.
 _MAX_ECHOES = 100
 _MAX_DIGESTS_IN_A_LIST = 16  # A longer list has one digest, since each is slow.
 
@@ -72,6 +72,7 @@ class Secrets:
 
     @classmethod
     def of(cls, spec: Spec) -> "Secrets":
+        """Returns the rule with the `secrets` and `not_secret` options of a schema."""
         return cls(parse_patterns(spec.secrets), parse_patterns(spec.not_secret))
 
     def mask(self, value: Any, key: Path = ()) -> Any:
@@ -155,7 +156,7 @@ class Secrets:
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether a key's last words say that it holds a secret, in any letter case or style."""
+    """Returns whether a key's last words say that it holds a secret, in any case or style."""
     words = _words(name)
     if not words:
         return False
@@ -200,7 +201,10 @@ def _mask_logins(text: str) -> str:
 
 
 def _mask_login(url: str, is_web: bool) -> str:
-    """`url` lacks its scheme. A password may hold any character, since few people escape it."""
+    """Masks the password or token in a URL that lacks its scheme.
+
+    A password may hold any character, since few people escape it.
+    """
     login, at, rest = url.rpartition("@")
     user, colon, password = login.partition(":")
     if not at or "/" in user:
@@ -256,6 +260,7 @@ def salt_for(stored: Any) -> str:
 
 
 def has_digest(value: Any) -> bool:
+    """Returns whether a JSON value holds a salted digest anywhere."""
     return _DIGEST.match(json.dumps(value)) is not None
 
 
@@ -278,7 +283,7 @@ def _has_text(value: Any) -> bool:
 
 
 def _has_few_digests(value: Any) -> bool:
-    """Whether this is a list whose items are concealed one by one."""
+    """Returns whether `value` is a list whose items are concealed one by one."""
     if not isinstance(value, list):
         return False
     has_sections = any(isinstance(item, dict | list) for item in value)
@@ -286,7 +291,7 @@ def _has_few_digests(value: Any) -> bool:
 
 
 def may_be_equal(first: Any, second: Any) -> bool:
-    """Whether two values differ only in what a mask hides, or one is a digest of the other."""
+    """Returns whether two values differ only in what a mask hides, or in being digested."""
     if MASK in (first, second):
         return True
     ours, theirs = _parse_digest(first), _parse_digest(second)
@@ -308,6 +313,7 @@ def _is_digest_of(stored: re.Match[str], value: Any) -> bool:
 
 
 def _fits(masked: Any, value: Any) -> bool:
+    """Returns whether `value` could be the text that was masked to give `masked`."""
     if not (isinstance(masked, str) and isinstance(value, str) and MASK in masked):
         return False
     if masked.count(MASK) == value.count(MASK):  # Then they hide the same parts.

@@ -17,6 +17,7 @@ Checksums = frozenset[tuple[Path, int | None]]
 
 
 def require_positive(**numbers: Any) -> None:
+    """Raises UsageError, with the keyword's name, unless each value is an integer from 1 up."""
     for name, number in numbers.items():
         is_integer = hasattr(number, "__index__") and not isinstance(number, bool)
         if not (is_integer and number.__index__() >= 1):
@@ -24,15 +25,15 @@ def require_positive(**numbers: Any) -> None:
 
 
 class RetentionFacts(NamedTuple):
-    """What retention knows of a step."""
+    """The facts about one checkpoint that decide whether it is kept."""
 
     step: int
     metrics: Mapping[str, float]
-    has_nan: bool | None  # None for a step whose writer did not look.
+    has_nan: bool | None  # None if the writer did not check.
     has_new_infinity: bool = False
-    needs: frozenset[int] = frozenset()  # The steps that hold the values of its Frozen leaves.
-    frozen: Checksums = frozenset()  # Of its Frozen leaves.
-    base: Checksums = frozenset()  # Of those among them that no step is known to hold.
+    needs: frozenset[int] = frozenset()  # The steps whose checkpoints hold its Frozen values.
+    frozen: Checksums = frozenset()  # The checksums of its Frozen leaves.
+    base: Checksums = frozenset()  # Those among them that no checkpoint is known to hold.
     is_ours: bool = True  # False for another writer's or another model's, which is never deleted.
     has_drifted: bool = False  # Whether the copies of a replicated leaf differed.
     lacks_extras: bool = False
@@ -41,27 +42,31 @@ class RetentionFacts(NamedTuple):
 
     @property
     def has_diverged(self) -> bool:
+        """Whether the checkpoint holds NaN or a new infinite value."""
         return bool(self.has_nan) or self.has_new_infinity
 
     @property
     def is_sound(self) -> bool:
+        """Whether the checkpoint has no known divergence, unequal replicas or missing extras."""
         return not (self.has_diverged or self.has_drifted or self.lacks_extras)
 
 
 class Reason(NamedTuple):
+    """One reason to keep the checkpoint at `step`."""
+
     step: int
     text: str
 
 
 @dataclass(frozen=True)
 class Best:
-    """Chooses steps by a metric that `save` recorded: for `keep_best=`, or as a `step=`.
+    """Chooses checkpoints by a metric that `save` recorded: for `keep_best=`, or as a `step=`.
 
-    A step that lacks the metric, or has NaN for it, is never best. Of equal ones the earliest is.
+    A checkpoint that lacks the metric, or has NaN for it, is never best. The earliest wins a tie.
 
     Args:
         metric: its name in `metrics=`.
-        n: how many steps `keep_best` keeps.
+        n: how many checkpoints `keep_best` keeps.
         mode: "min" if less is better, or "max". The default is the one that the run is kept by.
             If there is none, only a name that ends in "loss" or "error" has a default, "min".
 
@@ -87,7 +92,10 @@ class Best:
             raise UsageError(f'The mode of Best is "min" or "max", not {self.mode!r}.')
 
     def with_mode(self, recorded: Iterable["Best"]) -> "Best":
-        """`recorded` are those that the run is kept by, the latest first."""
+        """Returns this rule with its mode filled in, from `recorded` or from the metric's name.
+
+        `recorded` has the run's `keep_best` rules, the latest first.
+        """
         if self.mode is not None:
             return self
         for best in recorded:
@@ -102,7 +110,7 @@ class Best:
         return replace(self, mode="min")
 
     def rank(self, steps: Iterable[RetentionFacts]) -> list[int]:
-        """The steps that have the metric, best first."""
+        """Returns the steps of the checkpoints that have the metric, best first."""
         sign = -1 if self.mode == "max" else 1
         scored = []
         for facts in steps:
@@ -112,7 +120,7 @@ class Best:
         return [step for _, step in sorted(scored)]
 
     def choose(self, steps: Sequence[RetentionFacts], where: object) -> int:
-        """The best step, or an error that says why there is none."""
+        """Returns the step of the best checkpoint. Raises UsageError if none has the metric."""
         ranked = self.rank(steps)
         if ranked:
             return ranked[0]
@@ -122,11 +130,13 @@ class Best:
             hint = (
                 did_you_mean(self.metric, others) or f"; they have {', '.join(map(repr, others))}"
             )
-        raise UsageError(f"No step of {where} has a value for {self.metric!r}{hint}")
+        raise UsageError(f"No checkpoint of {where} has a value for {self.metric!r}{hint}")
 
 
 @dataclass(frozen=True)
 class Policy:
+    """A manager's options for which checkpoints to keep."""
+
     keep: int | None = None
     keep_every: int | None = None
     keep_best: tuple[Best, ...] = ()
@@ -147,7 +157,7 @@ class Policy:
 
     @classmethod
     def of(cls, keep: int | None, keep_every: int | None, keep_best: Any) -> "Policy":
-        """`keep_best` is as a user passes it: None, a Best, or a list of them."""
+        """Returns the policy for a user's arguments. `keep_best` is None, a Best or a list."""
         if keep_best is None:
             return cls(keep, keep_every)
         if isinstance(keep_best, list | tuple):
@@ -155,14 +165,19 @@ class Policy:
         return cls(keep, keep_every, (keep_best,))
 
     def with_modes(self, recorded: Sequence[Best]) -> "Policy":
+        """Returns the policy with the mode of each `keep_best` rule filled in."""
         return replace(self, keep_best=tuple(best.with_mode(recorded) for best in self.keep_best))
 
     @property
     def keeps_all(self) -> bool:
+        """Whether no option limits the checkpoints, so that none is deleted."""
         return not (self.keep or self.keep_every or self.keep_best)
 
     def misspelling(self, steps: Sequence[RetentionFacts]) -> str | None:
-        """A metric that no step has may be yet to come, unless they have one much like it."""
+        """Returns a message if a `keep_best` metric looks like a typo of a recorded one.
+
+        A metric that no checkpoint has, and that resembles none, may simply be yet to come.
+        """
         known = _metric_names(steps)
         for metric in sorted({best.metric for best in self.keep_best} - known):
             alike = difflib.get_close_matches(metric, known, n=1, cutoff=0.85)
@@ -171,7 +186,10 @@ class Policy:
         return None
 
     def left_out_of(self, later: "Policy") -> "Policy | None":
-        """The milestones and bests of which `later` says nothing. Another number is a choice."""
+        """Returns the `keep_every` and `keep_best` rules that `later` omits, or None.
+
+        A rule that `later` repeats with another number was changed on purpose, and is not omitted.
+        """
         still_ranked = {(best.metric, best.mode) for best in later.keep_best}
         bests = [best for best in self.keep_best if (best.metric, best.mode) not in still_ranked]
         keep_every = None if later.keep_every else self.keep_every
@@ -181,7 +199,7 @@ class Policy:
 
 
 class FormerPolicy(NamedTuple):
-    """What a later manager left out. It goes on keeping the steps up to `last_step`."""
+    """The rules that a later manager left out, which still keep checkpoints up to `last_step`."""
 
     policy: Policy
     last_step: int
@@ -190,7 +208,7 @@ class FormerPolicy(NamedTuple):
 def retain(
     steps: Sequence[RetentionFacts], policy: Policy, former: Sequence[FormerPolicy] = ()
 ) -> dict[int, list[str]]:
-    """The steps that stay, each with its reasons."""
+    """Returns the steps of the checkpoints to keep, each with its reasons."""
     newest_first = sorted(steps, key=lambda facts: -facts.step)
     ours = [facts for facts in newest_first if facts.is_ours]
     reasons = [
@@ -285,7 +303,7 @@ def _most_trained(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
 
 
 def _of_other_bases(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
-    """Another fine-tune that shares the folder is not this one's to delete."""
+    """Keeps the checkpoints of any other fine-tune that shares the folder."""
     if not newest_first:
         return
     latest = newest_first[0]
@@ -300,14 +318,17 @@ def _of_other_bases(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
 def _keep_what_is_needed(
     newest_first: Sequence[RetentionFacts], kept: dict[int, list[str]]
 ) -> None:
-    """A step needs only earlier ones, so one pass finds what the needed steps need in turn."""
+    """Adds to `kept` the checkpoints that hold Frozen values for the kept ones.
+
+    A checkpoint needs only earlier ones, so one pass also finds those that are needed indirectly.
+    """
     needed_by: dict[int, int] = {}
-    bases: dict[Checksums, int] = {}  # Each with the newest kept step that has it.
+    bases: dict[Checksums, int] = {}  # Each base, with the newest kept step that uses it.
     for facts in newest_first:
         if facts.step in needed_by:
             kept[facts.step].append(f"holds Frozen values of step {needed_by[facts.step]}")
         elif facts.step not in kept:
-            # The user may pass an earlier step of this very run as `base=`.
+            # The user may pass an earlier checkpoint of this very run as `base=`.
             users = [step for base, step in bases.items() if not _is_frozen_in(facts, base)]
             if not users:
                 continue
@@ -319,7 +340,10 @@ def _keep_what_is_needed(
 
 
 def _is_frozen_in(facts: RetentionFacts, base: Checksums) -> bool:
-    """By checksums alone, since a migration may have moved the leaves."""
+    """Returns whether a checkpoint has every value of `base` among its Frozen leaves.
+
+    Only checksums are compared, since a migration may have moved the leaves.
+    """
     frozen = {checksum for _, checksum in facts.frozen}
     return all(checksum in frozen for _, checksum in base)
 
@@ -328,6 +352,7 @@ _MAX_STEP = 10**18
 
 
 def as_step(step: Any) -> int:
+    """Returns a user's step as an `int`. Raises UsageError unless it is an integer from 0 up."""
     try:
         number = operator.index(step)
     except TypeError:
@@ -338,7 +363,7 @@ def as_step(step: Any) -> int:
 
 
 def as_choice(step: Any) -> int | Best | None:
-    """For a `step=` that may also ask for the best step or, with None, for the latest."""
+    """Checks a `step=` argument, which may also be a `Best`, or None for the latest checkpoint."""
     if step is None or isinstance(step, Best):
         return step
     return as_step(step)

@@ -21,16 +21,21 @@ _NO_TIMEOUT_MS = 20 * 365 * 24 * _TIMEOUT_MS
 
 
 class Service:
-    """Its properties are read on use, since a module may be imported before JAX is started."""
+    """The key-value store of `jax.distributed`, as one host sees it.
+
+    Its properties are read on use, since a module may be imported before JAX is initialised.
+    """
 
     @property
     def host(self) -> int:
+        """The index of this process."""
         import jax
 
         return jax.process_index()
 
     @property
     def hosts(self) -> int:
+        """The number of processes in the job."""
         import jax
 
         return int(jax.process_count())
@@ -42,7 +47,7 @@ class Service:
         return orbax.distributed_client()
 
     def publish(self, key: str, value: object) -> None:
-        """The first value of a key stays."""
+        """Stores a value under `key`, unless the key has one already."""
         try:
             self.client.key_value_set_bytes(f"schemagen/{key}", pickle.dumps(value))
         except _client_error() as error:
@@ -50,10 +55,11 @@ class Service:
                 raise
 
     def count(self, key: str) -> int:
-        """How many calls there have been for this key, this one included."""
+        """Increments the counter at `key`, which all hosts share, and returns its new value."""
         return int(self.client.key_value_increment(f"schemagen/{key}", 1))
 
     def wait(self, key: str, *, forever: bool = False) -> Any:
+        """Waits for `key` to be published and returns its value. Raises StorageError on failure."""
         timeout = _NO_TIMEOUT_MS if forever else _TIMEOUT_MS
         try:
             data = self.client.blocking_key_value_get_bytes(f"schemagen/{key}", timeout)
@@ -65,16 +71,18 @@ class Service:
         return pickle.loads(data)
 
     def below(self, folder: str) -> dict[str, Any]:
+        """Returns the values published under `folder`, by the last part of their keys."""
         pairs = self.client.key_value_dir_get_bytes(f"schemagen/{folder}/")
         return {key.rpartition("/")[2]: pickle.loads(value) for key, value in pairs}
 
     def forget(self, folder: str) -> None:
+        """Deletes a key and all keys under it, and ignores a failure to do so."""
         with contextlib.suppress(_client_error()):
             self.client.key_value_delete(f"schemagen/{folder}")
 
 
 class Alone(Service):
-    """One host that agrees with itself."""
+    """A service for one host that agrees only with itself, and so never uses the store."""
 
     @property
     def host(self) -> int:
@@ -93,14 +101,17 @@ def _client_error() -> type[Exception]:
 
 
 def fingerprint(value: object) -> str:
-    """Something short by which hosts can compare a large value."""
+    """Returns a digest by which hosts can compare a large value, or "" if there is one host."""
     if Service().hosts == 1:
         return ""
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def device_ids() -> list[list[int]]:
-    """Those of each host, as Orbax's emergency manager records them. All hosts must call it."""
+    """Returns each host's device ids, as Orbax's emergency manager records them.
+
+    All hosts must call it.
+    """
     from schemagen.hosts import orbax
 
     return orbax.device_ids()
@@ -117,16 +128,17 @@ class Channel:
         self.name = name
         self.service = service
         self._rounds = itertools.count()
-        self._last_decision: str | None = None  # Its key.
+        self._last_decision: str | None = None  # The key under which it was published.
 
     def fork(self) -> "Channel":
-        """A channel for another thread."""
+        """Returns a new channel for another thread. All hosts must fork in the same order."""
         return Channel(f"{self.name}.{next(self._rounds)}", self.service)
 
     def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
-        """Every host does `work`; host 0 `decide`s on the results; all return its decision.
+        """Runs `work` on every host and `decide` on host 0, and returns the decision on all.
 
-        If either raises anywhere, it raises everywhere.
+        `decide` gets the results of all hosts. If either function raises on any host, every host
+        raises.
         """
         if self.service.hosts == 1:
             return decide([work()])
@@ -149,17 +161,20 @@ class Channel:
         return decision
 
     def each(self, work: Callable[[], T]) -> T:
-        """Every host does `work` and keeps its own result, unless it fails on any."""
+        """Runs `work` on every host and returns this host's result. One failure raises on all."""
         results: list[T] = []
         self.agree(lambda: results.append(work()), lambda _: None)
         return results[0]
 
     def first(self, work: Callable[[], T]) -> T:
-        """Host 0 does `work`, and all return its result."""
+        """Runs `work` on host 0, and returns its result on every host."""
         return self.agree(lambda: None, lambda _: work())
 
     def only_on_first(self, work: Callable[[], T]) -> T | None:
-        """Host 0 does `work` and keeps its result, unless it fails. The others return None."""
+        """Runs `work` on host 0 and returns its result there, and None on the other hosts.
+
+        A failure raises on every host.
+        """
         return self.each(lambda: work() if self.service.host == 0 else None)
 
     def fail(self, error: Exception) -> NoReturn:
@@ -177,7 +192,7 @@ class Channel:
         return f"{self.name}/{next(self._rounds)}"
 
     def _collect_answers(self, key: str) -> list[Any]:
-        """On host 0: waits for those of the other hosts."""
+        """Waits on host 0 for the answers of the other hosts, and returns them in order."""
         service = self.service
         service.wait(f"{key}/in/complete")
         answers = service.below(f"{key}/in/from")
@@ -217,6 +232,8 @@ class _Failure:
 
 
 class _Attempt(NamedTuple):
+    """The outcome of running a function on this host."""
+
     outcome: Any  # The result, or a `_Failure`.
     error: Exception | None = None  # The original, which stays on this host.
 

@@ -1,4 +1,4 @@
-"""Which processes share a machine, and how much of its memory a save may hold."""
+"""Finds which processes share a machine, and how much of its memory a save may hold."""
 
 import collections
 import functools
@@ -12,7 +12,7 @@ from schemagen.hosts.channel import Channel
 
 @functools.cache
 def _kernel_id() -> str:
-    """Equal for all processes of a machine, in any container."""
+    """Returns an id that is equal for all processes of a machine, even across containers."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -30,7 +30,7 @@ def socket_space() -> str:
         return ""
 
 
-_FRACTION = 4  # The rest is for the trainer and its data.
+_FRACTION = 4  # A save takes a quarter. The rest is for the trainer and its data.
 
 
 class Limit(NamedTuple):
@@ -42,7 +42,10 @@ class Limit(NamedTuple):
 
 @functools.cache
 def default_budget(channel: Channel) -> int:
-    """All hosts call it. Each gets an equal share of every limit that it is under."""
+    """Returns how many bytes of memory a save may hold on this host. All hosts must call it.
+
+    Each host gets an equal share of every limit that it is under, and a save gets a part of that.
+    """
     own = memory_limits()
     sharers = channel.agree(lambda: own, _count_sharers)
     return min(limit.nbytes // sharers[limit.owner] for limit in own) // _FRACTION
@@ -56,6 +59,7 @@ def _count_sharers(hosts: list[list[Limit]]) -> dict[str, int]:
 
 
 def memory_limits(root: Path = Path("/")) -> list[Limit]:
+    """Returns the memory of this machine, and the limit of each cgroup that holds this process."""
     machine = _kernel_id()
     found = [Limit(machine, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))]
     for file in _limit_files(root):
@@ -66,7 +70,7 @@ def memory_limits(root: Path = Path("/")) -> list[Limit]:
 
 
 def _limit_files(root: Path) -> list[Path]:
-    """Those of this process's cgroup, and of each one above it."""
+    """Returns the files with the memory limits of this process's cgroup and of those above it."""
     files = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)

@@ -9,7 +9,7 @@ from schemagen.hosts.channel import Channel
 
 
 class Alarm:
-    """Goes off at the same call on every host, although each hears the news at its own time.
+    """A flag that turns true at the same `tick` on every host, whenever each of them sets it.
 
     A host that acted at once would leave the others waiting in the next training step.
     """
@@ -27,13 +27,16 @@ class Alarm:
             return self._due is not None and self._calls >= self._due
 
     def set(self) -> None:
-        """Each host calls this, from a thread that does not call `tick`."""
+        """Agrees with the other hosts on the `tick` at which the alarm goes off.
+
+        Every host must call it, from a thread that does not call `tick`.
+        """
         with self._lock:
             self._due = self._channel.agree(lambda: self._calls, lambda calls: max(calls) + 1)
 
 
 class Notice:
-    """Once any host has raised it, `is_due` turns true at the same call on all of them."""
+    """An event that any host may post, and that falls due at the same call on all hosts."""
 
     def __init__(self, channel: Channel) -> None:
         self._service = channel.service
@@ -48,25 +51,27 @@ class Notice:
             self._listener.start()
 
     def post(self) -> None:
+        """Tells all hosts that the event has happened on this one."""
         self.is_posted_here = True
         if self._listener is not None:
             self._service.publish(self._key, True)
 
     def is_due(self) -> bool:
+        """Counts a call, and returns whether all hosts should now act on the event."""
         if self._listener is None:
             return self.is_posted_here
-        if self.is_posted_here:  # Do not run ahead of our own news.
+        if self.is_posted_here:  # Wait until the hosts have agreed on when to act.
             self._listener.join()
         return self._alarm.tick()
 
     def close(self) -> None:
-        """Ends it for all hosts: one that has closed makes no more calls to act at."""
+        """Stops the listening on all hosts, since this one will make no more calls to `is_due`."""
         if self._listener is not None:
             self._service.publish(self._key, False)
             self._listener.join()
 
     def forget(self) -> None:
-        """On one host, once all have closed it."""
+        """Deletes the notice's keys from the store. One host calls it, once all have closed it."""
         if self._listener is not None:
             self._service.forget(self._key.removesuffix("news"))
 
@@ -77,7 +82,9 @@ class Notice:
 
 
 class RollCall:
-    """Compares the hosts' news at one call. A thread answers for a host that has none.
+    """A check that all hosts have the same news at the same call.
+
+    A host without news does not wait, because a thread answers for it.
 
     Attributes:
         differs: whether the hosts have had different news. No later call is compared then.
@@ -89,13 +96,16 @@ class RollCall:
         self._changed = threading.Condition()
         self._calls = 0
         self._news: dict[int, object] = {}  # By call.
-        self._rounds = 0  # How many are settled.
+        self._rounds = 0  # How many comparisons have ended in agreement.
         self._is_closed = False
         self._listener = threading.Thread(target=self._listen, name="schemagen-news", daemon=True)
         self._listener.start()
 
     def is_shared(self, news: object) -> bool:
-        """Counts a call. Given any `news`, it waits to hear whether every host has the same."""
+        """Counts a call, and returns whether every host has the same `news` at this call.
+
+        Without news it returns False at once. With news it waits for the other hosts.
+        """
         with self._changed:
             self._calls += 1
             self._changed.notify_all()
@@ -109,6 +119,7 @@ class RollCall:
             return not self.differs
 
     def close(self) -> None:
+        """Stops the listening threads of all hosts."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()

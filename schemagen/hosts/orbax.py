@@ -13,10 +13,12 @@ _multihost = ocp.multihost  # Importing the subpackage of that name would rebind
 
 
 def distributed_client() -> Any:
+    """Returns the client of the key-value store of `jax.distributed`."""
     return _multihost.get_jax_distributed_client()
 
 
 def device_ids() -> list[list[int]]:
+    """Returns the ids of each host's devices. All hosts must call it."""
     if not jax.distributed.is_initialized():
         return [[device.id for device in jax.devices()]]
     with without_root_handler():

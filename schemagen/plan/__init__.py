@@ -1,1 +1,1 @@
-"""Which stored leaf becomes which wanted one: paths, routing, edits, the planner, advice."""
+"""Works out which stored leaf becomes which wanted leaf, without touching any array."""

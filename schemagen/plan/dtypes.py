@@ -1,4 +1,4 @@
-"""Element types, by name: NumPy's, `key<impl>` for PRNG keys, and Python's numbers."""
+"""Element types as strings: NumPy's names, `key<impl>` for PRNG keys, and Python's numbers."""
 
 import math
 
@@ -19,10 +19,10 @@ BITS = {
     "complex128": 128,
 }
 PYTHON_SCALARS = {"int": "int64", "float": "float64", "complex": "complex128"}
-OPAQUE = "object"  # Of what no array can hold.
+OPAQUE = "object"  # The dtype of a value that no array can hold.
 
 MAX_AXES = 64  # NumPy's limit.
-MAX_ELEMENTS = 2**48  # Of one stored array.
+MAX_ELEMENTS = 2**48  # The limit for one stored array.
 
 _KEY_WORDS = {"key<fry>": 2, "key<rbg>": 4, "key<urbg>": 4}
 # TensorStore has no type for these, so their bits travel as bytes.
@@ -30,19 +30,25 @@ STORED_AS_BYTES = frozenset({"uint2", "uint4", "float6_e2m3fn", "float6_e3m2fn",
 
 
 def is_key(dtype: str) -> bool:
+    """Returns whether `dtype` is that of a typed PRNG key."""
     return dtype.startswith("key<")
 
 
 def is_integer(dtype: str) -> bool:
+    """Returns whether `dtype` is a signed, an unsigned or a Python integer."""
     return dtype.startswith(("int", "uint"))
 
 
 def is_floating(dtype: str) -> bool:
+    """Returns whether `dtype` is a real floating-point type of any width."""
     return dtype.startswith(("float", "bfloat"))
 
 
 def interchangeable(stored: str, wanted: str) -> bool:
-    """Whether they are one type. A Python number has no width: `jit` gives it one."""
+    """Returns whether a `stored` value may be restored as `wanted` without a `Cast`.
+
+    A Python number has no width until `jit` gives it one, so it matches several dtypes.
+    """
     if stored == "float":
         return wanted in ("float", "float32", "float64")
     if "complex" in (stored, wanted):
@@ -55,7 +61,7 @@ def interchangeable(stored: str, wanted: str) -> bool:
 
 
 def raw_form(shape: Shape, dtype: str) -> tuple[Shape, str]:
-    """The plain array that holds the same bits."""
+    """Returns the shape and dtype of the plain array that holds the same bits."""
     if dtype in _KEY_WORDS:
         return (*shape, _KEY_WORDS[dtype]), "uint32"
     if dtype in STORED_AS_BYTES:
@@ -64,22 +70,27 @@ def raw_form(shape: Shape, dtype: str) -> tuple[Shape, str]:
 
 
 def byte_size(shape: Shape, dtype: str) -> int:
+    """Returns the size of an array in bytes, counting at least one byte for each element."""
     shape, dtype = raw_form(shape, dtype)
     bits = BITS.get(PYTHON_SCALARS.get(dtype, dtype), 64)
     return math.prod(shape) * max(bits // 8, 1)
 
 
 def is_too_large(shape: Shape) -> bool:
-    """An axis of size zero excuses nothing, since NumPy refuses such an array too."""
+    """Returns whether a shape has more than `MAX_ELEMENTS` elements.
+
+    Axes of size zero are left out of the product, since NumPy refuses such an array too.
+    """
     return math.prod(filter(None, shape)) > MAX_ELEMENTS
 
 
 def describe(shape: Shape, dtype: str) -> str:
+    """Returns a dtype and a shape as text, such as `float32[2, 3]`."""
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
 def widens(stored: str, wanted: str) -> bool:
-    """Whether `wanted` holds every value of `stored` exactly."""
+    """Returns whether `wanted` is a wider dtype that holds every value of `stored` exactly."""
     if stored not in BITS or wanted not in BITS or BITS[wanted] <= BITS[stored]:
         return False
     if is_integer(stored) and is_integer(wanted):

@@ -26,11 +26,11 @@ class Edit:
         self.patterns()
 
     def patterns(self) -> Patterns:
-        """The parsed paths."""
+        """Returns the edit's paths, parsed into patterns."""
         raise NotImplementedError
 
     def arguments(self) -> list[str]:
-        """The Python source of each argument."""
+        """Returns the Python source of each argument."""
         arguments = []
         for name, value in vars(self).items():
             if isinstance(value, str):
@@ -70,6 +70,8 @@ class Rename(Edit):
 
 @dataclass(frozen=True, repr=False)
 class _InPlace(Edit):
+    """An edit that takes one path, and moves no leaf."""
+
     path: str
 
     def patterns(self) -> Patterns:
@@ -146,12 +148,14 @@ class Cast(_InPlace):
 
 @dataclass(frozen=True, repr=False)
 class _Restack(Edit):
+    """An edit that converts between numbered layers and one stacked leaf."""
+
     old: str
     new: str
     axis: int = 0
 
     def _split(self, layers: str, stacked: str) -> tuple[Path, Path]:
-        """Parses both sides. The last `*` of `layers` is the index; `/*` is implied."""
+        """Parses both paths. The last `*` of `layers` is the index, and is added if missing."""
         if type(self.axis) is not int:
             raise SchemaError(f"{self}: axis must be an integer")
         many, one = parse_pattern(layers), parse_pattern(stacked)

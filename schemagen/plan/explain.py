@@ -1,4 +1,4 @@
-"""Words a failed plan: every problem, grouped, and what to do about it."""
+"""Writes the error message for a failed plan: its problems in groups, and how to fix them."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from schemagen.plan.edits import Drop, Edit, Resize, Stack, Unstack
 from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Fault, Plan, Recount, find_recount
 
-_SCREEN = 30
+_SCREEN = 30  # About how many problems one message shows.
 
 
 _NOTES = {
@@ -20,6 +20,7 @@ _NOTES = {
 
 
 def group_problems(failed: Plan) -> str:
+    """Returns a plan's problems as text, under one heading for each kind of fault."""
     groups = {}
     for fault in Fault:
         lines = [str(problem) for problem in failed.problems if problem.fault is fault]
@@ -34,7 +35,10 @@ def group_problems(failed: Plan) -> str:
 def mismatch_error(
     failed: Plan, where: str, unequal: Sequence[Path] | None = None
 ) -> MismatchError:
-    """If the state is a stack of copies, `unequal` has the leaves in which those differ."""
+    """Returns the error for a checkpoint that does not fit the target, with advice.
+
+    If the state is a stack of copies, `unequal` lists the leaves in which the copies differ.
+    """
     message = f"{where} does not fit the target: {count(len(failed.problems), 'problem')}."
     message += group_problems(failed)
     message += _idle_note(failed)
@@ -45,7 +49,7 @@ def mismatch_error(
 
 
 def _idle_note(failed: Plan) -> str:
-    """An edit that is mistyped matches nothing, and may be why the rest does not fit."""
+    """Lists the migration edits that matched nothing, since a typo may be the real cause."""
     if not failed.idle or failed.request.is_guess:
         return ""
     lines = [repr(edit) for edit in failed.idle.values()]
@@ -67,6 +71,7 @@ def _edit_advice(failed: Plan) -> str:
 
 
 def reshape_advice(failed: Plan, unequal: Sequence[Path] | None = None) -> list[str]:
+    """Returns lines of advice for the changed shapes that no edit can safely fix."""
     recount = find_recount(failed)
     if recount:
         return _recount_advice(recount, unequal)
@@ -80,6 +85,7 @@ def reshape_advice(failed: Plan, unequal: Sequence[Path] | None = None) -> list[
 
 
 def _recount_advice(recount: Recount, unequal: Sequence[Path] | None) -> list[str]:
+    """Returns lines of advice for a changed number of replicas or ensemble members."""
     stored, wanted = recount.copies
     lines = [
         f"The checkpoint holds {stored} copies of the state along a leading axis, and the target "
@@ -106,6 +112,7 @@ def _recount_advice(recount: Recount, unequal: Sequence[Path] | None) -> list[st
 
 
 def describe_edits(edits: Sequence[Edit]) -> str:
+    """Returns a sentence for each kind of suggested edit that needs an explanation."""
     text = ""
     for kind, note in _NOTES.items():
         if any(isinstance(edit, kind) for edit in edits):

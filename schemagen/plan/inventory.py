@@ -27,7 +27,7 @@ from schemagen.plan.dtypes import Shape
 from schemagen.plan.paths import Path, format_path, parse
 from schemagen.plan.spec import ARRAY, Lineage, Role
 
-# The item of a step for the values of Frozen leaves. It lies outside the layout's tree.
+# The Orbax item that holds the values of Frozen leaves. It lies outside the layout's tree.
 FROZEN_ITEM = "_frozen"
 
 _STREAMS = ("nnx.RngKey", "nnx.RngCount")
@@ -37,6 +37,8 @@ GENERATORS = frozenset({"Random", *_ALGORITHMS, *(f"RandomState{name}" for name 
 
 
 class Leaf(NamedTuple):
+    """The description of one leaf of a state, without its value."""
+
     path: Path
     shape: Shape
     dtype: str
@@ -47,24 +49,27 @@ class Leaf(NamedTuple):
     checksum: int | None = None
     weak: bool = False  # JAX's weak type, which decides how the value promotes.
     spare: bool = False  # Another writer's leaf that a restore may leave unread.
-    # The program chooses it, as it does a dropout rate, and the schema does not say otherwise.
+    # A value that the program chooses, such as a dropout rate, unless the schema says otherwise.
     setting: bool = False
 
     @property
     def form(self) -> str:
+        """The dtype and shape as text, such as `float32[2, 3]`."""
         return dtypes.describe(self.shape, self.dtype)
 
     @property
     def disk_in_tree(self) -> Path | None:
+        """The path on disk, or None if the leaf is not stored in the layout's own tree."""
         return None if self.disk is None or self.disk[0] == FROZEN_ITEM else self.disk
 
     @property
     def is_dropped(self) -> bool:
-        """Not saved, although the schema does not call it Ephemeral."""
+        """Whether the leaf goes unsaved although the schema does not call it Ephemeral."""
         return self.role is Role.EPHEMERAL and not self.collection
 
     @property
     def is_saved_setting(self) -> bool:
+        """Whether the leaf is a setting that checkpoints record."""
         return self.setting and self.role not in (None, Role.EPHEMERAL)
 
     @property
@@ -80,11 +85,15 @@ class Leaf(NamedTuple):
 
     @property
     def is_checksum_only(self) -> bool:
-        """Of a stored leaf. A step has Frozen values only if it is a copy, or nobody else does."""
+        """Whether a checkpoint has only the checksum of this leaf, and not its values.
+
+        A checkpoint stores Frozen values only if it is a copy, or if they are stored nowhere else.
+        """
         return self.role is Role.FROZEN and self.disk is None
 
     @property
     def is_written(self) -> bool:
+        """Whether every save writes an array for this leaf."""
         return self.role is not None and self.role.saved and 0 not in self.shape  # Orbax refuses 0.
 
     @property
@@ -100,10 +109,11 @@ class Inventory:
     schema: str | None = None
     version: int = 1
     layout: str = "native"
-    complete: bool = True  # False if its writer overlooked what no NNX Variable holds whole.
+    complete: bool = True  # False if its writer skipped values that no NNX Variable holds whole.
 
     @property
     def saved_bytes(self) -> int:
+        """The total size of the leaves that have an array on disk."""
         return sum(leaf.byte_size for leaf in self.leaves if leaf.disk)
 
     @property
@@ -116,24 +126,26 @@ class Inventory:
         return all(leaf.checksum is not None for leaf in self.leaves)
 
     def outline(self) -> str:
-        """A short text that is equal for steps of the same leaves, whatever their values."""
+        """Returns a short digest of the schema and the leaves' paths, shapes and dtypes."""
         forms = sorted((leaf.path, leaf.shape, leaf.dtype) for leaf in self.persistent().leaves)
         return hashlib.sha256(repr((self.schema, self.version, forms)).encode()).hexdigest()[:16]
 
     def is_older_version_of(self, other: "Inventory") -> bool:
+        """Returns whether this belongs to an earlier version of the same schema as `other`."""
         return self.schema == other.schema and self.version < other.version
 
     def with_role(self, role: Role) -> list[Leaf]:
+        """Returns the leaves that have `role`."""
         return [leaf for leaf in self.leaves if leaf.role is role]
 
     def persistent(self) -> "Inventory":
-        """What a checkpoint of this state lists."""
+        """Returns the inventory without its Ephemeral leaves, as a checkpoint lists it."""
         kept = tuple(leaf for leaf in self.leaves if leaf.role is not Role.EPHEMERAL)
         return replace(self, leaves=kept)
 
 
 class UnroutedState(NamedTuple):
-    """A state that has no schema yet."""
+    """The description of a state that has no schema yet."""
 
     leaves: Sequence[Leaf]
     lineage: Lineage
@@ -143,7 +155,7 @@ class UnroutedState(NamedTuple):
 
 
 def step_faults(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:
-    """The leaves of the Step collection that keep it from being one count."""
+    """Returns each leaf that keeps the Step collection from being one integer, with the reason."""
     steps = [leaf for leaf in leaves if leaf.role is Role.STEP]
     among = f", among {len(steps)} leaves" if len(steps) > 1 else ""
     faults = []
@@ -181,6 +193,7 @@ _INVENTORY = Checker(
 
 
 def encode_header(inventory: Inventory) -> Json:
+    """Returns an inventory's schema, version, layout and collections as JSON."""
     roles = {leaf.collection: leaf.role.value for leaf in inventory.leaves if leaf.role}
     return {
         "schema": inventory.schema,
@@ -191,10 +204,12 @@ def encode_header(inventory: Inventory) -> Json:
 
 
 def encode_inventory(inventory: Inventory) -> Json:
+    """Returns an inventory as JSON, with its header and all of its leaves."""
     return encode_header(inventory) | {"leaves": [encode_leaf(leaf) for leaf in inventory.leaves]}
 
 
 def encode_leaf(leaf: Leaf) -> Json:
+    """Returns a leaf as JSON, without the optional fields that have their default."""
     row: Json = {
         "path": format_path(leaf.path),
         "shape": list(leaf.shape),
@@ -214,7 +229,7 @@ def encode_leaf(leaf: Leaf) -> Json:
 
 
 def decode_inventory(document: object) -> Inventory:
-    """Raises ValueError."""
+    """Returns the inventory that a JSON document holds. Raises ValueError if it is malformed."""
     body = _INVENTORY.check(document)
     roles: dict[str, Role | None] = {name: Role(role) for name, role in body["collections"].items()}
     if body["schema"] is None:
@@ -226,7 +241,7 @@ def decode_inventory(document: object) -> Inventory:
 
 
 def _decode_leaf(row: Json, roles: Mapping[str, Role | None]) -> Leaf:
-    """It makes few calls, since this is most of the time that `lint` takes."""
+    """Decodes one leaf with as few calls as possible, since `lint` spends most of its time here."""
     path, dtype, disk, checksum = row["path"], row["dtype"], row["disk"], row["checksum"]
     # Counted before they are parsed, so that a huge path is refused quickly.
     if path.count("/") >= MAX_DEPTH or (disk and disk.count("/") >= MAX_DEPTH):

@@ -21,17 +21,19 @@ class Roots(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """A rule for where leaves go in the on-disk tree, with what that tree's readers expect."""
+
     name: str
     place: Callable[[Leaf, Roots, Lineage], Path]
     item: str = "items"  # The name of the Orbax item.
     one_model: bool = False  # Room for one model and one optimizer, whose step is an int32.
-    typed_keys: bool = False  # Its readers expect PRNG keys, where the others get key data.
+    typed_keys: bool = False  # Stores typed PRNG keys, and not their key data.
     aux_item: bool = False  # `nnx_aux` is an item of its own.
     own_tree: bool = False  # The state's class decides the tree, whatever the schema's layout.
-    passes_through: bool = False  # The selectors are for another kind of state.
+    passes_through: bool = False  # Ignores the selectors, which are for another kind of state.
 
     def obstacle(self, spec: Spec) -> str | None:
-        """Why the layout cannot hold this schema, if it cannot."""
+        """Returns why the layout cannot hold this schema, or None if it can."""
         if not self.one_model:
             return None
         optimizers = spec.prefixes_of(Role.OPT_STATE)
@@ -47,7 +49,7 @@ class Layout:
 
 
 def _model_roots(spec: Spec) -> list[Path]:
-    """The top-level paths under which the schema selects weights. There is at least one."""
+    """Returns the top-level paths under which the schema selects weights: at least one."""
     prefixes = spec.prefixes_of(Role.PARAMS) or spec.prefixes_of(Role.FROZEN)
     roots = {prefix[:1] for prefix in prefixes}
     if not roots or MODEL in roots or ("*",) in roots:
@@ -56,6 +58,7 @@ def _model_roots(spec: Spec) -> list[Path]:
 
 
 def find_roots(spec: Spec, leaves: Sequence[Leaf]) -> Roots:
+    """Returns where the model, the optimizer's state and the Step lie among `leaves`."""
     return Roots(_model_root(spec, leaves), _opt_state_root(spec, leaves), _step_path(spec, leaves))
 
 
@@ -72,7 +75,7 @@ def _model_root(spec: Spec, leaves: Sequence[Leaf]) -> Path:
 
 
 def _opt_state_root(spec: Spec, leaves: Sequence[Leaf]) -> Path:
-    """The first of the usual places that holds every moment."""
+    """Returns the first of the usual paths that holds all of the optimizer's state."""
     prefixes = spec.prefixes_of(Role.OPT_STATE)
     candidates: list[Path]
     if not prefixes or not prefixes[0]:
@@ -99,14 +102,15 @@ def _step_path(spec: Spec, leaves: Sequence[Leaf]) -> Path:
 
 
 def array_name(disk: Path) -> str:
-    """The name under which Orbax stores an array."""
+    """Returns the name under which Orbax stores an array."""
     return ".".join(disk)
 
 
 def collisions(leaves: Sequence[Leaf], *, for_orbax: bool = True) -> list[tuple[Leaf, str]]:
-    """Leaves that would be stored under one name, which gives both one value.
+    """Returns each leaf that would be stored under another leaf's name, with a message.
 
-    Orbax takes "a/" for "a". Our own reader tells them apart, so such a step still restores.
+    Both leaves would get one value. Orbax also takes "a/" for "a", which `for_orbax` counts as a
+    collision. schemagen's own reader tells those apart, so such a checkpoint still restores.
     """
     owners: dict[str, Leaf] = {}
     found = []
@@ -136,7 +140,10 @@ _FIELDS = {"params": Role.PARAMS, "opt_state": Role.OPT_STATE}
 
 
 def default_role(path: Path) -> Role:
-    """Of a leaf that no selector claims: a TrainState is saved whole, unless its schema says no."""
+    """Returns the role of a TrainState's leaf that no selector matches.
+
+    A TrainState is saved whole, unless its schema says otherwise.
+    """
     return _FIELDS.get(path[0], Role.AUX)
 
 
@@ -144,14 +151,14 @@ def _place_train_state(leaf: Leaf, *_: object) -> Path:
     return leaf.disk or leaf.path
 
 
-# Under a schema that was written for it.
+# A TrainState under a schema that was written for it.
 TRAIN_STATE = Layout("train-state", _place_train_state, typed_keys=True, own_tree=True)
-# Under any other, such as an NNX one. Its leaves then have the paths that NNX would give them.
+# A TrainState under any other schema, such as an NNX one. Its leaves then take their NNX paths.
 AS_IS = Layout("as-is", _place_train_state, typed_keys=True, own_tree=True, passes_through=True)
 
 
 def _place_items(leaf: Leaf, *_: object) -> Path:
-    """Of a leaf that no item holds. The state's own containers say where the others lie."""
+    """Places a leaf that no item holds. The state's own containers place all the others."""
     return (AUX_KEY, *leaf.path)
 
 
@@ -185,7 +192,7 @@ def _place_maxtext(leaf: Leaf, roots: Roots, lineage: Lineage) -> Path:
 
 
 def _with_params_level(path: Path) -> Path:
-    """Only `mu` and `nu` get the level, and only at the top of the optimizer's chain."""
+    """Inserts MaxText's `params` level below `mu` and `nu`, at the top of the Optax chain only."""
     depth = 2  # As in opt_state/mu.
     if len(path) > 1 and is_index(path[1]):
         depth = 3  # As in opt_state/0/mu.
@@ -201,5 +208,8 @@ _BY_NAME = {layout.name: layout for layout in (NATIVE, TRAIN_STATE, AS_IS, ITEMS
 
 
 def named(name: str) -> Layout:
-    """A document may name any layout. It gives each leaf's place, so reading needs no more."""
+    """Returns the layout of that name, or the native layout if the name is unknown.
+
+    A manifest gives each leaf's path on disk, so an unknown layout can still be read.
+    """
     return _BY_NAME.get(name, NATIVE)

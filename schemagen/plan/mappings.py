@@ -1,7 +1,7 @@
 """The entries of a mapping between leaves and published tensors, as a schema declares them.
 
-Names are templates with `{x}` in them. Axes are patterns in einops' notation, which are solved
-from a leaf's shape alone, so that `lint` needs no file. `weights` gives the entries effect.
+Names are templates with `{x}` in them. Axes are patterns in einops' notation, which are solved from
+a leaf's shape alone, so that `lint` needs no file. The `weights` package applies the entries.
 """
 
 import contextlib
@@ -22,8 +22,10 @@ _MAX_VARIABLES = 8
 
 
 class Template:
+    """A tensor's name or a leaf's path with variables in it, such as `h.{l}.bias`."""
+
     def __init__(self, text: object, limits: Mapping[str, Iterable[str]] | None = None) -> None:
-        """`limits` lists, for some variables, the only values that they may take."""
+        """Parses `text`. `limits` lists, for some variables, the only values that they may take."""
         if not isinstance(text, str) or not text:
             raise SchemaError(f'a name or path is a string such as "h.{{l}}.bias", not {text!r}')
         outside_variables = VARIABLE.sub("", text)
@@ -37,18 +39,19 @@ class Template:
         self._expression = _compile(text, limits or {})
 
     def match(self, text: str) -> dict[str, str] | None:
-        """The value of each variable, if `text` fits."""
+        """Returns the value of each variable in `text`, or None if `text` does not match."""
         found = self._expression.fullmatch(text)
         if found is None:
             return None
         return found.groupdict()
 
     def fill(self, values: Mapping[str, str]) -> str:
+        """Returns the text with each variable replaced by its value."""
         return VARIABLE.sub(lambda found: values[found[1]], self.text)
 
     @property
     def outline(self) -> str:
-        """The same for two templates that differ only in what they call their variables."""
+        """The text with `{}` for each variable, so that templates compare without those names."""
         return VARIABLE.sub("{}", self.text)
 
 
@@ -76,15 +79,17 @@ _TOKEN = re.compile(r"\(([^()]*)\)|([^\s()]+)")
 
 
 class MisfitError(Exception):
-    """Says why a pattern does not fit a shape."""
+    """An error that says why a pattern does not fit a shape."""
 
 
 class Pattern(NamedTuple):
+    """A parsed einops pattern, which rearranges a tensor's axes into a leaf's."""
+
     left: Side  # The tensor.
     right: Side  # The leaf.
 
     def for_rank(self, rank: int) -> "Pattern":
-        """Without `...`, for a leaf of so many axes."""
+        """Returns the pattern with `...` expanded for a leaf that has `rank` axes."""
         has_rest = (_REST,) in self.right
         named = len(self.right) - self.right.count((_REST,))
         if rank < named or (rank > named and not has_rest):
@@ -93,7 +98,7 @@ class Pattern(NamedTuple):
         return Pattern(_replace_rest(self.left, rest), _replace_rest(self.right, rest))
 
     def solve(self, shape: Shape, given: Mapping[str, int]) -> dict[str, int]:
-        """The size of each axis on the right."""
+        """Returns the size of each axis on the right, from the leaf's shape and `given` sizes."""
         sizes: dict[str, int] = {}
         for group, size in zip(self.right, shape, strict=True):
             known = math.prod(given.get(axis, 1) for axis in group)
@@ -122,11 +127,12 @@ def _replace_rest(side: Side, rest: Side) -> Side:
 
 
 def axes_of(side: Side) -> list[str]:
+    """Returns the names of all the axes on one side of a pattern, in order."""
     return list(itertools.chain.from_iterable(side))
 
 
 def _parse_axes(text: object, split: Sequence[str], stacked: Sequence[str]) -> Pattern:
-    """`split` belongs on the left alone, and `stacked` on the right alone."""
+    """Parses a pattern. `split` axes may be on its left only, and `stacked` on its right only."""
     if not isinstance(text, str) or text.count("->") != 1:
         raise SchemaError(f'a pattern reads like "o i -> i o", not {text!r}')
     left_text, right_text = text.split("->")
@@ -177,7 +183,7 @@ def _parse_side(text: str) -> Side:
     return side
 
 
-MAX_VALUES = 100_000  # Of one variable, and of the tensors in one stack.
+MAX_VALUES = 100_000  # The most values of one variable, and the most tensors in one stack.
 _SHORT = 60  # A longer list gets one line for each value in generated code.
 
 
@@ -185,7 +191,7 @@ class Declared:
     """The base of `Tensor`, `Skip`, `Lora`, `Pad` and `Convert`."""
 
     def arguments(self) -> list[str]:
-        """The Python source of each argument."""
+        """Returns the Python source of each argument."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -261,7 +267,7 @@ class Tensor(Declared):
                 raise SchemaError(f"{key}= lists values, but neither name nor path has {{{key}}}")
 
     def arguments(self) -> list[str]:
-        """The Python source of each argument."""
+        """Returns the Python source of each argument."""
         arguments = [quote(self.name.text), quote(self.path.text)]
         if self._given_pattern:
             arguments.append(quote(self._given_pattern))
@@ -290,7 +296,7 @@ class Skip(Declared):
             self.name = Template(name)
 
     def arguments(self) -> list[str]:
-        """The Python source of each argument."""
+        """Returns the Python source of each argument."""
         return [quote(self.name.text)]
 
 
@@ -322,7 +328,7 @@ class Lora(Declared):
         self.scale = float(scale)
 
     def arguments(self) -> list[str]:
-        """The Python source of each argument."""
+        """Returns the Python source of each argument."""
         return [
             quote(self.kernel.text),
             f"a={quote(self.a.text)}",
@@ -360,7 +366,7 @@ class Pad(Declared):
         self.axis = axis
 
     def arguments(self) -> list[str]:
-        """The Python source of each argument."""
+        """Returns the Python source of each argument."""
         return [quote(self.path.text), str(self.size), f"axis={self.axis}"]
 
 
@@ -390,7 +396,7 @@ class Convert(Declared):
             self.to_tensor = _function_name("to_tensor", to_tensor)
 
     def arguments(self) -> list[str]:
-        """The Python source of each argument."""
+        """Returns the Python source of each argument."""
         return [
             quote(self.path.text),
             f"to_leaf={quote(self.to_leaf)}",
@@ -402,12 +408,12 @@ Entry = Tensor | Skip | Lora | Pad | Convert | Add | Cast
 
 
 def as_prefix(text: str) -> Path:
-    """Within a mapping, a prefix may write `{x}` for `*`."""
+    """Parses a path prefix of a mapping, in which `{x}` stands for `*`."""
     return parse_pattern(VARIABLE.sub("*", text))
 
 
 def choose(mappings: Mapping[str, Sequence[Entry]], name: str | None) -> str:
-    """The name of the mapping that is meant."""
+    """Returns `name` if the schema has that mapping, or the only mapping's name for None."""
     if not mappings:
         raise UsageError(
             'The schema has no mapping. Declare one in `Options(mappings={"hf": [...]})`; '
@@ -425,6 +431,7 @@ def choose(mappings: Mapping[str, Sequence[Entry]], name: str | None) -> str:
 
 @contextlib.contextmanager
 def _blaming(entry: str) -> Iterator[None]:
+    """Puts the entry's name before the message of any SchemaError that the block raises."""
     try:
         yield
     except SchemaError as error:
@@ -450,7 +457,7 @@ def _variables_only_in(template: Template, other: Template) -> tuple[str, ...]:
 
 
 def _translation(key: str, given: object) -> dict[str, str]:
-    """From a variable's values in the name to those in the path."""
+    """Returns a dict from a variable's values in the tensor's name to its values in the path."""
     in_name: list[object] = []
     in_path: list[object] = []
     if isinstance(given, Mapping):
@@ -469,7 +476,7 @@ def _translation(key: str, given: object) -> dict[str, str]:
 
 
 def _source(values: Mapping[str, str]) -> str:
-    """A translation as Python source: a list if it changes no value, and else a dict."""
+    """Returns a translation as Python source: a list if it changes no value, or else a dict."""
     if list(values.keys()) == list(values.values()):
         return "[" + _join([quote(value) for value in values]) + "]"
     items = [f"{quote(in_name)}: {quote(in_path)}" for in_name, in_path in values.items()]

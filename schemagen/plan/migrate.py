@@ -31,7 +31,10 @@ _MAX_LAYERS = 100_000
 
 
 class Source(NamedTuple):
-    """A stored `leaf`; or `parts` stacked on `axis`; or one `layer` of its single part."""
+    """The way to build a value from stored leaves.
+
+    It is the stored `leaf` itself, or `parts` stacked on `axis`, or one `layer` of its only part.
+    """
 
     leaf: Leaf
     shape: Shape
@@ -42,6 +45,7 @@ class Source(NamedTuple):
     resizable: bool = False
 
     def stored(self) -> Iterator[Leaf]:
+        """Yields the stored leaves that the value is built from."""
         if not self.parts:
             yield self.leaf
         for part in self.parts:
@@ -85,7 +89,7 @@ def _apply_edit(sources: Sources, edit: Edit, patterns: Patterns, errors: list[s
 
 
 def _axis(wanted: int, rank: int) -> int:
-    """The axis nearest to `wanted` that an array of this rank has."""
+    """Returns the axis nearest to `wanted` that an array of this rank has."""
     if wanted < 0:
         return max(wanted + rank, 0)
     return min(wanted, rank - 1)
@@ -130,6 +134,8 @@ _MAX_NEAREST_CANDIDATES = 5000
 
 @dataclass
 class Migrated:
+    """The result of a chain of edits: the source of each path, and what went wrong."""
+
     sources: dict[Path, Source]
     added: Mapping[Path, int] = field(default_factory=dict)  # Wanted leaves that an Add covers.
     idle: list[int] = field(default_factory=list)  # The numbers of edits that matched nothing.
@@ -137,14 +143,14 @@ class Migrated:
 
 
 class _Link(NamedTuple):
-    """Where a tree of moments and the module that it mirrors lie."""
+    """The paths of a tree of moments and of the module that it mirrors."""
 
-    prefix: Path  # Of the moments.
-    root: Path  # Of the module.
+    prefix: Path  # Where the moments lie.
+    root: Path  # Where the module lies.
 
 
 class _Outcome(NamedTuple):
-    """What becomes of a tree of moments if it mirrors the module at `root`."""
+    """The result of the edits for a tree of moments, if it mirrors the module at `root`."""
 
     root: Path
     misses: int  # How many moments would be left over, misshapen or missing.
@@ -152,7 +158,7 @@ class _Outcome(NamedTuple):
 
 
 class _Editor:
-    """Applies edits to stored leaves, and repeats each for the moments of what it touches."""
+    """An applier of edits to stored leaves, which repeats each edit for the leaves' moments."""
 
     def __init__(self, leaves: Iterable[Leaf], links: Iterable[_Link]) -> None:
         self.sources = PathTree((leaf.path, Source(leaf, leaf.shape)) for leaf in leaves)
@@ -189,7 +195,7 @@ class _Editor:
 
 
 def _moved(path: Path, edit: Edit) -> Path:
-    """Where `path` lies after `edit`."""
+    """Returns where `path` lies after `edit`."""
     if not isinstance(edit, Rename):
         return path
     old, new = edit.patterns()
@@ -202,6 +208,7 @@ def _moved(path: Path, edit: Edit) -> Path:
 def migrate(
     stored: Sequence[Leaf], wanted: Sequence[Leaf], edits: Sequence[Edit], spec: Spec
 ) -> Migrated:
+    """Applies `edits` to the `stored` leaves, and returns the source of each resulting path."""
     if not edits:
         return Migrated({leaf.path: Source(leaf, leaf.shape) for leaf in stored})
     result = Migrated({}, _covered_by_add(wanted, edits, spec))
@@ -231,7 +238,10 @@ def migrate(
 def _choose_root(
     tree: MomentTree, wanted: Sequence[Leaf], edits: Sequence[Edit], result: Migrated
 ) -> Path:
-    """Of modules that are alike, picks the one whose edits lead to the target's moments."""
+    """Returns the module that a tree of moments mirrors.
+
+    Among modules that are alike, it picks the one whose edits lead to the target's moments.
+    """
     if len(tree.roots) == 1:
         return tree.roots[0]
     shapes = {leaf.path: leaf.shape for leaf in wanted}
@@ -278,7 +288,7 @@ def _try_root(
 
 
 def _covered_by_add(wanted: Sequence[Leaf], edits: Sequence[Edit], spec: Spec) -> dict[Path, int]:
-    """Walks the wanted leaves back through the edits, to the number of the Add that made them."""
+    """Maps each wanted leaf that an Add makes to that edit's number, by undoing later edits."""
     covered: dict[Path, int] = {}
     if not any(isinstance(edit, Add) for edit in edits):
         return covered
@@ -308,7 +318,11 @@ def _undo_move(paths: PathTree[Path], old: Path, new: Path) -> None:
 
 
 def _edits_of_added_leaves(edits: Sequence[Edit]) -> set[int]:
-    """An old checkpoint lacks what one version adds, so later edits of it match nothing there."""
+    """Returns the numbers of the edits that concern leaves which an earlier Add makes.
+
+    An old checkpoint lacks those leaves, so these edits may match nothing in it. An Add is included
+    if a later Drop undoes it.
+    """
     excused = set()
     added: list[tuple[Path, int]] = []
     for number, edit in enumerate(edits):
@@ -326,7 +340,7 @@ def _edits_of_added_leaves(edits: Sequence[Edit]) -> set[int]:
 
 
 def explain_idle(edit: Edit, stored: Iterable[Path], wanted: Iterable[Path]) -> str:
-    """Says that `edit` matched nothing, and what it may have meant."""
+    """Returns a message that `edit` matched nothing, with the path that it may have meant."""
     old = edit.patterns().old
     if isinstance(edit, Add):
         side = "path of the target"

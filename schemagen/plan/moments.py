@@ -14,9 +14,10 @@ _MAX_CANDIDATES = 64
 
 
 class MomentTree(NamedTuple):
-    """The moment at `prefix + p` belongs to the parameter at `root + p`.
+    """A subtree of an optimizer's state that mirrors a module, such as Adam's `mu`.
 
-    There are several `roots` where modules are alike, such as a model and its EMA.
+    The moment at `prefix + p` belongs to the parameter at `root + p`. There are several `roots`
+    where modules are alike, such as a model and its EMA.
     """
 
     prefix: Path
@@ -24,10 +25,12 @@ class MomentTree(NamedTuple):
     moments: Sequence[Leaf]
 
     def owners(self, moment: Leaf) -> list[Path]:
+        """Returns the path of the parameter that `moment` belongs to, under each root."""
         return [root + moment.path[len(self.prefix) :] for root in self.roots]
 
 
 def moment_trees(leaves: Sequence[Leaf], spec: Spec) -> list[MomentTree]:
+    """Returns the trees of moments among `leaves`, each with the modules that it may mirror."""
     moments = []
     owners = []
     for leaf in leaves:
@@ -41,7 +44,7 @@ def moment_trees(leaves: Sequence[Leaf], spec: Spec) -> list[MomentTree]:
 
 
 def moment_names(leaves: Sequence[Leaf], spec: Spec) -> dict[Path, str]:
-    """For each moment, the name of its tree, such as "mu"."""
+    """Maps the path of each moment to the name of its tree, such as "mu"."""
     names = {}
     for tree in moment_trees(leaves, spec):
         keys = [key for key in tree.prefix if not is_index(key)]
@@ -58,7 +61,10 @@ def _may_have_moments(leaf: Leaf) -> bool:
 
 
 def _is_counter(leaf: Leaf) -> bool:
-    """NNX marks what mirrors no parameter. Elsewhere, a moment is never an integer."""
+    """Returns whether an optimizer's leaf mirrors no parameter.
+
+    NNX marks such a leaf with its type. Outside NNX, a moment is never an integer.
+    """
     return leaf.type == "nnx.OptArray" or (leaf.type == ARRAY and is_integer(leaf.dtype))
 
 
@@ -70,7 +76,7 @@ class _Owners:
         self._roots_by_length: dict[int, dict[Path, list[Path]]] = {}  # Filled on demand.
 
     def roots_of(self, suffix: Path) -> list[Path]:
-        """The paths under which a leaf lies at `suffix`."""
+        """Returns the paths under which a leaf lies at `suffix`."""
         length = len(suffix)
         if length not in self._roots_by_length:
             by_suffix = defaultdict(list)
@@ -83,7 +89,7 @@ class _Owners:
         return roots
 
     def agreement(self, root: Path, moments: Sequence[Leaf], depth: int) -> int | None:
-        """How many moments have their owner's shape; None if one has no owner under `root`."""
+        """Counts the moments that have their owner's shape. Returns None if one has no owner."""
         same_shape = 0
         for moment in moments:
             shape = self._shapes.get(root + moment.path[depth:])
@@ -94,7 +100,10 @@ class _Owners:
         return same_shape
 
     def best_roots(self, moments: Sequence[Leaf], depth: int, suffix: Path) -> tuple[Path, ...]:
-        """The roots that have an owner for every moment, one of which lies at `suffix`."""
+        """Returns the roots that own every moment and match the most shapes.
+
+        `suffix` is the path of one of the moments below `depth`, by which candidates are looked up.
+        """
         # Shapes only rank the candidates: a factored moment has another shape than its owner.
         by_agreement = defaultdict(list)
         for root in self.roots_of(suffix):
@@ -107,7 +116,7 @@ class _Owners:
 
 
 def mirror(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[MomentTree]:
-    """The largest subtrees of `moments` whose paths all recur under one root of `owners`."""
+    """Yields the largest subtrees of `moments` whose paths all recur under a root of `owners`."""
     if not moments:
         return
     index = _Owners(owners)
@@ -140,7 +149,7 @@ def _narrow_roots(tree: MomentTree, spec: Spec, weights: Set[Path]) -> MomentTre
 
 
 def _declared_roots(spec: Spec, collection_name: str) -> list[Path]:
-    """The module that an optimizer names with `of=`. A sole optimizer trains the model."""
+    """Returns the module that an optimizer names with `of=`, or the model for a sole optimizer."""
     for collection in spec.with_role(Role.OPT_STATE):
         if collection.name == collection_name and collection.of is not None:
             return [parse_pattern(collection.of)]

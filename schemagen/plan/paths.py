@@ -1,8 +1,8 @@
 """Paths to leaves, the patterns that select them, and a trie in which to look them up.
 
-A path is a tuple of strings, spelled `model/layers/0/kernel`. So that the spelling is
-reversible, `%`, `/` and control characters in a key are percent-escaped, and an empty key is `%`.
-A pattern is a path prefix in which a segment may hold one `*`.
+A path is a tuple of strings, written as `model/layers/0/kernel`. So that the text can be parsed
+back, `%`, `/` and control characters in a key are percent-escaped, and an empty key is `%`. A
+pattern is a path prefix in which a segment may hold one `*`.
 """
 
 import json
@@ -19,13 +19,14 @@ _ESCAPE = re.compile(r"%(25|2F|7F|[01][0-9A-F])")
 
 
 def format_path(path: Path) -> str:
+    """Returns a path as text, such as `model/layers/0/kernel`."""
     if all(path) and not _NEEDS_ESCAPE.search("".join(path)):
         return "/".join(path)
     return "/".join(map(_escape, path))
 
 
 def parse(text: str) -> Path:
-    """The inverse of `spell`."""
+    """Returns the path that `format_path` wrote as `text`."""
     if text == "":
         return ()
     if "%" not in text:
@@ -46,7 +47,7 @@ def _unescape(key: str) -> str:
 
 
 def parse_pattern(text: object) -> Path:
-    """Parses a path that a user typed."""
+    """Parses a path prefix that a user typed. Raises SchemaError if it is invalid."""
     if not isinstance(text, str):
         raise SchemaError(f'a path is a string such as "model/layers/0", not {text!r}')
     if "//" in text:
@@ -61,22 +62,24 @@ def parse_pattern(text: object) -> Path:
 
 
 def parse_patterns(texts: Iterable[object]) -> tuple[Path, ...]:
+    """Parses several path prefixes, as `parse_pattern` does."""
     return tuple(map(parse_pattern, texts))
 
 
 def quote(text: str) -> str:
-    """A Python string literal, with the quotes that a formatter would choose."""
+    """Returns `text` as a Python string literal, with the quotes that a formatter would choose."""
     if not text.isprintable() or text.count('"') > text.count("'"):
         return repr(text)
     return json.dumps(text, ensure_ascii=False)
 
 
 def is_index(segment: str) -> bool:
+    """Returns whether a segment is a number that could index a list."""
     return segment.isascii() and segment.isdigit() and len(segment) < 19
 
 
 def sort_key(path: Path) -> tuple[tuple[int, str], ...]:
-    """Orders `layers/2` before `layers/10`."""
+    """Returns a key that sorts `layers/2` before `layers/10`."""
     return tuple(map(_segment_order, path))
 
 
@@ -87,11 +90,12 @@ def _segment_order(segment: str) -> tuple[int, str]:
 
 
 def starts_with(path: Path, prefix: Path) -> bool:
+    """Returns whether `path` begins with `prefix`, in which `*` has no special meaning."""
     return path[: len(prefix)] == prefix
 
 
 def _capture_segment(pattern: str, segment: str) -> str | None:
-    """What the `*` of `pattern` stands for in `segment`."""
+    """Returns what the `*` of `pattern` stands for in `segment`, or None if they do not match."""
     before, _, after = pattern.partition("*")
     fits = len(segment) >= len(before) + len(after)
     if fits and segment.startswith(before) and segment.endswith(after):
@@ -100,7 +104,7 @@ def _capture_segment(pattern: str, segment: str) -> str | None:
 
 
 def capture(pattern: Path, path: Path) -> Path | None:
-    """What each `*` stands for, if `path` lies under `pattern`."""
+    """Returns what each `*` stands for, or None if `path` does not lie under `pattern`."""
     if len(pattern) > len(path):
         return None
     captured = []
@@ -116,16 +120,17 @@ def capture(pattern: Path, path: Path) -> Path | None:
 
 
 def covers(pattern: Path, other: Path) -> bool:
-    """Whether all that lies under `other`, a path or a pattern, lies under `pattern`."""
+    """Returns whether all that lies under `other`, a path or a pattern, lies under `pattern`."""
     return capture(pattern, other) is not None
 
 
 def any_covers(patterns: Iterable[Path], path: Path) -> bool:
+    """Returns whether `path` lies under any of the patterns."""
     return any(covers(pattern, path) for pattern in patterns)
 
 
 def overlap(first: Path, second: Path) -> bool:
-    """Whether some path lies under both patterns."""
+    """Returns whether some path lies under both patterns."""
     for one, other in zip(first, second, strict=False):
         if not covers((one,), (other,)) and not covers((other,), (one,)):
             return False
@@ -133,7 +138,7 @@ def overlap(first: Path, second: Path) -> bool:
 
 
 def fill(pattern: Path, captured: Iterable[str]) -> Path:
-    """Replaces each `*` in turn, for as long as `captured` lasts."""
+    """Replaces each `*` with the next text of `captured`. Any further `*` stays as it is."""
     texts = iter(captured)
     filled = []
     for segment in pattern:
@@ -144,6 +149,7 @@ def fill(pattern: Path, captured: Iterable[str]) -> Path:
 
 
 def count_wildcards(pattern: Path) -> int:
+    """Returns how many segments of a pattern hold a `*`."""
     return sum("*" in segment for segment in pattern)
 
 
@@ -151,12 +157,16 @@ T = TypeVar("T")
 
 
 class Match(NamedTuple, Generic[T]):
+    """An item that a pattern matched, with its path and the text that each `*` stood for."""
+
     path: Path
     captured: Path
     item: T
 
 
 class PathTree(Generic[T]):
+    """A trie of items by their paths. One path may hold several items."""
+
     __slots__ = ("children", "here")
 
     def __init__(self, items: Iterable[tuple[Path, T]] = ()) -> None:
@@ -166,6 +176,7 @@ class PathTree(Generic[T]):
             self.put(path, item)
 
     def put(self, path: Path, item: T) -> None:
+        """Adds `item` at `path`, beside any that is there already."""
         node = self
         for key in path:
             child = node.children.get(key)
@@ -175,7 +186,7 @@ class PathTree(Generic[T]):
         node.here.append(item)
 
     def items(self, prefix: Path = ()) -> Iterator[tuple[Path, T]]:
-        """Everything in the tree, with `prefix` before each path."""
+        """Yields every item with its path, which is made to begin with `prefix`."""
         pending = [(prefix, self)]
         while pending:
             path, node = pending.pop()
@@ -185,6 +196,7 @@ class PathTree(Generic[T]):
                 pending.append(((*path, key), child))
 
     def below(self, prefix: Path) -> Iterator[tuple[Path, T]]:
+        """Returns the items at or under `prefix`, each with its whole path."""
         node = self
         for key in prefix:
             if key not in node.children:

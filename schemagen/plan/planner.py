@@ -19,7 +19,7 @@ _MAX_EXPLAINED_EDITS = 20
 
 
 class Fault(enum.Enum):
-    """What can be wrong; the value heads the group in an error message."""
+    """A kind of problem in a plan. Its value is the heading in an error message."""
 
     EDIT = "Edits that cannot be applied"
     AMBIGUOUS = "Can be read in two ways"
@@ -31,6 +31,8 @@ class Fault(enum.Enum):
 
 
 class Problem(NamedTuple):
+    """One reason why a checkpoint does not fit the target."""
+
     fault: Fault
     path: Path | None
     detail: str
@@ -40,6 +42,8 @@ class Problem(NamedTuple):
 
 
 class Load(NamedTuple):
+    """One wanted leaf, with the stored leaves that it is read from."""
+
     wanted: Leaf
     source: Source
     cast: bool = False  # Whether a Cast allows the conversion to lose precision.
@@ -47,33 +51,38 @@ class Load(NamedTuple):
 
     @property
     def is_truncated(self) -> bool:
+        """Whether a Resize cuts off stored values."""
         if not self.resized or 0 in self.source.shape:
             return False
         return any(map(operator.gt, self.source.shape, self.wanted.shape))
 
     @property
     def is_migrated(self) -> bool:
+        """Whether an edit moves, restacks or resizes the leaf."""
         return self.resized or bool(self.source.parts) or self.source.leaf.path != self.wanted.path
 
 
 @dataclass(frozen=True)
 class Request:
+    """The planner's input: the stored leaves, the wanted ones, and the caller's options."""
+
     spec: Spec
     stored: Inventory
     wanted: Inventory
     edits: tuple[Edit, ...] = ()
     only: Set[str] | None = None  # The collections to read.
-    part: Set[Path] | None = None  # All that is wanted of a base, which may hold more.
+    part: Set[Path] | None = None  # The only leaves wanted from a base, which may hold more.
     unread: Set[Path] = frozenset()  # These keep their initial value, whatever is stored.
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
     repeated: Set[Edit] = frozenset()  # Those of `edits` that may match nothing.
     # `resolve` fills these in. The migrations run before `edits`, and need not match, since the
     # checkpoint may be of another size than they were written for.
     migrations: tuple[Edit, ...] = ()
-    lacks_aux: bool = False  # Whether it is MaxText's, from before that saved any `nnx_aux`.
+    lacks_aux: bool = False  # Whether it is from a MaxText too old to save `nnx_aux`.
     is_guess: bool = False  # Whether the checkpoint does not say which migrations it needs.
 
     def asks_for(self, leaf: Leaf) -> bool:
+        """Returns whether `only`, `part` and `unread` all allow a wanted leaf to be read."""
         is_in_part = self.part is None or leaf.path in self.part
         is_in_only = self.only is None or leaf.collection in self.only
         return is_in_part and is_in_only and leaf.path not in self.unread
@@ -81,14 +90,17 @@ class Request:
 
 @dataclass(frozen=True)
 class Plan:
-    """Only `plan` fills these lists."""
+    """The source of each wanted leaf's value, or the problems that prevent a restore.
+
+    Only the function `plan` fills its lists.
+    """
 
     request: Request
     sources: dict[Path, Source]  # The stored leaves, at their paths after the edits.
     loads: list[Load] = field(default_factory=list)
     frozen: dict[Path, Source | None] = field(default_factory=dict)  # With the checksum to match.
     initialized: list[Path] = field(default_factory=list)
-    # What nobody asked for, which a foreign checkpoint is forgiven.
+    # Leaves that another writer's checkpoint lacks, or has in excess, without that being an error.
     forgiven_absent: list[Path] = field(default_factory=list)
     forgiven_spare: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
@@ -97,6 +109,7 @@ class Plan:
 
     @property
     def ignored(self) -> list[Path]:
+        """The paths of the stored leaves that the restore does not use."""
         read = {source.leaf.path for source in self.frozen.values() if source}
         for load in self.loads:
             read.update(leaf.path for leaf in load.source.stored())
@@ -104,10 +117,12 @@ class Plan:
 
     @property
     def migrated(self) -> list[Path]:
+        """The paths of the wanted leaves that an edit moves, restacks or resizes."""
         return [load.wanted.path for load in self.loads if load.is_migrated]
 
     @property
     def cast(self) -> list[Path]:
+        """The paths of the wanted leaves that are converted to another dtype."""
         paths = [load.wanted.path for load in self.loads if load.cast]
         if not self.frozen:
             return paths
@@ -118,6 +133,7 @@ class Plan:
         return paths
 
     def paths_with(self, *faults: Fault) -> list[Path]:
+        """Returns the path of each problem that has one of these faults."""
         paths = []
         for problem in self.problems:
             if problem.fault in faults and problem.path is not None:
@@ -126,6 +142,10 @@ class Plan:
 
 
 def plan(request: Request) -> Plan:
+    """Applies the request's edits, and pairs each wanted leaf with a stored one.
+
+    It raises nothing for a leaf that does not fit, and lists it in `problems` instead.
+    """
     stored, wanted = request.stored.leaves, request.wanted.persistent().leaves
     edits = request.migrations + request.edits
     migrated = migrate(stored, wanted, edits, request.spec)
@@ -156,7 +176,10 @@ def plan(request: Request) -> Plan:
 
 
 def _disproves_guess(idle: Edit, request: Request) -> bool:
-    """Whether the checkpoint has what the edit would make, and so is later than its migration."""
+    """Returns whether an edit that matched nothing shows that a guessed migration is wrong.
+
+    It does if the checkpoint has what the edit would make, and so is later than the migration.
+    """
     if not request.is_guess:
         return False
     old, made = idle.patterns()
@@ -169,7 +192,7 @@ def _disproves_guess(idle: Edit, request: Request) -> bool:
 
 
 def explain_idle_edits(request: Request, idle: Sequence[Edit]) -> list[str]:
-    """A line for each edit that matched nothing."""
+    """Returns a line of explanation for each edit that matched nothing."""
     lines = []
     for edit in idle[:_MAX_EXPLAINED_EDITS]:
         stored = (leaf.path for leaf in request.stored.leaves)
@@ -179,7 +202,10 @@ def explain_idle_edits(request: Request, idle: Sequence[Edit]) -> list[str]:
 
 
 def _was_trained_on(result: Plan, leaf: Leaf) -> bool:
-    """The rest of a step is of no use without its Frozen leaves, whatever `only` says."""
+    """Returns whether a leaf was and still is Frozen, so that it is needed despite `only`.
+
+    The rest of a checkpoint is of no use without the Frozen values that it was trained with.
+    """
     source = result.sources.get(leaf.path)
     is_still_frozen = source is not None and source.leaf.role is leaf.role is Role.FROZEN
     return is_still_frozen and result.request.part is None
@@ -229,7 +255,7 @@ def _plan_absent(result: Plan, leaf: Leaf, added: bool) -> None:
 
 
 def _may_be_lacking(leaf: Leaf, request: Request) -> bool:
-    """From another writer's checkpoint."""
+    """Returns whether another writer's checkpoint is allowed to lack this leaf."""
     is_random = leaf.is_random or leaf.is_raw_key
     return leaf.role is Role.AUX and (is_random or request.lacks_aux)
 
@@ -273,12 +299,12 @@ def _other_shape(leaf: Leaf, source: Source, has_values: bool) -> Problem:
 
 
 def _is_stored_whole(stored: Inventory) -> bool:
-    """Whether no schema's roles chose what the checkpoint holds."""
+    """Returns whether the checkpoint was written without a schema choosing which leaves to save."""
     return stored.is_foreign or layouts.named(stored.layout).passes_through
 
 
 def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
-    """Whether the writer may have overlooked this leaf, or saved it although it is Ephemeral."""
+    """Returns whether the writer may have skipped this leaf, or saved it though it is Ephemeral."""
     is_number = wanted.dtype in dtypes.PYTHON_SCALARS
     return not stored.complete and (is_number or wanted.role in (Role.AUX, Role.EPHEMERAL))
 
@@ -304,7 +330,7 @@ def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | N
 
 
 def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | None) -> bool:
-    """Whether `only` asks for the collection that a stored leaf would belong to."""
+    """Returns whether `only` asks for the collection that a stored leaf would belong to."""
     if request.only is None:
         return True
     if (ephemeral and request.stored.is_foreign) or (request.unread and leaf.is_random):
@@ -323,22 +349,26 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
     return False
 
 
-# A key or a count may be kept once, beside the copies.
+# Not every leaf need be stacked, since a key or a count may be kept once, beside the copies.
 _MIN_SHARE_OF_LEAVES = 0.75
 
 
 class Copies(NamedTuple):
+    """The size of the leading axis in the checkpoint and in the target."""
+
     stored: int
     wanted: int
 
 
 class Recount(NamedTuple):
+    """A change in the number of stacked copies of a state, as under `pmap` or `vmap`."""
+
     copies: Copies
     exceptions: list[Path]  # The leaves that did not change in this way.
 
 
 def find_recount(failed: Plan) -> Recount | None:
-    """Finds a change of the leading axis that nearly all leaves share, a counter among them."""
+    """Finds a change of the leading axis that a counter and nearly all other leaves share."""
     reshaped = set(failed.paths_with(Fault.RESHAPED))
     if not reshaped:
         return None

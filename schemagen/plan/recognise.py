@@ -19,12 +19,16 @@ from schemagen.plan.spec import ARRAY, Role, Spec
 
 
 class Reading(NamedTuple):
+    """One way to read a stored tree: the name of its form, and its leaves at logical paths."""
+
     form: str
     inventory: Inventory
     contested: dict[Path, Path]  # Leaves left at their disk path, as two claim one logical path.
 
 
 class _Context(NamedTuple):
+    """The target that a stored tree is read for: its schema, its leaves and their roots."""
+
     spec: Spec
     wanted: dict[Path, Leaf]
     roots: Roots
@@ -38,7 +42,7 @@ class _Candidate(NamedTuple):
 
 
 def readings(tree: Sequence[Leaf], wanted: Inventory, spec: Spec) -> Iterator[Reading]:
-    """The distinct readings of `tree`, whose leaves have their disk path as `path`."""
+    """Yields the distinct readings of `tree`, whose leaves have their disk path as `path`."""
     by_path = {leaf.path: leaf for leaf in wanted.leaves}
     context = _Context(spec, by_path, find_roots(spec, wanted.leaves))
     tree = _mark_rng_state(tree)
@@ -52,7 +56,7 @@ def readings(tree: Sequence[Leaf], wanted: Inventory, spec: Spec) -> Iterator[Re
 
 
 def as_nnx_twin(leaves: Sequence[Leaf], spec: Spec) -> list[Leaf]:
-    """A TrainState's leaves, with the paths and roles that they would have in NNX."""
+    """Returns a TrainState's leaves with the paths and roles that they would have in NNX."""
     context = _Context(spec, {}, find_roots(spec, ()))
     tree = []
     for leaf in leaves:
@@ -68,7 +72,10 @@ def as_nnx_twin(leaves: Sequence[Leaf], spec: Spec) -> list[Leaf]:
 
 
 def as_own_tree(leaves: Sequence[Leaf], wanted: Sequence[Leaf]) -> list[Leaf]:
-    """The inverse, for stored leaves. One of size zero has no place on disk to tell its path."""
+    """Returns stored leaves at their TrainState paths again, which undoes `as_nnx_twin`.
+
+    A leaf of size zero is left out, since it has no place on disk that would tell its path.
+    """
     wanted_paths = {leaf.disk: leaf.path for leaf in wanted}
     has_variables = any(leaf.type != ARRAY for leaf in wanted)
     result = []
@@ -83,7 +90,7 @@ def as_own_tree(leaves: Sequence[Leaf], wanted: Sequence[Leaf]) -> list[Leaf]:
 
 
 def _own_layout(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
-    """What `to_checkpoint` gives for this very target, saved by the trainer's own manager."""
+    """Recognises the tree of `to_checkpoint` for this target, saved by the trainer's own code."""
     places = {leaf.disk: leaf.path for leaf in context.wanted.values()}
     if all(leaf.path in places for leaf in tree):
         leaves = [leaf._replace(path=places[leaf.path]) for leaf in tree]
@@ -91,7 +98,7 @@ def _own_layout(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]
 
 
 def _declared_items(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
-    """The items that the schema names. The main one's name is missing from its leaves' paths."""
+    """Recognises the items that the schema names. The main item's name is not in its paths."""
     roots = context.spec.item_roots
     places = {leaf.disk: leaf.path for leaf in context.wanted.values()}
     mains = [name for name in roots if not any(leaf.path[0] == name for leaf in tree)]
@@ -106,7 +113,7 @@ def _declared_items(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candid
 
 
 def _native(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
-    """One subtree per collection, of a state that has changed since."""
+    """Recognises one subtree for each collection, even if the state has changed since."""
     collections = {collection.name: collection for collection in context.spec.collections}
     if not all(leaf.path[0] in collections for leaf in tree):
         return
@@ -125,7 +132,7 @@ def _native(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
 
 
 def _linen(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
-    """A Linen TrainState, a dict of Linen variables, or MaxText's tree."""
+    """Recognises a Linen TrainState, a dict of Linen variables, or MaxText's tree."""
     variables = [leaf for leaf in tree if _lies_below(leaf, ("params",))]
     if not variables:
         return
@@ -143,7 +150,10 @@ def _lies_below(leaf: Leaf, prefix: Path) -> bool:
 
 
 def _from_linen(leaf: Leaf, roots: Roots, *, wrapped: bool) -> Leaf:
-    """`wrapped` says that `params` holds Linen's collections, and not the weights themselves."""
+    """Returns a leaf of a Linen tree with its NNX path and role.
+
+    `wrapped` says that `params` holds Linen's collections, and not the weights themselves.
+    """
     top, rest = leaf.path[0], leaf.path[1:]
     if top == "params" and wrapped and len(rest) > 1:
         role = Role.PARAMS if rest[0] == "params" else Role.AUX
@@ -166,7 +176,7 @@ def _from_optimizer(leaf: Leaf, roots: Roots) -> Leaf:
 
 
 def _drop_collection_level(tree: Sequence[Leaf], variables: Sequence[Leaf]) -> list[Leaf]:
-    """Moments that mirror all of `params` repeat its level of collections; NNX has none."""
+    """Removes Linen's level of collections from the paths of moments, since NNX has none."""
     opt_state = [leaf for leaf in tree if leaf.path[0] == "opt_state"]
     replaced = {}
     for found in mirror(opt_state, variables):
@@ -180,7 +190,7 @@ def _drop_collection_level(tree: Sequence[Leaf], variables: Sequence[Leaf]) -> l
 
 
 class _ListNames:
-    """Linen's `layers_0` is NNX's `layers/0`, wherever the target has a list of that name."""
+    """A converter of Linen's `layers_0` to NNX's `layers/0`, where the target has such a list."""
 
     def __init__(self, wanted: Collection[Path]) -> None:
         self._target = PathTree((path, None) for path in wanted)
@@ -206,7 +216,10 @@ class _ListNames:
         return tuple(result)
 
     def _split_key(self, key: str, node: PathTree[None] | None) -> Path:
-        """`node` is None off the target's paths, as under a name that an edit will change."""
+        """Splits `layers_0` in two, unless the target has that very key.
+
+        `node` is None outside the target's paths, as under a name that an edit will change.
+        """
         known_keys = self._all_keys if node is None else node.children
         name, _, index = key.rpartition("_")
         if key not in known_keys and name in self._lists and is_index(index):
@@ -215,7 +228,7 @@ class _ListNames:
 
 
 def _nnx(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
-    """Plain `nnx.state` of a training state, of an optimizer that owns its model, or of a model."""
+    """Recognises `nnx.state` of a training state, of an optimizer with its model, or of a model."""
     spellings = []
     if any(leaf.path[-1] == "value" for leaf in tree):
         bare = [leaf._replace(path=_without_value(leaf.path, context)) for leaf in tree]
@@ -250,13 +263,13 @@ _RECOGNISERS = (_own_layout, _declared_items, _linen, _nnx, _native)
 
 
 def _mark_rng_state(tree: Sequence[Leaf]) -> list[Leaf]:
-    """RNG state is any PRNG key, and each stream: a `key` beside a `count`."""
+    """Marks RNG state as spare: any PRNG key, and each stream of a `key` beside a `count`."""
     dtype_at = {leaf.path: leaf.dtype for leaf in tree}
     rng_state = set()
     for leaf in tree:
         if dtypes.is_key(leaf.dtype):
             rng_state.add(leaf.path)
-        elif leaf.dtype != "uint32":  # Key data is.
+        elif leaf.dtype != "uint32":  # Raw key data is always uint32.
             continue
         count = _count_beside(leaf.path)
         if count is not None and dtype_at.get(count) == "uint32":
@@ -265,7 +278,7 @@ def _mark_rng_state(tree: Sequence[Leaf]) -> list[Leaf]:
 
 
 def _count_beside(key: Path) -> Path | None:
-    """Where a stream's count would lie, if this is the path of its key."""
+    """Returns where a stream's count would lie, or None if `key` is no path of a stream's key."""
     if key[-1] == "key":
         return (*key[:-1], "count")
     if key[-2:] == ("key", "value"):
@@ -293,7 +306,7 @@ def _label(candidate: _Candidate, context: _Context) -> Reading:
 
 
 def _optimizer_selectors(spec: Spec) -> list[Selector]:
-    """The paths that the schema gives to Step and OptState, the longest first."""
+    """Returns the schema's selectors for Step and OptState, the longest prefix first."""
     selectors = []
     for collection in spec.collections:
         if collection.role in (Role.STEP, Role.OPT_STATE) and collection.under:
@@ -302,7 +315,7 @@ def _optimizer_selectors(spec: Spec) -> list[Selector]:
 
 
 def _label_unwanted(leaf: Leaf, selectors: Sequence[Selector], roots: Roots) -> Leaf:
-    """The target lacks this leaf, so only its path can tell whether it is an optimizer's."""
+    """Gives a leaf that the target lacks an optimizer's role, if its path says that it has one."""
     for selector in selectors:
         if covers(selector.prefix, leaf.path):
             return leaf._replace(role=selector.collection.role, collection=selector.collection.name)

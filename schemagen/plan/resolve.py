@@ -1,7 +1,7 @@
 """Chooses the reading, the migrations and the edits that apply to a checkpoint, and plans.
 
-They are skipped. One applies again only to the leaves that do not fit without it, as a Resize does
-when the vocabulary grows a second time.
+A checkpoint without this schema's version may be read in several ways and may need any of the
+migrations. Each possibility is planned, and the plan that fits best wins.
 """
 
 from collections import Counter, defaultdict
@@ -35,7 +35,10 @@ class _Fit(NamedTuple):
 
 
 class _Cost(NamedTuple):
-    """Compared field by field. Of plans that work, the one that loads the most costs the least."""
+    """A measure of how badly a plan fits, compared field by field.
+
+    Among plans that work, the one that loads the most leaves costs the least.
+    """
 
     fails: bool
     faults: int
@@ -58,7 +61,7 @@ def resolve(request: Request) -> Plan:
     for attempt in _attempts(request, _migration_chains(request)):
         if attempt.problems:
             failed.append(attempt)
-        elif attempt.idle:  # The migrations may be written in the spelling that comes next.
+        elif attempt.idle:  # The migrations may be written for the paths that are tried next.
             fits.append(attempt)
         else:
             return attempt
@@ -68,7 +71,10 @@ def resolve(request: Request) -> Plan:
 
 
 def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
-    """A TrainState's leaves have two spellings: their own, and the one that NNX would give them."""
+    """Yields the best plan for each way to name the leaves, the likeliest way first.
+
+    A TrainState's leaves have two sets of paths: their own, and those that NNX would give them.
+    """
     stored, wanted = request.stored, request.wanted
     stored_layout = layouts.named(stored.layout)
     wanted_layout = layouts.named(wanted.layout)
@@ -86,7 +92,7 @@ def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
     else:
         yield _best_plan(request, chains)
 
-    # The paths did not fit as they are. If either side is a TrainState, its other spelling may.
+    # The paths did not fit as they are. If either side is a TrainState, its other paths may.
     has_edits = any(chains) or bool(request.edits)
     if wanted_layout.own_tree and (has_edits or not stored_layout.own_tree):
         stored = _with_nnx_paths(stored, request.spec)
@@ -139,7 +145,7 @@ def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
 
 
 def _migration_chains(request: Request) -> list[_Chain]:
-    """The chains of migrations that may lead from the checkpoint to today, likeliest first."""
+    """Returns the chains of migrations that the checkpoint may need, the likeliest first."""
     spec, stored = request.spec, request.stored
     if stored.schema == spec.name:
         _require_migrations(spec, stored.version)
@@ -185,7 +191,10 @@ def _best_plan(request: Request, chains: list[_Chain]) -> Plan:
 
 
 def _without_doubtful_adds(attempt: Plan) -> Plan:
-    """Migrations that fit only in part are weak grounds for leaving a leaf at its initial value."""
+    """Fails a plan whose guessed migrations fit only in part, if their Add initialises a leaf.
+
+    Such a guess is too weak a reason to leave a leaf at its initial value.
+    """
     request = attempt.request
     has_evidence_against = any(not isinstance(edit, Add) for edit in attempt.idle.values())
     if attempt.problems or not (request.is_guess and has_evidence_against):
@@ -205,7 +214,7 @@ def _without_doubtful_adds(attempt: Plan) -> Plan:
 
 
 def _rank(attempt: Plan) -> tuple[_Cost, int]:
-    """Of plans that cost the same, the one with the fewest idle edits is the likeliest."""
+    """Returns a sort key for plans: their cost, and then how many edits matched nothing."""
     return _cost(attempt), len(attempt.idle)
 
 
@@ -219,7 +228,7 @@ def _cost(attempt: Plan) -> _Cost:
 
 
 def _with_contests(attempt: Plan, reading: Reading) -> Plan:
-    """Where two stored leaves claim one path, says so instead of listing three strays."""
+    """Reports two stored leaves that claim one path as one problem, in place of three."""
     claimants = defaultdict(list)
     for disk, path in reading.contested.items():
         claimants[path].append(disk)
@@ -239,7 +248,7 @@ def _with_contests(attempt: Plan, reading: Reading) -> Plan:
 
 
 def _advice(found: _Disagreement) -> str:
-    """The edits that settle a disagreement, for as wide a prefix as is safe."""
+    """Returns advice with the edits that settle a disagreement, for the widest safe prefix."""
     while _holds_for_parents(found):
         found = _Disagreement(found.path[:-1], found.chosen[:-1], found.other[:-1])
     rename = Rename(format_path(found.chosen), format_path(found.path))
@@ -257,7 +266,7 @@ def _holds_for_parents(found: _Disagreement) -> bool:
 
 
 def _disagreement(best: Plan, rival: Plan) -> _Disagreement | None:
-    """The first leaf that two plans of equal cost would load from different places."""
+    """Returns the first leaf that two plans of equal cost would load from different places."""
     if _cost(best) != _cost(rival):
         return None
     rival_places = {load.wanted.path: load.source.leaf.disk for load in rival.loads}
@@ -270,7 +279,11 @@ def _disagreement(best: Plan, rival: Plan) -> _Disagreement | None:
 
 
 def resolve_skipping(request: Request, applied: Iterable[str]) -> Plan:
-    """`applied` has the text of each edit that the step descends from."""
+    """Plans a restore like `resolve`, but skips the edits that the run has applied already.
+
+    `applied` has the text of each of those. Such an edit applies again only to leaves that do not
+    fit without it, as a Resize does when the vocabulary grows a second time.
+    """
     new = _not_yet_applied(request.edits, applied)
     without = resolve(replace(request, edits=new))
     has_bad_edit = any(problem.fault is Fault.EDIT for problem in without.problems)

@@ -20,7 +20,7 @@ from schemagen.plan.spec import (
     is_a,
 )
 
-_SAMPLE = 1000  # How many of the lost leaves an error bases its advice on.
+_SAMPLE = 1000  # How many of the unrouted leaves an error bases its advice on.
 
 
 class Selector(NamedTuple):
@@ -35,7 +35,10 @@ class Selector(NamedTuple):
 
 
 class Router:
-    """Of the selectors that match a leaf, the winner is at least as narrow as each other one."""
+    """The rule that assigns leaves to a schema's collections.
+
+    Among the selectors that match a leaf, the winner is at least as narrow as each other one.
+    """
 
     def __init__(self, spec: Spec, lineage: Lineage) -> None:
         self.spec = spec
@@ -50,15 +53,17 @@ class Router:
         self._decided: dict[tuple[str, Path], tuple[Selector, ...]] = {}
 
     def has_type(self, type_name: str | None, selector: Selector) -> bool:
+        """Returns whether a selector accepts leaves of this type."""
         if selector.type is None:
             return True
         return type_name is not None and is_a(self.lineage, type_name, selector.type)
 
     def within(self, narrow: Selector, wide: Selector) -> bool:
+        """Returns whether `wide` matches every leaf that `narrow` matches."""
         return self.has_type(narrow.type, wide) and covers(wide.prefix, narrow.prefix)
 
     def claims(self, path: Path, type_name: str) -> tuple[Selector, ...]:
-        """The narrowest selectors that match, one per collection. More than one is a tie."""
+        """Returns the narrowest selectors that match, one per collection. Several are a tie."""
         key = (type_name, path[: self._depth])
         if key not in self._decided:
             self._decided[key] = self._decide(path, type_name)
@@ -79,7 +84,7 @@ class Router:
         return self.within(rival, selector) and not self.within(selector, rival)
 
     def assign(self, leaves: Iterable[Leaf], layout: Layout) -> list[Leaf]:
-        """The leaves with their collections. One that has none, or two, has no role."""
+        """Returns the leaves with their collections. A leaf with none or two gets no role."""
         routed = [self._assign(leaf, layout) for leaf in leaves]
         if layout.own_tree and not any(leaf.role is Role.STEP for leaf in routed):
             # A TrainState counts its steps in `step`, even if the schema does not say so.
@@ -118,7 +123,7 @@ class Router:
         return any(collection.name == name for collection in self.spec.collections)
 
     def is_written_for(self, leaves: Iterable[Leaf]) -> bool:
-        """Whether the schema says which of these leaves are weights, or are not to be saved."""
+        """Returns whether the schema selects any of these leaves as weights or as Ephemeral."""
         for leaf in leaves:
             for claim in self.claims(leaf.path, leaf.type):
                 if claim.collection.role in (Role.PARAMS, Role.FROZEN, Role.EPHEMERAL):
@@ -126,11 +131,13 @@ class Router:
         return False
 
     def refuse_lost(self, leaves: Sequence[Leaf]) -> None:
+        """Raises RoutingError if any of the routed leaves has no role."""
         lost = [leaf for leaf in leaves if leaf.role is None]
         if lost:
             raise self._error(lost)
 
     def why_dropped(self, leaf: Leaf) -> str:
+        """Returns why a leaf is not saved and what to do, as the end of a sentence about it."""
         if leaf.dtype != OPAQUE:
             return f"matches no collection; add `{self.mend(leaf.path, leaf.type)}`"
         types = () if leaf.type == ARRAY else (leaf.type,)
@@ -138,7 +145,7 @@ class Router:
         return f"fits no numeric array; make a pytree of it, pass it in `extras`, or add `{line}`"
 
     def diagnose(self, path: Path, type_name: str) -> str:
-        """Why a leaf cannot be routed."""
+        """Returns a sentence that says why a leaf cannot be routed."""
         leaf = f"{format_path(path)} ({type_name})"
         claims = self.claims(path, type_name)
         if claims:
@@ -146,7 +153,7 @@ class Router:
         return f"{leaf} matches no collection"
 
     def mend(self, path: Path, type_name: str) -> str:
-        """A line for the schema that would route this leaf."""
+        """Returns a line for the schema that would route this leaf."""
         claims = self.claims(path, type_name)
         role = self._likely_role(type_name, claims)
         types: tuple[str, ...] = ()
@@ -195,7 +202,7 @@ class Router:
         return error
 
     def _looks_like_bare_model(self, lost: Sequence[Leaf]) -> bool:
-        """Whether these are Variables that would have a collection if they lay under "model"."""
+        """Returns whether these are Variables that could be routed if they lay under "model"."""
         if any(leaf.type == ARRAY for leaf in lost):
             return False
         return all(len(self.claims(MODEL + leaf.path, leaf.type)) == 1 for leaf in lost[:_SAMPLE])

@@ -16,7 +16,7 @@ from schemagen.plan.paths import Path, format_path, parse_patterns, quote
 Lineage = Mapping[str, Set[str]]
 
 ARRAY = "array"  # A leaf that is no Variable.
-BARE_ARRAY = "bare array"  # One that Flax loses under a transform.
+BARE_ARRAY = "bare array"  # An array that Flax loses under a transform.
 
 # Flax's own types, each with its base. A test keeps this true.
 _NNX_BASES = {
@@ -49,7 +49,10 @@ _BY_CLASS_NAME = {name.rpartition(".")[2]: name for name in NNX_LINEAGE}
 
 
 def canonical_name(dotted: str) -> str:
-    """Names Flax's types `nnx.Param`, wherever a version of Flax defines them."""
+    """Returns a type's dotted name, shortened to the form `nnx.Param` if it is one of Flax's.
+
+    The result does not depend on the module in which a version of Flax defines the type.
+    """
     if not dotted.startswith(("flax.nnx.", "nnx.")):
         return dotted
     _, _, name = dotted.rpartition(".")
@@ -57,10 +60,12 @@ def canonical_name(dotted: str) -> str:
 
 
 def class_name(cls: type) -> str:
+    """Returns the dotted name by which schemas and manifests refer to a class."""
     return canonical_name(f"{cls.__module__}.{cls.__qualname__}")
 
 
 def is_a(lineage: Lineage, name: str, base: str) -> bool:
+    """Returns whether the type `name` is `base` or a subclass of it."""
     return name == base or base in lineage.get(name, ())
 
 
@@ -74,6 +79,8 @@ MODEL: Path = ("model",)
 
 
 class Role(enum.Enum):
+    """The kind of a collection, which decides how its leaves are saved and restored."""
+
     PARAMS = "Params"
     OPT_STATE = "OptState"
     STEP = "Step"
@@ -83,6 +90,7 @@ class Role(enum.Enum):
 
     @property
     def saved(self) -> bool:
+        """Whether every checkpoint holds the values of leaves with this role."""
         return self is not Role.EPHEMERAL and self is not Role.FROZEN
 
 
@@ -99,12 +107,13 @@ class Collection:
 
     @property
     def prefixes(self) -> tuple[Path, ...]:
+        """The parsed patterns of `under`, or just the root if there are none."""
         if not self.under:
             return ((),)
         return parse_patterns(self.under)
 
     def __str__(self) -> str:
-        """The line that declares this collection."""
+        """Returns the line of a schema that declares this collection."""
         arguments = [quote(name) for name in self.types]
         paths = ", ".join(map(quote, self.under))
         if len(self.under) == 1:
@@ -118,6 +127,8 @@ class Collection:
 
 @dataclass(frozen=True)
 class Spec:
+    """A whole schema as plain data: its collections, layout, migrations and options."""
+
     name: str
     collections: tuple[Collection, ...]
     layout: LayoutName | Literal["items"] = "native"
@@ -129,7 +140,7 @@ class Spec:
     secrets: tuple[str, ...] = ()
     not_secret: tuple[str, ...] = ()
     may_drift: tuple[str, ...] = ()  # Patterns of leaves.
-    # Of the layout "items".
+    # Options of the layout "items".
     items: Mapping[str, str] = field(default_factory=dict)
     beside: tuple[str, ...] = ()
     pure_dicts: bool = False
@@ -137,23 +148,27 @@ class Spec:
 
     @property
     def item_roots(self) -> dict[str, Path]:
+        """The path in the state that each declared Orbax item holds, by the item's name."""
         return dict(zip(self.items, parse_patterns(self.items.values()), strict=True))
 
     def with_role(self, role: Role) -> list[Collection]:
+        """Returns the collections that have `role`."""
         return [collection for collection in self.collections if collection.role is role]
 
     def prefixes_of(self, role: Role) -> list[Path]:
+        """Returns the path prefixes of all the collections that have `role`."""
         prefixes: list[Path] = []
         for collection in self.with_role(role):
             prefixes += collection.prefixes
         return prefixes
 
     def migration_gaps(self, since: int = 1) -> list[int]:
-        """The first few versions after `since` that no migration leads to."""
+        """Returns the first few versions after `since` that no migration leads to."""
         last = min(self.version, since + len(self.migrations) + 5)
         return [version for version in range(since + 1, last + 1) if version not in self.migrations]
 
     def edits_since(self, version: int) -> tuple[Edit, ...]:
+        """Returns the edits of all migrations from `version` to the present one, in order."""
         edits: list[Edit] = []
         for later in sorted(self.migrations):
             if version < later <= self.version:
@@ -162,4 +177,5 @@ class Spec:
 
 
 def describe_selector(type_name: str | None, prefix: Path) -> str:
+    """Returns a selector in words, such as "nnx.Param under model"."""
     return f"{type_name or 'any leaf'} under {format_path(prefix) or 'the root'}"
