@@ -1,1 +1,1 @@
-"""A run: the manager, its schedule, its record, deletions and the emergency tier."""
+"""The manager of a run: when it saves, how it resumes, what it deletes, and its tiers."""

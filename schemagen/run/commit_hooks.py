@@ -1,4 +1,4 @@
-"""The run's say in a save: it keeps to one writer, makes room, and tidies after the commit."""
+"""The hooks around a save, which refuse a second writer, make room, and prune after a commit."""
 
 from schemagen.checkpoint import journal
 from schemagen.checkpoint.manifest import Manifest
@@ -27,7 +27,7 @@ class LocalHooks(CommitHooks):
         self._run = run
         self._step = step
         self._pruner = pruner
-        self._entries: Entries = {}  # From the last look.
+        self._entries: Entries = {}  # From the last listing.
         self._latest: StepFolder | None = None
 
     def before_claim(self, nbytes: int) -> bool:
@@ -35,7 +35,7 @@ class LocalHooks(CommitHooks):
         self._yield_to_rivals(is_committing=False)
         if self._pruner is not None:
             self._pruner.make_room()
-        # The answer to a preemption takes no claim over, since it may be the next job's.
+        # A save that answers a preemption leaves other claims alone: one may be the next job's.
         leftovers.clear_before_save(
             self._run,
             self._entries,
@@ -66,11 +66,12 @@ class LocalHooks(CommitHooks):
         return self._latest is None
 
     def _look(self) -> None:
+        """Lists the run, and raises unless the new step lies above the latest."""
         self._entries, self._latest = self._run.newest_entries()
         self._run.require_above(self._step, self._latest)
 
     def _yield_to_rivals(self, *, is_committing: bool) -> None:
-        pass
+        """Raises if another job is writing to the run, which cannot happen on a local disk."""
 
 
 class RunHooks(LocalHooks):
@@ -94,7 +95,7 @@ class RunHooks(LocalHooks):
         resumed: Lineage | None = None,
         is_final: bool = False,
     ) -> None:
-        """`own` is the lineage of the new checkpoint, and `resumed` what the job started from."""
+        """Takes the new checkpoint's lineage as `own`, and the job's starting one as `resumed`."""
         super().__init__(run, own.number, pruner, is_final=is_final)
         self._own = own
         self._resumed = resumed
@@ -102,7 +103,7 @@ class RunHooks(LocalHooks):
         self._superseded: list[StepFolder] = []  # The predecessor's checkpoints above the new one.
 
     def after_commit(self, manifest: Manifest) -> None:
-        with retries.at_once():  # The checkpoint now stores what these said.
+        with retries.at_once():  # The new manifest supersedes these records.
             for name in self._entries:
                 if name.startswith((names.RECORD, names.GOING_BACK)):
                     (self._run.place / name).remove()
@@ -130,7 +131,7 @@ class RunHooks(LocalHooks):
             raise self._refusal(f"The run was rolled back to step {decided.number}")
 
     def _is_ancestor(self, latest: Link) -> bool:
-        """Whether the new checkpoint descends from it, even if all between are deleted."""
+        """Returns whether the new checkpoint descends from `latest`, even across deleted ones."""
         if descends_from(self._own, latest):
             return True
         earlier = self._own.links[:-1]  # The last link is the new checkpoint itself.
@@ -142,13 +143,17 @@ class RunHooks(LocalHooks):
         return lineage.may_precede(manifest.history.lineage, latest.number, self._own)
 
     def _is_predecessors(self) -> bool:
+        """Returns whether the latest checkpoint is the predecessor's answer to a preemption."""
         manifest = manifest_of(self._latest)
         if manifest is None or not manifest.notes.is_final or self._resumed is None:
             return False
         return lineage.parts_at(manifest.history.lineage, self._own, self._resumed)
 
     def _look_below_predecessor(self) -> None:
-        """Its checkpoints stay until the new one is committed, unless one has the same number."""
+        """Finds the latest checkpoint below the new step, skipping the predecessor's later ones.
+
+        Those stay until the new one is committed. One with the same step is set aside at once.
+        """
         entries = dict(self._run.listed)
         for found in list(self._run.scan(entries, self._step)):
             if not found.is_committed:
@@ -183,7 +188,7 @@ class RunHooks(LocalHooks):
             self._take_own_number_over()
 
     def _take_own_number_over(self) -> None:
-        """Moves what a predecessor has begun to write in the new checkpoint's very folder."""
+        """Sets aside a predecessor's unfinished save if it occupies the new checkpoint's folder."""
         place = self._run.place / self._run.name_of(self._step)
         if self._resumed is None or place.name not in self._entries:
             return
@@ -196,13 +201,13 @@ class RunHooks(LocalHooks):
         return StepError(
             f"{cause} in {self._run.place}, and this job's step {self._step} does not "
             "descend from that, so it was not saved. A run has one writer. Stop one of the two, or "
-            "give each its own directory. To go on from the run's latest step, call "
+            "give each its own directory. To go on from the run's latest checkpoint, call "
             "`restore_or_init`."
         )
 
 
 class JournalHooks(CommitHooks):
-    """Wraps the hooks of a save, so that `schemagen check-resume` hears of it and can kill it."""
+    """A wrapper of a save's hooks, by which `schemagen check-resume` can observe and kill it."""
 
     def __init__(self, hooks: CommitHooks, run: Run, step: int) -> None:
         self.is_final = hooks.is_final

@@ -1,4 +1,4 @@
-"""The emergency tier: the replicas keep the latest step on its hosts' own disks."""
+"""The emergency tier, in which each replica keeps the latest checkpoint on its hosts' own disks."""
 
 import contextlib
 import hashlib
@@ -46,7 +46,7 @@ class _LocalPart(NamedTuple):
 
 
 class EmergencyTier(Tier):
-    """The hosts' own disks. Each holds its host's shards of the latest step."""
+    """The tier on the hosts' own disks. Each has its host's shards of the latest checkpoint."""
 
     def __init__(
         self, directory: Directory, main: Destination, target: Target, rules: Rules
@@ -70,7 +70,7 @@ class EmergencyTier(Tier):
             is_on_mesh = isinstance(sharding, NamedSharding)
             self.shardings[path] = sharding if is_on_mesh else placement.replicated(mesh)
         self._replicas = replicas(mesh)
-        # The first replica is spared, as Orbax spares it, if there are other hosts to write.
+        # As in Orbax, the first replica writes nothing locally if there are other hosts to do so.
         first = self._replicas[0].hosts
         self._is_writer = jax.process_index() not in first or len(first) == jax.process_count()
         # Both tiers hold what Orbax's emergency manager would write.
@@ -82,7 +82,7 @@ class EmergencyTier(Tier):
 
     def destination(self) -> Destination | None:
         hosts.main.each(self.run.place.make_folder)
-        # With these, Orbax's emergency manager can restore a local step.
+        # With these, Orbax's emergency manager can restore a local checkpoint.
         mesh_ids = self._replicas[0].mesh.device_ids.ravel().tolist()
         files = {_IDS_BY_HOST: hosts.device_ids(), _IDS_IN_MESH: mesh_ids}
         if not self._is_writer:
@@ -123,7 +123,10 @@ class EmergencyTier(Tier):
                 yield StoredStep(step, StoredCopy(place), Status.UNFINISHED, self)
 
     def look(self) -> dict[int, list[int]]:
-        """For each step, newest first, the replicas that hold it whole. It updates `latest`."""
+        """Lists the disks, updates `latest`, and returns the replicas that hold each step whole.
+
+        The newest step comes first. Abandoned copies are left out.
+        """
         steps = self._whole_replicas(hosts.main.agree(self._list_own, lambda listings: listings))
         self._abandoned = self._off_the_branch(steps)
         for copy in self._abandoned:
@@ -149,7 +152,7 @@ class EmergencyTier(Tier):
         return name
 
     def set_abandoned_aside(self) -> list[str]:
-        """Makes way for this run's own steps. Returns the new names."""
+        """Renames the copies from another run or an abandoned branch, and returns the new names."""
         self.look()
         abandoned = self._abandoned
         moved = [self.set_aside(copy, names.ROLLED_BACK) for copy in abandoned]
@@ -160,7 +163,7 @@ class EmergencyTier(Tier):
         return sorted(set(moved))
 
     def _off_the_branch(self, steps: Mapping[int, list[int]]) -> list[StoredCopy]:
-        """The whole copies that are another run's, or that a rollback has abandoned."""
+        """Returns the whole copies that are another run's, or that a rollback has abandoned."""
         if not any(steps.values()):
             return []
         standing = hosts.main.first(lambda: RunHead(self._main).history().lineage)
@@ -241,7 +244,7 @@ def _choose_mesh(target: Target, shardings: Mapping[Path, Any]) -> Mesh:
 
 
 def _refuse_replica_sharding(mesh: Mesh, shardings: Mapping[Path, Any]) -> None:
-    """No replica could restore such a leaf from its own disks."""
+    """Raises if a leaf is sharded across replicas, since none could restore it from its disks."""
     axis = mesh.axis_names[0]
     split = []
     for path, sharding in shardings.items():

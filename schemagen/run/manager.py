@@ -111,20 +111,20 @@ class Manager(Generic[S]):
         self._saver = Saver(rules, self._inventory)
         self._job = resume.Job(self._tiers, self._saver, config)
         self._savers = Savers(self._tiers, options.get("host_memory"))
-        self._failures: list[BaseException] = []  # Until they are raised, which Ctrl-C may put off.
+        self._failures: list[BaseException] = []  # Kept until raised, as Ctrl-C may interrupt.
         self._requests = Requests(mutable_attributes(opened.flat))
         self._evaluations = Evaluations(run, self._policy.keep_best)
         self._pacer = Pacer()
         self._guard = ReentrancyGuard()
         self._on_commit = CommitCallback(options.get("on_commit"), self._guard)
-        self._loops = 0  # How many have begun.
+        self._loops = 0  # How many `until` loops have begun.
         self._watch: SignalWatch | None = SignalWatch(signal_numbers)
         self._savers.prepare_memory(self._inventory)
         self._timer.restart()
 
     @property
     def preempted(self) -> bool:
-        """True once a signal of preemption has come, and the step saved in answer is committed."""
+        """Whether a preemption signal has come and the checkpoint saved for it is committed."""
         return self._state.is_preempted
 
     @overload
@@ -142,7 +142,7 @@ class Manager(Generic[S]):
 
         Args:
             last: the number of the run's last step.
-            batches: the data. The loop also ends when they do, and it draws none in vain.
+            batches: the data. The loop also ends when they do, and draws no extra batch.
             start: how many steps are trained, if the checkpoint's number does not say so. It has
                 no effect once the run has passed it.
 
@@ -152,8 +152,8 @@ class Manager(Generic[S]):
 
         Raises:
             Preempted: a signal was answered with a checkpoint, and there are steps left.
-            UsageError: the run has steps, and this manager has not resumed from one. Or it cannot
-                tell how many steps are trained, and there is no `start`.
+            UsageError: the run has checkpoints, and this manager has not resumed from one. Or it
+                cannot tell how many steps are trained, and there is no `start`.
         """
         self._require_open()
         last = as_step(last)
@@ -194,7 +194,7 @@ class Manager(Generic[S]):
                 state's Step, which each call then reads from the device.
             force: save even if the step is not due.
             extras: plain values, data iterators and random generators, by name. Each is saved with
-                every later step too.
+                every later checkpoint too.
             metrics: numbers or scalar arrays by name, for `keep_best` and `Best`. Those for a
                 step that is saved already are added to it.
 
@@ -238,7 +238,7 @@ class Manager(Generic[S]):
         base: Directory | Base | None = None,
         extras: Extras | None = None,
     ) -> Restored[S]:
-        """Reads one step and never another, as to evaluate it.
+        """Reads one checkpoint, as for an evaluation, and never falls back to another.
 
         It changes nothing on disk, and nothing that the manager records or schedules.
 
@@ -253,9 +253,9 @@ class Manager(Generic[S]):
             The state, its step, and a report of every leaf that was not simply loaded.
 
         Raises:
-            CheckpointNotFoundError: there is no such step.
+            CheckpointNotFoundError: there is no such checkpoint.
             DamageError: a file is missing, or does not match its checksum.
-            MismatchError: the step does not fit the target.
+            MismatchError: the checkpoint does not fit the target.
             StorageError: the storage is out of reach.
         """
 
@@ -264,7 +264,7 @@ class Manager(Generic[S]):
             options = RestoreOptions.parse(spec, only=only, edits=edits, base=base, extras=extras)
             return as_choice(step), options
 
-        # It overwrites a target that is a state, which a save under way may be about to take.
+        # If the target is a live state, this overwrites it, so `on_commit` may not call it.
         with self._guard.enter("restore", only_reads=not self._target.is_a_state):
             choice, options = hosts.main.each(parse)
             restore = self._start_restore(options)
@@ -279,25 +279,26 @@ class Manager(Generic[S]):
         accept: Iterable[str] | None = (),
         fresh: Iterable[str] | None = (),
     ) -> Restored[S]:
-        """Goes back to a step, as after a spike in the loss, so that saving goes on from there.
+        """Goes back to an earlier checkpoint, as after a loss spike, and continues from there.
 
-        Once it is restored, the later steps are renamed to `N.rolled-back`. None is deleted. The
-        `edits` are those of the last `restore_or_init`, and the manager's iterators go back too.
+        Once it is restored, the later checkpoints are renamed to `N.rolled-back`. None is deleted.
+        The `edits` are those of the last `restore_or_init`, and the manager's iterators go back
+        too.
 
         Args:
             step: a number or a `Best`.
             base: the checkpoint that holds the Frozen leaves, unless `restore_or_init` had it.
             extras: iterators and generators to set, and defaults for plain values.
-            accept: the keys of the config that may differ from that step's.
+            accept: the keys of the config that may differ from that checkpoint's.
             fresh: the extras that start anew, or are forgotten.
 
         Returns:
-            That step's state.
+            That checkpoint's state.
 
         Raises:
             ConfigError: another key of the config differs. Nothing was moved.
-            CheckpointNotFoundError: there is no such step. Nothing was moved.
-            DamageError: the step is damaged. Nothing was moved.
+            CheckpointNotFoundError: there is no such checkpoint. Nothing was moved.
+            DamageError: the checkpoint is damaged. Nothing was moved.
         """
 
         def parse() -> tuple[int | Best, RestoreOptions, tuple[Path, ...]]:
@@ -331,20 +332,21 @@ class Manager(Generic[S]):
         accept: Iterable[str] | None = (),
         fresh: Iterable[str] | None = (),
     ) -> Restored[S]:
-        """Restores the newest whole step, or initialises the state if there is no checkpoint.
+        """Restores the newest whole checkpoint, or initialises the state if there is none.
 
-        Newer steps that are damaged or unfinished are then renamed, to be saved again.
+        Newer checkpoints that are damaged or unfinished are then renamed, so that their steps can
+        be saved again.
 
         Args:
             step: the step that the run must stand at. To go back to an earlier one, use `rollback`.
             only: the collections to read. The others keep their initial value.
             edits: how the stored leaves become the target's, after the migrations. They apply
-                once: a step that descends from them is not edited again.
+                once: a checkpoint that descends from them is not edited again.
             base: the checkpoint that holds the Frozen leaves.
             extras: iterators and generators to set, and defaults for plain values. Each is saved
-                with every later step.
+                with every later checkpoint.
             init_from: another run to take the weights from, while this one has no checkpoint.
-            fork_from: a step of another run to go on from, while this one has no checkpoint.
+            fork_from: a checkpoint of another run to go on from, while this one has none.
             accept: the keys of the config, or the paths of settings in the state, that may differ
                 at this start. The change is recorded.
             fresh: the extras that start anew at this start, or are forgotten.
@@ -354,8 +356,8 @@ class Manager(Generic[S]):
 
         Raises:
             ConfigError: another key of the config differs. Nothing was read or moved.
-            DamageError: there are steps, but none is whole. Nothing was moved.
-            MismatchError: the step does not fit the target.
+            DamageError: there are checkpoints, but none is whole. Nothing was moved.
+            MismatchError: the checkpoint does not fit the target.
             StepError: `step` lies below the latest.
             StorageError: the storage is out of reach.
         """
@@ -385,7 +387,7 @@ class Manager(Generic[S]):
             return restored
 
     def wait(self) -> None:
-        """Returns once the save in flight is committed.
+        """Waits until the save in flight is committed.
 
         Raises:
             StorageError: the save failed. Each failure is raised once.
@@ -395,7 +397,7 @@ class Manager(Generic[S]):
             self._announce()
 
     def latest_step(self) -> int | None:
-        """Waits for the save in flight.
+        """Waits for the save in flight, and returns the step of the latest checkpoint.
 
         Returns:
             The latest committed step, or None if there is none.
@@ -409,7 +411,7 @@ class Manager(Generic[S]):
             return self._tiers.latest_step()
 
     def close(self) -> None:
-        """Saves the last step if it was not due, waits, and gives the signals back.
+        """Saves the last step if it was not due, waits, and restores the signal handlers.
 
         Raises:
             StorageError: the save failed.
@@ -473,7 +475,10 @@ class Manager(Generic[S]):
             hosts.main.fail(error)
 
     def _is_settled_earlier(self, step: int, state: object, metrics: Metrics, force: bool) -> bool:
-        """Whether the call is only about a checkpoint that lies behind the run's position."""
+        """Returns whether this call of `save` concerns an earlier checkpoint, and saves nothing.
+
+        Such a call either adds metrics to that checkpoint, or forces a save of the same values.
+        """
         run = self._state
         if step < run.position and run.has_passed(step):
             # Outside `until`, it may be a loop that counts from the start again, and is refused.
@@ -487,7 +492,7 @@ class Manager(Generic[S]):
         return is_saved and step != run.last_saved
 
     def _has_same_values(self, step: int, state: object) -> bool:
-        """Whether the run has that step. Raises if it has other values."""
+        """Returns whether the run has a checkpoint of `step`, and raises if its values differ."""
         self._wait()
         copy = self._tiers.find(step)
         if copy is None:
@@ -502,7 +507,7 @@ class Manager(Generic[S]):
         return True
 
     def _observe(self, step: int, metrics: Metrics, force: bool, watch: SignalWatch) -> SaveEvent:
-        """Gathers what decides a call of `save`. It reads no device unless it has to rank."""
+        """Builds the event for a call of `save`. It reads the device only to rank a metric."""
         is_time = self._timer.tick(is_writing=self._savers.persistent.is_writing)
         is_signalled = watch.notice.is_due()
         evaluated = machine.evaluated(self._state, step, metrics)
@@ -539,7 +544,7 @@ class Manager(Generic[S]):
             self._exit()
 
     def _check_first_request(self, request: SaveRequest) -> None:
-        """Raises now what the first due save would. It waits for no other host."""
+        """Raises now the errors that the first due save would, without waiting for other hosts."""
         try:
             self._saver.check(request)
             self._tiers.require_room_for(request.step)
@@ -576,11 +581,14 @@ class Manager(Generic[S]):
             raise pending.refusal
 
     def _wait(self, before: Due | None = None) -> None:
-        """Waits for every save, or for those that the next must follow. It raises their failure."""
+        """Waits for saves in flight, and raises their failure.
+
+        Given `before`, it waits only for those that must end before a save to these tiers.
+        """
         self._collect(before)
         if not self._failures:
             return
-        self._collect(None)  # An error may end the job, so it leaves no save in flight or unheard.
+        self._collect(None)  # The error may end the job, so finish every other save first.
         (failure, *others), self._failures = self._failures, []
         for other in others:
             if str(other) != str(failure):
@@ -588,6 +596,7 @@ class Manager(Generic[S]):
         raise failure
 
     def _collect(self, before: Due | None) -> None:
+        """Waits for saves in flight, and records how each ended without raising."""
         for tier, history, error in self._savers.finish(before):
             if history is not None:
                 self._state = machine.on_committed(self._state, history)
@@ -597,10 +606,11 @@ class Manager(Generic[S]):
                 self._failures.append(error)
 
     def _announce(self) -> None:
+        """Calls `on_commit` if a checkpoint was committed since the last call."""
         self._on_commit.call(self._savers.take_committed())
 
     def _raise_what_has_waited(self) -> None:
-        """Raises on all hosts what one of them has met at a call where they did not talk."""
+        """Raises on all hosts the errors that one host put off until they next communicate."""
         self._on_commit.raise_on_all_hosts()
         self._evaluations.require_same_steps()
 
@@ -615,12 +625,14 @@ class Manager(Generic[S]):
         )
 
     def _guarded(self, restore: Restore, accept: tuple[Path, ...]) -> resume.Read:
+        """Returns a reader that refuses any checkpoint that this job may not resume from."""
         if self._state.phase is Phase.OPENED or restore.target.factory is not None:
             leaves = restore.wanted.leaves
             self._first = hosts.main.each(lambda: settings.first_values(restore.target, leaves))
         return resume.guarded(self._job, restore, accept, self._first)
 
     def _go_on_from(self, resumed: resume.Resumed, options: RestoreOptions) -> Restored[S]:
+        """Continues from the result of a resume or rollback, and returns the restored state."""
         self._state, restored, first = resumed
         if first is None:  # The factory was called anew, and may have given other static values.
             own = statics.find(Flat(restored.state))
@@ -637,7 +649,7 @@ class Manager(Generic[S]):
 
     def _close(self, is_failing: bool) -> None:
         with self._guard.enter("close"):
-            # A signal that is passed on would end the process before an error shows.
+            # On an error, drop the signal: passing it on would end the process before the report.
             answered = True
             try:
                 self._wait()
@@ -660,6 +672,7 @@ class Manager(Generic[S]):
                     watch.close(answered)
 
     def _save_the_last_step(self) -> None:
+        """Saves the last trained step if it was not due, or warns if that is impossible."""
         trained, held, place = self._state.unsaved, self._requests.held, self._tiers.run.place
         self._wait()
         if held is not None:
@@ -698,6 +711,7 @@ def _open_tiers(
 
 
 def _with_modes(policy: Policy, run: Run) -> Policy:
+    """Completes each `keep_best` that lacks a mode with the one that the run has recorded."""
     if all(best.mode for best in policy.keep_best):
         return policy
     return hosts.main.first(lambda: policy.with_modes(RunHead(run).history().bests))

@@ -24,6 +24,8 @@ OnCommit = Callable[[StepInfo], object]
 
 
 class ManagerOptions(TypedDict, total=False):
+    """The keyword arguments of `open_manager`."""
+
     mesh: Mesh | None
     config: object
     may_change: Iterable[str] | None
@@ -43,7 +45,7 @@ class ManagerOptions(TypedDict, total=False):
 
 
 def check_options(options: ManagerOptions) -> None:
-    """Checks what no part of the manager checks for itself."""
+    """Refuses unknown options, and checks the values that no other part of the manager checks."""
     for name in options.keys() - ManagerOptions.__annotations__.keys():
         hint = did_you_mean(name, ManagerOptions.__annotations__)
         raise TypeError(f"open_manager() got an unexpected keyword argument {name!r}{hint}")
@@ -55,11 +57,13 @@ def check_options(options: ManagerOptions) -> None:
 
 
 def policy_of(options: ManagerOptions) -> Policy:
+    """Returns the retention policy that the options describe."""
     policy = Policy.of(options.get("keep"), options.get("keep_every"), options.get("keep_best"))
     return replace(policy, keep_unscored=options.get("keep_unscored", KEEP_UNSCORED))
 
 
 def schedule_of(options: ManagerOptions) -> Schedule:
+    """Checks the options that make a step due by its number, and returns them as a schedule."""
     every, local_every = options.get("every"), options.get("local_every", 1)
     if every is None and options.get("every_seconds") is None:
         every = 1
@@ -76,7 +80,7 @@ def schedule_of(options: ManagerOptions) -> Schedule:
 
 
 class Timer:
-    """Tells all hosts at the same call that `every_seconds` or "idle" makes a step due."""
+    """The clock for `every_seconds` and "idle", which makes the same step due on all hosts."""
 
     def __init__(self, options: ManagerOptions) -> None:
         seconds = options.get("every_seconds")
@@ -100,7 +104,7 @@ class Timer:
             self._deadline = time.monotonic() + self._seconds
 
     def tick(self, *, is_writing: bool) -> bool:
-        """Whether the clock calls for a save. Call it once for each call of `save`."""
+        """Returns whether the clock calls for a save. Call it once for each call of `save`."""
         if self._notice is None:
             return False
         is_time = time.monotonic() >= self._deadline and not (self._waits_for_idle and is_writing)
@@ -109,6 +113,7 @@ class Timer:
         return self._notice.is_due()
 
     def close(self) -> None:
+        """Stops listening for host 0's clock."""
         if self._notice is not None:
             self._notice.close()
 
@@ -118,7 +123,7 @@ def _is_positive(number: object) -> bool:
 
 
 class ReentrancyGuard:
-    """Runs the calls of one manager one at a time, and refuses a call from inside another."""
+    """A lock that runs a manager's calls one at a time, and refuses a call from inside another."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -144,6 +149,7 @@ class ReentrancyGuard:
 
     @contextlib.contextmanager
     def callback(self) -> Iterator[None]:
+        """Marks the block as the program's callback, which may make calls that only read."""
         before, self._is_in_callback = self._is_in_callback, True
         try:
             yield
@@ -152,7 +158,7 @@ class ReentrancyGuard:
 
 
 class CommitCallback:
-    """Calls `on_commit` on host 0, and has all hosts hear if it raises."""
+    """The program's `on_commit`, which runs on host 0 and whose errors reach all hosts."""
 
     def __init__(self, on_commit: OnCommit | None, guard: ReentrancyGuard) -> None:
         self._on_commit = on_commit
@@ -162,7 +168,10 @@ class CommitCallback:
         self._must_share = is_called and hosts.main.service.hosts > 1
 
     def call(self, committed: StepInfo | None) -> None:
-        """Calls it. On several hosts an error waits, or the others would hang in training."""
+        """Calls `on_commit` with a newly committed checkpoint, if there is one.
+
+        On several hosts an error is put off, or the other hosts would hang in training.
+        """
         if committed is None or self._on_commit is None:
             return
         try:
@@ -174,7 +183,7 @@ class CommitCallback:
             self._error = self._error or error
 
     def raise_on_all_hosts(self) -> None:
-        """Raises an error that has waited. All hosts call it together."""
+        """Raises the error that `call` put off. All hosts call it together."""
         if not self._must_share:
             return
         error, self._error = self._error, None

@@ -1,8 +1,8 @@
 """Turns a signal on any host into a prompt save, at the same step on all of them.
 
-JAX queues up to 32 steps, and a save has to wait for them all. So every few steps the loop
-leaves a marker in the queue, and waits for the marker before. The steps between the two keep
-the device busy meanwhile.
+`SignalWatch` catches the signal, and `Pacer` keeps the save prompt. JAX queues up to 32 steps, and
+a save has to wait for them all. So every few steps the pacer leaves a marker in the queue, and
+waits for the previous marker. The steps between the two keep the device busy meanwhile.
 """
 
 import atexit
@@ -32,6 +32,8 @@ _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
 
 
 class _Handler(NamedTuple):
+    """A signal's earlier handler, as Python sees it and as the operating system does."""
+
     python: Any
     native: int | None
 
@@ -46,7 +48,7 @@ _forking = threading.local()
 
 
 def parse_signals(given: Iterable[str | int] | None) -> frozenset[int]:
-    """With SIGTERM, which always means preemption."""
+    """Returns the numbers of the given signals, plus SIGTERM, which always means preemption."""
     if given is None:
         given = []
     if isinstance(given, str) or not isinstance(given, Iterable):
@@ -72,7 +74,7 @@ def _parse_signal(given: object) -> int:
 
 
 class SignalWatch:
-    """Listens for the signals of a preemption while a manager is open.
+    """A listener for preemption signals, which is active while a manager is open.
 
     JAX's own service is not used: it needs `jax.distributed` and a call at every consecutive
     step, and it shares its one counter with any Orbax manager in the process.
@@ -95,11 +97,12 @@ class SignalWatch:
             signal.signal(number, _on_signal)
 
     def hear(self, number: int) -> None:
+        """Records a signal, and notifies the other hosts."""
         self.received = number
         self.notice.post()
 
     def close(self, answered: bool) -> None:
-        """A signal that no save has `answered` goes to whoever would have had it."""
+        """Stops listening, and passes a signal that no save has `answered` to the old handler."""
         if self._process != os.getpid():
             return
         for number in self.signals:
@@ -112,12 +115,12 @@ class SignalWatch:
         if self.received is None or answered or _listeners(self.received):
             return
         earlier = _displaced.get(self.received) or _Handler(signal.getsignal(self.received), None)
-        if not earlier.is_the_programs_own:  # That one has been called already.
+        if not earlier.is_the_programs_own:  # `_on_signal` has called the program's own handler.
             os.kill(self._process, self.received)
 
 
 class SignalRelay:
-    """Hears signals outside the main thread, where Python lets nobody install a handler.
+    """A signal listener for threads other than the main one, which cannot install a handler.
 
     `faulthandler` may be registered from any thread. At the signal, it writes to our pipe.
     """
@@ -149,7 +152,7 @@ def _listen(reader: int, number: int, hear: Callable[[int], None]) -> None:
 
 
 def raise_preempted() -> NoReturn:
-    """Raises `Preempted`, which ends the process even if it is a thread that it escapes from."""
+    """Raises `Preempted`, so that it ends the process even when raised outside the main thread."""
     if not _is_main_thread():
         earlier = threading.excepthook
 
@@ -178,6 +181,7 @@ def _is_installed(number: int) -> bool:
 
 
 def _give_back(number: int) -> None:
+    """Restores the handler that ours displaced."""
     if _is_installed(number):
         signal.signal(number, _displaced[number].python)
         _set_handler(number, _displaced[number].native)
@@ -210,7 +214,7 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    """A data worker saves nothing, so a signal must end it."""
+    """Drops our handlers in a forked child, since a signal must end a data worker."""
     for watch in list(_watches):
         if watch.relay is not None:
             watch.relay.unregister()
@@ -235,7 +239,7 @@ def _first_element(array: jax.Array) -> jax.Array:
 
 
 class Pacer:
-    """Lets the loop run ahead by two steps or about half a second, whichever is longer."""
+    """A limit on the loop's lead over the device: two steps or about half a second, if longer."""
 
     def __init__(self) -> None:
         self._marker: jax.Array | None = None
@@ -264,7 +268,7 @@ class Pacer:
         self._wants_marker, self._was_idle = True, False
 
     def mark(self, leaves: Sequence[Any]) -> None:
-        """Leaves a marker behind the step that computes these leaves, if one is due."""
+        """Queues a marker behind the computation of these leaves, if one is due."""
         if not self._wants_marker:
             return
         self._wants_marker = False
@@ -278,7 +282,8 @@ class Pacer:
 
 
 def _is_awaited(array: Any) -> bool:
-    if isinstance(array, jax.core.Tracer) or not hasattr(array, "is_ready"):  # As a key lacks it.
+    """Returns whether an array is still being computed on a device of this host."""
+    if isinstance(array, jax.core.Tracer) or not hasattr(array, "is_ready"):  # Random keys lack it.
         return False
     if array.is_deleted() or array.is_ready():
         return False

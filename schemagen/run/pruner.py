@@ -1,4 +1,4 @@
-"""Deletes the steps that retention lets go, and only those that are provably this run's."""
+"""Deletes the checkpoints that retention does not keep, if they provably belong to this run."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +20,8 @@ from schemagen.threads import map_ahead
 
 
 class _Record(NamedTuple):
+    """What the pruner remembers of one checkpoint's manifest."""
+
     facts: RetentionFacts
     outline: str
     nbytes: int
@@ -39,7 +41,10 @@ def _number(name: str) -> int:
 
 
 class Pruner:
-    """It reads each step once, so that a save costs the same however long the run is."""
+    """The deleter of a run's old checkpoints, by its retention policy.
+
+    It reads each checkpoint once, so that a save costs the same however long the run is.
+    """
 
     def __init__(
         self,
@@ -49,18 +54,23 @@ class Pruner:
         *,
         is_local: bool = False,
     ) -> None:
-        """On a host's own disk, the run's history keeps nothing: its steps lie elsewhere."""
+        """Creates a pruner that has read no checkpoint yet.
+
+        `is_local` means a host's own disk. There the run's history protects no checkpoint, since
+        those that it refers to lie in the run's directory.
+        """
         self._run = run
         self._policy = policy
         self._can_restore = can_restore
         self._is_local = is_local
-        self._records: dict[str, _Record | None] = {}  # None for what is not to be touched.
-        self._fits: dict[str, bool] = {}  # By outline.
+        self._records: dict[str, _Record | None] = {}  # None for what must not be deleted.
+        self._fits: dict[str, bool] = {}  # By outline: whether this run can restore it.
         self._half_deleted: set[str] = set()
         self._no_milestones: set[str] = set()
         self._has_warned = False
 
     def learn(self, entries: Entries, threads: int = READERS) -> None:
+        """Reads the checkpoints in `entries` that are new, and forgets those that are gone."""
         if self._policy.keeps_all:
             return
         for name in self._records.keys() - entries.keys():
@@ -77,12 +87,13 @@ class Pruner:
             self._no_milestones.add(name)
 
     def forget(self, name: str) -> None:
+        """Drops what is known of a checkpoint, so that it is read again if it still exists."""
         self._records.pop(name, None)
         self._half_deleted.discard(name)
         self._no_milestones.discard(name)
 
     def make_room(self) -> None:
-        """Before a save: finishes the deletions that were cut short."""
+        """Finishes the deletions that were cut short, to free space before a save."""
         for name in sorted(self._half_deleted):
             self.forget(name)
             # Somebody may have put something else there since.
@@ -91,7 +102,10 @@ class Pruner:
                     remove_claim_last(self._run.place / name)
 
     def tidy(self, step: int, manifest: Manifest, entries: Entries) -> None:
-        """After a commit, given the run's `entries` from just before it."""
+        """Deletes the checkpoints that are no longer kept, once `step` is committed.
+
+        `entries` is the run's listing from just before the commit. A failure only warns.
+        """
         if self._policy.keeps_all:
             return
         try:
@@ -101,21 +115,25 @@ class Pruner:
             doomed = self._doomed(step, former) if self._may_delete(step) else []
             for name in doomed:
                 self.delete(name)
-        except SchemagenError as error:  # The new step is safe, so this is no failed save.
+        except SchemagenError as error:  # The new checkpoint is safe, so the save succeeded.
             warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
 
     def follow(self, step: int, manifest: Manifest, entries: Entries, threads: int) -> None:
-        """Takes `step` for the latest, and reads the others."""
+        """Records the checkpoint of `step` as the latest, and reads the other new ones."""
         name = self._run.name_of(step)
         self.forget(name)
         record = self._records[name] = _Record.of(step, manifest)
         self._note_milestone(name)
-        # Steps like this one, or like one that it descends from, are this run's.
+        # A checkpoint with the outline of this one, or of an ancestor, belongs to this run.
         self._fits |= dict.fromkeys([record.outline, *manifest.history.outlines], True)
         self.learn(entries | {name: True}, threads)
 
     def steps(self, latest: int) -> dict[str, RetentionFacts]:
-        """Newest first, so that deletions which are cut short leave no step without its holder."""
+        """Returns the retention facts of the known checkpoints by name, newest first.
+
+        Deleting in that order never leaves a checkpoint without the one that holds its Frozen
+        leaves, even if the deletions are cut short.
+        """
         steps = {}
         for name in sorted(self._records, key=_number, reverse=True):
             record = self._records[name]
@@ -124,13 +142,13 @@ class Pruner:
         return steps
 
     def _may_delete(self, latest: int) -> bool:
-        """Whether any checkpoint is old and no milestone. It spares a long run the full rule."""
+        """Returns whether any checkpoint is old and no milestone, as a cheap first test."""
         if len(self._records) <= (self._policy.keep or 1):
             return False
         return bool(self._no_milestones - {self._run.name_of(latest)})
 
     def _retain(self, latest: int, former: Sequence[FormerPolicy]) -> dict[int, list[str]]:
-        """Applies the policy, with the metrics that an evaluator has added by now."""
+        """Returns why each kept step stays, using the metrics that evaluators have added since."""
         fresh = {self._run.name_of(latest)}
         without_bests = Policy(self._policy.keep or 1, self._policy.keep_every)
         while True:
@@ -138,7 +156,7 @@ class Pruner:
             kept = retain(list(steps.values()), self._policy, former)
             if not (self._policy.keep_best or former):
                 return kept
-            # Only the scores of those that go, or that stay for their scores, can change that.
+            # New metrics matter only for checkpoints that would go, or that stay for their scores.
             unranked = retain(list(steps.values()), without_bests)
             stale = set()
             for name, facts in steps.items():
@@ -150,7 +168,7 @@ class Pruner:
             fresh |= stale
 
     def _read_metrics_again(self, name: str) -> bool:
-        """Returns whether they have changed."""
+        """Rereads a checkpoint's added metrics, and returns whether they have changed."""
         record, place = self._records[name], self._run.place / name
         assert record is not None
         try:
@@ -162,6 +180,7 @@ class Pruner:
         return not are_equal(metrics, dict(record.facts.metrics))
 
     def _doomed(self, latest: int, former: Sequence[FormerPolicy]) -> list[str]:
+        """Returns the names of the checkpoints to delete, newest first."""
         kept = self._retain(latest, former)
         by_name = self.steps(latest)
         steps = list(by_name.values())
@@ -170,7 +189,7 @@ class Pruner:
         doomed = [name for name, facts in by_name.items() if facts.step not in kept]
         typo = self._policy.misspelling([facts for facts in steps if facts.is_ours])
         if typo and len(steps) > (self._policy.keep or 1):
-            warn(f"{typo} No step of {self._run.place} is deleted until one has it.")
+            warn(f"{typo} No checkpoint of {self._run.place} is deleted until one has it.")
             return []
         return doomed
 
@@ -192,7 +211,11 @@ class Pruner:
             )
 
     def delete(self, name: str, is_wanted: Callable[[], bool] = lambda: False) -> bool:
-        """False if it is gone, is no longer the step that was read, or `is_wanted` after all."""
+        """Deletes a checkpoint, and returns whether it did.
+
+        It does not if the checkpoint is gone, has changed since it was read, or `is_wanted` after
+        all.
+        """
         start, step = time.perf_counter(), self._run.place / name
         record = self._records[name]
         self.forget(name)  # If this fails, the next save looks at it anew.
@@ -205,6 +228,7 @@ class Pruner:
         return True
 
     def _read(self, name: str) -> _Record | None:
+        """Reads a checkpoint's record, or returns None if it must not be deleted."""
         step = self._run.place / name
         status = self._run.commits.status(step)
         if status is not Status.COMMITTED:

@@ -1,4 +1,4 @@
-"""What a manager keeps of the calls of `save`: extras, metrics and the last state not saved.
+"""What a manager keeps between calls of `save`: extras, metrics and the last unsaved state.
 
 A JAX array never changes, so a reference to it is enough. What does change in place is copied.
 """
@@ -47,7 +47,7 @@ def mutable_attributes(flat: Flat) -> list[Path]:
 
 
 class HeldState:
-    """A state's leaves and static values at one instant."""
+    """A state's leaves and static values at one instant, kept in case they must be saved later."""
 
     def __init__(self, state: Any, mutable: Sequence[Path]) -> None:
         self._live = state
@@ -66,7 +66,7 @@ class HeldState:
 
     @property
     def is_exact(self) -> bool:
-        """Whether it has its own copy of all that the loop may change in place."""
+        """Whether it has a copy of everything that the loop may change in place."""
         return not self._samples
 
     def state(self) -> Any:
@@ -115,7 +115,7 @@ def _is_immutable(kind: type) -> bool:
 def _copy(value: Any) -> Any:
     if is_generator(value):
         return copy.deepcopy(value)
-    if is_nnx(value):  # It is no pytree.
+    if is_nnx(value):  # This NNX object is not a pytree.
         from flax import nnx
 
         return nnx.clone(value)
@@ -123,14 +123,15 @@ def _copy(value: Any) -> Any:
 
 
 def _sample(array: np.ndarray[Any, Any]) -> bytes:
+    """Returns evenly spaced elements, to notice a change in an array too large to copy."""
     return bytes(array.flat[:: max(array.size // _SAMPLED_ELEMENTS, 1)].tobytes())
 
 
-_MAX_POSITION_BYTES = 1 << 16  # A larger one would be too slow to copy at every step.
+_MAX_POSITION_BYTES = 1 << 16  # A larger iterator state is too slow to copy at every step.
 
 
 class HeldRequest(NamedTuple):
-    """A call of `save` that may yet turn out to be the last."""
+    """A call of `save` that was not due, kept in case it turns out to be the last."""
 
     step: int
     state: HeldState
@@ -139,7 +140,7 @@ class HeldRequest(NamedTuple):
 
 
 class Requests:
-    """Keeps the extras from one call of `save` to the next, and holds the last unsaved step.
+    """The extras that carry over between calls of `save`, and the last unsaved call.
 
     Attributes:
         extras: what the next checkpoint stores beside the state.
@@ -155,11 +156,11 @@ class Requests:
 
     @property
     def iterators(self) -> dict[str, Any]:
-        """The extras that a restore sets, which includes those with files."""
+        """The extras that a restore sets in place, including those that save their own files."""
         return {name: x for name, x in self.extras.items() if has_state(x)}
 
     def add_extras(self, extras: Extras | None) -> None:
-        """Keeps an iterator itself, and a plain value as it is now."""
+        """Adds extras for later saves: an iterator by reference, and a plain value as a copy."""
         for name, value in validate(extras).items():
             if name in self._followed and value is self.extras[name]:
                 continue
@@ -170,7 +171,11 @@ class Requests:
                     self.extras[name] = copy.deepcopy(value)
 
     def go_on_from(self, restored: dict[str, Any], given: Extras) -> None:
-        """Follows the extras of a resume. A `given` list or the like gets the stored contents."""
+        """Replaces the extras with those that a resume has restored.
+
+        A `given` default that is a mutable container is refilled with the stored contents, so that
+        the program's own reference to it stays valid.
+        """
         for name, default in given.items():
             restored[name] = _refilled(default, restored[name])
         self.extras = dict(restored)
@@ -178,13 +183,14 @@ class Requests:
         self.held = None
 
     def hold(self, request: SaveRequest) -> HeldState:
+        """Keeps a call of `save` in case it is the last, and returns its held state."""
         state = HeldState(request.state, self._mutable)
         self.held = HeldRequest(request.step, state, request.metrics, self._positions())
         return state
 
     @contextlib.contextmanager
     def as_it_was(self, *, has_gone_on: bool) -> Iterator[SaveRequest | None]:
-        """Gives the held call back, or None unless every host can. All hosts call it together.
+        """Yields the held call, or None unless every host can rebuild it. All hosts must call it.
 
         If the loop `has_gone_on` to a later step, whatever was not copied may have changed.
         """
@@ -209,15 +215,17 @@ class Requests:
             yield SaveRequest(state, held.step, extras, held.metrics)
 
     def _changing(self) -> set[str]:
+        """Returns the names of the extras that may change in place."""
         return self._followed | self.iterators.keys()
 
     def _positions(self) -> dict[str, Any]:
+        """Copies the present state of each changing extra that is small enough."""
         positions = {}
         for name in self._changing() if self.extras else ():
             if not self._is_small.get(name, True):
                 continue
             value = self.extras[name]
-            with contextlib.suppress(Exception):  # It has files, or fails: a save will say so.
+            with contextlib.suppress(Exception):  # It saves files, or fails as a save will report.
                 position = value if name in self._followed else iterators.get_state(value)
                 if name not in self._is_small:
                     self._is_small[name] = len(_text(position)) <= _MAX_POSITION_BYTES
@@ -253,7 +261,7 @@ def _text(position: Any) -> str:
 
 
 class Evaluations:
-    """Checks the metrics of each call of `save`, and ranks them against those of the run."""
+    """The metrics passed to `save`, which it checks and ranks against those of the run."""
 
     def __init__(self, run: Run, bests: Sequence[Best]) -> None:
         self._run = run
@@ -272,7 +280,7 @@ class Evaluations:
         self._has_listed = False
 
     def checked(self, metrics: Metrics | None) -> Metrics:
-        """Returns valid metrics. On several hosts an error waits for a call that they all make."""
+        """Validates and returns the metrics. Several hosts put an error off to `raise_refusal`."""
         try:
             metrics = validate_metrics(metrics)
         except UsageError as error:
@@ -284,7 +292,7 @@ class Evaluations:
         return metrics
 
     def raise_refusal(self) -> None:
-        """Raises the error that has waited. The other hosts hear of it in their next round."""
+        """Raises the error that `checked` put off. Other hosts get it at their next exchange."""
         refusal, self._refusal = self._refusal, None
         if refusal is not None:
             hosts.main.fail(refusal)
@@ -299,7 +307,10 @@ class Evaluations:
             )
 
     def is_new_best(self, step: int, metrics: Metrics, evaluated: Sequence[str]) -> bool:
-        """Whether the step is among the best by an `evaluated` metric. Call it at every `save`."""
+        """Returns whether `step` ranks among the best by one of the `evaluated` metrics.
+
+        It must be called at every `save`, since the hosts count these calls.
+        """
         if self._roll_call is not None and not self._roll_call.is_shared(sorted(evaluated)):
             return False
         if not evaluated:
@@ -335,5 +346,6 @@ class Evaluations:
             self._saved[step] = self._saved.get(step, {}) | ranked
 
     def close(self) -> None:
+        """Stops comparing with the other hosts at which steps metrics are passed."""
         if self._roll_call is not None:
             self._roll_call.close()

@@ -44,7 +44,7 @@ Read = Callable[[Origin], Outcome]
 
 @dataclass(frozen=True)
 class Job:
-    """What a manager brings to a run."""
+    """The parts of a manager that a resume needs."""
 
     tiers: Tiers
     saver: Saver
@@ -67,7 +67,7 @@ class _Loaded(NamedTuple):
 
 
 class _Damaged(NamedTuple):
-    """A copy that could not be read."""
+    """A copy of a checkpoint that could not be read, with its error."""
 
     stored: StoredStep
     error: DamageError
@@ -88,7 +88,9 @@ def resume(
         return head, head.history(stored if is_latest else None)
 
     search.set_abandoned_aside()
-    before = hosts.main.only_on_first(look)  # A damaged step may still say what the run keeps.
+    before = hosts.main.only_on_first(
+        look
+    )  # A damaged checkpoint may still say what the run keeps.
     _clear_local_disks(job.tiers)
     has_moved = search.clear_the_way(loaded)
 
@@ -167,6 +169,7 @@ def _history_of(job: Job, outcome: Outcome) -> History:
 
 
 def _clear_local_disks(tiers: Tiers) -> None:
+    """Sets aside, with a warning, the local checkpoints that this run must not resume from."""
     moved = tiers.local.set_abandoned_aside() if tiers.local else []
     if moved:
         warn(
@@ -176,7 +179,7 @@ def _clear_local_disks(tiers: Tiers) -> None:
 
 
 def _has_missed_a_save(run: Run, checkpoint: ResumePoint | None) -> bool:
-    """Whether local steps had overtaken a persistent save when the job was killed. It warns."""
+    """Returns whether a kill cut short a persistent save that local ones had passed. It warns."""
     if checkpoint is None or checkpoint.is_persistent:
         return False
     number = checkpoint.number
@@ -184,7 +187,7 @@ def _has_missed_a_save(run: Run, checkpoint: ResumePoint | None) -> bool:
     if missed is not None:
         warn(
             f"The job ended before step {missed} was committed in {run.place}. The run goes "
-            f"on from local step {number}, and the next step is saved there in its place."
+            f"on from the local checkpoint of step {number}, and saves the next step there instead."
         )
     return missed is not None
 
@@ -247,6 +250,7 @@ def _require_all_extras(origin: Origin, fresh: frozenset[str]) -> None:
 
 
 def _warn_of_divergence(origin: Origin, run: Run) -> None:
+    """Warns if the checkpoint holds NaN or a new infinity, and names the last sound one."""
     if origin.copy is None or not origin.manifest.facts(0).has_diverged:
         return
     place = origin.copy.place
@@ -267,6 +271,7 @@ def _warn_of_divergence(origin: Origin, run: Run) -> None:
 
 
 def _require_no_drift(origin: Origin, spec: Spec) -> None:
+    """Raises if a leaf differed between devices when it was saved, unless the schema allows it."""
     allowed = parse_patterns(spec.may_drift)
     drifted = [
         path for path in origin.manifest.notes.drifted if not any_covers(allowed, parse(path))
@@ -283,7 +288,10 @@ def _require_no_drift(origin: Origin, spec: Spec) -> None:
 def _find_newest(
     restore: Restore, read: Read, tiers: Tiers, step: int | Best | None
 ) -> tuple[_Loaded, "Search"]:
-    """Reads a state, and changes nothing on disk. The search knows what lies in the way."""
+    """Loads the newest whole checkpoint, or a new state, and changes nothing on disk.
+
+    The search that it also returns knows which damaged or unfinished checkpoints were skipped.
+    """
     number = hosts.main.first(lambda: resolve_step(tiers.run, step))
     while True:
         search = Search(read, tiers.persistent)
@@ -321,14 +329,14 @@ def _require_newest(run: Run, steps: Iterable[list[StoredStep]], step: int) -> N
 
 
 def read_exactly(read: Read, tiers: Tiers, step: int | Best | None) -> _Loaded:
-    """Reads that step and no other, and changes nothing on disk."""
+    """Reads the checkpoint of `step` and no other, and changes nothing on disk."""
 
     def read_persistent(origin: Origin) -> _Loaded:
         assert origin.copy is not None
         outcome, number = read(origin), names.step_number(origin.copy.place.name) or 0
         return _Loaded(outcome, ResumePoint(number, True, outcome.metrics))
 
-    if tiers.local is None:  # Then a writer may be at work beside it.
+    if tiers.local is None:  # `read_step` copes with a trainer that is saving meanwhile.
         return read_step(tiers.run, step, read_persistent)
 
     number = hosts.main.first(lambda: resolve_step(tiers.run, step))
@@ -350,14 +358,17 @@ def _committed(copies: Iterable[StoredStep]) -> list[StoredStep]:
 
 
 def _release_arrays(error: BaseException | None) -> None:
-    """An error keeps its frames alive, and with them all that was read before it."""
+    """Clears an error's frames, which would keep alive every array that was read before it."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
 
 
 class Search:
-    """One attempt to resume. It changes nothing on disk until `clear_the_way`."""
+    """One attempt to find a checkpoint to resume from, and the copies that it had to skip.
+
+    Only `set_abandoned_aside` and `clear_the_way` change anything on disk.
+    """
 
     def __init__(self, read: Read, persistent: PersistentTier) -> None:
         self._read = read
@@ -387,7 +398,10 @@ class Search:
             )
 
     def first_whole(self, steps: Iterable[list[StoredStep]], wanted: int | None) -> _Loaded | None:
-        """None if there is no such step. Given `wanted`, no other one is tried."""
+        """Loads the newest checkpoint that can be read, or returns None if there is none.
+
+        Given `wanted`, it tries only that step. It raises if all that it tried are damaged.
+        """
         for copies in steps:
             number = copies[0].number
             if wanted is not None and number < wanted:
@@ -407,11 +421,12 @@ class Search:
         return None
 
     def not_found(self, step: int | None) -> DamageError:
+        """Raises the error that says why `step` is missing, or returns one if it has appeared."""
         hosts.main.first(lambda: self._run.find(step))  # Its error says why there is none.
         return DamageError(f"{self._run.place} changed while it was being read.")
 
     def begin(self, restore: Restore) -> Outcome:
-        """After a search that found nothing: a warm start, or one from nothing."""
+        """Makes the state of a run without a checkpoint: by a fork, a warm start or the factory."""
         began = time.perf_counter()
         unfinished = [stored.found for stored in self._unfinished_in_the_run()]
         hosts.main.first(lambda: self._run.require_empty(unfinished))
@@ -420,7 +435,7 @@ class Search:
         elif restore.options.init_from is not None:
             outcome = restore.warm_start(restore.options.init_from)
         else:
-            if restore.options.base is None:  # The function itself, as a plain script calls it.
+            if restore.options.base is None:  # Call the factory untraced, as a plain script would.
                 called = hosts.main.each(restore.target.called)
                 restore = Restore(restore.rules, called, restore.options, restore.weights)
             outcome = restore.initialize()
@@ -429,7 +444,7 @@ class Search:
         return outcome
 
     def is_overtaken(self) -> bool:
-        """Whether a job that is still alive has since committed a step that looked unfinished."""
+        """Returns whether a live job has since committed a checkpoint that looked unfinished."""
         places = [stored.copy.place for stored in self._unfinished_in_the_run()]
         if not places:
             return False
@@ -459,6 +474,7 @@ class Search:
         return True
 
     def causes(self) -> str:
+        """Returns a list, for a message, of why each skipped copy was unusable."""
         lines = []
         for damaged in self.damaged:
             lines += str(damaged.error).splitlines()[:4]
@@ -466,6 +482,7 @@ class Search:
         return listing(lines)
 
     def _try(self, copies: list[StoredStep]) -> _Loaded | None:
+        """Loads the first of a checkpoint's copies that is whole, and notes the damaged ones."""
         is_durable = any(stored.tier is self._persistent for stored in copies)
         for stored in copies:
             try:
@@ -483,7 +500,10 @@ class Search:
         return None
 
     def _note_overtaken_copy(self, loaded: _Loaded, copies: list[StoredStep]) -> None:
-        """A job may be killed between a step's local commit and its persistent one."""
+        """Notes the unfinished persistent copy of a checkpoint that was loaded from local disks.
+
+        A job leaves one if it is killed between the local commit and the persistent one.
+        """
         if loaded.checkpoint is None or loaded.checkpoint.is_persistent:
             return
         for stored in copies:
@@ -494,7 +514,11 @@ class Search:
         return [stored for stored in self.unfinished if stored.tier is self._persistent]
 
     def _may_be_live(self, stored: StoredStep) -> bool:
-        """Whether a trainer may be writing it. Only this job's own save takes such a one over."""
+        """Returns whether a trainer may still be writing this copy.
+
+        Such a copy stays. Its claim is noted as inherited, so that this job's save can take it
+        over.
+        """
 
         def inherit() -> bool:
             claim = claims.read_claim(stored.copy.place)

@@ -1,6 +1,6 @@
-"""Runs saves: in the background for a manager, and on the caller's thread for `save`.
+"""Runs saves: in the background for a manager, and on the caller's thread for a plain `save`.
 
-Each tier has one save under way at most, so that no failure goes unheard.
+Each tier has one save under way at most, so that every failure is reported.
 """
 
 import atexit
@@ -37,13 +37,13 @@ from schemagen.state.config_values import read_config, require_same_on_all_hosts
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 
-# The saves of this process that are under way, or whose failure nobody has heard.
+# The saves of this process that are under way, or whose failure has not been reported.
 _unsettled: set[futures.Future[None]] = set()
 _writing = threading.local()  # On the thread of a save, it has that save's future.
 
 
 class Finished(NamedTuple):
-    """How one save has ended. It may have been committed, and yet have an error."""
+    """The outcome of one save. It may have been committed, and yet have an error."""
 
     tier: Due
     history: History | None  # With the new checkpoint in it, if that is committed.
@@ -51,7 +51,7 @@ class Finished(NamedTuple):
 
 
 class AsyncSaver:
-    """Saves to one tier, on a thread and in memory of its own. All hosts call it together."""
+    """The saver of one tier, with its own thread and host memory. All hosts call it together."""
 
     def __init__(self, tier: Tier, name: Due, host_memory: int) -> None:
         self.name = name
@@ -82,14 +82,15 @@ class AsyncSaver:
 
     @property
     def is_writing(self) -> bool:
+        """Whether a save is in flight."""
         return self.future is not None and not self.future.done()
 
     def has_failed(self) -> bool:
-        """Whether the save in flight has failed. It turns true at the same call on every host."""
+        """Returns whether the save in flight has failed. All hosts learn it at the same call."""
         return self._alarm is not None and self._alarm.tick()
 
     def finish(self) -> Finished | None:
-        """Waits for the save in flight, and tells how it ended, once."""
+        """Waits for the save in flight and returns its outcome once. Later calls return None."""
         if self.future is None or self.save is None:
             return None
         _join(self.future)
@@ -107,6 +108,7 @@ def _write(
     alarm: hosts.Alarm,
     future: futures.Future[None],
 ) -> None:
+    """Writes and commits a save on its own thread, and puts the outcome in `future`."""
     _writing.future = future
     try:
         save.finish(channel, warns=warns)
@@ -128,7 +130,7 @@ def _write(
 
 
 def _join(future: futures.Future[None]) -> None:
-    """Waits for a save, unless it is the parent's of a forked child, or this very thread's."""
+    """Waits for a save, unless it belongs to the parent process or runs on this very thread."""
     if future in _unsettled and getattr(_writing, "future", None) is not future:
         future.exception()
 
@@ -168,7 +170,7 @@ class Savers:
     def __init__(self, tiers: Tiers, host_memory: int | None) -> None:
         budget = default_budget(hosts.main)
         share = max((host_memory or budget) // len(tiers.all), 1)
-        # The persistent tier comes first: a step that it refuses is saved nowhere.
+        # The persistent tier comes first: a checkpoint that it refuses is saved nowhere.
         self.persistent = AsyncSaver(tiers.persistent, Due(persistent=True), share)
         self._all = [self.persistent]
         if tiers.local is not None:
@@ -178,17 +180,22 @@ class Savers:
         weakref.finalize(self, _join_savers, self._all)  # A manager may be dropped without `close`.
 
     def start(self, pending: PendingSave, due: Due) -> None:
+        """Starts a save to each tier that is due."""
         savers = self._of(due)
         for saver in savers:
             saver.start(pending, warns=saver is savers[-1])
             self._newest = saver
 
     def has_failed(self) -> bool:
+        """Returns whether a save in flight has failed. Call it once for each call of `save`."""
         alarms = [saver.has_failed() for saver in self._all]  # Each must count this call.
         return any(alarms)
 
     def finish(self, before: Due | None = None) -> Iterator[Finished]:
-        """Waits for every save, or only for those that must end `before` the next can start."""
+        """Waits for saves in flight, and yields their outcomes.
+
+        Given `before`, it waits only for those that must end before a save to these tiers.
+        """
         for saver in [self._newest, *(self._all if before is None else self._of(before))]:
             finished = saver.finish()
             if finished is not None:
@@ -203,10 +210,12 @@ class Savers:
         return committed
 
     def prepare_memory(self, inventory: Inventory) -> None:
+        """Readies the host memory into which each tier's next save copies the state."""
         for saver in self._all:
             snapshot.prepare(saver.arena, inventory, saver.host_memory)
 
     def release_memory(self) -> None:
+        """Frees the host memory that the savers keep between saves."""
         for saver in self._all:
             saver.arena.release()
 
@@ -223,6 +232,7 @@ def save_step(
     compress: bool,
     commit_file: bool,
 ) -> None:
+    """Saves one checkpoint without a manager, and returns once it is committed."""
     spec = saver.rules.spec
     run = hosts.main.each(lambda: Run(directory, commit_file, spec.step_name))
     plain = hosts.main.each(lambda: read_config(config, spec, strict=False))

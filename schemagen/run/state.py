@@ -1,4 +1,4 @@
-"""The manager's state machine: where a run stands, and what each event makes of that.
+"""The manager's state machine: where a run stands, and how each event changes that.
 
 Each function here is pure. It takes a `RunState` and an event, and returns the next state and
 the actions that the manager then takes. Every host reaches the same state.
@@ -13,7 +13,7 @@ from schemagen.history.changes import History
 
 
 class Phase(enum.Enum):
-    """How far a manager has come."""
+    """The stage that a manager has reached, from opening to exiting."""
 
     OPENED = enum.auto()  # It has neither resumed nor been asked to save.
     TRAINING = enum.auto()
@@ -37,11 +37,12 @@ class Due(NamedTuple):
 
     @property
     def anywhere(self) -> bool:
+        """Whether the step is saved to at least one tier."""
         return self.persistent or self.local
 
 
 class RunState(NamedTuple):
-    """Where a run stands.
+    """The immutable state of a manager: where its run stands, and what each tier has saved.
 
     Attributes:
         phase: how far the manager has come.
@@ -74,6 +75,7 @@ class RunState(NamedTuple):
 
     @property
     def is_preempted(self) -> bool:
+        """Whether a signal has been answered with a committed checkpoint."""
         return self.phase in (Phase.PREEMPTED, Phase.EXITING)
 
     @property
@@ -87,7 +89,7 @@ class RunState(NamedTuple):
         return max((x for x in (self.persistent, self.local) if x is not None), default=None)
 
     def has_passed(self, step: int) -> bool:
-        """Whether some tier has that step or a later one."""
+        """Returns whether some tier has a checkpoint of `step` or of a later step."""
         last_saved = self.last_saved
         return last_saved is not None and step <= last_saved
 
@@ -148,7 +150,7 @@ def on_first_save(state: RunState, history: History) -> RunState:
 
 
 def on_until(state: RunState, last: int, start: int | None) -> RunState:
-    """Begins a loop. `start` may stay in the script once the run has passed it."""
+    """Begins a loop. It ignores a `start` that the run has passed, so a script can keep it."""
     if start is None and state.miscount is not None:
         raise UsageError(
             f"The checkpoint is numbered {state.position}, but its Step is {state.miscount}, so "
@@ -177,19 +179,20 @@ def on_body_end(state: RunState) -> RunState:
 
 
 def on_loop_end(state: RunState) -> RunState:
+    """Notes that the program has left the `until` loop."""
     return state._replace(is_counting=False)
 
 
 def evaluated(state: RunState, step: int, metrics: Iterable[str]) -> list[str]:
-    """Returns the metrics of `keep_best` that come at this step, and not at the one before."""
+    """Returns the `keep_best` metrics that this step has, and the step before it lacked."""
     return [name for name in metrics if state.scored_at.get(name, step) < step - 1]
 
 
 def due_tiers(state: RunState, schedule: Schedule, step: int, *, is_forced: bool) -> Due:
-    """Returns the tiers that want this step, and lack it."""
+    """Returns the tiers at which this step is due, and not saved yet."""
     is_multiple = _divides(schedule.every, step) or _divides(schedule.keep_every, step)
     persistent = is_forced or is_multiple or state.is_overdue
-    # A save follows the history of the one before, which the local tier is quick to give.
+    # Save locally too: the next save needs this one's history, which that tier gives sooner.
     local = schedule.local_every is not None and (persistent or step % schedule.local_every == 0)
     return Due(persistent and step != state.persistent, local and step != state.local)
 
@@ -249,13 +252,15 @@ def on_failed(state: RunState, tier: Due, *, has_local: bool) -> RunState:
 
 
 def on_answered(state: RunState) -> RunState:
+    """Notes that the checkpoint saved in answer to a signal is committed."""
     return state._replace(phase=Phase.PREEMPTED)
 
 
 def on_exit(state: RunState) -> RunState:
+    """Notes that `Preempted` is being raised."""
     return state._replace(phase=Phase.EXITING)
 
 
 def exits_at_close(state: RunState) -> bool:
-    """Whether closing the manager raises `Preempted`."""
+    """Returns whether closing the manager raises `Preempted`."""
     return state.phase is Phase.PREEMPTED and not state.is_finished

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class StoredStep(NamedTuple):
-    """One copy of a step."""
+    """One copy of a checkpoint, with its status and the tier that holds it."""
 
     number: int
     copy: StoredCopy
@@ -33,6 +33,7 @@ class StoredStep(NamedTuple):
 
     @property
     def found(self) -> StepFolder:
+        """The folder of this copy, as a listing of the run describes it."""
         return StepFolder(self.number, self.copy.place, self.status)
 
 
@@ -40,9 +41,10 @@ class Tier(Protocol):
     """A place for checkpoints. All hosts make these calls together."""
 
     def scan(self) -> Iterator[StoredStep]:
-        """Yields the newest first. A step's copies come in the order in which to try them."""
+        """Yields the checkpoints newest first, and the copies of each in the order to try them."""
 
-    def set_aside(self, copy: StoredCopy, reason: str) -> str: ...
+    def set_aside(self, copy: StoredCopy, reason: str) -> str:
+        """Renames a copy so that it no longer counts as a checkpoint, and returns its new name."""
 
     def hooks(self, lineage: Lineage, *, is_final: bool) -> CommitHooks:
         """Returns the hooks for the save of the checkpoint that has this lineage."""
@@ -51,7 +53,7 @@ class Tier(Protocol):
         """Returns where this host writes, or None if it does not."""
 
     def note_commit(self, step: int) -> None:
-        """Hears on the save's thread that every host has committed its part."""
+        """Records that every host has committed its part. It runs on the save's thread."""
 
 
 class PersistentTier(Tier):
@@ -59,7 +61,7 @@ class PersistentTier(Tier):
 
     def __init__(self, destination: Destination, pruner: Pruner) -> None:
         self.run: Run = destination.run
-        self.resumed: Lineage | None = None  # What this job has gone on from.
+        self.resumed: Lineage | None = None  # The lineage that this job resumed from.
         self.pruner = pruner
         self._destination = destination
         hosts.main.first(lambda: pruner.learn(self.run.entries()))
@@ -102,17 +104,17 @@ class Tiers:
 
     @property
     def shardings(self) -> Mapping[Path, Sharding] | None:
-        """Where arrays must lie for a save, if that matters."""
+        """The shardings that arrays must have for a save, or None if any will do."""
         return self.local.shardings if self.local else None
 
     def by_step(self) -> Iterator[list[StoredStep]]:
-        """Yields the copies of each step, newest step first."""
+        """Yields the copies of each checkpoint as a list, newest checkpoint first."""
         merged = heapq.merge(*(tier.scan() for tier in self.all), key=lambda x: -x.number)
         for _, copies in itertools.groupby(merged, lambda stored: stored.number):
             yield list(copies)
 
     def find(self, step: int) -> StoredCopy | None:
-        """Returns a committed copy of that step, if there is one."""
+        """Returns a committed copy of the checkpoint of `step`, if there is one."""
         for stored in itertools.chain.from_iterable(self.by_step()):
             if stored.number < step:
                 break
@@ -127,7 +129,7 @@ class Tiers:
         return max((step for step in steps if step is not None), default=None)
 
     def require_room_for(self, step: int) -> None:
-        """Raises now, on host 0, what the first save would."""
+        """Raises on host 0 if `step` lies below the latest, or the directory is not writable."""
         if jax.process_index() != 0:
             return
         latest, resumed = self.run.latest(), self.persistent.resumed

@@ -1,1 +1,1 @@
-"""Disks and buckets: their files, retries, a run's folder, and how a step is committed."""
+"""Access to disks and buckets: paths, retries, a run's folder, and committing a checkpoint."""

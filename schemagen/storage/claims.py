@@ -1,7 +1,7 @@
 """A claim: the file that says which writer owns the folder of an unfinished checkpoint.
 
 While it writes, a writer listens on a socket that is named after its claim and its run. The
-system closes that socket when the writer dies, so its neighbours can observe whether it lives.
+system closes that socket when the writer dies, so other local processes can tell if it lives.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _sockets: dict[str, socket.socket] = {}  # By token.
 
 @dataclass(frozen=True)
 class Claim:
-    """What the file says of its writer."""
+    """The contents of a claim file: who the writer is, and what it is doing to the folder."""
 
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     machine: str = field(default_factory=socket_space)
@@ -38,6 +38,7 @@ class Claim:
     moving_to: str = ""  # The name under which the checkpoint is being set aside.
 
     def encode(self) -> bytes:
+        """Returns the bytes of the claim file."""
         return json.dumps(asdict(self)).encode()
 
     @property
@@ -46,12 +47,13 @@ class Claim:
         return bool(self.machine) and self.machine == socket_space()
 
     def hold(self, step: StoragePath) -> None:
-        """Shows that this process is writing `step`, until it releases the claim or dies."""
+        """Shows that this process is writing the folder `step`, until it releases it or dies."""
         if self.is_from_here:
             listener = _sockets[self.token] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
             listener.bind(self._address(step))
 
     def is_dead(self, step: StoragePath) -> bool:
+        """Returns whether the writer has given up, has died, or has let its lease expire."""
         if self.token in _abandoned:
             return True
         if self.is_from_here:
@@ -61,18 +63,20 @@ class Claim:
         return has_expired(step)
 
     def _address(self, step: StoragePath) -> str:
-        """Returns an abstract address, which differs for a copy of the run."""
+        """Returns the name of the writer's abstract socket, which differs for a copy of the run."""
         name = json.dumps([self.token, step.parent.real_url])
         return "\0schemagen-" + hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
 def release(token: str) -> None:
+    """Closes the socket that shows the writer of this claim to be alive."""
     listener = _sockets.pop(token, None)
     if listener is not None:
         listener.close()
 
 
 def abandon(token: str) -> None:
+    """Releases the claim of a failed save, so that this process treats its writer as dead."""
     _abandoned.add(token)
     release(token)
 
@@ -86,6 +90,7 @@ os.register_at_fork(after_in_child=_release_all)  # A data worker may outlive it
 
 
 def has_expired(folder: StoragePath) -> bool:
+    """Returns whether no file in the folder has changed for the length of a lease."""
     newest = max((file.time for file in folder.walk().values()), default=0)
     return time.time() - newest > _LEASE_SECONDS
 

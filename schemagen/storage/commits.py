@@ -1,4 +1,4 @@
-"""The two ways to commit a step: by a rename, and by a marker where nothing can be renamed."""
+"""The two ways to commit a checkpoint: by a rename, or by a marker where nothing can be renamed."""
 
 import contextlib
 import secrets
@@ -13,7 +13,7 @@ from schemagen.storage.listing import Status
 
 
 class Staging(NamedTuple):
-    """Where one writer puts a step until it is committed."""
+    """The place where one writer puts a checkpoint until it is committed."""
 
     step: StoragePath
     folder: StoragePath
@@ -21,10 +21,14 @@ class Staging(NamedTuple):
 
     @property
     def is_in_place(self) -> bool:
+        """Whether the checkpoint is written straight into its final folder."""
         return self.folder == self.step
 
     def part(self, host: int, batch: int) -> str:
-        """Each batch has a database of its own, so that none rewrites another's manifest."""
+        """Returns the name of the OCDBT database for one batch of one host's arrays.
+
+        Each batch has a database of its own, so that none rewrites another's manifest.
+        """
         name = f"{names.PART}{host}"
         if self.is_in_place:  # A writer that lost its claim then adds only files that nobody reads.
             name += f"_{self.token}"
@@ -33,10 +37,12 @@ class Staging(NamedTuple):
         return name
 
     def is_claimed(self) -> bool:
+        """Returns whether the folder still holds this writer's claim."""
         claim = read_claim(self.folder)
         return claim is not None and claim.token == self.token
 
     def confirm(self) -> None:
+        """Raises StepError if another job has taken the folder over."""
         if not self.is_claimed():
             raise StepError(f"Another job has taken {self.step} over, so this save is dropped.")
 
@@ -46,29 +52,36 @@ def _never() -> bool:
 
 
 class Commits(Protocol):
+    """A way to claim, commit, set aside and delete checkpoints that is safe against a kill."""
+
     def claim(self, step: StoragePath, claim: Claim) -> Staging:
-        """Raises StepError, having changed nothing, if another writer has the step."""
+        """Claims a checkpoint's folder, and returns where to write.
+
+        It raises StepError, having changed nothing, if another writer has the folder.
+        """
 
     def commit(self, staging: Staging) -> None:
-        """Returns once the step would survive a power cut."""
+        """Commits the checkpoint, and returns once it would survive a power cut."""
 
     def abandon(self, staging: Staging) -> None:
         """Removes what this writer wrote, unless it is committed."""
 
-    def status(self, step: StoragePath, is_folder: bool = True) -> Status: ...
+    def status(self, step: StoragePath, is_folder: bool = True) -> Status:
+        """Returns whether an entry of the run is a committed checkpoint, or what else it is."""
 
     def set_aside(self, step: StoragePath, reason: str) -> str:
-        """Gives it a name that is no step's, and returns that."""
+        """Renames a checkpoint so that it no longer counts as one, and returns the new name."""
 
     def delete(self, step: StoragePath, is_wanted: Callable[[], bool] = _never) -> bool:
-        """First stops it being a step, so that a kill leaves no half of one.
+        """Deletes a checkpoint, and returns whether it did.
 
-        If it then `is_wanted` after all, it becomes a step again, and the result is False.
+        It first undoes the commit, so that a kill leaves no half that looks committed. If the
+        checkpoint then `is_wanted` after all, it is committed again.
         """
 
 
 class ByRename(Commits):
-    """Each writer fills a folder of its own, and the first to rename it wins."""
+    """Commits by a rename: each writer fills its own folder, and the first to rename it wins."""
 
     def claim(self, step: StoragePath, claim: Claim) -> Staging:
         if step.list() or step.walk() or step.is_link():
@@ -81,7 +94,7 @@ class ByRename(Commits):
     def commit(self, staging: Staging) -> None:
         staging.folder.write(names.MARKER)
         staging.folder.sync(deep=True)
-        staging.confirm()  # Last, since a write makes anew a folder that was taken away.
+        staging.confirm()  # Last, since a write recreates a folder that another job removed.
         try:
             staging.folder.move(staging.step)
         except StorageError as error:
@@ -124,9 +137,9 @@ class ByRename(Commits):
 
 
 class ByMarker(Commits):
-    """One writer creates the claim and writes in place. The step counts once it has its marker.
+    """Commits by a marker file, which the one writer that holds the claim adds last.
 
-    No folder is ever renamed.
+    The checkpoint is written in place, and no folder is ever renamed.
     """
 
     def claim(self, step: StoragePath, claim: Claim) -> Staging:
@@ -195,7 +208,7 @@ def _holding(claim: Claim, step: StoragePath) -> Iterator[None]:
 
 
 def remove_claim_last(folder: StoragePath) -> None:
-    """So that whatever a kill leaves still says whose it was."""
+    """Removes a folder, and its claim last, so that whatever a kill leaves still has an owner."""
     folder.remove(spare=names.CLAIM)
     folder.remove()
 
@@ -208,8 +221,8 @@ def _rename_aside(step: StoragePath, reason: str) -> str:
 
 def _taken(step: StoragePath) -> StepError:
     return StepError(
-        f"{step} is unfinished, or no step: another job is writing it, one was killed doing so, or "
-        "it is your own. `restore_or_init` sets an unfinished step aside."
+        f"{step} is unfinished, or no checkpoint: another job is writing it, one was killed doing "
+        "so, or it is your own. `restore_or_init` sets an unfinished checkpoint aside."
     )
 
 

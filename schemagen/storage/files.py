@@ -1,6 +1,7 @@
-"""Paths on a disk or in a bucket, and who may read them. All access to storage goes through one.
+"""`StoragePath`, through which all access to a disk or bucket goes, and file permissions.
 
-An output gets no readers that its sources lack. Buckets have no file modes.
+The permission helpers ensure that nobody can read an output who cannot read its sources. They skip
+buckets, which have no file modes.
 """
 
 import os
@@ -33,6 +34,7 @@ _OBJECT_STORES: dict[str, Backend] = {"gs": CloudStorage(), "s3": S3()}
 
 
 def locate(directory: Directory) -> "StoragePath":
+    """Checks a path or URL that the user gave, and returns it as a normalized `StoragePath`."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise UsageError(f"A directory is a path, or a gs:// or s3:// URL, not {directory!r}.")
     text = _normalize(os.fspath(directory))
@@ -45,7 +47,7 @@ def locate(directory: Directory) -> "StoragePath":
 
 
 def _normalize(text: str) -> str:
-    """An absolute path, or the URL of a place in a bucket."""
+    """Returns an absolute path, or the URL of a place in a bucket."""
     match = _URL.match(text)
     if match is None:
         return os.path.abspath(os.path.expanduser(text))
@@ -72,7 +74,10 @@ def _normalize(text: str) -> str:
 
 @dataclass(frozen=True, order=True)
 class StoragePath:
-    """A file or a folder, which need not exist. See `Backend` for what the questions mean."""
+    """A file or a folder on a disk or in a bucket, which need not exist.
+
+    Its operations retry transient errors, and then raise StorageError.
+    """
 
     url: str
 
@@ -84,10 +89,12 @@ class StoragePath:
 
     @property
     def name(self) -> str:
+        """The last component of the path."""
         return posixpath.basename(self.url)
 
     @property
     def parent(self) -> "StoragePath":
+        """The folder that holds it. A bucket is its own parent."""
         is_bucket = self.is_remote and self.url.count("/") == 2
         return self if is_bucket else StoragePath(posixpath.dirname(self.url))
 
@@ -98,6 +105,7 @@ class StoragePath:
 
     @property
     def is_remote(self) -> bool:
+        """Whether it lies in a bucket."""
         return self._backend.is_remote
 
     @property
@@ -106,6 +114,7 @@ class StoragePath:
         return _OBJECT_STORES.get(scheme, _DISK)
 
     def ask(self, verb: str, question: Callable[[], T]) -> T:
+        """Runs an operation with retries. If it fails, the error says "Cannot `verb` `self`"."""
         what = f"{verb} {self}"
         backend = self._backend
         return retries.with_retries(
@@ -113,25 +122,31 @@ class StoragePath:
         )
 
     def list(self) -> Entries | None:
+        """Returns the entries of this folder, or None if there is no such folder."""
         return self.ask("list", lambda: self._backend.list(self.url))
 
     def walk(self) -> dict[str, File]:
+        """Returns every file below this path, by relative path. A file itself is at ""."""
         return self.ask("list", lambda: self._backend.walk(self.url))
 
     def has_room(self, nbytes: int) -> bool:
+        """Returns whether `nbytes` more fit in this folder, which must exist."""
         return self.ask("inspect", lambda: self._backend.has_room(self.url, nbytes))
 
     def is_link(self) -> bool:
+        """Returns whether it is a symbolic link."""
         return self.ask("inspect", lambda: self._backend.is_link(self.url))
 
     def read(self, limit: int | None = None) -> bytes | None:
+        """Returns at most `limit` bytes of this file, or None if there is no such file."""
         return self.ask("read", lambda: self._backend.read(self.url, limit))
 
     def read_range(self, start: int, stop: int) -> memoryview:
+        """Returns a non-empty range of bytes that this file is known to hold."""
         return self.ask("read", lambda: self._backend.read_range(self.url, start, stop))
 
     def require(self, limit: int | None = None) -> bytes:
-        """A file that should be there. Only a listing that lacks it shows that it is lost."""
+        """Reads a file that should exist. It counts as lost only if its folder does not list it."""
         data = self.read(limit)
         if data is not None:
             return data
@@ -143,6 +158,7 @@ class StoragePath:
         return data
 
     def read_json(self) -> Json:
+        """Reads a JSON object, and raises DamageError if the file is missing or holds none."""
         try:
             document = parse_json(self.require(MAX_BYTES + 1))
         except ValueError as error:
@@ -152,6 +168,7 @@ class StoragePath:
         return document
 
     def write(self, files: Mapping[str, bytes]) -> None:
+        """Writes files below this folder, in any order."""
         self.ask("write to", lambda: self._backend.write(self.url, files))
 
     def replace(self, data: bytes) -> None:
@@ -165,33 +182,43 @@ class StoragePath:
         self.parent.sync()
 
     def write_with(self, produce: Callable[[str], object]) -> None:
+        """Stores the file that `produce` writes at the local path that it is given."""
         self.ask("write", lambda: self._backend.write_with(self.url, produce))
 
     def create(self, data: bytes) -> bool:
-        """Whether the file holds `data`, which must be unique, and no earlier writer's."""
+        """Writes this file unless it exists, and returns whether this call wrote it.
+
+        It tells by reading the file back, so `data` must be unique to the writer.
+        """
         self.ask("create", lambda: self._backend.create(self.url, data))
         return self.read(len(data) + 1) == data
 
     def make_folder(self) -> None:
+        """Creates this folder and its parents, if the storage has folders."""
         self.ask("create", lambda: self._backend.make_folder(self.url))
 
     def sync(self, *, deep: bool = False) -> None:
+        """Makes the names in this folder survive a power cut; if `deep`, those below it too."""
         self.ask("sync", lambda: self._backend.sync(self.url, deep))
 
     def move(self, new: "StoragePath") -> None:
+        """Moves this file to `new`. On a disk it also renames a folder."""
         self.ask("move", lambda: self._backend.move(self.url, new.url))
 
     def move_files(self, new: "StoragePath", last: str) -> None:
+        """Moves this folder's files to `new` one by one, ending with `last`."""
         self.ask("move", lambda: self._backend.move_files(self.url, new.url, last))
 
     def remove(self, spare: str | None = None) -> None:
+        """Removes this file or folder if it exists, except for the folder's file `spare`."""
         self.ask("remove", lambda: self._backend.remove(self.url, spare))
 
     def key_store(self) -> Json:
+        """Returns TensorStore's spec of this folder as a key-value store."""
         return self._backend.key_store(self.url)
 
     def database(self) -> Json:
-        """TensorStore's spec of an OCDBT database here, configured as Orbax configures it."""
+        """Returns TensorStore's spec of an OCDBT database here, configured as in Orbax."""
         config = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
         return {
             "driver": "ocdbt",
@@ -202,7 +229,7 @@ class StoragePath:
 
 
 class Access(NamedTuple):
-    """Who may read, besides the owner."""
+    """The users who may read a file, besides its owner."""
 
     everyone: bool = True
     group: int | None = None  # The one group that may, if not everyone does.
@@ -214,7 +241,7 @@ class Access(NamedTuple):
 
 
 def access_to(sources: Iterable[StoragePath], output: StoragePath) -> Access:
-    """Those who can read all of the sources, among those who can reach the output."""
+    """Returns who can read all of the sources, among the users who can reach the output."""
     access = Access()
     for source in sources:
         if not source.is_remote:
@@ -242,7 +269,7 @@ def _granted(path: Path, to_group: int, to_others: int) -> Access:
 
 
 def restrict(place: StoragePath, access: Access) -> None:
-    """Takes the permissions of all others away, from a file or from a folder and all in it."""
+    """Takes all permissions on a file or folder tree from the users that `access` leaves out."""
     if not access.everyone and not place.is_remote:
         place.ask("set the permissions of", lambda: _restrict(Path(place.url), access))
 

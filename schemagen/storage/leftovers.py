@@ -1,4 +1,4 @@
-"""What dead writers left in a run. It was never a checkpoint, and must not take one's room."""
+"""Finds and clears what dead writers left in a run, so that it takes no checkpoint's room."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from schemagen.storage.run import Run
 
 
 def is_leftover(run: Run, step: StoragePath) -> bool:
-    """Of a step that is not committed: whether one of our own writers began it."""
+    """Returns whether a folder is an uncommitted checkpoint that a schemagen writer began."""
     entries = step.list() or {}
     if names.COMMIT_MARKER in entries or step.is_link():
         return False
@@ -23,7 +23,7 @@ def is_leftover(run: Run, step: StoragePath) -> bool:
 
 
 def last_cut_short(run: Run, up_to: int) -> int | None:
-    """The last step up to `up_to` that a writer began after the latest committed one."""
+    """Returns the last step up to `up_to` whose save began after the latest commit, or None."""
     latest = run.latest()
     numbers = []
     for name in run.entries():
@@ -38,7 +38,10 @@ def last_cut_short(run: Run, up_to: int) -> int | None:
 def live_claims(
     run: Run, entries: Entries, latest: StepFolder | None, *, but: int
 ) -> dict[str, Claim]:
-    """Of the writers that may still commit a step above the latest, by their folders' names."""
+    """Returns, by folder name, the claims of live writers above the latest checkpoint.
+
+    It leaves out the step `but`, which is the caller's own.
+    """
     claims = {}
     for name, is_folder in entries.items():
         number = None if names.ASIDE.fullmatch(name) else _begun_number(run, name)
@@ -63,6 +66,7 @@ def clear_deletions(run: Run, entries: Entries, latest: int) -> None:
 
 
 def is_half_deleted(run: Run, step: StoragePath) -> bool:
+    """Returns whether the deletion of this checkpoint has begun and not ended."""
     if run.commits.status(step) is not Status.UNFINISHED:
         return False
     claim = read_claim(step)
@@ -70,13 +74,13 @@ def is_half_deleted(run: Run, step: StoragePath) -> bool:
 
 
 def _begun_number(run: Run, name: str) -> int | None:
-    """For each name under which an unfinished step may lie."""
+    """Returns the step in any name that an unfinished checkpoint can have, or None."""
     numbers = run.staged_number(name), run.number_of(name), _set_aside_number(run, name)
     return next((number for number in numbers if number is not None), None)
 
 
 def _set_aside_number(run: Run, name: str) -> int | None:
-    """Of a step that was set aside as unfinished."""
+    """Returns the step in the name of a checkpoint that was set aside as unfinished, or None."""
     aside = names.ASIDE.fullmatch(name)
     if aside is None or aside[2] != names.UNFINISHED:
         return None
@@ -86,10 +90,11 @@ def _set_aside_number(run: Run, name: str) -> int | None:
 def clear_before_save(
     run: Run, entries: Entries, latest: int, nbytes: int, *, is_local: bool, takes_over: bool
 ) -> None:
-    """`latest` is the number of the latest committed step, or -1. The save will write `nbytes`.
+    """Clears the leftovers of dead writers, before a save that will write `nbytes`.
 
-    On a host's own disk, a step is also unfinished if another host never committed its part. If
-    the save `takes_over`, it also clears what a writer on another machine has begun.
+    `latest` is the latest committed step, or -1. On a host's own disk, a checkpoint is also
+    unfinished if another host never committed its part. If the save `takes_over`, it also clears
+    what a writer on another machine has begun.
     """
     listed = list(entries)
     for name in entries:
@@ -98,7 +103,7 @@ def clear_before_save(
             listed += _clear_in_place(
                 run, run.place / name, is_superseded=False, takes_over=takes_over
             )
-    with retries.at_once():  # Their writers may be at them too. A later save tries again.
+    with retries.at_once():  # Their writers may be removing them too. A later save tries again.
         for name in listed:
             staged = run.staged_number(name)
             if staged is not None:
@@ -106,7 +111,7 @@ def clear_before_save(
                     run, run.place / name, is_superseded=staged <= latest, takes_over=takes_over
                 )
         unfinished = _set_aside_unfinished(run, listed, is_local)
-        # The highest may be a whole step that lost only its marker, so it stays while it can.
+        # The highest may be a whole checkpoint that lost its marker, so it stays if there is room.
         may_stay = bool(unfinished) and not is_local and unfinished[-1].may_be_whole(after=latest)
         if may_stay and run.place.has_room(2 * nbytes):  # With a margin, for the index and others.
             unfinished.pop()
@@ -115,7 +120,7 @@ def clear_before_save(
 
 
 def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> None:
-    """Whoever was writing a step up to `step` can no longer commit it."""
+    """Clears the unfinished checkpoints up to `step`, which can no longer be committed."""
     with retries.at_once():
         for name in entries:
             staged, number = run.staged_number(name), run.number_of(name)
@@ -129,6 +134,8 @@ def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> 
 
 
 class _Unfinished(NamedTuple):
+    """A checkpoint that was set aside as unfinished."""
+
     number: int
     folder: StoragePath
 
@@ -141,7 +148,7 @@ def _has_manifest(folder: StoragePath) -> bool:
 
 
 def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> list[_Unfinished]:
-    """Lowest first."""
+    """Returns the leftovers that were set aside as unfinished, lowest step first."""
     found = []
     for name in listed:
         number = _set_aside_number(run, name)
@@ -155,7 +162,10 @@ def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> li
 def _clear_in_place(
     run: Run, step: StoragePath, *, is_superseded: bool, takes_over: bool
 ) -> list[str]:
-    """Returns its new name, if it was set aside."""
+    """Removes or sets aside a checkpoint written in place, if its writer is dead or displaced.
+
+    The result holds its new name if it was set aside, and is empty otherwise.
+    """
     claim = read_claim(step)
     if claim is None:
         return []
@@ -165,7 +175,7 @@ def _clear_in_place(
         return []
     if not is_leftover(run, step):
         return []
-    # Half of a step that was being set aside may be a good one, and goes where its claim says.
+    # A half-moved checkpoint may be a good one, so finish the move that its claim names.
     if claim.moving_to or (_has_manifest(step) and not is_superseded):
         return [run.commits.set_aside(step, names.UNFINISHED)]
     remove_claim_last(step)

@@ -1,4 +1,4 @@
-"""What one entry of a run is, by the evidence in it."""
+"""Tells from the files in a folder whether it is a checkpoint, and whether that is committed."""
 
 import enum
 import re
@@ -10,10 +10,10 @@ from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import StoragePath
 
-# A map whose first key is a string; and the first of the arrays that Equinox writes end to end.
+# The start of a msgpack map whose first key is a string.
 _MSGPACK = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
-_NPY = b"\x93NUMPY"
-_FLAX_STEP = re.compile(r"checkpoint_[0-9]+")  # Whatever is left of its bytes.
+_NPY = b"\x93NUMPY"  # The start of Equinox's file, which holds NumPy arrays end to end.
+_FLAX_STEP = re.compile(r"checkpoint_[0-9]+")  # The name counts even if the file is damaged.
 _LOGS = re.compile(r"\.(csv|html|jpe?g|jsonl?|log|md|npy|png|py|toml|txt|ya?ml)$|tfevents", re.I)
 
 _STEP_FILES = frozenset({names.STEP_METADATA, names.COMMIT_MARKER})
@@ -23,23 +23,30 @@ _MAX_DEPTH, _MAX_WIDTH = 3, 256
 
 
 class Status(enum.Enum):
+    """What an entry of a run's folder turns out to be."""
+
     COMMITTED = enum.auto()
-    UNFINISHED = enum.auto()  # Being written, or deleted; or whoever did that was killed.
+    UNFINISHED = enum.auto()  # Being written or deleted, or left so by a killed job.
     UNPROVEN = enum.auto()  # Another writer's, which may be whole, or a link to nowhere.
-    OTHER = enum.auto()  # No step: the user's own, or gone since it was listed.
+    OTHER = enum.auto()  # Not a checkpoint: the user's own, or gone since it was listed.
 
 
 class StepFolder(NamedTuple):
+    """The folder or file of one checkpoint in a run, with its step and status."""
+
     number: int
     place: StoragePath
     status: Status
 
     @property
     def is_committed(self) -> bool:
+        """Whether its writer has committed the checkpoint."""
         return self.status is Status.COMMITTED
 
 
 class ForeignCheckpoint(NamedTuple):
+    """A checkpoint that another library wrote, and that library's name."""
+
     place: StoragePath
     writer: str  # "Orbax", "Flax" or "Equinox".
 
@@ -49,11 +56,12 @@ def _is_tree(folder: Entries | None) -> bool:
 
 
 def is_msgpack(file: StoragePath) -> bool:
+    """Returns whether a file begins like a msgpack checkpoint of Flax or older Orbax."""
     return _MSGPACK.match(file.read(16) or b"") is not None
 
 
 def items_of(step: StoragePath, entries: Entries) -> dict[str, Entries]:
-    """The Orbax trees in a step, or the step itself under "" if it is a bare tree."""
+    """Returns the entries of each Orbax item in a checkpoint, by name. A bare tree is at ""."""
     if _is_item(step, entries):
         return {"": entries}
     items = {}
@@ -74,7 +82,7 @@ def _is_item(place: StoragePath, folder: Entries) -> bool:
 
 
 def is_checkpoint(place: StoragePath, entries: Entries | None) -> bool:
-    """Whether it is one step, bare tree or file, as opposed to a run."""
+    """Returns whether `place` is one checkpoint, bare tree or msgpack file, rather than a run."""
     if entries is None:
         return is_msgpack(place)
     if _is_tree(entries) or names.CLAIM in entries or not _STEP_FILES.isdisjoint(entries):
@@ -85,7 +93,10 @@ def is_checkpoint(place: StoragePath, entries: Entries | None) -> bool:
 
 
 def _possible_items(place: StoragePath, entries: Entries) -> Entries:
-    """The less a folder is named like a step, the fewer of its entries can make it one."""
+    """Returns the entries that could be items, which would make `place` a checkpoint.
+
+    The less the folder is named like a checkpoint, the fewer entries qualify.
+    """
     if is_index(place.name):
         allowed = list(entries)
     elif names.step_number(place.name) is not None:
@@ -100,7 +111,11 @@ def _possible_items(place: StoragePath, entries: Entries) -> Entries:
 
 
 def status_of(step: StoragePath, is_folder: bool, *, renames: bool) -> Status:
-    """`renames` says whether a step appears whole on this storage, or is written in place."""
+    """Returns the status of one entry of a run.
+
+    `renames` is true if checkpoints appear whole on this storage, and false if they are written in
+    place.
+    """
     entries = step.list() if is_folder else None
     if entries is None:
         return _status_without_folder(step, is_folder)
@@ -134,7 +149,7 @@ def _status_without_folder(step: StoragePath, was_listed_as_folder: bool) -> Sta
 
 
 def _status_by_metadata(step: StoragePath) -> Status:
-    """Orbax writes the time of commit after all the arrays."""
+    """Returns the status by the commit timestamp, which Orbax writes after all the arrays."""
     try:
         metadata = (step / names.STEP_METADATA).read_json()
     except DamageError:
@@ -145,7 +160,7 @@ def _status_by_metadata(step: StoragePath) -> Status:
 
 
 def _has_begun_an_item(step: StoragePath, entries: Entries) -> bool:
-    """A writer begins with the folders of its parts or arrays, and adds the other files last."""
+    """Returns whether an item has only parts or array folders, which a writer creates first."""
     for item in names.MAIN_ITEMS:
         if not entries.get(item):
             continue
@@ -166,7 +181,7 @@ def _status_of_item(item: Entries) -> Status:
 def find_checkpoint(
     place: StoragePath, is_folder: bool, depth: int = 0
 ) -> ForeignCheckpoint | None:
-    """Something at or below `place` that Orbax, Flax or Equinox wrote."""
+    """Returns a checkpoint of Orbax, Flax or Equinox at or below `place`, if it finds one."""
     if names.STAGING_SUFFIX in place.name or (depth and names.ASIDE.fullmatch(place.name)):
         return None
     if not is_folder:
@@ -177,7 +192,7 @@ def find_checkpoint(
     if depth >= _MAX_DEPTH:
         return None
     candidates = [name for name in entries if entries[name] or not _LOGS.search(name)]
-    candidates.sort(key=lambda name: (names.step_number(name) is None, name))  # Steps first.
+    candidates.sort(key=lambda name: (names.step_number(name) is None, name))  # Numbered first.
     width = _MAX_WIDTH // 4**depth
     for name in candidates[:width]:
         foreign = find_checkpoint(place / name, entries[name], depth + 1)
@@ -196,7 +211,10 @@ def _recognise_file(file: StoragePath) -> ForeignCheckpoint | None:
 
 
 def step_of(place: StoragePath) -> StoragePath:
-    """For the main item of a step, the step: the manifest and `nnx_aux` lie beside the item."""
+    """Returns the checkpoint whose main item is `place`, or else `place` itself.
+
+    The item alone is not enough, since the manifest and `nnx_aux` lie beside it.
+    """
     if place.name not in names.MAIN_ITEMS or not _is_tree(place.list()):
         return place
     parent = place.parent

@@ -13,21 +13,21 @@ TREE_FILES = frozenset({TREE_METADATA, INDEX, "_sharding"})
 CLAIM = "_SCHEMAGEN_CLAIM"
 ADDED_METRICS = "_SCHEMAGEN_METRICS."
 PROBE = "_SCHEMAGEN_PROBE"
-# Beside the steps: what a resume has decided, and the step that a rollback is reading.
+# Files beside the checkpoints: what a resume has decided, and the step that a rollback is reading.
 RECORD = "_SCHEMAGEN_RUN"
 GOING_BACK = "_SCHEMAGEN_GOING_BACK."
 
 # What schemagen, MaxText and Orbax's managers call the item that holds the state.
 MAIN_ITEMS = ("state", "items", "default")
 
-# Our key in the `custom_metadata` of a step, where it holds the manifest, and of each tree,
-# where it tells a lost manifest from a checkpoint that never had one.
+# Our key in the `custom_metadata` of a checkpoint, where it holds the manifest, and of each
+# tree, where it tells a lost manifest from a checkpoint that never had one.
 OUR_KEY = "schemagen"
 
 STAGING_SUFFIX = ".orbax-checkpoint-tmp"
 STAGING = re.compile(rf"([^.]*[0-9]){re.escape(STAGING_SUFFIX)}(-[0-9a-f]+)?")
 
-# Why a step was set aside. A first save that was cut short is "unfinished", and was never state.
+# Why a checkpoint was set aside. An "unfinished" one was cut short, and never committed.
 DAMAGED, ROLLED_BACK, UNFINISHED = "damaged", "rolled-back", "unfinished"
 ASIDE = re.compile(rf"(.+)\.({DAMAGED}|{ROLLED_BACK}|{UNFINISHED})[0-9]*")
 
@@ -40,7 +40,7 @@ _NUMBERED = re.compile(r"(.*[_-]|ckpt|checkpoint|step|)([0-9]{1,18})")
 
 
 def step_number(name: str) -> int | None:
-    """Of `3`, and of another writer's `000003`, `checkpoint_3` or `step-3`."""
+    """Returns the step in a name such as `3`, `000003`, `checkpoint_3` or `step-3`, or None."""
     match = _NUMBERED.fullmatch(name)
     if match is None or is_withdrawn(name):
         return None
@@ -48,17 +48,18 @@ def step_number(name: str) -> int | None:
 
 
 def saved_under(name: str) -> int | None:
-    """The number of a step, even of one that was set aside."""
+    """Returns the step in a checkpoint's name, even if the checkpoint was set aside."""
     aside = ASIDE.fullmatch(name)
     return step_number(aside[1] if aside else name)
 
 
 def prefix_of(name: str) -> str:
+    """Returns a name without its trailing digits."""
     return name.rstrip("0123456789")
 
 
 def format_of(name: str) -> str:
-    """The `step_name` that gives this name."""
+    """Returns the `step_name` format that produces this name."""
     prefix = prefix_of(name)
     digits = name.removeprefix(prefix)
     is_padded = len(digits) > 1 and digits.startswith("0")
@@ -67,7 +68,7 @@ def format_of(name: str) -> str:
 
 
 def was_committed(name: str) -> bool:
-    """Whether it names a step that was set aside as damaged or as rolled back."""
+    """Returns whether `name` is that of a checkpoint set aside as damaged or rolled back."""
     aside = ASIDE.fullmatch(name)
     if aside is None:
         return False
@@ -76,4 +77,5 @@ def was_committed(name: str) -> bool:
 
 
 def is_withdrawn(name: str) -> bool:
+    """Returns whether `name` is that of a staging folder, or of a checkpoint that was set aside."""
     return STAGING_SUFFIX in name or ASIDE.fullmatch(name) is not None

@@ -1,7 +1,7 @@
-"""Storage gives three answers: yes, no and unknown. Every error is sorted here.
+"""Retries storage operations, and tells transient errors from lasting ones and from damage.
 
-A question returns its yes or its no. An error is unknown, unless it is known to mean damage. It is
-retried for a bounded time where that can help, and then becomes a StorageError.
+An error never counts as "the file is absent", and counts as damage only if it is known to mean
+that. It is retried for a bounded time where that can help, and then becomes a StorageError.
 """
 
 import contextlib
@@ -46,9 +46,10 @@ def with_retries(
     remote: bool,
     is_transient: Callable[[Exception], bool] = lambda error: False,
 ) -> T:
-    """`what` completes "Cannot ...". The question may be put several times.
+    """Calls `question` and returns its result, retrying transient errors for a bounded time.
 
-    Patience starts at the first failure, since one upload may take longer than all of it.
+    `what` completes the message "Cannot ...". The time starts at the first failure, since one
+    upload may take longer than all of it.
     """
     seconds = patience()
     if not remote:
@@ -72,7 +73,10 @@ def with_retries(
 
 @contextlib.contextmanager
 def at_once() -> Iterator[None]:
-    """For cleaning up after a failure: tries once, and leaves the rest to a later save."""
+    """Turns retries off in the block, and swallows a StorageError.
+
+    It is for cleaning up, where a later save can finish the job.
+    """
     token = _patient.set(False)
     try:
         with contextlib.suppress(StorageError):
@@ -82,19 +86,23 @@ def at_once() -> Iterator[None]:
 
 
 def tensorstore_retries() -> dict[str, object]:
-    """TensorStore retries single requests, for a few seconds; `ask` then starts over."""
+    """Returns TensorStore's settings for retrying a single request for a few seconds.
+
+    After that, `with_retries` starts the whole operation over.
+    """
     retries = max(1, min(6, int(math.log2(1 + patience()))))
     return {"max_retries": retries, "initial_delay": f"{_FIRST_PAUSE}s", "max_delay": "2s"}
 
 
 def blames_the_bytes(error: Exception) -> bool:
-    """Whether TensorStore read something wrong, or found nothing, as opposed to failing to read."""
+    """Returns whether a TensorStore error means wrong or missing data, and not a failed read."""
     about_content = _errno(error) in (None, errno.ENOENT) and _status(error) in (None, 404, 416)
     is_wrong = _WRONG_BYTES.search(_QUOTED.sub('""', str(error))) is not None
     return isinstance(error, ValueError) and about_content and is_wrong
 
 
 def _may_pass(error: Exception) -> bool:
+    """Returns whether an error may be transient."""
     status = _status(error)
     if status is not None:
         return status in PASSING_STATUSES
@@ -115,13 +123,13 @@ def _errno(error: Exception) -> int | None:
 
 
 def _payload(error: Exception, name: str) -> int | None:
-    """TensorStore raises ValueError for everything, and appends the details to its text."""
+    """Returns a number from the text of an error, as TensorStore raises only plain ValueErrors."""
     match = re.search(rf"\[{name}='(\d+)'\]", str(error))
     return int(match[1]) if match else None
 
 
 def patience() -> float:
-    """For how many seconds a request to a bucket is retried."""
+    """Returns for how many seconds a request to a bucket is retried."""
     text = os.environ.get(_SETTING, "").strip()
     with contextlib.suppress(ValueError):
         seconds = float(text or _DEFAULT_SECONDS)

@@ -1,4 +1,4 @@
-"""A run's folder: finds the step that is asked for, or says why there is none."""
+"""A run's folder: finds the checkpoint that is asked for, or says why there is none."""
 
 import contextlib
 import itertools
@@ -22,14 +22,16 @@ from schemagen.storage.listing import Status, StepFolder
 
 LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_SIZES = range(len(LFS_POINTER), 200)
-_MAX_LOOKS = 20  # At a run that changes faster than it can be listed.
+_MAX_LOOKS = 20  # Bounds the listings of a run that changes faster than it can be listed.
 
 
 class StepDeletedError(CheckpointNotFoundError):
-    pass
+    """A checkpoint was deleted while it was being read."""
 
 
 class Run:
+    """The folder that holds a run's checkpoints, with the way that they are named and committed."""
+
     def __init__(
         self, directory: Directory, commit_file: bool = False, step_name: str = "{}"
     ) -> None:
@@ -45,21 +47,23 @@ class Run:
         self._seen_latest = -1
 
     def name_of(self, step: int) -> str:
+        """Returns the name of the folder for a step's checkpoint."""
         return self._step_name.format(step)
 
     def number_of(self, name: str) -> int | None:
-        """Of a folder that is named as this run's writer names its steps."""
+        """Returns the step in a name of this run's own format, or None for any other name."""
         digits = name.removeprefix(self._prefix)
         return int(digits) if is_index(digits) else None
 
     def staged_number(self, name: str) -> int | None:
+        """Returns the step in the name of a staging folder, or None for any other name."""
         staging = names.STAGING.fullmatch(name)
         return self.number_of(staging[1]) if staging else None
 
     def entries(self) -> Entries:
-        """Raises unless this is a run, or nothing yet."""
+        """Lists the run's folder, which need not exist. Raises if it is a file or a checkpoint."""
         entries = self.place.list()
-        mend = "pass the directory that holds the steps"
+        mend = "pass the directory that holds the checkpoints"
         if entries is None:
             if not self.place.is_remote:
                 _require_no_dangling_link(self.place)
@@ -90,7 +94,10 @@ class Run:
         return newest, latest
 
     def scan(self, entries: Entries, lowest: int = 0) -> Iterator[StepFolder]:
-        """The steps from `lowest` up, newest first. Each costs a request when it is reached."""
+        """Yields the checkpoints from step `lowest` up, newest first.
+
+        Each costs a request to the storage when it is reached.
+        """
         numbers = {name: self.number_of(name) for name in entries}
         plain = [(number, name) for name, number in numbers.items() if number is not None]
         plain.sort(key=lambda pair: (-pair[0], len(pair[1])))  # `3` comes before `003`.
@@ -111,7 +118,10 @@ class Run:
     def _scan_older_names(
         self, entries: Entries, lowest: int, below: int | None
     ) -> Iterator[StepFolder]:
-        """Steps with a prefix came before ours. Beside or above them, `best_900` is a copy."""
+        """Yields the checkpoints with prefixed names, which another writer saved before ours.
+
+        One that does not lie `below` ours, such as `best_900`, counts as a copy and is skipped.
+        """
         numbered = _prefixed_names(entries, lowest, below)
         has_step = below is not None
         for number in sorted(numbered, reverse=True):
@@ -130,7 +140,7 @@ class Run:
             yield from self._lone_flax_file(entries)
 
     def _lone_flax_file(self, entries: Entries) -> Iterator[StepFolder]:
-        """One file of Flax's, whatever its name, is a run of one step."""
+        """Yields the folder's only Flax file, whatever its name, as the checkpoint of step 0."""
         files = []
         for name, is_folder in entries.items():
             if is_folder or names.is_withdrawn(name):
@@ -151,7 +161,7 @@ class Run:
     def _require_one_series(
         self, name: str, numbered: dict[int, list[str]], entries: Entries
     ) -> None:
-        """In `step500_acc_91` or `10-30-59`, the last number does not tell which is the latest."""
+        """Raises if names such as `step500_acc_91` or `10-30-59` leave the latest in doubt."""
         prefix = names.prefix_of(name)
         for other in itertools.chain.from_iterable(numbered.values()):
             other_prefix = names.prefix_of(other)
@@ -165,7 +175,7 @@ class Run:
                 )
 
     def passed_over(self, step: int) -> list[str]:
-        """Steps with a prefix that lie above `step`, which `scan` takes for copies."""
+        """Returns the prefixed names of checkpoints above `step`, which `scan` skips as copies."""
         entries = self.entries()
         if self.name_of(step) not in entries:
             return []
@@ -179,7 +189,7 @@ class Run:
         return later
 
     def has_committed(self, name: str) -> bool:
-        """Whether the folder or file of that name is a committed checkpoint."""
+        """Returns whether the folder or file of that name is a committed checkpoint."""
         place = self.place / name
         return any(
             self.commits.status(place, folder) is Status.COMMITTED for folder in (True, False)
@@ -193,7 +203,10 @@ class Run:
         return StepFolder(number, place, self.commits.status(place, entries[name]))
 
     def latest(self) -> StepFolder | None:
-        """Looks again if a writer may have committed one step and deleted another meanwhile."""
+        """Returns the latest committed checkpoint, or None if there is none.
+
+        It lists again if a writer may have committed one and deleted another meanwhile.
+        """
         before = None
         for _ in range(_MAX_LOOKS):
             entries = self.entries()
@@ -209,7 +222,10 @@ class Run:
         return latest
 
     def find(self, step: int | None) -> StoragePath:
-        """The step to restore. The directory may be a step, a bare tree or a file itself."""
+        """Returns the path of the checkpoint of `step`, or of the latest one for None.
+
+        The directory may itself be a checkpoint, a bare tree or a file.
+        """
         entries = self.place.list()
         if listing.is_checkpoint(self.place, entries):
             return listing.step_of(self._itself(step, entries is not None))
@@ -226,7 +242,7 @@ class Run:
         return found.place
 
     def _find_number(self, step: int, entries: Entries) -> StepFolder | None:
-        if step > 0 and str(step) in entries:  # Then the later steps need not cost a request.
+        if step > 0 and str(step) in entries:  # Saves a request for each later checkpoint.
             entries = {name: entries[name] for name in entries if names.step_number(name) == step}
         for found in self.scan(entries, step):
             if found.number == step:
@@ -234,6 +250,7 @@ class Run:
         return None
 
     def _itself(self, step: int | None, is_folder: bool) -> StoragePath:
+        """Returns the directory as the checkpoint, unless it is unfinished or of another step."""
         if step is not None and step != names.step_number(self.place.name):
             raise CheckpointNotFoundError(f"{self.place} is one checkpoint, and not step {step}.")
         # Whoever names a bare tree vouches for it.
@@ -243,6 +260,7 @@ class Run:
         return self.place
 
     def not_found(self, step: int | None) -> CheckpointNotFoundError:
+        """Returns an error that says the checkpoint is missing, and what the folder holds."""
         committed = (found for found in self.scan(self.entries()) if found.is_committed)
         newest = [str(found.number) for found in itertools.islice(committed, 10)]
         if newest:
@@ -258,11 +276,11 @@ class Run:
         elif entries.keys() <= {names.RECORD}:
             problem = "is empty"
         else:
-            problem = f"holds no committed step, only {', '.join(sorted(entries)[:5])}"
+            problem = f"holds no committed checkpoint, only {', '.join(sorted(entries)[:5])}"
         return CheckpointNotFoundError(f"There is no checkpoint at {self.place}: it {problem}.")
 
     def require_empty(self, unfinished: Sequence[StepFolder]) -> None:
-        """Of a run without a committed step: raises if it has, or ever had, a checkpoint."""
+        """Raises if a run with no committed checkpoint once had one, or holds a foreign one."""
         for found in unfinished:
             if self._shows_earlier_state(found.place, is_only=len(unfinished) == 1):
                 raise self._not_empty(f"{found.place.name}, which is not a whole checkpoint")
@@ -276,7 +294,7 @@ class Run:
                 _refuse_foreign_checkpoint(self.place / name, entries[name])
 
     def _shows_earlier_state(self, step: StoragePath, *, is_only: bool) -> bool:
-        """Whether an unfinished step is more than a first save that was cut short."""
+        """Returns whether an unfinished checkpoint is more than a first save cut short."""
         claim = read_claim(step)
         files = step.list() or {}
         if isinstance(self.commits, ByMarker):
@@ -289,22 +307,23 @@ class Run:
         return names.STEP_METADATA in files or not is_first_save
 
     def _is_emptied(self, name: str, entries: Entries) -> bool:
-        """Some object stores go on listing a folder that holds no file any more."""
+        """Returns whether a listed folder holds no file, as happens on some object stores."""
         return entries[name] and (self.place / name).list() is None
 
     def _not_empty(self, what: str) -> DamageError:
         return DamageError(
-            f"{self.place} has no committed step, but it holds {what}. To start from nothing, "
-            "move that away."
+            f"{self.place} has no committed checkpoint, but it holds {what}. To start from "
+            "nothing, move that away."
         )
 
     def require_new(self, step: int, entries: Entries) -> StepFolder | None:
-        """Returns the latest step, which lies below `step`."""
+        """Returns the latest checkpoint, and raises unless `step` lies above it."""
         latest = first_committed(self.scan(entries))
         self.require_above(step, latest)
         return latest
 
     def require_above(self, step: int, latest: StepFolder | None) -> None:
+        """Raises StepError unless `step` lies above the latest checkpoint."""
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
             return
         place = self.place / self.name_of(step)
@@ -319,7 +338,7 @@ class Run:
 
 
 def _prefixed_names(entries: Entries, lowest: int, below: int | None) -> dict[int, list[str]]:
-    """Names such as `checkpoint_3`, by their numbers."""
+    """Groups names such as `checkpoint_3` by their steps."""
     numbered = defaultdict(list)
     for name in sorted(itertools.filterfalse(is_index, entries)):
         number = names.step_number(name)
@@ -331,6 +350,7 @@ def _prefixed_names(entries: Entries, lowest: int, below: int | None) -> dict[in
 
 
 def first_committed(steps: Iterable[StepFolder]) -> StepFolder | None:
+    """Returns the first checkpoint that is committed, or None."""
     for found in steps:
         if found.is_committed:
             return found
@@ -346,11 +366,11 @@ def _refuse_foreign_checkpoint(place: StoragePath, is_folder: bool) -> None:
     foreign = listing.find_checkpoint(place, is_folder)
     if foreign is None:
         return
-    mend = "Pass it, or the folder of its steps, as the directory to restore"
+    mend = "Pass it, or the folder of its checkpoints, as the directory to restore"
     if foreign.writer == "Equinox":
         mend = "It holds no names, so load it with Equinox and save that state"
     raise UsageError(
-        f"{foreign.place} looks like a checkpoint that {foreign.writer} wrote, and is no step of "
+        f"{foreign.place} looks like a checkpoint that {foreign.writer} wrote, and is not part of "
         f"a run. {mend}. To start from nothing, move it away."
     )
 
@@ -363,14 +383,17 @@ def _require_no_dangling_link(place: StoragePath) -> None:
 
 
 def require_undeleted(step: StoragePath, *, patient: bool) -> None:
-    """After a failed read. A missing file is damage only while its step is still committed."""
+    """Raises StepDeletedError if a checkpoint that failed to read has been deleted meanwhile.
+
+    A missing file is damage only while its checkpoint is still committed.
+    """
     with contextlib.nullcontext() if patient else retries.at_once():
         if _is_gone(step):
             raise StepDeletedError(f"{step} was deleted while it was being read.") from None
 
 
 def require_no_pointer(step: StoragePath) -> None:
-    """After a read that found wrong bytes. A file that was never fetched is no damage."""
+    """Raises StorageError if a checkpoint that seems damaged has an unfetched Git LFS file."""
     for name, file in step.walk().items():
         if file.size in _LFS_POINTER_SIZES and (step / name).read(len(LFS_POINTER)) == LFS_POINTER:
             raise StorageError(
@@ -395,6 +418,7 @@ def _until_committed(steps: Iterator[StepFolder]) -> Iterator[StepFolder]:
 
 
 def require_proven(steps: Iterable[StepFolder]) -> None:
+    """Raises if any of these checkpoints is a dangling link, or has no proof of its commit."""
     for found in steps:
         if found.status is not Status.UNPROVEN:
             continue

@@ -1,1 +1,1 @@
-"""The kinds of storage. Only `files` calls them, and it sorts whatever they raise."""
+"""The kinds of storage. Only `StoragePath` calls them, and it handles whatever they raise."""

@@ -1,4 +1,7 @@
-"""A local or network disk. `os.path` is not used, since it answers False to an I/O error."""
+"""The backend for a local or network disk.
+
+It avoids `os.path.exists` and the like, since they answer False to an I/O error.
+"""
 
 import contextlib
 import errno
@@ -15,6 +18,8 @@ _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class Disk(Backend):
+    """A local or network file system, on which every write is synced."""
+
     is_remote = False
 
     def list(self, path: str) -> Entries | None:

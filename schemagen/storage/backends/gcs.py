@@ -17,6 +17,8 @@ _ONCE = {"retry": None, "timeout": _TIMEOUT_SECONDS}  # `retries` does the retry
 
 
 class CloudStorage(ObjectStore):
+    """The backend for gs:// URLs."""
+
     def create(self, path: str, data: bytes) -> None:
         try:
             _blob(Key.of(path)).upload_from_string(data, if_generation_match=0, **_ONCE)
@@ -34,7 +36,7 @@ class CloudStorage(ObjectStore):
         }
 
     def is_transient(self, error: Exception) -> bool:
-        """All that `google.cloud.storage.retry` lists, and a transfer with a wrong checksum."""
+        """Returns whether `google.cloud.storage.retry` lists the error, or a checksum failed."""
         import requests
         import urllib3
         from google.api_core.exceptions import RetryError
@@ -92,7 +94,7 @@ class CloudStorage(ObjectStore):
 
 @functools.cache
 def _client(process: int) -> Any:
-    """One for each process, since a connection must not cross a fork."""
+    """Returns the client of this process, since a connection must not cross a fork."""
     try:
         from google.cloud import storage
     except ImportError:

@@ -33,31 +33,37 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, url: str) -> "Key":
+        """Splits a URL into its bucket and its name."""
         bucket, _, name = url.partition("://")[2].partition("/")
         return cls(bucket, name)
 
     @property
     def prefix(self) -> str:
-        """What the names of the objects below it start with."""
+        """The start of the names of all objects below it."""
         return f"{self.name}/" if self.name else ""
 
     def below(self, inner: str) -> "Key":
+        """Returns the key at a relative path below this one."""
         if not inner:
             return self
         return Key(self.bucket, self.prefix + inner)
 
 
 class Contents(NamedTuple):
+    """The files and the folder objects at or below a key."""
+
     files: dict[str, File]  # As `Backend.walk` gives them.
     folder_objects: list[Key]
 
 
 def usable_threads() -> int:
-    """None during exit, when Python starts no thread."""
+    """Returns how many threads to use: 0 during exit, when Python starts no thread."""
     return _THREADS if threading.main_thread().is_alive() else 0
 
 
 class ObjectStore(Backend):
+    """The base of the backends for buckets, which builds folders from a few calls on objects."""
+
     is_remote = True
 
     def __init__(self) -> None:
@@ -65,15 +71,18 @@ class ObjectStore(Backend):
 
     @abc.abstractmethod
     def _objects(self, bucket: str, prefix: str, page: int) -> Iterator[tuple[str, File]]:
-        """Those whose names start with `prefix`, `page` to a request. A missing bucket raises."""
+        """Yields the objects whose names start with `prefix`, `page` to a request.
+
+        It raises if the bucket is missing.
+        """
 
     @abc.abstractmethod
     def _children(self, folder: Key) -> Iterator[str]:
-        """The whole names of what is directly in it. A folder's ends with a slash."""
+        """Yields the full names of a folder's direct children. A subfolder's ends with a slash."""
 
     @abc.abstractmethod
     def _download(self, key: Key, start: int, stop: int | None) -> bytes | None:
-        """The bytes that lie in the range, or None if there is no such object."""
+        """Returns the bytes in the range, or None if there is no such object."""
 
     @abc.abstractmethod
     def _upload(self, key: Key, local_path: str) -> None: ...
@@ -119,16 +128,16 @@ class ObjectStore(Backend):
         _await_all(store.write(name, data) for name, data in files.items())
 
     def make_folder(self, path: str) -> None:
-        """A bucket has none."""
+        """Does nothing, since a bucket has no folders."""
 
     def sync(self, path: str, deep: bool) -> None:
-        """An object is durable once it is written."""
+        """Does nothing, since an object is durable once it is written."""
 
     def move(self, path: str, new: str) -> None:
         self.move_files(path, new, last="")
 
     def move_files(self, path: str, new: str, last: str) -> None:
-        """It moves what it finds, so a repeat after a lost reply does only what is left."""
+        """Moves the files that are still there, so that a retry does only what is left."""
         source, target = Key.of(path), Key.of(new)
         files, folder_objects = self._contents(source)
 
@@ -156,8 +165,11 @@ class ObjectStore(Backend):
         return False
 
     def _names_below(self, folder: Key) -> Sequence[str]:
-        """All its files if they are few, or else its children, with perhaps some emptied ones."""
-        if folder in self._crowded:  # As a long run is at each save.
+        """Returns the names of all files below a folder if they are few, or else of its children.
+
+        The children may include folders that were emptied.
+        """
+        if folder in self._crowded:  # A long run's folder is, and every save lists it.
             children = self._note_children(folder)
             if folder in self._crowded:
                 return children
@@ -192,7 +204,7 @@ class ObjectStore(Backend):
         return contents
 
     def _tidy(self, folder_objects: Iterable[Key]) -> None:
-        """Deletes the deepest first. One that a store will not delete is in nobody's way."""
+        """Deletes folder objects, deepest first. It ignores failures, as they hold no state."""
         for key in sorted(folder_objects, reverse=True):
             with contextlib.suppress(Exception):
                 self._delete_object(key)

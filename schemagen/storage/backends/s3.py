@@ -47,11 +47,15 @@ class Account:
 
     @functools.cached_property
     def transfer_client(self) -> Any:
-        """For large objects: it repeats the part that failed, where `retries` would start over."""
+        """The client for large objects. It retries one part, where `retries` would start over."""
         return self._make_client(_ATTEMPTS_AT_A_PART)
 
     def tensorstore_settings(self, bucket: str) -> dict[str, object]:
-        """Without a region, TensorStore would ask Amazon for it: once, unsigned, and anywhere."""
+        """Returns the bucket, region, credentials and endpoint for TensorStore's spec.
+
+        Without a region, TensorStore would ask Amazon for it, once and unsigned, whatever the
+        endpoint.
+        """
         settings = {
             "bucket": bucket,
             "aws_region": self._region_of(bucket),
@@ -89,7 +93,10 @@ class Account:
         return self._session.client("s3", config=config)
 
     def _tensorstore_credentials(self) -> dict[str, str]:
-        """TensorStore's own search knows fewer sources, and prints an error for each that fails."""
+        """Returns a spec that points TensorStore at the credentials that boto3 found.
+
+        TensorStore's own search knows fewer sources, and prints an error for each that fails.
+        """
         if self._credentials.method == "env":
             return {"type": "environment"}
         if self._credentials.method == "shared-credentials-file":
@@ -101,12 +108,13 @@ class Account:
 
 
 def find_account() -> Account:
+    """Returns the account for this process and its present AWS settings."""
     variables = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
     return _account(os.getpid(), variables, _credentials_changed())
 
 
 def _credentials_changed() -> int | None:
-    """When the file of keys was last written. boto3 reads it only once, and keys are rotated."""
+    """Returns when the credentials file last changed. boto3 reads it once, but keys are rotated."""
     path = os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
     try:
         return os.stat(os.path.expanduser(path)).st_ctime_ns
@@ -116,7 +124,11 @@ def _credentials_changed() -> int | None:
 
 @functools.lru_cache(4)
 def _account(process: int, variables: frozenset[tuple[str, str]], changed: int | None) -> Account:
-    """A connection must not cross a fork, and TensorStore sees a change to a variable at once."""
+    """Returns a cached account. The arguments are only the key of the cache.
+
+    A connection must not cross a fork, and boto3 must follow a changed variable as TensorStore
+    does.
+    """
     return Account()
 
 
@@ -126,7 +138,7 @@ def _profile(name: str, path: str) -> dict[str, str]:
 
 @functools.lru_cache(32)
 def _nameless_profile(access_key: str, secret_key: str, token: str | None) -> IO[str]:
-    """A credentials file that is in no folder, so that not even a kill leaves it behind."""
+    """Returns a credentials file that is in no folder, so that not even a kill leaves it behind."""
     lines = [
         "[default]",
         f"aws_access_key_id = {access_key}",
@@ -143,13 +155,15 @@ def _nameless_profile(access_key: str, secret_key: str, token: str | None) -> IO
 _COPY_BYTES = 1 << 30  # A larger object is copied in parts. One request may copy 5 GB at most.
 _PART_BYTES = 1 << 25
 
-# The errors that pass although their status is 400 or 409. Any other goes by its status.
+# The errors that are transient although their status is 400 or 409. Others go by their status.
 _TRANSIENT_CODES = {"ConditionalRequestConflict", "ExpiredToken", "RequestTimeout"}
 # TensorStore gives the code only in its text.
 _TRANSIENT_TEXT = re.compile(rf"\b({'|'.join(sorted(_TRANSIENT_CODES))})\b")
 
 
 class S3(ObjectStore):
+    """The backend for s3:// URLs."""
+
     def __init__(self) -> None:
         super().__init__()
         self._seen_buckets: set[str] = set()
@@ -169,7 +183,7 @@ class S3(ObjectStore):
             self._delete_object(key)
             raise StorageError(
                 f"The store at {endpoint} ignores `If-None-Match: *`, so two jobs could write one "
-                "step at once. Use a store that honours it, or gs:// for Cloud Storage."
+                "checkpoint at once. Use a store that honours it, or gs:// for Cloud Storage."
             )
         self._proven_endpoints.add(endpoint)
 
@@ -235,7 +249,7 @@ class S3(ObjectStore):
             client.upload_fileobj(file, **_address(key), Config=_transfer_config())
 
     def _move_object(self, key: Key, new: Key, size: int) -> None:
-        """S3 has no move. The source goes only once its copy is whole."""
+        """Copies an object and then deletes the source, since S3 has no move."""
         copy = {"CopySource": _address(key), **_address(new)}
         if size > _COPY_BYTES:
             find_account().transfer_client.copy(**copy, Config=_transfer_config())
@@ -253,7 +267,7 @@ class S3(ObjectStore):
             yield reply
 
     def _require_bucket(self, key: Key) -> None:
-        """On SeaweedFS an administrator's write would make a bucket whose name is mistyped."""
+        """Raises if the bucket is missing, as on SeaweedFS a write could create a mistyped one."""
         if key.bucket not in self._seen_buckets:
             next(self._pages(key.bucket, Prefix=key.name, MaxKeys=1))
 
@@ -283,7 +297,7 @@ def _transfer_config() -> Any:
 
 
 def _reply(error: Exception, section: str) -> Mapping[str, object]:
-    """A section of the server's reply, which only botocore's ClientError holds."""
+    """Returns a section of the server's reply, which only botocore's ClientError holds."""
     response = getattr(error, "response", None)
     if not isinstance(response, dict):
         return {}
