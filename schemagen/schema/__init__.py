@@ -1,1 +1,1 @@
-"""The declaration of a state, its compiler, its locks and their checks. It imports no JAX."""
+"""Schemas: their classes, compiler, locks and checks. Nothing here imports JAX."""

@@ -1,4 +1,4 @@
-"""The Pydantic declaration of a training state."""
+"""The classes that declare a training state: `Schema`, its `Options` and the roles."""
 
 import keyword
 import re
@@ -28,6 +28,8 @@ _RESERVED = frozenset(
 
 
 class _Settings(TypedDict, total=False):
+    """The keyword arguments of `Options`, for type checkers."""
+
     layout: LayoutName
     factory: str | Mapping[str, str] | None
     version: int
@@ -371,7 +373,7 @@ def _normal_path(text: object) -> str:
 
 
 def _inherited_options(schema: type[Schema]) -> Options:
-    """Each setting has the value of the nearest class that sets it."""
+    """Merges the options of a schema and its bases. The nearest class that sets one wins."""
     settings: dict[str, Any] = {}
     for base in reversed(schema.__mro__):
         own = vars(base).get("options", Schema.options)
@@ -431,6 +433,7 @@ def _type_name(given: object) -> str:
 
 @contextmanager
 def _as_schema_error(subject: str) -> Iterator[None]:
+    """Turns a Pydantic `ValidationError` into a `SchemaError` about `subject`."""
     try:
         yield
     except ValidationError as error:

@@ -1,6 +1,6 @@
-"""A schema's lock: the leaves of each state that its factories build.
+"""Encodes and decodes a schema's lock file, which lists the leaves that its factories build.
 
-It is JSON from outside, so everything is validated, and nothing it names is ever imported.
+A lock is untrusted JSON, so everything is validated, and nothing it names is ever imported.
 """
 
 import json
@@ -45,7 +45,7 @@ _LOCK = Checker(
 
 @dataclass(frozen=True)
 class Lock:
-    """What a lock file says of one variant."""
+    """The record of one variant in a lock file: its leaves, types, migrations and factory."""
 
     inventory: Inventory
     lineage: Lineage
@@ -55,6 +55,7 @@ class Lock:
 
 
 def history_of(spec: Spec) -> dict[int, list[str]]:
+    """Returns a schema's migrations as a lock records them: each version's edits, as text."""
     history = {}
     for version in sorted(spec.migrations):
         history[version] = [repr(edit) for edit in spec.migrations[version]]
@@ -62,7 +63,7 @@ def history_of(spec: Spec) -> dict[int, list[str]]:
 
 
 def encode_locks(variants: Mapping[str, Lock]) -> str:
-    """JSON with one leaf a line, in the order of their variants' names and of their paths."""
+    """Returns the text of a lock file: JSON with one leaf a line, sorted by variant and path."""
     if UNNAMED in variants:
         return _encode_one_factory(variants[UNNAMED])
     names = sorted(variants)
@@ -123,6 +124,7 @@ def _with_leaves(header: Json, inventory: Inventory) -> str:
 
 
 def _left_open(header: Json) -> str:
+    """Returns a header as indented JSON without its closing brace, so that more keys can follow."""
     return json.dumps(header, indent=2, ensure_ascii=False).removesuffix("\n}")
 
 
@@ -131,7 +133,7 @@ def _dump(value: object) -> str:
 
 
 def decode_locks(data: bytes, origin: str) -> dict[str, Lock]:
-    """Each variant by its name, in the order of the file."""
+    """Parses a lock file, and returns the lock of each variant by name, in the file's order."""
     try:
         body = check_format(parse_json(data), VARIANTS_FORMAT, origin)
         if body["format"] == ONE_FACTORY_FORMAT:

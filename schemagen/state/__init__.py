@@ -1,1 +1,1 @@
-"""Live states: their kinds, what a schema makes of them, targets, filters and extras."""
+"""The user's live objects: flattening a state, tracing its factory, its extras and its config."""

@@ -35,7 +35,7 @@ MAX_DEPTH = 50
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 1 << 22
 
-# Those that change what a program computes.
+# The JAX flags that change what a program computes.
 _JAX_FLAGS = (
     "jax_default_matmul_precision",
     "jax_default_prng_impl",
@@ -43,7 +43,7 @@ _JAX_FLAGS = (
     "jax_random_seed_offset",
     "jax_threefry_partitionable",
 )
-# Plain data that JSON lacks, and whose text says all about it.
+# Types that JSON lacks, and whose `str` describes a value in full.
 _PRINTABLE = (
     *(bytes, complex, slice, np.dtype, decimal.Decimal, fractions.Fraction, uuid.UUID),
     *(datetime.date, datetime.time, datetime.timedelta),
@@ -55,7 +55,10 @@ _UNRESOLVABLE = "${schemagen.unresolvable:}"
 def read_config(
     config: object, spec: Spec, may_change: Iterable[str] | None = (), *, strict: bool = True
 ) -> Config:
-    """Converts a config. If `strict`, it refuses a guarded value that no resume could compare."""
+    """Converts a user's config to JSON values, with its secrets masked.
+
+    If `strict`, it refuses a guarded value that no resume could compare.
+    """
     unguarded = parse_patterns(spec.may_change) + parse_keys(may_change, "may_change")
     converter = _Converter(Secrets.of(spec))
     plain = converter.convert(config, ())
@@ -70,7 +73,7 @@ def read_config(
         keys = ", ".join(quote(format_path(key)) for key in list(opaque)[:8])
         raise UsageError(
             "A resume could not tell whether these values of the config have changed, since they "
-            f"are no plain data and cannot be imported by name:{listing(lines, 8)}\nPut the "
+            f"are not plain data and cannot be imported by name:{listing(lines, 8)}\nPut the "
             "numbers that they are made from in the config instead, or use `functools.partial`. "
             f"To leave them unguarded, pass `may_change=[{keys}]` to `open_manager`.",
             lines,
@@ -81,7 +84,7 @@ def read_config(
 
 
 def require_same_on_all_hosts(config: Config) -> None:
-    """Has each host compare its config with host 0's. All hosts call it together."""
+    """Raises if any host's config differs from host 0's. All hosts must call it together."""
     if hosts.main.service.hosts == 1:
         return
     values, names = hosts.main.first(
@@ -108,18 +111,19 @@ def require_same_on_all_hosts(config: Config) -> None:
 
 
 class _Converter:
-    """Converts the values of one config, and notes what JSON cannot say of them."""
+    """A converter of one config to JSON, which also notes what JSON cannot express."""
 
     def __init__(self, secrets: Secrets) -> None:
         self.secrets = secrets
         self.classes: dict[Path, str] = {}
-        self.opaque: dict[Path, str] = {}  # The values that are no plain data, and what they are.
+        self.opaque: dict[Path, str] = {}  # A description of each value that is not plain data.
         self.from_environment: set[Path] = set()
         self._open: set[int] = set()  # The ids of the containers that are being converted.
         self._values = 0
         self._characters = 0
 
     def convert(self, value: Any, key: Path) -> Any:
+        """Returns the JSON form of `value`, which lies at `key` in the config."""
         self._count(1, key)
         if isinstance(value, _Hidden):
             if value.is_secret and not any_covers(self.secrets.exempt, key):
@@ -204,7 +208,7 @@ def _number(value: int | float, key: Path) -> int | float:
 
 
 def _text_of(value: Any) -> str | None:
-    """Returns the text by which a value counts, if it has one."""
+    """Returns the text that stands for a value in the stored config, or None if it has none."""
     if isinstance(value, enum.Enum):
         return value.name or str(value.value)  # A flag with no bit set has no name.
     if isinstance(value, os.PathLike):
@@ -225,7 +229,7 @@ def _name_of(value: Any) -> str | None:
 
 
 def _can_be_imported(value: Any) -> bool:
-    """Whether its name leads back to it, as the name of a closure or a lambda does not."""
+    """Returns whether a value can be found by its name, which a closure or a lambda cannot."""
     found = sys.modules.get(getattr(value, "__module__", ""))
     for part in (_name_of(value) or "").split("."):
         found = getattr(found, part, None)
@@ -233,9 +237,9 @@ def _can_be_imported(value: Any) -> bool:
 
 
 def _fields_of_record(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """Returns the names and values in an object whose class means something."""
+    """Returns the fields of a named tuple, dataclass or Pydantic model, and otherwise None."""
     is_private = any(re.match("_[^_]", part) for part in type(value).__module__.split("."))
-    if callable(value) and is_private:  # A library may make it a function in its next release.
+    if callable(value) and is_private:  # A library's private class may become a function later.
         return None
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return list(value._asdict().items())
@@ -258,7 +262,10 @@ def _fields_of_mapping(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def _is_instance(value: object, package: str, name: str) -> bool:
-    """Checks a type without an import: whoever has such a value has imported its package."""
+    """Checks a value's type without importing the optional package that defines it.
+
+    If the program has not imported the package, no value can have that type.
+    """
     module = sys.modules.get(package)
     return module is not None and isinstance(value, getattr(module, name))
 
@@ -271,10 +278,11 @@ class _Hidden(NamedTuple):
 
 
 def _read_omegaconf(config: Any) -> Any:
-    """Returns plain dicts and lists, with the interpolations resolved.
+    """Converts an OmegaConf to plain dicts and lists, with the interpolations resolved.
 
-    An interpolation has too many routes to follow by name. So the config is cloned with some
-    values made unresolvable, and whatever then fails to resolve has come from one of them.
+    An interpolation can reach a secret or the environment in too many ways to follow by name. So
+    the config is cloned with those values made unresolvable, and whatever then fails to resolve
+    has come from one of them.
     """
     try:
         return _resolve(config, _clone(config, secrets=True), _clone(config, secrets=False))
@@ -283,7 +291,10 @@ def _read_omegaconf(config: Any) -> Any:
 
 
 def _clone(config: Any, *, secrets: bool) -> Any:
-    """Clones the whole config around a section, since an interpolation may reach outside it."""
+    """Copies an OmegaConf with its secrets, or else its environment lookups, made unresolvable.
+
+    The whole config around a section is copied, since an interpolation may reach outside it.
+    """
     from omegaconf import OmegaConf, errors
 
     try:
@@ -316,6 +327,7 @@ def _resolve(config: Any, *clones: Any) -> Any:
 
 
 def _resolve_item(config: Any, clones: tuple[Any, ...], key: Any, written: Any) -> Any:
+    """Resolves one item, and wraps it in `_Hidden` if one of the `clones` cannot resolve it."""
     from omegaconf.errors import OmegaConfBaseException
 
     is_interpolation = isinstance(written, str) and "${" in written
@@ -323,9 +335,8 @@ def _resolve_item(config: Any, clones: tuple[Any, ...], key: Any, written: Any) 
         return written
     try:
         value = config[key]
-    except (
-        OmegaConfBaseException
-    ):  # The trainer cannot read it either, so its text is all there is.
+    except OmegaConfBaseException:
+        # The trainer cannot resolve it either, so its unresolved text is stored.
         return _Hidden(written, is_secret=False) if _ENVIRONMENT.search(written) else written
     inner = []
     for clone in clones:
@@ -337,5 +348,6 @@ def _resolve_item(config: Any, clones: tuple[Any, ...], key: Any, written: Any) 
 
 
 def _written_items(config: Any) -> dict[Any, Any]:
+    """Returns the items of an OmegaConf as they were written, with interpolations unresolved."""
     written = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
     return written if isinstance(written, dict) else dict(enumerate(written or ()))

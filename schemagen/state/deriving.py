@@ -1,4 +1,4 @@
-"""Leaves that a factory computes from its parameters, computed from the loaded ones.
+"""Recomputes, from the loaded weights, the leaves that a factory derives from its parameters.
 
 Otherwise an EMA copy, or a schedule-free optimizer's `z`, would keep the random initial weights.
 """
@@ -31,7 +31,7 @@ class _Copy(NamedTuple):
 
 
 def derive(target: Target, spec: Spec, leaves: Sequence[Leaf], loaded: Values) -> Values:
-    """The values of those leaves outside `loaded` that follow from loaded weights."""
+    """Returns values for the leaves that were not loaded but follow from loaded weights."""
     weights = {number: loaded[number] for number in loaded if leaves[number].role in _WEIGHTS}
     missing = [number for number in range(len(leaves)) if number not in loaded]
     if not (weights and missing):
@@ -45,7 +45,10 @@ def derive(target: Target, spec: Spec, leaves: Sequence[Leaf], loaded: Values) -
 
 
 def _originals(spec: Spec, leaves: Sequence[Leaf]) -> set[int]:
-    """The weights that are trained. A copy follows them, and they never follow a copy."""
+    """Returns the slot numbers of the weights that are trained.
+
+    A copy is derived from these weights, and they are never derived from a copy.
+    """
     optimized: set[Path] = set()
     for tree in moment_trees(leaves, spec):
         if len(tree.roots) == 1:
@@ -91,7 +94,7 @@ def _from_trace(
 
 
 def _is_cast(eqn: JaxprEqn) -> bool:
-    """Whether it copies a variable, perhaps to another type."""
+    """Returns whether an equation copies a variable, perhaps to another dtype."""
     copies = eqn.primitive in (primitives.convert_element_type_p, primitives.copy_p)
     return copies and not isinstance(eqn.invars[0], Literal)
 
@@ -102,7 +105,10 @@ def _casts_of(jaxpr: Jaxpr, variables: Set[Any]) -> set[Any]:
 
 
 def _downstream(jaxpr: Jaxpr, sources: Set[Any]) -> set[Any]:
-    """All that may depend on `sources`, and what they are a cast of, as master weights are."""
+    """Returns the variables that may depend on `sources`.
+
+    A variable that a source was cast from, such as a master weight, counts too.
+    """
     reached = set(sources)
     for eqn in jaxpr.eqns:
         inputs = [var for var in eqn.invars if not isinstance(var, Literal)]
@@ -116,7 +122,7 @@ def _downstream(jaxpr: Jaxpr, sources: Set[Any]) -> set[Any]:
 
 
 def _interpret(program: Any, arguments: Sequence[Any], given: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The value of every variable, where those in `given` have that value instead of their own."""
+    """Evaluates a program and returns each variable's value. Those in `given` are overridden."""
     jaxpr = program.jaxpr
     given = _with_master_weights(jaxpr, given)
     known = {}
@@ -139,7 +145,7 @@ def _interpret(program: Any, arguments: Sequence[Any], given: Mapping[Any, Any])
 
 
 def _with_master_weights(jaxpr: Jaxpr, given: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Where a given value is the cast of another output, that output is the value cast back."""
+    """Adds to `given` each output that a given value was cast from, by casting the value back."""
     extended = dict(given)
     for eqn in filter(_is_cast, jaxpr.eqns):
         master: Any = eqn.invars[0]
@@ -150,7 +156,7 @@ def _with_master_weights(jaxpr: Jaxpr, given: Mapping[Any, Any]) -> dict[Any, An
 
 
 def _interpret_call(eqn: JaxprEqn, operands: Sequence[Any], given: Mapping[Any, Any]) -> list[Any]:
-    """Goes into a jitted function, since some of its results may follow from the given ones."""
+    """Evaluates a jitted call op by op, since some of its results may follow from given ones."""
     program = eqn.params["jaxpr"]
     given_inside = {}
     for inner, outer in zip(program.jaxpr.outvars, eqn.outvars, strict=True):
@@ -163,7 +169,10 @@ def _interpret_call(eqn: JaxprEqn, operands: Sequence[Any], given: Mapping[Any, 
 def _from_live_state(
     target: Target, spec: Spec, leaves: Sequence[Leaf], weights: Values, missing: Sequence[int]
 ) -> Values:
-    """Without a trace, a copy is a tree that mirrors the weights and equals their old values."""
+    """Derives the copies of weights in a target that has no trace.
+
+    A tree counts as a copy if its paths mirror the weights and it equals their old values.
+    """
     old = [slot.value for slot in target.flat.slots]
     numbers = {}
     for number, leaf in enumerate(leaves):
@@ -190,7 +199,10 @@ def _from_live_state(
 
 
 def _are_copies(pairs: Sequence[_Copy], values: Sequence[Any]) -> bool:
-    """Constant arrays prove nothing: a moment of zeros equals a bias of zeros."""
+    """Returns whether each pair holds equal arrays, of which at least one is not constant.
+
+    Constant arrays prove nothing: a moment of zeros equals a bias of zeros.
+    """
     for copy, original in pairs:
         if not jnp.array_equal(values[copy], values[original].astype(values[copy].dtype)):
             return False

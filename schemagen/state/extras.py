@@ -1,4 +1,7 @@
-"""Extras: plain values and data iterators, which are committed in the manifest."""
+"""Captures and restores extras: the values, data iterators and folders saved beside a state.
+
+Values and iterator states are stored in the checkpoint's manifest.
+"""
 
 import copy
 import functools
@@ -36,11 +39,11 @@ from schemagen.storage.names import MAIN_ITEMS
 Extras = Mapping[str, Any]
 
 _TAKEN_FOLDERS = (*MAIN_ITEMS, AUX_KEY, "metrics")
-_MAX_LOADER_BYTES = MAX_BYTES // 2  # Of all hosts together, as they lie in the manifest.
+_MAX_LOADER_BYTES = MAX_BYTES // 2  # For all hosts' states together, as JSON in the manifest.
 
 
 class HostExtra(NamedTuple):
-    """One extra as one host has it. `kind` is as in `Extra`."""
+    """One host's copy of one extra. `kind` takes the same values as `Extra.kind`."""
 
     kind: str
     state: Any
@@ -51,6 +54,7 @@ Captured = dict[str, HostExtra]
 
 
 def validate(extras: Extras | None) -> Extras:
+    """Checks that `extras` is a mapping with string keys and returns it, or `{}` for None."""
     if extras is None:
         return {}
     if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
@@ -59,7 +63,7 @@ def validate(extras: Extras | None) -> Extras:
 
 
 def capture(extras: Extras | None) -> Captured:
-    """Copies the extras as they are now."""
+    """Copies the current state of each extra, so that training can go on during a save."""
     captured = {}
     for name, value in validate(extras).items():
         if _has_folder(value):
@@ -75,7 +79,7 @@ def capture(extras: Extras | None) -> Captured:
 
 
 def require_within(name: str, extra: HostExtra, room: int) -> int:
-    """Returns the bytes that an extra takes in the manifest, unless they exceed the `room` left."""
+    """Returns the bytes that an extra takes in the manifest, and raises if they exceed `room`."""
     size = len(json.dumps(extra.state))
     if size > max(room, 1 << 10):
         raise UsageError(
@@ -86,7 +90,7 @@ def require_within(name: str, extra: HostExtra, room: int) -> int:
 
 
 def has_state(value: object) -> bool:
-    """Whether a restore sets the object itself, and does not return a plain value for it."""
+    """Returns whether a restore sets this object in place, instead of returning a plain value."""
     return iterators.is_iterator(value) or _has_folder(value)
 
 
@@ -118,12 +122,15 @@ def _current_state(value: Any) -> HostExtra:
 
 
 def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
-    """A value that all hosts agree on is stored once, and anything else for each host."""
+    """Merges the extras that all hosts captured into the form that the manifest stores.
+
+    A value or folder that all hosts agree on is stored once, and anything else for each host.
+    """
     if any(captured.keys() != hosts[0].keys() for captured in hosts):
         raise UsageError("Every host must save extras of the same names.")
     combined = {}
     for name, (kind, first_state, _) in hosts[0].items():
-        # Between hosts, a `HostExtra` travels as a plain pair.
+        # A `HostExtra` from another host arrives as a plain sequence.
         states = [HostExtra(*captured[name]).state for captured in hosts]
         if kind == "item":
             _require_distinct_files(name, states)
@@ -145,13 +152,14 @@ def _require_room(extras: Mapping[str, Extra]) -> None:
 
 
 class GrainItems(NamedTuple):
-    """Grain's iterators as Grain writes them, for readers without schemagen."""
+    """The files and handler names of Grain's iterators, for readers that do not use schemagen."""
 
     files: dict[str, bytes]
     handlers: dict[str, str]
 
 
 def grain_items(extras: Extras | None) -> GrainItems:
+    """Serializes the Grain iterators among `extras` with Grain's own checkpoint handler."""
     items = GrainItems({}, {})
     for name, value in validate(extras).items():
         can_name_folder = name.isidentifier() and name not in _TAKEN_FOLDERS
@@ -163,7 +171,9 @@ def grain_items(extras: Extras | None) -> GrainItems:
 
 
 class ExtrasRestore:
-    """Checks the stored extras against the given ones, and changes nothing until `apply`.
+    """A restore of a checkpoint's extras, checked against those that the caller passed.
+
+    Nothing changes until `apply` is called.
 
     Attributes:
         values: the extras of the restore's result.
@@ -197,6 +207,7 @@ class ExtrasRestore:
                 )
 
     def require_all_claimed(self, where: str) -> None:
+        """Raises if a resume from `where` would leave a stored extra unused."""
         if self.unclaimed:
             raise MismatchError(
                 f"A resume from {where} would leave these extras behind: "
@@ -206,10 +217,10 @@ class ExtrasRestore:
             )
 
     def apply(self) -> None:
-        """Sets every iterator to its stored state. If one refuses, none has moved."""
+        """Sets every iterator to its stored state. If one refuses, all are put back."""
         self._earlier_states = self._current_states()
         for name, move in self._moves.items():
-            self._moved.append(name)  # One that refuses may have moved half way.
+            self._moved.append(name)  # Noted first, since a failed move may be half done.
             try:
                 move()
             except Exception as error:
@@ -218,7 +229,7 @@ class ExtrasRestore:
                 raise MismatchError(message) from error
 
     def undo(self) -> None:
-        """Puts the iterators back where they were before `apply`. Without one, it does nothing."""
+        """Puts the iterators back where they were before `apply`, if that was called."""
         stuck = []
         while self._moved:
             name = self._moved.pop()
@@ -244,7 +255,7 @@ class ExtrasRestore:
         return copy.deepcopy(iterators.get_state(self.values[name]))
 
     def _put_back(self, name: str) -> bool:
-        """Returns whether the iterator is now where it was."""
+        """Returns an iterator to its state before `apply`, and reports whether that worked."""
         if name not in self._earlier_states:
             return False
         earlier = self._earlier_states[name]
@@ -263,6 +274,7 @@ class ExtrasRestore:
             return False
 
     def _take_item(self, name: str, extra: Extra, step: StoragePath | None) -> None:
+        """Prepares the restore of an extra that was stored as a folder."""
         given = self.values.get(name)
         if step is not None and iterators.is_grain(given):
             files = read_folder(step / name, extra)
@@ -277,6 +289,7 @@ class ExtrasRestore:
             self.unclaimed.append(name)
 
     def _take(self, name: str, extra: Extra) -> None:
+        """Prepares the restore of a value or an iterator that was stored in the manifest."""
         given = self.values.get(name)
         is_usable = not extra.per_host or _has_our_hosts(extra) or _is_elastic(extra, given)
         if _has_folder(given):
@@ -300,12 +313,15 @@ class ExtrasRestore:
 
 
 def _has_our_hosts(extra: Extra) -> bool:
-    """Whether there is one state for each host of this job."""
+    """Returns whether an extra has one stored state for each host of this job."""
     return extra.per_host and len(extra.states) == jax.process_count()
 
 
 def _is_elastic(extra: Extra, given: object) -> bool:
-    """Only over a MapDataset is an ElasticIterator's state one position that all hosts share."""
+    """Returns whether `given` is an ElasticIterator that can resume on any number of hosts.
+
+    That holds only over a MapDataset, where the state is one position that all hosts share.
+    """
     first = extra.states[0]
     keys = tagged.readable(first)
     is_global = isinstance(keys, dict) and keys.keys() == {"global_next_index"}
@@ -314,7 +330,7 @@ def _is_elastic(extra: Extra, given: object) -> bool:
 
 
 def _own_state(extra: Extra) -> Any:
-    """This host's state, or else the first host's."""
+    """Decodes this host's stored state, or the first host's if there is not one for each host."""
     state = extra.states[0]
     if _has_our_hosts(extra):
         state = extra.states[jax.process_index()]

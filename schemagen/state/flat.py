@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from flax import nnx
 
 Value: TypeAlias = jax.Array | Array | np.generic | complex | jax.ShapeDtypeStruct | leaves.Opaque
-Values: TypeAlias = dict[int, Value]  # By the number of the slot.
+Values: TypeAlias = dict[int, Value]  # Keyed by slot number.
 
 
 @dataclass(slots=True)
@@ -34,11 +34,13 @@ class Slot:
 
     @property
     def variable(self) -> "nnx.Variable[Any] | None":
+        """The `nnx.Variable` that holds this leaf, or None if it lies outside any."""
         if is_variable(self.node.item):
             return self.node.item
         return None
 
     def restored(self, value: Value) -> Any:
+        """Returns what the state should hold here, given the value that was loaded."""
         if isinstance(value, leaves.Opaque):
             return self.leaf
         if generators.is_generator(self.leaf):  # In place, since a data loader may hold it too.
@@ -48,13 +50,24 @@ class Slot:
 
 
 def is_state(candidate: object) -> bool:
-    """As opposed to a function that builds one. Either may be a callable pytree."""
+    """Returns whether `candidate` is a state, and not a function that builds one.
+
+    Being callable does not settle it, since either may be a callable pytree.
+    """
     if is_module(candidate) or isinstance(candidate, Mapping):
         return True
     return not (jax.tree_util.all_leaves([candidate]) or leaves.is_function(candidate))
 
 
 class Flat:
+    """A state flattened to a list of slots, from which it can be rebuilt with other values.
+
+    Attributes:
+        root: the state itself.
+        kind: its outer tree and its nodes.
+        slots: one slot for each leaf. A leaf's *number* is its index in this list.
+    """
+
     def __init__(self, state: object) -> None:
         if not is_state(state) or is_variable(state):
             raise StateError(
@@ -72,25 +85,30 @@ class Flat:
 
     @functools.cached_property
     def containers(self) -> list[Container]:
+        """The containers of the state, each listed once and before those inside it."""
         return list(walk(self.root))
 
     def rebuild(self, values: Sequence[Value], *, in_place: bool) -> Any:
+        """Returns the state with one of `values` in each slot.
+
+        With `in_place`, its modules are updated instead of copied.
+        """
         pairs = zip(self.slots, values, strict=True)
         items = self.nodes_with([slot.restored(value) for slot, value in pairs])
         return self.kind.rebuild(items, in_place)
 
     def nodes_with(self, contents: Sequence[Any]) -> list[Any]:
-        """Each node anew, with one of `contents` in each slot."""
-        # Unflattening runs none of a Variable's hooks, which have had their turn.
+        """Returns a copy of each node, with one of `contents` in each slot."""
+        # Unflattening skips a Variable's hooks, which already ran when the values were first set.
         treedef = jax.tree.structure([node.item for node in self.kind.nodes])
         items: list[Any] = jax.tree.unflatten(treedef, contents)
         return items
 
     def outline(self, contents: Sequence[Any], structure: Callable[[Any], Any]) -> Any:
-        """The state's own tree around `contents`, with an `nnx.State` for each module.
+        """Returns the state's own tree around `contents`, with an `nnx.State` for each module.
 
-        `structure` says what stands for a leaf that is no state. A Variable that is left with
-        nothing but None becomes None itself.
+        `structure` gives the replacement for a leaf that is not state, such as a function. A
+        Variable that is left with nothing but None becomes None itself.
         """
         kind = self.kind
         positions = {keys: position for position, keys in enumerate(kind.keys)}
@@ -100,7 +118,7 @@ class Flat:
             if is_module(leaf):
                 module_nodes[position] = {}
             elif is_variable(leaf):
-                outer[position] = None  # The second path of a tie has no node, and stays so.
+                outer[position] = None  # A shared Variable's second path has no node to fill it.
 
         for node, item in zip(kind.nodes, self.nodes_with(contents), strict=True):
             if not jax.tree.leaves(item) and jax.tree.leaves(node.item):
@@ -119,6 +137,7 @@ class Flat:
 
 
 def to_nnx_state(nodes: Mapping[Keys, Any]) -> Any:
+    """Builds a nested `nnx.State` from nodes that are keyed by their paths."""
     from flax import nnx
 
     return nnx.from_flat_state(nodes)

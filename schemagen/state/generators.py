@@ -1,4 +1,4 @@
-"""Random generators of NumPy and of Python, whose state is saved as an array of words."""
+"""Converts the state of NumPy's and Python's random generators to and from uint32 arrays."""
 
 import json
 import random
@@ -16,11 +16,15 @@ _INT_BYTES = 16  # PCG64's state is the widest.
 
 
 def is_generator(value: object) -> bool:
+    """Returns whether `value` is a NumPy or Python random generator whose state can be saved."""
     return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
 
 
 def algorithm(generator: Generator) -> str:
-    """It ends the leaf's path, so that one algorithm's state never loads into another."""
+    """Returns the name of a generator's algorithm, such as "PCG64".
+
+    The name ends the leaf's path, so that one algorithm's state never loads into another.
+    """
     if isinstance(generator, np.random.Generator):
         return type(generator.bit_generator).__name__
     if isinstance(generator, np.random.RandomState):
@@ -29,14 +33,15 @@ def algorithm(generator: Generator) -> str:
 
 
 def seeds_of(generator: Generator) -> str | None:
-    """What `spawn` goes on from, as text."""
+    """Returns the state of the `SeedSequence` that `spawn` uses, as JSON, or None without one."""
     seeds = _seed_sequence(generator)
     return None if seeds is None else json.dumps(seeds.state, default=lambda x: x.tolist())
 
 
 def set_seeds(generator: Generator, text: str) -> None:
+    """Sets a generator's `SeedSequence` to the state that `seeds_of` returned."""
     seeds = _seed_sequence(generator)
-    if seeds is not None:  # Its fields are read-only, and it cannot be replaced.
+    if seeds is not None:  # It is read-only and cannot be replaced, so initialise it again.
         np.random.SeedSequence.__init__(seeds, **json.loads(text))
 
 
@@ -46,12 +51,14 @@ def _seed_sequence(generator: Generator) -> np.random.SeedSequence | None:
 
 
 def to_words(generator: Generator) -> Array:
+    """Returns a generator's state as a flat array of uint32."""
     fields = _fields(_state(generator))
     data = b"".join(_encode(owner[key]) for owner, key in fields)
     return np.frombuffer(data, np.uint32).copy()
 
 
 def set_words(generator: Generator, words: Any) -> None:
+    """Sets a generator, in place, to the state that `to_words` returned."""
     data = np.asarray(words, np.uint32).tobytes()
     state = _state(generator)
     for owner, key in _fields(state):
@@ -78,7 +85,7 @@ def _decode(data: bytes, like: Any) -> Any:
 
 
 def _state(generator: Generator) -> Any:
-    """Nested dicts, as NumPy has them. Python's own state is put into the same form."""
+    """Returns a generator's state as nested dicts, in NumPy's form even for Python's own."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -103,7 +110,7 @@ def _set_state(generator: Generator, state: Any) -> None:
 
 
 def _fields(state: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    """Where each number or array of a state lies: the dict that holds it, and its key there."""
+    """Yields the dict and the key of each number or array in a generator's state."""
     for key in sorted(state):
         if isinstance(state[key], dict):
             yield from _fields(state[key])

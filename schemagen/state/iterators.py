@@ -1,4 +1,7 @@
-"""Iterators: whatever can give and take its state, random generators, and Grain's own files."""
+"""Gets and sets the state of data iterators, loaders and random generators in one way.
+
+It also converts a Grain iterator to and from the files of Grain's own checkpoint handler.
+"""
 
 import contextlib
 import copy
@@ -16,6 +19,8 @@ from schemagen.state.tagged import TaggedCopy
 
 
 class _GeneratorAsIterator:
+    """An adapter that gives a random generator `get_state` and `set_state`."""
+
     def __init__(self, generator: generators.Generator) -> None:
         self._generator = generator
         self._algorithm = generators.algorithm(generator)
@@ -33,18 +38,21 @@ class _GeneratorAsIterator:
 
 
 class _Stashed(NamedTuple):
+    """A state that was loaded into a loader, which may not have applied it yet."""
+
     loaded: Any
-    reported: Any  # What `state_dict` said just after that, as tagged JSON.
+    reported: Any  # What `state_dict` returned just after the load, as tagged JSON.
 
 
-# By the id of the loader, which need not be hashable.
+# Keyed by the id of the loader, which need not be hashable.
 _stashed: dict[int, _Stashed] = {}
 
 
 class _LoaderAsIterator:
-    """Some loaders, such as Hugging Face's, only stash a state until they are next read.
+    """An adapter that gives a loader with a `state_dict` `get_state` and `set_state`.
 
-    Until then `state_dict` gives their old position, so the loaded state takes its place.
+    Some loaders, such as Hugging Face's, only stash a loaded state until they are next read. Until
+    then `state_dict` gives their old position, so `get_state` returns the loaded state instead.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -74,11 +82,12 @@ def _comparable(state: Any) -> Any:
 
 
 def is_iterator(value: object) -> bool:
+    """Returns whether `value` has a state to get and set: an iterator, loader or generator."""
     return _has_plain_state(value) or is_loader(value)
 
 
 def is_loader(value: object) -> bool:
-    """Whether its state is a `state_dict`. One that also has `get_state` is saved through that."""
+    """Returns whether `value` is saved through `state_dict`. `get_state` wins if it has both."""
     has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return has_state_dict and not _has_plain_state(value)
 
@@ -90,10 +99,12 @@ def _has_plain_state(value: object) -> bool:
 
 
 def get_state(iterator: Any) -> Any:
+    """Returns the current state of an iterator, a loader or a random generator."""
     return _adapted(iterator).get_state()
 
 
 def set_state(iterator: Any, state: Any) -> None:
+    """Sets an iterator, a loader or a random generator to a state that `get_state` returned."""
     _adapted(iterator).set_state(state)
 
 
@@ -106,33 +117,40 @@ def _adapted(iterator: Any) -> Any:
 
 
 def is_grain(value: object) -> bool:
+    """Returns whether `value` is one of Grain's iterators."""
     return is_iterator(value) and bool(_grain_classes(value))
 
 
 def is_elastic(value: object) -> bool:
+    """Returns whether `value` is Grain's `ElasticIterator`."""
     return "ElasticIterator" in _grain_classes(value)
 
 
 def _grain_classes(value: object) -> list[str]:
-    """Goes by names, since Grain is optional."""
+    """Returns the names of the Grain classes that `value` is an instance of.
+
+    Names are used because Grain is optional, and so cannot be imported here.
+    """
     classes = type(value).__mro__
     return [cls.__name__ for cls in classes if cls.__module__.partition(".")[0] == "grain"]
 
 
 def grain_handler() -> Any:
+    """Imports Grain and returns its Orbax checkpoint handler."""
     import grain.checkpoint
 
     return grain.checkpoint.CheckpointHandler()
 
 
 def to_grain_files(iterator: Any) -> dict[str, bytes]:
-    """The files that Grain's own handler writes, by name."""
+    """Returns the files that Grain's own handler writes for an iterator, by name."""
     with tempfile.TemporaryDirectory() as folder, without_root_handler():
         grain_handler().save(epath.Path(folder), item=iterator)
         return {file.name: file.read_bytes() for file in epath.Path(folder).iterdir()}
 
 
 def set_from_grain_files(iterator: Any, files: Mapping[str, bytes]) -> None:
+    """Restores an iterator from the files that Grain's own handler wrote."""
     with tempfile.TemporaryDirectory() as folder, without_root_handler():
         for name, data in files.items():
             epath.Path(folder, name).write_bytes(data)

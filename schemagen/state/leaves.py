@@ -1,9 +1,8 @@
-"""Tells what an object in a state is: an array, an NNX object, structure, or none of these.
+"""Classifies the objects in a state: arrays, NNX objects, structure, or none of these.
 
-NNX is not imported for a state that has none of its objects.
-
-Importing NNX is slow, and none of its objects can exist until the program has imported it. Each
-test asks anew, since a factory may import NNX only when it is called.
+Importing NNX is slow, so it is not imported for a state that has none of its objects. None can
+exist until the program has imported NNX, so each check first looks in `sys.modules`. It does so on
+every call, since a factory may import NNX only when it runs.
 
 Other modules import NNX inside a function, and only where they already hold one of its objects
 or have been asked for one.
@@ -40,28 +39,32 @@ def _nnx() -> ModuleType:
 
 
 def is_variable(item: object) -> TypeGuard["nnx.Variable[Any]"]:
+    """Returns whether `item` is an `nnx.Variable`."""
     return _NNX in sys.modules and isinstance(item, _nnx().Variable)
 
 
 def is_variable_type(item: object) -> bool:
+    """Returns whether `item` is the class `nnx.Variable` or a subclass of it."""
     return _NNX in sys.modules and isinstance(item, type) and issubclass(item, _nnx().Variable)
 
 
 def is_module(item: object) -> TypeGuard["nnx.Pytree"]:
-    """Whether this is an `nnx.Module`, or any other `nnx.Pytree`, such as an optimizer."""
+    """Returns whether `item` is an `nnx.Module`, or another `nnx.Pytree` such as an optimizer."""
     return _NNX in sys.modules and isinstance(item, _nnx().Pytree)
 
 
 def is_nnx(item: object) -> bool:
-    """Whether this is a module or a Variable."""
+    """Returns whether `item` is an NNX module or Variable."""
     return _NNX in sys.modules and isinstance(item, (_nnx().Pytree, _nnx().Variable))
 
 
 def is_nnx_state(item: object) -> TypeGuard["nnx.State[Any, Any]"]:
+    """Returns whether `item` is an `nnx.State`."""
     return _NNX in sys.modules and isinstance(item, _nnx().State)
 
 
 def is_graphdef(item: object) -> bool:
+    """Returns whether `item` is an `nnx.GraphDef`."""
     return _NNX in sys.modules and isinstance(item, _nnx().GraphDef)
 
 
@@ -86,24 +89,28 @@ _MAX_SEARCHED = 10_000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Opaque:
-    """Stands for a leaf that no array can hold. A restore leaves the target's own in place."""
+    """A wrapper for a leaf that no array can hold. A restore leaves the target's own in place."""
 
     leaf: object
 
 
 def is_numeric(leaf: object) -> bool:
-    """A subclass such as a masked array or an IntEnum would not come back as it is."""
+    """Returns whether a leaf is an array or a Python number that can be stored as an array.
+
+    A masked array or an IntEnum is not, since it would come back as another type.
+    """
     plain_array = isinstance(leaf, ARRAYS) and not isinstance(leaf, np.ma.MaskedArray)
     return plain_array or type(leaf) in NUMBERS
 
 
 def is_function(leaf: object) -> bool:
+    """Returns whether a leaf is a function, a method, a partial or a wrapper of a function."""
     wraps = callable(leaf) and hasattr(leaf, "__wrapped__")
     return wraps or inspect.isroutine(leaf) or isinstance(leaf, functools.partial)
 
 
 def is_structure(leaf: object) -> bool:
-    """Whether this is part of the program, as a function or a string is, rather than state."""
+    """Returns whether a leaf is part of the program, as a function or a string is, not state."""
     if _is_plainly_structure(leaf):
         return True
     is_transform = hasattr(leaf, "init") and hasattr(leaf, "update")  # Such as optax.MultiSteps.
@@ -124,7 +131,10 @@ def _is_plainly_structure(leaf: object) -> bool:
 
 
 def holds_state(value: object) -> bool:
-    """Whether an object that is no pytree is a buffer, or has an array or a generator in it."""
+    """Returns whether an object is or contains an array, a deque, a Variable or a generator.
+
+    It searches attributes, so it also sees into objects that are not pytrees.
+    """
     pending = collections.deque([value])
     seen: set[int] = set()
     while pending and len(seen) < _MAX_SEARCHED:

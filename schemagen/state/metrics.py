@@ -18,7 +18,10 @@ Metrics = Mapping[str, Any]
 
 
 def validate_metrics(metrics: Metrics | None) -> Metrics:
-    """Reads no device, so that a call which is not due stays cheap."""
+    """Checks that `metrics` maps names to real scalars and returns it, or `{}` for None.
+
+    It reads nothing from a device, so that a call stays cheap when no save is due.
+    """
     if metrics is None:
         return {}
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
@@ -38,6 +41,7 @@ def validate_metrics(metrics: Metrics | None) -> Metrics:
 
 
 def capture_metrics(metrics: Metrics | None) -> dict[str, float]:
+    """Validates the metrics and copies them to the host as Python numbers."""
     captured = {}
     for name, value in validate_metrics(metrics).items():
         number = np.asarray(value).item()
@@ -52,7 +56,10 @@ def _is_real(dtype: Any) -> bool:
 
 
 def counted_steps(leaf: Leaf, value: Value) -> int:
-    """The members of an ensemble have a count each, and must agree."""
+    """Returns the step that a `Step` leaf holds.
+
+    The members of an ensemble have a count each, and these must agree.
+    """
     distinct = set()
     for shard in local_shards(value).values():
         distinct.update(to_host(shard).ravel().tolist())

@@ -14,7 +14,7 @@ from schemagen.state.leaves import is_graphdef, is_module, is_nnx, is_nnx_state,
 
 
 def key_name(entry: Any) -> Any:
-    """The key, index or attribute name in an entry of a JAX key path."""
+    """Returns the key, index or attribute name in an entry of a JAX key path."""
     match entry:
         case jax.tree_util.SequenceKey():
             return entry.idx
@@ -25,6 +25,7 @@ def key_name(entry: Any) -> Any:
 
 
 def to_path(key_path: Sequence[Any]) -> Path:
+    """Converts a JAX key path to a tuple of strings."""
     return tuple(str(key_name(entry)) for entry in key_path)
 
 
@@ -32,19 +33,20 @@ Keys = tuple[Any, ...]  # A path as NNX has it: with integers and tuples among t
 
 
 class Node(NamedTuple):
-    """A Variable, or a leaf outside any. Structure is no node."""
+    """A Variable, or a leaf outside any Variable, with its path. Structure is never a node."""
 
     keys: Keys
     item: Any
 
 
 def children(node: Any) -> dict[Any, Any]:
-    """The direct children of a pytree, by key."""
+    """Returns the direct children of a pytree, by key."""
     found = jax.tree.leaves_with_path(node, is_leaf=lambda item: item is not node)
     return {key_name(path[0]): item for path, item in found if path}
 
 
 def child(node: Any, key: Any) -> Any:
+    """Returns the child at `key` of a mapping, a sequence, a module or any other pytree."""
     if isinstance(node, Mapping):
         return node[key]
     if isinstance(node, list | tuple) and isinstance(key, int):
@@ -55,7 +57,10 @@ def child(node: Any, key: Any) -> Any:
 
 
 def assign(node: Any, keys: Keys, value: Any) -> Any:
-    """Sets a leaf that is no Variable. Returns `node`, or its copy if that is immutable."""
+    """Sets the leaf at `keys`, which is not a Variable.
+
+    Returns `node`, or an updated copy if `node` is immutable.
+    """
     if not keys:
         return value
     key = keys[0]
@@ -81,14 +86,17 @@ def _copy_with(node: Any, key: Any, new: Any) -> Any:
     return jax.tree.map_with_path(choose, node, is_leaf=lambda item: item is not node)
 
 
-# As attributes these hide nothing: Flax has each as a leaf or as a static field.
+# Attributes of these types hide no state: Flax treats each as a leaf or as a static field.
 _PLAIN = frozenset(
     {*leaves.NUMBERS, str, type, types.NoneType, types.FunctionType, types.MethodType}
 )
 
 
 class Graph:
-    """The first key of each node is the number of its object."""
+    """The NNX objects of a state, split together so that shared Variables stay shared.
+
+    The first key of each of its `nodes` is the index of the object that holds the node.
+    """
 
     def __init__(self, objects: list[Any]) -> None:
         self._objects = objects
@@ -110,6 +118,7 @@ class Graph:
             self.nodes += self._left_in_graphdef(item, (number,), is_data=False)
 
     def rebuild(self, items: Sequence[Any], in_place: bool) -> list[Any]:
+        """Returns the objects with one of `items` at each node: as copies, unless `in_place`."""
         if not self._objects:
             return []
         if in_place:
@@ -134,7 +143,7 @@ class Graph:
         return objects
 
     def _left_in_graphdef(self, item: Any, keys: Keys, is_data: bool) -> Iterator[Node]:
-        """What `nnx.split` leaves in the GraphDef, although it is state or holds some."""
+        """Yields the nodes that `nnx.split` leaves in the GraphDef, though they hold state."""
         if id(item) in self._seen or keys in self._split:
             return
         if is_module(item):
@@ -163,13 +172,13 @@ class Graph:
         for name, value in vars(module).items():
             if type(value) in _PLAIN or id(value) in self._seen:
                 continue
-            if not name.startswith("_pytree_"):  # Those are Flax's own.
+            if not name.startswith("_pytree_"):  # Flax's own bookkeeping.
                 names.append(name)
         return sorted(names)
 
 
 def _attribute_key(module: Any, name: str) -> int | str:
-    """NNX numbers the items of its lists, which are attributes with digits for names."""
+    """Returns an attribute's key as NNX has it: an integer for an item of an NNX list."""
     if is_index(name) and not isinstance(module, Mapping):
         return int(name)
     return name
@@ -185,12 +194,12 @@ def _write(objects: list[Any], node: Node, item: Any) -> None:
 
 
 def data_attributes(module: Any) -> set[str]:
-    """The attributes that are not static. With `pytree=False` there are none."""
+    """Returns the names of a module's non-static attributes. `pytree=False` leaves none."""
     return {str(key) for key in children(module)}
 
 
 def is_train_state(state: object) -> bool:
-    """Whether this is a pytree dataclass with the three fields of Flax's TrainState."""
+    """Returns whether `state` is a pytree dataclass with the fields of Flax's TrainState."""
     fields = getattr(type(state), "__dataclass_fields__", {})
     if not fields.keys() >= {"step", "params", "opt_state"}:
         return False
@@ -198,7 +207,10 @@ def is_train_state(state: object) -> bool:
 
 
 def flatten_outer(root: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    """Down to the NNX objects. At the root, a mapping need not be a pytree."""
+    """Flattens a state with paths, and treats each NNX object as a leaf.
+
+    A mapping at the root need not be a registered pytree.
+    """
     if not is_nnx(root) and jax.tree_util.all_leaves([root]):
         root = dict(root)
     return jax.tree.flatten_with_path(root, is_leaf=is_nnx)
@@ -229,7 +241,7 @@ class Pytree:
                 self.objects.append(position)
             elif is_variable(leaf) or not leaves.is_structure(leaf):
                 self._loose.append(position)
-        self.objects.sort(key=self.keys.__getitem__)  # A tie is at its first path.
+        self.objects.sort(key=self.keys.__getitem__)  # A shared Variable takes its first path.
         self._graph = Graph([self.leaves[position] for position in self.objects])
 
         self.nodes = []
@@ -240,7 +252,10 @@ class Pytree:
             self.nodes.append(Node(self.keys[position], self.leaves[position]))
 
     def rebuild(self, items: Sequence[Any], in_place: bool) -> Any:
-        """Modules change `in_place` wherever they are, and so do the containers of a graph."""
+        """Returns the state with one of `items` at each node.
+
+        With `in_place`, modules are updated wherever they lie, and so are a graph's containers.
+        """
         graph_size = len(self._graph.nodes)
         objects = self._graph.rebuild(items[:graph_size], in_place)
         new_leaves = list(self.leaves)
@@ -257,7 +272,7 @@ class Pytree:
 
 
 def _is_graph(root: object) -> bool:
-    """A module or a mapping is a graph.
+    """Returns whether a root is one graph that changes in place, as a module or a mapping is.
 
     Any other root is a value: two of its fields may start as one `nnx.State`, and then differ.
     """
@@ -269,7 +284,7 @@ def _is_graph(root: object) -> bool:
 
 
 def _update_in_place(old: Any, new: Any) -> Any:
-    """Fills the mutable containers of `old` with what `new` has, so that they stay the same."""
+    """Fills the mutable containers of `old` from `new`, so that they keep their identity."""
     if old is new or not isinstance(old, MutableMapping | list):
         return new
     keys = range(len(old)) if isinstance(old, list) else list(old)
@@ -284,14 +299,16 @@ _ATOMS = frozenset({type(None), bool, int, float, str})
 
 
 class Container(NamedTuple):
+    """A module or an inner pytree node of a state, with its path and what it holds."""
+
     path: Path
     item: Any
     contents: Mapping[str, Any]
 
 
 def walk(root: Any) -> Iterator[Container]:
-    """Each container once. It does not enter Variables."""
-    seen: dict[int, Any] = {}  # It keeps the containers alive, so that their ids stay theirs.
+    """Yields each container of a state once, parents first. It does not enter Variables."""
+    seen: dict[int, Any] = {}  # Keeps the containers alive, so that no id is reused.
     pending: list[tuple[Path, Any]] = [((), root)]
     while pending:
         path, item = pending.pop()
@@ -312,8 +329,8 @@ def _is_container(item: object) -> bool:
 
 
 def contents_of(container: Any) -> Mapping[str, Any]:
-    """What a container holds, by the segment that it adds to a path."""
-    if is_module(container):  # The others are Flax's own.
+    """Returns what a container holds, keyed by the segment that each item adds to a path."""
+    if is_module(container):  # `_pytree_` attributes are Flax's own bookkeeping.
         return {key: x for key, x in vars(container).items() if not key.startswith("_pytree_")}
     if isinstance(container, Mapping):
         container = dict(container) if jax.tree_util.all_leaves([container]) else container
@@ -323,8 +340,9 @@ def contents_of(container: Any) -> Mapping[str, Any]:
 
 
 def attributes_of(container: Any) -> Mapping[str, Any]:
+    """Returns a container's fields or attributes, or nothing for a module or a mapping."""
     if is_module(container) or isinstance(container, Mapping):
-        return {}  # They are its contents.
+        return {}  # `contents_of` already returns them.
     if dataclasses.is_dataclass(container):
         fields = dataclasses.fields(container)
         return {field.name: getattr(container, field.name, None) for field in fields}
@@ -332,13 +350,14 @@ def attributes_of(container: Any) -> Mapping[str, Any]:
 
 
 class ContainerFinder:
-    """Looks up what lies at a path. It opens each container once, and only if it is asked to."""
+    """A lookup of the objects in a state by path, which opens each container once at most."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
         self._opened: dict[Path, Mapping[str, Any]] = {}
 
     def at(self, path: Path) -> Any:
+        """Returns the object at `path`, or None if there is none. A Variable gives its value."""
         item = self._root
         for depth, key in enumerate(path):
             parent = path[:depth]

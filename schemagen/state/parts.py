@@ -22,13 +22,17 @@ from schemagen.state.survey import Rules
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Structure:
-    """Holds a function or a string in every part, out of the sight of JAX's transforms."""
+    """A wrapper that hides a function or a string from JAX's transforms. Every part has it."""
 
     leaf: object
 
 
 def partition(flat: Flat, rules: Rules) -> dict[str, Any]:
-    """An `nnx.State` for each collection of a graph; of any other state, its tree with gaps."""
+    """Splits a state into one part for each collection.
+
+    The parts of a graph or an `nnx.State` are `nnx.State`s. Those of any other state have its
+    tree, with None for the leaves of other collections.
+    """
     leaves = rules.route(flat).leaves
     names = [collection.name for collection in rules.spec.collections]
     stray = []
@@ -52,7 +56,10 @@ def partition(flat: Flat, rules: Rules) -> dict[str, Any]:
 
 
 def _as_nnx_state(flat: Flat, contents: Sequence[Any], rules: Rules, collection: str) -> Any:
-    """The nodes that hold any of `contents`. One that lies wholly in the collection is shared."""
+    """Returns an `nnx.State` of the nodes that hold any of `contents`.
+
+    A node that lies wholly in the collection is shared with the state, and not copied.
+    """
     owned = {}
     for node, item in zip(flat.kind.nodes, flat.nodes_with(contents), strict=True):
         held = len(jax.tree.leaves(node.item))
@@ -68,6 +75,7 @@ def _as_nnx_state(flat: Flat, contents: Sequence[Any], rules: Rules, collection:
 
 
 def merge(parts: Iterable[Any]) -> Any:
+    """Joins the parts that `partition` made, and raises if two of them hold the same leaf."""
     twice: list[str] = []
     merged = _join((), list(parts), twice)
     if twice:
@@ -111,14 +119,14 @@ def _join_mappings(path: Path, mappings: Sequence[Any], twice: list[str]) -> dic
 
 @dataclass(frozen=True)
 class Filter:
-    """Selects one collection's leaves within the module that lies at one of `roots`."""
+    """An NNX filter for one collection's leaves, within a module that lies at one of `roots`."""
 
     rules: Rules = field(repr=False)
     collection: str
     roots: tuple[Path, ...]
 
     def at(self, path: str) -> "Filter":
-        """The same filter for the module at `path`; `at("")` is for the whole state."""
+        """Returns the same filter for the module at `path`; `at("")` is for the whole state."""
         return replace(self, roots=(parse_pattern(path),))
 
     def __call__(self, keys: tuple[Any, ...], node: Any) -> bool:
@@ -135,11 +143,14 @@ class Filter:
         return False
 
     def __deepcopy__(self, memo: object) -> "Filter":
-        return self  # An optimizer holds it, and copies of one must stay equal.
+        return self  # An optimizer holds its filter, and must stay equal to its copies.
 
 
 def default_roots(spec: Spec, name: str) -> tuple[Path, ...]:
-    """The model, if the collection reaches into it; else the collection's own top-level modules."""
+    """Returns the paths of the modules that a collection's filter applies to by default.
+
+    That is the model if the collection reaches into it, and otherwise its own top-level modules.
+    """
     roots = {}
     for collection in spec.collections:
         roots[collection.name] = {prefix[:1] for prefix in collection.prefixes}

@@ -30,12 +30,12 @@ if TYPE_CHECKING:
 
 
 class FirstValues(NamedTuple):
-    """What a target has for each setting, as JSON.
+    """The value that a target gives each setting, as JSON.
 
     Attributes:
         unsaved: the static values, and the Ephemeral leaves that are options.
         saved: the saved scalars that a resume compares.
-        is_trained: whether the target is a state that has counted steps. Its values then need not
+        is_trained: whether the target is a state whose step is past 0. Its values then need not
             be the factory's.
     """
 
@@ -55,7 +55,7 @@ def find(flat: Flat) -> list[int]:
 
 
 def _is_layer_option(slot: Slot, containers: ContainerFinder) -> bool:
-    """Whether this is a Python float or bool in a field of an Equinox layer."""
+    """Returns whether a slot holds a Python float or bool in a field of an Equinox layer."""
     if type(slot.leaf) not in (float, bool) or "equinox" not in sys.modules:
         return False
     owner = containers.at(slot.path[:-1])
@@ -66,11 +66,12 @@ def _is_layer_option(slot: Slot, containers: ContainerFinder) -> bool:
 
 
 def is_optax_state(node: object) -> bool:
+    """Returns whether the class of `node` is defined by optax."""
     return type(node).__module__.partition(".")[0] == "optax"
 
 
 def _is_injected_constant(slot: Slot, containers: ContainerFinder) -> bool:
-    """Whether this is a hyperparameter of `optax.inject_hyperparams` that has no schedule."""
+    """Returns whether a slot holds an unscheduled value of `optax.inject_hyperparams`."""
     if slot.path[-2:-1] != ("hyperparams",) or "optax" not in sys.modules:
         return False
     owner = containers.at(slot.path[:-2])
@@ -80,12 +81,12 @@ def _is_injected_constant(slot: Slot, containers: ContainerFinder) -> bool:
 
 
 def is_mode(leaf: Leaf) -> bool:
-    """Whether `eqx.nn.inference_mode` sets this leaf, and the schema does not call it state."""
+    """Returns whether `eqx.nn.inference_mode` sets this leaf, and the schema has it in no Aux."""
     return leaf.setting and leaf.path[-1] == "inference" and leaf.role is not Role.AUX
 
 
 def is_compared(leaf: Leaf) -> bool:
-    """Whether a resume compares this saved leaf's first value with the factory's."""
+    """Returns whether a resume compares this saved leaf's first value with the factory's."""
     if leaf.role not in (Role.PARAMS, Role.OPT_STATE) or is_mode(leaf):
         return False
     if leaf.setting or leaf.dtype in ("bool", "int", "float"):  # No optimizer trains those.
@@ -94,12 +95,15 @@ def is_compared(leaf: Leaf) -> bool:
 
 
 def is_unsaved_option(leaf: Leaf) -> bool:
-    """Whether this Ephemeral leaf is a number that is stored once training has changed it."""
+    """Returns whether a leaf is an Ephemeral option, stored only once training changes it."""
     return leaf.setting and leaf.role is Role.EPHEMERAL and leaf.dtype != "bool"
 
 
 def declared_role(router: Router, path: Path) -> Role | None:
-    """Returns Ephemeral if that covers a static value, or Aux if that names its whole path."""
+    """Returns the role that the schema gives a static value, or None if it gives none.
+
+    An Ephemeral need only cover the value's path, while an Aux must name the whole path.
+    """
     for claim in router.claims(path, ARRAY):
         role = claim.collection.role
         if role is Role.EPHEMERAL or (role is Role.AUX and len(claim.prefix) == len(path)):
@@ -119,6 +123,7 @@ def plain(value: Any) -> Any:
 
 
 def as_leaf(value: Any, leaf: Leaf, slot: Slot) -> Any:
+    """Converts a JSON value from `plain` back to the type, shape and dtype of a slot's leaf."""
     if type(slot.value) in (bool, int, float):
         return value
     if isinstance(slot.value, np.ndarray | np.generic):
@@ -130,7 +135,7 @@ def as_leaf(value: Any, leaf: Leaf, slot: Slot) -> Any:
 
 
 def first_values(target: "Target", leaves: Sequence[Leaf]) -> FirstValues:
-    """Reads them from a target. An abstract or a donated leaf has none."""
+    """Reads each setting's first value from a target. An abstract or donated one has none."""
 
     def read(numbers: list[int]) -> dict[Path, Any]:
         values = {number: target.flat.slots[number].value for number in numbers}
@@ -147,7 +152,10 @@ def first_values(target: "Target", leaves: Sequence[Leaf]) -> FirstValues:
 
 
 def with_recorded(first: FirstValues, history: History) -> FirstValues:
-    """Corrects the values of a trained state by the first values that its run has recorded."""
+    """Returns `first`, corrected by the first values that the run's history has recorded.
+
+    A target that is a trained state no longer holds the values that the factory gave it.
+    """
     recorded = {}
     for path, static in history.statics.items():
         if first.is_trained or are_equal(first.unsaved.get(path), static.value):
@@ -157,6 +165,7 @@ def with_recorded(first: FirstValues, history: History) -> FirstValues:
 
 
 def _has_counted(flat: Flat, leaves: Sequence[Leaf]) -> bool:
+    """Returns whether the state's `Step` leaf is past 0."""
     for slot, leaf in zip(flat.slots, leaves, strict=True):
         if leaf.role is Role.STEP and plain(slot.value) is not None:
             return counted_steps(leaf, slot.value) > 0
@@ -164,7 +173,7 @@ def _has_counted(flat: Flat, leaves: Sequence[Leaf]) -> bool:
 
 
 def are_close(first: Any, second: Any) -> bool:
-    """Compares the JSON of two leaves as float32, which `jit` turns a Python float into."""
+    """Returns whether two leaves' JSON is equal as float32, which `jit` makes of a Python float."""
     with np.errstate(over="ignore"):
         rounded = jax.tree.map(lambda x: float(np.float32(x)), [first, second])
     return are_equal(*rounded)
@@ -195,7 +204,7 @@ def _has_secret(values: list[Any], path: Path, secrets: Secrets) -> bool:
 
 
 def undeclared(changed: Mapping[Path, Static], router: Router) -> list[Path]:
-    """Returns the changed values that only the schema can settle, and that it does not name.
+    """Returns the paths of the changed values that need a role in the schema, and have none.
 
     A bool may be a mode or state. A text that looks like a token may be a secret or state.
     """
@@ -210,7 +219,7 @@ def undeclared(changed: Mapping[Path, Static], router: Router) -> list[Path]:
 
 
 def without_tokens(changed: Mapping[Path, Static], router: Router) -> dict[Path, Static]:
-    """Leaves out the texts that look like tokens, unless an Aux names them."""
+    """Returns `changed` without texts that look like secret tokens, unless an Aux names them."""
     secrets = Secrets.of(router.spec)
     return {
         path: static
@@ -229,7 +238,7 @@ def _has_token(static: Static, path: Path, secrets: Secrets) -> bool:
 
 
 def how_to_declare(paths: Iterable[Path]) -> str:
-    """Words the two lines of a schema that settle such values."""
+    """Returns advice on declaring the values at `paths` as Ephemeral or as Aux."""
     under = f"under=[{', '.join(quote(format_path(path)) for path in paths)}]"
     return (
         f"If a resume should keep what the code gives, as for a mode, add `modes: Ephemeral = "

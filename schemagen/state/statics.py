@@ -1,4 +1,4 @@
-"""What a state holds beside its leaves: static values, and its containers' classes and order."""
+"""Finds and sets a state's static values, and reads its containers' classes and child order."""
 
 import contextlib
 import copy
@@ -24,14 +24,14 @@ from schemagen.state.nodes import (
 )
 from schemagen.state.tagged import TaggedCopy, decode
 
-# What Flax's `train()` and `eval()` set on a module. These are always the target's.
+# What Flax's `train()` and `eval()` set on a module. A restore always keeps the target's.
 _FLAX_MODES = frozenset({"deterministic", "use_running_average"})
 
 _COLLECTIONS = (list, tuple, dict, set)
 
 
 def find(flat: Flat) -> dict[Path, Any]:
-    """Returns the static values of a state. A collection of them counts as one."""
+    """Returns a state's static values as JSON, by path. A list or a dict of them counts as one."""
     holds_leaves = {slot.path[:end] for slot in flat.slots for end in range(len(slot.path) + 1)}
     found: dict[Path, Any] = {}
     for container in flat.containers:
@@ -41,13 +41,13 @@ def find(flat: Flat) -> dict[Path, Any]:
         for name, item in (_static_fields(container) | dict(container.contents)).items():
             is_mode = name in _FLAX_MODES and is_module(container.item)
             if not is_mode and (*path, name) not in holds_leaves:
-                with contextlib.suppress(UsageError):  # It is no plain value, though a part may be.
+                with contextlib.suppress(UsageError):  # Not a plain value, though a part may be.
                     found[*path, name] = _encode(item, name)
     return found
 
 
 def _static_fields(container: Container) -> dict[str, Any]:
-    """Returns the attributes of a pytree in which none of its children lies."""
+    """Returns the attributes of a pytree that hold none of its children."""
     fields = attributes_of(container.item)
     unnamed = {id(child) for name, child in container.contents.items() if name not in fields}
     static = {}
@@ -109,13 +109,18 @@ def _decode(value: Any, old: Any) -> Any:
             if not isinstance(old, enum.Enum):
                 named = [each for each in _enums(enum.Enum) if each.__qualname__ == kind]
             if not named or name not in named[-1].__members__:
-                raise MismatchError(f"The step holds {kind}.{name}, which the code no longer has.")
+                raise MismatchError(
+                    f"The checkpoint holds {kind}.{name}, which the code no longer has."
+                )
             return named[-1][name]
     return decode(value)
 
 
 def _enums(base: Any) -> list[Any]:
-    """Returns the enums that the program has defined. Nothing is imported for a step."""
+    """Returns the subclasses of `base` that the program has already defined.
+
+    A name that was read from a checkpoint never causes an import.
+    """
     return [found for kind in base.__subclasses__() for found in (kind, *_enums(kind))]
 
 

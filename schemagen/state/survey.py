@@ -26,32 +26,38 @@ from schemagen.state.nodes import Node, is_train_state
 
 @dataclass(frozen=True)
 class Survey:
-    """What a schema makes of a state. The inventory's leaves match its slots one to one."""
+    """The result of applying a schema to a live state: its inventory and its on-disk tree.
+
+    The inventory's leaves match the state's slots one to one.
+    """
 
     inventory: Inventory
     skeleton: Any  # The on-disk tree, with the number of a slot for each array.
-    item: str  # A TrainState has its own tree, under the name that the schema's layout gives.
+    item: str  # The Orbax item that the schema's layout names, even for a TrainState's own tree.
 
     @property
     def layout(self) -> layouts.Layout:
+        """The layout of the inventory, under the item name that the schema's layout gives."""
         own = layouts.named(self.inventory.layout)
         return replace(own, item=self.item)
 
 
 class _Outline(NamedTuple):
-    """All that routing depends on."""
+    """The facts about a state that routing depends on."""
 
     root_type: type
     leaves: list[Leaf]
 
 
 class _Routed(NamedTuple):
+    """A cached result of routing, with the outline that it holds for."""
+
     outline: _Outline
     inventory: Inventory
 
 
 class Rules:
-    """A schema, with the Variable types that it has met so far."""
+    """A schema that can be applied to live states, with the Variable types it has met so far."""
 
     def __init__(
         self,
@@ -63,7 +69,7 @@ class Rules:
         self.lineage = dict(lineage)
         self._load_classes = classes
         self._names: dict[type, str] = {}
-        self._routed: _Routed | None = None  # A run saves one outline over and over.
+        self._routed: _Routed | None = None  # Cached, since a run saves one outline many times.
 
     @functools.cached_property
     def _classes(self) -> Mapping[str, type]:
@@ -78,11 +84,13 @@ class Rules:
 
     @functools.cached_property
     def router(self) -> Router:
+        """The router that gives each leaf its collection. First use imports the schema's types."""
         for name, cls in self._classes.items():
             self.lineage[name] = self._ancestry(cls)
         return Router(self.spec, self.lineage)
 
     def type_name(self, node: object) -> str:
+        """Returns the name of a Variable's type and records its bases. Others get `ARRAY`."""
         if not is_variable(node):
             return ARRAY
         cls = node.type
@@ -103,21 +111,21 @@ class Rules:
         return frozenset({*map(class_name, bases), *aliases})
 
     def collection_of(self, node: Node) -> str:
-        """Of a Variable that holds no leaf."""
+        """Returns the name of the collection that a Variable with no leaves belongs to."""
         leaf = Leaf(tuple(map(str, node.keys)), (), "", self.type_name(node.item))
         routed = self.router.assign([leaf], layouts.NATIVE)
         self.router.refuse_lost(routed)
         return routed[0].collection
 
     def list_leaves(self, flat: Flat) -> list[Leaf]:
-        """The leaves, not yet routed."""
+        """Describes each slot as a `Leaf` that has no collection yet."""
         leaves = [self._leaf(slot) for slot in flat.slots]
         for number in settings.find(flat):
             leaves[number] = leaves[number]._replace(setting=True)
         return leaves
 
     def route(self, flat: Flat) -> Inventory:
-        """The leaves in their collections, not yet placed on disk."""
+        """Returns a state's inventory, with each leaf in its collection but not placed on disk."""
         leaves = self.list_leaves(flat)
         outline = _Outline(type(flat.root), leaves)
         routed = self._routed
@@ -142,7 +150,10 @@ class Rules:
         return Inventory(tuple(leaves), self.spec.name, self.spec.version, layout.name)
 
     def survey(self, flat: Flat, *, strict: bool = True) -> Survey:
-        """`strict=False` leaves to `lint` the faults that it has rules for."""
+        """Routes a state's leaves and places them on disk, or raises if it cannot be saved.
+
+        With `strict=False`, the faults that `lint` has rules for are left for it to report.
+        """
         inventory = self.route(flat)
         _refuse(_unstorable(flat.slots, inventory.leaves))
         layout = layouts.named(inventory.layout)
@@ -157,7 +168,7 @@ class Rules:
         return Survey(replace(inventory, leaves=leaves), tree, item)
 
     def _explain_dropped(self, flat: Flat, leaves: Sequence[Leaf]) -> list[str]:
-        """A line for each leaf that would be lost."""
+        """Returns a line of explanation for each leaf that a save would lose."""
         lines = []
         for slot, leaf in zip(flat.slots, leaves, strict=True):
             if leaf.is_dropped:
@@ -174,7 +185,10 @@ class Rules:
         return Leaf(slot.path, shape, dtype, type_name, weak=weak)
 
     def _unmark_if_saved_by_name(self, leaf: Leaf) -> Leaf:
-        """A schema says that training changes a setting by saving it under its whole path."""
+        """Clears a leaf's `setting` flag if the schema saves it under its whole path.
+
+        That is how a schema says that training changes the value.
+        """
         if not leaf.is_saved_setting:
             return leaf
         claims = self.router.claims(leaf.path, leaf.type)
@@ -183,11 +197,13 @@ class Rules:
 
 
 def _origin(cls: type) -> tuple[str, str]:
+    """Returns the file that defines a class, and the class's qualified name."""
     module = sys.modules.get(cls.__module__)
     return getattr(module, "__file__", None) or cls.__module__, cls.__qualname__
 
 
 def _unstorable(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> list[str]:
+    """Returns a line of explanation for each leaf that a checkpoint cannot hold."""
     faults = []
     seen: set[Path] = set()
     for slot, leaf in zip(slots, leaves, strict=True):

@@ -29,7 +29,8 @@ from schemagen.storage import names
 from schemagen.storage.files import StoragePath
 
 KEY_IMPLEMENTATIONS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
-MAX_BYTES = 16 * 2**20  # Of one iterator's state. Every reader of a step parses its manifest.
+# The limit on one loader's state. It lies in the manifest, which every reader must parse.
+MAX_BYTES = 16 * 2**20
 
 _BYTES_PER_ITEM = 8
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -40,25 +41,30 @@ _DEFAULTS = {str(kind and kind.__name__): kind for kind in (None, int, float, li
 
 @dataclass(frozen=True)
 class Extra:
-    """One named extra: a single state that all hosts share, or one for each host."""
+    """One extra as a manifest stores it: a single state for all hosts, or one for each host."""
 
     kind: str  # "value", "iterator", "loader" (it has a `state_dict`), or "item" (it has files).
     states: list[Any]  # As tagged JSON.
     per_host: bool
 
     def readable(self) -> Any:
-        """As commands show it. It is a list if each of several hosts has its own state."""
+        """Returns the state as commands show it: a list if several hosts each have their own."""
         states = readable(self.states)
         return states[0] if len(states) == 1 else states
 
 
 def carried(extras: Mapping[str, Extra]) -> dict[str, Any]:
-    """For the next step, which takes over each plain value that it is not given anew."""
+    """Returns the extras that the next checkpoint inherits, unless it is given them anew.
+
+    Only plain values are inherited. The name of any other extra maps to None.
+    """
     return {name: vars(extra) if extra.kind == "value" else None for name, extra in extras.items()}
 
 
 class TaggedCopy:
-    """Refuses what would not come back with its type, since nothing is pickled.
+    """A deep copy of a value as tagged JSON.
+
+    Nothing is pickled, so a value that would not come back with its type raises `UsageError`.
 
     Attributes:
         value: the copy, as tagged JSON.
@@ -161,7 +167,7 @@ def _is_numpy_text(value: Any) -> bool:
 
 
 def decode(node: Any) -> Any:
-    """Raises ValueError for what no `TaggedCopy` has made."""
+    """Converts tagged JSON back to its value, and raises ValueError if it is malformed."""
     try:
         return _decode(node)
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
@@ -214,7 +220,7 @@ def _decode_array(tag: str, body: Mapping[str, Any]) -> Any:
 
 
 def readable(node: Any) -> Any:
-    """For people: a dict whose keys are strings becomes a plain object, and other tags stay."""
+    """Simplifies tagged JSON for display: a dict with string keys becomes a plain object."""
     match node:
         case {"dict": list(pairs)} if all(map(_has_text_key, pairs)):
             return {key: readable(value) for key, value in pairs}
@@ -233,10 +239,12 @@ _DIGEST = "sha256:"
 
 
 def writes_folder(value: object) -> bool:
+    """Returns whether `value` stores itself through `save(folder)` and `load(folder)`."""
     return callable(getattr(value, "save", None)) and callable(getattr(value, "load", None))
 
 
 def save_folder(name: str, value: Any) -> dict[str, bytes]:
+    """Calls `value.save` on a temporary folder, and returns the files it wrote, by path."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = pathlib.Path(temporary)
         value.save(folder)
@@ -248,11 +256,15 @@ def save_folder(name: str, value: Any) -> dict[str, bytes]:
 
 
 def file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Returns the SHA-256 checksum of each file, by name."""
     return {name: _DIGEST + hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
 def read_folder(item: StoragePath, extra: Extra) -> dict[str, bytes]:
-    """Checks each file that has a checksum. Those of another writer's step have none."""
+    """Reads the files of an extra's folder, and raises if one is missing or damaged.
+
+    The files in another writer's checkpoint have no checksums, so they only have to exist.
+    """
     expected: dict[str, Any] = {}
     for state in extra.states:
         expected |= decode(state)
@@ -267,6 +279,7 @@ def read_folder(item: StoragePath, extra: Extra) -> dict[str, bytes]:
 
 
 def load_folder(value: Any, files: Mapping[str, bytes]) -> None:
+    """Writes `files` to a temporary folder, and calls `value.load` on it."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = pathlib.Path(temporary)
         for name, data in files.items():

@@ -1,4 +1,4 @@
-"""A target, which gives the shape, the placement and the initial values of a state to restore."""
+"""The target of a restore, which gives the state's shapes, placement and initial values."""
 
 import contextlib
 import functools
@@ -22,7 +22,14 @@ from schemagen.state.tracing import Traced
 
 
 class Target:
-    """A function that builds a state, or a state itself."""
+    """The state to restore into, given as a factory that builds it or as the state itself.
+
+    Attributes:
+        flat: the flattened state. Its arrays are abstract if the factory was traced.
+        mesh: the mesh that was passed, or else the default or the ambient one.
+        factory: the function that builds the state, or None if a state was given.
+        traced: the factory's trace, or None if it was not traced.
+    """
 
     flat: Flat
 
@@ -34,7 +41,10 @@ class Target:
         default_mesh: Mesh | None = None,
         traceable: bool = True,
     ) -> None:
-        """Every array moves to `mesh`. Without it, one that has no mesh takes the default."""
+        """Flattens a state, or traces a factory. One that cannot be traced is called.
+
+        Every array moves to `mesh`. Without it, an array that has no mesh takes `default_mesh`.
+        """
         if mesh is not None and not isinstance(mesh, Mesh):
             raise UsageError(f"`mesh` must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
         self.mesh = mesh or default_mesh or _ambient_mesh()
@@ -65,21 +75,23 @@ class Target:
             )
 
     def called(self) -> "Target":
-        """This target with real values, as its function builds them."""
+        """Returns this target with real values, by calling its factory if that was only traced."""
         if self.traced is None:
             return self
         return Target(self.factory, default_mesh=self.mesh, traceable=False)
 
     def rebuilt(self) -> "Target":
-        """Returns the target that its function gives when it runs once more."""
+        """Returns the target that the factory gives when it runs once more."""
         return Target(self.factory, default_mesh=self.mesh, traceable=self.traced is not None)
 
     def survey(self, rules: Rules) -> Survey:
+        """Applies a schema to the target. Later calls return the first result."""
         if self._survey is None:
             self._survey = rules.survey(self.flat)
         return self._survey
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
+        """Returns a context manager that makes the target's mesh, if any, the ambient one."""
         if self.mesh is None:
             return contextlib.nullcontext()
         return jax.set_mesh(self.mesh)
@@ -95,14 +107,17 @@ class Target:
 
     @functools.cached_property
     def _placed(self) -> dict[int, Format]:
-        """Where the factory puts each slot's array, if it says."""
+        """The placement of each array that the factory places, by slot number."""
         if self.traced is None:
             return {}
         with self.scope():
             return self.traced.placed
 
     def sharding(self, number: int) -> Sharding | None:
-        """Where a leaf goes. None means the host, or the default device without a commitment."""
+        """Returns the sharding that a slot's array is restored with.
+
+        None means that the value stays on the host, or goes uncommitted to the default device.
+        """
         slot = self.flat.slots[number]
         if not isinstance(slot.value, jax.Array | jax.ShapeDtypeStruct):
             return None
@@ -126,14 +141,14 @@ class Target:
         return _on_mesh(slot, self.mesh, spec, own)
 
     def place(self, values: Values) -> Values:
-        """Moves each slot's value to where that slot goes."""
+        """Returns `values`, each moved to the sharding of its slot."""
         placed = {}
         for number, value in values.items():
             placed[number] = placement.place(value, self.sharding(number))
         return placed
 
     def _layout(self, number: int) -> Any:
-        """The order of its axes in device memory, unless that is the usual one."""
+        """Returns the layout of a slot's array in device memory, or None if it is row-major."""
         value = self.flat.slots[number].value
         own = self._placed.get(number)
         if own is None and isinstance(value, jax.Array) and value.ndim > 1:
@@ -146,7 +161,7 @@ class Target:
         return own.layout
 
     def initial(self, numbers: Sequence[int]) -> Values:
-        """The initial values of those slots, each in its place."""
+        """Returns the initial values of the given slots, each with its sharding."""
         if self.traced is None:
             values = {number: self.flat.slots[number].value for number in numbers}
         else:
@@ -155,6 +170,7 @@ class Target:
         return self.place(values)
 
     def require_values(self, numbers: Sequence[int]) -> None:
+        """Raises if any of the given slots is abstract, with no trace to compute its value from."""
         if self.traced is not None:
             return
         absent = []
@@ -170,7 +186,7 @@ class Target:
             )
 
     def finish(self, found: Values) -> Any:
-        """The restored state, from a value for every slot."""
+        """Builds the restored state from a value for every slot."""
         ordered = [found[number] for number in range(len(self.flat.slots))]
         for number, array in enumerate(ordered):
             if not isinstance(array, jax.Array):
@@ -203,14 +219,14 @@ def _ambient_mesh() -> Mesh | None:
 
 
 def _concrete_mesh(sharding: Sharding | None) -> Mesh | None:
-    """The sharding's mesh, if that has devices. An abstract mesh has only names and sizes."""
+    """Returns a sharding's mesh if that has devices, which an abstract mesh does not."""
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
         return sharding.mesh
     return None
 
 
 def _without_mesh(slot: Slot, own: Sharding | None) -> Sharding | None:
-    """In a target that has no mesh, an array stays where it is committed."""
+    """Returns an array's sharding in a target with no mesh: it stays where it is committed."""
     if _concrete_mesh(own) is not None:
         return own
     if isinstance(own, NamedSharding):
@@ -225,7 +241,7 @@ def _without_mesh(slot: Slot, own: Sharding | None) -> Sharding | None:
 
 
 def _on_mesh(slot: Slot, mesh: Mesh, spec: PartitionSpec, own: Sharding | None) -> Sharding:
-    """An array that its `own` sharding keeps in host memory stays there."""
+    """Returns the sharding for `spec` on `mesh`, in host memory if the array's `own` one is."""
     try:
         sharding = NamedSharding(mesh, spec)
         if own is not None and own.memory_kind in placement.HOST_MEMORY:
@@ -239,7 +255,7 @@ def _on_mesh(slot: Slot, mesh: Mesh, spec: PartitionSpec, own: Sharding | None) 
 
 
 def _declared_spec(slot: Slot) -> PartitionSpec | None:
-    """How the metadata of the slot's Variable shards it."""
+    """Returns the partition spec in the metadata of the slot's Variable, if it has one."""
     variable = slot.variable
     if variable is None:
         return None
@@ -258,22 +274,26 @@ def _declared_spec(slot: Slot) -> PartitionSpec | None:
 
 
 class KeptTarget:
+    """The target that a manager keeps for later restores, such as a rollback."""
+
     def __init__(self, given: object, mesh: Mesh | None, opened: Target) -> None:
         self.is_a_state = opened.factory is None
-        # A trace is worth keeping for the restore to come. A state may change until then.
+        # A factory's trace is kept for the first restore. A state is not, as it may change by then.
         self._unused = None if self.is_a_state else opened
         self._mesh, self._default_mesh = mesh, opened.mesh
         self._get: Callable[[], object] = lambda: given
         self._is_released = False
 
     def open(self) -> Target:
+        """Returns a `Target` for one restore. Only the first reuses the factory's earlier trace."""
         unused, self._unused = self._unused, None
         return unused or Target(self._get(), self._mesh, default_mesh=self._default_mesh)
 
     def release(self, inventory: Inventory, current: object, but: Set[Path] = frozenset()) -> None:
-        """Lets go of the target's saved arrays once training has gone on with another state.
+        """Drops the target's saved arrays once training has moved on to another state, `current`.
 
-        They still serve as initial values for as long as somebody else keeps them.
+        They still serve as initial values for as long as something else keeps them alive. The
+        arrays at the paths in `but` are kept.
         """
         self._unused = None
         if not self.is_a_state or self._is_released or current is self._get():
@@ -294,6 +314,8 @@ class KeptTarget:
 
 
 class _Refilled:
+    """A function that rebuilds a released state, with those of its arrays that are still alive."""
+
     def __init__(self, abstract: Flat, references: dict[int, Any]) -> None:
         self._abstract = abstract
         self._references = references

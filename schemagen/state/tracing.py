@@ -1,4 +1,7 @@
-"""Traces a factory once, to learn where its arrays lie and to compute any of them alone."""
+"""Traces a factory once, to learn where its arrays are placed and to compute any of them alone.
+
+It also finds the traced values that a state hides in closures and static attributes.
+"""
 
 import functools
 import gc
@@ -24,14 +27,14 @@ from schemagen.state.nodes import Keys, data_attributes, flatten_outer, key_name
 
 
 def value_of(values: Mapping[Any, Any], var: Any) -> Any:
-    """The value of a variable or a literal."""
+    """Returns the value of a jaxpr's variable or literal."""
     if isinstance(var, Literal):
         return var.val
     return values[var]
 
 
 def evaluate_equation(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """One result for each of the equation's outputs."""
+    """Runs one equation of a jaxpr, and returns a result for each of its outputs."""
     result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     if eqn.primitive.multiple_results:
         return list(result)
@@ -42,7 +45,10 @@ Placed = Format | None  # None for an array that is free to go anywhere.
 
 
 def _infer_placements(jaxpr: Jaxpr, consts: Sequence[Any], mesh: Mesh | None) -> list[Placed]:
-    """For each output. A called factory runs op by op, so each op is asked in turn."""
+    """Returns where each output of a jaxpr would be placed if the factory were called.
+
+    A called factory runs op by op, so the placements are inferred one op at a time.
+    """
     placed: dict[Any, Format] = {}
     for var, const in zip(jaxpr.constvars, consts, strict=True):
         if getattr(const, "committed", False):
@@ -66,7 +72,10 @@ def _infer_placements(jaxpr: Jaxpr, consts: Sequence[Any], mesh: Mesh | None) ->
 def _place_outputs(
     eqn: JaxprEqn, inputs: Sequence[Placed], mesh: Mesh | None, answers: dict[str, list[Placed]]
 ) -> list[Placed]:
-    """Empty if all are free. Layers repeat their ops, so the compiler's `answers` are kept."""
+    """Returns the placement of each output of one op, or `[]` if all are free to go anywhere.
+
+    Layers repeat their ops, so the compiler's results are cached in `answers`.
+    """
     if eqn.primitive is primitives.device_put_p:
         pairs = zip(eqn.params["devices"], inputs, strict=True)
         return [_put(device, before, mesh) for device, before in pairs]
@@ -84,7 +93,7 @@ def _place_outputs(
 
 
 def _put(where: Any, before: Placed, mesh: Mesh | None) -> Placed:
-    """Where an array lies after `jax.device_put(array, where)`."""
+    """Returns where an array lies after `jax.device_put(array, where)`."""
     layout = None
     if isinstance(where, Format):
         if isinstance(where.layout, Layout):
@@ -116,7 +125,7 @@ def _in_memory_space(space: Any, before: Placed, mesh: Mesh | None) -> Sharding 
 
 
 def _declared(eqn: JaxprEqn, mesh: Mesh | None) -> list[Placed]:
-    """The places that `jit(out_shardings=)` names."""
+    """Returns the placements that `jit(out_shardings=)` names for an op's outputs."""
     layouts = eqn.params.get("out_layouts", ())
     shardings = eqn.params.get("out_shardings", ())
     declared: list[Placed] = []
@@ -147,13 +156,14 @@ def _holds_placement(jaxpr: Jaxpr) -> bool:
 
 
 def _describe(eqn: JaxprEqn, inputs: Sequence[Placed]) -> str:
-    """Two ops with the same description place their outputs alike."""
+    """Returns a cache key for an op. Two ops with the same key place their outputs alike."""
     inner = [id(jaxpr) for jaxpr in jaxprs_in_params(eqn.params)]
     forms = [var.aval for var in eqn.invars]
     return repr((eqn.primitive, inner or eqn.params, forms, inputs))
 
 
 def _ask_the_compiler(eqn: JaxprEqn, inputs: Sequence[Placed]) -> list[Placed]:
+    """Compiles one op by itself, and returns the placement of its outputs."""
     arguments = {}
     for var, place in zip(eqn.invars, inputs, strict=True):
         if not isinstance(var, Literal):
@@ -165,7 +175,7 @@ def _ask_the_compiler(eqn: JaxprEqn, inputs: Sequence[Placed]) -> list[Placed]:
 
     try:
         compiled = jax.jit(run, keep_unused=True).lower(*arguments.values()).compile()
-    except ValueError:  # Its devices are not those of the mesh, which then decides.
+    except ValueError:  # The op's devices are not the mesh's, so the mesh decides.
         return []
     shardings = compiled.output_shardings
     if not any(inputs) and all(_is_default(sharding) for sharding in shardings):
@@ -201,11 +211,13 @@ _MAX_SEARCH_DEPTH = 24
 
 
 class Traced:
-    """A state whose arrays are `ShapeDtypeStruct`s. Host values are the real ones.
+    """A factory's trace, and the abstract state that it builds.
+
+    The state's arrays are `ShapeDtypeStruct`s, while its host values are the real ones.
 
     Attributes:
         program: the factory's trace, with one output for each array.
-        variables: the variable of the program that each slot's array is, unless it is a literal.
+        variables: the program's variable for each slot's array, unless that is a literal.
     """
 
     flat: Flat
@@ -215,7 +227,7 @@ class Traced:
         self._outputs: list[int] = []  # The number of the slot that each output fills.
 
         def build() -> list[Any]:
-            # Flattening here keeps ties and 64-bit host values, which returning the state loses.
+            # Returning the state would lose shared Variables and 64-bit host values, so flatten it.
             self.flat = _flatten_under_trace(factory())
             for number, slot in enumerate(self.flat.slots):
                 if isinstance(slot.value, jax.core.Tracer):
@@ -232,7 +244,7 @@ class Traced:
 
     @functools.cached_property
     def placed(self) -> dict[int, Format]:
-        """Where the factory puts each slot's array, if it says."""
+        """The placement of each array that the factory places, by slot number."""
         inferred = _infer_placements(self.program.jaxpr, self.program.consts, self._mesh)
         placed = {}
         for number, place in zip(self._outputs, inferred, strict=True):
@@ -243,7 +255,7 @@ class Traced:
         return placed | self._placed_alike(placed)
 
     def compute(self, numbers: Sequence[int]) -> Values:
-        """The initial values of those slots."""
+        """Computes the initial values of the given slots, running only the ops that they need."""
         values = {}
         for number in numbers:
             value = self.flat.slots[number].value
@@ -268,9 +280,10 @@ class Traced:
         return values
 
     def _placed_alike(self, placed: Mapping[int, Format]) -> dict[int, Format]:
-        """`zeros_like` keeps an array's place, but its trace shows plain zeros.
+        """Returns placements for the arrays that `zeros_like` made from placed ones.
 
-        Such leaves are known as moments are: their paths mirror those of the arrays.
+        `zeros_like` keeps an array's placement, but its trace shows plain zeros. So such leaves
+        are recognised as optimizer moments are: their paths mirror those of the placed arrays.
         """
         numbers = {}
         leaves = {}
@@ -294,7 +307,7 @@ class Traced:
         return alike
 
     def _fills(self) -> list[int]:
-        """The slots whose array is a broadcast, as zeros are. Scalars are left out."""
+        """Returns the slots whose array is a broadcast, as zeros are. Scalars are left out."""
         broadcasts = set()
         for eqn in self.program.jaxpr.eqns:
             if eqn.primitive.name == "broadcast_in_dim":
@@ -307,7 +320,7 @@ class Traced:
 
 
 def _mirrored_pairs(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[tuple[Leaf, Path]]:
-    """Each moment, with the path of each leaf that it may belong to."""
+    """Yields each moment with the path of each leaf that it may belong to."""
     for tree in mirror(moments, owners):
         for moment in tree.moments:
             for owner in tree.owners(moment):
@@ -315,7 +328,7 @@ def _mirrored_pairs(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator
 
 
 def _flatten_under_trace(state: object) -> Flat:
-    """Raises a TypeError for a state that is of no use once its trace has ended."""
+    """Flattens a state during a trace, and raises TypeError if it cannot outlive the trace."""
     bare = set(_rescue_bare_arrays(state))
     flat = Flat(state)
     for slot in flat.slots:
@@ -366,7 +379,10 @@ def _rescue_in_modules(modules: Mapping[Keys, Any], searched: set[int]) -> Itera
 
 
 def _refuse_tracers(value: object, searched: set[int], *, enter_nnx: bool = False) -> None:
-    """Searches what `value` refers to. NNX objects are usually left to the walk over the graph."""
+    """Raises TypeError if a tracer can be reached from `value`.
+
+    NNX objects are skipped unless `enter_nnx`, since the walk over the graph searches them.
+    """
     level = [value]
     for _ in range(_MAX_SEARCH_DEPTH):
         next_level: list[object] = []
@@ -378,7 +394,7 @@ def _refuse_tracers(value: object, searched: set[int], *, enter_nnx: bool = Fals
             if is_nnx(item) and not enter_nnx:
                 continue
             searched.add(id(item))
-            if isinstance(item, types.FunctionType):  # Its globals are not the factory's work.
+            if isinstance(item, types.FunctionType):  # Skip its globals: no factory made them.
                 next_level += [item.__closure__, item.__defaults__]
             else:
                 next_level += gc.get_referents(item)

@@ -1,4 +1,4 @@
-"""The on-disk tree of a state: with values, and abstract."""
+"""Builds the tree that a state has on disk, with real or abstract values, or says why it cannot."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from schemagen.state.target import Target
 
 
 def build(survey: Survey, value_of: Callable[[int, Leaf], Any]) -> Any:
-    """The skeleton, with `value_of(number, leaf)` for each leaf that is written."""
+    """Returns the on-disk tree, with `value_of(number, leaf)` for each leaf that is written."""
     require_writable(survey)
     values = {}
     for number, leaf in enumerate(survey.inventory.leaves):
@@ -29,6 +29,7 @@ def build(survey: Survey, value_of: Callable[[int, Leaf], Any]) -> Any:
 
 
 def require_writable(survey: Survey) -> None:
+    """Raises if the survey has no on-disk tree, as with an `nnx.State` in the Linen layout."""
     if survey.skeleton is None:
         raise StateError(
             'Layout "linen" needs the live optimizer, since an nnx.State has lost its empty '
@@ -37,12 +38,14 @@ def require_writable(survey: Survey) -> None:
 
 
 def require_distinct_names(leaves: Sequence[Leaf]) -> None:
+    """Raises if Orbax would store two leaves under one name."""
     faults = [text for _, text in collisions(leaves)]
     if faults:
         raise StateError(f"This state cannot be saved:{listing(faults)}", faults)
 
 
 def require_concrete(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> None:
+    """Raises if a leaf that must be saved is abstract, donated or deleted."""
     faults = []
     for slot, leaf in zip(slots, leaves, strict=True):
         if leaf.role is Role.EPHEMERAL:
@@ -60,6 +63,7 @@ def require_concrete(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> None:
 
 
 def concrete_tree(flat: Flat, survey: Survey) -> Any:
+    """Returns the on-disk tree with the state's values, each in the dtype that it is stored in."""
     require_distinct_names(survey.inventory.leaves)
     layout = survey.layout
 
@@ -82,6 +86,7 @@ def concrete_tree(flat: Flat, survey: Survey) -> Any:
 
 
 def abstract_tree(target: Target, survey: Survey) -> Any:
+    """Returns the on-disk tree with a `ShapeDtypeStruct` for each array, for Orbax to restore."""
     layout = survey.layout
 
     def abstract(number: int, leaf: Leaf) -> jax.ShapeDtypeStruct:
@@ -93,7 +98,7 @@ def abstract_tree(target: Target, survey: Survey) -> Any:
                 form = jax.eval_shape(encodings.plain, form)
         elif layout.own_tree and leaf.dtype in dtypes.PYTHON_SCALARS:
             form = jax.eval_shape(lambda: jax.numpy.asarray(slot.value))  # As `jit` makes it.
-        if placement.on_host(form):  # Given a sharding, Orbax would narrow it in silence.
+        if placement.on_host(form):  # With a sharding, Orbax would silently narrow the dtype.
             return form
         sharding = target.sharding(number) or placement.replicated(target.mesh)
         return jax.ShapeDtypeStruct(form.shape, form.dtype, sharding=sharding)
