@@ -1,1 +1,1 @@
-"""Published weights: mappings, safetensors, PEFT, FP8 and exports."""
+"""Imports and exports published weights, such as safetensors files and PEFT adapters."""

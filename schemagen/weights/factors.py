@@ -21,18 +21,18 @@ _WEIGHT = ".weight"
 
 
 class Features(NamedTuple):
-    """Where the same inputs, or the same outputs, lie in a factor and in a tensor."""
+    """The indices of the same input (or output) features in a factor and in a tensor."""
 
     in_factor: Array
     in_tensor: Array
-    total: int  # Of the tensor.
+    total: int  # How many such features the tensor has.
 
 
 class Placement(NamedTuple):
-    """One layer of one adapter, within one tensor."""
+    """The place of one layer of one adapter within one published tensor."""
 
     adapter: Adapter
-    layer: int  # Among the factors' leading axes, flattened.
+    layer: int  # An index into the factors' flattened leading axes.
     inputs: Features
     outputs: Features
     inputs_first: bool  # The tensor is (in, out), unlike that of a torch.nn.Linear.
@@ -43,20 +43,23 @@ class Placement(NamedTuple):
         return self.adapter.a.shape[-1]
 
     def a_of(self, a: Array) -> Array:
-        """This layer of the leaf `a`, as a view of shape (in, rank)."""
+        """Returns this layer of the factor `a`, as a view of shape (in, rank)."""
         layers = math.prod(a.shape[: self.adapter.batch])
         layer: Array = a.reshape(layers, -1, self.rank)[self.layer]
         return layer
 
     def b_of(self, b: Array) -> Array:
-        """This layer of the leaf `b`, as a view of shape (out, rank)."""
+        """Returns this layer of the factor `b`, as a view of shape (out, rank)."""
         layers = math.prod(b.shape[: self.adapter.batch])
         layer: Array = b.reshape(layers, self.rank, -1)[self.layer]
         return layer.T
 
 
 def place_adapters(resolution: Resolution) -> dict[str, list[Placement]]:
-    """By the name of the module, which is that of its tensor without `.weight`."""
+    """Returns the placements of all adapters by module, or raises if PEFT cannot express one.
+
+    A module's name is that of its tensor without `.weight`.
+    """
     modules = defaultdict(list)
     problems = []
     for path, adapters in resolution.adapters.items():
@@ -88,6 +91,7 @@ def _module_of(tensor: str) -> str:
 
 
 def _place(adapter: Adapter, pairing: Pairing, index: tuple[int, ...]) -> Placement:
+    """Returns the placement of an adapter in the pairing's tensor at `index`."""
     if len(pairing.shape) != 2 or 0 in pairing.shape or not adapter.a.shape[-1]:
         raise MisfitError(f"only a matrix is adapted, and its tensor is {list(pairing.shape)}")
     position = dict(zip(pairing.entry.stacked, index, strict=True))
@@ -126,6 +130,7 @@ def _place(adapter: Adapter, pairing: Pairing, index: tuple[int, ...]) -> Placem
 
 
 def _first_output_axis(adapter: Adapter, pairing: Pairing) -> int:
+    """Returns the axis of the kernel at which its inputs end and its outputs begin."""
     shape = pairing.leaf.shape
     inputs = math.prod(adapter.a.shape[adapter.batch : -1])
     outputs = math.prod(adapter.b.shape[adapter.batch + 1 :])
@@ -142,7 +147,7 @@ def _axes_in_leaf(group: Sequence[str], pairing: Pairing) -> list[str]:
 def _in_factor(
     axes: Sequence[str], order: Sequence[str], position: Mapping[str, int], sizes: Mapping[str, int]
 ) -> Array:
-    """The flat indices along a leaf's `axes` that one tensor covers, in that tensor's `order`."""
+    """Returns the flat indices along a leaf's `axes` that one tensor covers, in its `order`."""
     shape = [sizes[axis] for axis in axes]
     indices = np.arange(math.prod(shape)).reshape(shape)
     covered = indices[tuple(position.get(axis, slice(None)) for axis in axes)]
@@ -151,7 +156,7 @@ def _in_factor(
 
 
 def _in_tensor(pairing: Pairing, side: int) -> Array:
-    """The indices along one axis of the tensor that the leaf covers."""
+    """Returns the indices that the leaf covers along the tensor's axis `side`."""
     # In the pairing's view, each split variable adds an axis.
     split_in_first = set(pairing.pattern.left[0]) & set(pairing.entry.split)
     boundary = 1 + len(split_in_first)

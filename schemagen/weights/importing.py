@@ -46,13 +46,14 @@ def needs_mapping(base: Base) -> bool:
 
 
 def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]) -> Origin:
+    """Opens the published weights of `base`, and any adapter, as the origin of a restore."""
     published = open_published(base.directory)
     entries = _entries(base, spec, wanted, published.forms)
     resolution = resolve_mapping(entries, wanted.leaves)
     name = str(base.directory)
     files = logical_tensors(published, resolution)
     if not spec.mappings and not resolution.by_tensor().keys() & files.forms.keys():
-        choose(spec.mappings, None)  # They are no export of this state, so they need a mapping.
+        choose(spec.mappings, None)  # Raises: only this state's own export needs no mapping.
     found = match(entries, wanted.leaves, files.forms, name, edits, files.scaled.keys())
     leaves, all_edits = list(found.leaves), found.edits
     reader: Reader = SafetensorsReader(files, found.pairings)
@@ -75,7 +76,7 @@ def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]
 
 
 def gives_trained_leaves(base: Base, spec: Spec, wanted: Inventory) -> bool:
-    """Whether its mapping fills more than the Frozen leaves."""
+    """Returns whether the mapping of `base` fills any leaf that is not Frozen."""
     tensors = () if spec.mappings else open_published(base.directory).forms
     entries = _entries(base, spec, wanted, tensors)
     resolution = resolve_mapping(entries, wanted.leaves)
@@ -86,7 +87,10 @@ def gives_trained_leaves(base: Base, spec: Spec, wanted: Inventory) -> bool:
 
 
 def _entries(base: Base, spec: Spec, wanted: Inventory, tensors: Container[str]) -> Sequence[Entry]:
-    """Returns the mapping. Weights without one fill only those Aux leaves that they have."""
+    """Returns the entries of the mapping.
+
+    Without a declared mapping, an Aux leaf gets an entry only if `tensors` has its name.
+    """
     leaves = [x for x in wanted.leaves if x.role is not Role.AUX or ".".join(x.path) in tensors]
     return entries_for(spec, base.mapping, leaves)
 
@@ -95,7 +99,7 @@ _PARALLEL_DOWNLOADS = 8  # For the tensors of one leaf.
 
 
 class _Share(NamedTuple):
-    """What one tensor gives to one piece of a leaf, and where that lies, counted in elements."""
+    """The elements of a tensor that fill one piece of a leaf. Positions count elements."""
 
     destination: Array
     start: int
@@ -105,7 +109,7 @@ class _Share(NamedTuple):
 
 @dataclass
 class _Range:
-    """Elements of a tensor that are read at once."""
+    """A contiguous range of a tensor's elements, read at once for all the shares within it."""
 
     files: Published
     name: str
@@ -118,7 +122,7 @@ class _Range:
 
     def fill_shares(self) -> None:
         elements = read_elements(self.files, self.name, self.start, self.stop)
-        # Only a leaf that is computed in a wider type has another one than its tensors.
+        # The dtypes differ only for a leaf that is computed in a wider one than its tensors'.
         data = bits(elements.astype(self.shares[0].destination.dtype, copy=False))
         for share in self.shares:
             offset = (share.start - self.start) * data.itemsize
@@ -128,6 +132,8 @@ class _Range:
 
 
 class SafetensorsReader(Reader):
+    """A reader that assembles regions of leaves from the tensors that they are paired with."""
+
     threads = THREADS
 
     def __init__(self, files: Published, pairings: Mapping[Path, Sequence[Pairing]]) -> None:
@@ -140,6 +146,7 @@ class SafetensorsReader(Reader):
                 self._conversions[path] = Conversion(tied[0].convert, path)
 
     def read(self, wants: Sequence[ReadRequest]) -> list[Array]:
+        """Returns the requested region of each leaf, in the order of the requests."""
         converts = any(leaf.path in self._conversions for leaf, _ in wants)
         if not self._files.folder.is_remote and not converts:
             # One piece at a time needs the least memory.
@@ -154,14 +161,14 @@ class SafetensorsReader(Reader):
     def _read(self, leaf: Leaf, parts: Sequence[Region]) -> list[Array]:
         if leaf.path not in self._conversions:
             return self._read_tied(leaf, parts)
-        # A function may mix any of a leaf's values, so it gets them all.
+        # A Convert may combine any of a leaf's values, so it gets the whole leaf.
         unconverted = leaf._replace(dtype=self._dtype_to_convert(leaf))
         (tensor,) = self._read_tied(unconverted, [regions.whole(leaf.shape)])
         whole = self._conversions[leaf.path].to_leaf(tensor, encodings.numpy_dtype(leaf.dtype))
         return [np.array(whole[regions.to_index(region)], order="C") for region in parts]
 
     def _dtype_to_convert(self, leaf: Leaf) -> str:
-        """That of the leaf's tensors, but a floating one has 32 bits at least."""
+        """Returns the dtype that a `Convert` is given: the tensors', with floats widened."""
         names = self._pairings[leaf.path][0].tensors.values()
         dtype = min((self._forms[name].dtype for name in names), default=leaf.dtype)
         if not dtypes.is_floating(dtype):
@@ -169,6 +176,7 @@ class SafetensorsReader(Reader):
         return "float64" if "float64" in (dtype, leaf.dtype) else "float32"
 
     def _read_tied(self, leaf: Leaf, parts: Sequence[Region]) -> list[Array]:
+        """Reads regions of a leaf, and checks that all the tensors tied to it agree."""
         first, *tied = self._pairings[leaf.path]
         pieces = self._gather(first, leaf, parts)
         for other in tied:
@@ -178,6 +186,7 @@ class SafetensorsReader(Reader):
         return pieces
 
     def _gather(self, pairing: Pairing, leaf: Leaf, parts: Sequence[Region]) -> list[Array]:
+        """Reads regions of a leaf from the tensors of one pairing."""
         blocks = [Block(pairing, region) for region in parts]
         dtype = encodings.numpy_dtype(leaf.dtype)
         arrays = [regions.empty(block.shape, dtype) for block in blocks]
@@ -209,7 +218,10 @@ class SafetensorsReader(Reader):
 
 
 def _find_share(tensor: StoredTensor, block: Block, destination: Array) -> _Share:
-    """Takes the block's view of a blank tensor of bytes, and measures where that view lies."""
+    """Returns where a block's elements lie in a tensor, without reading the tensor.
+
+    It takes the block's view of a blank array of the same size, and measures that view.
+    """
     addresses = mmap.mmap(-1, math.prod(tensor.form.shape), mmap.MAP_PRIVATE, mmap.PROT_READ)
     blank = np.frombuffer(addresses, np.uint8)  # Untouched, it takes no memory.
     view = block.in_tensor(blank)

@@ -1,6 +1,6 @@
-"""What lies between a tensor and a leaf: views that rearrange axes, and `Convert` functions.
+"""Turns tensors into leaves and back, by rearranging axes and by calling `Convert` functions.
 
-Only a schema names such a function, and never a file.
+A `Convert` function is only ever named by a schema, never by a file of weights.
 """
 
 import importlib
@@ -23,7 +23,10 @@ from schemagen.weights.mapping.pairing import Pairing
 
 
 class Block:
-    """The smallest part of a leaf that holds `region`, and is a range along each named axis."""
+    """A part of a leaf that can be lined up with the matching parts of its tensors.
+
+    It is the smallest part that holds `region` and is a range along each axis of the pattern.
+    """
 
     def __init__(self, pairing: Pairing, region: Region) -> None:
         self._pairing = pairing
@@ -42,7 +45,7 @@ class Block:
 
     @classmethod
     def of_tensor(cls, pairing: Pairing, index: tuple[int, ...]) -> "Block":
-        """The block that one of several stacked tensors fills."""
+        """Returns the block that the tensor at `index` fills, in a leaf that may stack several."""
         positions = dict(zip(pairing.entry.stacked, index, strict=True))
         region = list(regions.whole(pairing.leaf.shape))
         for number, group in enumerate(pairing.pattern.right):
@@ -53,7 +56,7 @@ class Block:
         return cls(pairing, tuple(region))
 
     def in_leaf(self, piece: Array) -> Iterator[tuple[str, Array]]:
-        """Each tensor's name, with its share of `piece`, which is this block of the leaf."""
+        """Yields each tensor's name with its share of `piece`, this block of the leaf."""
         stacked = self._pairing.entry.stacked
         view = self._split_axes(piece)
         tensor_indices = itertools.product(*(self._ranges[axis] for axis in stacked))
@@ -62,7 +65,7 @@ class Block:
             yield self._pairing.tensors[tensor_index], view[(*view_index, ...)]
 
     def _split_axes(self, piece: Array) -> Array:
-        """A view with one axis for each named one: first the stacked, and then a tensor's own."""
+        """Returns a view of `piece` with one axis for each named axis, the stacked ones first."""
         if not self._ranges:
             return piece.reshape(())
         # Not every name of an axis is one that einops accepts.
@@ -77,7 +80,7 @@ class Block:
         return einops.rearrange(piece, f"{joined} -> {split}", **sizes)
 
     def in_tensor(self, tensor: Array) -> Array:
-        """The part of a whole tensor that lies in this block."""
+        """Returns the part of a whole tensor that lies in this block."""
         pairing = self._pairing
         part: Array = tensor.reshape(pairing.view)[regions.to_index(pairing.window)]
         part = part.reshape([pairing.sizes[axis] for axis in self._unstacked])
@@ -87,16 +90,19 @@ class Block:
 
 
 def bits(array: Array) -> Array:
-    """NumPy copies and compares its own integers far faster than bfloat16, and NaN equals NaN."""
+    """Returns a view of an array as unsigned integers of the same width.
+
+    NumPy copies and compares those far faster than bfloat16, and a NaN then equals itself.
+    """
     return array.view(f"u{array.itemsize}")
 
 
-_ROUNDINGS = 4  # How many steps of its type a converted value may be off.
-_ARITHMETIC_ROUNDINGS = 64  # The same for sums over a leaf, in steps of its largest value.
+_ROUNDINGS = 4  # How many epsilons of its dtype a converted value may be off by.
+_ARITHMETIC_ROUNDINGS = 64  # The same for sums over a leaf, relative to its largest value.
 
 
 class Conversion:
-    """Creating one imports both functions."""
+    """The two functions of a `Convert` entry, imported and checked for one leaf."""
 
     def __init__(self, entry: Convert, path: Path) -> None:
         self._entry = entry
@@ -104,7 +110,7 @@ class Conversion:
         self._functions = {name: _load(entry, name) for name in (entry.to_leaf, entry.to_tensor)}
 
     def to_leaf(self, tensor: Array, dtype: np.dtype[Any]) -> Array:
-        """Also checks that an export would give `tensor` back."""
+        """Converts a tensor's values to the leaf's, and checks that an export would undo that."""
         leaf = self._call(self._entry.to_leaf, tensor)
         self._require_undone(tensor, leaf)
         try:
@@ -116,6 +122,7 @@ class Conversion:
         return converted
 
     def to_tensor(self, leaf: Array) -> Array:
+        """Converts a leaf's values to the tensor's, with floats widened to at least 32 bits."""
         if dtypes.is_floating(leaf.dtype.name) and leaf.dtype != np.float64:
             leaf = leaf.astype(np.float32, copy=False)
         tensor = self._call(self._entry.to_tensor, leaf)
@@ -138,10 +145,11 @@ class Conversion:
         return result
 
     def _require_undone(self, tensor: Array, leaf: Array) -> None:
+        """Raises unless converting `leaf` back gives `tensor`, up to rounding."""
         back = self._call(self._entry.to_tensor, leaf)
         is_wrong = ~_is_close(back, tensor, _arithmetic_noise(tensor))
         if is_wrong.any() and _is_inexact(leaf):
-            # `1 + w` rounds a small `w` away. So see how far a rounding of the leaf carries.
+            # `1 + w` rounds a small `w` away, so allow the error that rounding the leaf causes.
             nudge = 1 + _ROUNDINGS * _epsilon(leaf)
             with np.errstate(all="ignore"):
                 nudged = self._call(self._entry.to_tensor, (leaf * nudge).astype(leaf.dtype))
@@ -160,6 +168,7 @@ class Conversion:
 
 
 def _load(entry: Convert, name: str) -> Callable[[Array], object]:
+    """Imports the function that `name` gives as "module:attribute"."""
     module, _, attribute = name.partition(":")
     try:
         function: Callable[[Array], object] = getattr(importlib.import_module(module), attribute)
@@ -175,11 +184,12 @@ def _is_inexact(array: Array) -> bool:
 
 
 def _epsilon(array: Array) -> float:
-    """The step from 1 to the next value of its type, which may be complex or unknown to NumPy."""
+    """Returns the machine epsilon of the array's dtype, which may be complex or not NumPy's."""
     return float(np.spacing(np.ones((), array.dtype).real))
 
 
 def _arithmetic_noise(tensor: Array) -> float:
+    """Returns the error to allow a function that sums over the tensor's values."""
     if not _is_inexact(tensor):
         return 0
     largest = float(np.abs(tensor).max(initial=0, where=np.isfinite(tensor)))

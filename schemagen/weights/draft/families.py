@@ -1,4 +1,4 @@
-"""Gathers the tensors, or the leaves, that one line of a mapping can cover."""
+"""Groups tensors or leaves into families, each of which one line of a mapping can cover."""
 
 import itertools
 import math
@@ -21,18 +21,20 @@ class Family(NamedTuple):
     text: str  # Such as "h.{l}.bias".
     shape: Shape
     dtype: str
-    numbers: tuple[tuple[str, ...], ...]  # Of each variable, in order. Every combination exists.
+    numbers: tuple[tuple[str, ...], ...]  # Each variable's values. Every combination exists.
 
     @property
     def variables(self) -> list[str]:
+        """The names of the variables in `text`, in order."""
         return list(VARIABLES[: len(self.numbers)])
 
     @property
     def size(self) -> int:
-        """How many elements all the members have."""
+        """The number of elements in all the members together."""
         return math.prod(self.shape) * math.prod(map(len, self.numbers))
 
     def names(self) -> list[str]:
+        """Returns the name of every member."""
         template = Template(self.text)
         names = []
         for numbers in itertools.product(*self.numbers):
@@ -40,7 +42,7 @@ class Family(NamedTuple):
         return names
 
     def pieces(self) -> list["Family"]:
-        """One family for each value of the last variable."""
+        """Splits the family into one family for each value of its last variable."""
         variable = "{" + self.variables[-1] + "}"
         return [
             self._replace(text=self.text.replace(variable, number), numbers=self.numbers[:-1])
@@ -49,7 +51,7 @@ class Family(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A tensor or a leaf."""
+    """The name, shape and dtype of a tensor or a leaf."""
 
     name: str
     shape: Shape
@@ -57,7 +59,7 @@ class Member(NamedTuple):
 
 
 class _Number(NamedTuple):
-    """A number in a name. The texts around it have "#" in place of any other."""
+    """A number in a name. In `before` and `after`, "#" stands for each number."""
 
     position: int
     stem: str  # What precedes the number in its own segment.
@@ -67,6 +69,8 @@ class _Number(NamedTuple):
 
 
 class _Numbered(NamedTuple):
+    """A member, with the numbers in its name."""
+
     member: Member
     numbers: Sequence[_Number]  # Those that count layers.
 
@@ -83,12 +87,12 @@ def generalize(text: str, separator: str) -> str:
 
 
 def can_be_written(name: str) -> bool:
-    """In a mapping, a brace always belongs to a variable."""
+    """Returns whether an entry can hold a name. A brace there always marks a variable."""
     return bool(name) and "{" not in name and "}" not in name
 
 
 def gather(members: Sequence[Member], separator: str) -> list[Family]:
-    """Each member is in exactly one of the families."""
+    """Groups the members into families, so that each is in exactly one."""
     numbered = [_Numbered(member, _numbers_in(member.name, separator)) for member in members]
     layer_lists = _layer_lists(numbered)
     groups = defaultdict(list)
@@ -126,7 +130,7 @@ def _numbers_in(name: str, separator: str) -> list[_Number]:
 
 
 def _layer_lists(numbered: Sequence[_Numbered]) -> set[str]:
-    """The lists whose items resemble each other.
+    """Returns the prefixes of the numbered lists whose items resemble each other, as layers do.
 
     In T5's "block.2.layer.1", the blocks do. The layers of a block are attention and then an MLP,
     so their number is just part of the name.
@@ -155,7 +159,7 @@ def _template(item: _Numbered, separator: str) -> str:
 
 
 def _regular_families(group: Sequence[_Numbered], separator: str) -> list[Family]:
-    """Spells out one number after another, until each part of the group is a family."""
+    """Splits a group by one number after another, until each part is a family."""
     first = group[0]
     values = []
     for place in range(len(first.numbers)):
@@ -172,6 +176,7 @@ def _regular_families(group: Sequence[_Numbered], separator: str) -> list[Family
 
 
 def _spell_out(group: Sequence[_Numbered], place: int, separator: str) -> list[Family]:
+    """Splits a group by its number at `place`, which becomes a fixed part of each name."""
     parts = defaultdict(list)
     for member, numbers in group:
         others = [*numbers[:place], *numbers[place + 1 :]]

@@ -16,6 +16,8 @@ _AXES = {2: "oi", 3: "oik", 4: "oihw", 5: "oidhw"}
 
 
 class Order(enum.Enum):
+    """A way to reorder a tensor's axes into a leaf's."""
+
     TORCH = enum.auto()  # From (out, in, *window) to Flax's (*window, in, out).
     UNCHANGED = enum.auto()
     MATRICES = enum.auto()  # Each matrix of a stack, as of experts, is transposed.
@@ -23,12 +25,17 @@ class Order(enum.Enum):
 
 
 class AxisLayout(NamedTuple):
-    pattern: str | None  # None changes nothing.
+    """A pattern that turns a tensor into a leaf, and the order of axes that it implies."""
+
+    pattern: str | None  # None if the tensor needs no rearranging.
     order: Order
 
 
 def layouts(tensor: Shape, leaf: Shape, stacked: Mapping[str, int]) -> list[AxisLayout]:
-    """Those that fit. `stacked` has the length of each axis along which the leaf holds tensors."""
+    """Returns the layouts that turn a tensor's shape into a leaf's.
+
+    `stacked` has the length of each axis along which the leaf stacks tensors.
+    """
     found = list(_layouts(tensor, leaf, stacked, squeeze=False))
     return found or list(_layouts(tensor, leaf, stacked, squeeze=True))
 
@@ -36,7 +43,7 @@ def layouts(tensor: Shape, leaf: Shape, stacked: Mapping[str, int]) -> list[Axis
 def _layouts(
     tensor: Shape, leaf: Shape, stacked: Mapping[str, int], squeeze: bool
 ) -> Iterator[AxisLayout]:
-    """With `squeeze`, the axes of size 1 on either side take no part."""
+    """Yields the layouts that fit. With `squeeze`, it ignores axes of size 1 on either side."""
     tensor_axes = [axis for axis, size in enumerate(tensor) if size != 1 or not squeeze]
     names = dict(zip(tensor_axes, _axis_names(len(tensor_axes)), strict=True))
     for places in _places_of_stack(leaf, stacked):
@@ -50,7 +57,7 @@ def _layouts(
             if groups is None or effect in seen:
                 continue
             seen.add(effect)
-            yield AxisLayout(_spell(len(tensor), len(leaf), names, groups, places), order)
+            yield AxisLayout(_pattern_of(len(tensor), len(leaf), names, groups, places), order)
 
 
 def _axis_names(rank: int) -> Sequence[str]:
@@ -60,7 +67,7 @@ def _axis_names(rank: int) -> Sequence[str]:
 
 
 def _places_of_stack(leaf: Shape, stacked: Mapping[str, int]) -> Iterator[dict[int, str]]:
-    """A scan puts its axis first or second."""
+    """Yields the leaf's axes that could be the stacked ones. A scan's axis is first or second."""
     leading = range(min(len(leaf), len(stacked) + 1))
     for axes in itertools.permutations(leading, len(stacked)):
         if [leaf[axis] for axis in axes] == list(stacked.values()):
@@ -82,7 +89,7 @@ def _orders(axes: Sequence[int]) -> dict[Order, Sequence[int]]:
 def _group_axes(
     tensor: Shape, tensor_axes: Sequence[int], leaf: Shape, leaf_axes: Sequence[int]
 ) -> dict[int, list[int]] | None:
-    """For each axis of the tensor, the neighbouring axes of the leaf that make it up."""
+    """Returns the neighbouring leaf axes that make up each tensor axis, or None if none do."""
     remaining = list(leaf_axes)
     groups = {}
     for axis in tensor_axes:
@@ -101,13 +108,14 @@ def _group_axes(
     return groups
 
 
-def _spell(
+def _pattern_of(
     tensor_rank: int,
     leaf_rank: int,
     names: Mapping[int, str],
     groups: Mapping[int, Sequence[int]],
     places: Mapping[int, str],
 ) -> str | None:
+    """Returns the pattern for these groups of axes, or None if it would change nothing."""
     left = ["1"] * tensor_rank
     right = [places.get(axis, "1") for axis in range(leaf_rank)]
     for axis, group in groups.items():
@@ -127,6 +135,8 @@ _TORCH_BONUS = 0.3  # If names cannot tell an MLP's two kernels apart, assume Py
 
 
 class Fit(NamedTuple):
+    """A tensor and a leaf whose shapes fit, with the meanings of their names."""
+
     tensor: Family
     leaf: Family
     tensor_meaning: names.Meaning
@@ -139,7 +149,7 @@ class Fit(NamedTuple):
 
     @property
     def is_table(self) -> bool:
-        """PyTorch and Flax store an embedding alike."""
+        """Whether the leaf is an embedding table, which PyTorch and Flax store alike."""
         if "head" in self.leaf_meaning.words or self.leaf.text.endswith("kernel"):
             return False
         return bool(self.leaf_meaning.subject & {"embed", "token", "position", "relative"})
@@ -160,6 +170,8 @@ class Fit(NamedTuple):
 
 
 class Guess(NamedTuple):
+    """A proposed entry of the mapping, with the reasons to doubt it."""
+
     tensor: Family
     leaf: Family
     pattern: str | None
@@ -167,13 +179,15 @@ class Guess(NamedTuple):
 
 
 class Guesses(NamedTuple):
+    """The proposed entries, and the tensors and leaves that are left without one."""
+
     paired: list[Guess]
     spare_tensors: list[Family]
     spare_leaves: list[Family]
 
 
 def guess_pairs(tensors: Sequence[Family], leaves: Sequence[Family]) -> Guesses:
-    """Pairs whole families, and then the pieces of the short ones that remain."""
+    """Pairs tensors with leaves: first whole families, then the pieces of short ones left over."""
     fits = _find_fits(tensors, leaves)
     chosen = _choose(fits)
 
@@ -198,7 +212,7 @@ def guess_pairs(tensors: Sequence[Family], leaves: Sequence[Family]) -> Guesses:
 
 
 def _find_fits(tensors: Sequence[Family], leaves: Sequence[Family]) -> list[Fit]:
-    """Every tensor and leaf that could go together, the likeliest first."""
+    """Returns every tensor and leaf that could go together, the likeliest pair first."""
     tensor_meanings = names.interpret(tensors)
     leaf_meanings = names.interpret(leaves)
     leaves_by_size = defaultdict(list)
@@ -248,7 +262,7 @@ def _unpaired(families: Sequence[Family], paired: set[Family]) -> list[Family]:
 
 
 def _pieces(families: Sequence[Family]) -> list[Family]:
-    """A short list on one side may be several names on the other, as "mlp.0" is "fc1"."""
+    """Splits each short family, since "mlp.0" on one side may be "fc1" on the other."""
     pieces = []
     for family in families:
         if family.numbers and len(family.numbers[-1]) <= _MAX_PIECES:
@@ -259,6 +273,7 @@ def _pieces(families: Sequence[Family]) -> list[Family]:
 
 
 def _spare(families: Sequence[Family], paired: set[Family]) -> list[Family]:
+    """Returns the families, or the pieces of them, that were not paired."""
     spare = []
     for family in _unpaired(families, paired):
         pieces = _pieces([family])
@@ -270,7 +285,7 @@ def _spare(families: Sequence[Family], paired: set[Family]) -> list[Family]:
 
 
 def _order_of_kernels(chosen: Sequence[Fit]) -> Order:
-    """The kernels that fit only one way show how the source stores the square ones."""
+    """Returns the order to assume for square kernels: that of those which fit only one way."""
     votes: Counter[Order] = Counter()
     for fit in chosen:
         if fit.is_kernel and len(fit.layouts) == 1:
@@ -281,7 +296,7 @@ def _order_of_kernels(chosen: Sequence[Fit]) -> Order:
 
 
 def settle(fit: Fit, kernel_order: Order = Order.TORCH) -> Guess:
-    """Takes the likeliest layout, and says what the shapes leave open."""
+    """Returns a guess with the fit's likeliest layout, and the doubts that the shapes leave."""
     expected = Order.TORCH
     if fit.is_kernel:
         expected = kernel_order
@@ -320,7 +335,7 @@ def _doubts_of_names(chosen: Fit, fits: Sequence[Fit]) -> list[str]:
 def tie_tensor(
     tensor: Family, paired: Sequence[Guess], are_copies: Callable[[str, str], bool]
 ) -> Guess | None:
-    """A tensor without a leaf goes to the leaf of a tensor that it equals."""
+    """Returns a guess that ties a spare tensor to the leaf of an equal tensor, or None."""
     for guess in paired:
         other = guess.tensor
         if other._replace(text=tensor.text) != tensor:
@@ -332,7 +347,10 @@ def tie_tensor(
 
 
 def tie_leaf(leaf: Family, paired: Sequence[Guess]) -> Guess | None:
-    """Files leave out a head that is tied to the embedding, where a model may have a leaf."""
+    """Returns a guess that ties a spare leaf to a vocabulary table, or None.
+
+    Files omit a head that is tied to the embedding, although a model may have a leaf for it.
+    """
     tables = []
     for guess in paired:
         if len(guess.tensor.shape) == 2 and not guess.tensor.numbers:

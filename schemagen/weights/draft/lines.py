@@ -1,4 +1,7 @@
-"""Writes the draft. Whatever would leave a tensor or a leaf out is only ever a comment."""
+"""Writes the lines of a drafted mapping.
+
+An entry that would leave out a tensor or a leaf is only ever written as a comment.
+"""
 
 import re
 from collections.abc import Callable, Sequence, Set
@@ -20,13 +23,15 @@ _BUFFERS = {"num_batches_tracked", "position_ids", "inv_freq", "masked_bias", "c
 
 
 class TensorSource(NamedTuple):
+    """The published tensors to draft a mapping for, and what is known about their values."""
+
     tensors: Sequence[Member]
     quantized: Set[str]  # The codes and scales that an import does not multiply out.
     are_copies: Callable[[str, str], bool]  # Whether one tensor repeats another's weights.
 
 
 def draft(source: TensorSource, leaves: Sequence[Leaf]) -> list[str]:
-    """The lines of a mapping. A comment marks whatever names and shapes cannot settle."""
+    """Returns the lines of a guessed mapping. Comments mark what names and shapes leave open."""
     members = []
     for leaf in leaves:
         if leaf.role in (*WEIGHTS, Role.AUX) and not dtypes.is_key(leaf.dtype):
@@ -74,11 +79,15 @@ def _last_segment(family: Family) -> str:
 
 
 def _is_adapter(leaf: Family) -> bool:
-    """An Add would keep its training out of every export."""
+    """Returns whether a leaf is named like a LoRA factor.
+
+    No Add is suggested for such a leaf, as that would keep its training out of every export.
+    """
     return "lora" in words_of(_last_segment(leaf))
 
 
 def _spare_tensor(tensor: Family, source: TensorSource) -> str:
+    """Returns the comment for a tensor that has no leaf."""
     if not source.quantized.isdisjoint(tensor.names()):
         return f"# {quote(tensor.text)} is part of a quantised weight: it needs a leaf of its own."
     if _last_segment(tensor) in _BUFFERS:
@@ -97,7 +106,7 @@ def _line(guess: Guess, paths: Sequence[str]) -> str:
 
 
 def _values(guess: Guess, paths: Sequence[str]) -> dict[str, dict[str, str]]:
-    """For each variable that needs it, from its numbers in the name to those in the path."""
+    """Returns a map from numbers in the name to those in the path, for variables that need one."""
     tensor, leaf = guess.tensor, guess.leaf
     matches_others = _matches_others(leaf, paths)
     values = {}
@@ -113,7 +122,10 @@ def _values(guess: Guess, paths: Sequence[str]) -> dict[str, dict[str, str]]:
 
 
 def _matches_others(leaf: Family, paths: Sequence[str]) -> bool:
-    """A variable matches words too, so "net/{l}/bias" would also claim "net/head/bias"."""
+    """Returns whether a family's template also matches paths outside the family.
+
+    A variable matches words too, so "net/{l}/bias" would also claim "net/head/bias".
+    """
     if not leaf.numbers:
         return False
     template = Template(leaf.text)

@@ -1,4 +1,4 @@
-"""What a name says of an array's part in a model. It only ranks guesses."""
+"""Infers an array's part in a model from its name, only to rank the guesses of a draft."""
 
 import difflib
 import re
@@ -50,24 +50,24 @@ _PHRASES = {
     "post norm": "norm 2",
     "dense relu dense": "mlp",
     "feed forward": "mlp",
-    "layer weight": "gain",  # It was "layer scale".
+    "layer weight": "gain",  # "layer scale", after "scale" has become "weight".
     "up 0": "gate",  # T5's "wi_0".
 }
 _FILLERS = {"model", "params", "transformer", "layer", "layers", "block", "blocks", "h", "c"}
 _PARAMETERS = ("weight", "bias", "mean", "var")
-# The first that a name has says what it is: "patch_embed/norm" is a norm.
+# The first of these words that a name contains gives its module: "patch_embed/norm" is a norm.
 _MODULES = ("norm", "gain", "patch", "conv", "relative", "position", "cls", "mask", "head", "embed")
 _QKV = {"query", "key", "value"}
 _LINEAR = {"fc", "linear", "dense"}
 
-# By how many there are, what numbered siblings such as norm1 and norm2 usually stand for.
+# What numbered siblings such as norm1 and norm2 usually stand for, by how many there are.
 _ORDINALS = {2: ("first", "last"), 3: ("first", "middle", "last")}
 _SUBLAYERS = {"first": "attn", "middle": "cross", "last": "mlp"}
 _MLP_PROJECTIONS = {2: ("up", "out"), 3: ("gate", "out", "up")}
 
 
 class Traits(NamedTuple):
-    """Each is None if the name does not tell."""
+    """The facts that a name gives about an array's place in a model. Unknown ones are None."""
 
     stack: str | None  # The encoder or the decoder.
     sublayer: str | None  # Attention, cross-attention or the MLP.
@@ -78,6 +78,8 @@ class Traits(NamedTuple):
 
 
 class Meaning(NamedTuple):
+    """The normalised words of a name, and the traits that they imply."""
+
     words: tuple[str, ...]
     traits: Traits
 
@@ -88,7 +90,7 @@ class Meaning(NamedTuple):
 
     @property
     def is_vocabulary(self) -> bool:
-        """Whether it has a row for each token, as an embedding and a head do."""
+        """Whether the array has a row for each token, as an embedding and a head do."""
         subject = self.subject
         if subject & {"position", "relative", "patch", "type"}:
             return False
@@ -106,7 +108,7 @@ _USUAL = _usual_words()
 
 
 def words_of(text: str) -> tuple[str, ...]:
-    """The words of a name, each in its usual spelling."""
+    """Returns the words of a name, each in its usual spelling."""
     words = []
     for segment in re.split("[./]", VARIABLE.sub("", text)):
         written = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]{1,18}", segment)
@@ -118,7 +120,10 @@ def words_of(text: str) -> tuple[str, ...]:
 
 
 def interpret(families: Sequence[Family]) -> dict[Family, Meaning]:
-    """A number means something only beside its siblings', so names are read together."""
+    """Returns the meaning of each family's name.
+
+    The names are read together, since the 1 of "norm1" means something only beside "norm2".
+    """
     words = {family: words_of(family.text) for family in families}
     siblings = defaultdict(list)
     for family in families:
@@ -137,7 +142,10 @@ def interpret(families: Sequence[Family]) -> dict[Family, Meaning]:
 
 
 def _with_stacks(meanings: dict[Family, Meaning]) -> dict[Family, Meaning]:
-    """Of two stacks of attention, the one with cross-attention is the decoder, by any name."""
+    """Marks the encoder and the decoder, if no name does.
+
+    Of two stacks of attention layers, the one with cross-attention is the decoder.
+    """
     attending = set()
     crossing = set()
     for meaning in meanings.values():
@@ -219,6 +227,7 @@ def _projection(words: Sequence[str], sublayer: str | None) -> str | None:
 
 
 def _with_place(traits: Traits, words: Sequence[str], place: int, siblings: int) -> Traits:
+    """Adds the traits that follow from a module's place among its numbered siblings."""
     ordinal = _ORDINALS[siblings][place]
     traits = traits._replace(ordinal=ordinal)
     if traits.sublayer is None and traits.module != "conv":
@@ -231,7 +240,7 @@ def _with_place(traits: Traits, words: Sequence[str], place: int, siblings: int)
 
 
 def contradict(tensor: Traits, leaf: Traits, rank: int) -> bool:
-    """Whether the names rule the pair out, however well the shapes fit."""
+    """Returns whether the names rule a pair out, however well the shapes fit."""
     if _differ(tensor.stack, leaf.stack):
         return True
     if _differ(tensor.projection, leaf.projection) and {tensor.projection, leaf.projection} & _QKV:
@@ -241,7 +250,7 @@ def contradict(tensor: Traits, leaf: Traits, rank: int) -> bool:
 
 
 def disagree(tensor: Meaning, leaf: Meaning) -> bool:
-    """Whether the names speak against the pair, or at least have nothing in common."""
+    """Returns whether the names speak against a pair, or have nothing in common."""
     agreements = 0
     for ours, theirs in zip(tensor.traits, leaf.traits, strict=True):
         if _differ(ours, theirs):
@@ -258,7 +267,7 @@ def _differ(first: str | None, second: str | None) -> bool:
 
 
 def similarity(tensor: Meaning, leaf: Meaning) -> float:
-    """Traits count most, then shared words, and then shared letters."""
+    """Scores how alike two names are: by traits first, then shared words, then shared letters."""
     score = 0.0
     for ours, theirs in zip(tensor.traits, leaf.traits, strict=True):
         if _differ(ours, theirs):

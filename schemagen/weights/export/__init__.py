@@ -1,1 +1,1 @@
-"""Writes safetensors. An import is a restore, from one more reader."""
+"""Exports a state or a checkpoint as safetensors: a whole model, or a PEFT adapter."""

@@ -1,4 +1,4 @@
-"""The files beside published weights that a loader needs, such as the config and the tokenizer.
+"""Finds the files beside published weights that a loader needs, such as config and tokenizer.
 
 A model's folder may also hold keys and training data, so only known files are copied.
 """
@@ -76,10 +76,10 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+\(?([\w,\s]+)",
 
 
 class Companions:
-    """Finds them when it is made, and copies nothing."""
+    """The files that an export copies from beside the original weights."""
 
     def __init__(self, source: Directory, folder: StoragePath, also: Sequence[str]) -> None:
-        """`folder` is where the weights of `source` lie."""
+        """Finds the files, but copies none. `folder` is where the weights of `source` lie."""
         self._source = source
         self.folder = folder
         self._fetch([*_NEEDED, *_TERMS, "*.py"])
@@ -98,7 +98,7 @@ class Companions:
             self.files |= self._named(name)
 
     def left(self) -> list[str]:
-        """What the folder holds besides, but for weights and hidden files."""
+        """Returns the names in the folder that are not copied, except weights and hidden files."""
         if not self._is_models_folder:
             return []
         copied = {name.partition("/")[0] for name in self.files}
@@ -136,14 +136,14 @@ class Companions:
         return [each for each in modules if isinstance(each, dict)]
 
     def _parsed(self, name: str) -> Any:
-        """None for a file that is no JSON, which then names nothing."""
+        """Returns the JSON in a file, or None if the file is missing or malformed."""
         try:
             return parse_json(self.files[name].require(MAX_BYTES + 1))
         except (KeyError, ValueError):
             return None
 
     def _add_code(self) -> None:
-        """The modules that the settings name for `trust_remote_code`, and their imports."""
+        """Adds the modules that the settings name for `trust_remote_code`, and their imports."""
         classes = [str(module.get("type")) for module in self._modules()]
         for name in self._files_in("", SETTINGS):
             classes += _auto_classes(self._parsed(name))
@@ -158,7 +158,10 @@ class Companions:
                 pending += _imported_by(name, code.decode(errors="replace"))
 
     def _named(self, given: str) -> dict[str, StoragePath]:
-        """A file or a folder of `also`, by its path from the weights, or else from here."""
+        """Returns the files that one item of `also` names, by their names in the export.
+
+        The path is tried relative to the weights first, and then to the working directory.
+        """
         name = posixpath.normpath(given)
         if os.path.isabs(name) and name.startswith(f"{self.folder}/"):
             name = name.removeprefix(f"{self.folder}/")
@@ -184,7 +187,7 @@ def _leaves_the_folder(path: str) -> bool:
 
 
 def _auto_classes(settings: Any) -> Iterator[str]:
-    """Each `module.Class` in an `auto_map`, also in that of a part of the model."""
+    """Yields each `module.Class` in an `auto_map`, including those of nested configs."""
     if not isinstance(settings, dict):
         return
     auto_map = settings.get("auto_map") or ()
@@ -195,11 +198,12 @@ def _auto_classes(settings: Any) -> Iterator[str]:
 
 
 def _imported_by(file: str, code: str) -> Iterator[str]:
-    """Of `from .rope import apply` and `from . import rope`."""
+    """Yields the modules that code imports relatively, as in `from .rope import apply`."""
     for module, imported in _RELATIVE_IMPORT.findall(code):
         for name in [module] if module else re.findall(r"\w+", imported):
             yield posixpath.join(posixpath.dirname(file), name.replace(".", "/"))
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Returns whether a file name matches any of the glob patterns, ignoring case."""
     return any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)

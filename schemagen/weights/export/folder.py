@@ -1,8 +1,8 @@
 """Writes a folder of weights and its config, whole or not at all.
 
-The files gather in a hidden draft. They then move into the folder one by one, since buckets and
-some mounts cannot rename a folder, and the file that a loader looks for moves last. Meanwhile a
-journal in the folder names them, so that the next export can clear away those of a killed one.
+The files are written to a hidden staging folder. They then move into the folder one by one, since
+buckets and some mounts cannot rename a folder, and the file that a loader looks for moves last.
+Meanwhile a journal in the folder lists them, so that the next export can clean up after a kill.
 """
 
 import json
@@ -32,7 +32,11 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 def updated_config(
     file: StoragePath, dtype: str | None = None, *, is_dequantized: bool = False
 ) -> bytes:
-    """Transformers would otherwise convert the weights back, or look for their scales."""
+    """Returns the bytes of a settings file, updated to describe the exported weights.
+
+    It sets the dtype and drops an outdated `quantization_config`, or Transformers would convert
+    the weights back or look for their scales. It also cuts local paths to their last part.
+    """
     data = file.require()
     try:
         original = dict(parse_json(data))
@@ -47,6 +51,7 @@ def updated_config(
 
 
 def dtype_in_config(file: StoragePath) -> str | None:
+    """Returns the dtype that a model's config names, or None."""
     config = file.read_json()
     return config.get("dtype") or config.get("torch_dtype")
 
@@ -81,41 +86,49 @@ _OTHER_WEIGHTS = ("pytorch_model*.bin", "flax_model*.msgpack", "tf_model*.h5")
 
 
 class ExportFolder:
+    """The destination of an export, whose files are staged and then committed together."""
+
     def __init__(self, directory: Directory, reserved: Sequence[str] = ()) -> None:
-        """It writes nothing yet. The folder may hold no weights, and no `reserved` file."""
+        """Checks that the folder holds no weights and no `reserved` file. Writes nothing."""
         if hub.is_on_hub(directory):
             raise UsageError(f"Cannot export to {directory}. Export to a folder, and upload that.")
         self._place = locate_weights(directory)
         self._reserved = reserved
         self._require_vacant()
-        name = _draft_prefix(self._place) + secrets.token_hex(8)
-        self._draft = _home_of_draft(self._place) / name
+        name = _staging_prefix(self._place) + secrets.token_hex(8)
+        self._staging = _staging_parent(self._place) / name
         self._journal = self._place / f"{name}.json"
-        self._drafted: list[str] = []
-        self._unfinished: list[str] = []  # In the folder, or on their way there.
+        self._staged: list[str] = []
+        self._unfinished: list[str] = []  # Files that an unfinished commit has begun to move.
         self._access = Access()
 
     def begin(self, sources: Iterable[StoragePath]) -> None:
-        """No file will be readable by anyone who cannot read all of `sources`."""
+        """Creates the staging folder. Only those who can read all `sources` can read its files."""
         self._access = access_to(sources, self._place)
-        self._draft.make_folder()
-        restrict(self._draft, self._access)
+        self._staging.make_folder()
+        restrict(self._staging, self._access)
 
     def write_shard(self, name: str, tensors: dict[str, Array]) -> None:
+        """Stages one safetensors file."""
+
         def save(path: str) -> None:
             safetensors.numpy.save_file(tensors, path, {"format": "pt"})
             # The library makes its files private, so a server could not read them.
             os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)
 
-        (self._draft / name).write_with(save)
+        (self._staging / name).write_with(save)
         self._add(name)
 
     def write(self, name: str, data: bytes) -> None:
-        self._draft.write({name: data})
+        """Stages a file that holds `data`."""
+        self._staging.write({name: data})
         self._add(name)
 
     def copy(self, name: str, file: StoragePath, data: bytes | None, *, is_public: bool) -> None:
-        """With `data`, those bytes take the place of the file's own."""
+        """Stages a copy of `file`, or `data` in its place.
+
+        Unless `is_public`, nobody who cannot read `file` can read the copy.
+        """
         access = self._access if is_public else self._access & access_to([file], self._place)
 
         def save(path: str) -> None:
@@ -123,28 +136,29 @@ class ExportFolder:
                 restrict(StoragePath(path), access)
                 copy.writelines(_pieces_of(file) if data is None else [data])
 
-        (self._draft / name).write_with(save)
-        self._drafted.append(name)
+        (self._staging / name).write_with(save)
+        self._staged.append(name)
 
     def file_of_user(self, name: str) -> StoragePath | None:
-        """A file that the folder has already is the user's, and stays."""
+        """Returns the file of this name that the folder already has, or None. It is kept."""
         place = self._place / name
         is_users = name.partition("/")[0] in self.names_of_user() and place.walk()
         return place if is_users else None
 
     def _add(self, name: str) -> None:
-        restrict(self._draft / name, self._access)
-        self._drafted.append(name)
+        restrict(self._staging / name, self._access)
+        self._staged.append(name)
 
     def write_json(self, name: str, document: object) -> None:
+        """Stages a JSON file."""
         self.write(name, _encode_json(document))
 
     def commit(self, last: str) -> None:
-        """`last` is the file that a loader looks for."""
+        """Moves the staged files into the folder, ending with `last`, which a loader looks for."""
         self._require_vacant()
         self._clear_killed_exports()
-        others = [name for name in self._drafted if name != last]
-        self._draft.write({self._journal.name: _encode_json({"files": others})})
+        others = [name for name in self._staged if name != last]
+        self._staging.write({self._journal.name: _encode_json({"files": others})})
         for name in (self._journal.name, *others):
             self._move_in(name)
         self._require_arrived()
@@ -157,18 +171,18 @@ class ExportFolder:
             self._remove_hidden_files()
 
     def close(self) -> None:
-        """Removes the draft, and what a commit that failed has moved."""
+        """Removes the staging folder, and any files that a failed commit has moved."""
         with retries.at_once():
             # Without its journal, another export has taken the folder over.
             if self._unfinished and self._journal.walk():
                 for name in reversed(self._unfinished):
                     (self._place / name).remove()
         with retries.at_once():
-            self._draft.remove()
+            self._staging.remove()
 
     def _move_in(self, name: str) -> None:
         self._unfinished.append(name)
-        (self._draft / name).move(self._place / name)
+        (self._staging / name).move(self._place / name)
 
     def _require_arrived(self) -> None:
         entries = self._place.list() or {}
@@ -189,7 +203,7 @@ class ExportFolder:
                 )
 
     def names_of_user(self) -> set[str]:
-        """What the folder holds, but for the files of killed exports."""
+        """Returns the names in the folder, except the files that killed exports left."""
         entries = self._place.list() or {}
         found = set(entries)
         for journal in names.unfinished_journals(entries):
@@ -204,10 +218,10 @@ class ExportFolder:
             (self._place / journal).remove()
 
     def _remove_hidden_files(self) -> None:
-        """The journal, and the drafts of killed exports, which can no longer be committed."""
+        """Removes the journal, and the staging folders of killed exports."""
         self._journal.remove()
         for name in self._place.list() or {}:
-            if name.startswith(_draft_prefix(self._place)):
+            if name.startswith(_staging_prefix(self._place)):
                 (self._place / name).remove()
 
 
@@ -219,20 +233,26 @@ def _pieces_of(file: StoragePath) -> Iterator[memoryview]:
         yield file.read_range(start, min(start + _PIECE_BYTES, size))
 
 
-def _home_of_draft(folder: StoragePath) -> StoragePath:
-    """On a disk, the nearest folder that exists, so that a failed export leaves no new one."""
+def _staging_parent(folder: StoragePath) -> StoragePath:
+    """Returns the folder in which to create the staging folder.
+
+    On a disk it is the nearest one that exists, so that a failed export leaves no new folder.
+    """
     while not folder.is_remote and folder.list() is None:
         folder = folder.parent
     return folder
 
 
-def _draft_prefix(folder: StoragePath) -> str:
-    """It tells a folder's own drafts from those of exports to new folders below it."""
+def _staging_prefix(folder: StoragePath) -> str:
+    """Returns the prefix of the names of a folder's staging folders.
+
+    It tells them from those of exports to new subfolders, which are staged in the same place.
+    """
     return f"{names.EXPORT_PREFIX}{zlib.crc32(folder.url.encode()):08x}-"
 
 
 def _files_in_journal(journal: StoragePath, entries: Mapping[str, bool]) -> set[str]:
-    """Only files of the journal's own folder count, whatever it says."""
+    """Returns the files that a journal lists, ignoring any that are not in its own folder."""
     listed = journal.read_json().get("files")
     if not isinstance(listed, list):
         raise DamageError(f"{journal} is damaged: it lists no files.")

@@ -36,22 +36,25 @@ Fetch = Callable[[Leaf, Region], Array]
 
 
 def by_whole_leaves(read: Callable[[Leaf], Array], at_once: int) -> Fetch:
-    """For a source that gives only whole leaves. It keeps the last few."""
+    """Returns a `Fetch` for a source that reads only whole leaves. It caches `at_once` leaves."""
     cached_read = functools.lru_cache(at_once)(read)
     return lambda leaf, region: cached_read(leaf)[regions.to_index(region)]
 
 
 class Merger:
+    """A source of leaves that adds each adapter's update to its kernel."""
+
     def __init__(self, fetch: Fetch, resolution: Resolution) -> None:
         self._fetch = fetch
         self._adapters = resolution.adapters
         self._factor = functools.cache(self._read_factor)
 
     def fetch(self, leaf: Leaf, region: Region) -> Array:
+        """Returns a region of a leaf, with its adapters merged in."""
         return self._merge(self._fetch(leaf, region), leaf, region)
 
     def lost_share(self, leaf: Leaf, dtype: str) -> float:
-        """The error of rounding the merged kernel to `dtype`, as a share of its update."""
+        """Returns the share of a kernel's update that rounding to `dtype` would lose."""
         narrow = encodings.numpy_dtype(dtype)
         error = update = 0.0
         for region in _slabs(leaf.shape):
@@ -80,7 +83,7 @@ class Merger:
         return self._fetch(leaf, regions.whole(leaf.shape)).astype(np.float32)
 
     def _product(self, adapter: Adapter, kernel: Leaf, region: Region) -> Array:
-        """`a @ b` in the kernel's shape, for one region. Only that region's layers are made."""
+        """Returns one region of `a @ b` in the kernel's shape, computing only its layers."""
         batch = adapter.batch
         layers = regions.to_index(region[:batch])
         a = self._factor(adapter.a)[layers]
@@ -94,7 +97,7 @@ class Merger:
 
 
 def _slabs(shape: dtypes.Shape) -> list[Region]:
-    """A stack of kernels is measured a layer at a time."""
+    """Returns the regions to measure a kernel in: each layer of a large stack, or the whole."""
     whole = regions.whole(shape)
     if len(shape) < 3 or math.prod(shape) < _SLAB_ELEMENTS:
         return [whole]
@@ -102,7 +105,10 @@ def _slabs(shape: dtypes.Shape) -> list[Region]:
 
 
 class AdapterExport:
-    """Creating one checks all that can be checked without reading an array."""
+    """An export of only the LoRA factors, as a PEFT adapter.
+
+    Creating one runs every check that does not need the state's values.
+    """
 
     def __init__(
         self, resolution: Resolution, settings: ExportOptions, once_trained: Set[Path]
@@ -135,7 +141,10 @@ class AdapterExport:
         channel: hosts.Channel,
         sources: Sequence[StoragePath] = (),
     ) -> None:
-        """Every host makes the tensors, since that may gather; the first one writes them."""
+        """Writes the adapter's tensors and config to `directory`.
+
+        Every host makes the tensors, since that may gather arrays, but only the first writes.
+        """
 
         @functools.cache
         def factor(leaf: Leaf) -> Array:
@@ -179,7 +188,7 @@ class AdapterExport:
 
 
 def _join(placements: Sequence[Placement], factor: Callable[[Leaf], Array]) -> tuple[Array, Array]:
-    """A module's lora_A and lora_B. The parts of a fused tensor each get a share of the rank."""
+    """Returns a module's lora_A and lora_B. The parts of a fused tensor divide the rank."""
     columns_of_a = []
     columns_of_b = []
     for placement in placements:

@@ -1,4 +1,4 @@
-"""The published weights that an export is `like=`, and what the export would lose against them."""
+"""Reads the weights that `like=` names, and checks what an export would lose against them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,10 +25,12 @@ from schemagen.weights.published.headers import DTYPES
 from schemagen.weights.published.tensors import read_elements, read_logical
 from schemagen.weights.transforms import bits
 
-_OPENING = 64  # So many elements tell nearly any two tensors apart.
+_OPENING = 64  # Comparing this many first elements tells nearly any two tensors apart.
 
 
 class Original:
+    """The published model that `like=` names: its tensors, and the files beside them."""
+
     def __init__(self, source: Directory, resolution: Resolution, also: Sequence[str]) -> None:
         self.name = str(source)
         self._files = logical_tensors(open_published(source), resolution)
@@ -48,15 +50,21 @@ class Original:
         return bool(self._files.scaled)
 
     def read(self, name: str) -> Array:
+        """Reads a whole tensor, in the dtype that `forms` gives it."""
         dtype = encodings.numpy_dtype(self.forms[name].dtype)
         return read_logical(self._files, name).astype(dtype, copy=False)
 
     def copy_companions(self, folder: ExportFolder, changed: Mapping[str, bytes]) -> None:
+        """Copies the config, tokenizer and similar files, except those that the folder has.
+
+        `changed` has new contents for some of them, by name.
+        """
         for name, file in self.companions.files.items():
             if folder.file_of_user(name) is None:
                 folder.copy(name, file, changed.get(name), is_public=hub.is_on_hub(self.name))
 
     def name_what_is_left(self) -> None:
+        """Warns of the files beside the original weights that were not copied."""
         left = self.companions.left()
         if left:
             warn(
@@ -65,7 +73,10 @@ class Original:
             )
 
     def warn_of_narrowed(self, exported: Mapping[str, Form]) -> None:
-        """A model that keeps a few tensors wide, such as a router's, needs their precision."""
+        """Warns if the export narrows tensors that the original keeps wider than its others.
+
+        A model keeps a few tensors wide, such as a router's, because it needs their precision.
+        """
         narrowed = []
         for name, form in exported.items():
             if name not in self._mapped or not dtypes.is_floating(self.forms[name].dtype):
@@ -81,7 +92,7 @@ class Original:
             )
 
     def stale_copies(self, name: str, tensor: Array) -> list[str]:
-        """The skipped tensors that were equal to this one, and are no longer."""
+        """Returns the skipped tensors that equal the original `name`, if `tensor` does not."""
         before = read_logical(self._files, name)
         if before.ndim < 2 and np.all(before == before.flat[0]):
             return []  # Two biases of zeros are equal without being tied.
@@ -94,7 +105,7 @@ class Original:
         ]
 
     def _require_one_kind(self) -> None:
-        """One config cannot say that some of its quantised weights no longer are."""
+        """Raises if only some weights would be dequantised, which no config can describe."""
         kept = sorted(find_quantized(self._files))
         if self._files.scaled and kept:
             raise UsageError(
@@ -104,7 +115,7 @@ class Original:
             )
 
     def _find_usual_dtype(self) -> str:
-        """The narrowest floating type of the mapped tensors, FP8 aside."""
+        """Returns the narrowest floating dtype of the mapped tensors, other than FP8."""
         found = set()
         for name in self._mapped:
             dtype = self._files.tensors[name].form.dtype
@@ -113,7 +124,10 @@ class Original:
         return min(sorted(found), key=lambda dtype: dtypes.BITS[dtype], default="float32")
 
     def _find_twins(self) -> dict[str, list[str]]:
-        """For a mapped tensor, the skipped ones that have its form and begin as it does."""
+        """Returns the skipped tensors that may be copies of each mapped tensor.
+
+        Such a twin has the same shape, dtype and first elements.
+        """
         forms = self._files.forms
         skipped = []
         for name, form in forms.items():
@@ -133,5 +147,6 @@ class Original:
         return {name: found for name, found in twins.items() if found}
 
     def _opening(self, name: str) -> bytes:
+        """Returns the bytes of a tensor's first elements."""
         size = int(np.prod(self.forms[name].shape))
         return read_elements(self._files, name, 0, min(size, _OPENING)).tobytes()

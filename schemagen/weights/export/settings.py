@@ -1,4 +1,4 @@
-"""The options of an export, and the check that it leaves out no trained value unasked."""
+"""The options of an export, and the check that it omits no trained value by accident."""
 
 import math
 import os
@@ -22,6 +22,8 @@ _SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[KMGT])(?P<binary
 
 
 class ExportOptions(NamedTuple):
+    """The options of an export as the user gave them, not yet validated."""
+
     dtype: object = None
     like: Directory | None = None
     max_shard_size: int | str = "5GB"
@@ -31,7 +33,7 @@ class ExportOptions(NamedTuple):
 
 
 def as_texts(given: Iterable[Directory] | None, name: str) -> list[str]:
-    """Of an argument that lists paths. One path counts as a list of one."""
+    """Returns the paths in the argument `name` as strings. One path counts as a list of one."""
     if given is None:
         return []
     listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
@@ -42,6 +44,7 @@ def as_texts(given: Iterable[Directory] | None, name: str) -> list[str]:
 
 
 def validate_dtype(settings: ExportOptions) -> str | None:
+    """Returns the name of the dtype to export in, "source", or None if none was given."""
     if settings.dtype is None:
         return None
     name = str(getattr(settings.dtype, "__name__", settings.dtype))
@@ -54,6 +57,7 @@ def validate_dtype(settings: ExportOptions) -> str | None:
 
 
 def validate_size(size: int | str) -> float:
+    """Returns `max_shard_size` in bytes, from a number or a text such as "2GB"."""
     if isinstance(size, str):
         match = _SIZE.fullmatch(size.upper())
         if match:
@@ -68,6 +72,7 @@ def validate_size(size: int | str) -> float:
 
 
 def parse_leave_out(settings: ExportOptions, resolution: Resolution) -> tuple[Path, ...]:
+    """Returns the patterns of `leave_out`, or raises if one covers no leaf."""
     patterns = parse_patterns(as_texts(settings.leave_out, "leave_out"))
     for pattern in patterns:
         if not any(covers(pattern, leaf.path) for leaf in resolution.leaves):
@@ -93,7 +98,10 @@ def without(resolution: Resolution, leave_out: tuple[Path, ...]) -> Resolution:
 
 
 def lacking_leaves(resolution: Resolution, once_trained: Set[Path], kept: Set[Path]) -> list[Path]:
-    """Those that training may have changed and are not `kept`. `once_trained` ones are Frozen."""
+    """Returns the leaves that training may have changed, other than those in `kept`.
+
+    `once_trained` are the Frozen leaves that the run trained before it froze them.
+    """
 
     def is_trained(leaf: Leaf) -> bool:
         if leaf.role is Role.FROZEN:
@@ -105,6 +113,7 @@ def lacking_leaves(resolution: Resolution, once_trained: Set[Path], kept: Set[Pa
 
 
 def require_allowed(lacking: Iterable[Path], leave_out: tuple[Path, ...], advice: str) -> None:
+    """Raises unless `leave_out` covers every trained leaf that the export would lack."""
     paths = [format_path(path) for path in lacking if not any_covers(leave_out, path)]
     if paths:
         raise MismatchError(

@@ -1,4 +1,4 @@
-"""Makes tensors of leaves, one shard at a time."""
+"""Plans an export, and writes the leaves of a whole model as tensors, one shard at a time."""
 
 import functools
 import math
@@ -39,12 +39,13 @@ from schemagen.weights.published.headers import DTYPES
 from schemagen.weights.published.names import CONFIG, INDEX, SINGLE
 from schemagen.weights.transforms import Block, Conversion, bits
 
-_MUCH = 0.1  # Of an adapter's update. Rounding to 16 bits always loses a little.
+_MAX_LOST_SHARE = 0.1  # Of an adapter's update. Rounding to 16 bits always loses a little.
 
 
 def plan_export(
     resolution: Resolution, settings: ExportOptions, once_trained: Set[Path] = frozenset()
 ) -> "Export | AdapterExport":
+    """Returns a checked export of the whole model, or of its adapter if `settings` say so."""
     if not isinstance(settings.adapter, bool):
         raise UsageError(f"An export's `adapter` is True or False, not {settings.adapter!r}.")
     if settings.adapter:
@@ -60,13 +61,16 @@ class _Version(NamedTuple):
 
 
 class Export:
-    """Creating one checks all that can be checked without reading an array."""
+    """An export of a whole model, with any LoRA factors merged into their kernels.
+
+    Creating one runs every check that does not need the state's values.
+    """
 
     def __init__(
         self, resolution: Resolution, settings: ExportOptions, once_trained: Set[Path]
     ) -> None:
         self._leave_out = parse_leave_out(settings, resolution)
-        if settings.like is None:  # Else the loader of that model needs every tensor.
+        if settings.like is None:  # With `like=`, that model's loader needs every tensor.
             resolution = without(resolution, self._leave_out)
         require_fit(resolution.problems, "the state")
         self._resolution = resolution
@@ -101,9 +105,10 @@ class Export:
         channel: hosts.Channel,
         sources: Sequence[StoragePath] = (),
     ) -> None:
-        """Every host makes the tensors, since that may gather; the first one writes them.
+        """Writes the tensors to `directory`, along with the files copied from `like=`.
 
-        The files are readable by nobody who cannot read `sources`.
+        Every host makes the tensors, since that may gather arrays, but only the first writes.
+        Nobody who cannot read `sources` can read the files.
         """
         folder = channel.each(lambda: ExportFolder(directory))
         merger = Merger(fetch, self._resolution)
@@ -139,7 +144,10 @@ class Export:
             self._like.name_what_is_left()
 
     def _keep_updates(self, merger: Merger) -> None:
-        """Widens the export if rounding would lose much of an adapter, unless a type was named."""
+        """Widens the export to float32 if rounding would lose much of an adapter's update.
+
+        If the user named a dtype, it warns instead.
+        """
         lost = {}
         for path in self._resolution.adapters:
             pairing = self._resolution.pairings[path][0]
@@ -147,7 +155,7 @@ class Export:
             dtype = self._exported_dtype(leaf, next(iter(pairing.tensors.values())))
             if dtypes.BITS[dtype] < 32:
                 share = merger.lost_share(self._resolution.padded.get(path, leaf), dtype)
-                if share > _MUCH:
+                if share > _MAX_LOST_SHARE:
                     lost[path] = f"{format_path(path)}: {min(share, 1):.0%} in {dtype}"
         if lost and self._dtype is not None:
             warn(
@@ -162,6 +170,7 @@ class Export:
                     self._forms[name] = Form(form.shape, "float32")
 
     def _require_no_stale_copy(self, like: Original, fetch: Fetch) -> None:
+        """Raises if a skipped tensor is a copy of one that training has since changed."""
         for name in like.twins:
             stale = like.stale_copies(name, self._tensor(name, fetch))
             if stale:
@@ -174,7 +183,7 @@ class Export:
                 )
 
     def _settings(self, like: Original, folder: ExportFolder) -> dict[str, bytes]:
-        """The copied files that have to change, by their names."""
+        """Returns the contents to write for the original's settings files, by file name."""
         settings = {}
         for name, file in like.companions.files.items():
             if matches(file.name, SETTINGS):
@@ -188,7 +197,9 @@ class Export:
         if own is None:
             settings[CONFIG] = updated_config(original, dtype, is_dequantized=like.is_dequantized)
         elif self._is_widened and dtype_in_config(own) not in (None, dtype):
-            raise MismatchError(f"The export is {dtype}, and {own} names another dtype. Mend it.")
+            raise MismatchError(
+                f"The export is {dtype}, and {own} names another dtype. Set it to {dtype} there."
+            )
         return settings
 
     def _require_same_shapes(self, like: Original) -> None:
@@ -208,6 +219,7 @@ class Export:
             )
 
     def _form(self, name: str) -> Form:
+        """Returns the shape and dtype with which a tensor is exported."""
         pairings = [pairing for pairing, _ in self._claims[name]]
         leaves = [pairing.leaf for pairing in pairings]
         dtype, *other_dtypes = {self._exported_dtype(leaf, name) for leaf in leaves}
@@ -228,7 +240,7 @@ class Export:
         return dtype
 
     def _follow(self, theirs: Mapping[str, Form], where: str) -> None:
-        """Takes over the skipped tensors, and leaves out the tied ones that the source does."""
+        """Adds the original's skipped tensors, and drops the tied ones that it omits."""
         require_fit(unaccounted(self._resolution, theirs), where)
         for tied in self._resolution.pairings.values():
             for pairing in absent_ties(tied, theirs):
@@ -243,7 +255,7 @@ class Export:
                 del self._forms[name]
 
     def _new_dtype(self, theirs: Mapping[str, Form]) -> str | None:
-        """The widest floating type, if the export changes the type of any tensor."""
+        """Returns the config's new dtype: the widest float, or None if no tensor's changes."""
         ours = {name: form.dtype for name, form in self._forms.items() if name in self._claims}
         is_same = all(name not in theirs or theirs[name].dtype == ours[name] for name in ours)
         if is_same and not self._is_widened:
@@ -252,6 +264,7 @@ class Export:
         return max(floating, key=lambda dtype: dtypes.BITS[dtype], default=None)
 
     def _tensor(self, name: str, fetch: Fetch) -> Array:
+        """Assembles one tensor from its leaves, or reads a skipped one from the original."""
         if self._like and name not in self._claims:
             return self._like.read(name)
         form = self._forms[name]
@@ -280,6 +293,7 @@ class Export:
 
 
 def _commit(folder: ExportFolder, shards: Mapping[str, list[str]], total_size: int) -> None:
+    """Commits the folder, with an index if there are several shards."""
     if len(shards) == 1:
         folder.commit(last=SINGLE)
         return
@@ -299,7 +313,7 @@ def _require_same(name: str, first: _Version, second: _Version) -> None:
 
 
 def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[str]]:
-    """The tensors of each file. One that is over the limit gets a file to itself."""
+    """Returns the names of the tensors in each file. One over the limit gets its own file."""
     shards: list[list[str]] = []
     used = math.inf
     for name, form in forms.items():
@@ -318,7 +332,7 @@ def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[
 
 
 def _as_published(fetch: Fetch, resolution: Resolution, at_once: int) -> Fetch:
-    """As `fetch`, but for a pairing's leaf: without its padding, and with its tensors' values."""
+    """Wraps `fetch` so that it removes each leaf's padding and undoes its Convert."""
     if not resolution.padded and not resolution.converts:
         return fetch
     conversions = {path: Conversion(entry, path) for path, entry in resolution.converts.items()}

@@ -1,4 +1,4 @@
-"""Holds a mapping against the tensors of some files, and presents them to the planner as leaves."""
+"""Checks a mapping against the tensors in some files, and gives them to the planner as leaves."""
 
 import difflib
 from collections import defaultdict
@@ -29,18 +29,22 @@ _EditT = TypeVar("_EditT", bound=Edit)
 
 
 class Form(NamedTuple):
+    """The shape and dtype of a tensor."""
+
     shape: Shape
     dtype: str
 
 
 class Pairings(NamedTuple):
+    """The result of `match`: the stored leaves, their tensors, and the edits to restore them."""
+
     leaves: tuple[Leaf, ...]  # As the files hold them.
     pairings: Mapping[Path, Sequence[Pairing]]
     edits: tuple[Edit, ...]  # For the planner.
 
 
 class _Types(NamedTuple):
-    """Those of one leaf's tensors. They are empty if the files lack the tensors."""
+    """The dtypes of one leaf's tensors. Both are empty if the files lack the tensors."""
 
     read_as: str
     precision: str  # What the leaf must be able to hold, unless a Cast lets it round.
@@ -92,7 +96,7 @@ def match(
         stored = _stored_types(tied, tensors, scaled, problems)
         if tied[0].convert and stored.read_as:
             stored = _converted_types(stored, dtype)
-        # It has no role, for the files hold even a Frozen leaf's values.
+        # The stored leaf has no role, since the files hold even a Frozen leaf's values.
         leaves.append(Leaf(path, tied[0].leaf.shape, stored.read_as, role=None, disk=path))
         cast = Cast(format_path(path), dtypes.PYTHON_SCALARS.get(dtype, dtype))
         if not _is_held_by(stored.precision, dtype) and not any_covers(may_round_to[dtype], path):
@@ -126,6 +130,7 @@ def _of_kind(kind: type[_EditT], declared: Iterable[object]) -> list[_EditT]:
 
 
 def _covered(edits: Sequence[Edit], leaves: Sequence[Leaf]) -> set[Path]:
+    """Returns the paths of the leaves that any of the edits covers."""
     covered: set[Path] = set()
     if not edits:
         return covered
@@ -138,7 +143,7 @@ def _covered(edits: Sequence[Edit], leaves: Sequence[Leaf]) -> set[Path]:
 def _with_stored_shapes(
     wanted: Sequence[Leaf], resized: Set[Path], resolution: Resolution, tensors: Mapping[str, Form]
 ) -> list[Leaf]:
-    """The wanted leaves, of which the `resized` ones have the shape that their tensors give."""
+    """Returns the wanted leaves, with the `resized` ones in the shape that their tensors give."""
     leaves = []
     for leaf in wanted:
         if leaf.path in resized and leaf.path in resolution.pairings:
@@ -153,6 +158,7 @@ def _with_stored_shapes(
 def _pairings_to_read(
     resolution: Resolution, tensors: Mapping[str, Form], edited: _Edited
 ) -> dict[Path, list[Pairing]]:
+    """Returns the pairings that the files must satisfy, without absent ties and added leaves."""
     pairings = {}
     for path, tied in resolution.pairings.items():
         if _present(tied, tensors):
@@ -165,7 +171,7 @@ def _pairings_to_read(
 
 
 def _present(tied: Sequence[Pairing], tensors: Mapping[str, Form]) -> list[str]:
-    """Those of a leaf's tensors that the files hold."""
+    """Returns the names of a leaf's tensors that the files hold."""
     names = []
     for pairing in tied:
         names += [name for name in pairing.tensors.values() if name in tensors]
@@ -175,6 +181,7 @@ def _present(tied: Sequence[Pairing], tensors: Mapping[str, Form]) -> list[str]:
 def _stored_types(
     tied: Sequence[Pairing], tensors: Mapping[str, Form], scaled: Set[str], problems: list[str]
 ) -> _Types:
+    """Returns the dtypes of a leaf's tensors, and adds to `problems` if they are mixed."""
     names = _present(tied, tensors)
     plain = sorted({tensors[name].dtype for name in names if name not in scaled})
     if len(plain) > 1:
@@ -189,7 +196,11 @@ def _stored_types(
 
 
 def _converted_types(stored: _Types, wanted: str) -> _Types:
-    """A Convert computes in float32 at least. Between other kinds of type, its result decides."""
+    """Returns the dtypes of a leaf that has a Convert.
+
+    A Convert computes floats in at least float32. Unless both sides are floats, precision is not
+    checked here: the values that the function returns decide.
+    """
     wanted = dtypes.PYTHON_SCALARS.get(wanted, wanted)
     if not dtypes.is_floating(wanted):
         return _Types(read_as=wanted, precision="")
@@ -200,7 +211,7 @@ def _converted_types(stored: _Types, wanted: str) -> _Types:
 
 
 def _is_held_by(stored: str, wanted: str) -> bool:
-    """Whether a leaf of the type `wanted` may take a tensor without a Cast."""
+    """Returns whether a leaf of dtype `wanted` may take a `stored` tensor without a Cast."""
     if stored == _SCALED:
         return wanted in ("bfloat16", "float16", "float32", "float64")
     return not stored or dtypes.interchangeable(stored, wanted) or dtypes.widens(stored, wanted)
@@ -248,7 +259,10 @@ def _wrong_shape(pairing: Pairing, tensors: Mapping[str, Form]) -> str | None:
 
 
 def unaccounted(resolution: Resolution, names: Iterable[str]) -> list[str]:
-    """Each kind of tensor that no entry takes, with the nearest entry and the line to add."""
+    """Returns a message for each kind of tensor in `names` that no entry maps or skips.
+
+    A message names the nearest entry, and the line to add.
+    """
     claimed = resolution.by_tensor()
     strays_by_kind = defaultdict(list)
     for name in names:

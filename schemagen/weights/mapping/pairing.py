@@ -1,4 +1,4 @@
-"""What one `Tensor` makes of the leaves that it matches: tensors' names, shapes and windows."""
+"""Works out the tensors that one `Tensor` entry gives its leaves: names, shapes and windows."""
 
 import itertools
 import math
@@ -12,7 +12,10 @@ from schemagen.plan.paths import format_path, is_index
 
 
 class Pairing(NamedTuple):
-    """A leaf is `tensor.reshape(view)[window]` of each of `tensors`, rearranged by `pattern`."""
+    """The link between one leaf and the tensors that one entry makes it from.
+
+    The leaf is `tensor.reshape(view)[window]` of each of `tensors`, rearranged by `pattern`.
+    """
 
     entry: Tensor
     leaf: Leaf  # Without its padding.
@@ -22,25 +25,28 @@ class Pairing(NamedTuple):
     shape: Shape  # Of each tensor.
     view: Shape
     window: tuple[tuple[int, int], ...]
-    convert: Convert | None = None  # What then changes its values.
+    convert: Convert | None = None  # The entry that changes the rearranged values, if any.
 
     def leaf_shape_for(self, shape: Shape) -> Shape:
-        """Of the leaf that tensors of another shape would make, as far as their shape tells."""
+        """Returns the shape that the leaf would have if its tensors had `shape`.
+
+        An axis keeps its size where `shape` does not determine it.
+        """
         given = self.entry.sizes
         sizes = dict(self.sizes)
         for group, size in zip(self.pattern.left, shape, strict=False):
             free = [axis for axis in group if axis not in given]
-            if len(free) == 1 and not self.entry.split:  # Else it cannot tell which one changed.
+            if len(free) == 1 and not self.entry.split:  # Else the changed axis is ambiguous.
                 known = math.prod(given.get(axis, 1) for axis in group)
                 sizes[free[0]] = size // known
         return tuple(_size_of(group, sizes) for group in self.pattern.right)
 
 
 class Part(NamedTuple):
-    """A leaf that an entry matches."""
+    """A leaf that an entry matches, with the values of the entry's variables."""
 
     leaf: Leaf
-    values: Mapping[str, str]  # Of the variables in its path.
+    values: Mapping[str, str]  # By variable, as they appear in the leaf's path.
 
 
 class _Run(NamedTuple):
@@ -51,12 +57,17 @@ class _Run(NamedTuple):
 
 
 class _ViewAxis(NamedTuple):
+    """One axis of a tensor's view, and the span that each part of a split takes along it."""
+
     size: int
     spans: list[tuple[int, int]]  # Where each part starts and stops.
 
 
 def pair(entry: Tensor, parts: Sequence[Part]) -> list[Pairing]:
-    """`parts` are the leaves that one tensor is split into; without a split, there is one."""
+    """Returns a pairing for each of `parts`, or raises MisfitError.
+
+    `parts` are the leaves that one tensor is split into. Without a split, there is just one.
+    """
     pattern = entry.pattern.for_rank(len(parts[0].leaf.shape))
     if len({len(part.leaf.shape) for part in parts}) > 1:
         raise MisfitError("the parts of a split need the same number of axes")
@@ -119,7 +130,10 @@ def _lay_out(
     part_sizes: Sequence[Mapping[str, int]],
     order: Mapping[str, Sequence[str]],
 ) -> _ViewAxis:
-    """The parts lie end to end along a split axis. Each takes the whole of any other axis."""
+    """Returns the view axis of a run, with the span of each part.
+
+    The parts lie end to end along a split axis, and each takes the whole of any other axis.
+    """
     lengths = [_size_of(run.axes, sizes) for sizes in part_sizes]
     if run.variable is None:
         if len(set(lengths)) > 1:
@@ -140,7 +154,7 @@ def _lay_out(
 
 
 def _order_along(variable: str, entry: Tensor, parts: Sequence[Part]) -> list[str]:
-    """The values of a split variable, in the order in which the tensor holds their parts."""
+    """Returns the values of a split variable, in the order of their parts in the tensor."""
     if variable in entry.values:
         return list(entry.values[variable].values())
     seen = {part.values[variable] for part in parts}
@@ -155,7 +169,7 @@ def _order_along(variable: str, entry: Tensor, parts: Sequence[Part]) -> list[st
 def _require_whole_split(
     entry: Tensor, parts: Sequence[Part], order: Mapping[str, Sequence[str]]
 ) -> None:
-    """Each part of the tensor needs a leaf, and each leaf a part."""
+    """Raises unless each part of the tensor has a leaf, and each leaf a part."""
     unplaced = {}
     for part in parts:
         place = tuple(part.values[variable] for variable in order)
@@ -174,7 +188,7 @@ def _require_whole_split(
 def _tensor_names(
     entry: Tensor, path_values: Mapping[str, str], sizes: Mapping[str, int]
 ) -> dict[tuple[int, ...], str]:
-    """The tensors of a leaf, by their index along each stacked axis."""
+    """Returns the names of a leaf's tensors, by their index along each stacked axis."""
     if _size_of(entry.stacked, sizes) > MAX_VALUES:
         raise MisfitError(f"it would stack more than {MAX_VALUES:,} tensors")
     values = {}
@@ -197,6 +211,7 @@ def _tensor_names(
 
 
 def _value_in_name(entry: Tensor, variable: str, in_path: str) -> str:
+    """Translates a variable's value in a leaf's path to its value in the tensor's name."""
     for in_name, translated in entry.values.get(variable, {}).items():
         if translated == in_path:
             return in_name

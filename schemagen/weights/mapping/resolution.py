@@ -1,4 +1,4 @@
-"""Resolves a mapping against the leaves of a state or a lock. Import, export and lint share it."""
+"""Resolves a mapping against the leaves of a state or a lock, for import, export and lint."""
 
 import math
 from collections import defaultdict
@@ -30,6 +30,8 @@ WEIGHTS = (Role.PARAMS, Role.FROZEN)
 
 
 class Adapter(NamedTuple):
+    """The two LoRA factors of a kernel, whose update is `scale * a @ b`."""
+
     a: Leaf
     b: Leaf
     scale: float
@@ -37,26 +39,28 @@ class Adapter(NamedTuple):
 
 
 class TensorUse(NamedTuple):
-    """The part that one tensor plays in a pairing."""
+    """One use of a tensor: its pairing, and its position among that pairing's tensors."""
 
     pairing: Pairing
-    position: tuple[int, ...]  # Along each stacked axis.
+    position: tuple[int, ...]  # The tensor's index along each stacked axis.
 
 
 @dataclass
 class Resolution:
+    """The result of applying a mapping to leaves: their tensors, adapters and problems."""
+
     entries: Sequence[Entry]
     leaves: Sequence[Leaf]  # Those that can be mapped.
-    pairings: dict[Path, list[Pairing]] = field(default_factory=dict)  # Several are tied.
+    pairings: dict[Path, list[Pairing]] = field(default_factory=dict)  # Several mean a tie.
     adapters: dict[Path, list[Adapter]] = field(default_factory=dict)  # By kernel.
-    padded: dict[Path, Leaf] = field(default_factory=dict)  # With their padding.
+    padded: dict[Path, Leaf] = field(default_factory=dict)  # The leaves at their padded size.
     converts: dict[Path, Convert] = field(default_factory=dict)
     unmapped: list[Leaf] = field(default_factory=list)
     misfits: list[str] = field(default_factory=list)
     unused: list[Entry] = field(default_factory=list)
 
     def by_tensor(self) -> dict[str, list[TensorUse]]:
-        """For each tensor, the pairings that it takes part in."""
+        """Returns the uses of each tensor, by the tensor's name."""
         claims = defaultdict(list)
         for tied in self.pairings.values():
             for pairing in tied:
@@ -65,7 +69,7 @@ class Resolution:
         return dict(claims)
 
     def factors(self) -> set[Path]:
-        """The leaves `a` and `b` of every adapter."""
+        """Returns the paths of the factors `a` and `b` of every adapter."""
         paths = set()
         for adapters in self.adapters.values():
             for adapter in adapters:
@@ -73,6 +77,7 @@ class Resolution:
         return paths
 
     def skip_of(self, name: str) -> Skip | None:
+        """Returns the first Skip that matches a tensor's name, or None."""
         for entry in self.entries:
             if isinstance(entry, Skip) and entry.name.match(name) is not None:
                 return entry
@@ -80,11 +85,15 @@ class Resolution:
 
     @property
     def problems(self) -> list[str]:
+        """One message for each entry that does not fit, and each weight without a tensor."""
         return [*self.misfits, *map(describe_unmapped, self.unmapped)]
 
 
 def entries_for(spec: Spec, mapping: str | None, leaves: Sequence[Leaf]) -> Sequence[Entry]:
-    """Returns a mapping. If the schema has none, each leaf of the model is named after its path."""
+    """Returns the entries of the chosen mapping.
+
+    If the schema has no mapping, each leaf of the model gets a tensor named after its path.
+    """
     if spec.mappings or mapping:
         return spec.mappings[choose(spec.mappings, mapping)]
     per_run = {each.name for each in spec.collections if not each.warm_start}
@@ -97,18 +106,20 @@ def entries_for(spec: Spec, mapping: str | None, leaves: Sequence[Leaf]) -> Sequ
 
 
 def describe_unmapped(leaf: Leaf) -> str:
+    """Returns the message for a leaf that has no tensor, with the ways to fix that."""
     path = format_path(leaf.path)
     return f"{path}: {leaf.form} has no tensor; map it with a Tensor, or add `{Add(path)}`"
 
 
 def require_fit(problems: Sequence[str], what: str) -> None:
+    """Raises one MismatchError that lists the mapping's `problems` with `what`, if any."""
     if problems:
         message = f"The mapping does not fit {what}: {count(len(problems), 'problem')}."
         raise MismatchError(message + listing(problems, 30), problems)
 
 
 def absent_ties(tied: Sequence[Pairing], names: Container[str]) -> list[Pairing]:
-    """Those of a leaf's pairings whose tensors the files leave out, as they hold a tied one.
+    """Returns the pairings of a leaf that the files omit because they hold a tied tensor.
 
     `names` are the tensors in the files. If they hold none of the pairings, the leaf is missing
     rather than tied, and the result is empty.
@@ -123,6 +134,7 @@ def absent_ties(tied: Sequence[Pairing], names: Container[str]) -> list[Pairing]
 
 
 def prefix_of(edit: Edit) -> Path:
+    """Returns the path prefix of the leaves that an edit covers."""
     return as_prefix(format_path(edit.patterns().old))
 
 
@@ -170,7 +182,10 @@ def _can_be_mapped(leaf: Leaf) -> bool:
 
 
 def _without_padding(result: Resolution, leaves: Mapping[str, Leaf]) -> Mapping[str, Leaf]:
-    """The leaves, of which the padded ones are cut to the size that their tensors fill."""
+    """Returns the leaves, with each padded one cut to the shape that its tensors fill.
+
+    It records those leaves in `result.padded`, and any Pad that does not fit in `result.misfits`.
+    """
     pads = [entry for entry in result.entries if isinstance(entry, Pad)]
     if not pads:
         return leaves
@@ -191,7 +206,7 @@ def _without_padding(result: Resolution, leaves: Mapping[str, Leaf]) -> Mapping[
 
 
 def _has_tensor(result: Resolution, path: str) -> bool:
-    """A Pad passes over the other leaves under its prefix, such as the factors of a Lora."""
+    """Returns whether a Tensor matches a path. A Pad ignores other leaves, such as factors."""
     tensors = [entry for entry in result.entries if isinstance(entry, Tensor)]
     return any(tensor.path.match(path) is not None for tensor in tensors)
 
@@ -214,7 +229,7 @@ def _unpadded_shape(leaf: Leaf, pads: Sequence[Pad]) -> dtypes.Shape:
 
 
 def _resolve_converts(result: Resolution) -> None:
-    """Tells each pairing of its leaf's Convert."""
+    """Records each leaf's Convert, in the resolution and in the leaf's pairings."""
     for entry in result.entries:
         if not isinstance(entry, Convert):
             continue
@@ -229,7 +244,7 @@ def _resolve_converts(result: Resolution) -> None:
 
 
 def _check_adjustments(result: Resolution, mapped: Set[Path]) -> None:
-    """Each Pad and Convert needs a leaf that has a tensor."""
+    """Records a misfit for each Pad or Convert that covers no leaf with a tensor."""
     for entry in result.entries:
         if not isinstance(entry, Pad | Convert):
             continue
@@ -241,7 +256,10 @@ def _check_adjustments(result: Resolution, mapped: Set[Path]) -> None:
 
 
 def _covers_nothing(result: Resolution, entry: Entry, prefix: Path) -> str:
-    """A mistyped path would leave the leaf that was meant with wrong values."""
+    """Returns the message for an entry that matches no leaf.
+
+    That is an error, since a mistyped path would leave the intended leaf with wrong values.
+    """
     prefixes = {format_path(leaf.path[: len(prefix)]) for leaf in result.leaves}
     return f"{entry} matches no leaf{did_you_mean(format_path(prefix), prefixes)}"
 
@@ -268,7 +286,7 @@ def _resolve_edits(result: Resolution, mapped: Set[Path]) -> set[Path]:
 def _pair_all(
     result: Resolution, entry: Tensor, leaves: Mapping[str, Leaf], adds: Sequence[Path]
 ) -> set[Path]:
-    """Returns the leaves that the entry matches, whether or not it fits them."""
+    """Pairs a Tensor with its leaves, and returns all that it matches, whether or not they fit."""
     exceptions = [prefix for prefix in adds if _is_exception(prefix, entry)]
     matched = set()
     splits = defaultdict(list)  # The leaves that share their tensors.
@@ -293,7 +311,7 @@ def _pair_all(
 
 
 def _is_exception(add: Path, entry: Tensor) -> bool:
-    """Whether an Add is more specific: `Add("layers/3")` is an exception to "layers/{l}/w"."""
+    """Returns whether an Add overrides an entry, as `Add("layers/3")` does "layers/{l}/w"."""
     for in_entry, in_add in zip(entry.path.text.split("/"), add, strict=False):
         if VARIABLE.search(in_entry) and "*" not in in_add:
             return True
@@ -301,7 +319,7 @@ def _is_exception(add: Path, entry: Tensor) -> bool:
 
 
 def _adapt_all(result: Resolution, entry: Lora, leaves: Mapping[str, Leaf]) -> set[Path]:
-    """Returns the factors that the entry matches."""
+    """Records the adapters of a Lora entry, and returns the factors that it matches."""
     factors = set()
     for text, kernel in leaves.items():
         values = entry.kernel.match(text)
@@ -334,7 +352,7 @@ def _add_adapter(result: Resolution, entry: Lora, kernel: Leaf, a: Leaf, b: Leaf
 
 
 def _batch_axes(kernel: Leaf, a: Leaf, b: Leaf) -> int | None:
-    """How many leading axes the three share, if `a @ b` can be added to the kernel at all."""
+    """Returns how many leading axes the leaves share, or None if `a @ b` does not fit."""
     if not dtypes.is_floating(kernel.dtype):
         return None
     for batch in range(min(len(a.shape), len(b.shape)) - 1):
@@ -348,7 +366,7 @@ def _batch_axes(kernel: Leaf, a: Leaf, b: Leaf) -> int | None:
 
 
 def _flattens_to(shape: dtypes.Shape, rows: int, columns: int) -> bool:
-    """A kernel may keep its heads apart where the factors do not."""
+    """Returns whether a shape flattens to (rows, columns), as one with an axis of heads may."""
     for cut in range(len(shape) + 1):
         if math.prod(shape[:cut]) == rows and math.prod(shape[cut:]) == columns:
             return True
@@ -356,8 +374,11 @@ def _flattens_to(shape: dtypes.Shape, rows: int, columns: int) -> bool:
 
 
 def _clashes(result: Resolution) -> list[str]:
-    """Two entries may share a tensor or a leaf only if they spell the shared side alike."""
-    clashes: dict[tuple[int, int], str] = {}  # One for each two entries.
+    """Returns a message for each two entries that claim the same tensor or leaf without a tie.
+
+    Entries tie weights by writing the shared name, or the shared path, the same way.
+    """
+    clashes: dict[tuple[int, int], str] = {}  # One message for each pair of entries.
 
     def report(first: Entry, second: Entry, what: str) -> None:
         clashes.setdefault((id(first), id(second)), f"{first} and {second} both claim {what}")

@@ -1,4 +1,4 @@
-"""Published weights: safetensors files on a disk, in a bucket or on the Hub."""
+"""Reads published weights: safetensors files on a disk, in a bucket or on the Hub."""
 
 from schemagen.weights.published.quantization import find_quantized, logical_tensors
 from schemagen.weights.published.sources import (

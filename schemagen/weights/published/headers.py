@@ -1,7 +1,7 @@
-"""What a safetensors file, or an index of several, says of its tensors. No pickle is ever opened.
+"""Reads and checks the header of a safetensors file, or the index of several.
 
-The safetensors library opens only local files, copies whole tensors and tells no offsets, so the
-header is read and checked here.
+The safetensors library opens only local files, copies whole tensors and gives no offsets, so the
+header is parsed here. A pickle is never opened.
 """
 
 import json
@@ -49,7 +49,7 @@ class StoredTensor(NamedTuple):
 
 
 def file_size(file: StoragePath) -> int | None:
-    """None if there is no such file."""
+    """Returns the size of a file in bytes, or None if there is no such file."""
     found = file.walk().get("")
     if found is not None:
         return found.size
@@ -59,6 +59,7 @@ def file_size(file: StoragePath) -> int | None:
 
 
 def pickle_error(file: StoragePath) -> UsageError:
+    """Returns the error that refuses a file of pickled weights."""
     return UsageError(
         f"{file} is a pickle, which can run any code and is never loaded. "
         "Convert it to safetensors first."
@@ -66,7 +67,7 @@ def pickle_error(file: StoragePath) -> UsageError:
 
 
 def read_header(file: StoragePath, size: int) -> dict[str, StoredTensor]:
-    """The tensors of a safetensors file of `size` bytes."""
+    """Returns the tensors of a safetensors file of `size` bytes, by name."""
     opening = file.require(_FIRST_READ_BYTES)
     _refuse_stand_ins(file, opening)
     try:
@@ -81,7 +82,7 @@ def read_header(file: StoragePath, size: int) -> dict[str, StoredTensor]:
 
 
 def read_index(index: StoragePath) -> dict[str, str]:
-    """For each tensor, the name of the shard that holds it."""
+    """Returns the name of the shard that holds each tensor of an index."""
     data = index.require(_MAX_JSON_BYTES + 1)
     _refuse_stand_ins(index, data)
     if len(data) > _MAX_JSON_BYTES:
@@ -98,7 +99,7 @@ def read_index(index: StoragePath) -> dict[str, str]:
 
 
 def read_shards(index: StoragePath) -> dict[str, StoredTensor]:
-    """The tensors of all the files that an index names."""
+    """Returns the tensors of all the shards that an index names, from their headers."""
     shard_of = read_index(index)
     shards = list(dict.fromkeys(shard_of.values()))
 
@@ -122,6 +123,7 @@ def read_shards(index: StoragePath) -> dict[str, StoredTensor]:
 
 
 def _refuse_stand_ins(file: StoragePath, opening: bytes) -> None:
+    """Raises if a file's first bytes show it to be a Git LFS pointer or a pickle."""
     if opening.startswith(LFS_POINTER):
         raise DamageError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     has_header = opening.startswith(b"{", _LENGTH_BYTES)
@@ -179,7 +181,7 @@ def _sizes(value: object, field: str) -> tuple[int, ...]:
 
 
 def _require_end_to_end(tensors: dict[str, StoredTensor], data_start: int, size: int) -> None:
-    """The format allows no overlap and no spare byte."""
+    """Raises unless the tensors fill the file with no overlap or gap, as the format requires."""
     end = data_start
     for name in sorted(tensors, key=lambda name: (tensors[name].start, tensors[name].stop)):
         if tensors[name].start != end:

@@ -25,17 +25,23 @@ _SPELLING = "A model on the Hub reads hf://org/name[/sub/folder][@revision]"
 
 
 class Address(NamedTuple):
+    """The parts of an `hf://` URL."""
+
     repo: str
     subfolder: str  # Empty for the top of the repository.
     revision: str | None
 
 
 def is_on_hub(source: Directory) -> bool:
+    """Returns whether `source` is an `hf://` URL."""
     return isinstance(source, str) and source.startswith("hf://")
 
 
 def download(source: Directory, also: Sequence[str]) -> StoragePath:
-    """The local folder of the weights. `also` has patterns of other files to bring."""
+    """Downloads a model's weights and config, and returns their local folder.
+
+    `also` has patterns of other files to download.
+    """
     address = parse(os.fspath(source))
     # A repository may hold the same weights several times over, so only one set is fetched.
     folder = _fetch(address, [SINGLE, INDEX, CONFIG, *also])
@@ -51,18 +57,22 @@ def download(source: Directory, also: Sequence[str]) -> StoragePath:
 
 
 def download_files(source: Directory, patterns: Sequence[str]) -> StoragePath:
-    """Brings the config and the files that match. Only a pattern with a `/` looks in subfolders."""
+    """Downloads the config and the files that match, and returns their local folder.
+
+    Subfolders are searched only if a pattern has a `/`.
+    """
     ignored = [] if any("/" in pattern for pattern in patterns) else ["*/*"]
-    # The Hub's library complains if nothing matches, so this also names what it has already.
+    # huggingface_hub complains if nothing matches, so the config is always requested.
     return _fetch(parse(os.fspath(source)), [CONFIG, *patterns], ignored)
 
 
 def literal(name: str) -> str:
-    """A pattern that matches only this name."""
+    """Returns a download pattern that matches only this name."""
     return glob.escape(name)
 
 
 def parse(source: str) -> Address:
+    """Splits an `hf://` URL into its parts, or raises UsageError."""
     url = _URL.fullmatch(source)
     if url is None:
         raise UsageError(f"{_SPELLING}, not {source}.")
@@ -73,7 +83,7 @@ def parse(source: str) -> Address:
 
 
 def _fetch(address: Address, patterns: list[str], ignored: Sequence[str] = ("*/*",)) -> StoragePath:
-    """Brings the files that match, by default of that one folder."""
+    """Downloads the files that match, by default from no subfolder, and returns their folder."""
     repo, subfolder, revision = address
     escaped = glob.escape(subfolder)
     wanted = [posixpath.join(escaped, pattern) for pattern in patterns]
@@ -95,6 +105,6 @@ def _fetch(address: Address, patterns: list[str], ignored: Sequence[str] = ("*/*
         raise CheckpointNotFoundError(
             f"The Hub has no {repo} at {revision or 'main'}, or it needs `hf auth login`."
         ) from error
-    except Exception as error:  # Of whichever HTTP library this release of the Hub's uses.
+    except Exception as error:  # The HTTP library, and so the error, varies by release.
         raise StorageError(f"Cannot download {repo}: {summarize(error)}") from error
     return locate(folder) / subfolder

@@ -5,19 +5,21 @@ from collections.abc import Mapping
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
-EXPORT_PREFIX = ".schemagen-export-"  # Of an export's draft, and of its journal.
+EXPORT_PREFIX = ".schemagen-export-"  # Starts the names of staging folders and journals.
 
 
 def is_weight_file(name: str) -> bool:
+    """Returns whether a name is that of a safetensors file, or of an index of several."""
     return name.lower().endswith((".safetensors", ".safetensors.index.json"))
 
 
 def is_index(name: str) -> bool:
+    """Returns whether the name of a weight file is that of an index."""
     return name.lower().endswith(".json")
 
 
 def unfinished_journals(entries: Mapping[str, bool]) -> list[str]:
-    """Those of exports that began to move their files into a folder, and did not end."""
+    """Returns the journals of exports that began to move files into a folder and never ended."""
     if SINGLE in entries or INDEX in entries:
         return []
     return [name for name in entries if name.startswith(EXPORT_PREFIX) and name.endswith(".json")]

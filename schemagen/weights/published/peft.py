@@ -1,4 +1,4 @@
-"""A PEFT adapter, seen through a mapping as the factors of its `Lora` entries."""
+"""Reads a PEFT adapter into the factor leaves of a mapping's `Lora` entries."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ _SCALE_TOLERANCE = 1e-6
 
 
 class WithFactors(Reader):
-    """Reads the factors from memory, and every other leaf from `base`."""
+    """A reader that takes LoRA factors from memory, and every other leaf from `base`."""
 
     def __init__(self, base: Reader, factors: Mapping[Path, Array]) -> None:
         self._base = base
@@ -40,6 +40,7 @@ class WithFactors(Reader):
         self.threads = base.threads
 
     def read(self, wants: Sequence[ReadRequest]) -> list[Array]:
+        """Returns the requested region of each leaf, in the order of the requests."""
         of_base = [(leaf, region) for leaf, region in wants if leaf.path not in self._factors]
         from_base = iter(self._base.read(of_base))
         pieces = []
@@ -53,13 +54,13 @@ class WithFactors(Reader):
 
 @dataclass
 class _Factors:
-    """The leaves that the adapter fills, module by module."""
+    """The values of the factor leaves, which an adapter fills one module at a time."""
 
     values: dict[Path, Array] = field(default_factory=dict)
-    filled: dict[Path, Array] = field(default_factory=dict)  # True for each element that is.
+    filled: dict[Path, Array] = field(default_factory=dict)  # True where a value was put.
 
     def put(self, placement: Placement, a: Array, b: Array) -> None:
-        """`a` and `b` have a row for each input and output of the placement."""
+        """Stores one placement's factors, which have a row for each input (`a`) or output (`b`)."""
         adapter = placement.adapter
         sides = (
             (adapter.a, placement.a_of, placement.inputs.in_factor, a),
@@ -88,7 +89,10 @@ class _Factors:
 
 
 def read_factors(source: Directory, resolution: Resolution, base: Published) -> dict[Path, Array]:
-    """Whole, since they are small. Raises one error that lists whatever does not fit."""
+    """Reads an adapter's factors by leaf, or raises one error that lists every problem.
+
+    Factors are small, so each is read whole.
+    """
     if not resolution.adapters:
         raise UsageError("`adapter=` fills the leaves of Lora entries, and the mapping has none.")
     adapter = open_adapter(source)
@@ -120,7 +124,10 @@ def read_factors(source: Directory, resolution: Resolution, base: Published) -> 
 
 
 def _check_stray(adapter: StoredAdapter, name: str, base: Published) -> list[str]:
-    """PEFT saves an embedding or a head whole beside its factors, even if it has not changed."""
+    """Returns the problem with an adapter's tensor that no Lora takes, if there is one.
+
+    PEFT may save a whole embedding or head beside the factors. That is fine if it is unchanged.
+    """
     original = name_in_base(name)
     if original not in base.tensors:
         return [f"{name}: no Lora entry takes it"]
@@ -135,7 +142,10 @@ def _check_stray(adapter: StoredAdapter, name: str, base: Published) -> list[str
 def casts_of(
     factors: Mapping[Path, Array], resolution: Resolution, edits: Sequence[Edit], source: Directory
 ) -> list[Cast]:
-    """A Cast for each factor that needs one, if that loses nothing or the user has allowed it."""
+    """Returns a Cast for each factor whose dtype differs from its leaf's.
+
+    It raises if such a cast would round, unless the user has declared it.
+    """
     declared = [entry for entry in (*resolution.entries, *edits) if isinstance(entry, Cast)]
     casts = []
     problems = []
@@ -173,6 +183,7 @@ def _stored_keys(adapter: StoredAdapter, module: str) -> AdapterKeys:
 def _check(
     adapter: StoredAdapter, module: str, keys: AdapterKeys, placements: Sequence[Placement]
 ) -> None:
+    """Raises MisfitError unless a module's factors have the model's shape, rank and scale."""
     if keys.a not in adapter.tensors or keys.b not in adapter.tensors:
         raise MisfitError("the adapter targets it, but lacks its lora_A or its lora_B")
     rank, scale = adapter.scaling_of(module)
@@ -203,7 +214,10 @@ def _check(
 def _fill(
     factors: _Factors, adapter: StoredAdapter, keys: AdapterKeys, placements: Sequence[Placement]
 ) -> None:
-    """The parts of a fused tensor either all use the whole rank, or each has a share of it."""
+    """Reads a module's two tensors into the factors of its placements.
+
+    The parts of a fused tensor either all use the whole rank, or each has a share of it.
+    """
     a = read_tensor(keys.a, adapter.tensors[keys.a]).T
     b = read_tensor(keys.b, adapter.tensors[keys.b])
     rank = b.shape[1]
@@ -225,7 +239,7 @@ def _fill(
 def _require_covered(
     a: Array, b: Array, placements: Sequence[Placement], shares: Sequence[slice]
 ) -> None:
-    """Each product of an element of `a` and one of `b` must be some placement's, or be zero."""
+    """Raises if the adapter's update has a nonzero term that no placement would hold."""
     rank = b.shape[1]
     for column in range(rank):
         inputs = a[:, column] != 0
@@ -246,7 +260,10 @@ def _require_covered(
 def _wrong_orientation(
     adapter: StoredAdapter, modules: Mapping[str, Sequence[Placement]]
 ) -> list[str]:
-    """The factors of a square kernel would also fit the wrong way round."""
+    """Returns a problem if the mapping contradicts the adapter's `fan_in_fan_out`.
+
+    Shapes cannot show that, since the factors of a square kernel fit either way round.
+    """
     declared = adapter.config.get("fan_in_fan_out")
     ours = set()
     for module, placements in modules.items():
@@ -262,6 +279,7 @@ def _wrong_orientation(
 
 
 def _partly_filled(factors: _Factors) -> list[str]:
+    """Returns a problem for each stacked factor that the adapter fills only in part."""
     problems = []
     for path, filled in factors.filled.items():
         if not filled.all():

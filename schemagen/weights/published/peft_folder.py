@@ -1,4 +1,4 @@
-"""The folder of a PEFT adapter: the names of its tensors, and what its config means."""
+"""Opens the folder of a PEFT adapter, names its tensors, and reads and makes its config."""
 
 import json
 import logging
@@ -62,11 +62,14 @@ class AdapterKeys(NamedTuple):
 
 
 class LoraScaling(NamedTuple):
+    """The rank of a module's factors, and the number that multiplies their product."""
+
     rank: int
     scale: float
 
 
 def keys_of(module: str, *, is_embedding: bool) -> AdapterKeys:
+    """Returns the names under which PEFT stores a module's two factors."""
     prefix = f"base_model.model.{module}"
     if is_embedding:
         return AdapterKeys(f"{prefix}.lora_embedding_A", f"{prefix}.lora_embedding_B")
@@ -74,16 +77,19 @@ def keys_of(module: str, *, is_embedding: bool) -> AdapterKeys:
 
 
 def name_in_base(name: str) -> str:
-    """Of a tensor of the base model that PEFT has saved with an adapter."""
+    """Returns the base model's name for a tensor that PEFT saved whole with an adapter."""
     return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
 
 
 class StoredAdapter(NamedTuple):
-    file: StoragePath  # Of the config.
+    """A PEFT adapter in storage: its config, and where its tensors lie."""
+
+    file: StoragePath  # The config's file.
     config: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
 
     def scaling_of(self, module: str) -> LoraScaling:
+        """Returns the rank and scale that the config gives a module."""
         rank = self._setting(module, "r", "rank_pattern", _DEFAULT_RANK)
         alpha = self._setting(module, "lora_alpha", "alpha_pattern", _DEFAULT_ALPHA)
         if not isinstance(rank, int) or rank < 1:
@@ -93,6 +99,7 @@ class StoredAdapter(NamedTuple):
         return LoraScaling(rank, alpha / rank)
 
     def surely_targets(self, module: str) -> bool:
+        """Returns whether the config targets a module. With any exclusion, the answer is False."""
         if self.config.get("exclude_modules") or self.config.get("layers_to_transform") is not None:
             return False
         targets = self.config.get("target_modules") or []
@@ -101,6 +108,7 @@ class StoredAdapter(NamedTuple):
         return any(f".{module}".endswith(f".{target}") for target in targets)
 
     def _setting(self, module: str, key: str, pattern_key: str, default: int) -> float:
+        """Returns a module's number from the first pattern that matches it, or else from `key`."""
         value = self.config.get(key, default)
         for pattern, override in (self.config.get(pattern_key) or {}).items():
             if self._matches(rf"(.*\.)?({pattern})", module):
@@ -118,7 +126,7 @@ class StoredAdapter(NamedTuple):
 
 
 def open_adapter(source: Directory) -> StoredAdapter:
-    """Reads the config and the header, and no tensor."""
+    """Opens a PEFT adapter by reading its config and header, but no tensor."""
     if hub.is_on_hub(source):
         folder = hub.download(source, [CONFIG, WEIGHTS])
     else:
@@ -169,7 +177,8 @@ def _require_plain_lora(config: Mapping[str, Any], source: Directory) -> None:
 def make_config(
     modules: Mapping[str, LoraScaling], base: Directory | None, *, fan_in_fan_out: bool
 ) -> dict[str, object]:
-    usual = max(modules.values())  # A server sets memory aside by `r`, so it is the largest.
+    """Returns the contents of adapter_config.json for an adapter of `modules`."""
+    usual = max(modules.values())  # The largest rank, as a server reserves memory by `r`.
     ranks = {}
     alphas = {}
     for module, scaling in modules.items():
@@ -197,6 +206,7 @@ def _alpha(scaling: LoraScaling) -> float:
 
 
 def _base_model(base: Directory | None) -> dict[str, str]:
+    """Returns the settings that name the base, unless its path is specific to this machine."""
     if base is None:
         return {}
     if not hub.is_on_hub(base):
@@ -210,7 +220,7 @@ def _base_model(base: Directory | None) -> dict[str, str]:
 
 
 def _auto_mapping(base: Directory | None) -> dict[str, object]:
-    """The base's class, which `AutoPeftModel` needs, and `PeftModel` does not."""
+    """Returns the setting that names the base's class. Only `AutoPeftModel` needs it."""
     if base is None:
         return {}
     try:

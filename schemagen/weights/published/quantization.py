@@ -23,9 +23,9 @@ _CODES = (*_FP8, "int8", "uint8", "int16", "uint16", "int32", "uint32", "F4", "F
 
 
 class _Spelling(NamedTuple):
-    """How the names of some codes and of their scales end. What comes before is the same."""
+    """The suffixes that one method adds to a common stem, to name codes and their scales."""
 
-    method: str | None  # None if several methods spell them so.
+    method: str | None  # None if several methods use these suffixes.
     codes: str
     scales: tuple[str, ...]  # With zero points, and whatever else gives the codes their meaning.
 
@@ -44,25 +44,25 @@ _SPELLINGS = (
 
 
 class Quantized(NamedTuple):
-    """What goes with one tensor of codes."""
+    """The quantisation method of one tensor of codes, and the names of its scales."""
 
     method: str
     scales: tuple[str, ...]
 
 
 class _Config(NamedTuple):
-    """What a `quantization_config` says."""
+    """The method and block size in a model's `quantization_config`."""
 
     method: str | None = None
     block: Shape | None = None
 
 
 class _UnreadableError(Exception):
-    """Says why some codes cannot be multiplied out."""
+    """The reason why some codes cannot be multiplied out."""
 
 
 def find_quantized(files: Published) -> dict[str, Quantized]:
-    """For each tensor of codes, the tensors that hold its scales. It reads no file."""
+    """Returns the method and scales of each tensor of codes, without reading any file."""
     found = {}
     for name, tensor in files.tensors.items():
         if tensor.form.dtype not in _CODES:
@@ -82,10 +82,11 @@ def find_quantized(files: Published) -> dict[str, Quantized]:
 
 
 def logical_tensors(files: Published, resolution: Resolution | None = None) -> Published:
-    """The source as a mapping sees it, or a MismatchError that names its quantisation.
+    """Returns the tensors as a mapping sees them, with FP8 codes standing for their products.
 
     FP8 codes whose scales the mapping gives no leaf become float32 tensors, which `scaled` lists.
     Their scales are no longer among `tensors`. Without a mapping, that holds for all codes.
+    Codes that cannot be multiplied out raise a MismatchError that names the quantisation.
     """
     if resolution is None:
         resolution = Resolution(entries=(), leaves=())
@@ -124,7 +125,7 @@ def _scales_of(name: str, spelling: _Spelling, files: Published) -> list[str]:
 
 
 def _is_left_out(name: str, resolution: Resolution, paired: Set[str]) -> bool:
-    """Whether the mapping skips some codes, and does not ask for the weight that they stand for."""
+    """Returns whether the mapping skips some codes, and does not ask for their weight either."""
     module, dot, _ = name.rpartition(".")
     return resolution.skip_of(name) is not None and f"{module}{dot}weight" not in paired
 
@@ -132,7 +133,10 @@ def _is_left_out(name: str, resolution: Resolution, paired: Set[str]) -> bool:
 def _codes_without_scales(
     files: Published, quantized: Mapping[str, Quantized], config: _Config, paired: Set[str]
 ) -> list[str]:
-    """In a quantised source, FP8 without a scale has lost it, as when one shard is read alone."""
+    """Returns a problem for each mapped FP8 tensor of a quantised source that has no scales.
+
+    That happens when one shard is read alone, for example.
+    """
     if config.method is None and paired >= _all_scales(quantized):
         return []
     known = quantized.keys() | _all_scales(quantized)
@@ -163,6 +167,7 @@ def _refusal(
 
 
 def _scaling(files: Published, name: str, codes: Quantized, config: _Config) -> Scaling:
+    """Returns the block scales of some FP8 codes, or raises _UnreadableError."""
     form = files.tensors[name].form
     if form.dtype not in _FP8 or config.method not in (None, "fp8") or len(codes.scales) > 1:
         raise _UnreadableError("the codes mean nothing alone")
@@ -191,7 +196,10 @@ def _scaling(files: Published, name: str, codes: Quantized, config: _Config) -> 
 
 
 def _evident_block(size: int, blocks: int) -> int:
-    """The edge of a block, without a config. Two blocks over 200 rows could have 100 or 128."""
+    """Returns the edge of a block from the shapes alone, or raises if they leave it open.
+
+    Two blocks over 200 rows, for example, could have an edge of 100 or of 128.
+    """
     if blocks == size:
         return 1
     if blocks == 1:

@@ -18,16 +18,19 @@ class Scaling(NamedTuple):
 
     name: str
     tensor: headers.StoredTensor
-    block: Shape  # Its edge along each axis of the codes. The last blocks may be partial.
+    block: Shape  # A block's size along each axis of the codes. The last may be partial.
 
 
 class Published(NamedTuple):
+    """The tensors of a published model, as the headers of its files describe them."""
+
     folder: StoragePath
     tensors: Mapping[str, headers.StoredTensor]
     scaled: Mapping[str, Scaling] = {}  # By the name of the codes. `logical_tensors` fills it.
 
     @property
     def forms(self) -> dict[str, Form]:
+        """The shape and dtype of each tensor as it is read. Scaled FP8 counts as float32."""
         forms = {name: tensor.form for name, tensor in self.tensors.items()}
         for name in self.scaled:
             forms[name] = Form(forms[name].shape, "float32")
@@ -35,7 +38,7 @@ class Published(NamedTuple):
 
 
 def is_published(source: Directory) -> bool:
-    """Whether it names safetensors files, as opposed to a checkpoint."""
+    """Returns whether `source` names safetensors files, and not a checkpoint."""
     if hub.is_on_hub(source):
         return True
     place = locate(source)
@@ -43,12 +46,15 @@ def is_published(source: Directory) -> bool:
     if entries is None:
         return names.is_weight_file(place.name)
     if any(name.isdigit() or name.endswith("_METADATA") for name in entries):
-        return False  # A run or a step, whatever else lies in it.
+        return False  # A run or a checkpoint, whatever else lies in it.
     return any(names.is_weight_file(name) for name in entries)
 
 
 def open_published(source: Directory, also: Sequence[str] = ()) -> Published:
-    """Reads every header, and no tensor. `also` has patterns of other files to download."""
+    """Opens published weights by reading every header, but no tensor.
+
+    `also` has patterns of other files to download from the Hub.
+    """
     place = hub.download(source, also) if hub.is_on_hub(source) else locate_weights(source)
     entries = place.list()
     file = place if entries is None else _choose_file(place, entries, source)
@@ -61,13 +67,17 @@ def open_published(source: Directory, also: Sequence[str] = ()) -> Published:
 
 
 def private_files(source: Directory, files: Published) -> list[StoragePath]:
-    """Those whose permissions an output must keep to. The Hub's cache says nothing of a model's."""
+    """Returns the weight files whose permissions an output must not exceed.
+
+    There are none for the Hub, since the permissions of its cache say nothing about a model.
+    """
     if hub.is_on_hub(source):
         return []
     return sorted({tensor.file for tensor in files.tensors.values()})
 
 
 def locate_weights(directory: Directory) -> StoragePath:
+    """Returns the storage path of some weights, or raises if `directory` is not a path."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise UsageError(f"Expected the path of some weights, not {directory!r}.")
     return locate(directory)
@@ -76,6 +86,7 @@ def locate_weights(directory: Directory) -> StoragePath:
 def _choose_file(
     folder: StoragePath, entries: Mapping[str, bool], source: Directory
 ) -> StoragePath:
+    """Returns the one file in a folder that holds or indexes its weights."""
     if names.unfinished_journals(entries):
         raise CheckpointNotFoundError(
             f"The export to {source} has not finished. If it was killed, export again."

@@ -14,19 +14,22 @@ from schemagen.weights.published.sources import Scaling
 
 
 def read_tensor(name: str, tensor: StoredTensor) -> Array:
-    """As it is stored. On a disk it is mapped, and its pages are given back with the array."""
+    """Reads a whole tensor as it is stored, without applying any scales.
+
+    A local file is memory-mapped, and its pages are released with the array.
+    """
     shape = tensor.form.shape
     return _read_stored(name, tensor, 0, math.prod(shape)).reshape(shape)
 
 
 def read_logical(files: Published, name: str) -> Array:
-    """As `files.forms` describes it."""
+    """Reads a whole tensor, with FP8 codes multiplied out if `files.scaled` lists it."""
     shape = files.tensors[name].form.shape
     return read_elements(files, name, 0, math.prod(shape)).reshape(shape)
 
 
 def read_elements(files: Published, name: str, start: int, stop: int) -> Array:
-    """A range of the flattened tensor."""
+    """Reads a range of a flattened tensor, multiplied out if `files.scaled` lists it."""
     tensor = files.tensors[name]
     if name not in files.scaled:
         return _read_stored(name, tensor, start, stop)
@@ -40,7 +43,7 @@ def read_elements(files: Published, name: str, start: int, stop: int) -> Array:
 
 
 def _multiply_rows(name: str, tensor: StoredTensor, scaling: Scaling, rows: range) -> Array:
-    """The rows count through every axis but the last."""
+    """Returns some rows of FP8 codes times their scales. All axes but the last count as rows."""
     *outer_shape, width = tensor.form.shape
     *outer_block, block_width = scaling.block
     codes = _read_stored(name, tensor, rows.start * width, rows.stop * width)
