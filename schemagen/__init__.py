@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from schemagen.tools.sharing.averaging import average as average
     from schemagen.tools.sharing.copying import copy as copy
 
-# Without the runtime's names, so that `from schemagen import *` in a schema imports no JAX.
+# The runtime's names are left out, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
     "Add",
     "Aux",

@@ -1,6 +1,8 @@
-"""The functions that a generated module calls. Users meet their names through `schemagen`.
+"""The runtime that generated modules import: `Compiled`, whose methods their functions call.
 
-Those that take a target have two overloads. A type checker can infer the state's type from a
+Users import the public names from `schemagen`, and not from here.
+
+Methods that take a target have two overloads. A type checker can infer the state's type from a
 function that builds the state, or from the state itself, but not from the union of the two.
 """
 
@@ -45,7 +47,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Compiled(Generic[_Name, _Parts]):
-    """A schema at run time. A generated module holds one, and offers its methods as functions.
+    """A schema at run time. A generated module holds one, and exposes its methods as functions.
 
     Args:
         spec: the schema.
@@ -75,6 +77,7 @@ class Compiled(Generic[_Name, _Parts]):
         return function
 
     def filter(self, collection: _Name) -> Filter:
+        """Returns the NNX filter that selects the Variables of one collection."""
         return Filter(self.rules, collection, default_roots(self.rules.spec, collection))
 
     def partition(self, state: object) -> _Parts:
@@ -109,7 +112,7 @@ class Compiled(Generic[_Name, _Parts]):
         return merge(vars(parts).values())
 
     def to_checkpoint(self, state: object) -> Any:
-        """Gives the tree that `save` writes, for an Orbax manager of your own.
+        """Returns the tree that `save` writes, for an Orbax manager of your own.
 
         Args:
             state: the state to save.
@@ -129,7 +132,7 @@ class Compiled(Generic[_Name, _Parts]):
         return trees.concrete_tree(flat, survey)
 
     def abstract_partition(self, target: object, *, mesh: Mesh | None = None) -> Any:
-        """Gives the target for an Orbax manager of your own, and allocates nothing.
+        """Returns the target for an Orbax manager of your own, and allocates nothing.
 
         Args:
             target: a function that builds the state, or a state.
@@ -150,7 +153,7 @@ class Compiled(Generic[_Name, _Parts]):
     @overload
     def from_checkpoint(self, tree: object, target: _State) -> _State: ...
     def from_checkpoint(self, tree: object, target: Callable[[], _State] | _State) -> _State:
-        """Makes a state of a tree that an Orbax manager of your own has restored.
+        """Builds a state from a tree that an Orbax manager of your own has restored.
 
         Args:
             tree: a tree like that of `to_checkpoint`.
@@ -176,23 +179,24 @@ class Compiled(Generic[_Name, _Parts]):
         compress: bool | None = None,
         commit_file: bool = False,
     ) -> None:
-        """Writes one step, and returns once it is committed.
+        """Writes one checkpoint, and returns once it is committed.
 
         Args:
-            directory: the run, which holds one folder for each step.
+            directory: the run, which holds one folder for each checkpoint.
             state: the state to save.
-            step: the step's number. The default is the value of the state's Step.
+            step: the checkpoint's step. The default is the value of the state's Step.
             extras: plain values, data iterators and random generators, by name.
             metrics: numbers or scalar arrays by name, for `schemagen.Best`.
-            config: the run's settings, to store with the step. The default is the last step's.
+            config: the run's settings, to store with the checkpoint. The default is those of the
+                last checkpoint.
             compress: whether to compress the arrays. The default is not to.
             commit_file: commit by a marker file, on a mount that cannot rename.
 
         Raises:
-            StepError: the step exists already, or lies below the latest.
+            StepError: the run has a checkpoint at this step already, or at a later one.
             RoutingError: a leaf belongs to no collection, or to two.
             StateError: a leaf cannot be saved.
-            StorageError: the write failed. Earlier steps are as they were.
+            StorageError: the write failed. Earlier checkpoints are unchanged.
         """
         saver = Saver(self.rules)
         number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
@@ -211,10 +215,10 @@ class Compiled(Generic[_Name, _Parts]):
         base: Directory | Base | None = None,
         extras: Extras | None = None,
     ) -> Restored[_State]:
-        """Restores one step, and changes nothing on disk.
+        """Restores one checkpoint, and changes nothing on disk.
 
         Args:
-            directory: a run, a step or a bare Orbax tree.
+            directory: a run, a checkpoint or a bare Orbax tree.
             target: a function that builds the state, or a state. Modules, mappings and
                 random generators in a state are updated in place.
             step: a number or a `schemagen.Best`. The default is the latest.
@@ -228,8 +232,8 @@ class Compiled(Generic[_Name, _Parts]):
             The state, its step, and a report of every leaf that was not simply loaded.
 
         Raises:
-            CheckpointNotFoundError: there is no such step.
-            MismatchError: the step does not fit the target. The message suggests edits.
+            CheckpointNotFoundError: there is no such checkpoint.
+            MismatchError: the checkpoint does not fit the target. The message suggests edits.
             DamageError: a file is missing, or does not match its checksum.
             StorageError: the storage is out of reach.
         """
@@ -268,19 +272,19 @@ class Compiled(Generic[_Name, _Parts]):
             target: a function that builds the state, or a state.
             options: any of the following.
             mesh: the mesh to shard over.
-            config: the run's settings, which each step stores and each resume compares. It is
-                a mapping, dataclass, Pydantic model, Namespace, ConfigDict or OmegaConf.
+            config: the run's settings, which each checkpoint stores and each resume compares. It
+                is a mapping, dataclass, Pydantic model, Namespace, ConfigDict or OmegaConf.
             may_change: the keys of the config that may differ at any resume, beside those that
                 the schema lists.
             every: a step is due if it is a multiple of this, or with "idle" whenever the last save
                 is committed. The default is 1, unless `every_seconds` is given.
             every_seconds: a step is also due once this long has passed since the last.
-            keep: how many of the latest steps to keep. The default is all, or one if
+            keep: how many of the latest checkpoints to keep. The default is all, or one if
                 `keep_every` or `keep_best` is given.
             keep_every: multiples of this are always due, and never deleted.
-            keep_best: the best steps by a metric are never deleted.
-            keep_unscored: how many of the newest steps stay until an evaluator in another process
-                has added their metric of `keep_best`. The default is 10.
+            keep_best: the best checkpoints by a metric are never deleted.
+            keep_unscored: how many of the newest checkpoints stay until an evaluator in another
+                process has added their metric of `keep_best`. The default is 10.
             local_directory: this host's own disk, for the emergency tier.
             local_every: as `every`, for that tier.
             compress: whether to compress the arrays. The default is not to.
@@ -289,7 +293,7 @@ class Compiled(Generic[_Name, _Parts]):
                 written before `save` returns. The default is this host's share of a
                 quarter of the machine's memory.
             signals: more signals that mean preemption, as SIGTERM does, by name or number.
-            on_commit: is called with the `StepInfo` of each step that is committed to
+            on_commit: is called with the `StepInfo` of each checkpoint that is committed to
                 `directory`: on host 0, in a later call of the manager, by `close` at the latest.
 
         Returns:
@@ -347,7 +351,7 @@ class Compiled(Generic[_Name, _Parts]):
             CheckpointNotFoundError: there are no such weights.
             MismatchError: a tensor or a leaf is not accounted for, or does not fit. Or the
                 adapter has another rank or scale than its `Lora` entry.
-            UsageError: the adapter is no plain LoRA.
+            UsageError: the adapter is not a plain LoRA.
             DamageError: a file is truncated or missing.
         """
         if self.rules.spec.mappings or mapping is not None:
@@ -370,7 +374,7 @@ class Compiled(Generic[_Name, _Parts]):
         also: Iterable[Directory] = (),
         leave_out: Iterable[str] = (),
     ) -> None:
-        """Writes safetensors files through one of the schema's mappings, or else nothing.
+        """Writes safetensors files through one of the schema's mappings, or none on failure.
 
         Args:
             directory: a folder that holds no weights yet.
@@ -394,7 +398,7 @@ class Compiled(Generic[_Name, _Parts]):
             UsageError: the folder holds weights already.
             StorageError: the write failed.
         """
-        # A job that exports nothing starts sooner without these.
+        # Imported here, so that a job that exports nothing starts sooner.
         from schemagen.weights.export.settings import ExportOptions
         from schemagen.weights.export.sources import export_state
 
@@ -403,7 +407,7 @@ class Compiled(Generic[_Name, _Parts]):
 
 
 def _is_saved_as_it_is(state: object, survey: Survey) -> bool:
-    """Whether the state is its own on-disk tree, as a TrainState of nothing but arrays is."""
+    """Returns whether the state is its own on-disk tree, as a TrainState of only arrays is."""
     if not survey.layout.own_tree:
         return False
     all_saved = all(leaf.role and leaf.role.saved for leaf in survey.inventory.leaves)
@@ -411,7 +415,7 @@ def _is_saved_as_it_is(state: object, survey: Survey) -> bool:
 
 
 def require_abi(abi: int) -> None:
-    """Refuses a module that was generated for another runtime."""
+    """Raises a VersionError if a module was generated for another version of this runtime."""
     if abi == ABI:
         return
     mend = "Run `schemagen build` again." if abi < ABI else "Upgrade schemagen."

@@ -1,4 +1,4 @@
-"""A test for your own trainer: does a resumed run equal an uninterrupted one?"""
+"""A test helper that checks that a resumed run of your trainer equals an uninterrupted one."""
 
 import inspect
 import tempfile
@@ -22,6 +22,8 @@ __all__ = ["assert_resumes"]
 
 
 class _LeafBits(NamedTuple):
+    """A leaf's dtype, shape and raw bytes, for an exact comparison."""
+
     form: str
     data: bytes
 
@@ -37,9 +39,10 @@ def assert_resumes(
     steps: int = 3,
     mesh: Mesh | None = None,
 ) -> None:
-    """Trains, saves, restores and trains on; compares every leaf with an uninterrupted run's.
+    """Asserts that a run which is saved and restored midway equals an uninterrupted run.
 
-    Ephemeral leaves are not compared. Loss alone would miss lost batch statistics.
+    It compares every leaf but the Ephemeral ones bit for bit, since comparing only the loss would
+    miss state such as lost batch statistics.
 
     Args:
         module: a generated module.
@@ -100,7 +103,7 @@ def _takes_two_arguments(function: Callable[..., Any]) -> bool:
 
 
 def _next_state(state: Any, result: Any) -> Any:
-    """The state that a step returned, alone or in a tuple; else the one that it updated."""
+    """Returns the state in `train_step`'s result, or else `state`, which it updated in place."""
     candidates = [result]
     if type(result) is tuple:
         candidates += result
@@ -111,7 +114,7 @@ def _next_state(state: Any, result: Any) -> Any:
 
 
 def _is_successor(candidate: Any, state: Any) -> bool:
-    """Tells a returned state from a returned dict of metrics."""
+    """Returns whether `candidate` is a new state, and not something like a dict of metrics."""
     if type(candidate) is not type(state) or not is_state(candidate):
         return False
     return _top_paths(state) <= _top_paths(candidate)
@@ -122,7 +125,7 @@ def _top_paths(state: Any) -> set[Path]:
 
 
 def _snapshot(rules: Rules, state: Any) -> _Snapshot:
-    """The bits of every leaf that is not Ephemeral."""
+    """Returns the bits of every leaf that is not Ephemeral."""
     flat = Flat(state)
     leaves = rules.survey(flat).inventory.leaves
     snapshot = {}

@@ -1,4 +1,4 @@
-"""The `schemagen` command. It parses the arguments, and imports only the verb that is used."""
+"""The `schemagen` command. It parses the arguments, and imports only the subcommand that runs."""
 
 import argparse
 import gc
@@ -33,12 +33,12 @@ def _parser() -> argparse.ArgumentParser:
         sub = verbs.add_parser(name, help=purpose, description=purpose)
         sub.add_argument("--project", metavar="DIR", default=argparse.SUPPRESS, help=_PROJECT)
         if formats:
-            sub.add_argument("--format", choices=formats, default="text", help="of the output")
+            sub.add_argument("--format", choices=formats, default="text", help="the output format")
         return sub
 
     init = verb("init", "write a starter schema", ())
     init.add_argument("factory", nargs="?", metavar="module:function", help="fit this state")
-    init.add_argument("--name", default="training", help="of the schema (default: %(default)s)")
+    init.add_argument("--name", default="training", help="the schema's name (default: %(default)s)")
     init.add_argument("--from", dest="run", metavar="RUN", help="keep the form of this Orbax run")
     build = verb("build", "generate a module from each schema")
     lock = verb("lock", "trace each schema's factory, and record its leaves")
@@ -55,27 +55,29 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="a schema, or SCHEMA/VARIANT, removed on purpose",
     )
-    show = verb("show", "print a schema, a checkpoint, or the steps of a run", ("text", "json"))
+    show = verb("show", "print a schema, a checkpoint, or a run's checkpoints", ("text", "json"))
     show.add_argument("subject", metavar="SCHEMA|CHECKPOINT")
     show.add_argument("--leaves", action="store_true", help="list every leaf")
-    verify = verb("verify", "check a step or a whole run against its checksums")
+    verify = verb("verify", "check a checkpoint or a whole run against its checksums")
     verify.add_argument("checkpoint", metavar="CHECKPOINT")
     verify.add_argument("--schema", metavar="NAME", help="also print the plan against its lock")
     diff = verb("diff", "list the leaves in which two checkpoints differ", ("text", "json"))
-    diff.add_argument("a", metavar="A", help="a step, or a run for its latest")
+    diff.add_argument("a", metavar="A", help="a checkpoint, or a run for its latest")
     diff.add_argument("b", metavar="B")
     diff.add_argument("--values", action="store_true", help="add the largest difference")
-    rollback = verb("rollback", "set aside the steps of a run that come after one", ())
+    rollback = verb("rollback", "set aside the checkpoints of a run that come after a step", ())
     rollback.add_argument("run", metavar="RUN")
     rollback.add_argument("step", metavar="STEP", type=int)
     _add_commit_file(rollback)
     export = verb("export", "write a checkpoint as safetensors, through a mapping", ())
-    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a step, or a run for its latest")
+    export.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run for its latest"
+    )
     export.add_argument("out", metavar="OUT", help="a folder that holds no weights yet")
     export.add_argument("--mapping", metavar="NAME", help="if the schema has several")
     export.add_argument(
         "--dtype",
-        help="of every floating tensor, or `source` with --like (default: each leaf's own)",
+        help="the type of floating tensors, or `source` with --like (default: each leaf's own)",
     )
     export.add_argument(
         "--like", metavar="SOURCE", help="copy its config, tokenizer and skipped tensors"
@@ -104,10 +106,12 @@ def _parser() -> argparse.ArgumentParser:
     for mapped in (export, draft):
         mapped.add_argument("--schema", metavar="NAME", required=True)
     for sized in (verify, export, draft):
-        sized.add_argument("--variant", metavar="NAME", help="of the schema (default: the nearest)")
-    copy = verb("copy", "copy one step to another run, with its Frozen values", ())
-    average = verb("average", "write the mean of several steps' Params to another run", ())
-    prune = verb("prune", "delete the steps of a run that a retention does not keep", ())
+        sized.add_argument(
+            "--variant", metavar="NAME", help="the schema's variant (default: the nearest)"
+        )
+    copy = verb("copy", "copy one checkpoint to another run, with its Frozen values", ())
+    average = verb("average", "write the mean of several checkpoints' Params to another run", ())
+    prune = verb("prune", "delete the checkpoints that a retention policy does not keep", ())
     _add_sharing_options(copy, average, prune)
     _add_resume_options(verb("check-resume", "check that a killed trainer resumes exactly", ()))
     return parser
@@ -116,34 +120,36 @@ def _parser() -> argparse.ArgumentParser:
 def _add_sharing_options(
     copy: argparse.ArgumentParser, average: argparse.ArgumentParser, prune: argparse.ArgumentParser
 ) -> None:
-    copy.add_argument("source", metavar="RUN_OR_STEP", help="a step, or a run for its latest")
+    copy.add_argument("source", metavar="RUN_OR_STEP", help="a checkpoint, or a run for its latest")
     copy.add_argument("--only", metavar="NAMES", help="collections or roles, such as params,aux")
     copy.add_argument("--base", metavar="BASE", help="the checkpoint that has its Frozen values")
     for parser in (average, prune):
         parser.add_argument("run", metavar="RUN")
     for parser in (copy, average):
-        parser.add_argument("out", metavar="OUT", help="the run that gets the step")
-        parser.add_argument("--compress", action="store_true", help="its arrays, with Zstd")
+        parser.add_argument("out", metavar="OUT", help="the run that gets the checkpoint")
+        parser.add_argument("--compress", action="store_true", help="compress the arrays with Zstd")
         parser.add_argument(
             "--with-config", action="store_true", help="keep the texts of the config readable"
         )
     average.add_argument("--schema", metavar="NAME", help="says what another writer's leaves are")
     which = average.add_mutually_exclusive_group(required=True)
-    which.add_argument("--last", type=int, metavar="N", help="the latest N steps")
+    which.add_argument("--last", type=int, metavar="N", help="the latest N checkpoints")
     which.add_argument("--steps", metavar="NUMBERS", help="such as 100,200,300")
-    prune.add_argument("--keep", type=int, metavar="N", help="the latest N steps stay")
-    prune.add_argument("--keep-every", type=int, metavar="N", help="multiples of N stay")
+    prune.add_argument("--keep", type=int, metavar="N", help="keep the latest N checkpoints")
+    prune.add_argument(
+        "--keep-every", type=int, metavar="N", help="keep steps that are multiples of N"
+    )
     prune.add_argument(
         "--keep-best",
         action="append",
         default=[],
         metavar="METRIC[:N][:min|max]",
-        help="the N steps with the lowest value stay, or with the highest",
+        help="keep the N checkpoints with the lowest value, or with the highest",
     )
     prune.add_argument(
         "--forget-policy",
         action="store_true",
-        help="also delete the best steps and milestones that the run keeps",
+        help="also delete the best checkpoints and milestones that the run keeps",
     )
     prune.add_argument(
         "--set-aside", action="store_true", help="also delete folders such as 16.rolled-back"
@@ -181,6 +187,7 @@ def _add_resume_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command with `argv`, prints any error, and returns the exit code."""
     parser = _parser()
     arguments = parser.parse_args(_attach_refs(sys.argv[1:] if argv is None else argv))
     if arguments.version:
@@ -229,7 +236,10 @@ def _command(verb: str) -> Callable[[argparse.Namespace], int]:
 
 
 def _attach_refs(argv: Sequence[str]) -> list[str]:
-    """Joins `--against` to its ref, so that one that begins with `-` is refused by name."""
+    """Joins `--against` to its ref, so that argparse takes no ref for an option.
+
+    A ref that begins with `-` is then refused with a message that names it.
+    """
     words = list(argv)
     while "--against" in words[:-1]:
         position = words.index("--against")
@@ -249,6 +259,7 @@ def _exit_code(error: Exception) -> int:
 
 
 def run_as_process() -> NoReturn:
+    """Runs `main` as the entry point of a process, and exits with its code."""
     # The checks make many small objects and no cycles, so collecting them only costs time,
     # while they run and again at exit.
     gc.set_threshold(500_000)

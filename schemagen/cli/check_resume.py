@@ -1,4 +1,4 @@
-"""`schemagen check-resume [--at STEP] -- COMMAND`."""
+"""The `check-resume` command, which checks that a killed trainer resumes exactly."""
 
 import contextlib
 import signal
@@ -18,6 +18,7 @@ _PREFIX = "schemagen-check-resume-"
 
 
 def run_check_resume(arguments: Namespace) -> int:
+    """Runs the user's command with and without a kill, and prints whether the runs agree."""
     command = _parse_command(arguments.command)
     if not arguments.timeout > 0:
         raise UsageError(f"`--timeout` is a positive number of seconds, not {arguments.timeout:g}.")
@@ -51,6 +52,7 @@ def _parse_command(words: list[str]) -> list[str]:
 
 @contextlib.contextmanager
 def _scratch(keep: bool) -> Iterator[Path]:
+    """Yields a temporary folder for the runs, and removes it afterwards unless `keep` is set."""
     if not keep:
         with tempfile.TemporaryDirectory(prefix=_PREFIX) as temporary:
             yield Path(temporary).resolve()
@@ -64,9 +66,10 @@ def _scratch(keep: bool) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _handling_signals(handler: Callable[..., None]) -> Iterator[None]:
+    """Sends the signals that would end the process to `handler`, unless they are ignored."""
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            if signal.getsignal(number) != signal.SIG_IGN:  # As it is under `nohup`.
+            if signal.getsignal(number) != signal.SIG_IGN:  # `nohup` ignores SIGHUP on purpose.
                 previous = signal.signal(number, handler)
                 stack.callback(signal.signal, number, previous)
         yield

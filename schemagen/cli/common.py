@@ -1,4 +1,4 @@
-"""What several commands share: finding the project and its schemas, and printing results."""
+"""Helpers that several commands share: finding the project and its schemas, printing results."""
 
 import json
 import sys
@@ -22,18 +22,22 @@ if TYPE_CHECKING:
 
 
 def project_of(arguments: Namespace) -> Project:
+    """Returns the project that `--project` names, or else the nearest at or above this folder."""
     if arguments.project is None:
         return find_project(Path.cwd())
     root = Path(arguments.project).expanduser().resolve()
     if not root.is_dir():
-        raise UsageError(f"--project names {arguments.project}, which is no folder.")
+        raise UsageError(f"--project names {arguments.project}, which is not a folder.")
     return project_at(root)
 
 
 def report(
     findings: Sequence[Finding], project: Project, arguments: Namespace, success: str
 ) -> int:
-    """Findings go to standard output, and nothing else does."""
+    """Prints the findings and returns the exit code.
+
+    Only findings go to standard output. If none is an error, `success` goes to standard error.
+    """
     text = FORMATS[arguments.format](findings, project)
     if text:
         print(text)
@@ -55,7 +59,7 @@ def _schema_file(project: Project, name: str) -> Path | None:
 
 
 def find_schema(project: Project, name: str) -> "Subject | None":
-    """Loads the schema that `schema_file` finds."""
+    """Loads a schema by its name or the path of its file or lock. Returns None if there is none."""
     file = _schema_file(project, name)
     if file is None:
         return None
@@ -74,6 +78,7 @@ def find_schema(project: Project, name: str) -> "Subject | None":
 
 
 def require_schema(project: Project, name: str) -> "Subject":
+    """Loads a schema as `find_schema` does, and raises a UsageError if there is none."""
     subject = find_schema(project, name)
     if subject is None:
         hint = did_you_mean(name, (file.stem for file in project.schema_files()))
@@ -82,12 +87,16 @@ def require_schema(project: Project, name: str) -> "Subject":
 
 
 def split_list(text: str) -> list[str]:
-    """Of an option such as `--only params,aux`."""
+    """Splits the value of a comma-separated option, such as `--only params,aux`."""
     words = [word.strip() for word in text.split(",")]
     return [word for word in words if word]
 
 
 def candidates(subject: "Subject", name: str | None) -> "list[Subject]":
+    """Returns the schema's variants, or only the one that `--variant` names.
+
+    It raises if a named variant among them is not locked.
+    """
     variants = subject.variants()
     schema = subject.spec.name
     if subject.variant == UNNAMED:
@@ -108,19 +117,21 @@ def candidates(subject: "Subject", name: str | None) -> "list[Subject]":
 
 
 def print_json(document: object) -> None:
-    """JSON has no NaN or infinity, so those become strings."""
+    """Prints `document` as strict JSON, in which NaN and infinity become strings."""
     strict = json.loads(json.dumps(document), parse_constant=str)
     print(json.dumps(strict, indent=2))
 
 
 class Page(NamedTuple):
-    """The same content for a program and for a reader."""
+    """The output of `show` in both formats: a JSON document and lines of text."""
 
     document: Json
     lines: list[str]
 
 
 class _Group(NamedTuple):
+    """The heading under which a leaf is shown: its collection, or else its path's first key."""
+
     name: str
     role: str | None
 
@@ -134,6 +145,10 @@ class _Group(NamedTuple):
 def group_leaves(
     leaves: Sequence[Leaf], with_leaves: bool, declared: Sequence[Collection] = ()
 ) -> list[Json]:
+    """Returns a row for each collection, with its count of leaves and their size.
+
+    A collection in `declared` gets a row even if it is empty.
+    """
     groups: dict[_Group, list[Leaf]] = {_Group(each.name, each.role.value): [] for each in declared}
     for leaf in sorted(leaves, key=lambda leaf: sort_key(leaf.path)):
         groups.setdefault(_Group.of(leaf), []).append(leaf)
@@ -148,6 +163,7 @@ def group_leaves(
 
 
 def tree(groups: Sequence[Json]) -> list[str]:
+    """Formats the rows of `group_leaves` as the lines of a tree."""
     labels = [_label(group) for group in groups]
     width = max(map(len, labels), default=0)
     lines = []
@@ -160,11 +176,13 @@ def tree(groups: Sequence[Json]) -> list[str]:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Formats rows of cells as lines with aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def size(nbytes: int) -> str:
+    """Formats a number of bytes in binary units, such as "1.5 GiB"."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if nbytes >> power:
             return f"{min(nbytes, 1 << 200) / (1 << power):.1f} {unit}"

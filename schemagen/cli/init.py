@@ -1,4 +1,4 @@
-"""`schemagen init [module:function] [--from RUN]`."""
+"""The `init` command, which writes a starter schema, optionally fitted to a state or old run."""
 
 import contextlib
 import keyword
@@ -21,6 +21,7 @@ _DEFAULT_NAME = "training"
 
 
 def run_init(arguments: Namespace) -> int:
+    """Writes a starter schema, and prints what to do next."""
     name, factory = arguments.name, arguments.factory
     if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
         raise UsageError(f"{name!r} cannot name a module; choose a name such as 'pretrain'.")
@@ -45,7 +46,7 @@ def run_init(arguments: Namespace) -> int:
         if not spec.collections:
             raise StateError(f"The state that {factory} returns has no leaves.")
         if name == _DEFAULT_NAME and len(stand_ins.names) == 1:
-            spec = replace(spec, name=stand_ins.names[0])  # The trainer has named its schema.
+            spec = replace(spec, name=stand_ins.names[0])  # The name that the trainer imports.
             file = project.schemas / f"{spec.name}.py"
     FileChange(file, None, starter.starter(spec, factory)).apply()
     print(notes, end="")
@@ -55,18 +56,16 @@ def run_init(arguments: Namespace) -> int:
 
 
 def _fit(name: str, factory: str, old_run: str | None) -> tuple[Spec, str]:
-    """Also returns what the user must know of the old run."""
-    from schemagen.tools.tracing_factories import (
-        trace,  # They import JAX.
-        unrouted_state_of,
-    )
+    """Returns a schema that fits the factory's state, and notes for the user about `old_run`."""
+    # These import JAX, which `init` without a factory does not need.
+    from schemagen.tools.tracing_factories import trace, unrouted_state_of
 
     if not old_run:
         return Spec(name, tuple(starter.fit(unrouted_state_of(trace(factory))))), ""
     from schemagen.tools.adopting import adopt
 
     spec, origin = adopt(name, trace(factory), old_run)
-    lines = [f"It restores {origin.name}, and new steps will have the same items."]
+    lines = [f"It restores {origin.name}, and new checkpoints will have the same items."]
     extras = {key: x for key, x in origin.manifest.extras.items() if key not in spec.items}
     if extras:
         lines.append("Pass these `extras` to `restore_or_init`, and each changed value to `save`:")

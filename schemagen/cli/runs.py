@@ -28,6 +28,7 @@ from schemagen.tools.pruning import prune
 
 
 def run_diff(arguments: Namespace) -> int:
+    """Prints the leaves, extras and config keys in which two checkpoints differ."""
     found = diff(arguments.a, arguments.b, values=arguments.values)
     rows = found.leaves + found.others
     if arguments.format == "json":
@@ -56,11 +57,12 @@ def _describe(row: Difference) -> str:
     return f"other values, by up to {row.largest:.6g}"
 
 
-# Read from the right, since a metric's name may hold a colon.
+# METRIC[:N][:min|max]. The suffixes are matched at the end, since a metric may contain a colon.
 _BEST = re.compile(r"(?P<metric>.+?)(\s*:\s*(?P<n>[0-9]+))?(\s*:\s*(?P<mode>min|max))?", re.I)
 
 
 def run_prune(arguments: Namespace) -> int:
+    """Prunes a run, and prints which checkpoints were kept and which were deleted."""
     pruned = prune(
         arguments.run,
         keep=arguments.keep,
@@ -94,15 +96,17 @@ def _parse_best(text: str) -> Best:
 
 
 def run_rollback(arguments: Namespace) -> int:
+    """Sets aside the checkpoints after a step, and prints their new names."""
     from schemagen.tools.verify import roll_back
 
     aside = roll_back(Run(arguments.run, arguments.commit_file), as_step(arguments.step))
-    done = f"Set aside as {', '.join(aside)}." if aside else "No step lies after it."
+    done = f"Set aside as {', '.join(aside)}." if aside else "No checkpoint lies after it."
     print(f"{arguments.run} goes on from step {arguments.step}. {done}")
     return CLEAN
 
 
 def run_copy(arguments: Namespace) -> int:
+    """Copies a checkpoint to another run, and prints its path and size."""
     from schemagen.tools.sharing.copying import copy
 
     only = None if arguments.only is None else split_list(arguments.only)
@@ -120,6 +124,7 @@ def run_copy(arguments: Namespace) -> int:
 
 
 def run_average(arguments: Namespace) -> int:
+    """Writes the mean of several checkpoints to another run, and prints its path and size."""
     from schemagen.tools.sharing.averaging import write_mean
 
     numbers = None if arguments.steps is None else _parse_steps(arguments.steps)
@@ -140,6 +145,7 @@ def run_average(arguments: Namespace) -> int:
 
 
 def _labeller(arguments: Namespace) -> Callable[[Origin], Origin]:
+    """Returns a function that gives another writer's leaves their roles under `--schema`."""
     from schemagen.schema.checks.subject import closest_variant
     from schemagen.tools.sharing.averaging import labelled
 

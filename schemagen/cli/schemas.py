@@ -20,6 +20,7 @@ from schemagen.schema.locks import encode_locks
 
 
 def run_build(arguments: Namespace) -> int:
+    """Generates a module from each schema, or with `--check` reports the stale ones."""
     project = project_of(arguments)
     with project.importable():
         schemas, findings = load_all(project)
@@ -51,7 +52,7 @@ def _names_a_custom_type(schema: LoadedSchema) -> bool:
 
 
 def _apply(changes: Sequence[FileChange], project: Project) -> str:
-    """Returns what it did."""
+    """Writes or removes each file, and returns a line of text about each."""
     lines = []
     for change in changes:
         change.apply()
@@ -61,6 +62,7 @@ def _apply(changes: Sequence[FileChange], project: Project) -> str:
 
 
 def run_lock(arguments: Namespace) -> int:
+    """Traces each schema's factory and writes its lock, or with `--check` reports stale locks."""
     project = project_of(arguments)
     project.require_schemas()
     changes = []
@@ -104,7 +106,7 @@ def run_lock(arguments: Namespace) -> int:
 
 
 def _trace(schema: LoadedSchema) -> str | list[Finding]:
-    """The text of the lock, or why there can be none."""
+    """Returns the text of a schema's lock, or the findings that prevent one."""
     subject = Subject(schema)
     unknown = subject.without_ignored(unknown_types(subject))
     if unknown:
@@ -129,6 +131,7 @@ def _trace(schema: LoadedSchema) -> str | list[Finding]:
 
 
 def run_lint(arguments: Namespace) -> int:
+    """Checks the schemas, their locks and the generated code, or lists the rules."""
     if arguments.list_rules:
         _print_rules(arguments.format)
         return CLEAN
@@ -151,6 +154,7 @@ def _print_rules(output_format: str) -> None:
 
 
 def run_breaking(arguments: Namespace) -> int:
+    """Reports the changes that keep checkpoints from the git ref `--against` from restoring."""
     project = project_of(arguments)
     findings = breaking(project, arguments.against, arguments.retire)
     return report(findings, project, arguments, f"No breaking change since {arguments.against}.")

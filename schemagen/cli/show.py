@@ -1,4 +1,4 @@
-"""`schemagen show SCHEMA|CHECKPOINT`, which prints one document as JSON or as text."""
+"""The `show` command, which prints a schema, a checkpoint or a run, as text or as JSON."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 
 def run_show(arguments: Namespace) -> int:
+    """Prints the schema of the given name, or else the checkpoint or run at that path."""
     project, name = project_of(arguments), arguments.subject
     subject = find_schema(project, name)
     if subject is not None:
@@ -85,16 +86,17 @@ _DUE = "due for deletion, if it fits the model"
 
 
 def _show_checkpoint(directory: str, with_leaves: bool) -> Page:
+    """Describes a checkpoint, or a run's latest checkpoint followed by a table of them all."""
     run = Run(directory)
     origin = read_step(run, None, lambda origin: origin, hosts.alone)
-    page = _step(origin.name, origin.manifest, with_leaves)
+    page = _show_manifest(origin.name, origin.manifest, with_leaves)
     if is_checkpoint(run.place, run.place.list()):
         return page
-    steps = _steps(run, RunHead(run).history())
+    steps = _show_run(run, RunHead(run).history())
     return Page(page.document | steps.document, page.lines + steps.lines)
 
 
-def _step(path: str, manifest: Manifest, with_leaves: bool) -> Page:
+def _show_manifest(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     stored, history = manifest.inventory, manifest.history
     groups = group_leaves(stored.leaves, with_leaves)
     holders = sorted({holder.step for holder in history.frozen.holders.values()})
@@ -159,7 +161,7 @@ def _section(title: str, values: Json | None) -> list[str]:
     ]
 
 
-def _steps(run: Run, history: History) -> Page:
+def _show_run(run: Run, history: History) -> Page:
     found = overview(run, history)
     document = {
         "steps": [_as_json(row) for row in found.steps],

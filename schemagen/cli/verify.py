@@ -1,4 +1,4 @@
-"""`schemagen verify CHECKPOINT [--schema NAME]`."""
+"""The `verify` command, which checks checkpoints against their checksums and a schema's lock."""
 
 import sys
 from argparse import Namespace
@@ -31,17 +31,22 @@ from schemagen.tools.verify import Verifier
 
 
 class _Steps(NamedTuple):
+    """The checkpoint folders to report on: committed, unfinished, and abandoned by a rollback."""
+
     committed: list[StoragePath]
     unfinished: list[StoragePath]
     abandoned: list[StoragePath]
 
 
 class _Result(NamedTuple):
+    """The outcome of verifying one checkpoint: its stored leaves, and what is damaged."""
+
     stored: Inventory | None  # None if not even its leaves could be listed.
     damage: list[str]
 
 
 def run_verify(arguments: Namespace) -> int:
+    """Verifies a checkpoint or a whole run, and with `--schema` prints each plan to restore it."""
     project = project_of(arguments)
     variants = _locked_variants(project, arguments.schema, arguments.variant)
     steps = _list_steps(Run(arguments.checkpoint))
@@ -52,7 +57,7 @@ def run_verify(arguments: Namespace) -> int:
         cause = "a rollback has abandoned it, so a resume will set it aside"
         findings.append(_finding(step, "abandoned-step", cause))
 
-    # In text, the account of each step is the result. Other formats keep to the findings.
+    # Programs parse the other formats, so there the line for each checkpoint goes to stderr.
     account = sys.stdout if arguments.format == "text" else sys.stderr
     verifier = Verifier()
     is_unchecked = False
@@ -97,6 +102,7 @@ def _list_steps(directory: Run) -> _Steps:
 
 
 def _check(verifier: Verifier, step: StoragePath) -> _Result:
+    """Verifies one checkpoint, and raises if it only seems damaged because it was deleted."""
     stored = None
     try:
         manifest = describe(step).manifest
@@ -124,6 +130,7 @@ def _finding(step: StoragePath, rule: str, message: str, details: str = "") -> F
 
 
 def _locked_variants(project: Project, name: str | None, variant: str | None) -> list[Subject]:
+    """Returns the variants to plan against, and raises unless their locks are up to date."""
     if name is None:
         if variant is not None:
             raise UsageError("--variant needs --schema.")
@@ -139,6 +146,7 @@ def _locked_variants(project: Project, name: str | None, variant: str | None) ->
 
 
 def _plan(subject: Subject, stored: Inventory) -> str:
+    """Describes how `stored` would be restored under a schema, and raises if it would not be."""
     plan = plan_restore(subject, stored)
     label = f"schema {subject.spec.name!r}"
     if subject.variant:

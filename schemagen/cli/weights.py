@@ -22,6 +22,7 @@ _CHUNK_BYTES = 1 << 22
 
 
 def run_map(arguments: Namespace) -> int:
+    """Prints a draft mapping between published weights and a schema's leaves."""
     schema = require_schema(project_of(arguments), arguments.schema)
     variants = candidates(schema, arguments.variant)
     if variants[0].lock is None:
@@ -54,7 +55,7 @@ def _count_weights(subject: Subject) -> int:
 
 
 def _holds_codes(subject: Subject) -> bool:
-    """Whether the model is itself quantised, and so takes codes and scales as they are stored."""
+    """Returns whether the model is itself quantised, and so takes codes and scales as stored."""
     for leaf in subject.leaves:
         is_code = dtypes.is_integer(leaf.dtype) or leaf.dtype.startswith(("float8", "float4"))
         if is_code and leaf.role in WEIGHTS:
@@ -63,6 +64,7 @@ def _holds_codes(subject: Subject) -> bool:
 
 
 def _source(files: Published) -> TensorSource:
+    """Describes the published tensors in the form that `draft` takes."""
     tensors = [Member(name, form.shape, form.dtype) for name, form in files.forms.items()]
     quantized = set()
     for name, codes in find_quantized(files).items():
@@ -71,7 +73,10 @@ def _source(files: Published) -> TensorSource:
 
 
 def _are_copies(files: Published, first_name: str, second_name: str) -> bool:
-    """Whether two tensors of one form are equal, and not just by starting as zeros or ones."""
+    """Returns whether two tensors of one shape and dtype are equal, as tied weights are.
+
+    Constant tensors do not count, since unrelated ones may both start as zeros or ones.
+    """
     if first_name in files.scaled or second_name in files.scaled:
         return False  # Equal codes may have other scales.
     first, second = files.tensors[first_name], files.tensors[second_name]
@@ -93,6 +98,7 @@ def _are_copies(files: Published, first_name: str, second_name: str) -> bool:
 
 
 def run_export(arguments: Namespace) -> int:
+    """Writes a checkpoint as safetensors files, through one of the schema's mappings."""
     from schemagen.weights.export.sources import export_checkpoint
 
     project = project_of(arguments)
@@ -112,7 +118,7 @@ def run_export(arguments: Namespace) -> int:
         arguments.also,
         _paths(arguments.leave_out),
     )
-    with project.importable():  # For the functions that a Convert names.
+    with project.importable():  # A `Convert` may name functions of the project.
         step = export_checkpoint(
             subject.spec,
             locked,

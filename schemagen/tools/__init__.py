@@ -1,1 +1,1 @@
-"""What the command needs from the runtime."""
+"""The operations behind the commands, and public functions such as `load`, `copy` and `prune`."""

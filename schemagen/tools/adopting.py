@@ -1,4 +1,7 @@
-"""`init --from`: the schema that restores another writer's run, and keeps its form."""
+"""Derives a schema from an existing Orbax run, for `schemagen init --from`.
+
+The schema restores that run, and writes new checkpoints with the same items.
+"""
 
 import re
 from collections import defaultdict
@@ -34,16 +37,24 @@ from schemagen.tools.verify import verify
 
 
 class Adoption(NamedTuple):
+    """A schema derived from another writer's run, and the checkpoint it was checked against."""
+
     spec: Spec
-    origin: Origin  # The step that it was proved on.
+    origin: Origin
 
 
 class _Match(NamedTuple):
+    """The subtree of the state that one item of the old checkpoint holds."""
+
     root: Path
-    numbers: frozenset[int]  # Of the slots that the item holds.
+    numbers: frozenset[int]  # The indices of the state's leaves that the item holds.
 
 
 def adopt(name: str, flat: Flat, run: str) -> Adoption:
+    """Derives a schema called `name` for the state `flat` from the latest checkpoint of `run`.
+
+    It raises unless that checkpoint is intact and restores under the schema.
+    """
     origin = read_step(Run(run), None, lambda origin: origin, hosts.alone)
     assert origin.copy is not None
     checkpoint = readers.describe(origin.copy.place)
@@ -61,7 +72,7 @@ def adopt(name: str, flat: Flat, run: str) -> Adoption:
     spec = Spec(name, (), "items", items=items, pure_dicts=pure_dicts)
     spec = _with_collections(spec, flat, state, held)
     spec = replace(spec, step_name=names.format_of(origin.copy.place.name))
-    _prove(spec, flat, origin)
+    _require_same_form(spec, flat, origin)
     damage = verify(origin.copy.place, checkpoint)
     if damage:
         raise DamageError(f"{origin.name} is damaged:{listing(damage)}", damage)
@@ -71,7 +82,10 @@ def adopt(name: str, flat: Flat, run: str) -> Adoption:
 def _match_items(
     checkpoint: OrbaxCheckpoint, flat: Flat, leaves: Sequence[Leaf], where: str
 ) -> tuple[dict[str, _Match], bool]:
-    """Also says whether the old code saved pure dicts in place of NNX's states."""
+    """Finds the subtree of the state that each item of the checkpoint holds.
+
+    It also returns whether the old code saved pure dicts in place of `nnx.State`s.
+    """
     stored: dict[str, dict[Path, Shape]] = defaultdict(dict)
     for leaf in checkpoint.manifest.inventory.leaves:
         item, path = checkpoint.locate(leaf)
@@ -104,6 +118,7 @@ def _match(
     leaves: Sequence[Leaf],
     taken: dict[str, _Match],
 ) -> _Match | None:
+    """Returns the best unclaimed subtree that has an item's paths and shapes, or None."""
     first = min(shapes)
     roots = [place[: -len(first)] for place in places if place[-len(first) :] == first]
     fitting = []
@@ -113,7 +128,8 @@ def _match(
             match = _Match(root, frozenset(n for n in numbers.values() if n is not None))
             if all(match.numbers.isdisjoint(other.numbers) for other in taken.values()):
                 fitting.append(match)
-    # A moment mirrors its weights, and lies deeper. A model and its copy differ only by name.
+    # Several subtrees may fit. A model and its copy differ only by name, so the name counts first.
+    # An optimizer's moments mirror the weights but lie deeper, so the shallowest wins a tie.
     ranks = [
         (each.root != (item,), _name_distance(item, each.root), len(each.root)) for each in fitting
     ]
@@ -125,11 +141,16 @@ def _match(
 
 
 def _name_distance(item: str, root: Path) -> int:
+    """Returns a score that is lower the more words `item` shares with the first key of `root`."""
     return -len(set(re.split(r"[\W_]+", item)) & set(re.split(r"[\W_]+", "/".join(root[:1]))))
 
 
 def _with_collections(spec: Spec, flat: Flat, state: UnroutedState, held: Set[int]) -> Spec:
-    """What the old steps hold stays saved. Weights that they lack are a base, and Frozen."""
+    """Adds collections to `spec` so that it saves every leaf that the old checkpoints hold.
+
+    Weights that they lack become a Frozen base. A migration adds the other leaves that they lack,
+    except for random state.
+    """
     paths = {state.leaves[number].path for number in held}
     leaves = [x._replace(setting=x.setting and x.path not in paths) for x in state.leaves]
     spec = replace(spec, collections=tuple(starter.fit(state._replace(leaves=leaves))))
@@ -156,11 +177,12 @@ def _with_collections(spec: Spec, flat: Flat, state: UnroutedState, held: Set[in
 
 
 def _saved(collection: Collection) -> Collection:
+    """Returns a Frozen or Ephemeral collection with a role whose values are saved."""
     return replace(collection, role=Role.PARAMS if collection.role is Role.FROZEN else Role.AUX)
 
 
 def _frozen(spec: Spec, base: Sequence[Leaf], everything: set[Path]) -> Collection:
-    """Its selectors are narrower than those of the Params."""
+    """Returns a Frozen collection for `base`, with selectors narrower than those of the Params."""
     types = sorted({leaf.type for leaf in base} - {ARRAY})
     paths = {leaf.path for leaf in base}
     params = spec.prefixes_of(Role.PARAMS)
@@ -169,7 +191,8 @@ def _frozen(spec: Spec, base: Sequence[Leaf], everything: set[Path]) -> Collecti
     return Collection(name, Role.FROZEN, tuple(types), tuple(under))
 
 
-def _prove(spec: Spec, flat: Flat, origin: Origin) -> None:
+def _require_same_form(spec: Spec, flat: Flat, origin: Origin) -> None:
+    """Raises unless `spec` restores the old checkpoint and would save the same leaves per item."""
     wanted = Rules(spec, lineage=unrouted_state_of(flat).lineage).survey(flat).inventory
     plan = resolve(Request(spec, origin.inventory_for(spec, wanted), wanted))
     if plan.problems:
@@ -180,5 +203,5 @@ def _prove(spec: Spec, flat: Flat, origin: Origin) -> None:
     if more or plan.ignored:
         differing = more + list(map(format_path, plan.ignored))
         raise MismatchError(
-            f"New steps would not have the form of {origin.name}:{listing(differing)}"
+            f"New checkpoints would not have the form of {origin.name}:{listing(differing)}"
         )

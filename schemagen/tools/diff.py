@@ -24,14 +24,18 @@ if TYPE_CHECKING:
 
 
 class Difference(NamedTuple):
+    """One leaf, extra or config key in which two checkpoints differ."""
+
     path: str
     change: str  # "only in a", "only in b", "shape", "dtype", "values", "extra" or "config".
-    a: str | None  # The leaf's dtype and shape there; of an extra or a setting, its value.
+    a: str | None  # A leaf's dtype and shape, or an extra's or setting's value. None if absent.
     b: str | None
-    largest: float | None = None
+    largest: float | None = None  # The largest absolute difference, if it was measured.
 
 
 class Pair(NamedTuple):
+    """The leaves that two checkpoints have at the same path."""
+
     path: Path
     a: Leaf
     b: Leaf
@@ -41,20 +45,29 @@ class Pair(NamedTuple):
 
 
 def has_values(leaf: Leaf) -> bool:
+    """Returns whether a checkpoint stores the leaf as an array that can be read."""
     return not leaf.is_checksum_only and leaf.dtype != dtypes.OPAQUE
 
 
 class Differences(NamedTuple):
+    """The result of `diff`: all that differs between two checkpoints."""
+
     leaves: list[Difference]
-    others: list[Difference]  # Among the extras and the config.
+    others: list[Difference]  # Differences in the extras and the config.
 
 
 def diff(first: Directory, second: Directory, *, values: bool) -> Differences:
+    """Compares two checkpoints. A run stands for its latest checkpoint.
+
+    With `values`, it also reads the leaves that differ and measures their largest difference.
+    """
+
     def compare(a: Origin, b: Origin) -> Differences:
-        leaves = list(_compare(a, b, values))
+        leaves = list(_compare_leaves(a, b, values))
         leaves.sort(key=lambda row: sort_key(tuple(row.path.split("/"))))
         if a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign:
-            return Differences(leaves, [])  # Another writer's checkpoint has neither.
+            # Another writer's checkpoint records no extras or config to compare.
+            return Differences(leaves, [])
         config_a = a.manifest.history.config or {}
         config_b = b.manifest.history.config or {}
         others = [
@@ -90,7 +103,8 @@ def _compare_keys(what: str, a: Json, b: Json) -> Iterator[Difference]:
         yield Difference(format_path(key), what, shown[0], shown[1])
 
 
-def _compare(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
+def _compare_leaves(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
+    """Yields the leaves that differ, and reads arrays only where checksums do not suffice."""
     # A tree without a manifest knows only the paths on disk.
     on_disk = a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign
     leaves_a = _by_path(a, on_disk)
@@ -128,13 +142,14 @@ def _by_path(origin: Origin, on_disk: bool) -> dict[Path, Leaf]:
 
 
 def _comparable_form(leaf: Leaf, on_disk: bool) -> tuple[dtypes.Shape, str]:
+    """Returns a leaf's shape and dtype, without distinctions that only some writers record."""
     dtype = dtypes.PYTHON_SCALARS.get(leaf.dtype, leaf.dtype)
     if on_disk:
         return dtypes.raw_form(leaf.shape, dtype)
     return leaf.shape, dtype
 
 
-_BLOCK = 1 << 20  # Elements that are widened at a time.
+_BLOCK = 1 << 20  # How many elements are widened to 64 bits at a time, to bound memory.
 
 
 def _compare_values(
@@ -153,7 +168,7 @@ def _compare_values(
 
 
 def _largest_difference(a: "Array", b: "Array") -> float:
-    """NaN if one side has NaN where the other has not."""
+    """Returns the largest absolute difference, or NaN if only one side has NaN at some index."""
     import numpy as np
 
     wide = np.complex128 if a.dtype.kind == "c" else np.float64

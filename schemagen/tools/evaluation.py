@@ -1,4 +1,4 @@
-"""What an evaluator needs: `load` reads a checkpoint, and `add_metrics` stores its results.
+"""Functions for an evaluator: `load` reads a checkpoint, and `add_metrics` stores its results.
 
 Neither needs a schema, a model or another host.
 """
@@ -27,18 +27,19 @@ def load(
     step: int | Best | None = None,
     under: str | Sequence[str] | None = None,
 ) -> dict[str, Array]:
-    """Reads the arrays of one step, and checks their checksums.
+    """Reads the arrays of one checkpoint, and checks their checksums.
 
     Args:
-        directory: a run, a step or a bare Orbax tree.
+        directory: a run, a checkpoint or a bare Orbax tree.
         step: a number or a `Best`. The default is the latest.
         under: a path prefix, or a list of them. Only those leaves are read.
 
     Returns:
-        A NumPy array for each path. A key is its data, and a Frozen leaf has no values to return.
+        A NumPy array for each path. A PRNG key comes as its raw data. A Frozen leaf that is stored
+        only as a checksum is left out.
 
     Raises:
-        CheckpointNotFoundError: there is no such step.
+        CheckpointNotFoundError: there is no such checkpoint.
         UsageError: a prefix matches no stored leaf.
         DamageError: a file is missing, or does not match its checksum.
 
@@ -60,6 +61,7 @@ def load(
 
 
 def _select(origin: Origin, under: str | Sequence[str] | None) -> list[Leaf]:
+    """Returns the stored leaves that have values and lie under a prefix, in path order."""
     stored = sorted(origin.manifest.inventory.leaves, key=lambda leaf: sort_key(leaf.path))
     selected = set()
     for pattern in _patterns(under):
@@ -85,15 +87,15 @@ def _patterns(under: str | Sequence[str] | None) -> list[Path]:
 
 
 def add_metrics(run: Directory, step: int, metrics: Metrics) -> None:
-    """Adds metrics to a committed step, from any process. `keep_best` and `Best` then see them.
+    """Adds metrics to a checkpoint, from any process. `keep_best` and `Best` then see them.
 
     Args:
-        run: the folder that holds the steps. A trainer may be writing to it.
-        step: the step's number.
-        metrics: numbers or scalar arrays by name. Each takes the place of one of the same name.
+        run: the folder that holds the checkpoints. A trainer may be writing to it.
+        step: the checkpoint's step.
+        metrics: numbers or scalar arrays by name. Each replaces a metric of the same name.
 
     Raises:
-        CheckpointNotFoundError: there is no such step.
+        CheckpointNotFoundError: there is no such checkpoint.
 
     >>> job.save("runs/scored", make_state(), step=3)
     >>> add_metrics("runs/scored", 3, {"bleu": 31.5})

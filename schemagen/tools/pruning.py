@@ -1,4 +1,4 @@
-"""`prune`: applies a retention to a run now, with the pruner that a manager uses."""
+"""`prune`, which applies a retention policy to a run with the pruner that a manager uses."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -22,11 +22,11 @@ from schemagen.storage.run import Run
 
 @dataclass(frozen=True)
 class Pruned:
-    """What `prune` has deleted, or would delete.
+    """The result of `prune`: what it deleted or would delete, and what it keeps.
 
     Attributes:
-        deleted: the bytes of each folder that goes, by its name.
-        kept: the reasons for which each of schemagen's steps stays, by its number.
+        deleted: the size in bytes of each deleted folder, by its name.
+        kept: the reasons to keep each of schemagen's checkpoints, by its step.
     """
 
     deleted: dict[str, int]
@@ -39,6 +39,8 @@ class Pruned:
 
 
 class _Choice(NamedTuple):
+    """The checkpoints that `prune` will delete and keep, and the pruner that deletes them."""
+
     pruner: Pruner
     latest: int
     doomed: list[str]
@@ -56,28 +58,29 @@ def prune(
     dry_run: bool = False,
     commit_file: bool = False,
 ) -> Pruned:
-    """Deletes the steps that a manager with these options would not keep. A trainer may be running.
+    """Deletes the checkpoints that a manager with these options would not keep.
 
-    It never deletes the latest step, one that a kept step needs, or one that is not this run's.
-    With no option it deletes nothing.
+    It never deletes the latest checkpoint, one that a kept checkpoint needs, or one that is not
+    this run's. With no option it deletes nothing. A trainer may be running meanwhile.
 
     Args:
-        run: the folder that holds the steps.
-        keep: this many of the latest steps stay.
-        keep_every: multiples of this stay.
-        keep_best: the best steps by a metric stay.
-        forget_policy: also delete the run's own best steps and milestones. Otherwise they stay,
-            unless `keep_best` or `keep_every` is given anew.
+        run: the folder that holds the checkpoints.
+        keep: how many of the latest checkpoints to keep.
+        keep_every: keep the checkpoints whose step is a multiple of this.
+        keep_best: keep the best checkpoints by a metric.
+        forget_policy: also delete the run's own best checkpoints and milestones. By default they
+            are kept. To change which ones, pass `keep_best` or `keep_every`.
         set_aside: also delete the folders that were set aside, such as `16.rolled-back`.
-        dry_run: only say what would go.
+        dry_run: only report what would be deleted.
         commit_file: delete without a rename, on a mount that has none.
 
     Returns:
-        What went, and why the rest stays.
+        What was deleted, and why the rest is kept.
 
     Raises:
-        DamageError: the latest step is damaged, so the earlier ones are needed. Nothing went.
-        UsageError: no step has a metric of `keep_best`. Nothing went.
+        DamageError: the latest checkpoint is damaged, so the earlier ones are needed. Nothing
+            was deleted.
+        UsageError: no checkpoint has a metric of `keep_best`. Nothing was deleted.
 
     >>> for step in (1, 2, 3):
     ...     job.save("runs/long", make_state(), step=step)
@@ -116,6 +119,7 @@ def prune(
 
 
 def _choose(run: Run, policy: Policy, latest: Origin, forget_policy: bool) -> _Choice:
+    """Decides which checkpoints to delete under `policy`, and deletes nothing yet."""
     assert latest.copy is not None
     inventory = latest.manifest.inventory
     if inventory.is_foreign:
@@ -129,11 +133,11 @@ def _choose(run: Run, policy: Policy, latest: Origin, forget_policy: bool) -> _C
     steps = pruner.steps(number)
     facts = list(steps.values())
     for best in policy.keep_best:
-        best.choose(facts, run.place)  # A misspelled metric would keep nothing.
+        best.choose(facts, run.place)  # Raises for a misspelled metric, which would keep nothing.
     history = changes.under_policy(standing, policy)
     kept = retain(facts, policy, () if forget_policy else history.former_policies)
     doomed = [name for name in steps if steps[name].step not in kept]
-    if policy.keeps_all:  # Then the pruner has read no step.
+    if policy.keeps_all:  # Then the pruner has read no checkpoint.
         kept = {}
     return _Choice(pruner, number, doomed, dict(sorted(kept.items())))
 
@@ -147,17 +151,22 @@ def _set_aside_steps(entries: Iterable[str]) -> list[str]:
 
 
 def _require_whole(latest: Origin) -> None:
+    """Raises if the latest checkpoint is damaged, since a resume would need an earlier one."""
     from schemagen.tools.verify import Verifier  # It imports JAX.
 
     assert latest.copy is not None
     damage = Verifier().damage(latest.copy.place, latest.manifest)
     if damage:
-        message = f"The latest step, {latest.name}, is damaged, so nothing was deleted:"
+        message = f"The latest checkpoint, {latest.name}, is damaged, so nothing was deleted:"
         raise DamageError(message + listing(damage), damage)
 
 
 def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
-    """A rollback announces itself before it reads, and ends that after the run has gone back."""
+    """Returns whether a rollback, under way or just finished, may need the checkpoint at `step`.
+
+    A rollback announces itself before it reads, and withdraws that only after the run has gone
+    back. Checking the announcement first and the latest step second therefore leaves no gap.
+    """
     if any(step <= target for target in record.announced_steps(run)):
         return True
     now = run.latest()
@@ -165,6 +174,6 @@ def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
 
 
 def _size(folder: StoragePath) -> int:
-    if folder.is_link():  # Only the link goes.
+    if folder.is_link():  # Deleting a link frees nothing of its target.
         return 0
     return sum(file.size for file in folder.walk().values())

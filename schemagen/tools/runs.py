@@ -30,13 +30,13 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
 def steps(directory: Directory) -> list[StepInfo]:
-    """Lists the committed steps of a run.
+    """Lists the committed checkpoints of a run.
 
     Args:
-        directory: the run. One that does not exist yet has no steps.
+        directory: the run. One that does not exist yet has no checkpoints.
 
     Returns:
-        The steps in order, each with its `step`, `path`, `time`, `nbytes` and `metrics`.
+        The checkpoints in order, each with its `step`, `path`, `time`, `nbytes` and `metrics`.
 
     Raises:
         StorageError: the storage is out of reach.
@@ -51,17 +51,17 @@ def steps(directory: Directory) -> list[StepInfo]:
 def follow(
     directory: Directory, *, after: int | None = None, timeout: float | None = None
 ) -> Iterator[int]:
-    """Waits for the steps of a run as they are committed, as an evaluator does.
+    """Waits for a run's checkpoints and yields their steps, for an evaluator to consume.
 
     Args:
         directory: the run, which need not exist yet.
-        after: the last step that was dealt with. The default is to begin with the first.
-        timeout: end when no step has come for this many seconds. The default is never.
+        after: the last step that you have handled. The default is to begin with the first.
+        timeout: end when no checkpoint has come for this many seconds. The default is never.
 
     Yields:
-        Each committed step's number once, in order. After a rollback, it goes on with the steps
-        that are saved anew, so a number may come again. It warns of a step that was deleted before
-        its turn came.
+        The step of each committed checkpoint once, in order. After a rollback, it goes on with the
+        checkpoints that are saved anew, so a step may come again. It warns of a checkpoint that was
+        deleted before it could be yielded.
 
     Raises:
         StorageError: the storage is out of reach.
@@ -81,6 +81,7 @@ def follow(
 
 
 def _wait_for_steps(follower: "_Follower", timeout: float) -> Iterator[int]:
+    """Polls the run with growing pauses, and yields new steps until none comes for `timeout`."""
     deadline = time.monotonic() + timeout
     pause = _FIRST_PAUSE
     while True:
@@ -99,32 +100,35 @@ def _wait_for_steps(follower: "_Follower", timeout: float) -> Iterator[int]:
 
 
 class _Position(NamedTuple):
-    """The last step that was dealt with."""
+    """The step and commit time of the last checkpoint that `follow` has handled."""
 
     number: int
     commit_time: float
 
 
 class _Follower:
-    """Tells the new steps of a run from the old ones.
+    """The state of `follow`, which tells a run's new checkpoints from its old ones.
 
-    Numbers only grow until a step is set aside. From then on a number may come again, so a step
-    is also new if it was committed later than the last one that was dealt with.
+    Steps only grow until a checkpoint is set aside. From then on a step may come again, so a
+    checkpoint is also new if it was committed later than the last one that was handled.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._last = _Position(-1, 0)
-        self._after = -1  # Steps up to it are not wanted, unless the run goes back.
+        self._after = -1  # Steps up to this one are skipped, unless the run is rolled back.
         self._set_aside: set[str] = set()
         self._has_gone_back = False
-        # A step up to this number was deleted before anybody waited for it, unless it was seen.
+        # The latest step when following began. Up to it, only a step in `_seen` can be missed.
         self._began_at: int | None = None
         self._seen: set[int] = set()
-        self._commit_times: dict[str, float] = {}  # Valid until the next step is set aside.
+        self._commit_times: dict[str, float] = {}  # Cleared when a checkpoint is set aside.
 
     def skip_through(self, after: int) -> None:
-        """Notes which steps are old by now, in case the run goes back before the first look."""
+        """Marks the checkpoints up to step `after` as handled.
+
+        It lists the run at once, since a rollback may come before the first call of `look`.
+        """
         entries = self._run.entries()
         self._set_aside = _set_aside_in(entries)
         self._after = self._began_at = after
@@ -134,7 +138,7 @@ class _Follower:
                 break
         if self._last.number == after:
             return
-        # The step that was dealt with may have been set aside since.
+        # The checkpoint at `after` may have been set aside since.
         for name in self._set_aside:
             if names.step_number(name.rpartition(".")[0]) == after:
                 self._note_going_back()
@@ -143,7 +147,7 @@ class _Follower:
                     self._last = _Position(after, commit_time)
 
     def look(self) -> list[StepFolder]:
-        """The new steps, oldest first."""
+        """Lists the run, and returns its new checkpoints, oldest first."""
         entries = self._run.entries()
         set_aside = _set_aside_in(entries)
         if set_aside - self._set_aside:
@@ -164,12 +168,15 @@ class _Follower:
         return new[::-1]
 
     def take(self, new: list[StepFolder]) -> Iterator[int]:
-        """Each step may take its reader so long that the run has changed by the next one."""
+        """Yields the step of each checkpoint in `new` that is still committed.
+
+        It lists the run again before each one, since the caller may spend long on the previous one.
+        """
         for found in new:
             commit_time = self._commit_time(found)
             entries = self._run.entries()
             if _set_aside_in(entries) - self._set_aside:
-                return  # The next look sorts out what is new.
+                return  # The run was rolled back. The next `look` finds what is new.
             is_folder = entries.get(found.place.name, True)
             if self._run.commits.status(found.place, is_folder) is not found.status:
                 continue
@@ -179,7 +186,7 @@ class _Follower:
                 yield found.number
 
     def _warn_of_missed(self, found: StepFolder) -> None:
-        """Names the checkpoints that `found` descends from, and that were never yielded."""
+        """Warns of the ancestors of `found` that were deleted before they could be yielded."""
         dealt_with = max(self._last.number, self._after)
         manifest = manifest_of(found)
         missed = []
@@ -189,8 +196,8 @@ class _Follower:
                 missed.append(str(number))
         if missed:
             warn(
-                f"`follow` has missed these steps of {self._run.place}, which were deleted first: "
-                f"{', '.join(missed)}. Raise the trainer's `keep` or `keep_unscored`."
+                f"`follow` has missed these checkpoints of {self._run.place}, which were deleted "
+                f"first: {', '.join(missed)}. Raise the trainer's `keep` or `keep_unscored`."
             )
 
     def _note_going_back(self) -> None:
@@ -215,19 +222,26 @@ def _set_aside_in(entries: Entries) -> set[str]:
 
 
 class Row(NamedTuple):
+    """One checkpoint in the overview of a run, with the reasons to keep it."""
+
     info: StepInfo
     facts: RetentionFacts
-    reasons: list[str]  # Why it is kept. None are left for a step that is due for deletion.
+    reasons: list[str]  # Empty for a checkpoint that is due for deletion.
 
 
 class Overview(NamedTuple):
+    """The contents of a run: its checkpoints, and its unfinished and set-aside folders."""
+
     steps: list[Row]
     unfinished: list[str]
     set_aside: list[str]
 
 
 def overview(run: Run, history: History) -> Overview:
-    """`history` is the latest step's, whose policy decides."""
+    """Lists a run's folders, and says why each checkpoint is kept.
+
+    `history` is that of the latest checkpoint, and supplies the retention policy.
+    """
     entries = run.entries()
     found = list(run.scan(entries))
     committed = [step for step in reversed(found) if step.is_committed]

@@ -1,4 +1,4 @@
-"""Traces a schema's factory to the lock that `lint` and `breaking` read."""
+"""Traces the function that builds a state, to write a lock or to fit a starter schema."""
 
 import pkgutil
 import sys
@@ -24,6 +24,7 @@ from schemagen.state.target import Target
 
 
 def trace(factory_name: str) -> Flat:
+    """Imports and traces the factory named `module:function`, and returns its flattened state."""
     try:
         factory: Callable[[], Any] = pkgutil.resolve_name(factory_name)
     except (Exception, SystemExit) as error:
@@ -45,13 +46,14 @@ def trace(factory_name: str) -> Flat:
 
 
 def _flatten(build: Callable[[], Any]) -> Flat:
+    """Traces `build` and flattens its state, with NNX's eager sharding off if NNX is in use."""
     if "flax.nnx" not in sys.modules:
         try:
             return Target(build).flat
         except StateError:
             if "flax.nnx" not in sys.modules:
                 raise
-            # The factory imports NNX only when it is called, and may have failed for a mesh.
+            # The call imported NNX and may have failed for lack of a mesh, so try again below.
 
     from flax import nnx
 
@@ -60,6 +62,7 @@ def _flatten(build: Callable[[], Any]) -> Flat:
 
 
 def trace_lock(spec: Spec, factory_name: str) -> Lock:
+    """Traces a factory, routes its leaves by `spec`, and returns the lock that records them."""
     usable = spec
     if layouts.named(spec.layout).obstacle(spec):
         # `lint` reports a layout that cannot hold the schema, and needs a lock to run on.
@@ -71,11 +74,11 @@ def trace_lock(spec: Spec, factory_name: str) -> Lock:
         inventory = replace(inventory, layout=spec.layout)
     leaves = tuple(leaf._replace(weak=False) for leaf in inventory.leaves)
     inventory = replace(inventory, leaves=leaves)
-    named = _naming_statics(spec, flat, inventory)
+    named = _static_only_selectors(spec, flat, inventory)
     return Lock(inventory, rules.lineage, history_of(spec), factory_name, named)
 
 
-def _naming_statics(spec: Spec, flat: Flat, inventory: Inventory) -> tuple[str, ...]:
+def _static_only_selectors(spec: Spec, flat: Flat, inventory: Inventory) -> tuple[str, ...]:
     """Returns the paths of the Aux and Ephemeral selectors that cover static values alone."""
     prefixes = spec.prefixes_of(Role.AUX) + spec.prefixes_of(Role.EPHEMERAL)
     idle = [each for each in prefixes if not any(covers(each, x.path) for x in inventory.leaves)]
@@ -86,6 +89,7 @@ def _naming_statics(spec: Spec, flat: Flat, inventory: Inventory) -> tuple[str, 
 
 
 def _custom_types(spec: Spec) -> dict[str, Any]:
+    """Imports the Variable types that the schema names, other than Flax's own."""
     types = {}
     for collection in spec.collections:
         for name in collection.types:
@@ -95,7 +99,7 @@ def _custom_types(spec: Spec) -> dict[str, Any]:
 
 
 def unrouted_state_of(flat: Flat) -> UnroutedState:
-    """What there is to know of a state that has no schema yet."""
+    """Describes a state that has no schema yet, so that `init` can fit one to it."""
     rules = Rules(Spec("", ()))
     leaves = rules.list_leaves(flat)
     return UnroutedState(
@@ -104,7 +108,7 @@ def unrouted_state_of(flat: Flat) -> UnroutedState:
 
 
 def _optax_states(flat: Flat) -> list[Path]:
-    """Those that lie outside every NNX object."""
+    """Returns the paths of the Optax states that lie outside every NNX object."""
 
     def is_leaf(node: object) -> bool:
         return is_optax_state(node) or is_nnx(node)
@@ -121,7 +125,7 @@ def _early_stoppings(flat: Flat) -> list[Path]:
 
 
 def _untrained(flat: Flat) -> set[Path]:
-    """If the state has NNX optimizers, the leaves that none of them trains."""
+    """Returns the paths of the leaves that no NNX optimizer trains, if the state has one."""
     modules = [flat.kind.leaves[position] for position in flat.kind.objects]
     if not modules:
         return set()

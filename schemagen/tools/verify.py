@@ -1,4 +1,4 @@
-"""Checks a checkpoint's arrays, and those that hold its Frozen values, against their checksums."""
+"""Verifies checkpoints against their checksums, and rolls a run back to a verified checkpoint."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,7 @@ _MAX_THREADS = 4
 
 
 def verify(place: StoragePath, checkpoint: Checkpoint) -> list[str]:
-    """Returns what is damaged."""
+    """Reads a checkpoint's arrays and extra items, and returns a message for each damaged one."""
     inventory = checkpoint.manifest.inventory
     reader = open_reader(checkpoint, place)
     checked = ChecksummingReader(reader, {})
@@ -73,12 +73,16 @@ def verify(place: StoragePath, checkpoint: Checkpoint) -> list[str]:
 
 
 class Verifier:
-    """It reads each step once, however many others need it."""
+    """A checker of checkpoints, and of the earlier ones that hold their Frozen values.
+
+    It caches its results, so a checkpoint that many others depend on is read only once.
+    """
 
     def __init__(self) -> None:
         self._damage: dict[StoragePath, list[str]] = {}
 
     def damage(self, step: StoragePath, manifest: Manifest) -> list[str]:
+        """Returns what is damaged in a checkpoint, or in those that hold its Frozen values."""
         return self._own_damage(step) + self._holders_damage(step.parent, manifest)
 
     def _own_damage(self, step: StoragePath) -> list[str]:
@@ -102,7 +106,7 @@ class Verifier:
 
 
 def roll_back(run: Run, step: int) -> list[str]:
-    """Sets the later steps aside, once `step` has proved whole. Returns their new names."""
+    """Verifies the checkpoint at `step`, sets the later ones aside and returns their new names."""
     place = run.find(step)
     with record.announced(run, step, hosts.alone):
         manifest = readers.describe(place).manifest

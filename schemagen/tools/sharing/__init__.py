@@ -1,1 +1,1 @@
-"""Makes a step of other steps, without a schema or a model: copies and averages."""
+"""Copies and averages checkpoints into another run, without a schema or a model."""

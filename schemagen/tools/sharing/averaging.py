@@ -1,4 +1,4 @@
-"""`average`: the mean of several steps, as a step of another run."""
+"""`average`, which writes the mean of several checkpoints to another run."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -42,27 +42,27 @@ def average(
     compress: bool = False,
     commit_file: bool = False,
 ) -> StepInfo:
-    """Writes the mean of several steps' Params and floating Aux as a step of another run.
+    """Writes the mean of several checkpoints' Params and floating Aux to another run.
 
-    It has the latest of their numbers, and takes all else from that step. It has no OptState and
+    The new checkpoint takes its step and all else from the latest of them. It has no OptState and
     no metrics, since neither would be true of the mean.
 
     Args:
-        run: the run whose steps are averaged.
-        out: the run that gets the new step.
-        last: how many of the latest steps to average.
-        steps: their numbers, instead of `last`.
+        run: the run whose checkpoints are averaged.
+        out: the run that gets the new checkpoint.
+        last: how many of the latest checkpoints to average.
+        steps: the steps to average, instead of `last`.
         with_config: keep the texts of the config readable. By default each becomes a digest.
-        compress: compress the new step's arrays with Zstd.
+        compress: compress the new checkpoint's arrays with Zstd.
         commit_file: commit by a marker file, on a mount that cannot rename.
 
     Returns:
-        The new step.
+        The new checkpoint.
 
     Raises:
-        CheckpointNotFoundError: one of the steps is not there.
+        CheckpointNotFoundError: one of the checkpoints is not there.
         DamageError: a file is missing, or does not match its checksum. Nothing was written.
-        MismatchError: the steps have different leaves, an edit or a migration lies between
+        MismatchError: the checkpoints have different leaves, an edit or a migration lies between
             them, or one has diverged.
 
     >>> for step in (1, 2):
@@ -86,7 +86,11 @@ def write_mean(
     with_config: bool,
     label: Callable[[Origin], Origin] = lambda origin: origin,
 ) -> StepInfo:
-    """`label` says what the leaves of each step are."""
+    """Writes the mean of the chosen checkpoints of `source` to `destination`.
+
+    `label` can give roles to the leaves of another writer's checkpoints. With `last`, it chooses
+    again if a checkpoint is deleted while it is being read.
+    """
     for _ in range(MAX_MOVES):
         numbers = _choose_steps(source, last, steps)
         try:
@@ -102,12 +106,13 @@ def write_mean(
             if steps is not None:
                 raise source.not_found(gone[0]) from None
     raise CheckpointNotFoundError(
-        f"The steps of {source.place} are deleted faster than they can be read. Raise its `keep`."
+        f"The checkpoints of {source.place} are deleted faster than they can be read. "
+        "Raise its `keep`."
     )
 
 
 def labelled(spec: Spec, locked: Inventory, origin: Origin) -> Origin:
-    """Another writer's step, with the paths and roles that a schema gives its leaves."""
+    """Gives the leaves of another writer's checkpoint the paths and roles of a schema's lock."""
     if not origin.manifest.inventory.is_foreign:
         return origin
     plan = resolve(Request(spec, origin.inventory_for(spec, locked), locked))
@@ -135,16 +140,17 @@ def _mean_of(source: Run, numbers: list[int], label: Callable[[Origin], Origin])
     latest = origins[-1]
     for number, origin in zip(numbers, origins, strict=True):
         _require_alike(origin, latest)
-        _require_one_line(origin, number, latest)
+        _require_same_lineage(origin, number, latest)
     leaves = [leaf for leaf in latest.manifest.inventory.leaves if leaf.role is not Role.OPT_STATE]
     values = stored_values(latest, leaves) | frozen_values(latest, leaves, None) | _means(origins)
     new = new_checkpoint(latest, leaves, values)
     notes = _notes_of_mean(origins, numbers)
-    # One chunk at a time, since its sum is up to eight times as large.
+    # Read without threads, since a chunk's widened sum is up to eight times as large as the chunk.
     return replace(new, manifest=replace(new.manifest, notes=notes), threads=0)
 
 
 def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
+    """Returns the notes for the mean's manifest, and raises if any checkpoint has diverged."""
     each = [origin.manifest.notes for origin in origins]
     diverged = []
     for origin, notes in zip(origins, each, strict=True):
@@ -152,14 +158,14 @@ def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
             diverged.append(origin.name)
     if diverged:
         raise MismatchError(
-            "These steps hold NaN or a new infinity, and so would the mean. Name the others in "
-            f"`steps`:{listing(diverged, 8)}"
+            "These checkpoints hold NaN or a new infinity, and so would the mean. Name the others "
+            f"in `steps`:{listing(diverged, 8)}"
         )
     return replace(each[-1], metrics={}, provenance=each[-1].provenance | {"averaged": numbers})
 
 
 def _choose_steps(run: Run, last: int | None, steps: Iterable[int] | None) -> list[int]:
-    """In order."""
+    """Returns the steps to average, in ascending order."""
     if (last is None) == (steps is None):
         raise UsageError("Say which steps to average, with either `last` or `steps`.")
     if steps is not None:
@@ -177,6 +183,7 @@ def _choose_steps(run: Run, last: int | None, steps: Iterable[int] | None) -> li
 
 
 def _require_alike(origin: Origin, latest: Origin) -> None:
+    """Raises unless both checkpoints have the same leaves, and agree in those with no mean."""
     if origin.manifest.inventory.is_foreign:
         raise UsageError(
             f"{origin.name} is another writer's, and does not say what is Params. "
@@ -193,8 +200,11 @@ def _require_alike(origin: Origin, latest: Origin) -> None:
         )
 
 
-def _require_one_line(origin: Origin, number: int, latest: Origin) -> None:
-    """Leaves of the same paths and shapes may yet mean other things."""
+def _require_same_lineage(origin: Origin, number: int, latest: Origin) -> None:
+    """Raises unless `latest` descends from `origin`, with no migration or edit between them.
+
+    Otherwise leaves of the same paths and shapes may mean different things.
+    """
     earlier, later = origin.manifest, latest.manifest
     if not lies_on_branch_of(earlier.history.lineage, number, later.history.lineage):
         cause = "the later does not descend from the earlier"
@@ -208,7 +218,7 @@ def _require_one_line(origin: Origin, number: int, latest: Origin) -> None:
 
 
 def _outline(manifest: Manifest) -> dict[Path, object]:
-    """What must be equal in all steps."""
+    """Returns, for each leaf, what must be equal in all the averaged checkpoints."""
     outline: dict[Path, object] = {}
     for leaf in manifest.inventory.leaves:
         is_fixed = leaf.role is Role.FROZEN or (leaf.role is Role.PARAMS and not _has_mean(leaf))
@@ -221,6 +231,7 @@ def _has_mean(leaf: Leaf) -> bool:
 
 
 def _means(origins: Sequence[Origin]) -> LeafValues:
+    """Returns a `Mean` for each floating leaf of the Params and Aux, other than settings."""
     terms: dict[Path, list[StoredLeaf]] = {}
     leaves: dict[Path, Leaf] = {}
     for origin in origins:

@@ -1,4 +1,4 @@
-"""`copy`: a step, or some of its collections, as a step of another run."""
+"""`copy`, which writes a checkpoint, or some of its collections, to another run."""
 
 from collections.abc import Iterable, Sequence
 
@@ -37,27 +37,27 @@ def copy(
     compress: bool = False,
     commit_file: bool = False,
 ) -> StepInfo:
-    """Copies one step to another run, and checks every checksum on the way.
+    """Copies one checkpoint to another run, and checks every checksum on the way.
 
     The values of its Frozen leaves are written in, so the copy stands alone. Another writer's
-    checkpoint becomes a step with checksums.
+    checkpoint gains checksums.
 
     Args:
-        source: a run, a step or a bare Orbax tree.
-        out: the run that gets the step, under the same number.
+        source: a run, a checkpoint or a bare Orbax tree.
+        out: the run that gets the copy, at the same step.
         step: a number or a `Best`. The default is the latest.
         only: the collections to copy, each by its name or by its role, such as "aux".
         base: the checkpoint or published weights with the Frozen values that the run lacks.
         with_config: keep the texts of the config readable. By default each becomes a digest.
-        compress: compress the new step's arrays with Zstd.
+        compress: compress the new checkpoint's arrays with Zstd.
         commit_file: commit by a marker file, on a mount that cannot rename.
 
     Returns:
-        The new step.
+        The new checkpoint.
 
     Raises:
         DamageError: a file is missing, or does not match its checksum. Nothing was written.
-        MismatchError: `base` has other values than the step was trained on.
+        MismatchError: `base` has other values than the checkpoint was trained on.
         UsageError: another writer's state holds strings, which a copy would lack.
         StepError: `out` has that step already, or a later one.
 
@@ -89,7 +89,10 @@ def _parse_only(only: Iterable[str] | None) -> frozenset[str] | None:
 
 
 def _names_of(leaf: Leaf) -> set[str]:
-    """Another writer's leaf has no collection, and goes by the first key of its path."""
+    """Returns the names by which `only` can select a leaf: its collection and its role.
+
+    Another writer's leaf has neither, and is selected by the first key of its path.
+    """
     if leaf.role is None:
         return {leaf.path[0]}
     return {leaf.collection, leaf.role.name.lower()}
@@ -100,6 +103,7 @@ def _is_named(leaf: Leaf, wanted: frozenset[str] | None) -> bool:
 
 
 def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
+    """Returns the leaves that `wanted` names, and the Frozen ones too if it names any Params."""
     leaves = list(origin.manifest.without_plain_items().leaves)
     if wanted is None:
         return leaves
@@ -109,7 +113,7 @@ def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
         hint = did_you_mean(name, known) or f"; choose from {', '.join(sorted(known))}"
         raise UsageError(f"{origin.name} has no collection {name!r}{hint}")
     collections = {leaf.collection for leaf in leaves}
-    # A name that is a collection's means just that one, although it may be a role's too.
+    # If a name is both a collection and a role, it selects only the collection.
     by_role = wanted - collections
     chosen = [leaf for leaf in leaves if leaf.collection in wanted or _is_named(leaf, by_role)]
     if not any(leaf.role is Role.PARAMS for leaf in chosen):
@@ -134,6 +138,6 @@ def _require_values(origin: Origin, lacking: Sequence[Leaf]) -> None:
         raise UsageError(
             f"The run does not hold the Frozen values of {origin.name}. Pass the checkpoint that "
             f"has them as the base.{origin.manifest.history.frozen.hint()} To go on from the "
-            f"step in a new run, pass `fork_from=` to `restore_or_init`.{listing(paths, 8)}",
+            f"checkpoint in a new run, pass `fork_from=` to `restore_or_init`.{listing(paths, 8)}",
             paths,
         )

@@ -1,4 +1,4 @@
-"""Where the values of a new step's leaves come from, one chunk at a time."""
+"""Supplies the values of a copied or averaged checkpoint's leaves, one chunk at a time."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -15,28 +15,30 @@ from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, format_path
 from schemagen.storage.files import StoragePath
 
-_BLOCK = 1 << 18  # Elements that are rounded at a time.
+_BLOCK = 1 << 18  # How many elements are added or rounded at a time, to bound memory.
 
 
 class ChunkSource(Protocol):
-    """Of one leaf."""
+    """A source of one leaf's values, which is read chunk by chunk."""
 
-    sources: Sequence[StoragePath]  # Whose readers bound those of the new step.
+    sources: Sequence[StoragePath]  # The new checkpoint is no more widely readable than these.
 
-    def chunk_shape(self) -> Shape: ...
+    def chunk_shape(self) -> Shape:
+        """Returns the shape of the chunks in which the source is best read."""
 
     def read(self, region: Region) -> tuple[Array, int]:
-        """The piece, and its share of the new leaf's checksum."""
+        """Returns the values in `region`, and their share of the new leaf's checksum."""
 
     def require_intact(self) -> None:
-        """Once every chunk has been read: raises unless they match their checksums."""
+        """Raises unless the source matches its checksums. Call it after reading every chunk."""
 
 
 class StoredLeaf(ChunkSource):
+    """A leaf's values as a checkpoint stores them, converted to `dtype` if one is given."""
+
     def __init__(
         self, origin: Origin, reader: Reader, leaf: Leaf, dtype: str | None = None
     ) -> None:
-        """With `dtype`, the values are converted to that."""
         self._name = origin.name
         self.sources = origin.private_files
         self._reader = reader
@@ -65,7 +67,7 @@ class StoredLeaf(ChunkSource):
 
 
 class Mean(ChunkSource):
-    """It adds in a wider type, and rounds once."""
+    """The elementwise mean of several stored leaves, summed in a wider type and rounded once."""
 
     def __init__(self, leaf: Leaf, terms: Sequence[StoredLeaf]) -> None:
         self._leaf = leaf
@@ -78,7 +80,7 @@ class Mean(ChunkSource):
     def read(self, region: Region) -> tuple[Array, int]:
         dtype = encodings.numpy_dtype(self._leaf.dtype)
         mean = np.empty(shape_of(region), dtype)
-        # Adding to -0.0 keeps any sign of zero.
+        # Starting from -0.0 preserves the sign of a zero, which 0.0 would lose.
         total: Array = np.full(mean.size, -0.0, _wider(dtype))
         with np.errstate(all="ignore"):
             for term in self._terms:
@@ -95,6 +97,7 @@ class Mean(ChunkSource):
 
 
 def checksum_of(values: ChunkSource, shape: Shape) -> int | None:
+    """Reads and verifies every chunk of `values`, and returns the checksum of the whole leaf."""
     sums = {region: values.read(region)[1] for region in chunks_of(shape, values.chunk_shape())}
     values.require_intact()
     return checksums.total([sums])
@@ -114,11 +117,14 @@ def _wider(dtype: np.dtype[np.generic]) -> type:
 
 
 def _round(exact: Array, dtype: np.dtype[np.generic]) -> Array:
-    """The types of under 32 bits are reached through float32, which alone would round twice."""
+    """Rounds `exact` to `dtype` as if in a single step.
+
+    A cast to a type of under 32 bits goes through float32, and so would round twice.
+    """
     if dtype.kind == "c" or dtype.itemsize >= 4:
         return exact.astype(dtype)
     near = exact.astype(np.float32)
-    # Of the two float32 around an inexact value, the odd one is never a tie in a narrower type.
+    # Round to odd: an odd float32 never lies halfway between two values of a narrower type.
     is_inexact = (near != exact) & np.isfinite(near)
     is_even = near.view(np.uint32) % 2 == 0
     towards = np.where(exact > near, np.float32(np.inf), np.float32(-np.inf))

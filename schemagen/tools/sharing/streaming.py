@@ -1,4 +1,7 @@
-"""Writes a new checkpoint chunk by chunk, through the claim, writer and commit of any save."""
+"""Writes a copied or averaged checkpoint chunk by chunk, so that it need not fit in memory.
+
+The checkpoint is claimed, written and committed by the same code as any save.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -41,16 +44,20 @@ _BATCH_BYTES = 64 << 20  # Two batches are written while the next is read.
 
 @dataclass(frozen=True)
 class NewCheckpoint:
+    """A checkpoint that is yet to be written: its manifest, and where its values come from."""
+
     number: int
-    like: StoragePath  # The step whose items and other files it takes over.
+    like: StoragePath  # The checkpoint whose items and other files it takes over.
     manifest: Manifest  # The checksums of the leaves in `values` are yet to be filled in.
     values: LeafValues
-    threads: int  # How many may read at once.
-    sources: list[StoragePath]  # All that its values are read from.
+    threads: int  # How many threads may read at once.
+    sources: list[StoragePath]  # Where its values are read from. It inherits their permissions.
 
 
 class _Chunk(NamedTuple):
-    number: int  # Of the leaf.
+    """One region of one leaf, which is read and written as a unit."""
+
+    number: int  # The leaf's index in the inventory.
     region: Region
     nbytes: int
 
@@ -58,10 +65,10 @@ class _Chunk(NamedTuple):
 def write_checkpoint(
     new: NewCheckpoint, run: Run, *, compress: bool, with_config: bool
 ) -> StepInfo:
-    """Commits it whole, or leaves nothing."""
+    """Writes `new` into `run` and commits it. If that fails, no checkpoint is left."""
     require_fit(run, new.number, new.manifest)
     layout = layouts.named(new.manifest.inventory.layout)
-    if new.manifest.inventory.is_foreign:  # A key is known for one only if its writer typed it.
+    if new.manifest.inventory.is_foreign:  # Its only known keys were stored typed, and stay so.
         layout = replace(layout, typed_keys=True)
     access = access_to(new.sources, run.place)
     is_new_run = run.place.list() is None
@@ -100,6 +107,7 @@ def write_checkpoint(
 def _stream(
     new: NewCheckpoint, staged: StagedCheckpoint, advance: Advance
 ) -> dict[int, checksums.Sums]:
+    """Reads and writes every chunk, and returns the partial checksums by leaf index."""
     leaves = new.manifest.inventory.leaves
     sums: dict[int, checksums.Sums] = {number: {} for number in range(len(leaves))}
 
@@ -135,26 +143,27 @@ def _with_checksums(new: NewCheckpoint, sums: dict[int, checksums.Sums]) -> Mani
 
 
 def _step_layout(new: NewCheckpoint, layout: layouts.Layout) -> StepLayout:
+    """Returns the items, arrays and other files that the new checkpoint will have on disk."""
     inventory = new.manifest.inventory
     arrays = {}
     for number, leaf in enumerate(inventory.leaves):
         if leaf.path in new.values:
-            arrays[number] = _array(leaf, new.values[leaf.path], layout)
+            arrays[number] = _zarr_array(leaf, new.values[leaf.path], layout)
             writer.require_writable(arrays[number], leaf.path)
     items = _items_like(new.like, inventory.leaves)
     files, handlers = _other_items(new.like, new.manifest.extras)
     return StepLayout(new.number, inventory, items.main, items.trees, arrays, files, handlers)
 
 
-def _array(leaf: Leaf, values: ChunkSource, layout: layouts.Layout) -> writer.ZarrArray:
-    """It keeps the source's chunks, so that each of those is read once."""
+def _zarr_array(leaf: Leaf, values: ChunkSource, layout: layouts.Layout) -> writer.ZarrArray:
+    """Describes a leaf's Zarr array. It keeps the source's chunks, so each is read only once."""
     dtype = encodings.disk_dtype(leaf, layout)
     if not dtypes.is_key(leaf.dtype):
         return writer.ZarrArray(leaf.shape, dtype, None, None, values.chunk_shape())
     first = next(chunks_of(leaf.shape, values.chunk_shape()))
     words = values.read(first)[0].shape[len(leaf.shape) :]
     impl = KEY_IMPLEMENTATIONS.get(leaf.dtype) if layout.typed_keys else None
-    # Orbax gives a key its type back only if it lay on a device.
+    # Orbax restores a typed PRNG key only if a sharding is stored with it.
     sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0]) if impl else None
     return writer.ZarrArray(leaf.shape + words, dtype, sharding, impl, values.chunk_shape() + words)
 
@@ -162,7 +171,7 @@ def _array(leaf: Leaf, values: ChunkSource, layout: layouts.Layout) -> writer.Za
 def _other_items(
     step: StoragePath, extras: Mapping[str, Extra]
 ) -> tuple[dict[str, bytes], dict[str, str]]:
-    """The files and the handlers of the items that are no trees, such as a data iterator's."""
+    """Returns the files and handlers of the items that are not trees, such as an iterator's."""
     entries = step.list() or {}
     trees = listing.items_of(step, entries)
     if "" in trees or names.STEP_METADATA not in entries:
@@ -178,7 +187,7 @@ def _other_items(
             handlers[name] = listed[name]
         for file in (step / name).walk():
             files[f"{name}/{file}"] = (step / name / file).require()
-            if file == names.COMMIT_MARKER:  # Orbax's own names the folder that it was written to.
+            if file == names.COMMIT_MARKER:  # Orbax's marker holds the source's path.
                 files[f"{name}/{file}"] = names.MARKER[file]
     return files, handlers
 
@@ -187,26 +196,30 @@ _DEFAULT_ITEM = names.MAIN_ITEMS[0]
 
 
 class Items(NamedTuple):
+    """The Orbax items of a new checkpoint: the main item's name, and the tree of each item."""
+
     main: str
-    trees: dict[str, Any]  # With the number of a leaf in place of each array.
+    trees: dict[str, Any]  # Each array is replaced by its leaf's index.
 
 
 class _SourceItems(NamedTuple):
-    """All items of the source, as its metadata lists them."""
+    """The nodes of the source's items and the paths of their lists, from Orbax's metadata."""
 
     nodes: list[MetadataNode]
     lists: set[Path]
 
 
 def _items_like(step: StoragePath, leaves: Sequence[Leaf]) -> Items:
+    """Arranges `leaves` into the same items and containers as the source checkpoint has."""
     checkpoint = describe(step)
     nodes: list[tuple[Path, Any]] = [(x.disk, number) for number, x in enumerate(leaves) if x.disk]
     if not isinstance(checkpoint, OrbaxCheckpoint):
         return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: nest(nodes)})
-    outline = _outline(step, checkpoint)
+    outline = _read_source_items(step, checkpoint)
     branches = {path[0] for path, _ in nodes}
     is_whole = len(leaves) == len(checkpoint.manifest.inventory.leaves)
-    # An empty container goes with its branch. A Frozen leaf takes the place that was left for it.
+    # Keep an empty container only if its top-level branch is copied. One that stood in for a
+    # Frozen leaf is replaced by that leaf.
     for node in outline.nodes:
         if node.is_empty and (is_whole or node.path[0] in branches):
             nodes.append((node.path, node.empty_container()))
@@ -221,7 +234,7 @@ def _items_like(step: StoragePath, leaves: Sequence[Leaf]) -> Items:
     return Items(main, trees | {main: tree})
 
 
-def _outline(step: StoragePath, checkpoint: OrbaxCheckpoint) -> _SourceItems:
+def _read_source_items(step: StoragePath, checkpoint: OrbaxCheckpoint) -> _SourceItems:
     outline = _SourceItems([], set())
     for name, entries in listing.items_of(step, step.list() or {}).items():
         if names.TREE_METADATA not in entries or name in checkpoint.manifest.extras:
@@ -238,6 +251,7 @@ def _outline(step: StoragePath, checkpoint: OrbaxCheckpoint) -> _SourceItems:
 
 
 def require_fit(run: Run, step: int, manifest: Manifest) -> None:
+    """Raises unless `run` can take a checkpoint at `step` and still resume afterwards."""
     _require_outside_steps(run.place)
     latest = run.require_new(step, run.entries())
     if latest is None:
@@ -247,23 +261,26 @@ def require_fit(run: Run, step: int, manifest: Manifest) -> None:
     is_earlier_form = theirs.outline() in outlines or theirs.is_older_version_of(manifest.inventory)
     if not is_earlier_form or not _roles(theirs) <= _roles(manifest.inventory):
         raise UsageError(
-            f"{latest.place} has other leaves than the new step, which would become the latest of "
-            "that run and keep it from resuming. Write to a new folder."
+            f"{latest.place} has other leaves than the new checkpoint, which would become the "
+            "latest of that run and keep it from resuming. Write to a new folder."
         )
 
 
 def _roles(inventory: Inventory) -> set[Role | None]:
-    """Those that a step which lacks them would take from the run."""
+    """Returns the roles that a new checkpoint must also have for the run to resume from it."""
     return {leaf.role for leaf in inventory.leaves} - {Role.FROZEN}
 
 
 def _require_outside_steps(out: StoragePath) -> None:
-    """A run takes a numbered folder for a step of its own, and deletes all that is in it."""
+    """Raises if `out` is, or lies inside, a numbered folder of another run.
+
+    That run would take the folder for one of its checkpoints, and could delete all that is in it.
+    """
     place = out
     while place.parent != place:
         if is_index(place.name) and Run(place.parent.url).latest() is not None:
             raise UsageError(
-                f"{place} is the place of a step of the run {place.parent}, so {out} cannot be a "
-                "run. Write to a folder that lies beside that run."
+                f"{place} is the place of a checkpoint of the run {place.parent}, so {out} cannot "
+                "be a run. Write to a folder that lies beside that run."
             )
         place = place.parent
