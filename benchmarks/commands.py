@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.spec import NNX_LINEAGE, Role
+from schemagen.plan.spec import NNX_ANCESTRY, Role
 from schemagen.schema.locks import UNNAMED, Lock, encode_locks
 
 SCHEMA = Path(__file__).parents[1] / "schemas/pretrain.py"
@@ -45,7 +45,7 @@ def make_project(root: Path, schemas: int, size: int, rename: bool = False) -> N
     def write_locks(leaves: Inventory) -> None:
         for number in range(schemas):
             named = replace(leaves, schema=f"job{number}")
-            lock = Lock(named, NNX_LINEAGE, {}, "examples.train:make_state")
+            lock = Lock(named, NNX_ANCESTRY, {}, "examples.train:make_state")
             (root / f"schemas/job{number}.lock").write_text(encode_locks({UNNAMED: lock}))
 
     (root / "schemas").mkdir(parents=True)

@@ -69,7 +69,7 @@ _LINEAGE = record(
 )
 _CHANGE = record(step=INTEGER, key=TEXT, old=ANY, new=ANY, is_accepted=optional(BOOL, True))
 _TEXT_BY_PATH = optional(by_name(TEXT), {})
-_HOME = core_schema.tuple_schema(
+_ITEM_HANDLER = core_schema.tuple_schema(
     [core_schema.literal_schema(list(get_args(ItemKind))), TEXT, _FILE_NAME]
 )
 _NOTES = Checker(
@@ -102,7 +102,7 @@ _HISTORY = Checker(
         outlines=_TEXTS,
         config=optional(by_name(ANY)),
         names=_TEXT_BY_PATH,
-        homes=optional(core_schema.dict_schema(TEXT, _HOME), {}),  # The item handlers.
+        homes=optional(core_schema.dict_schema(TEXT, _ITEM_HANDLER), {}),  # The item handlers.
         origin=optional(record(location=TEXT, step=optional(INTEGER))),
         statics=optional(by_name(core_schema.tuple_schema([ANY, ANY])), {}),
         first_scalars=optional(by_name(ANY), {}),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from schemagen.cli import CLEAN
 from schemagen.cli.common import print_json, project_of, report
 from schemagen.errors import RoutingError, StateError, count
-from schemagen.plan.spec import NNX_LINEAGE
+from schemagen.plan.spec import NNX_ANCESTRY
 from schemagen.schema.checks.breaking import breaking
 from schemagen.schema.checks.findings import RULES, Finding
 from schemagen.schema.checks.lint import lint, unknown_types
@@ -46,7 +46,7 @@ def run_build(arguments: Namespace) -> int:
 
 def _names_a_custom_type(schema: LoadedSchema) -> bool:
     for collection in schema.spec.collections:
-        if any(name not in NNX_LINEAGE for name in collection.types):
+        if any(name not in NNX_ANCESTRY for name in collection.types):
             return True
     return False
 

@@ -25,7 +25,7 @@ from schemagen.fields import (
 from schemagen.plan import dtypes
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.paths import Path, format_path, parse
-from schemagen.plan.spec import ARRAY, Lineage, Role
+from schemagen.plan.spec import ARRAY, Role, TypeAncestry
 
 # The Orbax item that holds the values of Frozen leaves. It lies outside the layout's tree.
 FROZEN_ITEM = "_frozen"
@@ -148,7 +148,7 @@ class UnroutedState(NamedTuple):
     """The description of a state that has no schema yet."""
 
     leaves: Sequence[Leaf]
-    lineage: Lineage
+    lineage: TypeAncestry
     optax_states: Sequence[Path]  # Those that lie outside any nnx.Optimizer.
     untrained: Set[Path]  # The leaves that the `wrt` of every nnx.Optimizer leaves out.
     early_stoppings: Sequence[Path] = ()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, format_path, is_index, starts_with
-from schemagen.plan.spec import MODEL, Lineage, Role, Spec, is_a
+from schemagen.plan.spec import MODEL, Role, Spec, TypeAncestry, is_a
 
 AUX_KEY = "nnx_aux"
 
@@ -24,7 +24,7 @@ class Layout:
     """A rule for where leaves go in the on-disk tree, with what that tree's readers expect."""
 
     name: str
-    place: Callable[[Leaf, Roots, Lineage], Path]
+    place: Callable[[Leaf, Roots, TypeAncestry], Path]
     item: str = "items"  # The name of the Orbax item.
     one_model: bool = False  # Room for one model and one optimizer, whose step is an int32.
     typed_keys: bool = False  # Stores typed PRNG keys, and not their key data.
@@ -127,7 +127,7 @@ def collisions(leaves: Sequence[Leaf], *, for_orbax: bool = True) -> list[tuple[
     return found
 
 
-def _place_native(leaf: Leaf, roots: Roots, lineage: Lineage) -> Path:
+def _place_native(leaf: Leaf, roots: Roots, lineage: TypeAncestry) -> Path:
     if leaf.role is Role.STEP:
         return (leaf.collection,)
     return (leaf.collection, *leaf.path)
@@ -166,7 +166,7 @@ def _place_items(leaf: Leaf, *_: object) -> Path:
 ITEMS = Layout("items", _place_items, item="", typed_keys=True)
 
 
-def _place_linen(leaf: Leaf, roots: Roots, lineage: Lineage) -> Path:
+def _place_linen(leaf: Leaf, roots: Roots, lineage: TypeAncestry) -> Path:
     if leaf.role is Role.STEP:
         return ("step",)
     if leaf.role is Role.OPT_STATE:
@@ -182,7 +182,7 @@ def _place_linen(leaf: Leaf, roots: Roots, lineage: Lineage) -> Path:
 LINEN = Layout("linen", _place_linen, one_model=True, aux_item=True)
 
 
-def _place_maxtext(leaf: Leaf, roots: Roots, lineage: Lineage) -> Path:
+def _place_maxtext(leaf: Leaf, roots: Roots, lineage: TypeAncestry) -> Path:
     path = LINEN.place(leaf, roots, lineage)
     if path[0] == "batch_stats":
         return (AUX_KEY, *leaf.path)

@@ -13,9 +13,9 @@ from schemagen.plan.spec import (
     BARE_ARRAY,
     MODEL,
     Collection,
-    Lineage,
     Role,
     Spec,
+    TypeAncestry,
     describe_selector,
     is_a,
 )
@@ -40,7 +40,7 @@ class Router:
     Among the selectors that match a leaf, the winner is at least as narrow as each other one.
     """
 
-    def __init__(self, spec: Spec, lineage: Lineage) -> None:
+    def __init__(self, spec: Spec, lineage: TypeAncestry) -> None:
         self.spec = spec
         self.lineage = lineage
         self.selectors: list[Selector] = []

@@ -13,7 +13,7 @@ from schemagen.plan.mappings import Entry
 from schemagen.plan.paths import Path, format_path, parse_patterns, quote
 
 # For each type, every name that selects it: its own, its bases', and any alias.
-Lineage = Mapping[str, Set[str]]
+TypeAncestry = Mapping[str, Set[str]]
 
 ARRAY = "array"  # A leaf that is no Variable.
 BARE_ARRAY = "bare array"  # An array that Flax loses under a transform.
@@ -44,8 +44,8 @@ def _ancestry(name: str) -> frozenset[str]:
     return frozenset(names)
 
 
-NNX_LINEAGE: Lineage = {name: _ancestry(name) for name in ("nnx.Variable", *_NNX_BASES)}
-_BY_CLASS_NAME = {name.rpartition(".")[2]: name for name in NNX_LINEAGE}
+NNX_ANCESTRY: TypeAncestry = {name: _ancestry(name) for name in ("nnx.Variable", *_NNX_BASES)}
+_BY_CLASS_NAME = {name.rpartition(".")[2]: name for name in NNX_ANCESTRY}
 
 
 def canonical_name(dotted: str) -> str:
@@ -64,7 +64,7 @@ def class_name(cls: type) -> str:
     return canonical_name(f"{cls.__module__}.{cls.__qualname__}")
 
 
-def is_a(lineage: Lineage, name: str, base: str) -> bool:
+def is_a(lineage: TypeAncestry, name: str, base: str) -> bool:
     """Returns whether the type `name` is `base` or a subclass of it."""
     return name == base or base in lineage.get(name, ())
 

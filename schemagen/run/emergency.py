@@ -166,7 +166,7 @@ class EmergencyTier(Tier):
         """Returns the whole copies that are another run's, or that a rollback has abandoned."""
         if not any(steps.values()):
             return []
-        standing = hosts.main.first(lambda: RunHead(self._main).history().lineage)
+        head = hosts.main.first(lambda: RunHead(self._main).history().lineage)
         location = hosts.main.first(lambda: self.location)
         copies = []
         for step, whole in steps.items():
@@ -174,7 +174,7 @@ class EmergencyTier(Tier):
                 copy = StoredCopy(self.run.place / str(step), self._sources[step, number])
                 # A resume deals with one that is damaged.
                 with contextlib.suppress(DamageError):
-                    if not continues(read_copy(copy, _lineage_of), standing, location):
+                    if not continues(read_copy(copy, _lineage_of), head, location):
                         copies.append(copy)
         return copies
 

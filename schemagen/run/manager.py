@@ -185,7 +185,7 @@ class Manager(Generic[S]):
     ) -> bool:
         """Starts a save if the step is due, after which the state may be changed or donated.
 
-        It keeps the loop within about two steps or one second of the device, whichever is longer.
+        It keeps the loop within two steps or half a second of the device, whichever is longer.
         After a signal of preemption any step is due, and the call returns once it is committed.
 
         Args:
@@ -691,7 +691,7 @@ class Manager(Generic[S]):
         self._announce()
         if trained is not None and (held is None or trained != held.step):
             warn(
-                f"The last step, {trained}, was never offered to `save`, so {place} lacks it. "
+                f"The last step, {trained}, was never passed to `save`, so {place} lacks it. "
                 "Call `save` at every step."
             )
 

@@ -59,7 +59,7 @@ class Resumed(NamedTuple):
     first: FirstValues | None  # None after a start without a checkpoint.
 
 
-class _Loaded(NamedTuple):
+class LoadedCheckpoint(NamedTuple):
     """A state, and the checkpoint that it was read from, if there is one."""
 
     outcome: Outcome
@@ -145,7 +145,7 @@ def go_on_from_latest(state: RunState, job: Job) -> RunState:
     return on_first_save(state, hosts.main.only_on_first(read_history) or History())
 
 
-def _go_on(state: RunState, tiers: Tiers, loaded: _Loaded, history: History) -> Resumed:
+def _go_on(state: RunState, tiers: Tiers, loaded: LoadedCheckpoint, history: History) -> Resumed:
     outcome, checkpoint = loaded
     tiers.persistent.resumed = history.lineage
     state = on_resume(state, history, outcome.restored.number, checkpoint)
@@ -287,7 +287,7 @@ def _require_no_drift(origin: Origin, spec: Spec) -> None:
 
 def _find_newest(
     restore: Restore, read: Read, tiers: Tiers, step: int | Best | None
-) -> tuple[_Loaded, "Search"]:
+) -> tuple[LoadedCheckpoint, "Search"]:
     """Loads the newest whole checkpoint, or a new state, and changes nothing on disk.
 
     The search that it also returns knows which damaged or unfinished checkpoints were skipped.
@@ -306,7 +306,7 @@ def _find_newest(
         return loaded, search
     if number is not None and any(map(_committed, tiers.by_step())):
         raise search.not_found(number)
-    return _Loaded(search.begin(restore), None), search
+    return LoadedCheckpoint(search.begin(restore), None), search
 
 
 def _require_no_later_name(run: Run, step: int) -> None:
@@ -328,13 +328,13 @@ def _require_newest(run: Run, steps: Iterable[list[StoredStep]], step: int) -> N
         )
 
 
-def read_exactly(read: Read, tiers: Tiers, step: int | Best | None) -> _Loaded:
+def read_exactly(read: Read, tiers: Tiers, step: int | Best | None) -> LoadedCheckpoint:
     """Reads the checkpoint of `step` and no other, and changes nothing on disk."""
 
-    def read_persistent(origin: Origin) -> _Loaded:
+    def read_persistent(origin: Origin) -> LoadedCheckpoint:
         assert origin.copy is not None
         outcome, number = read(origin), names.step_number(origin.copy.place.name) or 0
-        return _Loaded(outcome, ResumePoint(number, True, outcome.metrics))
+        return LoadedCheckpoint(outcome, ResumePoint(number, True, outcome.metrics))
 
     if tiers.local is None:  # `read_step` copes with a trainer that is saving meanwhile.
         return read_step(tiers.run, step, read_persistent)
@@ -397,7 +397,9 @@ class Search:
                 f"{', '.join(aside)}."
             )
 
-    def first_whole(self, steps: Iterable[list[StoredStep]], wanted: int | None) -> _Loaded | None:
+    def first_whole(
+        self, steps: Iterable[list[StoredStep]], wanted: int | None
+    ) -> LoadedCheckpoint | None:
         """Loads the newest checkpoint that can be read, or returns None if there is none.
 
         Given `wanted`, it tries only that step. It raises if all that it tried are damaged.
@@ -450,7 +452,7 @@ class Search:
             return False
         return hosts.main.first(lambda: Status.COMMITTED in map(self._run.commits.status, places))
 
-    def clear_the_way(self, loaded: _Loaded) -> bool:
+    def clear_the_way(self, loaded: LoadedCheckpoint) -> bool:
         """Renames what is damaged or unfinished, so that those steps can be saved again.
 
         Returns whether there was any.
@@ -481,7 +483,7 @@ class Search:
         lines += [f"{stored.copy.place} was never committed." for stored in self.unfinished]
         return listing(lines)
 
-    def _try(self, copies: list[StoredStep]) -> _Loaded | None:
+    def _try(self, copies: list[StoredStep]) -> LoadedCheckpoint | None:
         """Loads the first of a checkpoint's copies that is whole, and notes the damaged ones."""
         is_durable = any(stored.tier is self._persistent for stored in copies)
         for stored in copies:
@@ -496,10 +498,12 @@ class Search:
             if not is_durable:
                 lasting = without_holder(outcome.history.frozen, stored.copy.place.name)
                 outcome = outcome._replace(history=replace(outcome.history, frozen=lasting))
-            return _Loaded(outcome, ResumePoint(stored.number, is_durable, outcome.metrics))
+            return LoadedCheckpoint(
+                outcome, ResumePoint(stored.number, is_durable, outcome.metrics)
+            )
         return None
 
-    def _note_overtaken_copy(self, loaded: _Loaded, copies: list[StoredStep]) -> None:
+    def _note_overtaken_copy(self, loaded: LoadedCheckpoint, copies: list[StoredStep]) -> None:
         """Notes the unfinished persistent copy of a checkpoint that was loaded from local disks.
 
         A job leaves one if it is killed between the local commit and the persistent one.

@@ -23,7 +23,7 @@ from schemagen.fields import (
 )
 from schemagen.plan.inventory import Inventory, decode_inventory, encode_header, encode_leaf
 from schemagen.plan.paths import sort_key
-from schemagen.plan.spec import NNX_LINEAGE, Lineage, Spec
+from schemagen.plan.spec import NNX_ANCESTRY, Spec, TypeAncestry
 
 ONE_FACTORY_FORMAT = 1
 VARIANTS_FORMAT = 2
@@ -48,7 +48,7 @@ class Lock:
     """The record of one variant in a lock file: its leaves, types, migrations and factory."""
 
     inventory: Inventory
-    lineage: Lineage
+    lineage: TypeAncestry
     history: Mapping[int, list[str]]
     factory: str
     statics: tuple[str, ...] = ()  # The paths of selectors that name only static values.
@@ -112,8 +112,8 @@ def _encode_statics(lock: Lock) -> Json:
     return {"statics": lock.statics} if lock.statics else {}
 
 
-def _encode_types(lineage: Lineage) -> Json:
-    custom = sorted(lineage.keys() - NNX_LINEAGE.keys())
+def _encode_types(lineage: TypeAncestry) -> Json:
+    custom = sorted(lineage.keys() - NNX_ANCESTRY.keys())
     return {name: sorted(lineage[name] - {name}) for name in custom}
 
 
@@ -160,5 +160,5 @@ def _decode_lock(body: Json) -> Lock:
     row = _LOCK.check(body)
     lineage = {name: {name, *bases} for name, bases in row["types"].items()}
     history = {int(version): edits for version, edits in row["migrations"].items()}
-    lineages = {**lineage, **NNX_LINEAGE}
+    lineages = {**lineage, **NNX_ANCESTRY}
     return Lock(decode_inventory(body), lineages, history, row["factory"], tuple(row["statics"]))

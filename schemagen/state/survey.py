@@ -17,7 +17,15 @@ from schemagen.plan.layouts import collisions
 from schemagen.plan.paths import Path, format_path
 from schemagen.plan.recognise import as_nnx_twin
 from schemagen.plan.routing import Router
-from schemagen.plan.spec import ARRAY, BARE_ARRAY, NNX_LINEAGE, Lineage, Role, Spec, class_name
+from schemagen.plan.spec import (
+    ARRAY,
+    BARE_ARRAY,
+    NNX_ANCESTRY,
+    Role,
+    Spec,
+    TypeAncestry,
+    class_name,
+)
 from schemagen.state import settings, skeletons
 from schemagen.state.flat import Flat, Slot
 from schemagen.state.leaves import Opaque, is_variable, is_variable_type
@@ -63,7 +71,7 @@ class Rules:
         self,
         spec: Spec,
         classes: Callable[[], Mapping[str, Any]] = dict,
-        lineage: Lineage = NNX_LINEAGE,
+        lineage: TypeAncestry = NNX_ANCESTRY,
     ) -> None:
         self.spec = spec
         self.lineage = dict(lineage)

@@ -176,9 +176,9 @@ class StoragePath:
         if self.is_remote:
             self.parent.write({self.name: data})
             return
-        draft = f"{self.name}.{secrets.token_hex(4)}.new"
-        self.parent.write({draft: data})
-        (self.parent / draft).move(self)
+        temporary = f"{self.name}.{secrets.token_hex(4)}.new"
+        self.parent.write({temporary: data})
+        (self.parent / temporary).move(self)
         self.parent.sync()
 
     def write_with(self, produce: Callable[[str], object]) -> None:

@@ -110,7 +110,7 @@ def clear_before_save(
                 _clear_staging(
                     run, run.place / name, is_superseded=staged <= latest, takes_over=takes_over
                 )
-        unfinished = _set_aside_unfinished(run, listed, is_local)
+        unfinished = _list_unfinished(run, listed, is_local)
         # The highest may be a whole checkpoint that lost its marker, so it stays if there is room.
         may_stay = bool(unfinished) and not is_local and unfinished[-1].may_be_whole(after=latest)
         if may_stay and run.place.has_room(2 * nbytes):  # With a margin, for the index and others.
@@ -128,7 +128,7 @@ def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> 
                 (run.place / name).remove()
             elif number is not None and previous < number < step and entries[name]:
                 _clear_in_place(run, run.place / name, is_superseded=True, takes_over=True)
-        for leftover in _set_aside_unfinished(run, entries, is_local=False):
+        for leftover in _list_unfinished(run, entries, is_local=False):
             if leftover.number <= step:
                 remove_claim_last(leftover.folder)
 
@@ -147,7 +147,7 @@ def _has_manifest(folder: StoragePath) -> bool:
     return names.STEP_METADATA in (folder.list() or {})
 
 
-def _set_aside_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> list[_Unfinished]:
+def _list_unfinished(run: Run, listed: Iterable[str], is_local: bool) -> list[_Unfinished]:
     """Returns the leftovers that were set aside as unfinished, lowest step first."""
     found = []
     for name in listed:

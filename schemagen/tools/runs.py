@@ -187,11 +187,12 @@ class _Follower:
 
     def _warn_of_missed(self, found: StepFolder) -> None:
         """Warns of the ancestors of `found` that were deleted before they could be yielded."""
+        assert self._began_at is not None
         dealt_with = max(self._last.number, self._after)
         manifest = manifest_of(found)
         missed = []
         for number, _ in manifest.history.lineage.links if manifest else ():
-            was_awaited = number in self._seen or number > (self._began_at or -1)
+            was_awaited = number in self._seen or number > self._began_at
             if was_awaited and dealt_with < number < found.number:
                 missed.append(str(number))
         if missed:

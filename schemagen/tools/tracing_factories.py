@@ -12,7 +12,7 @@ from schemagen.errors import StateError, summarize
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, UnroutedState
 from schemagen.plan.paths import Path, covers, format_path
-from schemagen.plan.spec import NNX_LINEAGE, Role, Spec
+from schemagen.plan.spec import NNX_ANCESTRY, Role, Spec
 from schemagen.schema.locks import Lock, history_of
 from schemagen.state import statics
 from schemagen.state.flat import Flat
@@ -93,7 +93,7 @@ def _custom_types(spec: Spec) -> dict[str, Any]:
     types = {}
     for collection in spec.collections:
         for name in collection.types:
-            if name not in NNX_LINEAGE:
+            if name not in NNX_ANCESTRY:
                 types[name] = pkgutil.resolve_name(name)
     return types
 

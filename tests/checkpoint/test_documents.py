@@ -16,7 +16,7 @@ from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import format_path, parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
-from schemagen.plan.spec import NNX_LINEAGE, Collection, Role, Spec
+from schemagen.plan.spec import NNX_ANCESTRY, Collection, Role, Spec
 from schemagen.schema.locks import UNNAMED, Lock, decode_locks, encode_locks
 from schemagen.state.tagged import Extra
 
@@ -25,7 +25,7 @@ LEAVES = (
     Leaf(("o", "mu", "a/b"), (2, 3), "float32", "array", "opt", Role.OPT_STATE, ("o",), 0, True),
 )
 INVENTORY = Inventory(LEAVES, "job", 2, "native")
-LOCK = Lock(INVENTORY, {"x.Y": {"x.Y", "nnx.Variable"}, **NNX_LINEAGE}, {2: ['Add("m")']}, "a:b")
+LOCK = Lock(INVENTORY, {"x.Y": {"x.Y", "nnx.Variable"}, **NNX_ANCESTRY}, {2: ['Add("m")']}, "a:b")
 MANIFEST = Manifest(INVENTORY, {"data": Extra("iterator", [{"i": 1}], True)})
 SPEC = Spec(
     "job", (Collection("params", Role.PARAMS), Collection("opt", Role.OPT_STATE)), version=2

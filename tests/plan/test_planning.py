@@ -12,7 +12,7 @@ from schemagen.plan.paths import parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.routing import Router
-from schemagen.plan.spec import NNX_LINEAGE, Collection, Role, Spec
+from schemagen.plan.spec import NNX_ANCESTRY, Collection, Role, Spec
 
 SPEC = Spec(
     "job",
@@ -29,7 +29,7 @@ def inventory(*paths, layout=layouts.NATIVE, **fields):
     leaves = [
         Leaf(parse(p), (2,), "int32" if p.endswith("count") else "float32", **fields) for p in paths
     ]
-    return Inventory(tuple(Router(SPEC, NNX_LINEAGE).assign(leaves, layout)), "job")
+    return Inventory(tuple(Router(SPEC, NNX_ANCESTRY).assign(leaves, layout)), "job")
 
 
 def test_the_narrowest_selector_wins_and_a_stray_leaf_has_no_role():

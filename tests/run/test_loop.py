@@ -189,7 +189,7 @@ def test_a_later_until_cannot_know_what_zip_has_dropped(tmp_path, saves_every):
         for step, _ in zip(manager.until(9), "abc", strict=False):
             if step % saves_every == 0:
                 manager.save(at(step))
-        lacks_step_3 = pytest.warns(schemagen.SchemagenWarning, match="3, was never offered")
+        lacks_step_3 = pytest.warns(schemagen.SchemagenWarning, match="3, was never passed")
         with lacks_step_3 if saves_every == 2 else contextlib.nullcontext():  # noqa: SIM117
             with pytest.raises(schemagen.UsageError, match=r"step 4 .*until\(last, batches\)"):
                 manager.until(9)

@@ -128,7 +128,7 @@ def test_metrics_that_race_a_deletion_leave_no_folder(tmp_path, monkeypatch, at_
             schemagen.prune(tmp_path, keep=1, commit_file=commit_file)
         write(place, data)
 
-    monkeypatch.setattr(step_metrics.Place, "replace", delete_first)
+    monkeypatch.setattr(step_metrics.StoragePath, "replace", delete_first)
     with pytest.raises(schemagen.CheckpointNotFoundError):
         schemagen.add_metrics(tmp_path, 1, {"val": 1})
     assert names(tmp_path) == ["2"]

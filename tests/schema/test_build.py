@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from schemagen.plan.spec import NNX_LINEAGE, class_name
+from schemagen.plan.spec import NNX_ANCESTRY, class_name
 from tests.support.project import FIELDS, REPOSITORY, schema_source
 from tests.support.states import Bag, files, leaves
 
@@ -257,7 +257,7 @@ def test_the_table_of_flax_types_is_true():
     for cls in filter(is_variable_type, exported):
         bases = filter(is_variable_type, cls.__mro__)
         actual[class_name(cls)] = set(map(class_name, bases))
-    assert actual == NNX_LINEAGE
+    assert actual == NNX_ANCESTRY
 
 
 def test_the_docstrings_say_what_the_schema_keeps_and_drops(project):

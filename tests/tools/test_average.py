@@ -146,13 +146,13 @@ def test_a_mean_beside_a_live_trainer_takes_the_new_latest_steps(tmp_path, monke
         monkeypatch.undo()
         manager.save(history.state(a=3), step=3)
         manager.wait()
-        return averaging.write_step(*arguments, **options)
+        return averaging.write_checkpoint(*arguments, **options)
 
     with history.job().open_manager(tmp_path / "run", history.state, keep=2) as manager:
         for step in (1, 2):
             manager.save(history.state(a=step), step=step)
         manager.wait()
-        monkeypatch.setattr(averaging, "write_step", train_once)
+        monkeypatch.setattr(averaging, "write_checkpoint", train_once)
         assert schemagen.average(tmp_path / "run", tmp_path / "mean", last=2).step == 3
     mean = history.job().restore(tmp_path / "mean", history.state).state["a"]
     assert np.array_equal(mean, (history.values(2) + history.values(3)) / 2)

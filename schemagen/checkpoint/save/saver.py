@@ -39,8 +39,7 @@ from schemagen.state import generators, settings, trees
 from schemagen.state import statics as structure
 from schemagen.state.extras import Captured, Extras, capture, grain_items, require_within, validate
 from schemagen.state.flat import Flat
-from schemagen.state.metrics import Metrics, counted_steps
-from schemagen.state.metrics import capture_metrics as capture_metrics
+from schemagen.state.metrics import Metrics, capture_metrics, counted_steps
 from schemagen.state.settings import FirstValues
 from schemagen.state.survey import Rules, Survey
 from schemagen.storage.run import Run

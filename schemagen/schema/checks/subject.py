@@ -15,7 +15,7 @@ from schemagen.plan.paths import format_path
 from schemagen.plan.planner import Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.routing import Router
-from schemagen.plan.spec import NNX_LINEAGE, Lineage
+from schemagen.plan.spec import NNX_ANCESTRY, TypeAncestry
 from schemagen.schema.checks.findings import UNIGNORABLE, Finding
 from schemagen.schema.compiler.load import InvalidSchemaError, LoadedSchema, load_schema
 from schemagen.schema.compiler.project import Project
@@ -48,10 +48,10 @@ class LockFile:
         return {name: lock.factory for name, lock in self.variants.items()}
 
     @property
-    def lineage(self) -> Lineage:
+    def lineage(self) -> TypeAncestry:
         """The file lists the types of all variants together."""
         if not self.variants:
-            return NNX_LINEAGE
+            return NNX_ANCESTRY
         return self.variants[min(self.variants)].lineage
 
     def first_leaf_line(self, variant: str) -> int:

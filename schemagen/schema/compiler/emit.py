@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from schemagen.plan.paths import quote
-from schemagen.plan.spec import ABI, NNX_LINEAGE, Collection, Role, Spec
+from schemagen.plan.spec import ABI, NNX_ANCESTRY, Collection, Role, Spec
 from schemagen.schema.compiler.load import LoadedSchema, split_type
 from schemagen.schema.compiler.project import Project
 
@@ -69,7 +69,7 @@ def _custom_types(spec: Spec) -> list[str]:
     names: set[str] = set()
     for collection in spec.collections:
         names.update(collection.types)
-    return sorted(names - NNX_LINEAGE.keys())
+    return sorted(names - NNX_ANCESTRY.keys())
 
 
 def _fits(line: str) -> bool:

@@ -21,7 +21,7 @@ from pydantic import PydanticUserError
 
 import schemagen
 from schemagen.errors import SchemaError, did_you_mean, summarize
-from schemagen.plan.spec import NNX_LINEAGE, Collection, Spec
+from schemagen.plan.spec import NNX_ANCESTRY, Collection, Spec
 from schemagen.schema.compiler.project import Project
 from schemagen.schema.declaration import Options, Schema
 from schemagen.schema.locks import UNNAMED
@@ -46,16 +46,16 @@ def why_unknown(name: str, vouched: bool = False) -> str | None:
 
     A type that is `vouched` for may lie in a package that is not installed.
     """
-    if name in NNX_LINEAGE:
+    if name in NNX_ANCESTRY:
         return None
     parts = name.split(".")
     unknown = f"unknown type {name!r}"
     if "/" in name:
         return f"{unknown}; a path goes in `under=`"
     if not all(_is_python_name(part) for part in parts):
-        return unknown + did_you_mean(name, NNX_LINEAGE)
+        return unknown + did_you_mean(name, NNX_ANCESTRY)
     if len(parts) == 1 or parts[0] == "nnx":
-        hint = did_you_mean(f"nnx.{parts[-1]}", NNX_LINEAGE)
+        hint = did_you_mean(f"nnx.{parts[-1]}", NNX_ANCESTRY)
         return unknown + (hint or '; write "nnx.Param" or "my.module.Counter"')
 
     module, attribute = split_type(name)
@@ -64,7 +64,7 @@ def why_unknown(name: str, vouched: bool = False) -> str | None:
     if vouched and not found:
         return None
     if len(found) < len(module_parts):
-        return f"{unknown}: there is no module {module!r}{did_you_mean(name, NNX_LINEAGE)}"
+        return f"{unknown}: there is no module {module!r}{did_you_mean(name, NNX_ANCESTRY)}"
     defined = _top_level_names(found[-1])
     if defined is None or attribute.partition(".")[0] in defined:
         return None

@@ -37,7 +37,7 @@ def is_on_hub(source: Directory) -> bool:
     return isinstance(source, str) and source.startswith("hf://")
 
 
-def download(source: Directory, also: Sequence[str]) -> StoragePath:
+def download(source: Directory, also: Sequence[str] = ()) -> StoragePath:
     """Downloads a model's weights and config, and returns their local folder.
 
     `also` has patterns of other files to download.

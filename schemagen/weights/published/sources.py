@@ -1,7 +1,7 @@
 """Finds the published weights that a user names: on a disk, in a bucket or on the Hub."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from schemagen.errors import CheckpointNotFoundError, UsageError, listing
@@ -50,12 +50,9 @@ def is_published(source: Directory) -> bool:
     return any(names.is_weight_file(name) for name in entries)
 
 
-def open_published(source: Directory, also: Sequence[str] = ()) -> Published:
-    """Opens published weights by reading every header, but no tensor.
-
-    `also` has patterns of other files to download from the Hub.
-    """
-    place = hub.download(source, also) if hub.is_on_hub(source) else locate_weights(source)
+def open_published(source: Directory) -> Published:
+    """Opens published weights by reading every header, but no tensor."""
+    place = hub.download(source) if hub.is_on_hub(source) else locate_weights(source)
     entries = place.list()
     file = place if entries is None else _choose_file(place, entries, source)
     size = headers.file_size(file)

@@ -25,4 +25,4 @@ def test_a_report_has_16_bytes_a_leaf_however_many_shards(tmp_path, monkeypatch)
     (share,) = shares
     assert len(pickle.dumps(share)) < 16 * len(values) + 1000
     expected = [checksums.partial_sum(row, regions.whole((8,)), (8,)) for row in values]
-    assert sorted(share.tally.sums.tolist()) == sorted(expected)
+    assert sorted(share.stats.sums.tolist()) == sorted(expected)
