@@ -1,1 +1,1 @@
-"""The rules of `lint` and `breaking`, and their reports. Never imports JAX."""
+"""The checks of `schemagen lint` and `schemagen breaking`, and their reports. Never imports JAX."""

@@ -1,6 +1,8 @@
-"""Checks whether checkpoints written at a git ref would still restore, with the planner.
+"""Checks whether checkpoints written at a git ref would still restore into today's schemas.
 
-Only the locks are read from that ref. Nothing from there is ever run.
+A lock lists the leaves of a schema's state, once for each variant (a named factory, such as one
+model size). The planner plans a restore from the lock at the ref into today's lock, and each
+problem becomes a finding. Only locks and settings are read from the ref; none of its code runs.
 """
 
 import io
@@ -34,7 +36,7 @@ from schemagen.schema.locks import Lock, decode_locks, history_of
 
 
 def _read_baseline(project: Project, ref: str) -> dict[str, bytes | None]:
-    """The name of each schema at `ref`, with its lock if it had one."""
+    """Returns the lock of each schema at `ref` by the schema's name, or None where it had none."""
     if not ref or ref.startswith("-"):
         raise ProjectError(
             f"{ref!r} is no git ref: a ref is not empty and does not begin with '-'."
@@ -61,7 +63,7 @@ def _read_baseline(project: Project, ref: str) -> dict[str, bytes | None]:
 
 
 def _schemas_folder(root: Path, commit: str, ref: str) -> str:
-    """Where the schemas lay at that commit, from `root`."""
+    """Returns the folder that held the schemas at `commit`, relative to `root`."""
     blobs = list(_blobs(root, commit, "pyproject.toml").values())
     settings = None
     if blobs:
@@ -71,7 +73,7 @@ def _schemas_folder(root: Path, commit: str, ref: str) -> str:
 
 
 def _blobs(root: Path, commit: str, path: str) -> dict[PurePosixPath, str]:
-    """The object id of each file at `path`."""
+    """Returns the git object id of each file at `path` in `commit`."""
     listing = _git(root, "ls-tree", "-z", "-l", commit, "--", path)
     blobs = {}
     for entry in listing.split(b"\0")[:-1]:
@@ -87,7 +89,7 @@ def _blobs(root: Path, commit: str, path: str) -> dict[PurePosixPath, str]:
 
 def _read(root: Path, blobs: list[str]) -> list[bytes]:
     request = "".join(f"{blob}\n" for blob in blobs)
-    # For each, git prints a line that ends in its size, then its content and a newline.
+    # For each blob, git prints a line that ends in the size, then the content and a newline.
     output = io.BytesIO(_git(root, "cat-file", "--batch", stdin=request.encode()))
     contents = []
     for blob in blobs:
@@ -126,15 +128,21 @@ _RULES = {
 
 
 class _Rehearsal(NamedTuple):
-    """How a checkpoint of an old variant would restore into its successor."""
+    """The plan for restoring a checkpoint of an old variant into one of today's variants."""
 
-    name: str  # Of the variant, for findings.
+    name: str  # The variant's name, as findings show it.
     subject: Subject
     plan: Plan
 
 
 def breaking(project: Project, ref: str, retired: Collection[str] = ()) -> list[Finding]:
+    """Returns the findings on changes since `ref` that affect the checkpoints written there.
+
+    `retired` names the schemas ("name") and variants ("name/variant") whose checkpoints are no
+    longer needed.
+    """
     baseline = _read_baseline(project, ref)
+    # With no schema on either side, fail rather than pass with nothing checked.
     if not baseline:
         project.require_schemas()
     with project.importable():
@@ -157,6 +165,7 @@ def breaking(project: Project, ref: str, retired: Collection[str] = ()) -> list[
 def _compare(
     subject: Subject, old_lock: bytes | None, ref: str, retired: Collection[str]
 ) -> Iterator[Finding]:
+    """Yields the findings on one schema, given the bytes of its lock at `ref`."""
     variants = subject.variants()
     if subject.lock_error or any(each.outdated_leaves() for each in variants):
         yield from merge_findings({each.variant: _lock_faults(each) for each in variants})
@@ -170,9 +179,10 @@ def _compare(
         return
 
     old = subject.lock_file.variants
+    # An unchanged lock need not be decoded a second time.
     if old_lock != subject.lock_file.data:
         old = _decode(old_lock, f"{subject.schema.lock_file.name} at {ref}")
-    released = old[min(old)]  # All variants have one version and one history.
+    released = old[min(old)]  # Any variant will do: they share version and migrations.
     yield from _edited_history(subject, released, ref)
     if subject.spec.migration_gaps(released.inventory.version):
         yield from migration_gaps(subject)
@@ -199,6 +209,7 @@ def _decode(lock: bytes, where: str) -> dict[str, Lock]:
 def _compare_variants(
     variants: Sequence[Subject], old: Mapping[str, Lock], ref: str, retired: Collection[str]
 ) -> Iterator[Finding]:
+    """Pairs each old variant with one of today's, and yields the findings on those restores."""
     schema = variants[0].spec.name
     successors = {}
     for name, lock in old.items():
@@ -216,17 +227,21 @@ def _compare_variants(
             yield variants[0].at("options", "variant-removed", message)
 
     if all(_is_unchanged(old[name], subject) for name, subject in successors.items()):
-        return  # Most changes leave most schemas alone.
+        return  # Skip the planning: most changes leave most schemas alone.
     rehearsals = []
     for name, subject in successors.items():
         plan = plan_restore(subject, _stored(old[name], subject))
         rehearsals.append(_Rehearsal(name or subject.variant, subject, plan))
-    yield from _stranded(rehearsals, ref)
+    yield from _restore_failures(rehearsals, ref)
     yield from merge_findings({each.name: _warnings(each) for each in rehearsals})
 
 
 def _successor(name: str, old: Mapping[str, Lock], variants: Sequence[Subject]) -> Subject | None:
-    """The variant of the same name, or else one that fits, or else that of the same factory."""
+    """Returns today's variant that checkpoints of the old variant `name` restore into, or None.
+
+    The first choice is the variant of the same name, the second the one that fits with the fewest
+    changes, and the last the one with the same factory.
+    """
     for subject in variants:
         if subject.variant == name:
             return subject
@@ -235,7 +250,8 @@ def _successor(name: str, old: Mapping[str, Lock], variants: Sequence[Subject]) 
     for subject in variants:
         plan = plan_restore(subject, _stored(old[name], subject))
         number = count_changes(plan)
-        # A Resize or an Add may let a run restore into what always was another size.
+        # A variant that existed at the ref is another model size, not a renamed `name`, even if
+        # a Resize or an Add makes the checkpoint fit it.
         is_other_size = subject.variant in old and number > 0
         if not plan.problems and not is_other_size:
             changes[subject] = number
@@ -249,7 +265,7 @@ def _successor(name: str, old: Mapping[str, Lock], variants: Sequence[Subject]) 
 
 
 def _stored(old: Lock, subject: Subject) -> Inventory:
-    """What a checkpoint of the old state lists."""
+    """Returns the inventory that a checkpoint written under the old lock would hold."""
     return replace(old.inventory.persistent(), schema=subject.spec.name)
 
 
@@ -259,12 +275,14 @@ def _is_unchanged(old: Lock, subject: Subject) -> bool:
 
 
 def _warnings(rehearsal: _Rehearsal) -> list[Finding]:
+    """Returns the warnings on one restore, marked so that all variants share one for each rule."""
     _, subject, plan = rehearsal
     findings = [*_newly_frozen(subject, plan), *_moved_on_disk(subject, plan)]
     return [finding._replace(topic=finding.rule) for finding in findings]
 
 
 def _edited_history(subject: Subject, old: Lock, ref: str) -> Iterator[Finding]:
+    """Yields a finding if the version went down, and one for each changed migration of `ref`."""
     rule, released = "migration-history-edited", old.inventory.version
     if subject.spec.version < released:
         message = f"the version went down from {released}, so checkpoints from {ref} are refused"
@@ -279,8 +297,11 @@ def _edited_history(subject: Subject, old: Lock, ref: str) -> Iterator[Finding]:
             yield subject.at("options", rule, message)
 
 
-def _stranded(rehearsals: Sequence[_Rehearsal], ref: str) -> list[Finding]:
-    """Each reason why old checkpoints would not restore. The last finding says what to do."""
+def _restore_failures(rehearsals: Sequence[_Rehearsal], ref: str) -> list[Finding]:
+    """Returns a finding for each reason why old checkpoints would not restore.
+
+    The details of the last problem say what to do.
+    """
     idle = _idle_everywhere(rehearsals)
     problems = merge_findings({each.name: _problems(each) for each in rehearsals})
     if not problems:
@@ -291,7 +312,10 @@ def _stranded(rehearsals: Sequence[_Rehearsal], ref: str) -> list[Finding]:
 
 
 def _idle_everywhere(rehearsals: Sequence[_Rehearsal]) -> list[Finding]:
-    """A restore passes over an edit that matches nothing, so a mistyped one is caught here."""
+    """Returns a finding for each migration edit that matches no leaf in any variant.
+
+    A restore skips such an edit, so a mistyped one has to be caught here.
+    """
     _, subject, plan = max(rehearsals, key=lambda each: len(each.plan.sources))
     idle = []
     for number, edit in plan.idle.items():
@@ -308,7 +332,7 @@ def _problems(rehearsal: _Rehearsal) -> list[Finding]:
     for fault, rule in _RULES.items():
         problems = [problem for problem in plan.problems if problem.fault is fault]
         faults = [(leaves.get(problem.path or ()), str(problem)) for problem in problems]
-        # A leaf's shape differs between variants, and its path does not.
+        # Variants' findings merge by path, since the shapes in their messages differ.
         topics = {str(problem): format_path(problem.path or ()) for problem in problems}
         for finding in subject.at_leaves(rule, faults):
             findings.append(finding._replace(topic=topics.get(finding.message, "")))
@@ -316,6 +340,7 @@ def _problems(rehearsal: _Rehearsal) -> list[Finding]:
 
 
 def _advice(rehearsals: Sequence[_Rehearsal]) -> list[str]:
+    """Returns the lines that say how to make the old checkpoints restore again."""
     plans = [each.plan for each in rehearsals]
     suggestion = suggest(plans)
     contested = set()
@@ -339,7 +364,7 @@ def _advice(rehearsals: Sequence[_Rehearsal]) -> list[str]:
 
 
 def _migration(subject: Subject, released: int, edits: Sequence[Edit]) -> list[str]:
-    """The lines that tell the user which migration to paste, and where."""
+    """Returns the lines that tell the user which migration to paste, and where."""
     version = max(subject.spec.version, released + 1)
     file = subject.schema.file.name
     block = [f"            {edit}," for edit in edits]
@@ -366,7 +391,7 @@ def _migration(subject: Subject, released: int, edits: Sequence[Edit]) -> list[s
 
 
 def _newly_frozen(subject: Subject, plan: Plan) -> Iterator[Finding]:
-    """Old checkpoints restore, but their successors would not hold these values."""
+    """Warns of saved leaves that became Frozen, whose values new checkpoints will not hold."""
     frozen = [load.wanted for load in plan.loads if load.wanted.role is Role.FROZEN]
     if frozen:
         message = (

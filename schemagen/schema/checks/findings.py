@@ -1,4 +1,4 @@
-"""The rules of `lint` and `breaking`, their findings, and the three formats of a report."""
+"""The rules of `lint`, `breaking` and `verify`, their findings, and the formats of a report."""
 
 import json
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ Severity = Literal["error", "warning"]
 
 
 class Rule(NamedTuple):
+    """A requirement that one command checks, and how severe a violation of it is."""
+
     verb: Literal["lint", "breaking", "verify"]
     severity: Severity
     purpose: str
@@ -78,23 +80,26 @@ RULES = {
     "unfinished-step": Rule("verify", "warning", "Each step of the run was committed."),
 }
 
-# With either of these nothing else was checked, so ignoring it would pass anything.
+# These findings mean that other checks could not run, so ignoring them would pass anything.
 UNIGNORABLE = frozenset({"invalid-schema", "unreadable-lock"})
 
 
-_ANNOTATIONS_SHOWN = 10  # Of each level, in one step of a job.
+_ANNOTATIONS_SHOWN = 10  # GitHub's limit for each severity, in one step of a CI job.
 
 
 class Finding(NamedTuple):
+    """One violation of a rule, with the file and line at which to report it."""
+
     file: Path | str  # A string is a URL.
     line: int
     rule: str
     message: str
     details: str = ""  # A diff, or a migration to paste.
-    topic: str = ""  # Tells that two variants share it, although their messages differ.
+    topic: str = ""  # If set, variants' findings merge by this instead of by their message.
 
     @property
     def severity(self) -> Severity:
+        """The severity of the violated rule."""
         return RULES[self.rule].severity
 
 
@@ -111,6 +116,7 @@ def _as_text(findings: Sequence[Finding], project: Project) -> str:
 
 
 def as_json(findings: Sequence[Finding], project: Project) -> str:
+    """Returns the findings as a JSON document."""
     rows = [
         {
             "path": _location(finding, project),
@@ -126,6 +132,7 @@ def as_json(findings: Sequence[Finding], project: Project) -> str:
 
 
 def _as_github(findings: Sequence[Finding], project: Project) -> str:
+    """Returns the findings as workflow commands, which GitHub Actions shows as annotations."""
     lines = []
     for severity in ("error", "warning"):
         total = sum(finding.severity == severity for finding in findings)

@@ -1,4 +1,8 @@
-"""The lint rules on a schema's declaration, its lock and its mappings."""
+"""The lint rules on a schema's declaration, its lock and its mappings.
+
+Each check takes a `Subject`, which is one variant of a schema with its lock, and yields findings.
+`lint` runs every check, and also looks for stale generated modules.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -23,9 +27,10 @@ _OPTIMIZER_ROLES = (Role.OPT_STATE, Role.STEP)
 
 
 def unknown_types(subject: Subject) -> Iterator[Finding]:
+    """Yields a finding for each Variable type that a selector names and that cannot be found."""
     for collection in subject.spec.collections:
         for name in collection.types:
-            # The lock vouches for a type whose package is not installed where CI lints.
+            # A type that the lock knows passes even if its package is not installed, as in CI.
             reason = why_unknown(name, vouched=name not in subject.new_types)
             if reason:
                 yield subject.at(collection.name, "unknown-type", reason)
@@ -52,14 +57,17 @@ def _clashing_selectors(subject: Subject) -> Iterator[Finding]:
 
 
 def _crossing(subject: Subject, first: Selector, second: Selector) -> Selector | None:
-    """What both select, if neither they nor a third selector decide who gets it."""
+    """Returns a selector for the leaves on which two selectors tie, or None if there is no tie.
+
+    They tie where both match, unless one of them or a third selector is narrow enough to win.
+    """
     router = subject.router
     if first.collection == second.collection:
         return None
     both = _intersection(router, first, second)
     if both is None:
         return None
-    # An optimizer holds only its own types, so `Params("nnx.Param")` never meets it.
+    # An optimizer holds only its own types, so `Params("nnx.Param")` cannot tie with it.
     in_optimizer = _selects_an_optimizer(first) or _selects_an_optimizer(second)
     if in_optimizer and both.type and "nnx.OptState" not in router.lineage.get(both.type, ()):
         return None
@@ -67,13 +75,14 @@ def _crossing(subject: Subject, first: Selector, second: Selector) -> Selector |
         is_narrowest = router.within(winner, first) and router.within(winner, second)
         if is_narrowest and router.within(both, winner):
             return None
-    # A lock shows whether the tie is real today, and `lock` refuses it once it becomes so.
+    # Allow a tie that no leaf of the lock falls into. `schemagen lock` refuses it once one does.
     if subject.is_routed and not _has_tied_leaf(subject, both):
         return None
     return both
 
 
 def _intersection(router: Router, first: Selector, second: Selector) -> Selector | None:
+    """Returns a selector for what both selectors match, or None if they cannot overlap."""
     if not overlap(first.prefix, second.prefix):
         return None
     if router.has_type(first.type, second):
@@ -114,7 +123,7 @@ def _ephemeral_catch_all(subject: Subject) -> Iterator[Finding]:
 
 
 def _catches_all(router: Router, selector: Selector) -> bool:
-    """Whether it takes every type, in a place where state that matters may be added."""
+    """Returns whether `selector` takes every type in a place where state to save may be added."""
     if selector.type not in (None, "nnx.Variable"):
         return False
     if selector.prefix in ((), ("*",), MODEL):
@@ -137,6 +146,7 @@ def _layout_cannot_hold(subject: Subject) -> Iterator[Finding]:
 
 
 def migration_gaps(subject: Subject) -> Iterator[Finding]:
+    """Yields a finding for each version without a migration, and each migration that never runs."""
     spec = subject.spec
     for version in spec.migration_gaps():
         message = f"no migration leads to version {version}; add `{version}: [...]`, even if empty"
@@ -159,6 +169,7 @@ _SCHEMA_CHECKS = (
 
 
 def lock_is_usable(subject: Subject) -> Iterator[Finding]:
+    """Yields a finding if the lock is unreadable, missing or out of date."""
     if subject.lock_error:
         yield subject.at_lock("unreadable-lock", subject.lock_error)
         return
@@ -168,6 +179,7 @@ def lock_is_usable(subject: Subject) -> Iterator[Finding]:
 
 
 def lost_leaves(subject: Subject) -> Iterator[Finding]:
+    """Yields a finding for each leaf of the lock that no collection claims, or that several do."""
     router = subject.router
     unrouted = []
     ambiguous = []
@@ -185,6 +197,7 @@ def lost_leaves(subject: Subject) -> Iterator[Finding]:
 
 
 def _dropped_leaves(subject: Subject) -> Iterator[Finding]:
+    """Reports the leaves that go unsaved although the schema does not declare them Ephemeral."""
     faults = []
     for leaf in subject.leaves:
         if leaf.is_dropped:
@@ -193,7 +206,10 @@ def _dropped_leaves(subject: Subject) -> Iterator[Finding]:
 
 
 def _unclaimed_leaves(subject: Subject) -> Iterator[Finding]:
-    """A TrainState's leaf is saved even if no collection claims it, or two do."""
+    """Warns of a TrainState's leaves that no collection claims, or that several do.
+
+    Such a leaf is saved anyway, so this is not an error.
+    """
     if not subject.lock or layouts.named(subject.lock.inventory.layout) is not layouts.TRAIN_STATE:
         return
     faults = []
@@ -217,6 +233,7 @@ def _unused_selectors(subject: Subject) -> Iterator[Finding]:
             is_used = bool(types)
         else:
             is_used = any(router.has_type(type_name, selector) for type_name in types)
+        # A selector may name a static value, which the lock lists apart from the leaves.
         names_static = (
             subject.lock is not None and format_path(selector.prefix) in subject.lock.statics
         )
@@ -226,7 +243,8 @@ def _unused_selectors(subject: Subject) -> Iterator[Finding]:
 
 
 def _state_that_resets(subject: Subject) -> Iterator[Finding]:
-    # Frozen is fine: a teacher may hold both, and its checksums prove that they never changed.
+    """Reports RNG streams and batch statistics that are Ephemeral, which a resume would reset."""
+    # Frozen ones pass: a teacher model may hold them, and checksums prove that they never changed.
     ephemeral = [leaf for leaf in subject.leaves if leaf.role is Role.EPHEMERAL]
     rules = {"nnx.RngState": "rng-not-saved", "nnx.BatchStat": "batch-stats-not-saved"}
     for type_name, rule in rules.items():
@@ -242,11 +260,12 @@ def _state_that_resets(subject: Subject) -> Iterator[Finding]:
 
 
 def _trained_but_not_saved(subject: Subject) -> Iterator[Finding]:
+    """Reports the leaves that have optimizer moments, and so are trained, but are not saved."""
     unsaved = {}
     for leaf in subject.leaves:
         if leaf.role and leaf.collection and not leaf.role.saved:
             unsaved[leaf.path] = leaf
-    # Finding moments is slow. It is needless unless one has the name of an unsaved leaf.
+    # Matching moments to leaves is slow, so skip it unless a moment is named like an unsaved leaf.
     names = {path[-1:] for path in unsaved}
     if not any(leaf.role is Role.OPT_STATE and leaf.path[-1:] in names for leaf in subject.leaves):
         return
@@ -327,6 +346,7 @@ _CHECKS = (*_SCHEMA_CHECKS, *_LOCK_CHECKS, *_MAPPING_CHECKS)
 
 
 def lint(project: Project) -> list[Finding]:
+    """Returns the findings of every lint rule on the project's schemas and generated modules."""
     with project.importable():
         schemas, findings = load_all(project)
         subjects = {schema.file.name: Subject(schema) for schema in schemas}
@@ -341,7 +361,7 @@ def lint(project: Project) -> list[Finding]:
 
 
 def _lint_variants(variants: list[Subject]) -> list[Finding]:
-    # A variant that the lock lacks has no leaves to check. The others say that the lock is stale.
+    # Skip variants that the lock lacks: they have no leaves, and the rest report the stale lock.
     locked = [subject for subject in variants if subject.lock is not None]
     by_variant = {}
     for subject in locked or variants:

@@ -1,4 +1,9 @@
-"""What the checks look at: a schema, its variants, and its lock's leaves as it routes them."""
+"""The input of the checks: one variant of a schema, with the leaves that its lock lists.
+
+A variant is one of a schema's named factories, such as one model size. To route a leaf is to give
+it a collection by the schema's selectors. This module also merges the findings of several variants,
+and plans a restore into a variant from its lock alone.
+"""
 
 import functools
 import json
@@ -21,12 +26,12 @@ from schemagen.schema.compiler.load import InvalidSchemaError, LoadedSchema, loa
 from schemagen.schema.compiler.project import Project
 from schemagen.schema.locks import UNNAMED, Lock, decode_locks, history_of
 
-# Findings of one rule about one schema's leaves; the rest are counted.
+# The most findings that one rule lists about one schema's leaves. The rest are only counted.
 _MAX_LEAF_FINDINGS = 25
 
 
 class LockFile:
-    """A schema's lock as it lies on disk. It has no variants if it is missing or unreadable."""
+    """A schema's lock file, as bytes and decoded. A missing or unreadable file has no variants."""
 
     def __init__(self, path: Path) -> None:
         self.data = b""
@@ -45,17 +50,19 @@ class LockFile:
 
     @property
     def factories(self) -> dict[str, str]:
+        """The factory that was traced for each variant, by the variant's name."""
         return {name: lock.factory for name, lock in self.variants.items()}
 
     @property
     def lineage(self) -> TypeAncestry:
-        """The file lists the types of all variants together."""
+        """The ancestors of each Variable type. All variants share one table, so any will do."""
         if not self.variants:
             return NNX_ANCESTRY
         return self.variants[min(self.variants)].lineage
 
     def first_leaf_line(self, variant: str) -> int:
-        """Each leaf has one line, below the line that opens the list of its variant."""
+        """Returns the line number of a variant's first leaf in the file."""
+        # Each variant has one list of leaves, which starts on the line below its opening.
         opening = -1
         for _ in range(list(self.variants).index(variant) + 1):
             opening = self.data.find(b'"leaves": [', opening + 1)
@@ -63,7 +70,7 @@ class LockFile:
 
 
 class Subject:
-    """One variant of a schema: the first, unless another is named."""
+    """One variant of a schema (by default the first) with its lock, as a check sees it."""
 
     def __init__(
         self, schema: LoadedSchema, variant: str | None = None, lock_file: LockFile | None = None
@@ -78,20 +85,20 @@ class Subject:
         self.router = Router(self.spec, self.lock_file.lineage)
 
     def variants(self) -> list["Subject"]:
-        """All of the schema's variants, this one first."""
+        """Returns a subject for each of the schema's variants, beginning with this one."""
         others = [name for name in self._names if name != self.variant]
         return [self, *(Subject(self.schema, name, self.lock_file) for name in others)]
 
     @functools.cached_property
     def inventory(self) -> Inventory:
-        """The state that a restore would fill, as far as the lock tells."""
+        """The inventory that a restore would fill: the lock's leaves that today's schema routes."""
         assert self.lock is not None
         routed = tuple(leaf for leaf in self.leaves if leaf.role is not None)
         return replace(self.lock.inventory, leaves=routed)
 
     @functools.cached_property
     def new_types(self) -> list[str]:
-        """Types that the schema names and the lock does not know, so that it cannot route."""
+        """The types that the schema names and the lock lacks. Routing needs their ancestors."""
         named: set[str] = set()
         for collection in self.spec.collections:
             named.update(collection.types)
@@ -99,7 +106,11 @@ class Subject:
 
     @property
     def is_routed(self) -> bool:
-        """A TrainState passes through a schema that was not written for it."""
+        """Whether today's selectors can be applied to the lock's leaves.
+
+        That takes a lock that knows every selected type, and a layout that uses the selectors. The
+        layout for a TrainState under a schema written for another kind of state ignores them.
+        """
         if self.lock is None or self.new_types:
             return False
         return not layouts.named(self.lock.inventory.layout).passes_through
@@ -117,15 +128,18 @@ class Subject:
         for old, new in zip(locked.leaves, routed, strict=True):
             if old is new or old == new:
                 leaves.append(old)
-            else:  # In another collection, it may have another place on disk.
+            else:  # The leaf changed collection, so its path on disk is no longer known.
                 leaves.append(new._replace(disk=None))
         return leaves
 
     def outdated_leaves(self) -> str | None:
-        """Why the lock may no longer list this schema's leaves as they are."""
+        """Returns why the lock's leaves may be out of date, or None if nothing suggests so."""
         traced, factories = self.lock_file.factories, self.schema.factories
         if traced and traced != factories:
-            return f"the lock traces {_spell(traced)}, but the factory is now {_spell(factories)}"
+            return (
+                f"the lock traces {_format_factories(traced)}, "
+                f"but the factory is now {_format_factories(factories)}"
+            )
         if self.lock is None:
             if factories and not self.lock_error:
                 return "there is no lock"
@@ -137,11 +151,13 @@ class Subject:
         if not layout_fits or locked.schema != self.spec.name:
             return f"the lock is for schema {locked.schema} with layout {locked.layout}"
         for old, new in zip(locked.leaves, self.leaves, strict=True):
+            # `self.leaves` reuses the object of each leaf whose routing did not change.
             if old is not new:
                 return f"{format_path(old.path)} is no longer in the collection that the lock gives"
         return None
 
     def outdated_history(self) -> str | None:
+        """Returns a message if the lock's version or migrations are not the schema's, else None."""
         if self.lock is None:
             return None
         same_version = self.lock.inventory.version == self.spec.version
@@ -150,16 +166,20 @@ class Subject:
         return "the lock has another version or other migrations than the schema"
 
     def at(self, field: str, rule: str, message: str) -> Finding:
-        """A finding on a field's line of the schema."""
+        """Returns a finding on the line of the schema file that declares `field`."""
         return Finding(self.schema.file, self.schema.line_of(field), rule, message)
 
     def at_lock(self, rule: str, message: str) -> Finding:
+        """Returns a finding on the lock file, or on the schema's options if there is no lock."""
         if self.schema.lock_file.exists():
             return Finding(self.schema.lock_file, 1, rule, message)
         return self.at("options", rule, message)
 
     def at_leaves(self, rule: str, faults: Iterable[tuple[Leaf | None, str]]) -> Iterator[Finding]:
-        """Findings on the leaves' lines of the lock."""
+        """Yields a finding for each (leaf, message) pair, on that leaf's line of the lock.
+
+        Past `_MAX_LEAF_FINDINGS`, one last finding counts the rest.
+        """
         listed = list(faults)
         for leaf, message in listed[:_MAX_LEAF_FINDINGS]:
             line = self._lines.get(leaf.path, 1) if leaf else 1
@@ -173,11 +193,12 @@ class Subject:
         return {leaf.path: first + number for number, leaf in enumerate(self.leaves)}
 
     def without_ignored(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Returns the findings, less those of the rules that the schema's `ignore` turns off."""
         ignored = set(self.schema.options.ignore) - UNIGNORABLE
         return [finding for finding in findings if finding.rule not in ignored]
 
 
-def _spell(factories: Mapping[str, str]) -> str:
+def _format_factories(factories: Mapping[str, str]) -> str:
     if not factories:
         return "None"
     if UNNAMED in factories:
@@ -186,7 +207,10 @@ def _spell(factories: Mapping[str, str]) -> str:
 
 
 def load_all(project: Project) -> tuple[list[LoadedSchema], list[Finding]]:
-    """The valid schemas, and a finding for each other one. Call within `project.importable()`."""
+    """Returns the project's valid schemas, and a finding for each invalid one.
+
+    Call this within `project.importable()`.
+    """
     schemas, findings = [], []
     for file in project.schema_files():
         try:
@@ -196,12 +220,15 @@ def load_all(project: Project) -> tuple[list[LoadedSchema], list[Finding]]:
     return schemas, list(dict.fromkeys(findings))
 
 
-# A selector or an entry of a mapping is of use if one variant needs it.
+# Reported only if every variant has the finding: a selector or entry that one needs is in use.
 _ONLY_IF_SHARED = frozenset({"unused-selector", "unused-entry"})
 
 
 def merge_findings(by_variant: Mapping[str, Sequence[Finding]]) -> list[Finding]:
-    """Reports each finding once. It names its variants, unless it is the same in all."""
+    """Merges the findings of a schema's variants, so that each is reported once.
+
+    A finding that is not the same in all variants names those that it applies to.
+    """
     if len(by_variant) == 1:
         (findings,) = by_variant.values()
         return list(findings)
@@ -236,11 +263,15 @@ def _name_variants(names: Sequence[str]) -> str:
 
 
 def plan_restore(subject: Subject, stored: Inventory) -> Plan:
+    """Returns the plan for restoring a checkpoint with the inventory `stored` into `subject`."""
     return resolve(Request(subject.spec, stored, subject.inventory))
 
 
 def closest_variant(variants: Sequence[Subject], stored: Inventory) -> Subject:
-    """The one that a checkpoint fits best. Each must have a lock, if there are several."""
+    """Returns the variant that a checkpoint with the inventory `stored` fits best.
+
+    If there are several variants, each must have a lock.
+    """
     if len(variants) == 1:
         return variants[0]
 
@@ -252,6 +283,6 @@ def closest_variant(variants: Sequence[Subject], stored: Inventory) -> Subject:
 
 
 def count_changes(plan: Plan) -> int:
-    """How many leaves a restore would not take whole from the checkpoint."""
+    """Counts the leaves that a restore would resize, cast, initialize or ignore."""
     resized = sum(load.resized for load in plan.loads)
     return resized + len(plan.cast) + len(plan.initialized) + len(plan.ignored)

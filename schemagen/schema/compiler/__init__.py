@@ -1,1 +1,1 @@
-"""From schema files to generated modules: load, lower, emit. Never imports JAX."""
+"""The compiler, which turns schema files into generated modules. Never imports JAX."""

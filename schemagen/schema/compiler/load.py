@@ -1,7 +1,7 @@
-"""Runs a schema file, and lowers its class to a `Spec`.
+"""Runs a schema file, and converts its class to a `Spec`, the schema as plain data.
 
-The types and functions that it names are looked up in source code, since importing their modules
-would import JAX.
+The types and functions that a schema names are looked up in source code, since importing their
+modules would import JAX.
 """
 
 import ast
@@ -28,23 +28,27 @@ from schemagen.schema.locks import UNNAMED
 
 
 class TypeLocation(NamedTuple):
+    """The module that defines a Variable type, and the type's name within that module."""
+
     module: str  # What to import.
-    attribute: str  # The dotted path within it.
+    attribute: str  # The dotted path within that module.
 
 
 def split_type(name: str) -> TypeLocation:
+    """Splits a type's dotted name into its module and attribute, without importing anything."""
     parts = name.split(".")
     depth = max(len(_find_modules(parts[:-1])), 1)
-    # Beyond what can be found here, go by convention: a capital starts the name of a class.
+    # Past the modules that are installed, go by convention: a capital starts the name of a class.
     while depth < len(parts) - 1 and not parts[depth][:1].isupper():
         depth += 1
     return TypeLocation(".".join(parts[:depth]), ".".join(parts[depth:]))
 
 
 def why_unknown(name: str, vouched: bool = False) -> str | None:
-    """The reason why `name` is no type, or None. Call this within `project.importable()`.
+    """Returns why `name` is not a known type, or None if it may be one.
 
-    A type that is `vouched` for may lie in a package that is not installed.
+    With `vouched`, a type passes if its package is not installed. Call this within
+    `project.importable()`.
     """
     if name in NNX_ANCESTRY:
         return None
@@ -69,13 +73,17 @@ def why_unknown(name: str, vouched: bool = False) -> str | None:
     if defined is None or attribute.partition(".")[0] in defined:
         return None
     hint = ""
-    if did_you_mean(attribute, defined):  # With the module in front, any two names look alike.
+    # Compare the bare names first: with the module in front, any two names look alike.
+    if did_you_mean(attribute, defined):
         hint = did_you_mean(name, [f"{module}.{each}" for each in defined])
     return f"{unknown}: {module} does not define it{hint}"
 
 
 def why_no_function(name: str) -> str | None:
-    """The reason why "module:function" names nothing, or None. It needs `project.importable()`."""
+    """Returns why `name`, a "module:function", names no function, or None if it may name one.
+
+    Call this within `project.importable()`.
+    """
     module, _, function = name.partition(":")
     parts = module.split(".")
     found = _find_modules(parts)
@@ -92,7 +100,7 @@ def _is_python_name(text: str) -> bool:
 
 
 def _find_modules(parts: list[str]) -> list[ModuleSpec]:
-    """As many packages and modules along `parts` as exist, without running any."""
+    """Finds the modules along the dotted name `parts`, up to the first missing one. Runs none."""
     found: list[ModuleSpec] = []
     for part in parts:
         if found:
@@ -108,7 +116,7 @@ def _find_modules(parts: list[str]) -> list[ModuleSpec]:
 
 
 def _find_top_level(name: str) -> ModuleSpec | None:
-    """Any finder may know a top-level name: that of an editable install, say."""
+    """Finds a top-level module by asking every finder, since an editable install has its own."""
     for finder in sys.meta_path:
         spec = finder.find_spec(name, None)
         if spec is not None:
@@ -117,13 +125,14 @@ def _find_top_level(name: str) -> ModuleSpec | None:
 
 
 def _top_level_names(spec: ModuleSpec) -> set[str] | None:
-    """None if the source does not tell."""
-    if spec.origin is None:
+    """Returns the names that a module defines, or None if its source code does not tell."""
+    if spec.origin is None:  # A namespace package has no source, and defines nothing.
         return set()
     try:
         names = set(_bound_names(ast.parse(Path(spec.origin).read_bytes())))
     except (OSError, SyntaxError, ValueError):
         return None
+    # A star import or a module-level `__getattr__` can supply any name.
     if "*" in names or "__getattr__" in names:
         return None
     return names
@@ -144,30 +153,36 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class LoadedSchema:
+    """A schema file that has been run: its `Spec`, its options and its line numbers."""
+
     file: Path
     spec: Spec
     options: Options
     doc: str
     class_line: int
-    field_lines: Mapping[str, int]  # Of each assignment in the class.
+    field_lines: Mapping[str, int]  # The line number of each assignment in the class.
 
     @property
     def lock_file(self) -> Path:
+        """The path of the schema's lock, which need not exist."""
         return self.file.with_suffix(".lock")
 
     @property
     def factories(self) -> Mapping[str, str]:
-        """By the name of their variant."""
+        """The factory of each variant, by the variant's name. A lone factory is `UNNAMED`."""
         factory = self.options.factory
         if isinstance(factory, str):
             return {UNNAMED: factory}
         return factory or {}
 
     def line_of(self, field: str) -> int:
+        """Returns the line that assigns `field`, or the class's line if none does."""
         return self.field_lines.get(field, self.class_line)
 
 
 class InvalidSchemaError(SchemaError):
+    """An error in a schema file, with the file and line that caused it."""
+
     def __init__(self, file: Path, line: int, message: str) -> None:
         super().__init__(message)
         self.file = file
@@ -175,7 +190,10 @@ class InvalidSchemaError(SchemaError):
 
 
 def load_schema(project: Project, file: Path) -> LoadedSchema:
-    """Call this within `project.importable()`."""
+    """Runs a schema file and returns its schema, or raises `InvalidSchemaError`.
+
+    Call this within `project.importable()`.
+    """
     _require_importable_name(file)
     try:
         tree = ast.parse(file.read_bytes(), str(file))
@@ -200,7 +218,7 @@ def _require_importable_name(file: Path) -> None:
 
 
 def _schema_class(module: types.ModuleType, file: Path) -> type[Schema]:
-    """The one that the file defines, as opposed to those that it imports."""
+    """Returns the one Schema subclass that the file defines. Imported ones do not count."""
     classes = set()
     for value in vars(module).values():
         is_schema = isinstance(value, type) and issubclass(value, Schema)
@@ -219,6 +237,7 @@ def _schema_class(module: types.ModuleType, file: Path) -> type[Schema]:
 
 
 def lower(cls: type[Schema], name: str) -> Spec:
+    """Converts a Schema subclass to a `Spec` called `name`."""
     collections = []
     for field_name, field in cls.model_fields.items():
         declared = field.default
@@ -254,13 +273,15 @@ def lower(cls: type[Schema], name: str) -> Spec:
 
 
 def _execute(project: Project, file: Path, tree: ast.Module) -> types.ModuleType:
+    """Runs a parsed schema file as a new module, and leaves that module out of `sys.modules`."""
     parts: tuple[str, ...] = (file.stem,)
     if file.is_relative_to(project.root):
         parts = file.relative_to(project.root).with_suffix("").parts
     module = types.ModuleType(".".join(parts))
     module.__file__ = str(file)
     module.__package__ = ".".join(parts[:-1])
-    # Pydantic looks annotations up there. Another schema that imports this one gets its own copy.
+    # Pydantic resolves annotations through `sys.modules`, so the module is listed while it runs.
+    # Another schema that imports this one later gets its own copy.
     previous = sys.modules.get(module.__name__)
     sys.modules[module.__name__] = module
     try:
@@ -275,7 +296,7 @@ def _execute(project: Project, file: Path, tree: ast.Module) -> types.ModuleType
 
 
 def _lines(tree: ast.Module, class_name: str) -> tuple[int, dict[str, int]]:
-    """The line of the class, and that of each assignment in it."""
+    """Returns the line number of the class, and that of each assignment in it."""
     class_line = 1
     field_lines = {}
     for node in tree.body:
@@ -290,7 +311,7 @@ def _lines(tree: ast.Module, class_name: str) -> tuple[int, dict[str, int]]:
 
 
 def _locate(project: Project, file: Path, error: BaseException) -> InvalidSchemaError:
-    """Blames the innermost line of a schema that led to the error."""
+    """Returns `error` as an `InvalidSchemaError` at the innermost schema line that led to it."""
     if isinstance(error, SyntaxError):
         message = f"syntax error: {error.msg}"
         return InvalidSchemaError(Path(error.filename or file), error.lineno or 1, message)

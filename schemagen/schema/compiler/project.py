@@ -15,26 +15,31 @@ _DEFAULTS = {"schemas": "schemas", "generated": "generated"}
 
 
 class ProjectError(SchemagenError):
-    """The project's folders, settings or repository keep a command from running."""
+    """A fault in the project's folders, settings or repository that stops a command."""
 
 
 @dataclass(frozen=True)
 class Project:
+    """A user's project: its root, and the folders of its schemas and its generated modules."""
+
     root: Path
     schemas: Path
     generated: Path
 
     def schema_files(self) -> list[Path]:
+        """Returns the schema files in order, skipping names that start with `_` or `.`."""
         files = sorted(self.schemas.glob("*.py"))
         return [file for file in files if not file.name.startswith(("_", "."))]
 
     def require_schemas(self) -> None:
+        """Raises `ProjectError` if the project has no schema file."""
         if not self.schema_files():
             raise ProjectError(
                 f"There is no schema in {self.schemas}. `schemagen init` writes one."
             )
 
     def relative(self, path: Path) -> str:
+        """Returns `path` for display: relative to the root, if it lies inside the project."""
         if path.is_relative_to(self.root):
             path = path.relative_to(self.root)
         return path.as_posix()
@@ -46,13 +51,13 @@ class Project:
         hidden = _unload(package)
         loaded_before = set(sys.modules)
         bytecode_setting = sys.dont_write_bytecode
-        # Bytecode goes stale in silence when a file changes twice within a second.
+        # Write no bytecode: Python would reuse it if a file changed twice within a second.
         sys.dont_write_bytecode = True
         sys.path.insert(0, str(self.root))
         importlib.invalidate_caches()
         folder = self.root / package
         if package.isidentifier() and not (folder / "__init__.py").exists():
-            # Else any installed package of the same name would win over this folder.
+            # Register the folder as a package, or an installed one of the same name would win.
             module = sys.modules.setdefault(package, ModuleType(package))
             module.__path__ = [str(folder)]
         try:
@@ -64,6 +69,7 @@ class Project:
             sys.modules.update(hidden)
 
     def _forget_own_modules(self, names: Set[str]) -> None:
+        """Removes from `sys.modules` those of `names` that belong to the project."""
         packages = set(map(_package_of, names)) - {"schemagen"}
         own = set(filter(self._has_package, packages))
         for name in names:
@@ -87,7 +93,10 @@ def _unload(package: str) -> dict[str, ModuleType]:
 
 
 def find_project(start: Path) -> Project:
-    """The nearest project at or above `start`, within its repository; else one at `start`."""
+    """Returns the nearest project at or above `start`, searching no further than the repository.
+
+    If there is none, returns a project at `start` with the default settings.
+    """
     start = start.resolve()
     for folder in (start, *start.parents):
         if (folder / "pyproject.toml").is_file() or _has_schemas(folder):
@@ -98,6 +107,7 @@ def find_project(start: Path) -> Project:
 
 
 def project_at(root: Path) -> Project:
+    """Returns the project at `root`, with the settings of its pyproject.toml if it has one."""
     pyproject = root / "pyproject.toml"
     if not pyproject.is_file():
         return configure(root, None)
@@ -110,7 +120,10 @@ def _has_schemas(folder: Path) -> bool:
 
 
 def read_settings(data: bytes, origin: object) -> dict[str, str] | None:
-    """The `[tool.schemagen]` table of a pyproject.toml, if it has one."""
+    """Returns the validated `[tool.schemagen]` table of a pyproject.toml, or None if absent.
+
+    `origin` names the file in error messages.
+    """
     try:
         tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
     except ValueError as error:
@@ -132,6 +145,7 @@ def read_settings(data: bytes, origin: object) -> dict[str, str] | None:
 
 
 def configure(root: Path, settings: dict[str, str] | None) -> Project:
+    """Returns the project at `root` with the given settings, and defaults for the rest."""
     folders = _DEFAULTS | (settings or {})
     schemas = (root / folders["schemas"]).resolve()
     generated = (root / folders["generated"]).resolve()

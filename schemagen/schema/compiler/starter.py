@@ -1,4 +1,9 @@
-"""Proposes a first schema for `init`, for the usual training state or for a given one."""
+"""Proposes a first schema for `schemagen init`.
+
+`USUAL` holds the collections of a typical NNX model and optimizer, and `fit` guesses those of a
+given state. `starter` renders either as a schema file. `StandIns` lets `init` run a factory that
+imports a generated module which does not exist yet.
+"""
 
 import importlib.abc
 import pathlib
@@ -38,8 +43,9 @@ USUAL = (
 
 
 def starter(spec: Spec, factory: str | None) -> str:
+    """Returns the source code of a schema file that declares `spec`."""
     roles = {collection.role.value for collection in spec.collections}
-    if spec.migrations:
+    if spec.migrations:  # The migration that `init` proposes needs `Add` imported too.
         roles.add("Add")
     words = re.split("_+", spec.name)
     return render(
@@ -53,7 +59,7 @@ def starter(spec: Spec, factory: str | None) -> str:
 
 
 def _options(spec: Spec) -> Iterator[str]:
-    """Those that keep the form of another writer's run."""
+    """Yields the `Options` arguments that keep the on-disk form of a run that other code wrote."""
     if spec.items:
         pairs = [f"{quote(name)}: {quote(path)}" for name, path in spec.items.items()]
         yield f"items={{{', '.join(pairs)}}}"
@@ -69,8 +75,9 @@ def _options(spec: Spec) -> Iterator[str]:
 
 
 def fit(state: UnroutedState) -> list[Collection]:
-    """Collections that route every leaf that can be saved."""
+    """Returns collections that together claim every leaf of `state` that can be saved."""
     leaves = [leaf for leaf in state.leaves if leaf.dtype != dtypes.OPAQUE]
+    # Early-stopping state and raw PRNG keys belong to one run, so a warm start skips them.
     per_run = [*state.early_stoppings, *(leaf.path for leaf in leaves if _is_raw_key(leaf))]
     rest = [leaf for leaf in leaves if not leaf.setting and not _is_under(leaf.path, per_run)]
     collections = _fit_state(state, rest)
@@ -87,7 +94,10 @@ def _is_raw_key(leaf: Leaf) -> bool:
 
 
 def _setting_patterns(leaves: Sequence[Leaf], collections: Sequence[Collection]) -> list[Path]:
-    """The paths of the settings. A `*` stands for the number of a layer, where that is safe."""
+    """Returns path patterns that match the settings, such as dropout rates, and no other leaf.
+
+    A `*` stands for the number of a layer, where that is safe.
+    """
     prefixes: list[Path] = []
     for collection in collections:
         prefixes += collection.prefixes
@@ -107,7 +117,10 @@ def _setting_patterns(leaves: Sequence[Leaf], collections: Sequence[Collection])
 
 
 def _without_indices(path: Path, prefixes: Sequence[Path]) -> Path:
-    """It keeps what other selectors spell out, so that it stays narrower than they are."""
+    """Returns `path` with `*` in place of each index that follows its longest matching prefix.
+
+    The prefix stays as it is, so that the pattern is narrower than the selector with that prefix.
+    """
     kept = max((len(prefix) for prefix in prefixes if starts_with(path, prefix)), default=0)
     pattern = list(path)
     for position in range(kept, len(path)):
@@ -117,6 +130,7 @@ def _without_indices(path: Path, prefixes: Sequence[Path]) -> Path:
 
 
 def _fit_state(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Collection]:
+    """Returns collections for the weights, optimizers, step, other state and caches in `leaves`."""
     optimizers = _find_optimizers(state, leaves)
     train_states = _find_train_states(leaves, optimizers)
     step = _step_of(train_states, leaves) or _find_step(state, leaves, optimizers)
@@ -125,7 +139,8 @@ def _fit_state(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Collection]
         taken.append(step)
     rest = [leaf for leaf in leaves if not _is_under(leaf.path, taken)]
 
-    # Without an optimizer or a `model` beside it, the state is the model itself.
+    # A root is a top-level field, such as `model`. A state with no optimizer, step or `model`
+    # is the model itself, and has the single root `()`.
     has_roots = bool(taken) or any(leaf.path[:1] in (MODEL, _KERAS_WEIGHTS) for leaf in rest)
     by_root: dict[Path, list[Leaf]] = defaultdict(list)
     for leaf in rest:
@@ -168,8 +183,8 @@ def _fit_state(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Collection]
 def _counters(
     members: Sequence[Leaf], leaves: Sequence[Leaf], optimizers: Sequence[Path], root: Path
 ) -> list[Path]:
-    """The scalars among weights that nothing trains, such as a float `update_count`."""
-    if root and not optimizers:  # They were called weights, and nothing says otherwise.
+    """Returns the paths of the untrained scalars among weights, such as a float `update_count`."""
+    if root and not optimizers:  # With no optimizer to consult, trust the name of the root.
         return []
     trained = _optimized(leaves, optimizers, members)
     if root and not trained:
@@ -186,7 +201,10 @@ def _is_under(path: Path, prefixes: Sequence[Path]) -> bool:
 
 
 def _nnx_counters(leaves: Sequence[Leaf]) -> list[Path]:
-    """An nnx.Optimizer is known by its counter, the one leaf whose type is exactly OptState."""
+    """Returns the path of each nnx.Optimizer's step counter.
+
+    The counter is the optimizer's only leaf whose type is exactly OptState, so it identifies one.
+    """
     counters = []
     for leaf in leaves:
         if (
@@ -199,12 +217,12 @@ def _nnx_counters(leaves: Sequence[Leaf]) -> list[Path]:
 
 
 def _find_optimizers(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Path]:
-    """Where the optimizers' states lie."""
+    """Returns the path of each optimizer's state, whether of NNX, Optax or Keras."""
     optimizers = [counter[:-1] for counter in _nnx_counters(leaves)]
-    if optimizers:  # The first one's counter is the Step. The other counters are plain state.
+    if optimizers:  # Leave out the first optimizer's counter, which becomes the Step.
         optimizers[0] += ("opt_state",)
     for path in state.optax_states:
-        while len(path) > 1 and is_index(path[-1]):  # A link of a chain.
+        while len(path) > 1 and is_index(path[-1]):  # Go up to the whole `optax.chain`.
             path = path[:-1]
         has_leaves = any(starts_with(leaf.path, path) for leaf in leaves)
         if has_leaves and path not in optimizers:
@@ -215,7 +233,7 @@ def _find_optimizers(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Path]
 
 
 def _find_train_states(leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> list[Path]:
-    """Where a TrainState lies inside the state, as in the tuple that a PPO carries."""
+    """Returns the path of each TrainState nested in the state, as in a PPO loop's carry tuple."""
     prefixes = []
     for optimizer in optimizers:
         prefix = optimizer[:-1]
@@ -226,7 +244,7 @@ def _find_train_states(leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> li
 
 
 def _root_of(path: Path, train_states: Sequence[Path]) -> Path:
-    """The field of the state, or of a TrainState inside it, that holds a leaf."""
+    """Returns the path of the field, of the state or of a nested TrainState, that holds `path`."""
     for prefix in train_states:
         if starts_with(path, prefix):
             return path[: len(prefix) + 1]
@@ -234,7 +252,10 @@ def _root_of(path: Path, train_states: Sequence[Path]) -> Path:
 
 
 def _step_of(train_states: Sequence[Path], leaves: Sequence[Leaf]) -> Path | None:
-    """The first TrainState's own count, unless the state has one beside it."""
+    """Returns the path of the first nested TrainState's step.
+
+    Returns None if there is no such step, or if the state has a top-level `step`, which wins.
+    """
     integers = {leaf.path for leaf in leaves if dtypes.is_integer(leaf.dtype)}
     if ("step",) in integers:
         return None
@@ -247,7 +268,7 @@ def _step_of(train_states: Sequence[Path], leaves: Sequence[Leaf]) -> Path | Non
 def _find_step(
     state: UnroutedState, leaves: Sequence[Leaf], optimizers: Sequence[Path]
 ) -> Path | None:
-    """The leaf that most likely counts the steps."""
+    """Returns the path of the leaf that most likely counts the steps, or None."""
     counters = _nnx_counters(leaves)
     if counters:
         return counters[0]
@@ -271,7 +292,7 @@ def _find_step(
 def _optimized(
     leaves: Sequence[Leaf], optimizers: Sequence[Path], candidates: Sequence[Leaf]
 ) -> set[Path]:
-    """The paths of those `candidates` that an optimizer has moments for."""
+    """Returns the paths of those `candidates` that an optimizer has moments for."""
     moments = []
     for leaf in leaves:
         if _is_under(leaf.path, optimizers) and not dtypes.is_integer(leaf.dtype):
@@ -286,7 +307,11 @@ def _optimized(
 def _module_weights(
     state: UnroutedState, modules: Mapping[Path, Sequence[Leaf]]
 ) -> list[Collection]:
-    """The Params. Where only adapters are trained, the rest of their module is a Frozen base."""
+    """Returns the collections for the weights of NNX modules.
+
+    They are all Params, unless only adapters are trained. Then the rest of the adapters' module is
+    a Frozen base.
+    """
     roots = []
     trained_types = set()
     untrained_types = set()
@@ -318,10 +343,12 @@ def _module_weights(
 
 
 class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """For a generated module that has no schema, it supplies that of the usual schema, in memory.
+    """An import hook that supplies generated modules whose schemas do not exist yet.
+
+    Each is compiled from the `USUAL` collections, and nothing is written into the project.
 
     Attributes:
-        names: the schemas that were asked for.
+        names: the names of the schemas whose modules were imported through this hook.
     """
 
     def __init__(self, project: Project) -> None:
@@ -331,6 +358,7 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Activates the hook for a `with` block, and afterwards unloads what it supplied."""
         sys.meta_path.append(self)  # Last, so that it is asked only for what is missing.
         try:
             yield
@@ -342,6 +370,7 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        """Claims the generated package, and any module in that package that has no schema."""
         name = fullname.rpartition(".")[2]
         generated = self._project.generated
         folders = [pathlib.Path(folder).resolve() for folder in path or sys.path]
@@ -355,6 +384,7 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return None
 
     def exec_module(self, module: ModuleType) -> None:
+        """Fills a claimed module with generated code. The package itself stays empty."""
         self._modules.append(module.__name__)
         if hasattr(module, "__path__"):
             return
@@ -364,6 +394,7 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def _usual_module(name: str) -> str:
+    """Returns the generated source code for a schema called `name` with the `USUAL` collections."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = configure(pathlib.Path(folder).resolve(), None)
         file = scratch.schemas / f"{name}.py"
