@@ -18,16 +18,26 @@ from schemagen.plan.spec import Role
 
 # Keeps the search linear where thousands of leaves look alike.
 _MAX_PARTNERS = 8
-_WEIGHTS_FIRST = ({Role.PARAMS, Role.FROZEN}, set(Role))
+_MAX_PAIRS = 250_000  # The most pairs of one shape that are all weighed against each other.
+
+_OPTIMIZER = frozenset({Role.OPT_STATE})
+_REST = frozenset({None, *Role}) - _OPTIMIZER  # Another writer's leaves may have no role.
+_ALL = _OPTIMIZER | _REST
+_WEIGHTS = frozenset({Role.PARAMS, Role.FROZEN})
+
+_Roles = Set[Role | None]
 
 
 class _Difference:
-    """The leaves that a plan could not pair, for the optimizer or for the rest."""
+    """The leaves that a plan could not pair: wanted ones of `roles`, and stored ones.
 
-    def __init__(self, failed: Plan, optimizer: bool) -> None:
+    The stored ones are those of `stored_roles`, which are the same roles by default.
+    """
+
+    def __init__(self, failed: Plan, roles: _Roles, stored_roles: _Roles | None = None) -> None:
         self.plan = failed
         self.wanted = {leaf.path: leaf for leaf in failed.request.wanted.persistent().leaves}
-        self.optimizer = optimizer
+        self.roles = roles
 
         self.added: dict[Path, Leaf] = {}
         for path in sorted(failed.paths_with(Fault.ADDED) + failed.forgiven_absent, key=sort_key):
@@ -36,17 +46,16 @@ class _Difference:
         self.removed: dict[Path, Leaf] = {}
         for path in sorted(failed.paths_with(Fault.REMOVED) + failed.forgiven_spare, key=sort_key):
             leaf = self.stored(path)
-            if self.concerns(leaf):
+            if leaf.role in (stored_roles or roles):
                 self.removed[path] = leaf
 
     def concerns(self, leaf: Leaf) -> bool:
-        """Returns whether `leaf` is of the part at hand: the optimizer, or the rest."""
-        return (leaf.role is Role.OPT_STATE) == self.optimizer
+        return leaf.role in self.roles
 
     def stored(self, path: Path) -> Leaf:
-        """The stored leaf that the edits so far have brought to `path`."""
+        """Returns the stored leaf that the edits so far have brought to `path`."""
         source = self.plan.sources[path]
-        return source.leaf._replace(shape=source.shape)
+        return source.leaf._replace(path=path, shape=source.shape)
 
 
 class Suggestion(NamedTuple):
@@ -64,21 +73,26 @@ def suggest(plans: Sequence[Plan]) -> Suggestion:
     # The state with the most leaves says the most about a move.
     largest_first = sorted(plans, key=lambda each: -len(each.sources))
     found = Suggestion([], largest_first)
-    for optimizer, find_moves in itertools.product((False, True), (_restacks, _renames)):
+    searches = [
+        (_restacks, _REST, _REST),
+        (_likely_renames, _REST, _REST),
+        (_restacks, _OPTIMIZER, _OPTIMIZER),
+        (_likely_renames, _OPTIMIZER, _OPTIMIZER),
+        # These are the last resort, before a leaf is dropped and another one is added.
+        (_possible_renames, _WEIGHTS, _ALL),
+        (_possible_renames, _ALL, _ALL),
+    ]
+    for find_moves, roles, stored_roles in searches:
         for number in range(len(plans)):
             if found.plans[number].problems:
-                moves = list(find_moves(_Difference(found.plans[number], optimizer)))
-                found = _with_harmless(found, moves, number)
-
-    for roles, number in itertools.product(_WEIGHTS_FIRST, range(len(plans))):
-        if found.plans[number].problems:
-            found = _with_harmless(found, _leftover_renames(found.plans[number], roles), number)
+                moves = find_moves(_Difference(found.plans[number], roles, stored_roles))
+                found = _with_harmless(found, list(moves), number)
 
     for phase in ([_resizes, _casts], [_drops], [_adds]):
-        for optimizer, find_edits in itertools.product((False, True), phase):
+        for roles, find_edits in itertools.product((_REST, _OPTIMIZER), phase):
             if not any(each.problems for each in found.plans):
                 return found
-            differences = [_Difference(each, optimizer) for each in found.plans]
+            differences = [_Difference(each, roles) for each in found.plans]
             found = _with_edits(found, list(find_edits(differences)))
     return found
 
@@ -182,87 +196,111 @@ class _Kind(NamedTuple):
     dtype: str
 
 
-def _renames(difference: _Difference) -> Iterator[Edit]:
-    return _RenameSearch(difference).renames()
+_Pairs = Iterator[tuple[Path, Path]]  # A removed leaf, and an added one that it may have become.
+
+
+def _likely_renames(difference: _Difference) -> Iterator[Edit]:
+    search = _RenameSearch(difference)
+    return search.renames(search.likely_pairs())
+
+
+def _possible_renames(difference: _Difference) -> Iterator[Edit]:
+    search = _RenameSearch(difference)
+    return search.renames(search.possible_pairs())
 
 
 class _RenameSearch:
-    """Pairs look-alike leaves, and renames the shortest prefix under which all pair up."""
+    """Turns pairs of look-alike leaves into renames of the shortest prefixes that fit."""
 
     def __init__(self, difference: _Difference) -> None:
-        self._optimizer = difference.optimizer
         self._removed = dict(difference.removed)
         self._added = dict(difference.added)
         self._stored = PathTree((path, None) for path in difference.plan.sources)
         self._refused: set[_Move] = set()
-
-        self._removed_of_kind = Counter(map(_kind, self._removed.values()))
-        self._added_of_kind: dict[_Kind, list[Path]] = defaultdict(list)
-        # Each list ends with its first path, since those that are paired are popped off.
-        self._added_by_similarity: dict[object, list[Path]] = defaultdict(list)
-        for path, leaf in reversed(self._added.items()):
-            self._added_of_kind[_kind(leaf)].append(path)
-            for similarity in _similarities(path, leaf):
-                self._added_by_similarity[similarity].append(path)
+        self._removed_of_kind = _by_kind(self._removed)
+        self._added_of_kind = _by_kind(self._added)
 
         self._stored_moments: dict[Path, str] = {}
         self._wanted_moments: dict[Path, str] = {}
-        if difference.optimizer:
+        if self._removed and self._added:
             spec = difference.plan.request.spec
-            stored = [
-                difference.stored(path)._replace(path=path) for path in difference.plan.sources
-            ]
+            stored = [difference.stored(path) for path in difference.plan.sources]
             self._stored_moments = moment_names(stored, spec)
             self._wanted_moments = moment_names(list(difference.wanted.values()), spec)
+        self._moment_names = set(self._wanted_moments.values())
 
-    def renames(self) -> Iterator[Edit]:
-        for path in list(self._removed):
-            if path not in self._removed:  # An earlier rename has taken it along.
+    def renames(self, pairs: _Pairs) -> Iterator[Edit]:
+        """Yields a rename for each pair whose leaves no earlier rename has taken along."""
+        for old, new in pairs:
+            if old not in self._removed or new not in self._added:
                 continue
-            move = self._find_move(path)
-            if move:
-                self._apply(move)
-                yield Rename(format_path(move.old), format_path(move.new))
-
-    def _find_move(self, path: Path) -> _Move | None:
-        for partner in self._partners(path):
-            for move in _moves(path, partner):
+            for move in _moves(old, new):
                 if move not in self._refused and self._pairs_up(move):
-                    return move
+                    self._apply(move)
+                    yield Rename(format_path(move.old), format_path(move.new))
+                    break
                 self._refused.add(move)
-        return None
 
-    def _partners(self, path: Path) -> Iterator[Path]:
-        """The added leaves that a removed one may have become, the likeliest first."""
-        leaf = self._removed[path]
-        for similarity in _similarities(path, leaf):
-            alike = self._added_by_similarity.get(similarity, [])
-            while alike and alike[-1] not in self._added:
-                alike.pop()
-            yield from reversed(alike[-_MAX_PARTNERS:])
-        # Nothing in the names agrees, but it may be the only matrix of its shape on either side.
-        kind = _kind(leaf)
-        is_alone = self._removed_of_kind[kind] == 1 and len(self._added_of_kind[kind]) == 1
-        if is_alone and len(leaf.shape) > 1:
-            yield self._added_of_kind[kind][0]
+    def likely_pairs(self) -> _Pairs:
+        """Yields the pairs whose paths differ in one place or end alike, in linear time."""
+        # Each list ends with its first path, since those that are paired are popped off.
+        index: dict[object, list[Path]] = defaultdict(list)
+        for path, leaf in reversed(self._added.items()):
+            for key in _similarities(path, leaf):
+                index[key].append(path)
+        for path, leaf in list(self._removed.items()):
+            for key in _similarities(path, leaf):
+                if path not in self._removed:
+                    break
+                alike = index.get(key, [])
+                while alike and alike[-1] not in self._added:
+                    alike.pop()
+                yield from ((path, partner) for partner in reversed(alike[-_MAX_PARTNERS:]))
+            # The only matrix of its shape on either side pairs up, even if no name agrees.
+            removed, added = self._removed_of_kind[_kind(leaf)], self._added_of_kind[_kind(leaf)]
+            if len(removed) == len(added) == 1 and len(leaf.shape) > 1:
+                yield path, added[0]
+
+    def possible_pairs(self) -> _Pairs:
+        """Yields all pairs of one shape, the most alike first, in quadratic time.
+
+        Leaves with no name in common are a pair only if neither has another choice.
+        """
+        pairs: list[tuple[Path, Path]] = []
+        for kind, added in self._added_of_kind.items():
+            removed = self._removed_of_kind[kind]
+            if len(removed) * len(added) <= _MAX_PAIRS:
+                pairs += (x for x in itertools.product(removed, added) if self._may_become(*x))
+        choices = Counter(itertools.chain.from_iterable(pairs))
+        scores = {pair: _similarity(*pair) for pair in pairs}
+        for old, new in sorted(pairs, key=lambda pair: -scores[pair]):
+            if scores[old, new] >= 1 or choices[old] == choices[new] == 1:
+                yield old, new
 
     def _pairs_up(self, move: _Move) -> bool:
-        """Whether every leaf that would move is unpaired, and would land on one like it."""
+        """Returns whether every leaf that would move is unpaired, and lands on one like it."""
         for path, _ in self._stored.below(move.old):
             destination = move.destination(path)
             if path not in self._removed or destination not in self._added:
                 return False
-            if self._removed[path].shape != self._added[destination].shape:
-                return False
-            if self._optimizer and not self._is_same_moment(path, destination):
+            if not self._may_become(path, destination):
                 return False
         return True
 
-    def _is_same_moment(self, stored: Path, wanted: Path) -> bool:
-        """Returns whether both are the same moment: Adam's `mu` is never Adafactor's `v`."""
-        stored_name = self._stored_moments.get(stored, stored[-1])
-        wanted_name = self._wanted_moments.get(wanted, wanted[-1])
-        return stored_name == wanted_name
+    def _may_become(self, old: Path, new: Path) -> bool:
+        """Returns whether a leaf would keep its shape, and stay a weight or the same moment."""
+        stored, wanted = self._removed[old], self._added[new]
+        is_moment = wanted.role is Role.OPT_STATE
+        if stored.shape != wanted.shape:
+            return False
+        if stored.role is not None and (stored.role is Role.OPT_STATE) != is_moment:
+            return False
+        if is_moment:  # Adam's `mu` is never Adafactor's `v`, whatever their shapes.
+            name = self._wanted_moments.get(new, new[-1])
+            stored_name = self._stored_moments.get(old)
+            return name in old if stored_name is None else name == stored_name
+        # A leaf without a role is a moment if its path has a moment's name, such as `mu`.
+        return stored.role is not None or self._moment_names.isdisjoint(set(old) - set(new))
 
     def _apply(self, move: _Move) -> None:
         for found in self._stored.take(move.old):
@@ -272,10 +310,29 @@ class _RenameSearch:
             del self._added[destination]
 
 
+def _by_kind(leaves: Mapping[Path, Leaf]) -> dict[_Kind, list[Path]]:
+    groups = defaultdict(list)
+    for path, leaf in leaves.items():
+        groups[_kind(leaf)].append(path)
+    return groups
+
+
 def _kind(leaf: Leaf) -> _Kind:
     if dtypes.is_floating(leaf.dtype):
         return _Kind(leaf.shape, "float")
+    if dtypes.is_integer(leaf.dtype):
+        return _Kind(leaf.shape, "int")
     return _Kind(leaf.shape, leaf.dtype)
+
+
+def _similarity(old: Path, new: Path) -> float:
+    """Scores two paths by the names that they share, then their indices, then their shortness."""
+    shared = Counter(old) & Counter(new)
+    names = sum(count for key, count in shared.items() if not is_index(key))
+    old_numbers = filter(is_index, reversed(old))
+    new_numbers = filter(is_index, reversed(new))
+    in_order = sum(a == b for a, b in zip(old_numbers, new_numbers, strict=False))
+    return names + in_order / 100 + 1 / (1000 * (len(old) + len(new)))
 
 
 def _similarities(path: Path, leaf: Leaf) -> Iterator[object]:
@@ -391,94 +448,3 @@ def widest(chosen: set[Path], everything: set[Path]) -> list[str]:
             length += 1
         prefixes.append(path[:length])
     return [format_path(prefix) for prefix in dict.fromkeys(prefixes)]
-
-
-_MAX_PAIRS = 250_000  # Of one shape, that are weighed against each other.
-
-
-def _leftover_renames(failed: Plan, roles: Set[Role]) -> list[Edit]:
-    """Returns renames for the leaves of `roles` that would otherwise be dropped and added.
-
-    This is the last resort after `_RenameSearch`. It pairs single leaves by how alike their paths
-    are, and takes quadratic time.
-    """
-    wanted = {leaf.path: leaf for leaf in failed.request.wanted.persistent().leaves}
-    moments = moment_names(list(wanted.values()), failed.request.spec)
-    added, removed = defaultdict(list), defaultdict(list)
-    for path in sorted(failed.paths_with(Fault.ADDED) + failed.forgiven_absent, key=sort_key):
-        if wanted[path].role in roles:
-            added[_shape_and_family(wanted[path])].append(wanted[path])
-    for path in sorted(failed.paths_with(Fault.REMOVED) + failed.forgiven_spare, key=sort_key):
-        source = failed.sources[path]
-        stored = source.leaf._replace(path=path, shape=source.shape)
-        removed[_shape_and_family(stored)].append(stored)
-    pairs: dict[Path, Path] = {}
-    for kind, leaves in added.items():
-        if len(leaves) * len(removed[kind]) <= _MAX_PAIRS:
-            pairs |= _pair(removed[kind], leaves, moments)
-    return _widest_renames(pairs, PathTree((path, None) for path in failed.sources))
-
-
-def _shape_and_family(leaf: Leaf) -> object:
-    if dtypes.is_integer(leaf.dtype):
-        return leaf.shape, "int"
-    return leaf.shape, "float" if dtypes.is_floating(leaf.dtype) else leaf.dtype
-
-
-def _pair(removed: list[Leaf], added: list[Leaf], moments: Mapping[Path, str]) -> dict[Path, Path]:
-    """Pairs removed leaves with added ones, the most alike first.
-
-    Leaves with no name in common pair up only if neither has another choice.
-    """
-    ranked = []
-    for old in removed:
-        for new in added:
-            if _may_become(old, new, moments):
-                ranked.append((_similarity(old.path, new.path), old.path, new.path))
-    ranked.sort(key=lambda each: -each[0])
-    choices = Counter(path for _, old, new in ranked for path in (old, new))
-    pairs: dict[Path, Path] = {}
-    taken = set()
-    for similarity, old_path, new_path in ranked:
-        is_plausible = similarity >= 1 or choices[old_path] == choices[new_path] == 1
-        if is_plausible and old_path not in pairs and new_path not in taken:
-            pairs[old_path] = new_path
-            taken.add(new_path)
-    return pairs
-
-
-def _may_become(old: Leaf, new: Leaf, moments: Mapping[Path, str]) -> bool:
-    """Returns whether a rename makes sense: weights stay weights, and moments keep their name."""
-    if old.role is not None and (old.role is Role.OPT_STATE) != (new.role is Role.OPT_STATE):
-        return False
-    if new.role is Role.OPT_STATE:
-        return (moments.get(new.path) or new.path[-1]) in old.path
-    return set(moments.values()).isdisjoint(set(old.path) - set(new.path))
-
-
-def _similarity(old: Path, new: Path) -> float:
-    """Scores two paths by the names that they share, then their indices, then their shortness."""
-    shared = Counter(old) & Counter(new)
-    names = sum(count for key, count in shared.items() if not is_index(key))
-    old_numbers = filter(is_index, reversed(old))
-    new_numbers = filter(is_index, reversed(new))
-    in_order = sum(a == b for a, b in zip(old_numbers, new_numbers, strict=False))
-    return names + in_order / 100 + 1 / (1000 * (len(old) + len(new)))
-
-
-def _widest_renames(pairs: dict[Path, Path], stored: PathTree[None]) -> list[Edit]:
-    renames: list[Edit] = []
-    left = dict(pairs)
-    for old, new in pairs.items():
-        if old not in left:
-            continue
-        while min(len(old), len(new)) > 1 and _moves_whole(old[:-1], new[:-1], left, stored):
-            old, new = old[:-1], new[:-1]
-        renames.append(Rename(format_path(old), format_path(new)))
-        for path, _ in stored.below(old):
-            left.pop(path, None)
-    return renames
-
-
-def _moves_whole(old: Path, new: Path, pairs: Mapping[Path, Path], stored: PathTree[None]) -> bool:
-    return all(pairs.get(path) == new + path[len(old) :] for path, _ in stored.below(old))

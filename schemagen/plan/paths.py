@@ -130,7 +130,7 @@ def any_covers(patterns: Iterable[Path], path: Path) -> bool:
 
 
 def overlap(first: Path, second: Path) -> bool:
-    """Returns whether some path lies under both patterns."""
+    """Returns whether one pattern covers the other in each segment that they both have."""
     for one, other in zip(first, second, strict=False):
         if not covers((one,), (other,)) and not covers((other,), (one,)):
             return False
