@@ -149,10 +149,13 @@ class Trainer:
             failure = f"In the {name} attempt, the command {problem} {_tail(output)}"
         return self._read(record, failure)
 
-    def move_folder(self, name: str) -> Path:
+    def move_folder(self, name: str) -> None:
         """Renames `{run}` to `name`, so that the next attempt finds it empty."""
         if self.folder.exists():
-            self.folder.rename(self._scratch / name)
+            self.folder.rename(self.folder_of(name))
+
+    def folder_of(self, name: str) -> Path:
+        """Returns where the runs of the attempt `name` lie, once they have been moved."""
         return self._scratch / name
 
     def _wait(

@@ -8,18 +8,35 @@ import shutil
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from schemagen.errors import SchemagenError, count, listing
-from schemagen.tools.check_resume.attempts import PLACEHOLDER, Attempt, NoVerdictError, Trainer
+from schemagen.checkpoint.journal import Stop
+from schemagen.checkpoint.manifest import Manifest
+from schemagen.errors import SchemagenError, listing
+from schemagen.tools.check_resume.attempts import Attempt, NoVerdictError, Trainer
 from schemagen.tools.check_resume.divergence import (
+    Commits,
     Divergence,
     StepKey,
     describe,
-    diverge,
+    first_divergence,
     leaf_differences,
     name_of,
     runs_in,
     summarize_step,
 )
+from schemagen.tools.check_resume.verdict import Trial
+
+
+class _KeptCheckpoint:
+    """A commit of another writer, whose checksums are computed when they are first needed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._manifest: Manifest | None = None
+
+    def manifest(self) -> Manifest:
+        if self._manifest is None:
+            self._manifest = summarize_step(self.folder)
+        return self._manifest
 
 
 class DirectoryWatcher:
@@ -27,7 +44,12 @@ class DirectoryWatcher:
 
     def __init__(self, folder: Path, kept: Path) -> None:
         self._folder, self._kept = folder, kept
-        self.steps: dict[StepKey, Path] = {}  # In the order in which they were seen.
+        self.steps: dict[StepKey, _KeptCheckpoint] = {}
+
+    @property
+    def commits(self) -> Commits:
+        """The checkpoints that were seen, in the order of their steps."""
+        return {key: self.steps[key] for key in sorted(self.steps, key=lambda key: key.step)}
 
     def look(self) -> None:
         """Keeps the checkpoints that are new. One that is deleted meanwhile is missed."""
@@ -46,13 +68,13 @@ class DirectoryWatcher:
         files = sorted(step.rglob("*"))
         shutil.copytree(step, copy, copy_function=os.link)
         if files == sorted(step.rglob("*")):
-            self.steps[key] = copy
+            self.steps[key] = _KeptCheckpoint(copy)
 
     def put_back(self, sources: Mapping[StepKey, StepKey]) -> None:
         """Recreates each checkpoint in `sources` from the files of the one that it maps to."""
         for key, source in sources.items():
-            place = self._folder / self.steps[key].relative_to(self._kept)
-            shutil.copytree(self.steps[source], place)
+            place = self._folder / self.steps[key].folder.relative_to(self._kept)
+            shutil.copytree(self.steps[source].folder, place)
 
 
 def watch(trainer: Trainer, name: str) -> tuple[Attempt, DirectoryWatcher]:
@@ -63,83 +85,62 @@ def watch(trainer: Trainer, name: str) -> tuple[Attempt, DirectoryWatcher]:
     return attempt, watcher
 
 
-def judge(
-    trainer: Trainer,
-    first: DirectoryWatcher,
-    at: int | None,
-    ignored: Collection[str],
-    say: Callable[[str], None],
-) -> tuple[bool, str]:
-    """Restarts the trainer from a middle checkpoint, and returns whether it ends alike and why."""
-    middle = _choose_middle(list(first.steps), at)
-    newest = {key.run: key for key in sorted(first.steps) if key.step <= middle.step}
-    start = {key: key for key in newest.values()}
-    after = f"after a start from {name_of(middle.run, middle.step)}"
-    say(f"2/3 It has no schemagen in it. Starting it from {name_of(middle.run, middle.step)}.")
-    first.put_back(start)
-    second = _watch_success(trainer, "resumed")
+class CopyTrial(Trial):
+    """Starts the trainer from a copy of a middle checkpoint, as if it had been killed there.
 
-    divergence = _first_divergence(first, second, ignored)
-    if divergence is not None:
-        say("3/3 The runs differ. Running it from the start again, to rule out chance.")
-        by_chance = _first_divergence(first, _watch_success(trainer, "repeated"), ignored)
+    Without a journal, nothing can hold the trainer at a commit for a real kill.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        first: DirectoryWatcher,
+        stop: Stop,
+        ignored: Collection[str],
+        say: Callable[[str], None],
+    ) -> None:
+        self._trainer, self._first, self._ignored, self._say = trainer, first, ignored, say
+        self._middle = StepKey(stop.run, stop.step, 0)
+        newest = {key.run: key for key in first.commits if key.step <= stop.step}
+        self._start = {key: key for key in newest.values()}
+
+        say(f"2/3 It has no schemagen in it. Starting it from {name_of(stop.run, stop.step)}.")
+        first.put_back(self._start)
+        self.resumed, second = watch(trainer, "resumed")
+        self.resumed.require_success()
+        self.expected, self.found = self._later(first), self._later(second)
+        self.when = f"after a start from {name_of(stop.run, stop.step)}"
+
+    def require_deterministic(self, divergence: Divergence) -> None:
+        self._say("3/3 The runs differ. Running it from the start again, to rule out chance.")
+        attempt, repeated = watch(self._trainer, "repeated")
+        attempt.require_success()
+        by_chance = first_divergence(self._first.commits, repeated.commits, self._ignored)
         if by_chance is not None:
             raise NoVerdictError(f"The trainer is not deterministic.\n{describe(by_chance)}")
-        return False, f"The run differs from the uninterrupted one {after}.\n{describe(divergence)}"
-    ends = [{key.run: key.step for key in sorted(attempt.steps)} for attempt in (first, second)]
-    if ends[0] != ends[1]:
-        return False, f"The run ends at other steps {after}: {ends[1]}, and not {ends[0]}."
-    later = [
-        {key for key in attempt.steps if key.step > middle.step} for attempt in (first, second)
-    ]
-    if later[0] != later[1]:
-        missed = [name_of(key.run, key.step) for key in sorted(later[0] ^ later[1])]
-        raise NoVerdictError(
-            f"These steps were seen in only one run. Keep more steps:{listing(missed, 8)}"
-        )
-    last = max(key for key in first.steps if key.run == middle.run)
-    if _have_other_leaves(first.steps[middle], first.steps[last]):
-        say("3/3 Starting it from other values, to see that it reads them.")
-        first.put_back(start | {middle: last})
-        _, misled = watch(trainer, "misled")  # It may well fail, on a step that is not its own.
-        if last in misled.steps and not _have_other_leaves(first.steps[last], misled.steps[last]):
-            return False, f"The trainer did not resume {after}. It trains every step again."
-    agree = f"the two runs agree in {count(len(later[0]), 'later step')}, bit for bit"
-    return True, f"The trainer resumes exactly {after}: {agree}."
+
+    def hidden_restart(self) -> str | None:
+        """Starts it again with the last checkpoint's values in the middle one, which must show."""
+        missed = [name_of(x.run, x.step) for x in sorted(self.expected.keys() ^ self.found.keys())]
+        if missed:
+            raise NoVerdictError(
+                f"These steps were seen in only one run. Keep more steps:{listing(missed, 8)}"
+            )
+        kept = self._first.steps
+        last = max(key for key in kept if key.run == self._middle.run)
+        if _have_same_leaves(kept[self._middle], kept[last]):
+            return None
+        self._say("3/3 Starting it from other values, to see that it reads them.")
+        self._first.put_back(self._start | {self._middle: last})
+        _, misled = watch(self._trainer, "misled")  # It may well fail on the swapped checkpoint.
+        if last in misled.steps and _have_same_leaves(kept[last], misled.steps[last]):
+            return "It trains every step again."
+        return None
+
+    def _later(self, watcher: DirectoryWatcher) -> Commits:
+        commits = watcher.commits
+        return {key: commits[key] for key in commits if key.step > self._middle.step}
 
 
-def _have_other_leaves(step: Path, other: Path) -> bool:
-    return bool(leaf_differences(summarize_step(step), summarize_step(other)))
-
-
-def _watch_success(trainer: Trainer, name: str) -> DirectoryWatcher:
-    attempt, watcher = watch(trainer, name)
-    attempt.require_success()
-    return watcher
-
-
-def _choose_middle(keys: list[StepKey], at: int | None) -> StepKey:
-    last = {key.run: key.step for key in sorted(keys)}
-    before_last = [key for key in sorted(keys) if key.step < last[key.run]]
-    if at is None:
-        candidates = [key for key in before_last if key.step > 0]
-    else:
-        candidates = [key for key in before_last if key.step == at]
-    if not candidates:
-        wanted = "a trained step" if at is None else f"step {at}"
-        seen = ", ".join(str(key.step) for key in sorted(keys)[:20])
-        raise NoVerdictError(
-            f"The check needs {wanted} in {PLACEHOLDER}, and a later one. It saw steps {seen}."
-        )
-    return candidates[len(candidates) // 2]
-
-
-def _first_divergence(
-    first: DirectoryWatcher, second: DirectoryWatcher, ignored: Collection[str]
-) -> Divergence | None:
-    for key in sorted(first.steps.keys() & second.steps.keys(), key=lambda key: key.step):
-        ours, theirs = summarize_step(first.steps[key]), summarize_step(second.steps[key])
-        divergence = diverge(key, ours, theirs, ignored, ())
-        if divergence is not None:
-            return divergence
-    return None
+def _have_same_leaves(first: _KeptCheckpoint, second: _KeptCheckpoint) -> bool:
+    return not leaf_differences(first.manifest(), second.manifest())

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from schemagen import hosts
 from schemagen.checkpoint.journal import Event
@@ -31,7 +31,13 @@ class StepKey(NamedTuple):
     repeat: int  # A trainer that rolls back saves a step more than once.
 
 
-Commits = dict[StepKey, Event]  # In the order in which they were made.
+class Commit(Protocol):
+    """A checkpoint that a trainer has committed, as its journal or its folder shows it."""
+
+    def manifest(self) -> Manifest: ...
+
+
+Commits = Mapping[StepKey, Commit]  # In the order in which they were made.
 
 
 class Divergence(NamedTuple):
