@@ -1,13 +1,19 @@
 """Finds and reads the values of Frozen leaves, of which a checkpoint has only checksums.
 
-They come from an earlier checkpoint of the run, from a base or from the target, and must match.
+The values may lie in three places, which are tried in this order:
+
+1. A *holder*: an earlier checkpoint of the same run, which has stored them.
+2. A *base*: another run or published weights, which the user passes as `base=`.
+3. The target itself, if its factory loads or computes the same values.
+
+`FrozenFinder` searches the first two for a restore, an export and a copy alike.
 """
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from schemagen import hosts
 from schemagen.arrays import checksums
@@ -22,7 +28,7 @@ from schemagen.checkpoint.restore.options import (
     record_of,
     will_last,
 )
-from schemagen.checkpoint.restore.origins import Origin, StoredCopy, read_copy
+from schemagen.checkpoint.restore.origins import Origin, StoredCopy, read_copy, read_step
 from schemagen.errors import (
     CheckpointNotFoundError,
     DamageError,
@@ -38,17 +44,20 @@ from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Spec
-from schemagen.state.flat import Values
+from schemagen.state.flat import Value, Values
 from schemagen.state.target import Target
 from schemagen.storage.files import StoragePath
 from schemagen.storage.listing import Status
 from schemagen.storage.run import Run
 
+K = TypeVar("K")
+V = TypeVar("V")
+
 
 class HeldLeaves(NamedTuple):
     """A checkpoint of the run, and the Frozen leaves whose values it holds.
 
-    Either every holder in `leaves` names its array on disk, or none does.
+    Either every `Holder` in `leaves` records the path of its array on disk, or none does.
     """
 
     place: StoragePath
@@ -73,14 +82,16 @@ def find_holders(
 ) -> list[HeldLeaves]:
     """Returns the checkpoints of `run` that hold the values of the manifest's Frozen leaves.
 
-    `frozen` has leaves of the manifest, under any paths. A leaf without a holder is left out.
+    `frozen` maps the path that the caller wants to the leaf as the manifest lists it. A leaf that
+    has no holder is left out.
     """
     manifest_in = functools.cache(functools.partial(manifest_of, run))
     groups: dict[tuple[str, bool], dict[Path, Holder]] = collections.defaultdict(dict)
     for path, leaf in frozen.items():
         holder = manifest.history.frozen.holders.get(leaf.path)
         visited = set()
-        # Without the name of an array, it is found by its checksum, perhaps in a still older step.
+        # A holder's record may lack the array's path. Then the leaf is looked up there by its
+        # checksum, and that checkpoint may point on to an older one.
         while holder is not None and not holder.disk and holder.step not in visited:
             visited.add(holder.step)
             holder = _look_in(manifest_in(holder.step), holder, leaf)
@@ -90,6 +101,11 @@ def find_holders(
 
 
 def _look_in(manifest: Manifest | None, holder: Holder, leaf: Leaf) -> Holder | None:
+    """Returns a more exact record of where `leaf` lies, from the manifest of its `holder`.
+
+    The result names the array if the holder stores it, and otherwise is the holder's own holder. If
+    the manifest does not list the leaf, `holder` comes back unchanged.
+    """
     found = find_counterparts(manifest.inventory.leaves, [leaf]) if manifest else {}
     if manifest is None or leaf.path not in found:
         return holder
@@ -111,20 +127,14 @@ def manifest_of(run: StoragePath, step: str) -> Manifest | None:
         return None
 
 
-def open_holders(
-    origin: Origin, frozen: Mapping[Path, Leaf], like: Inventory
-) -> Iterator[tuple[HeldLeaves, Origin]]:
+def open_holders(origin: Origin, frozen: Mapping[Path, Leaf], like: Inventory) -> Iterator[Origin]:
     """Opens each checkpoint that holds some of the `frozen` leaves of `origin`."""
     assert origin.copy is not None
     run = origin.copy.place.parent
     for held in find_holders(run, origin.manifest, frozen):
         if manifest_of(run, held.place.name) is not None:
-            yield (
-                held,
-                read_copy(
-                    StoredCopy(held.place), functools.partial(held.view, like=like), hosts.alone
-                ),
-            )
+            view = functools.partial(held.view, like=like)
+            yield read_copy(StoredCopy(held.place), view, hosts.alone)
 
 
 # By the wanted path: what the checkpoint says of the leaf, or None if any values will do.
@@ -135,22 +145,29 @@ class DamagedBaseError(DamageError):
     """The base is damaged. The run's own checkpoints are not, so a resume does not fall back."""
 
 
-class FrozenRead(NamedTuple):
+class FrozenRead(NamedTuple, Generic[K, V]):
     """The Frozen values that one source gave, and the leaves that did not match their checksum."""
 
-    values: Values
+    values: dict[K, V]
     wrong: list[str]  # The leaves that differ from what the run was trained on.
     base: BaseRecord | None = None
-    borrowed: frozenset[Path] = frozenset()  # Those that came from a place that will last.
+    # The leaves that the run need not store itself, since no retention will delete their source.
+    borrowed: frozenset[Path] = frozenset()
 
 
 @dataclass
-class _FromHolders:
+class FromHolders(Generic[K, V]):
     """The Frozen values that were read from earlier checkpoints of the same run."""
 
-    values: Values = field(default_factory=dict)
+    values: dict[K, V] = field(default_factory=dict)
     holders: dict[Path, Holder] = field(default_factory=dict)  # Those that were read.
-    lost: dict[str, SchemagenError] = field(default_factory=dict)  # Why a step was of no use.
+    lost: dict[str, SchemagenError] = field(default_factory=dict)  # Why a holder was of no use.
+
+    def require_undamaged(self) -> None:
+        """Raises the error of a damaged holder, for a caller that has no base to try instead."""
+        for cause in self.lost.values():
+            if isinstance(cause, DamageError):
+                raise cause
 
 
 def trained_leaves(frozen: FrozenLeaves) -> dict[Path, Leaf]:
@@ -176,6 +193,55 @@ def plan_base(origin: Origin, spec: Spec, wanted: Inventory, frozen: FrozenLeave
 
 
 @dataclass(frozen=True)
+class FrozenFinder(Generic[K, V]):
+    """Searches the holders of a run and of its base for Frozen leaves.
+
+    `read` gets each checkpoint that is found and the leaves to take from it. A restore loads them
+    there and then, while an export and a copy only prepare to read them.
+    """
+
+    wanted: Inventory
+    read: Callable[[Origin, FrozenLeaves], FrozenRead[K, V]]
+    channel: hosts.Channel
+
+    def in_holders(
+        self, frozen: FrozenLeaves, manifest: Manifest, run: StoragePath
+    ) -> FromHolders[K, V]:
+        """Reads those leaves that have a holder in `run`, and notes each holder that fails."""
+        result: FromHolders[K, V] = FromHolders()
+        for held in self.channel.first(lambda: find_holders(run, manifest, trained_leaves(frozen))):
+            try:
+                result.values |= self._in_holder(held, frozen)
+                result.holders |= held.leaves
+            except (CheckpointNotFoundError, DamageError, MismatchError) as error:
+                result.lost[held.place.name] = error
+        return result
+
+    def in_base(self, frozen: FrozenLeaves, base: Origin) -> FrozenRead[K, V]:
+        """Reads the leaves from `base`, or from its own holders if it has them Frozen too."""
+        held: FromHolders[K, V] = FromHolders()
+        if base.copy is not None and base.manifest.history.frozen.holders:
+            known = _with_sources(frozen, base.manifest)
+            held = self.in_holders(known, base.manifest, base.copy.place.parent)
+        found = self.read(base, without_held(frozen, held.holders))
+        borrowed = found.borrowed.union(held.holders)
+        return found._replace(values=found.values | held.values, borrowed=borrowed)
+
+    def _in_holder(self, held: HeldLeaves, frozen: FrozenLeaves) -> dict[K, V]:
+        def read(origin: Origin) -> FrozenRead[K, V]:
+            leaves = {path: frozen[path] for path in held.leaves}
+            return self.read(held.view(origin, self.wanted), leaves)
+
+        found = read_step(Run(held.place.url), None, read, self.channel)
+        if found.wrong:
+            raise MismatchError(f"It has other values:{listing(found.wrong, 8)}", found.wrong)
+        return found.values
+
+
+_Loaded = FrozenRead[int, Value]  # The values by the number of their slot in the target.
+
+
+@dataclass(frozen=True)
 class FrozenLoader:
     """Loads a target's Frozen leaves from the run's checkpoints, a base or the target itself."""
 
@@ -197,113 +263,92 @@ class FrozenLoader:
         If there is no `base` and the target's own values are the wrong ones, it reads `fallback`.
         """
         stored = origin.manifest.history.frozen
-        held = self._from_holders(frozen, origin.manifest, run)
-        rest = _without(frozen, held.holders)
+        held = self._finder.in_holders(frozen, origin.manifest, run)
+        rest = without_held(frozen, held.holders)
         try:
-            attempt = self._from_elsewhere(rest, origin, base, fallback)
+            found = self._from_elsewhere(rest, origin, base, fallback)
         except (CheckpointNotFoundError, MismatchError) as error:
             raise _with_locations(error, stored, held.lost) from None
-        borrowed = attempt.borrowed
-        if attempt.base is None and stored.base is not None:  # The target has the base in it.
+        borrowed = found.borrowed
+        # The target gave values that once came from a base, so they still lie in that base.
+        if found.base is None and stored.base is not None:
             trained = trained_leaves(rest)
             borrowed = frozenset(
                 path for path in trained if trained[path].path not in stored.holders
             )
         unstored = frozenset(rest.keys() - borrowed)
-        locations = FrozenLocations(held.holders, attempt.base or stored.base, unstored)
-        return held.values | attempt.values, locations
+        locations = FrozenLocations(held.holders, found.base or stored.base, unstored)
+        return held.values | found.values, locations
 
-    def from_base(self, frozen: FrozenLeaves, base: Base) -> FrozenRead:
+    def from_base(self, frozen: FrozenLeaves, base: Base) -> _Loaded:
         """Reads the `frozen` leaves from `base`, or from the checkpoints that hold them for it."""
 
-        def read(origin: Origin) -> FrozenRead:
-            held = _FromHolders()  # The base may be a run that has frozen some of them itself.
-            if origin.copy is not None and origin.manifest.history.frozen.holders:
-                known = _with_sources(frozen, origin.manifest)
-                held = self._from_holders(known, origin.manifest, origin.copy.place.parent)
-            attempt = self._read(origin, _without(frozen, held.holders))
-            borrowed = attempt.borrowed.union(held.holders)
-            if not hosts.main.first(lambda: will_last(base, origin)):
-                borrowed = frozenset()
-            return attempt._replace(values=attempt.values | held.values, borrowed=borrowed)
+        def read(origin: Origin) -> _Loaded:
+            found = self._finder.in_base(frozen, origin)
+            if hosts.main.first(lambda: will_last(base, origin)):
+                return found
+            return found._replace(borrowed=frozenset())
 
         try:
             return read_base(base, self.spec, self.wanted, read, self.weights)
         except DamageError as error:
             raise DamagedBaseError(f"The base is damaged. {error}", error.problems) from error
 
-    def _from_holders(
-        self, frozen: FrozenLeaves, manifest: Manifest, run: StoragePath
-    ) -> _FromHolders:
-        result = _FromHolders()
-        for held in hosts.main.first(lambda: find_holders(run, manifest, trained_leaves(frozen))):
-            try:
-                result.values |= self._from_holder(held, frozen)
-                result.holders |= held.leaves
-            except (CheckpointNotFoundError, DamageError, MismatchError) as error:
-                result.lost[held.place.name] = error
-        return result
-
-    def _from_holder(self, held: HeldLeaves, frozen: FrozenLeaves) -> Values:
-        def read(origin: Origin) -> FrozenRead:
-            leaves = {path: frozen[path] for path in held.leaves}
-            return self._read(held.view(origin, self.wanted), leaves)
-
-        attempt = read_base(Base(held.place.url), self.spec, self.wanted, read, self.weights)
-        if attempt.wrong:
-            raise MismatchError(f"It has other values:{listing(attempt.wrong, 8)}", attempt.wrong)
-        return attempt.values
+    @property
+    def _finder(self) -> FrozenFinder[int, Value]:
+        return FrozenFinder(self.wanted, self._read, hosts.main)
 
     def _from_elsewhere(
         self, frozen: FrozenLeaves, origin: Origin, base: Base | None, fallback: Base | None
-    ) -> FrozenRead:
+    ) -> _Loaded:
         absent = [format_path(path) for path, source in frozen.items() if source is None]
-        # A run that saved only its adapters had the base in its target.
+        # An adopted run (one with `items`) may have saved only its adapters, and a live target
+        # may be loaded already. A factory alone would give untrained values.
         may_be_in_target = bool(self.spec.items) or self.target.factory is None
         if base is None and absent and not may_be_in_target:
             message = f"{origin.name} lacks these Frozen leaves; pass `base=` to load them:"
             raise MismatchError(message + listing(absent), absent)
         if base is None or not frozen:
-            attempt = self._from_target(frozen)
+            found = self._from_target(frozen)
         elif absent:
-            attempt = self.from_base(frozen, base)
+            found = self.from_base(frozen, base)
         else:
             recorded = at_recorded_step(base, origin.manifest.history.frozen.base, self.weights)
-            attempt = self.from_base(frozen, recorded)
-        if not attempt.wrong:
-            return attempt
+            found = self.from_base(frozen, recorded)
+        if not found.wrong:
+            return found
         if base is None and fallback is not None:
             return self._from_elsewhere(frozen, origin, fallback, None)
         tried = f"the base {base.directory}" if base else "the target"
         raise MismatchError(
             f"{origin.name} was trained on other Frozen weights than {tried} has. Of these leaves "
             "only the checksums are stored, so pass the checkpoint that has their values as "
-            f"`base=`:{listing(attempt.wrong)}",
-            attempt.wrong,
+            f"`base=`:{listing(found.wrong)}",
+            found.wrong,
         )
 
-    def _read(self, origin: Origin, frozen: FrozenLeaves) -> FrozenRead:
+    def _read(self, origin: Origin, frozen: FrozenLeaves) -> _Loaded:
         plan = hosts.main.each(lambda: plan_base(origin, self.spec, self.wanted, frozen))
         loaded = frozenset(each.wanted.path for each in plan.loads)
         trained = trained_leaves(frozen)
         expected = {path: leaf for path, leaf in trained.items() if path in loaded}
         values, wrong = load(origin, plan, self.target, expected)
-        # What the base's own edits Add, the run took from the target.
+        # The base's edits may `Add` a leaf that the base lacks. Its values are the target's.
         added = self._from_target({path: frozen[path] for path in trained if path not in loaded})
         whole = frozenset(each.wanted.path for each in plan.loads if not each.resized)
         return FrozenRead(values | added.values, wrong + added.wrong, record_of(origin), whole)
 
-    def _from_target(self, frozen: FrozenLeaves) -> FrozenRead:
+    def _from_target(self, frozen: FrozenLeaves) -> _Loaded:
         if not frozen:
             return FrozenRead({}, [])
-        attempt = self._compare(self.target, frozen)
-        if attempt.wrong and self.target.traced:
+        found = self._compare(self.target, frozen)
+        if found.wrong and self.target.traced:
             # A traced initialiser can differ from the function itself in the last bit.
-            del attempt
+            del found
             return self._compare(hosts.main.each(self.target.called), frozen)
-        return attempt
+        return found
 
-    def _compare(self, target: Target, frozen: FrozenLeaves) -> FrozenRead:
+    def _compare(self, target: Target, frozen: FrozenLeaves) -> _Loaded:
         paths = {}
         for number, leaf in enumerate(self.wanted.leaves):
             if leaf.path in frozen:
@@ -325,12 +370,16 @@ class FrozenLoader:
         )
 
 
-def _without(frozen: FrozenLeaves, held: Mapping[Path, Holder]) -> FrozenLeaves:
+def without_held(frozen: FrozenLeaves, held: Mapping[Path, Holder]) -> FrozenLeaves:
+    """Returns the leaves that no holder has supplied."""
     return {path: source for path, source in frozen.items() if path not in held}
 
 
 def _with_sources(frozen: FrozenLeaves, base: Manifest) -> FrozenLeaves:
-    """Returns the leaves as a base that also has them Frozen lists them, by values or by path."""
+    """Returns the `frozen` leaves that `base` lists too, each with the base's own entry for it.
+
+    A leaf that the run was trained on is matched by its checksum, and any other by its path.
+    """
     trained = trained_leaves(frozen)
     by_values = find_counterparts(base.inventory.leaves, list(trained.values()))
     by_path = {leaf.path: leaf for leaf in base.inventory.leaves}

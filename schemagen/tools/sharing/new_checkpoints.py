@@ -17,7 +17,13 @@ from schemagen import hosts
 from schemagen.arrays import checksums, encodings, regions
 from schemagen.arrays.regions import Array, Region
 from schemagen.checkpoint import writer
-from schemagen.checkpoint.restore.frozen import open_holders
+from schemagen.checkpoint.restore.frozen import (
+    FrozenFinder,
+    FrozenLeaves,
+    FrozenRead,
+    trained_leaves,
+    without_held,
+)
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.step_info import READERS
 from schemagen.errors import (
@@ -31,6 +37,7 @@ from schemagen.plan import dtypes, layouts
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
 from schemagen.plan.layouts import AUX_KEY, collisions
+from schemagen.plan.migrate import Source
 from schemagen.plan.paths import Path, format_path
 from schemagen.plan.spec import Role
 from schemagen.state.tagged import read_folder
@@ -114,27 +121,26 @@ def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:
 
 def _find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None) -> LeafValues:
     """Finds Frozen values in the run's own checkpoints, and all the others in `base`."""
-    found = _in_holders(origin, frozen)
-    rest = [leaf for leaf in frozen if leaf.path not in found]
+    assert origin.copy is not None
+    finder = FrozenFinder(origin.manifest.inventory, _search, hosts.alone)
+    sources = {leaf.path: Source(leaf, leaf.shape) for leaf in frozen}
+    held = finder.in_holders(sources, origin.manifest, origin.copy.place.parent)
+    rest = without_held(sources, held.holders)
     if base is None:
-        return found
+        held.require_undamaged()
+        return held.values
     if is_published(base):
-        return found | _in_published(origin, rest, base)
+        return held.values | _in_published(origin, list(trained_leaves(rest).values()), base)
     other = read_step(Run(base), None, lambda other: other, hosts.alone)
-    found |= _search(other, rest)
-    theirs = find_counterparts(
-        other.manifest.inventory.leaves, [x for x in rest if x.path not in found]
-    )
-    held = _in_holders(other, list(theirs.values()))
-    found |= {path: held[leaf.path] for path, leaf in theirs.items() if leaf.path in held}
-    lacking = [format_path(leaf.path) for leaf in rest if leaf.path not in found]
+    found = finder.in_base(rest, other)
+    lacking = found.wrong
     if lacking:
         raise MismatchError(
             f"{origin.name} was trained on other Frozen weights than {other.name} has."
             f"{origin.manifest.history.frozen.hint()} It lacks the values of:{listing(lacking)}",
             lacking,
         )
-    return found
+    return held.values | found.values
 
 
 def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> LeafValues:
@@ -151,16 +157,9 @@ def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> Le
     return found
 
 
-def _in_holders(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
-    by_path = {leaf.path: leaf for leaf in frozen}
-    found: LeafValues = {}
-    for held, holder in open_holders(origin, by_path, origin.manifest.inventory):
-        found |= _search(holder, [by_path[path] for path in held.leaves])
-    return found
-
-
-def _search(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
-    """Finds the arrays of `origin` that have the checksums of `frozen`, if need be after a cast."""
+def _search(origin: Origin, wanted: FrozenLeaves) -> FrozenRead[Path, ChunkSource]:
+    """Finds the arrays of `origin` that have the checksums of `wanted`, if need be after a cast."""
+    frozen = [leaf._replace(path=path) for path, leaf in trained_leaves(wanted).items()]
     reader = origin.open()
     by_shape: dict[dtypes.Shape, list[Leaf]] = {}
     for stored in origin.manifest.inventory.leaves:
@@ -190,7 +189,8 @@ def _search(origin: Origin, frozen: Sequence[Leaf]) -> LeafValues:
             if stored.shape == leaf.shape and checksum_as(stored, leaf.dtype) == leaf.checksum:
                 found[leaf.path] = StoredLeaf(origin, reader, stored, leaf.dtype)
                 break
-    return found
+    lacking = [format_path(leaf.path) for leaf in frozen if leaf.path not in found]
+    return FrozenRead(found, lacking)
 
 
 class _TensorTransform(NamedTuple):

@@ -14,10 +14,13 @@ from schemagen.arrays import checksums, encodings, placement, regions
 from schemagen.arrays.regions import Array, Region, shape_of
 from schemagen.checkpoint.readers.base import Reader
 from schemagen.checkpoint.restore.frozen import (
+    FrozenFinder,
     FrozenLeaves,
+    FrozenRead,
     open_holders,
     plan_base,
     trained_leaves,
+    without_held,
 )
 from schemagen.checkpoint.restore.options import Base, read_base
 from schemagen.checkpoint.restore.origins import Origin, read_step
@@ -166,7 +169,7 @@ def _once_trained(origin: Origin) -> set[Path]:
     stored = origin.manifest.inventory
     frozen = {leaf.path: leaf for leaf in stored.with_role(Role.FROZEN)}
     trained = set()
-    for _, holder in open_holders(origin, frozen, stored):
+    for holder in open_holders(origin, frozen, stored):
         leaves = holder.manifest.inventory.leaves
         trained |= {leaf.path for leaf in leaves if leaf.role is not Role.FROZEN}
     return trained
@@ -184,18 +187,20 @@ class _FrozenReaders:
 
     def find(self, frozen: FrozenLeaves, origin: Origin, base: Directory | None) -> Readers:
         """Looks in the run's own checkpoints first, and in `base` for the other leaves."""
-        readers: Readers = {}
-        for held, holder in open_holders(origin, trained_leaves(frozen), self.wanted):
-            readers |= self._read({path: frozen[path] for path in held.leaves}, holder)
-        rest = {path: source for path, source in frozen.items() if path not in readers}
+        assert origin.copy is not None
+        finder = FrozenFinder(self.wanted, self._read, hosts.alone)
+        held = finder.in_holders(frozen, origin.manifest, origin.copy.place.parent)
+        rest = without_held(frozen, held.holders)
         if not rest:
-            return readers
+            return held.values
         if base is None:
+            held.require_undamaged()
             hint = origin.manifest.history.frozen.hint()
             raise UsageError(f"{origin.name} holds no Frozen weights. Pass them with --base.{hint}")
-        read = functools.partial(self._read, rest)
+        read = functools.partial(finder.in_base, rest)
         source = self._as_base(base, rest)
-        return readers | read_base(source, self.spec, self.wanted, read, importing, hosts.alone)
+        found = read_base(source, self.spec, self.wanted, read, importing, hosts.alone)
+        return held.values | found.values
 
     def _as_base(self, directory: Directory, frozen: FrozenLeaves) -> Base:
         base = Base(directory)
@@ -208,10 +213,11 @@ class _FrozenReaders:
         edits = [*map(Drop, others), *map(Add, others), *casts]
         return replace(base, mapping=self.mapping, edits=edits)
 
-    def _read(self, frozen: FrozenLeaves, origin: Origin) -> Readers:
+    def _read(self, origin: Origin, frozen: FrozenLeaves) -> FrozenRead[Path, Callable[[], Array]]:
         self.sources.extend(origin.private_files)
         plan = plan_base(origin, self.spec, self.wanted, frozen)
-        return _readers(origin, plan, trained_leaves(frozen))
+        # Each reader checks its leaf's checksum when it is called, so none is wrong yet.
+        return FrozenRead(_readers(origin, plan, trained_leaves(frozen)), wrong=[])
 
 
 def _readers(origin: Origin, plan: Plan, trained: Mapping[Path, Leaf]) -> Readers:
