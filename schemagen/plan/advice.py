@@ -1,5 +1,6 @@
 """Suggests the edits that would mend a failed plan. They are printed, never applied."""
 
+import functools
 import itertools
 import operator
 from collections import Counter, defaultdict
@@ -213,6 +214,7 @@ class _RenameSearch:
     """Turns pairs of look-alike leaves into renames of the shortest prefixes that fit."""
 
     def __init__(self, difference: _Difference) -> None:
+        self._difference = difference
         self._removed = dict(difference.removed)
         self._added = dict(difference.added)
         self._stored = PathTree((path, None) for path in difference.plan.sources)
@@ -220,14 +222,19 @@ class _RenameSearch:
         self._removed_of_kind = _by_kind(self._removed)
         self._added_of_kind = _by_kind(self._added)
 
-        self._stored_moments: dict[Path, str] = {}
-        self._wanted_moments: dict[Path, str] = {}
-        if self._removed and self._added:
-            spec = difference.plan.request.spec
-            stored = [difference.stored(path) for path in difference.plan.sources]
-            self._stored_moments = moment_names(stored, spec)
-            self._wanted_moments = moment_names(list(difference.wanted.values()), spec)
-        self._moment_names = set(self._wanted_moments.values())
+    @functools.cached_property
+    def _stored_moments(self) -> dict[Path, str]:
+        stored = [self._difference.stored(path) for path in self._difference.plan.sources]
+        return moment_names(stored, self._difference.plan.request.spec)
+
+    @functools.cached_property
+    def _wanted_moments(self) -> dict[Path, str]:
+        wanted = list(self._difference.wanted.values())
+        return moment_names(wanted, self._difference.plan.request.spec)
+
+    @functools.cached_property
+    def _moment_names(self) -> set[str]:
+        return set(self._wanted_moments.values())
 
     def renames(self, pairs: _Pairs) -> Iterator[Edit]:
         """Yields a rename for each pair whose leaves no earlier rename has taken along."""
