@@ -127,7 +127,7 @@ def save(
     compress: bool | None = None,
     commit_file: bool = False,
 ) -> None:
-    """Writes one step, and returns once it is committed.
+    """Writes one checkpoint, and returns once it is committed.
 
     It keeps generator, critic, ema, gen_opt, disc_opt, step and noise.
     """
@@ -179,7 +179,7 @@ def restore(
     base: _Directory | runtime.Base | None = None,
     extras: Mapping[str, object] | None = None,
 ) -> runtime.Restored[_State]:
-    """Restores one step, and changes nothing on disk.
+    """Restores one checkpoint, and changes nothing on disk.
 
     It reads generator, critic, ema, gen_opt, disc_opt, step and noise.
     """

@@ -168,7 +168,7 @@ def save(
     compress: bool | None = None,
     commit_file: bool = False,
 ) -> None:
-    """Writes one step, and returns once it is committed.
+    """Writes one checkpoint, and returns once it is committed.
 
     It keeps adapters, opt_state and step. Of base it keeps only the checksums.
     """
@@ -220,9 +220,9 @@ def restore(
     base: _Directory | runtime.Base | None = None,
     extras: Mapping[str, object] | None = None,
 ) -> runtime.Restored[_State]:
-    """Restores one step, and changes nothing on disk.
+    """Restores one checkpoint, and changes nothing on disk.
 
-    It reads adapters, opt_state and step. The values of base must match the step's
+    It reads adapters, opt_state and step. The values of base must match the stored
     checksums.
     """
     return _SCHEMA.restore(

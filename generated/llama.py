@@ -140,7 +140,7 @@ def save(
     compress: bool | None = None,
     commit_file: bool = False,
 ) -> None:
-    """Writes one step, and returns once it is committed.
+    """Writes one checkpoint, and returns once it is committed.
 
     It keeps params.
     """
@@ -192,7 +192,7 @@ def restore(
     base: _Directory | runtime.Base | None = None,
     extras: Mapping[str, object] | None = None,
 ) -> runtime.Restored[_State]:
-    """Restores one step, and changes nothing on disk.
+    """Restores one checkpoint, and changes nothing on disk.
 
     It reads params.
     """

@@ -124,7 +124,7 @@ def _function_notes(spec: Spec) -> FunctionNotes:
     abstract = f"It holds {saved}."
     if frozen:
         save += f" Of {frozen} it keeps only the checksums."
-        restore += f" The values of {frozen} must match the step's checksums."
+        restore += f" The values of {frozen} must match the stored checksums."
         abstract += f" It has no place for {frozen}."
     if dropped:
         save += f" It drops {dropped}."
