@@ -1,6 +1,6 @@
 """How each dtype is stored on disk, conversions between dtypes, and the scan for NaN.
 
-Every encoding keeps the bits of its values.
+Every encoding keeps the bits of its values. A *piece* is a NumPy array with one region of a leaf.
 """
 
 import functools
@@ -62,6 +62,7 @@ def key_words(dtype: Any) -> Shape:
 
 def disk_dtype(leaf: Leaf, layout: Layout) -> np.dtype[Any]:
     """Returns the dtype in which a leaf is stored. Encoding a piece only views it as this dtype."""
+    # The Linen and MaxText layouts store the step as an int32.
     if leaf.role is Role.STEP and leaf.dtype == "uint32" and layout.one_model:
         return np.dtype(np.int32)
     _, raw_dtype = dtypes.raw_form((), leaf.dtype)
@@ -107,6 +108,7 @@ def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
         return piece
     if piece.dtype == np.uint8 and str(dtype) in dtypes.STORED_AS_BYTES and not lossy:
         return piece.view(dtype)
+    # Kind "V" marks JAX's extra dtypes, such as bfloat16. They are converted by way of float64.
     wide = piece.astype(np.float64) if piece.dtype.kind == "V" else piece
     with np.errstate(all="ignore"):
         converted = wide.astype(dtype)

@@ -27,7 +27,7 @@ HOST_MEMORY = ("pinned_host", "unpinned_host")  # JAX's memory kinds that are no
 def on_host(value: Any) -> bool:
     """Returns whether a value belongs on the host rather than on a device.
 
-    An abstract value does if JAX would narrow its dtype, as it does float64 by default.
+    An abstract value belongs there if JAX would narrow its dtype, as it does float64 by default.
     """
     if isinstance(value, jax.ShapeDtypeStruct) and not is_key(value):
         return bool(jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype)
@@ -119,7 +119,7 @@ def place(value: Any, sharding: Sharding | None) -> Any:
         return value
     if sharding.is_fully_addressable or not value.is_fully_addressable:
         return jax.device_put(value, sharding)
-    # From one host to many, `device_put` is a collective. Each host cuts out its own shards.
+    # From one host to many, `device_put` is a collective. So each host cuts out its own shards.
     data = to_host(plain(value))
     pieces = {region: data[to_index(region)] for region in local_regions(value.shape, sharding)}
     key_dtype = value.dtype if is_key(value) else None

@@ -13,7 +13,7 @@ from schemagen.plan.dtypes import Shape
 
 Array = NDArray[Any]
 Region = tuple[tuple[int, int], ...]  # Start and stop, for each axis.
-Pieces = Mapping[Region, Array]  # This host's distinct shards. A key's words are a last axis.
+Pieces = Mapping[Region, Array]  # This host's distinct shards. PRNG key data adds a last axis.
 
 
 # JAX's CPU backend adopts a buffer of this alignment without copying it.

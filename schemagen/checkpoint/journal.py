@@ -102,7 +102,7 @@ class Journal:
                 return
             self._stopped.touch()
             fcntl.flock(file, fcntl.LOCK_SH)
-        # The kill has missed this process, or the tool has died. Nothing may be left waiting.
+        # The lock is free, so `check-resume` has died or its kill has missed. Do the kill here.
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -1,7 +1,7 @@
 """Writes the files that let plain Orbax read a checkpoint: its tree, its metrics and its extras.
 
-Importing Orbax for these alone would add a quarter to the time of a restart. Tests compare each
-with Orbax's own.
+They are written without Orbax, whose import would add a quarter to the time of a restart. Tests
+compare each file with Orbax's own.
 """
 
 import functools

@@ -56,7 +56,7 @@ from schemagen.threads import map_ahead
 
 RECORD_FORMAT = 2
 
-_MAX_EXAMINED = 256  # Checkpoints, in a run that shows no sign of a rollback.
+_MAX_EXAMINED = 256  # How many checkpoints `abandoned` checks if there is no sign of a rollback.
 _TIME_BYTES = 256  # The commit time lies within this many bytes of the start of our metadata.
 
 _PARENT = record(step=TEXT, number=INTEGER, extras=by_name(ANY), inventory=ANY)
@@ -123,8 +123,8 @@ class RunHead:
     def keep(self, history: History, stored: History, *, needs_ids: bool) -> None:
         """Writes the record of a resume, unless its checkpoint's `stored` history says the same.
 
-        Pass `needs_ids` if local checkpoints will carry the history's ids, so that even new ids are
-        recorded.
+        Pass `needs_ids` if checkpoints on the hosts' own disks will carry the history's run and
+        branch ids. The record is then always written, so that the run knows those ids.
         """
         ids_matter = needs_ids or history.lineage.forks != stored.lineage.forks
         is_same_step = history.number == (self.latest.number if self.latest else -1)
@@ -159,7 +159,7 @@ def _decides_more(resumed: History, stored: History) -> bool:
     frozen = replace(resumed.frozen, holders=holders)
     if resumed.parent and stored.parent and resumed.parent.extras != stored.parent.extras:
         return True
-    # A later writer records its own flags and first values.
+    # These fields are no decisions: a later writer records its own flags and first values.
     same = replace(resumed, names=stored.names, first_scalars=stored.first_scalars)
     same = replace(same, lineage=stored.lineage, frozen=frozen, statics=stored.statics)
     return same != stored
@@ -302,7 +302,7 @@ def abandoned(run: Run, entries: Entries) -> list[StepFolder]:
     A rollback that was killed leaves them behind, and so does a mirror that never deletes.
     """
     has_gone_back = any(name == names.RECORD or names.ROLLED_BACK in name for name in entries)
-    if run.place.is_remote and not has_gone_back:  # Looking would cost every restore requests.
+    if run.place.is_remote and not has_gone_back:  # Spares each restore the requests below.
         return []
     numbered = [name for name in entries if entries[name] and run.number_of(name) is not None]
     numbered.sort(key=lambda name: -(run.number_of(name) or 0))
@@ -334,6 +334,7 @@ def _latest_branches(run: Run, entries: Entries, highest_first: list[str]) -> li
     times = list(map_ahead(commit_time, highest_first, threads)) if highest_first[1:] else []
     if times and max(times) > times[0]:
         name = highest_first[times.index(max(times))]
+        # `manifest_of` ignores the number and the status, so both are dummies.
         manifest = manifest_of(StepFolder(0, run.place / name, Status.COMMITTED))
         branches += [manifest.history.lineage] if manifest and run.has_committed(name) else []
     return [each for each in branches if each.forks]

@@ -21,7 +21,7 @@ from schemagen.storage.listing import Status, StepFolder, is_checkpoint
 from schemagen.storage.run import Run, StepDeletedError, require_undeleted
 from schemagen.threads import map_ahead
 
-READERS = 8  # A bucket's client keeps ten connections, and warns of more.
+READERS = 8  # Threads. Fewer than ten, since a bucket's client warns above ten connections.
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _commit_time(step: StoragePath, metadata: Json) -> float:
 
 def _is_deleted(step: StoragePath) -> bool:
     try:
-        require_undeleted(step, patient=True)
+        require_undeleted(step, patient=True)  # Retry storage errors, and do not ignore them.
     except StepDeletedError:
         return True
     return False
@@ -162,7 +162,9 @@ def resolve_step(run: Run, step: int | Best | None) -> int | None:
         recorded = manifest.history.bests if manifest else recorded
     if not steps:
         return None
-    if step.rank(steps):  # For a misspelt metric, the error should name it, not the mode.
+    # If no checkpoint has the metric, skip `with_mode`: it might ask for "min" or "max", whereas
+    # `choose` reports the real fault, a missing or misspelt metric.
+    if step.rank(steps):
         step = step.with_mode(recorded)
     return step.choose(steps, run.place)
 

@@ -19,7 +19,7 @@ from schemagen.storage.files import StoragePath
 
 
 def add(step: StoragePath, metrics: Mapping[str, float]) -> None:
-    """Adds metrics to a checkpoint, and leaves nothing behind if that is being deleted."""
+    """Adds metrics to a checkpoint, and leaves no file if the checkpoint is being deleted."""
     file = step / f"{names.ADDED_METRICS}{time.time_ns()}-{secrets.token_hex(4)}.json"
     try:
         file.replace(json.dumps({"metrics": metrics}).encode())

@@ -1,5 +1,7 @@
 """Writes an Orbax item with TensorStore: each host writes its parts, then one writes the index.
 
+A *part* is an OCDBT database with one batch of one host's arrays. The *index* joins the parts.
+
 Orbax's own handlers are not used, because they open one Zarr array after another, and wait for
 hosts that may have failed.
 """
@@ -171,7 +173,7 @@ def require_readable(
 ) -> None:
     """Raises StorageError unless a restore could open an item that is about to be committed.
 
-    It reads one chunk at most. A local item needs only this host's shards.
+    It reads one chunk at most. If `is_local`, the item needs only this host's shards.
     """
     arrays = ZarrArrays(item, Format(ocdbt=True, zarr3=False, stores_zeros=True))
     try:

@@ -22,7 +22,7 @@ _LEASE_SECONDS = 3600  # A writer that has changed no file for this long counts 
 _MAX_BYTES = 4096
 
 _abandoned: set[str] = set()  # The tokens of this process's saves that failed.
-inherited: set[str] = set()  # The tokens that were in a run when this process resumed it.
+inherited: set[str] = set()  # The tokens of live claims that this process found on resuming.
 _sockets: dict[str, socket.socket] = {}  # By token.
 
 
@@ -47,7 +47,7 @@ class Claim:
         return bool(self.machine) and self.machine == socket_space()
 
     def hold(self, step: StoragePath) -> None:
-        """Shows that this process is writing the folder `step`, until it releases it or dies."""
+        """Opens the socket that shows this process to be writing `step`. `release` closes it."""
         if self.is_from_here:
             listener = _sockets[self.token] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
             listener.bind(self._address(step))
@@ -86,7 +86,8 @@ def _release_all() -> None:
         release(token)
 
 
-os.register_at_fork(after_in_child=_release_all)  # A data worker may outlive its trainer.
+# A forked data worker may outlive its trainer, whose sockets would then still show it as alive.
+os.register_at_fork(after_in_child=_release_all)
 
 
 def has_expired(folder: StoragePath) -> bool:

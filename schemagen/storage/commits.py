@@ -30,7 +30,7 @@ class Staging(NamedTuple):
         Each batch has a database of its own, so that none rewrites another's manifest.
         """
         name = f"{names.PART}{host}"
-        if self.is_in_place:  # A writer that lost its claim then adds only files that nobody reads.
+        if self.is_in_place:  # So that a displaced writer cannot overwrite our databases.
             name += f"_{self.token}"
         if batch:
             name += f"_batch_{batch}"
@@ -103,7 +103,7 @@ class ByRename(Commits):
                 raise StorageError(f"{error}. {hint}") from error
             if not staging._replace(folder=staging.step).is_claimed():
                 raise StepError(f"Another job has committed {staging.step} first.") from None
-            # Only the answer to our rename was lost.
+            # The step holds our claim, so the rename worked and only its reply was lost.
         staging.step.parent.sync()
         with retries.at_once():
             (staging.step / names.CLAIM).remove()
@@ -127,7 +127,7 @@ class ByRename(Commits):
         except StorageError:
             if step.list() is not None or step.is_link():
                 raise
-            folder.remove()  # `prune` and a trainer may both delete it, or the answer was lost.
+            folder.remove()  # It is gone: another process deleted it, or our rename did work.
             return True
         if is_wanted():
             folder.move(step)

@@ -1,7 +1,7 @@
 """`StoragePath`, through which all access to a disk or bucket goes, and file permissions.
 
-The permission helpers ensure that nobody can read an output who cannot read its sources. They skip
-buckets, which have no file modes.
+The permission helpers ensure that only users who can read the sources can read an output. They
+skip buckets, which have no file modes.
 """
 
 import os

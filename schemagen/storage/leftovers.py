@@ -17,7 +17,7 @@ def is_leftover(run: Run, step: StoragePath) -> bool:
     entries = step.list() or {}
     if names.COMMIT_MARKER in entries or step.is_link():
         return False
-    if not entries:  # A writer in place makes its folder just before its claim.
+    if not entries:  # With `commit_file`, a writer may have died between its folder and its claim.
         return run.commit_file
     return names.CLAIM in entries
 
@@ -103,7 +103,7 @@ def clear_before_save(
             listed += _clear_in_place(
                 run, run.place / name, is_superseded=False, takes_over=takes_over
             )
-    with retries.at_once():  # Their writers may be removing them too. A later save tries again.
+    with retries.at_once():  # Others may be removing these leftovers too. A later save retries.
         for name in listed:
             staged = run.staged_number(name)
             if staged is not None:
@@ -169,7 +169,8 @@ def _clear_in_place(
     claim = read_claim(step)
     if claim is None:
         return []
-    # A job mostly restarts on another machine, where nothing shows that its predecessor is dead.
+    # A job usually restarts on another machine, and cannot see that its predecessor is dead. So it
+    # takes over a claim that was already there when it resumed.
     is_taken_over = takes_over and claim.token in inherited and not claim.is_from_here
     if not (is_superseded or is_taken_over or claim.is_dead(step)):
         return []
@@ -192,5 +193,5 @@ def _clear_staging(run: Run, folder: StoragePath, *, is_superseded: bool, takes_
     elif claim.is_dead(folder):
         remove_claim_last(folder)
     elif takes_over and not claim.is_from_here and isinstance(run.commits, ByRename):
-        # A job mostly restarts on another machine. If the writer does live, it loses its claim.
+        # This is probably the job's dead predecessor. A live writer would find its claim gone.
         run.commits.delete(folder)

@@ -1,4 +1,9 @@
-"""Tells from the files in a folder whether it is a checkpoint, and whether that is committed."""
+"""Tells from the files in a folder whether it is a checkpoint, and whether that is committed.
+
+An *item* is one tree in a checkpoint. A *bare tree* is an item with no checkpoint around it.
+Writers put an item's arrays into *parts*, which are databases that its index later joins. Older
+Orbax kept small leaves in the item's *aggregate*, a msgpack file.
+"""
 
 import enum
 import re
@@ -27,7 +32,8 @@ class Status(enum.Enum):
 
     COMMITTED = enum.auto()
     UNFINISHED = enum.auto()  # Being written or deleted, or left so by a killed job.
-    UNPROVEN = enum.auto()  # Another writer's, which may be whole, or a link to nowhere.
+    # Another writer's checkpoint whose files do not show if it was finished, or a dangling link.
+    UNPROVEN = enum.auto()
     OTHER = enum.auto()  # Not a checkpoint: the user's own, or gone since it was listed.
 
 
@@ -128,9 +134,11 @@ def status_of(step: StoragePath, is_folder: bool, *, renames: bool) -> Status:
     items = items_of(step, entries)
     if not items:
         return Status.UNFINISHED if _has_begun_an_item(step, entries) else Status.OTHER
-    # Older Orbax wrote no marker where it could rename, and such a run may have been copied here.
+    # Older Orbax committed by a rename alone, with no marker, so the final name is proof enough.
     if renames:
         return Status.COMMITTED
+    # Without renames the name proves nothing. Yet this may be a whole checkpoint that was copied
+    # from a disk, so each item's own files decide.
     statuses = [_status_of_item(item) for item in items.values()]
     for status in (Status.UNPROVEN, Status.UNFINISHED):
         if status in statuses:
@@ -142,7 +150,7 @@ def _status_without_folder(step: StoragePath, was_listed_as_folder: bool) -> Sta
     if step.is_link() and not step.walk():
         return Status.UNPROVEN
     if was_listed_as_folder:
-        return Status.OTHER
+        return Status.OTHER  # It has been deleted since.
     if _FLAX_STEP.fullmatch(step.name) or is_msgpack(step):
         return Status.COMMITTED
     return Status.OTHER
@@ -153,6 +161,7 @@ def _status_by_metadata(step: StoragePath) -> Status:
     try:
         metadata = (step / names.STEP_METADATA).read_json()
     except DamageError:
+        # Then a restore reports the damage, instead of passing the checkpoint over as unfinished.
         return Status.COMMITTED
     if metadata.get("commit_timestamp_nsecs") is None:
         return Status.UNFINISHED
@@ -213,7 +222,7 @@ def _recognise_file(file: StoragePath) -> ForeignCheckpoint | None:
 def step_of(place: StoragePath) -> StoragePath:
     """Returns the checkpoint whose main item is `place`, or else `place` itself.
 
-    The item alone is not enough, since the manifest and `nnx_aux` lie beside it.
+    A restore needs the whole checkpoint: the manifest and the item `nnx_aux` lie outside `place`.
     """
     if place.name not in names.MAIN_ITEMS or not _is_tree(place.list()):
         return place

@@ -6,8 +6,8 @@ STEP_METADATA = "_CHECKPOINT_METADATA"
 TREE_METADATA = "_METADATA"
 COMMIT_MARKER = "commit_success.txt"
 MARKER = {COMMIT_MARKER: b"Checkpoint commit was successful"}
-INDEX = "manifest.ocdbt"
-PART = "ocdbt.process_"
+INDEX = "manifest.ocdbt"  # Joins the parts of an item into one OCDBT database.
+PART = "ocdbt.process_"  # The prefix of a part: a database of arrays that one host wrote.
 AGGREGATE = "checkpoint"  # The msgpack file in which older Orbax kept small leaves.
 TREE_FILES = frozenset({TREE_METADATA, INDEX, "_sharding"})
 CLAIM = "_SCHEMAGEN_CLAIM"
@@ -20,8 +20,8 @@ GOING_BACK = "_SCHEMAGEN_GOING_BACK."
 # What schemagen, MaxText and Orbax's managers call the item that holds the state.
 MAIN_ITEMS = ("state", "items", "default")
 
-# Our key in the `custom_metadata` of a checkpoint, where it holds the manifest, and of each
-# tree, where it tells a lost manifest from a checkpoint that never had one.
+# Our key in `custom_metadata`. In a checkpoint's metadata it holds the manifest. In each tree's it
+# only marks the tree as ours, so that a reader can tell that a manifest has been lost.
 OUR_KEY = "schemagen"
 
 STAGING_SUFFIX = ".orbax-checkpoint-tmp"

@@ -19,7 +19,7 @@ from schemagen.errors import SchemagenError, StorageError, UsageError, summarize
 T = TypeVar("T")
 
 _SETTING, _DEFAULT_SECONDS = "SCHEMAGEN_RETRY_SECONDS", 30.0
-_DISK_SHARE = 0.1  # Of that time. A disk that still fails by then seldom recovers.
+_DISK_SHARE = 0.1  # A disk gets this share of the retry time, as it seldom recovers any later.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.EBUSY, errno.ETIMEDOUT}
@@ -34,7 +34,7 @@ _WRONG_BYTES = re.compile(
     r"|: (ZSTD_decompressStream\(\) failed: (?!Allocation)|Truncated \w+-compressed stream)"
     r"|: (Not enough data|End of data expected|Blosc error|Invalid blosc-compressed data)"
 )
-_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')  # A path, which may hold any words.
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')  # A path. It is blanked, lest it match `_WRONG_BYTES`.
 
 _patient = contextvars.ContextVar("patient", default=True)
 
@@ -48,8 +48,8 @@ def with_retries(
 ) -> T:
     """Calls `question` and returns its result, retrying transient errors for a bounded time.
 
-    `what` completes the message "Cannot ...". The time starts at the first failure, since one
-    upload may take longer than all of it.
+    `what` completes the message "Cannot ...". The time limit counts from the first failure, since
+    one upload may take longer than the whole limit.
     """
     seconds = patience()
     if not remote:

@@ -120,7 +120,8 @@ class Run:
     ) -> Iterator[StepFolder]:
         """Yields the checkpoints with prefixed names, which another writer saved before ours.
 
-        One that does not lie `below` ours, such as `best_900`, counts as a copy and is skipped.
+        `below` is the oldest committed step that has a name of this run's own format. A prefixed
+        name at or above it, such as `best_900`, counts as a copy and is skipped.
         """
         numbered = _prefixed_names(entries, lowest, below)
         has_step = below is not None
@@ -253,7 +254,7 @@ class Run:
         """Returns the directory as the checkpoint, unless it is unfinished or of another step."""
         if step is not None and step != names.step_number(self.place.name):
             raise CheckpointNotFoundError(f"{self.place} is one checkpoint, and not step {step}.")
-        # Whoever names a bare tree vouches for it.
+        # UNPROVEN passes here: a user who names the checkpoint itself vouches that it is whole.
         is_unfinished = self.commits.status(self.place, is_folder) is Status.UNFINISHED
         if names.STAGING_SUFFIX in self.place.name or is_unfinished:
             raise DamageError(f"{self.place} was never committed, so it may be half-written.")
@@ -324,6 +325,7 @@ class Run:
 
     def require_above(self, step: int, latest: StepFolder | None) -> None:
         """Raises StepError unless `step` lies above the latest checkpoint."""
+        # A latest checkpoint whose name has no number is a lone Flax file, which blocks no step.
         if latest is None or latest.number < step or names.step_number(latest.place.name) is None:
             return
         place = self.place / self.name_of(step)
@@ -385,7 +387,8 @@ def _require_no_dangling_link(place: StoragePath) -> None:
 def require_undeleted(step: StoragePath, *, patient: bool) -> None:
     """Raises StepDeletedError if a checkpoint that failed to read has been deleted meanwhile.
 
-    A missing file is damage only while its checkpoint is still committed.
+    A missing file is damage only while its checkpoint is still committed. Unless `patient`, the
+    check is not retried, and a storage error in it is ignored.
     """
     with contextlib.nullcontext() if patient else retries.at_once():
         if _is_gone(step):

@@ -1,4 +1,7 @@
-"""The interface of all readers, and the verification of what they read against its checksums."""
+"""The interface of all readers, and the verification of what they read against its checksums.
+
+A region's *share* is its term in the sum that is the array's checksum.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
@@ -78,7 +81,7 @@ def read_whole(name: str, reader: Reader, leaves: Sequence[Leaf]) -> Iterator[tu
     checked = ChecksummingReader(reader, {})
 
     def read(leaf: Leaf) -> tuple[Leaf, Array]:
-        if leaf.disk is None:
+        if leaf.disk is None:  # An array of size zero is not stored.
             shape, _ = dtypes.raw_form(leaf.shape, leaf.dtype)
             return leaf, np.empty(shape, encodings.numpy_dtype(leaf.dtype))
         (array,) = checked.read([(leaf, regions.whole(leaf.shape))])

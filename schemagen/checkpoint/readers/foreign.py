@@ -99,9 +99,10 @@ def _read_item(item: StoragePath, item_handler: ItemHandler) -> tuple[Extra, Ite
 
 
 def is_plain(name: str, folders: Mapping[str, ItemFolder]) -> bool:
-    """Returns whether an item lies beside the state and holds only Python numbers and strings."""
+    """Returns whether an item is not the state, and holds only Python numbers and strings."""
     if name in names.MAIN_ITEMS or not _has_no_array(folders[name]):
         return False
+    # If no item has an array, these numbers must be the state itself.
     return not all(map(_has_no_array, folders.values()))
 
 
@@ -136,7 +137,7 @@ class Tree(NamedTuple):
     """The leaves of one item."""
 
     leaves: list[Leaf]
-    aggregated: frozenset[Path]  # The paths of the leaves that lie in the item's msgpack file.
+    aggregated: frozenset[Path]  # The leaves in the *aggregate*, the item's msgpack file.
 
 
 def describe_foreign(

@@ -123,8 +123,8 @@ class OrbaxCheckpoint:
     """The description of an Orbax checkpoint, whose items together form one tree."""
 
     manifest: Manifest
-    items: dict[str, Item]  # By name. A bare tree has one item, named "".
-    main: str | None  # The item at the root of the tree; each other one is a key of it.
+    items: dict[str, Item]  # By name. A tree saved by itself is one item, named "".
+    main: str | None  # The item at the root of the tree. Other items lie under their names.
 
     def locate(self, leaf: Leaf) -> tuple[str, Path]:
         """Returns the item that holds a leaf's array, and the array's path in that item."""

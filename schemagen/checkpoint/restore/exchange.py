@@ -2,6 +2,8 @@
 
 A checkpoint on local disks is broadcast from the replica that holds it. From a bucket, the hosts
 split up the leaves that all of them need, and exchange them in a `Parcel`.
+
+A *replica* is the devices at one index of the mesh's first axis, which hold one copy of the state.
 """
 
 import contextlib
@@ -78,7 +80,7 @@ def _add_across(
 @contextlib.contextmanager
 def _without_source_lines() -> Iterator[None]:
     # JAX puts the caller's files and lines into a program, and CPU hosts whose programs differ
-    # even in those wait for each other for ever.
+    # even in those wait for each other for ever. A limit of 0 frames leaves them out.
     limit = getattr(jax.config, _FRAMES)
     jax.config.update(_FRAMES, 0)
     try:
@@ -128,7 +130,7 @@ def _stack(
     return jax.make_array_from_callback(shape, sharding, shard)
 
 
-_WORTH_SENDING = 1 << 20  # Fewer bytes are read sooner than a collective is compiled.
+_WORTH_SENDING = 1 << 20  # Below this, reading on every host beats compiling a collective.
 _WINDOW_BYTES = 1 << 24  # How much of a parcel is on a device at a time.
 
 

@@ -90,8 +90,8 @@ def find_holders(
     for path, leaf in frozen.items():
         holder = manifest.history.frozen.holders.get(leaf.path)
         visited = set()
-        # A holder's record may lack the array's path. Then the leaf is looked up there by its
-        # checksum, and that checkpoint may point on to an older one.
+        # A `Holder` may lack the array's path. Then the leaf is looked up by its checksum in the
+        # holder's manifest, which may point on to an older checkpoint.
         while holder is not None and not holder.disk and holder.step not in visited:
             visited.add(holder.step)
             holder = _look_in(manifest_in(holder.step), holder, leaf)
@@ -234,7 +234,10 @@ class FrozenFinder(Generic[K, V]):
 
         found = read_step(Run(held.place.url), None, read, self.channel)
         if found.wrong:
-            raise MismatchError(f"It has other values:{listing(found.wrong, 8)}", found.wrong)
+            raise MismatchError(
+                f"It has other values than the run was trained on:{listing(found.wrong, 8)}",
+                found.wrong,
+            )
         return found.values
 
 
@@ -343,8 +346,8 @@ class FrozenLoader:
             return FrozenRead({}, [])
         found = self._compare(self.target, frozen)
         if found.wrong and self.target.traced:
-            # A traced initialiser can differ from the function itself in the last bit.
-            del found
+            # Traced values can differ in the last bit, so call the factory and compare again.
+            del found  # Frees the first values before the second ones are made.
             return self._compare(hosts.main.each(self.target.called), frozen)
         return found
 
@@ -398,7 +401,7 @@ def _with_locations(
     kind, lines = type(error), [str(error)]
     for step, cause in lost.items():
         lines.append(
-            f"Step {step} of the run held Frozen values of it, and cannot be read. {cause}"
+            f"Step {step} of the run held Frozen values of this state, and cannot be read. {cause}"
         )
         if isinstance(cause, DamageError):
             kind = DamagedBaseError

@@ -39,7 +39,7 @@ from schemagen.threads import BYTES_IN_FLIGHT, Advance, map_ahead, progress
 # Small leaves are handed to a thread in batches of about this size.
 _BATCH_BYTES = 1 << 20
 _BATCH_LEAVES = 256
-# A host holds a parcel, and beside it the pieces that go into it or come out.
+# Half the budget, since a host holds both an `exchange.Parcel` and a copy of the pieces in it.
 _PARCEL_BYTES = BYTES_IN_FLIGHT // 2
 
 
@@ -235,11 +235,12 @@ class _Loading:
                 pieces[region] = self._finish(task, region, stored, piece)
             except OverflowError as error:
                 self.findings.overflows.append(f"{format_path(task.load.wanted.path)}: {error}")
+                # A stand-in. `_require_intact` raises once all hosts have reported.
                 pieces[region] = np.zeros(shape_of(region), task.dtype)
         return pieces
 
     def _finish(self, task: Task, region: Region, stored: Region, piece: Array | None) -> Array:
-        """Converts and resizes a piece. A base's is first cast to the dtype it was trained in."""
+        """Converts and resizes a piece. A piece of a base is checksummed in the run's old dtype."""
         wanted, trained = task.load.wanted, task.trained
         dtype = task.dtype if trained is None else encodings.numpy_dtype(trained.dtype)
         if piece is not None:

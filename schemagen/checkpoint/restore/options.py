@@ -35,7 +35,7 @@ class Base:
         only: the collections that `init_from=` loads. The default is all but OptState and Step.
         mapping: for published weights, the name of the schema's mapping, if it has several.
         adapter: for published weights, a PEFT adapter that fills the leaves of the `Lora` entries.
-        borrow: never write its Frozen values into this run, even if its own run may delete it.
+        borrow: never write its Frozen values into this run, even if the base may be deleted.
 
     >>> from schemagen import Cast
     >>> Base("runs/pretrain", step=9000, edits=[Cast("model", "bfloat16")]).step
@@ -133,7 +133,7 @@ def will_last(base: Base, origin: Origin) -> bool:
 def at_recorded_step(base: Base, record: BaseRecord | None, weights: WeightsReader) -> Base:
     """Pins a base to the step that the run first read, if that checkpoint still exists.
 
-    The base's own run may have trained on since, which changes its latest and its best.
+    The base's own run may have trained on since, which changes its latest and best checkpoints.
     """
     if record is None or record.step is None or not isinstance(base.step, Best | None):
         return base

@@ -58,13 +58,13 @@ class Origin(NamedTuple):
     copy: StoredCopy | None = None  # None for a tree in memory.
     edits: tuple[Edit, ...] = ()  # The edits that come with it, from a base or a mapping.
     part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
-    private_files: Sequence[StoragePath] = ()  # An output must keep to their permissions.
+    private_files: Sequence[StoragePath] = ()  # Only their readers may read an export or a copy.
 
     def inventory_for(self, spec: Spec, wanted: Inventory) -> Inventory:
         """Returns the stored leaves to plan with.
 
-        Another writer's item of plain numbers is left out as an extra, unless the state has that
-        item.
+        Another writer's item of plain numbers counts as an extra, and so is left out, unless the
+        state has an item of that name.
         """
         tops = {*spec.items, *(leaf.path[0] for leaf in wanted.leaves)}
         return self.manifest.without_plain_items(but=tops)
@@ -146,7 +146,7 @@ def read_step(
                 raise
     raise CheckpointNotFoundError(
         f"The checkpoints of {run.place} are deleted faster than they can be read. "
-        "Raise its `keep`."
+        "Raise the `keep` of the manager that writes them."
     )
 
 

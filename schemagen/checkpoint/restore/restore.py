@@ -87,7 +87,7 @@ class Restore:
     ) -> Outcome:
         """Restores `origin` into the target, and logs that as `event`.
 
-        A resume passes `terms`, which also has the settings and the extras checked.
+        A resume passes `terms`. The settings and the extras are then checked too.
         """
         with gc_paused():
             return self._run(origin, event, terms)
@@ -269,7 +269,7 @@ class Restore:
         )
         applied = origin.manifest.history.applied if self.options.is_resume else ()
         plan = resolve_skipping(request, applied)
-        # A script that has unfrozen its base goes on passing it at each restart.
+        # A script that has unfrozen its weights still passes `base=`, so allow that if it had one.
         had_base = bool(plan.frozen) or origin.manifest.history.frozen.base is not None
         if not (had_base or self.rules.spec.with_role(Role.FROZEN)):
             self._refuse_base()
@@ -303,7 +303,7 @@ class Restore:
             try:
                 hosts.main.each(resumption.apply)
             except MismatchError:
-                resumption.undo()  # The one that failed may be another host's.
+                resumption.undo()  # Another host's iterator may have failed, after ours were set.
                 raise
             present = statics.find(self.target.flat) if wanted else {}
             differing = {
@@ -392,7 +392,7 @@ def restore_tree(rules: Rules, tree: object, target: object, weights: WeightsRea
     reader = TreeReader(tree)
     if not reader.arrays:
         raise StateError("The tree holds no arrays. Pass what your manager restored.")
-    # It was restored against `abstract_partition(target, mesh=...)`, so it tells the mesh.
+    # The tree was restored against `abstract_partition(target, mesh=...)`, so take its mesh.
     shardings = [getattr(array, "sharding", None) for array in reader.arrays.values()]
     opened = Target(target, default_mesh=placement.first_mesh(shardings))
     origin = Origin("The tree", reader.manifest, lambda: reader)

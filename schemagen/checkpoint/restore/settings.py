@@ -166,7 +166,8 @@ class SettingsResolver:
                 continue
             stored, source = settings.plain(value), sources.get(leaf.path, leaf.path)
             code = first.saved.get(leaf.path, first.unsaved.get(leaf.path))
-            # Without a record nothing says who has changed it, so only a known option is suspect.
+            # If no first value was recorded, assume that a known setting still had its first
+            # value, and that training has changed any other scalar.
             recorded = first_scalars.get(source, stored if leaf.setting else code)
             if recorded is not None:
                 yield _Setting(leaf.path, recorded, stored, code, is_leaf=True)
@@ -203,7 +204,7 @@ class SettingsResolver:
         return self._terms.first.is_trained or (setting.is_leaf and setting.code is None)
 
     def _is_target_trained(self, setting: _Setting) -> bool:
-        """Returns whether the target is a trained state, so the stored first value is better."""
+        """Returns whether the target may be trained, and so cannot show the first value."""
         is_saved_state = self._target.factory is None and setting.is_same(
             setting.code, setting.value
         )

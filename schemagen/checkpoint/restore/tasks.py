@@ -1,4 +1,8 @@
-"""The task of loading one leaf, and how its regions are put together from stored ones."""
+"""The task of loading one leaf, and how its regions are put together from stored ones.
+
+A *piece* is the NumPy array with the values of one region. A source's *parts* are the layers that
+an edit stacks, or the one stacked array from which it takes a layer.
+"""
 
 import collections
 import math

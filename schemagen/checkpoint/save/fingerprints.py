@@ -2,9 +2,9 @@
 
 A save uses them to check the copies of a replicated leaf, and to notice a changed Frozen leaf.
 
-A host compares its own copies by itself. To compare with the other hosts in 8 bytes a leaf, it
-adds a hash of its copy to the leaf's *balance*, and the first holder takes its own hash off again
-once for each holder. Over all hosts, the balance of equal copies is zero.
+A host compares its own copies by itself. Hosts compare theirs through a leaf's *balance*, which
+takes 8 bytes. Each of the n hosts that hold a region adds a hash of its copy, and the first of them
+also subtracts n times its own hash. If the copies are equal, the hosts' balances add up to zero.
 """
 
 import functools
@@ -196,7 +196,7 @@ class Comparison:
         holders = placement.holders(self._shardings[number], shape, len(shape))
         balance = 0
         for region, copies in by_region.items():
-            # Without a hash, one copy that is too large would make up for one that is too small.
+            # Hash the fingerprint, or one that is too large could cancel one that is too small.
             digest = hashlib.blake2b(repr((region, copies[0])).encode(), digest_size=8).digest()
             is_first = holders[region][0] == jax.process_index()
             balance += int.from_bytes(digest) * (1 - is_first * len(holders[region]))
@@ -244,7 +244,7 @@ class FrozenSums:
 
     def of(self, values: Mapping[Path, Any]) -> dict[Path, Sums]:
         """Returns each value's shares, summing again only where the fingerprints have changed."""
-        # Even the very same array may have changed, if it shares its memory with a NumPy array.
+        # Identity is no test: an array that shares its memory with NumPy can change in place.
         on_devices = {path: x for path, x in values.items() if _is_on_devices(x)}
         wait = start_fingerprints(on_devices)
         current = wait()

@@ -74,7 +74,7 @@ class _Checked(NamedTuple):
     flat: Flat
     survey: Survey
     extras: Captured
-    unstorable: dict[str, str]  # The other extras, each with its error.
+    unstorable: dict[str, str]  # The extras that could not be captured, each with its error.
 
 
 class Saver:
@@ -91,7 +91,7 @@ class Saver:
         self.is_checked = False  # Whether a save request has passed all checks.
         self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
-        if target is not None:  # A manager saves again, so remembering is worth its cost.
+        if target is not None:  # A manager saves repeatedly, so it pays to cache the sums.
             self._sum_frozen = FrozenSums().of
 
     def read_step(self, state: object) -> int:
@@ -259,7 +259,7 @@ class Saver:
             except Exception as error:
                 if not self.is_checked:
                     raise
-                unstorable[name] = summarize(error)  # By now a refusal would cost training.
+                unstorable[name] = summarize(error)  # Save the rest, and raise after the commit.
         self.is_checked = True
         return _Checked(flat, survey, captured, unstorable)
 
@@ -309,7 +309,7 @@ def _likely_cause(failed: Plan) -> str:
         )
     if roles:
         return "Training has changed a dtype. Build the leaf in the dtype that it ends up with."
-    return "Build both in the same way."
+    return "Build both in the same way: the state and the manager's target."
 
 
 def _refusal(

@@ -83,7 +83,7 @@ class Shard(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int(getattr(self.data, "nbytes", 16))
+        return int(getattr(self.data, "nbytes", 16))  # A Python number is stored in at most 16.
 
 
 def is_on_accelerator(value: Any) -> bool:

@@ -38,7 +38,7 @@ class StepLayout:
 
     step: int
     inventory: Inventory
-    main: str  # The item at the root of the tree. Each other one is a key of it.
+    main: str  # The item at the root of the tree. Other items lie under their names.
     items: Mapping[str, Any]  # Each item's tree, with a leaf's number in place of each array.
     arrays: Mapping[int, writer.ZarrArray]
     # The files and handlers of the items that are not trees, such as a data iterator's.

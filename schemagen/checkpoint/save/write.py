@@ -56,7 +56,8 @@ class _Verdict(NamedTuple):
 class Save:
     """One save in progress, which its constructor begins and `finish` completes.
 
-    Once it is constructed with an arena, the state may change. `finish` may run on any thread.
+    Given an `arena`, a host buffer, the constructor copies the values into it, and the state may
+    then change. `finish` may run on any thread.
     """
 
     def __init__(
@@ -107,8 +108,8 @@ class Save:
     def finish(self, channel: hosts.Channel, *, warns: bool = True) -> None:
         """Writes the remaining shards, and commits the checkpoint. All hosts call it together.
 
-        When one step is saved to two tiers, pass `warns` to only one, so that NaNs are reported
-        once.
+        When one step is saved both to the run and to local disks, pass `warns` to only one of the
+        saves, so that NaNs are reported once.
         """
         with self._abandoning_on_error():
             verdict = channel.agree(self._write_held, self._seal)

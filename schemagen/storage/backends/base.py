@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-Entries = dict[str, bool]  # For each name in it, whether that is a folder.
+Entries = dict[str, bool]  # A folder's listing: for each name, whether it is a subfolder.
 
 
 class File(NamedTuple):
@@ -40,7 +40,7 @@ class Backend(Protocol):
         """Writes files below `path`, in any order."""
 
     def create(self, path: str, data: bytes) -> None:
-        """Writes the file unless it exists. Only reading it back tells who did."""
+        """Writes the file unless it exists. The caller reads it back to learn who wrote it."""
 
     def make_folder(self, path: str) -> None:
         """Creates a folder and its parents, unless they exist."""

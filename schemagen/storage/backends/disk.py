@@ -47,6 +47,7 @@ class Disk(Backend):
             contextlib.suppress(*_ABSENT, IsADirectoryError),
             open(path, "rb", opener=_open) as file,
         ):
+            # A special file reports a size of 0, so up to 4 KiB of it are read.
             size = os.fstat(file.fileno()).st_size or 1 << 12
             return file.read(size if limit is None else min(size, limit)) or b""
         return None

@@ -1,7 +1,7 @@
 """What all object stores share: folders are only prefixes of names, and objects move one by one.
 
-A store's own client lists and reads, since it caches nothing and raises. TensorStore writes and
-deletes: it needs no thread of Python's, so a save can end during exit.
+A store's own client lists and reads, since it caches nothing and hides no error. TensorStore writes
+and deletes: it needs no Python thread, so a save can finish while the interpreter exits.
 
 Some tools write an empty *folder object*, such as `run/3/`, and some stores go on listing a folder
 that was emptied. Neither holds state, so a folder with no file below it counts as absent.
@@ -169,7 +169,7 @@ class ObjectStore(Backend):
 
         The children may include folders that were emptied.
         """
-        if folder in self._crowded:  # A long run's folder is, and every save lists it.
+        if folder in self._crowded:  # Saves a request each time a save lists a long run.
             children = self._note_children(folder)
             if folder in self._crowded:
                 return children
@@ -197,7 +197,7 @@ class ObjectStore(Backend):
                 contents.files[name.removeprefix(key.prefix)] = file
         if contents.files or not key.name:
             return contents
-        # It may be a file, whose name comes before all others that start with it.
+        # The key may be a file. Its name would be listed first, so one result is enough.
         for name, file in itertools.islice(self._objects(key.bucket, key.name, 1), 1):
             if name == key.name:
                 contents.files[""] = file

@@ -73,7 +73,7 @@ class Account:
         if not self._is_amazon:
             return str(self.client.meta.region_name)
         if bucket not in self._regions:
-            # A listing needs no other permission than a run does anyway.
+            # The reply to a listing names the region, and a run has the right to list anyway.
             reply = self.client.list_objects_v2(Bucket=bucket, MaxKeys=1)
             headers = reply["ResponseMetadata"]["HTTPHeaders"]
             self._regions[bucket] = headers.get("x-amz-bucket-region", self.client.meta.region_name)
@@ -167,7 +167,7 @@ class S3(ObjectStore):
     def __init__(self) -> None:
         super().__init__()
         self._seen_buckets: set[str] = set()
-        self._proven_endpoints: set[str] = set()  # Those that refuse a second claim.
+        self._proven_endpoints: set[str] = set()  # Those that passed the probe in `create`.
 
     def write(self, path: str, files: Mapping[str, bytes]) -> None:
         self._require_bucket(Key.of(path))
@@ -179,6 +179,7 @@ class S3(ObjectStore):
         endpoint = find_account().endpoint
         if not _put_if_absent(key, data) or endpoint in self._proven_endpoints:
             return
+        # Probe the store, once per endpoint: the object now exists, so the same put must fail.
         if _put_if_absent(key, data):
             self._delete_object(key)
             raise StorageError(
