@@ -52,7 +52,7 @@ _SALT_FOR_OLD_STEPS = salt_for(None)
 
 
 class Static(NamedTuple):
-    """An unsaved value that training has changed, as JSON."""
+    """A value in the state that is no saved leaf, and that training has changed, as JSON."""
 
     first: Any  # As the factory gave it. None if it gave none.
     value: Any
@@ -74,7 +74,7 @@ class Parent:
 
     step: str  # The name of its folder.
     inventory: Inventory
-    # By name: each plain value as it is stored, and None for an iterator.
+    # What was saved with the state, by name: a plain value as stored, and None for an iterator.
     extras: Mapping[str, Json | None] = field(default_factory=dict)
     number: int = 0
 
@@ -155,7 +155,7 @@ def after_resume(
 ) -> History:
     """Returns the history after a resume, whose parent describes the state as it was restored.
 
-    A Frozen leaf that was converted has no checksum there.
+    In that parent, a Frozen leaf that the restore converted has no checksum yet.
     """
     assert stored.parent is not None
     wanted = plan.request.wanted
@@ -208,6 +208,7 @@ def _at_new_paths(
 
 def with_frozen_checksums(history: History, frozen: Inventory) -> History:
     """Records the resumed state's Frozen leaves, whose checksums the next save must match."""
+    # A new run has no parent, so an empty one with the step -1 carries the checksums.
     parent = history.parent or Parent("", replace(frozen, leaves=()), number=-1)
     others = [leaf for leaf in parent.inventory.leaves if leaf.role is not Role.FROZEN]
     inventory = replace(parent.inventory, leaves=(*others, *frozen.leaves))
@@ -291,6 +292,7 @@ def _with_masked(history: History, mask: Callable[[Any, Path], Any]) -> History:
     changes = []
     for change in history.config_changes:
         old, new = mask(change.old, change.key), mask(change.new, change.key)
+        # A change is dropped if masking has hidden all that differed.
         if (old, new) == (change.old, change.new) or not are_equal(old, new):
             changes.append(change._replace(old=old, new=new))
     config = mask(history.config, ())
@@ -370,7 +372,7 @@ def after_save(
     infinities: Mapping[Path, int],
 ) -> History:
     """Returns the history that a new checkpoint stores. `inventory` has its checksums."""
-    if has_new_infinity(history, infinities):
+    if has_new_infinity(history, infinities):  # Keep the old counts, so later saves show it too.
         infinities = history.infinities or {}
     parent = Parent(history.step_name.format(step), inventory, extras, step)
     return replace(history, infinities=infinities, parent=parent)

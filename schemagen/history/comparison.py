@@ -102,7 +102,7 @@ def parse_keys(keys: Iterable[str] | None, argument: str) -> tuple[Path, ...]:
         return ()
     if isinstance(keys, str) or not isinstance(keys, Iterable):
         keys = [keys]
-    try:  # An empty flag names nothing, although an empty path would cover every key.
+    try:  # Skip "", as from an empty flag: parsed as a path, it would cover every key.
         return tuple(parse_pattern(key) for key in keys if key != "")
     except SchemaError as error:
         raise UsageError(f"`{argument}` is a list of the config's keys: {error}.") from None

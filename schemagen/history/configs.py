@@ -9,7 +9,7 @@ from schemagen.history import masking
 from schemagen.history.comparison import ABSENT, Change, compare, refusal
 from schemagen.plan.paths import Path, any_covers
 
-WHOLE: Path = ("config",)  # The key by which a missing config is accepted.
+WHOLE: Path = ("config",)  # Passing this key in `accept=` allows a job without a config.
 
 MAY_CHANGE_ADVICE = (
     "List a key that may always differ in `open_manager(may_change=[...])`, or in the schema's "
@@ -56,6 +56,7 @@ class Config:
             raise refusal(cause, {WHOLE: "config: absent now"}, "Pass `config=` to `open_manager`.")
         changes = self.changes_since(values, names)
         accepted = [change for change in changes if any_covers(accept, change.key)]
+        # A key that the checkpoint's config lacks is new, and needs no acceptance.
         refused = {x.key: x for x in changes if x.old is not ABSENT and x not in accepted}
         if not refused:
             return accepted

@@ -61,7 +61,8 @@ class FrozenLocations:
 def after_restore(found: FrozenLocations, plan: Plan, step: str) -> FrozenLocations:
     """Returns where each Frozen value lies once the checkpoint named `step` has been restored.
 
-    `found` covers the leaves of which that checkpoint has only checksums. It holds the rest itself.
+    `found` locates the leaves for which that checkpoint has only checksums. The checkpoint itself
+    becomes the holder of the other Frozen leaves, unless the restore changed or initialised them.
     """
     frozen = {leaf.path for leaf in plan.request.wanted.with_role(Role.FROZEN)}
     holders = {path: holder for path, holder in found.holders.items() if path in frozen}

@@ -1,6 +1,7 @@
 """Tracks which run a checkpoint belongs to, and which checkpoints it descends from.
 
-A *branch* is a line of checkpoints that no rollback interrupts. The caller makes the random ids.
+A *branch* is a line of checkpoints that no rollback interrupts. A checkpoint is *durable* if it
+lies in the run's directory, and not only on the hosts' own disks. The caller makes the random ids.
 """
 
 from dataclasses import dataclass, replace
@@ -31,7 +32,7 @@ class Lineage:
     branch: str = ""
     forks: tuple[Fork, ...] = ()  # Oldest first.
     number: int = -1  # The checkpoint's step, or -1 at the start of a run.
-    step: str = ""  # The checkpoint's id. Its copies in both tiers share it.
+    step: str = ""  # The checkpoint's id. Its durable and local copies share it.
     parent: str = ""
     links: tuple[Link, ...] = ()  # Its newest durable ancestors, and itself if it is durable.
     # In place of a branch, a run without an id has the folders that rollbacks have set aside.
@@ -71,7 +72,7 @@ def after_rollback(lineage: Lineage, new_id: str) -> Lineage:
 
 def with_next_step(lineage: Lineage, number: int, new_id: str, *, is_durable: bool) -> Lineage:
     """Returns the lineage of the next checkpoint, which gets a link only if it is durable."""
-    if number != lineage.number:  # Otherwise the same state is being saved to the other tier.
+    if number != lineage.number:  # Otherwise this is a second copy, which keeps the id.
         lineage = replace(lineage, number=number, step=new_id, parent=lineage.step)
     return on_top_of(lineage, Link(number, lineage.step) if is_durable else None)
 

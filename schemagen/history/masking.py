@@ -1,7 +1,7 @@
 """Hides the texts of a config that nobody should read in a checkpoint.
 
-A secret, such as a password, is replaced by a mask, and is never compared. A text that only may
-hold one, such as a URL's query, is replaced by a salted digest, so a change to it is still seen.
+A secret, such as a password, is replaced by a mask, and is never compared. A *doubtful* text
+might hold one, as a URL's query might. It is replaced by a salted digest, so a change still shows.
 """
 
 import functools
@@ -19,7 +19,7 @@ from schemagen.plan.spec import Spec
 MASK = "**********"
 
 _PASSWORDS = ("password", "passwd", "passphrase")
-# They also count at the end of a longer word, as in PGPASSWORD.
+# These mark a secret even at the end of a longer word, as in PGPASSWORD.
 _SECRET_ENDINGS = (*_PASSWORDS, "secret", "credential", "apikey", "accesskeyid", "authorization")
 _SECRET_WORDS = frozenset({"auth", "bearer", "cookie", "creds", "jwt", "pwd", "webhook"})
 # A `key` is mostly a field's name, unless one of these words comes before it.
@@ -77,7 +77,8 @@ class Secrets:
 
     def mask(self, value: Any, key: Path = ()) -> Any:
         """Returns a JSON value without its secrets. `key` is where it lies in the config."""
-        # A token may be repeated under an innocent key, as in a copy of the command line.
+        # A secret may recur under an innocent key, as in a copy of the command line, so these
+        # echoes are masked too.
         found = {text for text in self._find(value, key) if len(text) >= _MIN_ECHO}
         echoes = sorted(found, key=lambda text: (-len(text), text))[:_MAX_ECHOES]
         return self._mask(value, key, echoes)
@@ -307,7 +308,8 @@ def may_be_equal(first: Any, second: Any) -> bool:
 
 
 def _is_digest_of(stored: re.Match[str], value: Any) -> bool:
-    # Release 0.4 stored only the readable part of a URL, and a copy has the digest of that.
+    # Release 0.4 stored URLs masked, and a copy of such a checkpoint has the digest of the masked
+    # URL. So try that form too.
     candidates = [value, mask_urls(value)] if isinstance(value, str) else [value]
     return any(_digest(each, stored["salt"]) == stored["digest"] for each in candidates)
 

@@ -67,8 +67,8 @@ class Best:
     Args:
         metric: its name in `metrics=`.
         n: how many checkpoints `keep_best` keeps.
-        mode: "min" if less is better, or "max". The default is the one that the run is kept by.
-            If there is none, only a name that ends in "loss" or "error" has a default, "min".
+        mode: "min" if less is better, or "max". The default is the mode of the run's `keep_best`
+            for this metric. Failing that, it is "min" for a name that ends in "loss" or "error".
 
     Raises:
         UsageError: an argument is invalid.
@@ -278,7 +278,10 @@ def _unscored(newest_first: Sequence[RetentionFacts], policy: Policy) -> Iterato
 
 
 def _last_sound(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
-    """Keeps the way back from an unsound latest checkpoint, and any unchecked one after that."""
+    """Keeps the last sound checkpoint to roll back to, if the latest one is unsound.
+
+    A checkpoint that was never checked for NaN is kept too, but does not end the search.
+    """
     if not newest_first or newest_first[0].is_sound:
         return
     text = "last with all its extras"
@@ -328,7 +331,7 @@ def _keep_what_is_needed(
         if facts.step in needed_by:
             kept[facts.step].append(f"holds Frozen values of step {needed_by[facts.step]}")
         elif facts.step not in kept:
-            # The user may pass an earlier checkpoint of this very run as `base=`.
+            # `base=` may name an earlier checkpoint of this very run, so keep any that could be it.
             users = [step for base, step in bases.items() if not _is_frozen_in(facts, base)]
             if not users:
                 continue
@@ -356,7 +359,7 @@ def as_step(step: Any) -> int:
     try:
         number = operator.index(step)
     except TypeError:
-        number = -1
+        number = -1  # Refused below.
     if isinstance(step, bool) or not 0 <= number < _MAX_STEP:
         raise UsageError(f"A step is an integer from 0 up, not {step!r}.")
     return number

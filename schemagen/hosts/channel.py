@@ -1,6 +1,7 @@
 """Rounds of agreement between hosts, through the key-value store of `jax.distributed`.
 
-A round costs the coordinator three calls for each host, and leaves nothing in the store.
+In a *round*, every host sends host 0 a value, and host 0 sends all of them one decision. It costs
+JAX's coordinator three calls for each host, and leaves nothing in the store.
 
 JAX and Orbax are imported on use, since a host that is `Alone` needs neither.
 """
@@ -16,7 +17,8 @@ from schemagen.errors import SchemagenError, StorageError, summarize
 
 # The longest that one host waits for another. A host that dies is noticed sooner, by JAX.
 _TIMEOUT_MS = 60 * 60 * 1000
-# A wait that times out is never freed on the coordinator, so a listener waits only once.
+# A wait that times out is never freed on the coordinator, so a listening thread makes one
+# endless wait instead of polling.
 _NO_TIMEOUT_MS = 20 * 365 * 24 * _TIMEOUT_MS
 
 
@@ -200,7 +202,8 @@ class Channel:
         return [answers[str(other)] for other in range(1, service.hosts)]
 
     def _announce(self, key: str, outcome: object) -> None:
-        if self._last_decision is not None:  # Each host has answered, so each has read that one.
+        # Every host has answered this round, so all have read the last decision, and it can go.
+        if self._last_decision is not None:
             self.service.forget(self._last_decision)
         self._last_decision = f"{key}/decision"
         self.service.publish(self._last_decision, outcome)

@@ -84,7 +84,8 @@ class Notice:
 class RollCall:
     """A check that all hosts have the same news at the same call.
 
-    A host without news does not wait, because a thread answers for it.
+    *News* is any true value passed to `is_shared`, such as the names of the metrics at a step. A
+    host without news does not wait, because a thread answers for it.
 
     Attributes:
         differs: whether the hosts have had different news. No later call is compared then.

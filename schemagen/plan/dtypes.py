@@ -79,7 +79,8 @@ def byte_size(shape: Shape, dtype: str) -> int:
 def is_too_large(shape: Shape) -> bool:
     """Returns whether a shape has more than `MAX_ELEMENTS` elements.
 
-    Axes of size zero are left out of the product, since NumPy refuses such an array too.
+    Axes of size zero are left out of the product, since NumPy refuses even an empty array if its
+    other axes are too large.
     """
     return math.prod(filter(None, shape)) > MAX_ELEMENTS
 

@@ -126,7 +126,7 @@ class Cast(_InPlace):
 
     Args:
         path: their prefix in the checkpoint.
-        dtype: a type or its name. Only leaves that the target holds in it are converted.
+        dtype: a type or its name. Only leaves that have this dtype in the target are converted.
 
     Raises:
         SchemaError: the path or the type is invalid.
@@ -172,7 +172,7 @@ class Stack(_Restack):
     Args:
         old: the layers, with a `*` for their number.
         new: the prefix of the stacked leaves.
-        axis: the new axis. A leaf with too few, such as an RNG key, gets a new last one.
+        axis: the new axis. A leaf with too few axes, such as an RNG key, gets a new last one.
 
     Raises:
         SchemaError: a path or the axis is invalid.
@@ -191,7 +191,7 @@ class Unstack(_Restack):
     Args:
         old: the prefix of the stacked leaves.
         new: the layers, with a `*` for their number.
-        axis: the axis of layers. A leaf with too few, such as an RNG key, is split on its last.
+        axis: the axis of layers. A leaf with too few axes, such as an RNG key, uses its last.
 
     Raises:
         SchemaError: a path or the axis is invalid.

@@ -57,7 +57,7 @@ def _idle_note(failed: Plan) -> str:
 
 
 def _edit_advice(failed: Plan) -> str:
-    # With a bad edit or two readings, it is not yet clear what differs.
+    # Suggest nothing after a bad edit or an ambiguous tree, since it is unclear what differs.
     if any(problem.fault in (Fault.EDIT, Fault.AMBIGUOUS) for problem in failed.problems):
         return ""
     edits = suggest([failed]).edits
@@ -75,7 +75,7 @@ def reshape_advice(failed: Plan, unequal: Sequence[Path] | None = None) -> list[
     recount = find_recount(failed)
     if recount:
         return _recount_advice(recount, unequal)
-    if len(failed.paths_with(Fault.RESHAPED)) == len(grown(failed)):
+    if len(failed.paths_with(Fault.RESHAPED)) == len(grown(failed)):  # A Resize fixes them all.
         return []
     return [
         "No edit is safe for a leaf that shrank, has other axes, or is no weight. Undo the change, "

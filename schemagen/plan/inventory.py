@@ -149,7 +149,7 @@ class UnroutedState(NamedTuple):
 
     leaves: Sequence[Leaf]
     lineage: TypeAncestry
-    optax_states: Sequence[Path]  # Those that lie outside any nnx.Optimizer.
+    optax_states: Sequence[Path]  # The Optax states that lie outside any nnx.Optimizer.
     untrained: Set[Path]  # The leaves that the `wrt` of every nnx.Optimizer leaves out.
     early_stoppings: Sequence[Path] = ()
 
@@ -232,7 +232,7 @@ def decode_inventory(document: object) -> Inventory:
     """Returns the inventory that a JSON document holds. Raises ValueError if it is malformed."""
     body = _INVENTORY.check(document)
     roles: dict[str, Role | None] = {name: Role(role) for name, role in body["collections"].items()}
-    if body["schema"] is None:
+    if body["schema"] is None:  # Another writer's leaves have no collection and no role.
         roles = {"": None}
     leaves = tuple(_decode_leaf(row, roles) for row in body["leaves"])
     if len({leaf.path for leaf in leaves}) < len(leaves):

@@ -1,4 +1,7 @@
-"""Layouts, which say where each saved leaf goes in the on-disk tree."""
+"""Layouts, which say where each saved leaf goes in the on-disk tree.
+
+A leaf's *logical* path is its path in the state, whatever its place on disk.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +11,7 @@ from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, format_path, is_index, starts_with
 from schemagen.plan.spec import MODEL, Role, Spec, TypeAncestry, is_a
 
-AUX_KEY = "nnx_aux"
+AUX_KEY = "nnx_aux"  # The subtree for the leaves that a layout has no other place for.
 
 
 class Roots(NamedTuple):

@@ -1,6 +1,7 @@
 """Runs a chain of edits over an inventory, and records the source of each leaf that results.
 
-An optimizer's moments follow their parameters.
+An edit of a parameter is repeated for its *moments*: the optimizer's leaves that mirror it, such as
+Adam's `mu` and `nu`. An edit that matches no leaf is called *idle*.
 """
 
 import difflib
@@ -83,7 +84,7 @@ def _apply_edit(sources: Sources, edit: Edit, patterns: Patterns, errors: list[s
             for path, captured, source in matches:
                 for part in _unstack(edit, path, source, errors):
                     sources.put(fill(new, (*captured, str(part.layer))) + path[depth:], part)
-        case Drop():
+        case Drop():  # `take` has removed the leaves already.
             pass
     return bool(matches)
 
@@ -168,7 +169,7 @@ class _Editor:
 
     def apply(self, edits: Sequence[Edit]) -> None:
         for number, edit in enumerate(edits):
-            if isinstance(edit, Add):
+            if isinstance(edit, Add):  # It concerns wanted leaves; see `_covered_by_add`.
                 continue
             patterns = edit.patterns()
             if _apply_edit(self.sources, edit, patterns, self.errors):
@@ -313,7 +314,7 @@ def _undo_move(paths: PathTree[Path], old: Path, new: Path) -> None:
     for path, captured, final_path in paths.take(new):
         # Before a Stack, the path had one more `*`. The first layer stands for them all.
         paths.put(fill(old, (*captured, "0")) + path[len(new) :], final_path)
-        if moved_up:  # It may have been there before.
+        if moved_up:  # `new` contains `old`, so the leaf may also have lain at `path` all along.
             paths.put(path, final_path)
 
 

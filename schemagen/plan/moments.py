@@ -1,4 +1,7 @@
-"""Finds which leaves of an optimizer mirror which parameters, from structure alone."""
+"""Finds which leaves of an optimizer mirror which parameters, from structure alone.
+
+Such a leaf is a *moment*, and the parameter that it mirrors is its *owner*.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
@@ -9,7 +12,7 @@ from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, is_index, parse_pattern
 from schemagen.plan.spec import ARRAY, MODEL, Role, Spec
 
-# A suffix that so many modules share identifies none of them.
+# A path suffix that more modules than this share identifies none of them, and is ignored.
 _MAX_CANDIDATES = 64
 
 

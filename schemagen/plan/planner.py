@@ -75,8 +75,8 @@ class Request:
     unread: Set[Path] = frozenset()  # These keep their initial value, whatever is stored.
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
     repeated: Set[Edit] = frozenset()  # Those of `edits` that may match nothing.
-    # `resolve` fills these in. The migrations run before `edits`, and need not match, since the
-    # checkpoint may be of another size than they were written for.
+    # `resolve` fills in the fields below. The migrations run before `edits`. They need not match,
+    # since the checkpoint may hold a model of another size than they were written for.
     migrations: tuple[Edit, ...] = ()
     lacks_aux: bool = False  # Whether it is from a MaxText too old to save `nnx_aux`.
     is_guess: bool = False  # Whether the checkpoint does not say which migrations it needs.
@@ -98,7 +98,9 @@ class Plan:
     request: Request
     sources: dict[Path, Source]  # The stored leaves, at their paths after the edits.
     loads: list[Load] = field(default_factory=list)
-    frozen: dict[Path, Source | None] = field(default_factory=dict)  # With the checksum to match.
+    # Leaves whose values lie in a holder or a base, each with the stored leaf whose checksum they
+    # must match, if there is one.
+    frozen: dict[Path, Source | None] = field(default_factory=dict)
     initialized: list[Path] = field(default_factory=list)
     # Leaves that another writer's checkpoint lacks, or has in excess, without that being an error.
     forgiven_absent: list[Path] = field(default_factory=list)
@@ -184,7 +186,7 @@ def _disproves_guess(idle: Edit, request: Request) -> bool:
         return False
     old, made = idle.patterns()
     is_whole = request.only is None and request.part is None
-    if isinstance(idle, Add) and is_whole:  # A part may lack the collection that it is about.
+    if isinstance(idle, Add) and is_whole:  # A partial restore may omit the Add's collection.
         made = old
     if made is None:
         return False
@@ -338,7 +340,7 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
     collections = request.spec.collections
     if path == leaf.path and any(c.name == leaf.collection for c in collections):
         return leaf.collection in request.only
-    # A model that was trained whole is wanted whole, though it may be Frozen now.
+    # Params and Frozen count alike here, since weights that were trained may be Frozen now.
     weights = (Role.PARAMS, Role.FROZEN)
     roles = weights if leaf.role in weights else (leaf.role,)
     for collection in collections:
@@ -349,7 +351,8 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
     return False
 
 
-# Not every leaf need be stacked, since a key or a count may be kept once, beside the copies.
+# The share of leaves whose leading axis must change alike for a `Recount`. It is below 1, since a
+# key or a count may be kept once for all the copies.
 _MIN_SHARE_OF_LEAVES = 0.75
 
 
@@ -402,5 +405,5 @@ def _leading_change(stored: Shape, wanted: Shape) -> Copies | None:
 def _is_stack_of_counters(leaf: Leaf) -> bool:
     if leaf.role is Role.STEP:
         return True
-    # Scanned layers stack their RNG counts too, and more of those do want a Resize.
+    # RNG counts are left out: scanned layers stack them too, and more layers do call for a Resize.
     return len(leaf.shape) == 1 and dtypes.is_integer(leaf.dtype) and leaf.type != "nnx.RngCount"

@@ -1,7 +1,8 @@
 """Recognisers: ways to read a tree that has no manifest as an inventory of logical leaves.
 
 Each recogniser looks at the tree's structure and yields the logical path of every stored leaf,
-once for each way in which it could be meant. The planner then decides which way fits.
+once for each way in which it could be meant. The planner then decides which way fits. A *logical*
+path is the one that a leaf has in the state, whatever its place on disk.
 """
 
 import itertools
@@ -263,7 +264,10 @@ _RECOGNISERS = (_own_layout, _declared_items, _linen, _nnx, _native)
 
 
 def _mark_rng_state(tree: Sequence[Leaf]) -> list[Leaf]:
-    """Marks RNG state as spare: any PRNG key, and each stream of a `key` beside a `count`."""
+    """Marks RNG state as spare, so that a restore may leave it unread.
+
+    That is any PRNG key, and each pair of sibling leaves named `key` and `count`.
+    """
     dtype_at = {leaf.path: leaf.dtype for leaf in tree}
     rng_state = set()
     for leaf in tree:

@@ -1,7 +1,8 @@
 """Chooses the reading, the migrations and the edits that apply to a checkpoint, and plans.
 
-A checkpoint without this schema's version may be read in several ways and may need any of the
-migrations. Each possibility is planned, and the plan that fits best wins.
+A checkpoint without this schema's version may have several *readings*, which are ways to map its
+tree to the state's paths, and may need any of the migrations. Each possibility is planned, and the
+plan that fits best wins. An edit that matches nothing is called *idle*.
 """
 
 from collections import Counter, defaultdict
@@ -61,7 +62,7 @@ def resolve(request: Request) -> Plan:
     for attempt in _attempts(request, _migration_chains(request)):
         if attempt.problems:
             failed.append(attempt)
-        elif attempt.idle:  # The migrations may be written for the paths that are tried next.
+        elif attempt.idle:  # Try on: the idle edits may be meant for the next attempt's paths.
             fits.append(attempt)
         else:
             return attempt
@@ -219,7 +220,8 @@ def _rank(attempt: Plan) -> tuple[_Cost, int]:
 
 
 def _cost(attempt: Plan) -> _Cost:
-    # A leaf that was found but differs says more about the reading than one that was not.
+    # An unpaired leaf counts three times, since a leaf that is found but differs still suggests
+    # that the reading is right.
     unpaired = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
     faults = len(attempt.problems) + 2 * len(unpaired)
     unloaded = len(attempt.initialized) + len(attempt.forgiven_spare)
@@ -228,7 +230,10 @@ def _cost(attempt: Plan) -> _Cost:
 
 
 def _with_contests(attempt: Plan, reading: Reading) -> Plan:
-    """Reports two stored leaves that claim one path as one problem, in place of three."""
+    """Reports two stored leaves that claim one path as one problem.
+
+    The planner would report three: the path as missing, and each of the leaves as left over.
+    """
     claimants = defaultdict(list)
     for disk, path in reading.contested.items():
         claimants[path].append(disk)

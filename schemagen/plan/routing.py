@@ -110,7 +110,7 @@ class Router:
         return self._with_role(leaf, default_role(leaf.path))
 
     def _with_role(self, leaf: Leaf, role: Role) -> Leaf:
-        """Puts a leaf in the role's first collection, or else in one that the schema lacks."""
+        """Puts a leaf in the role's first collection, or in a made-up one if the role has none."""
         collections = self.spec.with_role(role)
         if collections:
             return leaf._replace(collection=collections[0].name, role=role)

@@ -140,7 +140,7 @@ class Spec:
     secrets: tuple[str, ...] = ()
     not_secret: tuple[str, ...] = ()
     may_drift: tuple[str, ...] = ()  # Patterns of leaves.
-    # Options of the layout "items".
+    # Options of the layout "items", which "The form of a run" in docs/adoption.md explains.
     items: Mapping[str, str] = field(default_factory=dict)
     beside: tuple[str, ...] = ()
     pure_dicts: bool = False

@@ -1,4 +1,7 @@
-"""The hooks around a save, which refuse a second writer, make room, and prune after a commit."""
+"""The hooks around a save, which refuse a second writer, make room, and prune after a commit.
+
+A *final* save is one that answers a preemption signal.
+"""
 
 from schemagen.checkpoint import journal
 from schemagen.checkpoint.manifest import Manifest
@@ -51,7 +54,7 @@ class LocalHooks(CommitHooks):
         self._yield_to_rivals(is_committing=True)
 
     def after_commit(self, manifest: Manifest) -> None:
-        if self._latest is None:  # The run's own folder may be new too.
+        if self._latest is None:  # The run's folder may be new too, so sync its parent.
             with retries.at_once():
                 self._run.place.parent.sync()
         if self._pruner is not None and not manifest.notes.drifted:
@@ -80,8 +83,9 @@ class RunHooks(LocalHooks):
     Two writers that both descend from the latest checkpoint may save other numbers at once. Each
     claims before it lists the run for its commit, so at least one sees the other, and yields.
 
-    A requeued job may resume while its *predecessor* is still answering a preemption. What that
-    job then commits is no rival's work: the new job goes on, and sets aside what is in its way.
+    A requeued job may resume while its *predecessor* is still answering a preemption. The
+    predecessor does not count as a second writer: the new job goes on, and renames any checkpoint
+    of the predecessor's that is in its way.
     """
 
     _is_local = False
@@ -179,7 +183,7 @@ class RunHooks(LocalHooks):
         if is_committing:
             rivals = sorted(claims.keys() - self._earlier_claims)
         else:
-            # A job mostly restarts on another machine, so a claim from there may be a dead one's.
+            # A claim from another machine may be a dead job's, so ignore it here.
             rivals = [name for name, claim in claims.items() if claim.is_from_here]
             self._earlier_claims = set(claims)
         if rivals:

@@ -1,4 +1,8 @@
-"""The emergency tier, in which each replica keeps the latest checkpoint on its hosts' own disks."""
+"""The emergency tier, in which each replica keeps the latest checkpoint on its hosts' own disks.
+
+A *replica* is one slice of the mesh's first axis, whose devices together hold the whole state. A
+mesh with one axis is one replica. A *part* is the share of a checkpoint that one host has written.
+"""
 
 import contextlib
 import hashlib
@@ -101,7 +105,7 @@ class EmergencyTier(Tier):
                     f"The extra {name!r} has a folder, which one host cannot read from another's "
                     "`local_directory`. Give it `get_state` and `set_state`."
                 )
-        # A resume would prefer the older, local checkpoint to the persistent one.
+        # Refuse the step, or a resume would prefer the existing local checkpoint to the new one.
         if is_for_both_tiers and self.latest is not None and pending.step <= self.latest:
             raise StepError(
                 f"Step {pending.step} does not lie above the latest local step, {self.latest}, "

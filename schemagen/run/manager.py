@@ -144,7 +144,7 @@ class Manager(Generic[S]):
             last: the number of the run's last step.
             batches: the data. The loop also ends when they do, and draws no extra batch.
             start: how many steps are trained, if the checkpoint's number does not say so. It has
-                no effect once the run has passed it.
+                no effect once the run has passed that step.
 
         Yields:
             `restored.number + 1` up to `last`, or `(step, batch)` if there are `batches`. After a
@@ -481,7 +481,8 @@ class Manager(Generic[S]):
         """
         run = self._state
         if step < run.position and run.has_passed(step):
-            # Outside `until`, it may be a loop that counts from the start again, and is refused.
+            # Only inside `until` is an old step surely a late metric. Elsewhere it may come from a
+            # loop that counts from the start again, which the save must refuse.
             is_late = bool(metrics) and run.is_counting
             if hosts.main.first(lambda: self._evaluations.add(step, metrics) or is_late):
                 return True
@@ -558,7 +559,7 @@ class Manager(Generic[S]):
             self._requests.held = None
         history = changes.under_policy(self._state.history, self._policy)
         history = replace(history, passed_metrics=history.passed_metrics | self._evaluations.passed)
-        # An interrupt here could leave a checkpoint claimed, and never written.
+        # Defer Ctrl-C, which here could leave a checkpoint claimed and never written.
         with interrupts_deferred(), gc_paused():
             run = tiers.run if due.persistent else None
             pending = self._saver.prepare(request, history, run, tiers.shardings)
@@ -642,7 +643,7 @@ class Manager(Generic[S]):
         self._evaluations.forget()
         self._timer.restart()
         if self._state.local is not None:
-            # A rollback may need the initial values of what edits changed.
+            # Keep the target's values of the edited leaves, since a rollback may need them.
             edited = set(map(parse, restored.report.initialized + restored.report.migrated))
             self._target.release(self._inventory, restored.state, but=edited)
         return restored

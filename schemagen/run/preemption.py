@@ -115,7 +115,7 @@ class SignalWatch:
         if self.received is None or answered or _listeners(self.received):
             return
         earlier = _displaced.get(self.received) or _Handler(signal.getsignal(self.received), None)
-        if not earlier.is_the_programs_own:  # `_on_signal` has called the program's own handler.
+        if not earlier.is_the_programs_own:  # Otherwise `_on_signal` has called it already.
             os.kill(self._process, self.received)
 
 
@@ -148,7 +148,7 @@ def _listen(reader: int, number: int, hear: Callable[[int], None]) -> None:
     with open(reader, "rb", buffering=0) as pipe:
         if pipe.read(1):
             hear(number)
-        pipe.read()
+        pipe.read()  # Drain the pipe until it is closed, so that later signals never block on it.
 
 
 def raise_preempted() -> NoReturn:
@@ -205,7 +205,7 @@ def _stop_listening() -> None:
 
 
 def _before_fork() -> None:
-    # A child that is terminated before it has dropped our handler would swallow the signal.
+    # Block our signals until the child has dropped our handler, which would swallow them.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _displaced)
 
 

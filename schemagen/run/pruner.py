@@ -23,7 +23,7 @@ class _Record(NamedTuple):
     """What the pruner remembers of one checkpoint's manifest."""
 
     facts: RetentionFacts
-    outline: str
+    outline: str  # A digest of its schema and of its leaves' paths, shapes and dtypes.
     nbytes: int
 
     @classmethod
@@ -64,9 +64,9 @@ class Pruner:
         self._can_restore = can_restore
         self._is_local = is_local
         self._records: dict[str, _Record | None] = {}  # None for what must not be deleted.
-        self._fits: dict[str, bool] = {}  # By outline: whether this run can restore it.
+        self._fits: dict[str, bool] = {}  # By outline: whether this run can restore such leaves.
         self._half_deleted: set[str] = set()
-        self._no_milestones: set[str] = set()
+        self._no_milestones: set[str] = set()  # A milestone is a multiple of `keep_every`.
         self._has_warned = False
 
     def learn(self, entries: Entries, threads: int = READERS) -> None:
@@ -189,7 +189,7 @@ class Pruner:
         doomed = [name for name, facts in by_name.items() if facts.step not in kept]
         typo = self._policy.misspelling([facts for facts in steps if facts.is_ours])
         if typo and len(steps) > (self._policy.keep or 1):
-            warn(f"{typo} No checkpoint of {self._run.place} is deleted until one has it.")
+            warn(f"{typo} No checkpoint of {self._run.place} is deleted until one has that metric.")
             return []
         return doomed
 

@@ -1,5 +1,7 @@
 """What a manager keeps between calls of `save`: extras, metrics and the last unsaved state.
 
+*Extras* are what a checkpoint stores in addition to the state, such as a data iterator.
+
 A JAX array never changes, so a reference to it is enough. What does change in place is copied.
 """
 
@@ -225,7 +227,8 @@ class Requests:
             if not self._is_small.get(name, True):
                 continue
             value = self.extras[name]
-            with contextlib.suppress(Exception):  # It saves files, or fails as a save will report.
+            # Skip an extra that saves its own files, or that fails, which a save will report.
+            with contextlib.suppress(Exception):
                 position = value if name in self._followed else iterators.get_state(value)
                 if name not in self._is_small:
                     self._is_small[name] = len(_text(position)) <= _MAX_POSITION_BYTES

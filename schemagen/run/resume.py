@@ -1,6 +1,7 @@
 """Finds the checkpoint that a run goes on from, and makes the `RunState` that follows it.
 
-All hosts make these calls together.
+All hosts make these calls together. To *set aside* a checkpoint is to rename its folder, so that it
+no longer counts and its step can be saved again.
 """
 
 import itertools
@@ -88,9 +89,8 @@ def resume(
         return head, head.history(stored if is_latest else None)
 
     search.set_abandoned_aside()
-    before = hosts.main.only_on_first(
-        look
-    )  # A damaged checkpoint may still say what the run keeps.
+    # Look before damaged checkpoints are renamed, since one may still hold the retention policy.
+    before = hosts.main.only_on_first(look)
     _clear_local_disks(job.tiers)
     has_moved = search.clear_the_way(loaded)
 
@@ -179,7 +179,10 @@ def _clear_local_disks(tiers: Tiers) -> None:
 
 
 def _has_missed_a_save(run: Run, checkpoint: ResumePoint | None) -> bool:
-    """Returns whether a kill cut short a persistent save that local ones had passed. It warns."""
+    """Returns whether a killed job left a persistent save unfinished, and warns if so.
+
+    Only a resume from a local checkpoint asks this.
+    """
     if checkpoint is None or checkpoint.is_persistent:
         return False
     number = checkpoint.number
@@ -251,6 +254,7 @@ def _require_all_extras(origin: Origin, fresh: frozenset[str]) -> None:
 
 def _warn_of_divergence(origin: Origin, run: Run) -> None:
     """Warns if the checkpoint holds NaN or a new infinity, and names the last sound one."""
+    # The step 0 is a dummy, since `has_diverged` does not depend on it.
     if origin.copy is None or not origin.manifest.facts(0).has_diverged:
         return
     place = origin.copy.place
@@ -314,7 +318,8 @@ def _require_no_later_name(run: Run, step: int) -> None:
     if later:
         raise StepError(
             f"{run.place} holds {', '.join(later)} beside step {step}, and their names do not "
-            "tell which the run goes on from. Rename it to its number, or move it away."
+            "tell which the run goes on from. Rename the later checkpoint to its number, or move "
+            "it away."
         )
 
 
@@ -387,7 +392,7 @@ class Search:
                 yield present
 
     def set_abandoned_aside(self) -> None:
-        """Finishes a rollback that was killed, or that a mirror has undone."""
+        """Finishes a rollback that was killed, or whose checkpoints a sync tool has put back."""
         aside = []
         for found in reversed(self._abandoned):
             aside.append(self._persistent.set_aside(StoredCopy(found.place), names.ROLLED_BACK))

@@ -122,7 +122,8 @@ def _write(
     else:
         future.set_result(None)
         _unsettled.discard(future)
-    # A child of `multiprocessing` runs no exit handler, but it does wait for its threads.
+    # A child of `multiprocessing` runs no exit handler, but it does wait for its threads. So this
+    # thread stays, to report a failure that nobody has collected when the main thread ends.
     while multiprocessing.parent_process() is not None and future in _unsettled:
         if not threading.main_thread().is_alive():
             _exit_if_a_save_failed()
@@ -247,7 +248,7 @@ def save_step(
         return replace(history, lineage=ids)
 
     join_all()  # A last save may come while a manager's is still in flight.
-    history = hosts.main.only_on_first(go_on) or History()
+    history = hosts.main.only_on_first(go_on) or History()  # Only host 0's is ever stored.
     pending = saver.prepare(request, history, run)
     destination = Destination(run, pending.survey.layout, compress)
     hooks = watched(RunHooks(run, history.lineage), run, request.step)

@@ -2,6 +2,8 @@
 
 Each function here is pure. It takes a `RunState` and an event, and returns the next state and
 the actions that the manager then takes. Every host reaches the same state.
+
+A *tier* is a place for checkpoints: the run's directory (persistent) or the hosts' disks (local).
 """
 
 import enum
@@ -129,6 +131,7 @@ def on_resume(
     scored_at = {}
     for name in state.scored_at:
         was_passed = checkpoint is None or name in checkpoint.metrics
+        # One step back, so that `evaluated` counts the metric if the next step has it.
         scored_at[name] = position if was_passed else position - 1
     resumed = RunState(
         phase=state.phase if state.is_preempted else Phase.TRAINING,

@@ -133,7 +133,8 @@ class Tiers:
         if jax.process_index() != 0:
             return
         latest, resumed = self.run.latest(), self.persistent.resumed
-        # A checkpoint that has come since the resume may be a predecessor's, which is no obstacle.
+        # A checkpoint that has come since the resume may be the last save of the preempted job
+        # before this one, which is no obstacle. The commit hooks decide that.
         is_known = resumed is None or step < resumed.number
         if latest is not None and latest.number > step and is_known:
             self.run.require_above(step, latest)
