@@ -14,7 +14,10 @@ from schemagen import errors
 
 CLEAN, FINDINGS, USAGE, COULD_NOT_RUN = range(4)
 
-_PROJECT = "the project's root (default: the nearest one at or above this folder)"
+_PROJECT = (
+    "the project's root (default: the nearest folder, from here upwards, with a pyproject.toml "
+    "or schemas/)"
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,9 +40,19 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     init = verb("init", "write a starter schema", ())
-    init.add_argument("factory", nargs="?", metavar="module:function", help="fit this state")
+    init.add_argument(
+        "factory",
+        nargs="?",
+        metavar="module:function",
+        help="fit the schema to the state that this function builds",
+    )
     init.add_argument("--name", default="training", help="the schema's name (default: %(default)s)")
-    init.add_argument("--from", dest="run", metavar="RUN", help="keep the form of this Orbax run")
+    init.add_argument(
+        "--from",
+        dest="run",
+        metavar="RUN",
+        help="make the schema read and write this Orbax run's checkpoints",
+    )
     build = verb("build", "generate a module from each schema")
     lock = verb("lock", "trace each schema's factory, and record its leaves")
     for writer in (build, lock):
@@ -47,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     lint = verb("lint", "check the schemas, their locks and the generated code")
     lint.add_argument("--list-rules", action="store_true", help="print the rules")
     breaking = verb("breaking", "check that checkpoints from a git ref still restore")
-    breaking.add_argument("--against", required=True, metavar="REF", help="such as origin/main")
+    breaking.add_argument(
+        "--against", required=True, metavar="REF", help="a git ref, such as origin/main"
+    )
     breaking.add_argument(
         "--retire",
         action="append",
@@ -60,11 +75,17 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--leaves", action="store_true", help="list every leaf")
     verify = verb("verify", "check a checkpoint or a whole run against its checksums")
     verify.add_argument("checkpoint", metavar="CHECKPOINT")
-    verify.add_argument("--schema", metavar="NAME", help="also print the plan against its lock")
+    verify.add_argument(
+        "--schema", metavar="NAME", help="also print how this schema would restore each checkpoint"
+    )
     diff = verb("diff", "list the leaves in which two checkpoints differ", ("text", "json"))
     diff.add_argument("a", metavar="A", help="a checkpoint, or a run for its latest")
     diff.add_argument("b", metavar="B")
-    diff.add_argument("--values", action="store_true", help="add the largest difference")
+    diff.add_argument(
+        "--values",
+        action="store_true",
+        help="also print the largest absolute difference in each leaf",
+    )
     rollback = verb("rollback", "set aside the checkpoints of a run that come after a step", ())
     rollback.add_argument("run", metavar="RUN")
     rollback.add_argument("step", metavar="STEP", type=int)
@@ -74,13 +95,17 @@ def _parser() -> argparse.ArgumentParser:
         "checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run for its latest"
     )
     export.add_argument("out", metavar="OUT", help="a folder that holds no weights yet")
-    export.add_argument("--mapping", metavar="NAME", help="if the schema has several")
+    export.add_argument(
+        "--mapping", metavar="NAME", help="the mapping to use, if the schema has several"
+    )
     export.add_argument(
         "--dtype",
         help="the type of floating tensors, or `source` with --like (default: each leaf's own)",
     )
     export.add_argument(
-        "--like", metavar="SOURCE", help="copy its config, tokenizer and skipped tensors"
+        "--like",
+        metavar="SOURCE",
+        help="published weights whose config, tokenizer and skipped tensors are copied",
     )
     export.add_argument(
         "--also",
@@ -100,14 +125,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--adapter", action="store_true", help="write only the adapters, for PEFT")
     export.add_argument("--base", metavar="SOURCE", help="the Frozen weights (default: --like)")
-    export.add_argument("--max-shard-size", default="5GB", help="(default: %(default)s)")
+    export.add_argument(
+        "--max-shard-size", default="5GB", help="the size limit of each file (default: %(default)s)"
+    )
     draft = verb("map", "print a draft mapping between published weights and a schema", ())
     draft.add_argument("source", metavar="SOURCE", help="a file, a folder or hf://org/name")
     for mapped in (export, draft):
         mapped.add_argument("--schema", metavar="NAME", required=True)
     for sized in (verify, export, draft):
         sized.add_argument(
-            "--variant", metavar="NAME", help="the schema's variant (default: the nearest)"
+            "--variant",
+            metavar="NAME",
+            help="the schema's variant (default: the one that best fits the checkpoint or weights)",
         )
     copy = verb("copy", "copy one checkpoint to another run, with its Frozen values", ())
     average = verb("average", "write the mean of several checkpoints' Params to another run", ())
@@ -121,20 +150,34 @@ def _add_sharing_options(
     copy: argparse.ArgumentParser, average: argparse.ArgumentParser, prune: argparse.ArgumentParser
 ) -> None:
     copy.add_argument("source", metavar="RUN_OR_STEP", help="a checkpoint, or a run for its latest")
-    copy.add_argument("--only", metavar="NAMES", help="collections or roles, such as params,aux")
-    copy.add_argument("--base", metavar="BASE", help="the checkpoint that has its Frozen values")
+    copy.add_argument(
+        "--only", metavar="NAMES", help="copy only these collections or roles, such as params,aux"
+    )
+    copy.add_argument(
+        "--base",
+        metavar="BASE",
+        help="the checkpoint or weights with Frozen values that the run lacks",
+    )
     for parser in (average, prune):
         parser.add_argument("run", metavar="RUN")
     for parser in (copy, average):
         parser.add_argument("out", metavar="OUT", help="the run that gets the checkpoint")
         parser.add_argument("--compress", action="store_true", help="compress the arrays with Zstd")
         parser.add_argument(
-            "--with-config", action="store_true", help="keep the texts of the config readable"
+            "--with-config",
+            action="store_true",
+            help="keep the strings in the run's config (default: replace each with a digest)",
         )
-    average.add_argument("--schema", metavar="NAME", help="says what another writer's leaves are")
+    average.add_argument(
+        "--schema",
+        metavar="NAME",
+        help="the schema that says which leaves are Params, if schemagen did not save the run",
+    )
     which = average.add_mutually_exclusive_group(required=True)
     which.add_argument("--last", type=int, metavar="N", help="the latest N checkpoints")
-    which.add_argument("--steps", metavar="NUMBERS", help="such as 100,200,300")
+    which.add_argument(
+        "--steps", metavar="NUMBERS", help="the steps to average, such as 100,200,300"
+    )
     prune.add_argument("--keep", type=int, metavar="N", help="keep the latest N checkpoints")
     prune.add_argument(
         "--keep-every", type=int, metavar="N", help="keep steps that are multiples of N"
@@ -161,7 +204,9 @@ def _add_sharing_options(
 
 def _add_commit_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--commit-file", action="store_true", help="for a mount that cannot rename a folder"
+        "--commit-file",
+        action="store_true",
+        help="commit by a marker file, on a mount that cannot rename a folder",
     )
 
 
@@ -171,18 +216,25 @@ def _add_resume_options(parser: argparse.ArgumentParser) -> None:
         "--at", type=int, metavar="STEP", help="kill after this saved step (default: a middle one)"
     )
     parser.add_argument(
-        "--ignore", action="append", default=[], metavar="NAME", help="a metric or an extra"
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a metric or an extra to leave out of the comparison",
     )
     parser.add_argument(
         "--timeout",
         type=float,
         default=3600,
         metavar="SECONDS",
-        help="for each of the three starts (default: %(default)s)",
+        help="the time limit for each start of the command (default: %(default)s)",
     )
     parser.add_argument("--keep", action="store_true", help="keep the runs and their output")
     parser.add_argument(
-        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="{run} stands for its folder"
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND",
+        help="the command that trains, with {run} for the folder that it saves in",
     )
 
 
@@ -207,6 +259,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except BrokenPipeError:
+        # The reader, such as `head`, has gone. Keep the flush at exit from failing again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_RUN
     except (errors.SchemagenError, OSError) as error:
@@ -236,9 +289,10 @@ def _command(verb: str) -> Callable[[argparse.Namespace], int]:
 
 
 def _attach_refs(argv: Sequence[str]) -> list[str]:
-    """Joins `--against` to its ref, so that argparse takes no ref for an option.
+    """Joins `--against` to its ref, as `--against=REF`.
 
-    A ref that begins with `-` is then refused with a message that names it.
+    Otherwise argparse would mistake a ref that begins with `-` for an option. This way `breaking`
+    gets the ref, and refuses it with a message that names it.
     """
     words = list(argv)
     while "--against" in words[:-1]:
@@ -260,8 +314,8 @@ def _exit_code(error: Exception) -> int:
 
 def run_as_process() -> NoReturn:
     """Runs `main` as the entry point of a process, and exits with its code."""
-    # The checks make many small objects and no cycles, so collecting them only costs time,
-    # while they run and again at exit.
+    # The checks make many small objects and no cycles, so garbage collection only costs time.
+    # The threshold makes it rare, and `freeze` spares the collection at exit.
     gc.set_threshold(500_000)
     code = main()
     gc.freeze()

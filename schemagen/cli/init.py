@@ -65,7 +65,7 @@ def _fit(name: str, factory: str, old_run: str | None) -> tuple[Spec, str]:
     from schemagen.tools.adopting import adopt
 
     spec, origin = adopt(name, trace(factory), old_run)
-    lines = [f"It restores {origin.name}, and new checkpoints will have the same items."]
+    lines = [f"The schema restores {origin.name}, and new checkpoints will have the same items."]
     extras = {key: x for key, x in origin.manifest.extras.items() if key not in spec.items}
     if extras:
         lines.append("Pass these `extras` to `restore_or_init`, and each changed value to `save`:")
@@ -75,7 +75,7 @@ def _fit(name: str, factory: str, old_run: str | None) -> tuple[Spec, str]:
             value = f"a default for {display(extra.readable())}"
         lines.append(f"  {quote(key)}: {value}")
     if spec.with_role(Role.FROZEN):
-        lines.append("It lacks the Frozen weights. Load them in your target, or pass `base=`.")
+        lines.append("The run lacks the Frozen weights. Load them in your target, or pass `base=`.")
     if spec.migrations:
-        lines.append("It lacks the leaves that the migration adds, so those start anew.")
+        lines.append("The run lacks the leaves that the migration adds, so those start anew.")
     return spec, "\n".join(lines) + "\n"

@@ -126,6 +126,7 @@ def _verdict(stored: Inventory) -> str:
 
 
 def _finding(step: StoragePath, rule: str, message: str, details: str = "") -> Finding:
+    # A finding needs a line number, and a checkpoint has no lines, so 1 stands in.
     return Finding(step.url if step.is_remote else Path(step.url), 1, rule, message, details)
 
 

@@ -55,7 +55,7 @@ def _count_weights(subject: Subject) -> int:
 
 
 def _holds_codes(subject: Subject) -> bool:
-    """Returns whether the model is itself quantised, and so takes codes and scales as stored."""
+    """Returns whether the model is quantised, and so takes tensors without dequantising them."""
     for leaf in subject.leaves:
         is_code = dtypes.is_integer(leaf.dtype) or leaf.dtype.startswith(("float8", "float4"))
         if is_code and leaf.role in WEIGHTS:
@@ -78,7 +78,7 @@ def _are_copies(files: Published, first_name: str, second_name: str) -> bool:
     Constant tensors do not count, since unrelated ones may both start as zeros or ones.
     """
     if first_name in files.scaled or second_name in files.scaled:
-        return False  # Equal codes may have other scales.
+        return False  # Equal quantised values may have different scales.
     first, second = files.tensors[first_name], files.tensors[second_name]
     size = first.stop - first.start
     element_bytes = max(dtypes.BITS.get(first.form.dtype, 8) // 8, 1)

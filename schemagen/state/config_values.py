@@ -57,7 +57,7 @@ def read_config(
 ) -> Config:
     """Converts a user's config to JSON values, with its secrets masked.
 
-    If `strict`, it refuses a guarded value that no resume could compare.
+    If `strict`, it refuses a value that no resume could compare, unless `may_change` covers it.
     """
     unguarded = parse_patterns(spec.may_change) + parse_keys(may_change, "may_change")
     converter = _Converter(Secrets.of(spec))
@@ -239,7 +239,8 @@ def _can_be_imported(value: Any) -> bool:
 def _fields_of_record(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """Returns the fields of a named tuple, dataclass or Pydantic model, and otherwise None."""
     is_private = any(re.match("_[^_]", part) for part in type(value).__module__.split("."))
-    if callable(value) and is_private:  # A library's private class may become a function later.
+    if callable(value) and is_private:
+        # A library may later turn its private class into a function, so its fields are not stored.
         return None
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return list(value._asdict().items())

@@ -130,7 +130,7 @@ def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
         raise UsageError("Every host must save extras of the same names.")
     combined = {}
     for name, (kind, first_state, _) in hosts[0].items():
-        # A `HostExtra` from another host arrives as a plain sequence.
+        # A `HostExtra` from another host arrives as a plain sequence, so it is rebuilt.
         states = [HostExtra(*captured[name]).state for captured in hosts]
         if kind == "item":
             _require_distinct_files(name, states)
@@ -251,7 +251,7 @@ class ExtrasRestore:
         return states
 
     def _state_of(self, name: str) -> Any:
-        # `get_state` may return the very object that `set_state` changes.
+        # Copied, since `get_state` may return the very object that `set_state` changes.
         return copy.deepcopy(iterators.get_state(self.values[name]))
 
     def _put_back(self, name: str) -> bool:
@@ -268,7 +268,7 @@ class ExtrasRestore:
     def _is_at(self, name: str, state: Any) -> bool:
         try:
             current = self._state_of(name)
-            # `==` cannot compare arrays.
+            # Compared as tagged JSON, since `==` cannot compare arrays.
             return bool(TaggedCopy(current, name).value == TaggedCopy(state, name).value)
         except Exception:
             return False

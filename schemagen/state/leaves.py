@@ -122,7 +122,7 @@ def is_structure(leaf: object) -> bool:
         return True
     if type(leaf).__module__.partition(".")[0] in _LIBRARIES:
         return True
-    # A scheduler of the user's own may count in a plain number, or keep a list of losses.
+    # A user's callable that holds a number or a list may be state, such as a scheduler that counts.
     return not any(isinstance(item, (*NUMBERS, list, dict, set)) for item in _contents(leaf))
 
 

@@ -33,7 +33,10 @@ Keys = tuple[Any, ...]  # A path as NNX has it: with integers and tuples among t
 
 
 class Node(NamedTuple):
-    """A Variable, or a leaf outside any Variable, with its path. Structure is never a node."""
+    """A Variable, or a leaf outside any Variable, with its path.
+
+    Structure, such as a function or a string, is never a node.
+    """
 
     keys: Keys
     item: Any

@@ -1,6 +1,6 @@
-"""Splits a state by collection, joins the parts again, and gives NNX a filter for each.
+"""Splits a state into one part per collection, joins the parts, and makes an NNX filter for each.
 
-The filters ask the router, so that what is trained cannot drift from what is saved.
+The filters use the same router as a save, so what is trained cannot drift from what is saved.
 """
 
 from collections.abc import Iterable, Sequence

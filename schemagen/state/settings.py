@@ -1,7 +1,8 @@
 """Settings: small values that the program chooses, and that training may or may not change.
 
-They are the static values, the leaves that libraries use for options, and the saved scalars that
-may be hyperparameters. A value's *first value* is the one that the factory gave it.
+They are the static values (plain attributes that are not leaves), the leaves that libraries use for
+options, and the saved scalars that may be hyperparameters. A setting's *first value* is the one
+that the factory gave it.
 """
 
 import sys
@@ -81,7 +82,7 @@ def _is_injected_constant(slot: Slot, containers: ContainerFinder) -> bool:
 
 
 def is_mode(leaf: Leaf) -> bool:
-    """Returns whether `eqx.nn.inference_mode` sets this leaf, and the schema has it in no Aux."""
+    """Returns whether `eqx.nn.inference_mode` sets this leaf, and its role is not Aux."""
     return leaf.setting and leaf.path[-1] == "inference" and leaf.role is not Role.AUX
 
 
@@ -206,7 +207,8 @@ def _has_secret(values: list[Any], path: Path, secrets: Secrets) -> bool:
 def undeclared(changed: Mapping[Path, Static], router: Router) -> list[Path]:
     """Returns the paths of the changed values that need a role in the schema, and have none.
 
-    A bool may be a mode or state. A text that looks like a token may be a secret or state.
+    Only the schema can say whether a flipped bool is state or a mode, such as train or eval, and
+    whether a text that looks like an access token is state or a secret.
     """
     secrets = Secrets.of(router.spec)
     paths = []

@@ -1,4 +1,4 @@
-"""Builds the containers of the on-disk tree, with the number of a slot in place of each array."""
+"""Builds skeletons: on-disk trees with the number of a slot in place of each array."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -141,6 +141,7 @@ def _items(inputs: _SkeletonInputs) -> Any:
     """Builds one tree for each declared Orbax item, and updates the places of their leaves."""
     spec, numbers = inputs.router.spec, inputs.written_numbers()
     beside = parse_patterns(spec.beside)
+    # `beside` names the leaves that are left out of the declared items. The last loop adds them.
     for number, leaf in enumerate(inputs.leaves):
         if any_covers(beside, leaf.path):
             numbers[number] = None
@@ -149,7 +150,7 @@ def _items(inputs: _SkeletonInputs) -> Any:
     for name, tree in items.items():
         if isinstance(tree, int):
             raise StateError(f"The item {name} would be one array, and Orbax needs a tree there.")
-    # A state may be part of the whole, as a model without its optimizer is.
+    # Drop the empty items, since the state may be partial, as a model without its optimizer is.
     items = {name: tree for name, tree in items.items() if jax.tree.leaves(tree)}
     placed = {number: to_path(keys) for keys, number in jax.tree.leaves_with_path(items)}
     for number, place in enumerate(inputs.places):
@@ -242,7 +243,7 @@ def _linen_opt_state(inputs: _SkeletonInputs) -> Any:
     try:
         live = functools.reduce(child, root_keys, flat.root)
     except (AttributeError, KeyError):
-        return None  # A model alone.
+        return None  # The state is a model without an optimizer.
 
     def convert(path: Path, node: Any, in_params: bool) -> Any:
         if is_variable(node):

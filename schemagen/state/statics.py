@@ -1,4 +1,7 @@
-"""Finds and sets a state's static values, and reads its containers' classes and child order."""
+"""Finds and sets a state's static values, and reads its containers' classes and child order.
+
+A static value is a plain attribute that is not a leaf, such as a module's dropout rate.
+"""
 
 import contextlib
 import copy
@@ -37,11 +40,11 @@ def find(flat: Flat) -> dict[Path, Any]:
     for container in flat.containers:
         path = container.path
         if path not in holds_leaves and any(path[:end] in found for end in range(len(path) + 1)):
-            continue  # It lies in a collection that was taken whole.
+            continue  # It lies in a list or dict that is already recorded as one value.
         for name, item in (_static_fields(container) | dict(container.contents)).items():
             is_mode = name in _FLAX_MODES and is_module(container.item)
             if not is_mode and (*path, name) not in holds_leaves:
-                with contextlib.suppress(UsageError):  # Not a plain value, though a part may be.
+                with contextlib.suppress(UsageError):  # Skip it if it is no plain value.
                     found[*path, name] = _encode(item, name)
     return found
 
@@ -134,7 +137,7 @@ def optimizer_classes(flat: Flat, leaves: Sequence[Leaf]) -> dict[Path, str]:
             parents.update(slot.path[:length] for length in range(len(slot.path)))
     if not of_optimizer:
         return {}
-    # A moment of a whole model has that model's class, which may be renamed.
+    # An optimizer's moments may have the model's class. Skip those, so the model can be renamed.
     model_classes = {type(item) for path, item, _ in flat.containers if path in of_others}
     classes = {}
     for path, item, _ in flat.containers:

@@ -113,7 +113,8 @@ class Rules:
 
     def _ancestry(self, cls: type) -> frozenset[str]:
         bases = [base for base in cls.__mro__ if is_variable_type(base)]
-        # A script that is also imported by its module's name defines each class twice.
+        # A script that is also imported by its module's name defines each class twice, so classes
+        # are matched by file and name.
         origins = set(map(_origin, bases))
         aliases = (name for name, other in self._classes.items() if _origin(other) in origins)
         return frozenset({*map(class_name, bases), *aliases})

@@ -54,7 +54,7 @@ class Extra:
 
 
 def carried(extras: Mapping[str, Extra]) -> dict[str, Any]:
-    """Returns the extras that the next checkpoint inherits, unless it is given them anew.
+    """Returns the extras that the next checkpoint inherits, unless its save passes new ones.
 
     Only plain values are inherited. The name of any other extra maps to None.
     """

@@ -43,7 +43,7 @@ class Target:
     ) -> None:
         """Flattens a state, or traces a factory. One that cannot be traced is called.
 
-        Every array moves to `mesh`. Without it, an array that has no mesh takes `default_mesh`.
+        Every array moves to `mesh`. If that is None, an array with no mesh takes `default_mesh`.
         """
         if mesh is not None and not isinstance(mesh, Mesh):
             raise UsageError(f"`mesh` must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
@@ -267,7 +267,7 @@ def _declared_spec(slot: Slot) -> PartitionSpec | None:
     from flax import nnx
 
     spec = nnx.spmd.get_var_pspec(variable)
-    # A factored moment inherits the metadata of a parameter of higher rank.
+    # A factored optimizer moment inherits its parameter's spec, which has too many axes for it.
     if spec is None or len(spec) > len(slot.value.shape):
         return None
     return spec
@@ -300,7 +300,7 @@ class KeptTarget:
             return
         self._is_released = True
         flat = Flat(self._get())
-        if flat.kind.objects:  # Modules are changed in place, so there is only one state.
+        if flat.kind.objects:  # Modules are changed in place, so no old arrays are left to drop.
             return
         if len(flat.slots) != len(inventory.leaves):  # It has been changed since it was given.
             return

@@ -274,7 +274,7 @@ class Traced:
         for number, result in zip(wanted, results, strict=True):
             if isinstance(result, jax.Array) and id(result) not in seen:
                 values[number] = result
-            else:  # Two leaves with one buffer could not both be donated.
+            else:  # Copy it, since two leaves with one buffer could not both be donated.
                 values[number] = jax.numpy.array(result)
             seen.add(id(result))
         return values

@@ -1,6 +1,7 @@
 """Derives a schema from an existing Orbax run, for `schemagen init --from`.
 
-The schema restores that run, and writes new checkpoints with the same items.
+The schema restores that run, and writes new checkpoints with the same Orbax items (the named
+trees of a checkpoint, such as `params`), so that the old code can still read them.
 """
 
 import re
@@ -106,8 +107,9 @@ def _match_items(
             f"{item}, which has {format_path(min(stored[item]))}" for item in lacking
         ]
     raise MismatchError(
-        f"No part of the state has the paths and shapes of these items of {where}. Let the "
-        f"function return all that the old code saves, as it saves it:{listing(unmatched)}"
+        f"No part of the state has the paths and shapes of these items of {where}. Make the "
+        "factory (the `module:function` given to `init`) return all that the old code saves, in "
+        f"the same structure:{listing(unmatched)}"
     )
 
 
@@ -118,7 +120,7 @@ def _match(
     leaves: Sequence[Leaf],
     taken: dict[str, _Match],
 ) -> _Match | None:
-    """Returns the best unclaimed subtree that has an item's paths and shapes, or None."""
+    """Returns the best subtree that has an item's paths and shapes and is not `taken`, or None."""
     first = min(shapes)
     roots = [place[: -len(first)] for place in places if place[-len(first) :] == first]
     fitting = []
@@ -136,7 +138,9 @@ def _match(
     best = [each for each, rank in zip(fitting, ranks, strict=True) if rank == min(ranks)]
     if len(best) > 1:
         paths = " or ".join(format_path(each.root) for each in best)
-        raise MismatchError(f"The item {item} could be {paths}. Give that part the item's name.")
+        raise MismatchError(
+            f"The item {item} could be {paths}. In the state, give the right one the item's name."
+        )
     return best[0] if best else None
 
 
@@ -148,10 +152,13 @@ def _name_distance(item: str, root: Path) -> int:
 def _with_collections(spec: Spec, flat: Flat, state: UnroutedState, held: Set[int]) -> Spec:
     """Adds collections to `spec` so that it saves every leaf that the old checkpoints hold.
 
-    Weights that they lack become a Frozen base. A migration adds the other leaves that they lack,
-    except for random state.
+    `held` has the indices of those leaves. Weights that the old checkpoints lack become Frozen, and
+    a migration adds the other missing leaves. Random state, such as a PRNG key, needs no migration,
+    since a restore allows another writer's checkpoint to lack it.
     """
     paths = {state.leaves[number].path for number in held}
+    # `starter.fit` makes settings, such as dropout rates, Ephemeral. Those that the old code saved
+    # must still be saved, so they lose the mark.
     leaves = [x._replace(setting=x.setting and x.path not in paths) for x in state.leaves]
     spec = replace(spec, collections=tuple(starter.fit(state._replace(leaves=leaves))))
     routed = Rules(spec, lineage=state.lineage).route(flat).leaves
@@ -168,6 +175,7 @@ def _with_collections(spec: Spec, flat: Flat, state: UnroutedState, held: Set[in
         spec = replace(spec, collections=(*spec.collections, _frozen(spec, base, everything)))
     others = [leaf for leaf in lacking if leaf.role is not Role.PARAMS]
     roots = list(spec.item_roots.values())
+    # The old code expects no new leaves in its items. `beside` moves them to a separate item.
     beside = {leaf.path for leaf in others if any_covers(roots, leaf.path)}
     spec = replace(spec, beside=tuple(widest(beside, everything)))
     added = {leaf.path for leaf in others if not (leaf.is_random or leaf.is_raw_key)}
@@ -186,6 +194,7 @@ def _frozen(spec: Spec, base: Sequence[Leaf], everything: set[Path]) -> Collecti
     types = sorted({leaf.type for leaf in base} - {ARRAY})
     paths = {leaf.path for leaf in base}
     params = spec.prefixes_of(Role.PARAMS)
+    # A dummy path below each Params prefix keeps `widest` from choosing that prefix or a wider one.
     under = widest(paths, everything | {(*prefix, "") for prefix in params})
     name = "frozen" if any(each.name == "base" for each in spec.collections) else "base"
     return Collection(name, Role.FROZEN, tuple(types), tuple(under))

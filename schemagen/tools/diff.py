@@ -105,7 +105,7 @@ def _compare_keys(what: str, a: Json, b: Json) -> Iterator[Difference]:
 
 def _compare_leaves(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
     """Yields the leaves that differ, and reads arrays only where checksums do not suffice."""
-    # A tree without a manifest knows only the paths on disk.
+    # Another writer's checkpoint has only paths on disk, so then both sides are matched by those.
     on_disk = a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign
     leaves_a = _by_path(a, on_disk)
     leaves_b = _by_path(b, on_disk)

@@ -137,7 +137,7 @@ def _choose(run: Run, policy: Policy, latest: Origin, forget_policy: bool) -> _C
     history = changes.under_policy(standing, policy)
     kept = retain(facts, policy, () if forget_policy else history.former_policies)
     doomed = [name for name in steps if steps[name].step not in kept]
-    if policy.keeps_all:  # Then the pruner has read no checkpoint.
+    if policy.keeps_all:  # The pruner has then read no checkpoint, so no reasons are known.
         kept = {}
     return _Choice(pruner, number, doomed, dict(sorted(kept.items())))
 
@@ -164,8 +164,8 @@ def _require_whole(latest: Origin) -> None:
 def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
     """Returns whether a rollback, under way or just finished, may need the checkpoint at `step`.
 
-    A rollback announces itself before it reads, and withdraws that only after the run has gone
-    back. Checking the announcement first and the latest step second therefore leaves no gap.
+    A rollback announces itself before it reads, and withdraws the announcement only after the run
+    has gone back. So checking the announcement first and the latest step second leaves no gap.
     """
     if any(step <= target for target in record.announced_steps(run)):
         return True

@@ -90,9 +90,9 @@ class Attempt:
 
     events: list[Event]  # Each run goes by the name that the user knows, such as `{run}/ema`.
     other_runs: list[str]  # Those that lie outside `{run}`, and are not compared.
-    last_on_disk: dict[str, int]  # For each run, the last step that was begun and lies in place.
+    last_on_disk: dict[str, int]  # For each run, the last begun save whose folder is on disk.
     was_killed: bool  # At the chosen step.
-    failure: str | None  # With the end of the output.
+    failure: str | None  # What went wrong, with the end of the command's output.
 
     @property
     def commits(self) -> list[Event]:
@@ -126,7 +126,8 @@ class Trainer:
     ) -> Attempt:
         """Runs the command once, until it exits or has committed the step in `stop`.
 
-        It calls `look` at each poll, for as long as the trainer's journal is empty.
+        It calls `look` at each poll, for as long as the trainer's journal (the log that schemagen
+        keeps of its saves and restores) is empty.
         """
         self._require_uninterrupted()
         self.folder.mkdir(exist_ok=True)

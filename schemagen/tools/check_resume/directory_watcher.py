@@ -1,4 +1,4 @@
-"""`check-resume` for a trainer without schemagen, which keeps no journal.
+"""`check-resume` for a trainer without schemagen, which keeps no journal of its saves.
 
 Each checkpoint is kept as it is committed. The second attempt starts from a copy of a middle one.
 """
@@ -67,6 +67,7 @@ class DirectoryWatcher:
         shutil.rmtree(copy, ignore_errors=True)
         files = sorted(step.rglob("*"))
         shutil.copytree(step, copy, copy_function=os.link)
+        # If the files changed during the copy, it may be incomplete, and is not counted.
         if files == sorted(step.rglob("*")):
             self.steps[key] = _KeptCheckpoint(copy)
 
@@ -120,7 +121,10 @@ class CopyTrial(Trial):
             raise NoVerdictError(f"The trainer is not deterministic.\n{describe(by_chance)}")
 
     def hidden_restart(self) -> str | None:
-        """Starts it again with the last checkpoint's values in the middle one, which must show."""
+        """Restarts the trainer with the last checkpoint's values swapped into the middle one.
+
+        If it still ends with the same leaves, it cannot have restored that checkpoint.
+        """
         missed = [name_of(x.run, x.step) for x in sorted(self.expected.keys() ^ self.found.keys())]
         if missed:
             raise NoVerdictError(

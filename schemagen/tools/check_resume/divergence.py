@@ -1,4 +1,4 @@
-"""Finds where two attempts part, from their commits and their last checkpoints."""
+"""Finds where two attempts first differ, from their commits and their last checkpoints."""
 
 import json
 import os
@@ -53,7 +53,7 @@ class _LoaderState(NamedTuple):
     """The state of one data loader at one step."""
 
     name: str
-    digest: int  # The states of all steps could fill the memory.
+    digest: int  # Only a hash, since the states of all steps could fill the memory.
 
 
 def by_key(commits: Sequence[Event]) -> Commits:
@@ -79,7 +79,8 @@ def first_divergence(
 ) -> Divergence | None:
     """Returns the first difference among the steps that both sides have committed, if any.
 
-    `ignored` names extras and metrics. A `recounted` loader is listed only beside something else.
+    `ignored` names extras and metrics. A loader in `recounted` (see `recounted_loaders`) is
+    listed only if something else differs too.
     """
     for key, commit in expected.items():
         if key not in found:
@@ -114,7 +115,8 @@ def leaf_differences(first: Manifest, second: Manifest) -> list[str]:
 def recounted_loaders(expected: Commits, found: Commits) -> set[str]:
     """Returns the loaders whose state differs, but is never one that belongs to another step.
 
-    After `load_state_dict`, those of Hugging Face yield the same batches under other counters.
+    Such a difference may be harmless: after `load_state_dict`, Hugging Face's loaders yield the
+    same batches but count them differently.
     """
     states_by_step = {key: _loaders(commit.manifest()) for key, commit in expected.items()}
     known = set().union(*states_by_step.values())
@@ -247,4 +249,5 @@ def summarize_step(step: Path) -> Manifest:
 
 
 def _is_local(step: StepFolder) -> bool:
+    """Returns whether a checkpoint is a host's local one, of the emergency tier."""
     return "process_metadata" in (step.place.list() or {})

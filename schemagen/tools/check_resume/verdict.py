@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 class Trial(ABC):
     """A trainer that was interrupted and started again, and the evidence of what it did then.
 
-    A subclass interrupts the trainer in its own way, and answers what only that way can show.
+    A subclass interrupts the trainer in its own way, and overrides the checks that depend on it.
     """
 
     expected: Commits  # What the uninterrupted run saved.
@@ -115,6 +115,7 @@ class Trial(ABC):
         return None
 
     def _other_rollback(self) -> str | None:
+        # A step is saved a second time only after a rollback.
         for key in self.expected.keys() ^ self.found.keys():
             if key.repeat:
                 which = "uninterrupted" if key in self.expected else "resumed"

@@ -107,7 +107,7 @@ def write_mean(
                 raise source.not_found(gone[0]) from None
     raise CheckpointNotFoundError(
         f"The checkpoints of {source.place} are deleted faster than they can be read. "
-        "Raise its `keep`."
+        "Raise the trainer's `keep`."
     )
 
 

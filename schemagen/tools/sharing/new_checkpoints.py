@@ -92,10 +92,11 @@ def new_checkpoint(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -
         raise UsageError(f"{origin.name} cannot be copied: {text}.")
     for name, extra in origin.manifest.extras.items():
         if extra.kind == "item":
+            # Read only to raise if its files are damaged.
             read_folder(origin.copy.place / name, extra)
     history = origin.manifest.history
     if len(leaves) < len(origin.manifest.without_plain_items().leaves):
-        # No whole step is an earlier form of a part.
+        # `outlines` are earlier forms of the whole state, so they do not apply to a partial copy.
         history = replace(history, outlines=())
     manifest = replace(
         origin.manifest, inventory=replace(stored, leaves=tuple(placed)), history=history

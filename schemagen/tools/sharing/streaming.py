@@ -68,7 +68,8 @@ def write_checkpoint(
     """Writes `new` into `run` and commits it. If that fails, no checkpoint is left."""
     require_fit(run, new.number, new.manifest)
     layout = layouts.named(new.manifest.inventory.layout)
-    if new.manifest.inventory.is_foreign:  # Its only known keys were stored typed, and stay so.
+    if new.manifest.inventory.is_foreign:
+        # Another writer's PRNG keys are recognised only if stored as typed keys, so keep them so.
         layout = replace(layout, typed_keys=True)
     access = access_to(new.sources, run.place)
     is_new_run = run.place.list() is None
