@@ -37,7 +37,7 @@ class UsageError(SchemagenError):
 class RoutingError(SchemagenError):
     """A leaf belongs to no collection, or to two."""
 
-    has_ties = False
+    has_ties = False  # Whether some leaf belongs to two collections, and not to none.
 
 
 class StateError(SchemagenError):
@@ -98,7 +98,7 @@ def warn(message: str) -> None:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    is_generated = "_SCHEMA" in frame.f_globals
+    is_generated = "_SCHEMA" in frame.f_globals  # Every generated module defines it.
     return is_generated or frame.f_code.co_filename.startswith(_PACKAGE)
 
 

@@ -21,7 +21,7 @@ Json = dict[str, Any]
 ANY = core_schema.any_schema()
 BOOL = core_schema.bool_schema(strict=True)
 INTEGER = core_schema.int_schema(strict=True)
-TEXT = core_schema.is_instance_schema(str)  # A string schema refuses half a surrogate pair.
+TEXT = core_schema.is_instance_schema(str)  # Not `str_schema`, which refuses lone surrogates.
 list_of = core_schema.list_schema
 
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)

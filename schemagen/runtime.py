@@ -52,7 +52,7 @@ class Compiled(Generic[_Name, _Parts]):
     Args:
         spec: the schema.
         classes: looks up the Variable types that the schema names, other than Flax's own.
-        parts: the module's `Parts`.
+        parts: the generated module's class `Parts`, which has one field for each collection.
     """
 
     def __init__(
@@ -68,7 +68,8 @@ class Compiled(Generic[_Name, _Parts]):
     def document(self, function: _Function) -> _Function:
         """Completes a generated function's docstring from the method of the same name.
 
-        The function says what its schema keeps. The method adds its arguments, result and errors.
+        The function's own docstring says what its schema keeps. The method's adds the arguments,
+        the result and the errors.
         """
         method = getattr(self, function.__name__)
         if function.__doc__ and method.__doc__:  # `python -OO` drops docstrings.
@@ -83,8 +84,8 @@ class Compiled(Generic[_Name, _Parts]):
     def partition(self, state: object) -> _Parts:
         """Splits a state into its collections.
 
-        Each part of a module or a mapping is an `nnx.State`. Each part of any other state
-        is that state's own tree, with None for the leaves of the other collections.
+        A part holds the leaves of one collection. If the state is a module or a mapping, each part
+        is an `nnx.State`. Otherwise it is the state's own tree, with None for the other leaves.
 
         Args:
             state: any pytree, with NNX objects anywhere in it.
@@ -274,7 +275,7 @@ class Compiled(Generic[_Name, _Parts]):
             mesh: the mesh to shard over.
             config: the run's settings, which each checkpoint stores and each resume compares. It
                 is a mapping, dataclass, Pydantic model, Namespace, ConfigDict or OmegaConf.
-            may_change: the keys of the config that may differ at any resume, beside those that
+            may_change: the keys of the config that may differ at any resume, besides those that
                 the schema lists.
             every: a step is due if it is a multiple of this, or with "idle" whenever the last save
                 is committed. The default is 1, unless `every_seconds` is given.
@@ -286,7 +287,7 @@ class Compiled(Generic[_Name, _Parts]):
             keep_unscored: how many of the newest checkpoints stay until an evaluator in another
                 process has added their metric of `keep_best`. The default is 10.
             local_directory: this host's own disk, for the emergency tier.
-            local_every: as `every`, for that tier.
+            local_every: as `every`, for the checkpoints in `local_directory`.
             compress: whether to compress the arrays. The default is not to.
             commit_file: commit by a marker file, on a mount that cannot rename.
             host_memory: the bytes that a save in flight may hold. What does not fit is
@@ -340,7 +341,7 @@ class Compiled(Generic[_Name, _Parts]):
             source: a .safetensors file, a folder with one or with an index, or
                 `hf://org/name[/sub/folder][@revision]`.
             target: a function that builds the state, or a state.
-            mapping: its name, if the schema has several.
+            mapping: the name of the mapping, if the schema has several.
             mesh: the mesh to shard over.
             adapter: the folder of a PEFT adapter, which fills the leaves of the `Lora` entries.
 
@@ -359,6 +360,7 @@ class Compiled(Generic[_Name, _Parts]):
         restore = hosts.main.each(
             lambda: Restore(self.rules, Target(target, mesh), RestoreOptions(), importing)
         )
+        # Any mapping but None, even "", marks the source as published weights.
         return restore.warm_start(Base(source, mapping=mapping or "", adapter=adapter)).restored
 
     def export_weights(
@@ -374,13 +376,14 @@ class Compiled(Generic[_Name, _Parts]):
         also: Iterable[Directory] = (),
         leave_out: Iterable[str] = (),
     ) -> None:
-        """Writes safetensors files through one of the schema's mappings, or none on failure.
+        """Writes safetensors files through one of the schema's mappings. A failure writes none.
 
         Args:
             directory: a folder that holds no weights yet.
             state: the state to export. Its LoRA adapters are merged into their kernels.
-            mapping: its name, if the schema has several. With none, the weights and the Aux
-                leaves that are not random state are named after their paths, joined by dots.
+            mapping: the name of the mapping, if the schema has several. If it has none, the weights
+                and the Aux leaves that are not random state are named after their paths, joined by
+                dots.
             dtype: the type of every floating tensor. The default is each leaf's own, or float32
                 if that would round an adapter's update away. With "source", each tensor gets the
                 type that it has in `like`.

@@ -44,7 +44,7 @@ def map_ahead(
 
     It runs only a limited number of items and of bytes ahead of its consumer.
     """
-    if not threads:  # As during exit, when Python starts no thread.
+    if not threads:  # Callers pass 0 during exit, for example, when Python starts no thread.
         yield from map(work, items)
         return
     pending: collections.deque[Future[R]] = collections.deque()

@@ -52,8 +52,8 @@ class Options(BaseModel):
     Args:
         layout: the tree that is written: "native", "maxtext" or "linen".
         items: in place of a layout, the path of the subtree that each Orbax item holds.
-        beside: paths below an item's that it leaves out. They go to the item `nnx_aux`.
-        pure_dicts: whether the items hold NNX's pure dicts, and not its states.
+        beside: paths within an item's subtree that are saved in the item `nnx_aux` instead.
+        pure_dicts: whether the items hold NNX's pure dicts, and not `nnx.State`s.
         step_name: how a step's folder is named, such as "checkpoint_{:06d}".
         factory: "module:function"; takes no arguments and returns the state. `lock` traces it.
             A state that comes in several sizes has a mapping from their names to factories.
@@ -159,8 +159,8 @@ class OptState(Selection):
     Args:
         *types: Variable types, such as `"nnx.Param"`. None means any leaf.
         under: a path prefix, or a list of them. None means the root.
-        of: the path of the module that it trains. Edits need it only to tell apart modules
-            whose leaves have the same names and shapes.
+        of: the path of the module that the optimizer trains. Edits need this only to tell apart
+            modules whose leaves have the same names and shapes.
 
     Raises:
         SchemaError: a type or a path is invalid.
@@ -202,7 +202,7 @@ class Aux(Selection):
     Args:
         *types: Variable types, such as `"nnx.Param"`. None means any leaf.
         under: a path prefix, or a list of them. None means the root.
-        warm_start: whether `init_from=` loads them. Random keys are never loaded.
+        warm_start: whether `init_from=` loads these leaves. Random keys are never loaded.
 
     Raises:
         SchemaError: a type or a path is invalid.
@@ -277,7 +277,7 @@ class Schema(BaseModel):
     options: ClassVar[Options] = Options.model_construct()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        # Runs before Pydantic collects the fields, which it would do with a less helpful warning.
+        # Check the names before Pydantic collects the fields, as its warning is less helpful.
         super().__init_subclass__(**kwargs)
         for name, value in vars(cls).items():
             if isinstance(value, Selection):
@@ -310,7 +310,7 @@ def _check_items(items: Mapping[str, str], layout: str) -> None:
         raise SchemaError("`items` is a layout, so leave `layout` out")
     roots = dict(zip(items, parse_patterns(items.values()), strict=True))
     for name, root in roots.items():
-        if not _ITEM.fullmatch(name) or name == "metrics":
+        if not _ITEM.fullmatch(name) or name == "metrics":  # Orbax has its own "metrics".
             raise SchemaError(f"{name!r} cannot name an item")
         if count_wildcards(root):
             raise SchemaError(f"the item {name} holds one subtree, so its path has no `*`")

@@ -1,6 +1,7 @@
 """Encodes and decodes a schema's lock file, which lists the leaves that its factories build.
 
-A lock is untrusted JSON, so everything is validated, and nothing it names is ever imported.
+A lock is untrusted JSON, so everything is validated, and nothing it names is ever imported. A
+*variant* is one of a schema's named factories, such as one size of a model.
 """
 
 import json
@@ -48,8 +49,8 @@ class Lock:
     """The record of one variant in a lock file: its leaves, types, migrations and factory."""
 
     inventory: Inventory
-    lineage: TypeAncestry
-    history: Mapping[int, list[str]]
+    lineage: TypeAncestry  # For each Variable type, the names that select it.
+    history: Mapping[int, list[str]]  # The migrations, as `history_of` gives them.
     factory: str
     statics: tuple[str, ...] = ()  # The paths of selectors that name only static values.
 

@@ -1,6 +1,7 @@
 """Lines the factors of `Lora` entries up with the published tensors that they adapt.
 
-A mapping may transpose, permute, stack and split a kernel. Its factors follow: the rows of `a`
+The factors are the matrices `a` and `b`, whose product updates a kernel. A mapping may transpose,
+permute, stack and split the kernel, and the factors must be rearranged to match: the rows of `a`
 lie along one axis of the tensor, and the columns of `b` along the other.
 """
 

@@ -151,7 +151,7 @@ class SafetensorsReader(Reader):
         if not self._files.folder.is_remote and not converts:
             # One piece at a time needs the least memory.
             return [self._read(leaf, [region])[0] for leaf, region in wants]
-        # The columns of several devices span the same bytes, which are read once.
+        # Read a leaf's regions together, so that bytes which several of them span are read once.
         wanted: dict[Leaf, list[Region]] = defaultdict(list)
         for leaf, region in wants:
             wanted[leaf].append(region)

@@ -25,7 +25,8 @@ from schemagen.weights.mapping.pairing import Pairing
 class Block:
     """A part of a leaf that can be lined up with the matching parts of its tensors.
 
-    It is the smallest part that holds `region` and is a range along each axis of the pattern.
+    It is the smallest part that holds `region` and is a range along each named axis of the
+    pairing's einops pattern.
     """
 
     def __init__(self, pairing: Pairing, region: Region) -> None:
@@ -68,7 +69,7 @@ class Block:
         """Returns a view of `piece` with one axis for each named axis, the stacked ones first."""
         if not self._ranges:
             return piece.reshape(())
-        # Not every name of an axis is one that einops accepts.
+        # The axes get aliases, since einops does not accept every name that a mapping may use.
         aliases = {axis: f"a{number}" for number, axis in enumerate(self._ranges)}
 
         def spell(axes: Iterable[str]) -> str:
@@ -118,7 +119,7 @@ class Conversion:
         except OverflowError as error:
             raise self._error(str(error)) from None
         if not _is_inexact(converted) and not np.array_equal(converted, leaf):
-            raise self._error(f"{self._entry.to_leaf} returns values that are no {dtype}")
+            raise self._error(f"{self._entry.to_leaf} returns values that {dtype} cannot hold")
         return converted
 
     def to_tensor(self, leaf: Array) -> Array:

@@ -16,7 +16,7 @@ _NUMBERED_MODULE = re.compile(r"(.+_)([0-9]{1,18})")  # As Linen names layers: "
 
 
 class Family(NamedTuple):
-    """Arrays of one form, whose names differ only in the numbers of their layers."""
+    """Arrays of one shape and dtype, whose names differ only in the numbers of their layers."""
 
     text: str  # Such as "h.{l}.bias".
     shape: Shape
@@ -143,7 +143,7 @@ def _layer_lists(numbered: Sequence[_Numbered]) -> set[str]:
     lists = set()
     for name, items in contents.items():
         if name.endswith("_#") and name.count("#") > 1 and len(items) == 2:
-            continue  # Linen numbers the two attentions of a decoder's layer.
+            continue  # Not layers, but the two attentions that Linen numbers in a decoder's layer.
         for first, second in itertools.pairwise(sorted(items)):
             shared = items[first] & items[second]
             if 2 * len(shared) >= len(items[first] | items[second]):

@@ -1,4 +1,8 @@
-"""Chooses a leaf for each tensor: shapes say which can fit, and names say which is likeliest."""
+"""Chooses a leaf for each tensor: shapes say which can fit, and names say which is likeliest.
+
+It works on families: groups of arrays whose names differ only in their layer numbers. To tie is
+to give one leaf two tensors, or one tensor two leaves.
+"""
 
 import enum
 import itertools
@@ -67,7 +71,7 @@ def _axis_names(rank: int) -> Sequence[str]:
 
 
 def _places_of_stack(leaf: Shape, stacked: Mapping[str, int]) -> Iterator[dict[int, str]]:
-    """Yields the leaf's axes that could be the stacked ones. A scan's axis is first or second."""
+    """Yields the leaf's axes that could be the stacked ones. A scan stacks on axis 0 or 1."""
     leading = range(min(len(leaf), len(stacked) + 1))
     for axes in itertools.permutations(leading, len(stacked)):
         if [leaf[axis] for axis in axes] == list(stacked.values()):
@@ -130,7 +134,7 @@ def _pattern_of(
     return f"{' '.join(left)} -> {' '.join(right)}"
 
 
-_MAX_PIECES = 8  # A longer list holds layers, and not the parts of one layer.
+_MAX_PIECES = 8  # A longer family spans layers, not the modules of one layer, so it is not split.
 _TORCH_BONUS = 0.3  # If names cannot tell an MLP's two kernels apart, assume PyTorch's layout.
 
 
@@ -233,7 +237,7 @@ def _find_fits(tensors: Sequence[Family], leaves: Sequence[Family]) -> list[Fit]
 
 
 def _layouts_of(tensor: Family, leaf: Family) -> list[AxisLayout]:
-    # Integers that became floats would be the codes of a quantised weight, without their scale.
+    # Never pair integers with floats: that would load a quantised weight without its scale.
     if dtypes.is_floating(tensor.dtype) != dtypes.is_floating(leaf.dtype):
         return []
     lengths = [len(numbers) for numbers in tensor.numbers]

@@ -1,6 +1,7 @@
 """Writes the lines of a drafted mapping.
 
-An entry that would leave out a tensor or a leaf is only ever written as a comment.
+An entry that would leave out a tensor or a leaf is only ever written as a comment. Each line
+covers one `Family`: the arrays whose names differ only in their layer numbers.
 """
 
 import re
@@ -18,7 +19,7 @@ from schemagen.weights.draft.fits import Guess, guess_pairs, tie_leaf, tie_tenso
 from schemagen.weights.draft.names import words_of
 from schemagen.weights.mapping.resolution import WEIGHTS
 
-# PyTorch stores these, although a Flax model computes them or does without.
+# PyTorch stores these, but a Flax model computes them or does without, so a Skip loses nothing.
 _BUFFERS = {"num_batches_tracked", "position_ids", "inv_freq", "masked_bias", "causal_mask"}
 
 
@@ -26,7 +27,7 @@ class TensorSource(NamedTuple):
     """The published tensors to draft a mapping for, and what is known about their values."""
 
     tensors: Sequence[Member]
-    quantized: Set[str]  # The codes and scales that an import does not multiply out.
+    quantized: Set[str]  # Quantised tensors and their scales, where an import cannot dequantise.
     are_copies: Callable[[str, str], bool]  # Whether one tensor repeats another's weights.
 
 
@@ -54,6 +55,7 @@ def draft(source: TensorSource, leaves: Sequence[Leaf]) -> list[str]:
         else:
             comments.append(_spare_tensor(tensor, source))
     for family in guesses.spare_leaves:
+        # An Aux leaf needs no tensor, so it gets no line.
         if weights.isdisjoint(family.names()):
             continue
         tie = tie_leaf(family, guesses.paired)

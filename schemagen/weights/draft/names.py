@@ -1,4 +1,7 @@
-"""Infers an array's part in a model from its name, only to rank the guesses of a draft."""
+"""Infers an array's place in a model from its name, only to rank the guesses of a draft.
+
+A `Family` is a group of arrays whose names differ only in their layer numbers, as "h.{l}.bias".
+"""
 
 import difflib
 import re
@@ -40,7 +43,7 @@ _SPELLINGS = {
     "2": "second",
     "3": "third",
 }
-_PHRASES = {
+_PHRASES = {  # Replaced after the spellings, within one segment of a name.
     "encoder decoder attn": "cross",
     "encoder attn": "cross",
     "cross attn": "cross",
@@ -142,7 +145,7 @@ def interpret(families: Sequence[Family]) -> dict[Family, Meaning]:
 
 
 def _with_stacks(meanings: dict[Family, Meaning]) -> dict[Family, Meaning]:
-    """Marks the encoder and the decoder, if no name does.
+    """Marks which families lie in the encoder and which in the decoder, if no name says so.
 
     Of two stacks of attention layers, the one with cross-attention is the decoder.
     """
@@ -245,7 +248,8 @@ def contradict(tensor: Traits, leaf: Traits, rank: int) -> bool:
         return True
     if _differ(tensor.projection, leaf.projection) and {tensor.projection, leaf.projection} & _QKV:
         return True
-    # A table of position biases may be called a weight or a bias.
+    # Only vectors are ruled out by "weight" against "bias", since a table of position biases,
+    # which has a higher rank, may go by either name.
     return rank == 1 and _differ(tensor.parameter, leaf.parameter)
 
 

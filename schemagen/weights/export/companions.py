@@ -54,7 +54,7 @@ _NEEDED = (*SETTINGS, *_TOKENIZER, _MODULES)
 _TERMS = ("COPYING*", "LICEN[CS]E*", "MODEL_LICENSE*", "NOTICE*", "README.md", "USE_POLICY*")
 _TEMPLATES = "additional_chat_templates"
 _WEIGHTS_OF_A_MODULE = (names.SINGLE, "pytorch_model.bin")
-# The original's weights, in any format. Nobody expects them in an export.
+# The original's weights, in any format. Nobody expects them in an export, so `left` omits them.
 _WEIGHTS = (
     "*.safetensors",
     "*.index.json",

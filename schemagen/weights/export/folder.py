@@ -113,7 +113,7 @@ class ExportFolder:
 
         def save(path: str) -> None:
             safetensors.numpy.save_file(tensors, path, {"format": "pt"})
-            # The library makes its files private, so a server could not read them.
+            # The library makes its files private, so give them the folder's permissions instead.
             os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)
 
         (self._staging / name).write_with(save)
@@ -127,7 +127,7 @@ class ExportFolder:
     def copy(self, name: str, file: StoragePath, data: bytes | None, *, is_public: bool) -> None:
         """Stages a copy of `file`, or `data` in its place.
 
-        Unless `is_public`, nobody who cannot read `file` can read the copy.
+        Unless `is_public`, only those who can read `file` can read the copy.
         """
         access = self._access if is_public else self._access & access_to([file], self._place)
 
@@ -173,7 +173,7 @@ class ExportFolder:
     def close(self) -> None:
         """Removes the staging folder, and any files that a failed commit has moved."""
         with retries.at_once():
-            # Without its journal, another export has taken the folder over.
+            # If our journal is gone, another export has taken the folder over: leave its files.
             if self._unfinished and self._journal.walk():
                 for name in reversed(self._unfinished):
                     (self._place / name).remove()
@@ -246,7 +246,8 @@ def _staging_parent(folder: StoragePath) -> StoragePath:
 def _staging_prefix(folder: StoragePath) -> str:
     """Returns the prefix of the names of a folder's staging folders.
 
-    It tells them from those of exports to new subfolders, which are staged in the same place.
+    Its checksum of the URL keeps them apart from the staging folders of exports to new
+    subfolders, which lie in the same place.
     """
     return f"{names.EXPORT_PREFIX}{zlib.crc32(folder.url.encode()):08x}-"
 

@@ -117,7 +117,7 @@ class AdapterExport:
         unmapped = [leaf for leaf in resolution.unmapped if leaf.role is not Role.FROZEN]
         require_fit(replace(resolution, unmapped=unmapped).problems, "the state")
         self.needed = resolution.factors()
-        self.leaves_at_once = 0
+        self.leaves_at_once = 0  # `write` caches the factors itself.
         if not self.needed:
             raise UsageError("No Lora entry of the mapping matches, so there is no adapter.")
         self._dtype = validate_dtype(settings)
@@ -188,7 +188,10 @@ class AdapterExport:
 
 
 def _join(placements: Sequence[Placement], factor: Callable[[Leaf], Array]) -> tuple[Array, Array]:
-    """Returns a module's lora_A and lora_B. The parts of a fused tensor divide the rank."""
+    """Returns a module's lora_A and lora_B.
+
+    If its tensor fuses several kernels, as QKV does, their factors lie side by side along the rank.
+    """
     columns_of_a = []
     columns_of_b = []
     for placement in placements:

@@ -40,13 +40,13 @@ class Original:
         self.private_files = private_files(source, self._files)
         self._usual_dtype = self._find_usual_dtype()
         self.forms = self._files.forms
-        for name in self._files.scaled:  # Multiplied out, it is a weight like any other.
+        for name in self._files.scaled:  # Once dequantised, it takes the other weights' dtype.
             self.forms[name] = Form(self.forms[name].shape, self._usual_dtype)
         self.twins = self._find_twins()
 
     @property
     def is_dequantized(self) -> bool:
-        """Whether the source has scales, and the export has none."""
+        """Whether the original is quantised to FP8, and the export holds plain weights instead."""
         return bool(self._files.scaled)
 
     def read(self, name: str) -> Array:
@@ -92,7 +92,10 @@ class Original:
             )
 
     def stale_copies(self, name: str, tensor: Array) -> list[str]:
-        """Returns the skipped tensors that equal the original `name`, if `tensor` does not."""
+        """Returns the skipped tensors that equal the original's tensor `name`.
+
+        There are none if `tensor`, the value to export as `name`, is unchanged from the original.
+        """
         before = read_logical(self._files, name)
         if before.ndim < 2 and np.all(before == before.flat[0]):
             return []  # Two biases of zeros are equal without being tied.

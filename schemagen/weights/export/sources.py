@@ -152,7 +152,10 @@ def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inve
     if is_current and (stored.complete or locked is None):
         return stored
     if locked is None:
-        raise UsageError(f"{origin.name} is not of today's {spec.name}; run `schemagen lock`.")
+        raise UsageError(
+            f"{origin.name} has another schema or version than today's {spec.name}, "
+            "and there is no lock to migrate it to; run `schemagen lock`."
+        )
     return locked
 
 
@@ -183,7 +186,7 @@ class _FrozenReaders:
     wanted: Inventory
     resolution: Resolution
     mapping: str | None
-    sources: list[StoragePath]  # It adds what it reads from.
+    sources: list[StoragePath]  # Grows by the files read, whose permissions the export keeps.
 
     def find(self, frozen: FrozenLeaves, origin: Origin, base: Directory | None) -> Readers:
         """Looks in the run's own checkpoints first, and in `base` for the other leaves."""
@@ -206,7 +209,8 @@ class _FrozenReaders:
         base = Base(directory)
         if not importing.needs_mapping(base):
             return base
-        # The step has the other leaves, whatever became of them, and checksums vouch for a cast.
+        # The checkpoint has the other leaves, so Drop and Add excuse the base from fitting them.
+        # Any Cast is safe to allow, since each Frozen leaf's checksum is checked after it.
         others = [format_path(path) for path in self.resolution.pairings if path not in frozen]
         trained = {leaf.dtype for leaf in trained_leaves(frozen).values()}
         casts = [Cast("", dtype) for dtype in trained if dtypes.is_floating(dtype)]

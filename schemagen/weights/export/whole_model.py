@@ -1,4 +1,8 @@
-"""Plans an export, and writes the leaves of a whole model as tensors, one shard at a time."""
+"""Plans an export, and writes the leaves of a whole model as tensors, one shard at a time.
+
+The *original* is the published model that `like=` names. A *skipped* tensor is one of the
+original's that a `Skip` entry matches, and is copied from there.
+"""
 
 import functools
 import math
@@ -39,7 +43,7 @@ from schemagen.weights.published.headers import DTYPES
 from schemagen.weights.published.names import CONFIG, INDEX, SINGLE
 from schemagen.weights.transforms import Block, Conversion, bits
 
-_MAX_LOST_SHARE = 0.1  # Of an adapter's update. Rounding to 16 bits always loses a little.
+_MAX_LOST_SHARE = 0.1  # Of an adapter's update. Not 0, as rounding to 16 bits always loses some.
 
 
 def plan_export(
@@ -70,13 +74,14 @@ class Export:
         self, resolution: Resolution, settings: ExportOptions, once_trained: Set[Path]
     ) -> None:
         self._leave_out = parse_leave_out(settings, resolution)
-        if settings.like is None:  # With `like=`, that model's loader needs every tensor.
+        if settings.like is None:  # With `like=` no tensor is dropped, as its loader needs all.
             resolution = without(resolution, self._leave_out)
         require_fit(resolution.problems, "the state")
         self._resolution = resolution
         self._claims = resolution.by_tensor()
         self.needed = resolution.pairings.keys() | resolution.factors()
-        self.leaves_at_once = max(map(len, self._claims.values()), default=0)  # For one tensor.
+        # The most leaves that make up one tensor, and so how many are worth caching.
+        self.leaves_at_once = max(map(len, self._claims.values()), default=0)
         self._dtype = validate_dtype(settings)
         self._shard_size = validate_size(settings.max_shard_size)
         also = as_texts(settings.also, "also")
@@ -108,7 +113,7 @@ class Export:
         """Writes the tensors to `directory`, along with the files copied from `like=`.
 
         Every host makes the tensors, since that may gather arrays, but only the first writes.
-        Nobody who cannot read `sources` can read the files.
+        Only those who can read all of `sources` can read the written files.
         """
         folder = channel.each(lambda: ExportFolder(directory))
         merger = Merger(fetch, self._resolution)
@@ -255,7 +260,7 @@ class Export:
                 del self._forms[name]
 
     def _new_dtype(self, theirs: Mapping[str, Form]) -> str | None:
-        """Returns the config's new dtype: the widest float, or None if no tensor's changes."""
+        """Returns the config's new dtype: the widest float, or None if no dtype has changed."""
         ours = {name: form.dtype for name, form in self._forms.items() if name in self._claims}
         is_same = all(name not in theirs or theirs[name].dtype == ours[name] for name in ours)
         if is_same and not self._is_widened:
@@ -315,7 +320,7 @@ def _require_same(name: str, first: _Version, second: _Version) -> None:
 def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[str]]:
     """Returns the names of the tensors in each file. One over the limit gets its own file."""
     shards: list[list[str]] = []
-    used = math.inf
+    used = math.inf  # So that the first tensor starts a shard.
     for name, form in forms.items():
         size = dtypes.byte_size(*form)
         if used + size > limit:
@@ -338,7 +343,7 @@ def _as_published(fetch: Fetch, resolution: Resolution, at_once: int) -> Fetch:
     conversions = {path: Conversion(entry, path) for path, entry in resolution.converts.items()}
 
     def fetch_unpadded(leaf: Leaf, region: Region) -> Array:
-        # The padding comes last, so a region is the same in the whole leaf.
+        # Padding lies at the end of an axis, so `region` is the same in the padded leaf.
         return fetch(resolution.padded.get(leaf.path, leaf), region)
 
     def convert(leaf: Leaf) -> Array:

@@ -22,8 +22,8 @@ from schemagen.weights.mapping.resolution import (
     resolve_mapping,
 )
 
-_MAX_EXPLAINED = 50
-_SCALED = "scaled FP8 value"
+_MAX_EXPLAINED = 50  # Only this many unmapped kinds of tensor get advice.
+_SCALED = "scaled FP8 value"  # Stands in for a dtype in `_Types.precision`, and in messages.
 
 _EditT = TypeVar("_EditT", bound=Edit)
 
@@ -68,7 +68,7 @@ def match(
 ) -> Pairings:
     """Pairs each wanted leaf with its tensors, or raises one error that lists every problem.
 
-    The `scaled` tensors are products of FP8 codes and their scales.
+    The `scaled` tensors are stored quantised to FP8, and are read multiplied by their scales.
     """
     _check_edits(edits, wanted)
     edited = _Edited(
@@ -107,7 +107,7 @@ def match(
         if path not in edited.dropped:
             problems += _misfits(tied, tensors)
 
-    if not resolution.misfits:  # An entry that does not fit leaves its tensors without a leaf.
+    if not resolution.misfits:  # Else the tensors of a faulty entry would be reported too.
         problems += unaccounted(resolution, tensors)
     require_fit(list(dict.fromkeys(problems)), where)
 
@@ -191,7 +191,7 @@ def _stored_types(
         return _Types(read_as=dtype, precision=dtype)
     if plain and not _is_held_by(plain[0], "float32"):
         problems.append(f"{format_path(tied[0].leaf.path)}: its tensors mix FP8 and {plain[0]}")
-    # A code has four significant bits at most, so any type of 16 bits serves for its product.
+    # An FP8 code has at most four significant bits, so `_SCALED` lets a 16-bit leaf take it too.
     return _Types(read_as="float32", precision=min(plain, default=_SCALED))
 
 
@@ -261,7 +261,7 @@ def _wrong_shape(pairing: Pairing, tensors: Mapping[str, Form]) -> str | None:
 def unaccounted(resolution: Resolution, names: Iterable[str]) -> list[str]:
     """Returns a message for each kind of tensor in `names` that no entry maps or skips.
 
-    A message names the nearest entry, and the line to add.
+    A message names the entry with the most similar name, and the line to add.
     """
     claimed = resolution.by_tensor()
     strays_by_kind = defaultdict(list)

@@ -1,4 +1,8 @@
-"""Works out the tensors that one `Tensor` entry gives its leaves: names, shapes and windows."""
+"""Works out the tensors that one `Tensor` entry gives its leaves: names, shapes and windows.
+
+An entry may *stack* several tensors into one leaf, or *split* one tensor into several leaves, its
+*parts*. A *group* is the named axes that make up one axis in a pattern, such as `(heads d)`.
+"""
 
 import itertools
 import math
@@ -23,8 +27,8 @@ class Pairing(NamedTuple):
     sizes: Mapping[str, int]  # Of the axes on the pattern's right.
     tensors: Mapping[tuple[int, ...], str]  # By their index along each stacked axis.
     shape: Shape  # Of each tensor.
-    view: Shape
-    window: tuple[tuple[int, int], ...]
+    view: Shape  # Each tensor, reshaped so that this leaf's part of it is rectangular.
+    window: tuple[tuple[int, int], ...]  # That part's start and stop along each axis of `view`.
     convert: Convert | None = None  # The entry that changes the rearranged values, if any.
 
     def leaf_shape_for(self, shape: Shape) -> Shape:

@@ -1,4 +1,8 @@
-"""Resolves a mapping against the leaves of a state or a lock, for import, export and lint."""
+"""Resolves a mapping against the leaves of a state or a lock, for import, export and lint.
+
+A mapping is a list of entries, such as `Tensor` and `Skip`. A *tie* is one leaf that is paired with
+several equal tensors, or one tensor with several equal leaves.
+"""
 
 import math
 from collections import defaultdict
@@ -56,8 +60,8 @@ class Resolution:
     padded: dict[Path, Leaf] = field(default_factory=dict)  # The leaves at their padded size.
     converts: dict[Path, Convert] = field(default_factory=dict)
     unmapped: list[Leaf] = field(default_factory=list)
-    misfits: list[str] = field(default_factory=list)
-    unused: list[Entry] = field(default_factory=list)
+    misfits: list[str] = field(default_factory=list)  # Messages about entries that do not fit.
+    unused: list[Entry] = field(default_factory=list)  # The entries that match no leaf.
 
     def by_tensor(self) -> dict[str, list[TensorUse]]:
         """Returns the uses of each tensor, by the tensor's name."""
@@ -99,6 +103,8 @@ def entries_for(spec: Spec, mapping: str | None, leaves: Sequence[Leaf]) -> Sequ
     per_run = {each.name for each in spec.collections if not each.warm_start}
     paths = []
     for leaf in leaves:
+        # Random state gets no tensor. An array of uint32 pairs may be data, so it counts as keys
+        # only if it is one pair, or if its collection is not warm-started.
         is_raw_key = leaf.is_raw_key and (leaf.shape == (2,) or leaf.collection in per_run)
         if leaf.role in WEIGHTS or (leaf.role is Role.AUX and not (leaf.is_random or is_raw_key)):
             paths.append(leaf.path)
@@ -119,7 +125,7 @@ def require_fit(problems: Sequence[str], what: str) -> None:
 
 
 def absent_ties(tied: Sequence[Pairing], names: Container[str]) -> list[Pairing]:
-    """Returns the pairings of a leaf that the files omit because they hold a tied tensor.
+    """Returns those of a leaf's tied pairings whose tensors the files omit as duplicates.
 
     `names` are the tensors in the files. If they hold none of the pairings, the leaf is missing
     rather than tied, and the result is empty.

@@ -148,7 +148,7 @@ def _parse_header(text: bytes, file: StoragePath, data_start: int) -> dict[str, 
     tensors = {}
     for name, entry in header.items():
         try:
-            name.encode()  # JSON can spell half a character, which nothing can print.
+            name.encode()  # Raises for a lone surrogate, which JSON allows but nothing can print.
             tensors[name] = _parse_entry(entry, file, data_start)
         except ValueError as error:
             raise ValueError(f"the entry {name[:200]!r} is malformed: {error}") from None

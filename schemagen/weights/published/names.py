@@ -20,6 +20,7 @@ def is_index(name: str) -> bool:
 
 def unfinished_journals(entries: Mapping[str, bool]) -> list[str]:
     """Returns the journals of exports that began to move files into a folder and never ended."""
+    # A journal lists the files that an export moves. These two move last, so either means it ended.
     if SINGLE in entries or INDEX in entries:
         return []
     return [name for name in entries if name.startswith(EXPORT_PREFIX) and name.endswith(".json")]

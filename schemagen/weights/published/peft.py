@@ -1,4 +1,8 @@
-"""Reads a PEFT adapter into the factor leaves of a mapping's `Lora` entries."""
+"""Reads a PEFT adapter into the factor leaves of a mapping's `Lora` entries.
+
+The factors are the matrices `a` and `b`, whose product updates a kernel. A `Placement` says which
+part of a published tensor one layer of them adapts.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -216,7 +220,8 @@ def _fill(
 ) -> None:
     """Reads a module's two tensors into the factors of its placements.
 
-    The parts of a fused tensor either all use the whole rank, or each has a share of it.
+    If the tensor fuses several kernels, as QKV does, either each uses the whole rank, or each has
+    a share of it.
     """
     a = read_tensor(keys.a, adapter.tensors[keys.a]).T
     b = read_tensor(keys.b, adapter.tensors[keys.b])

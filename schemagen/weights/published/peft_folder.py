@@ -99,7 +99,7 @@ class StoredAdapter(NamedTuple):
         return LoraScaling(rank, alpha / rank)
 
     def surely_targets(self, module: str) -> bool:
-        """Returns whether the config targets a module. With any exclusion, the answer is False."""
+        """Returns whether the config targets a module, or False if it has any exclusions."""
         if self.config.get("exclude_modules") or self.config.get("layers_to_transform") is not None:
             return False
         targets = self.config.get("target_modules") or []

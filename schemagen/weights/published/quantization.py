@@ -1,7 +1,8 @@
 """Tells quantised tensors from plain ones, by their names, their types and the config.
 
 A quantised weight is stored as *codes*, which mean nothing without their scales. FP8 codes with
-block scales are multiplied out. Any others are read only into leaves that take the scales too.
+a scale for each block are *multiplied out*: read as codes times scales. Any other codes are read
+only if the mapping gives their scales leaves too.
 """
 
 import json
@@ -84,8 +85,8 @@ def find_quantized(files: Published) -> dict[str, Quantized]:
 def logical_tensors(files: Published, resolution: Resolution | None = None) -> Published:
     """Returns the tensors as a mapping sees them, with FP8 codes standing for their products.
 
-    FP8 codes whose scales the mapping gives no leaf become float32 tensors, which `scaled` lists.
-    Their scales are no longer among `tensors`. Without a mapping, that holds for all codes.
+    If the mapping has no leaf for the scales of some FP8 codes, or there is no mapping, the codes
+    become a float32 tensor, which `scaled` lists, and their scales are removed from `tensors`.
     Codes that cannot be multiplied out raise a MismatchError that names the quantisation.
     """
     if resolution is None:
@@ -106,7 +107,8 @@ def logical_tensors(files: Published, resolution: Resolution | None = None) -> P
         except _UnreadableError as error:
             if not _is_left_out(name, resolution, paired):
                 problems.append(f"{name}, with {' and '.join(codes.scales)}: {error}")
-    if not quantized and config.method != "fp8":  # Any tensor could be a scale.
+    # The config says that the weights are quantised, but no name shows which are the scales.
+    if not quantized and config.method != "fp8":
         unpaired = [name for name in files.tensors if name not in paired]
         problems += [f"{name} has no leaf, and may be a scale" for name in unpaired]
     if problems:
@@ -173,7 +175,7 @@ def _scaling(files: Published, name: str, codes: Quantized, config: _Config) -> 
         raise _UnreadableError("the codes mean nothing alone")
     (scale_name,) = codes.scales
     scales = files.tensors[scale_name]
-    # Under another name, only a config can tell that the codes are multiplied and not divided.
+    # `_scale_inv` means multiply. Scales of another name might be divisors, so they need a config.
     if config.block is None and not scale_name.endswith("_scale_inv"):
         raise _UnreadableError(f"no {CONFIG} gives a weight_block_size")
     if not dtypes.is_floating(scales.form.dtype) and scales.form.dtype != "uint8":

@@ -14,7 +14,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 class Scaling(NamedTuple):
-    """The scales that a tensor's FP8 codes are multiplied by, one for each block."""
+    """The scales that a tensor's codes (its quantised FP8 values) are multiplied by, by block."""
 
     name: str
     tensor: headers.StoredTensor

@@ -1,4 +1,7 @@
-"""Reads the elements of one published tensor, and multiplies FP8 codes by their scales."""
+"""Reads the elements of one published tensor, and multiplies FP8 codes by their scales.
+
+*Codes* are the stored values of a quantised weight. Each block of them has one scale.
+"""
 
 import math
 from typing import Any
