@@ -1,4 +1,4 @@
-"""Every error and warning that schemagen raises, and helpers that format and log messages."""
+"""The public errors and warnings of schemagen, and helpers that format and log messages."""
 
 import difflib
 import inspect

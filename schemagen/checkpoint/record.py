@@ -113,10 +113,10 @@ class RunHead:
             return decided
         history = of_latest or self._stored_history()
         ids = lineage.on_top_of(history.lineage, self.latest)
-        if decided is not None and _lies_below(ids, decided.lineage):
-            # The checkpoint that the record follows has been deleted.
-            ids = lineage.in_run(ids, decided.lineage)
-        if not ids.run:
+        if decided is not None and _is_ancestor_of_rollback(ids, decided.lineage):
+            # The checkpoint that a rollback went back to was deleted, but its new branch stays.
+            ids = lineage.with_run_ids(ids, decided.lineage)
+        if not ids.run:  # A run without ids has no branches, so folders must show its rollbacks.
             ids = replace(ids, set_aside=self._rolled_back())
         return replace(history, lineage=ids)
 
@@ -128,7 +128,8 @@ class RunHead:
         """
         ids_matter = needs_ids or history.lineage.forks != stored.lineage.forks
         is_same_step = history.number == (self.latest.number if self.latest else -1)
-        # An existing record may hold the ids of a live trainer's local checkpoints.
+        # An earlier record is out of date. It is overwritten and never deleted, since the run may
+        # still need its ids for the local checkpoints of a live trainer.
         must_replace = names.RECORD in self._entries
         if ids_matter or must_replace or not is_same_step or _decides_more(history, stored):
             write_record(self._run, history)
@@ -159,13 +160,17 @@ def _decides_more(resumed: History, stored: History) -> bool:
     frozen = replace(resumed.frozen, holders=holders)
     if resumed.parent and stored.parent and resumed.parent.extras != stored.parent.extras:
         return True
-    # These fields are no decisions: a later writer records its own flags and first values.
+    # Every writer fills these fields anew from its own process and state, so they may differ.
     same = replace(resumed, names=stored.names, first_scalars=stored.first_scalars)
     same = replace(same, lineage=stored.lineage, frozen=frozen, statics=stored.statics)
     return same != stored
 
 
-def _lies_below(latest: Lineage, decided: Lineage) -> bool:
+def _is_ancestor_of_rollback(latest: Lineage, decided: Lineage) -> bool:
+    """Returns whether `latest` is an ancestor of `decided`, from before one of its rollbacks.
+
+    Each rollback adds a fork, so a lineage with fewer forks was saved before it.
+    """
     is_earlier = 0 <= latest.number < decided.number and len(latest.forks) < len(decided.forks)
     return is_earlier and lineage.may_precede(latest, latest.number, decided)
 
@@ -218,18 +223,19 @@ def write_record(run: Run, history: History) -> None:
     (run.place / names.RECORD).replace(json.dumps(body).encode())
 
 
-def going_on(run: Run) -> History:
+def history_without_resume(run: Run) -> History:
     """Returns the history that a writer continues when it saves without having resumed."""
     history = RunHead(run).history()
     return replace(history, lineage=lineage.with_ids(history.lineage, new_id()))
 
 
-def in_run(resumed: History, standing: History, latest: Link | None) -> History:
-    """Returns the history that a resumed writer continues, joined to the run's `standing` one.
+def history_after_resume(resumed: History, of_run: History, latest: Link | None) -> History:
+    """Returns the history of the resumed checkpoint, with the ids and the policy of `of_run`.
 
-    `latest` is the run's latest checkpoint once the later ones are set aside.
+    `of_run` is the history at the head of the run. `latest` is the run's latest checkpoint once the
+    later ones are set aside.
     """
-    history = changes.in_run(resumed, standing)
+    history = changes.with_run_ids_and_policy(resumed, of_run)
     ids = lineage.with_ids(history.lineage, new_id())
     ids = lineage.on_top_of(ids, latest) if latest else replace(ids, links=())
     return replace(history, lineage=ids)
@@ -284,7 +290,7 @@ def begin_branch(run: Run, restored: History, *, is_durable: bool) -> History:
         raise CheckpointNotFoundError(
             f"Step {restored.number} of {run.place} was deleted meanwhile, so nothing was moved."
         )
-    history = in_run(restored, RunHead(run).history(), latest)
+    history = history_after_resume(restored, RunHead(run).history(), latest)
     history = replace(history, lineage=lineage.after_rollback(history.lineage, new_id()))
     write_record(run, history)
     return history
@@ -321,7 +327,10 @@ def abandoned(run: Run, entries: Entries) -> list[StepFolder]:
 
 
 def _latest_branches(run: Run, entries: Entries, highest_first: list[str]) -> list[Lineage]:
-    """Returns the lineages that may know of a later rollback than the highest checkpoint does."""
+    """Returns the lineages that may show a rollback which the highest checkpoint knows nothing of.
+
+    They are the record's, and that of a lower checkpoint which was committed after the highest one.
+    """
     branches = []
     with contextlib.suppress(DamageError):  # A resume or a save reports a damaged record.
         decided = read_record(run, entries)

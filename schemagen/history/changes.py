@@ -215,12 +215,12 @@ def with_frozen_checksums(history: History, frozen: Inventory) -> History:
     return replace(history, parent=replace(parent, inventory=inventory))
 
 
-def in_run(history: History, run: History) -> History:
+def with_run_ids_and_policy(history: History, run: History) -> History:
     """Returns a resumed checkpoint's history with the ids and retention policy of `run`.
 
     Those belong to the run, whichever of its checkpoints was resumed from.
     """
-    history = replace(history, lineage=lineage.in_run(history.lineage, run.lineage))
+    history = replace(history, lineage=lineage.with_run_ids(history.lineage, run.lineage))
     if history.number > run.number:  # A local checkpoint is newer than the run's folder.
         return history
     former = [

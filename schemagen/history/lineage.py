@@ -49,7 +49,7 @@ def with_ids(lineage: Lineage, new_id: str) -> Lineage:
     return replace(lineage, run=new_id, branch=new_id if is_new else lineage.branch, set_aside=())
 
 
-def in_run(lineage: Lineage, run: Lineage) -> Lineage:
+def with_run_ids(lineage: Lineage, run: Lineage) -> Lineage:
     """Moves the lineage of a resumed checkpoint to the run and present branch of `run`."""
     if not run.run:
         return lineage

@@ -9,7 +9,7 @@ from schemagen.hosts.channel import Channel
 
 
 class Alarm:
-    """A flag that turns true at the same `tick` on every host, whenever each of them sets it.
+    """A flag that turns true at the same `tick` on every host, no matter when each sets it.
 
     A host that acted at once would leave the others waiting in the next training step.
     """
@@ -85,7 +85,7 @@ class RollCall:
     """A check that all hosts have the same news at the same call.
 
     *News* is any true value passed to `is_shared`, such as the names of the metrics at a step. A
-    host without news does not wait, because a thread answers for it.
+    host without news does not wait, because its listening thread replies to those that have some.
 
     Attributes:
         differs: whether the hosts have had different news. No later call is compared then.

@@ -41,11 +41,11 @@ class _Difference:
         self.roles = roles
 
         self.added: dict[Path, Leaf] = {}
-        for path in sorted(failed.paths_with(Fault.ADDED) + failed.forgiven_absent, key=sort_key):
+        for path in sorted(failed.paths_with(Fault.ADDED) + failed.allowed_absent, key=sort_key):
             if self.concerns(self.wanted[path]):
                 self.added[path] = self.wanted[path]
         self.removed: dict[Path, Leaf] = {}
-        for path in sorted(failed.paths_with(Fault.REMOVED) + failed.forgiven_spare, key=sort_key):
+        for path in sorted(failed.paths_with(Fault.REMOVED) + failed.allowed_unread, key=sort_key):
             leaf = self.stored(path)
             if leaf.role in (stored_roles or roles):
                 self.removed[path] = leaf

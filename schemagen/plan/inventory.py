@@ -48,7 +48,7 @@ class Leaf(NamedTuple):
     disk: Path | None = None  # None if no array is written: not saved, or of size zero.
     checksum: int | None = None
     weak: bool = False  # JAX's weak type, which decides how the value promotes.
-    spare: bool = False  # Another writer's leaf that a restore may leave unread.
+    spare: bool = False  # Another writer's leaf, such as RNG state, that may be left unread.
     # A value that the program chooses, such as a dropout rate, unless the schema says otherwise.
     setting: bool = False
 
@@ -148,7 +148,7 @@ class UnroutedState(NamedTuple):
     """The description of a state that has no schema yet."""
 
     leaves: Sequence[Leaf]
-    lineage: TypeAncestry
+    ancestry: TypeAncestry
     optax_states: Sequence[Path]  # The Optax states that lie outside any nnx.Optimizer.
     untrained: Set[Path]  # The leaves that the `wrt` of every nnx.Optimizer leaves out.
     early_stoppings: Sequence[Path] = ()

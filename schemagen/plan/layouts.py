@@ -130,7 +130,7 @@ def collisions(leaves: Sequence[Leaf], *, for_orbax: bool = True) -> list[tuple[
     return found
 
 
-def _place_native(leaf: Leaf, roots: Roots, lineage: TypeAncestry) -> Path:
+def _place_native(leaf: Leaf, roots: Roots, ancestry: TypeAncestry) -> Path:
     if leaf.role is Role.STEP:
         return (leaf.collection,)
     return (leaf.collection, *leaf.path)
@@ -169,7 +169,7 @@ def _place_items(leaf: Leaf, *_: object) -> Path:
 ITEMS = Layout("items", _place_items, item="", typed_keys=True)
 
 
-def _place_linen(leaf: Leaf, roots: Roots, lineage: TypeAncestry) -> Path:
+def _place_linen(leaf: Leaf, roots: Roots, ancestry: TypeAncestry) -> Path:
     if leaf.role is Role.STEP:
         return ("step",)
     if leaf.role is Role.OPT_STATE:
@@ -177,7 +177,7 @@ def _place_linen(leaf: Leaf, roots: Roots, lineage: TypeAncestry) -> Path:
     if starts_with(leaf.path, roots.model):
         if leaf.role is Role.PARAMS:
             return ("params", "params", *leaf.path[len(roots.model) :])
-        if is_a(lineage, leaf.type, "nnx.BatchStat"):
+        if is_a(ancestry, leaf.type, "nnx.BatchStat"):
             return ("batch_stats", *leaf.path[len(roots.model) :])
     return (AUX_KEY, *leaf.path)
 
@@ -185,8 +185,8 @@ def _place_linen(leaf: Leaf, roots: Roots, lineage: TypeAncestry) -> Path:
 LINEN = Layout("linen", _place_linen, one_model=True, aux_item=True)
 
 
-def _place_maxtext(leaf: Leaf, roots: Roots, lineage: TypeAncestry) -> Path:
-    path = LINEN.place(leaf, roots, lineage)
+def _place_maxtext(leaf: Leaf, roots: Roots, ancestry: TypeAncestry) -> Path:
+    path = LINEN.place(leaf, roots, ancestry)
     if path[0] == "batch_stats":
         return (AUX_KEY, *leaf.path)
     if path[0] == "opt_state":

@@ -412,13 +412,18 @@ def as_prefix(text: str) -> Path:
     return parse_pattern(VARIABLE.sub("*", text))
 
 
+def no_mapping_error() -> UsageError:
+    """Returns the error for a schema that needs a mapping and has none."""
+    return UsageError(
+        'The schema has no mapping. Declare one in `Options(mappings={"hf": [...]})`; '
+        "`schemagen map SOURCE --schema NAME` prints a draft."
+    )
+
+
 def choose(mappings: Mapping[str, Sequence[Entry]], name: str | None) -> str:
     """Returns `name` if the schema has that mapping, or the only mapping's name for None."""
     if not mappings:
-        raise UsageError(
-            'The schema has no mapping. Declare one in `Options(mappings={"hf": [...]})`; '
-            "`schemagen map SOURCE --schema NAME` prints a draft."
-        )
+        raise no_mapping_error()
     names = list(mappings)
     if name is None:
         if len(names) > 1:

@@ -58,7 +58,7 @@ def moment_names(leaves: Sequence[Leaf], spec: Spec) -> dict[Path, str]:
 
 
 def _may_have_moments(leaf: Leaf) -> bool:
-    if leaf.role is Role.STEP or leaf.spare:
+    if leaf.role is Role.STEP or leaf.spare:  # A spare leaf is another writer's untrained state.
         return False
     return not is_key(leaf.dtype) and leaf.type != "nnx.RngCount"
 
@@ -105,7 +105,7 @@ class _Owners:
     def best_roots(self, moments: Sequence[Leaf], depth: int, suffix: Path) -> tuple[Path, ...]:
         """Returns the roots that own every moment and match the most shapes.
 
-        `suffix` is the path of one of the moments below `depth`, by which candidates are looked up.
+        `suffix` is one moment's path without its first `depth` keys. It selects the candidates.
         """
         # Shapes only rank the candidates: a factored moment has another shape than its owner.
         by_agreement = defaultdict(list)

@@ -103,8 +103,8 @@ class Plan:
     frozen: dict[Path, Source | None] = field(default_factory=dict)
     initialized: list[Path] = field(default_factory=list)
     # Leaves that another writer's checkpoint lacks, or has in excess, without that being an error.
-    forgiven_absent: list[Path] = field(default_factory=list)
-    forgiven_spare: list[Path] = field(default_factory=list)
+    allowed_absent: list[Path] = field(default_factory=list)
+    allowed_unread: list[Path] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     # The edits of `request.migrations` that matched nothing, by their position.
     idle: dict[int, Edit] = field(default_factory=dict)
@@ -251,7 +251,7 @@ def _plan_absent(result: Plan, leaf: Leaf, added: bool) -> None:
         result.frozen[leaf.path] = None
     elif (is_foreign and _may_be_lacking(leaf, result.request)) or _may_differ(stored, leaf):
         result.initialized.append(leaf.path)
-        result.forgiven_absent.append(leaf.path)
+        result.allowed_absent.append(leaf.path)
     else:
         result.problems.append(Problem(Fault.ADDED, leaf.path, leaf.form))
 
@@ -318,12 +318,12 @@ def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | N
     if request.stored.is_foreign and ephemeral is not None and ephemeral.setting:
         _plan_present(result, ephemeral, source, has_values=True)  # A resume compares it.
     elif request.stored.is_foreign and source.leaf.spare:
-        result.forgiven_spare.append(path)
+        result.allowed_unread.append(path)
     elif ephemeral is None:
         detail = dtypes.describe(source.shape, source.leaf.dtype)
         result.problems.append(Problem(Fault.REMOVED, path, detail))
     elif _is_stored_whole(request.stored) or _may_differ(request.stored, ephemeral):
-        result.forgiven_spare.append(path)
+        result.allowed_unread.append(path)
     elif ephemeral.is_dropped:
         result.problems.append(Problem(Fault.UNSAVED, path, "it now belongs to no collection"))
     else:

@@ -224,7 +224,7 @@ def _cost(attempt: Plan) -> _Cost:
     # that the reading is right.
     unpaired = attempt.paths_with(Fault.ADDED, Fault.REMOVED)
     faults = len(attempt.problems) + 2 * len(unpaired)
-    unloaded = len(attempt.initialized) + len(attempt.forgiven_spare)
+    unloaded = len(attempt.initialized) + len(attempt.allowed_unread)
     unloaded += sum(source is None for source in attempt.frozen.values())
     return _Cost(bool(attempt.problems), faults, unloaded)
 

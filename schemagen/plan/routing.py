@@ -40,9 +40,9 @@ class Router:
     Among the selectors that match a leaf, the winner is at least as narrow as each other one.
     """
 
-    def __init__(self, spec: Spec, lineage: TypeAncestry) -> None:
+    def __init__(self, spec: Spec, ancestry: TypeAncestry) -> None:
         self.spec = spec
-        self.lineage = lineage
+        self.ancestry = ancestry
         self.selectors: list[Selector] = []
         for collection in sorted(spec.collections, key=lambda collection: collection.name):
             for type_name in collection.types or (None,):
@@ -56,7 +56,7 @@ class Router:
         """Returns whether a selector accepts leaves of this type."""
         if selector.type is None:
             return True
-        return type_name is not None and is_a(self.lineage, type_name, selector.type)
+        return type_name is not None and is_a(self.ancestry, type_name, selector.type)
 
     def within(self, narrow: Selector, wide: Selector) -> bool:
         """Returns whether `wide` matches every leaf that `narrow` matches."""
@@ -173,9 +173,9 @@ class Router:
         return str(Collection(name, role, types, (format_path(path[:depth]),)))
 
     def _likely_role(self, type_name: str, claims: Sequence[Selector]) -> Role:
-        if is_a(self.lineage, type_name, "nnx.OptState"):
+        if is_a(self.ancestry, type_name, "nnx.OptState"):
             return Role.OPT_STATE
-        if claims and is_a(self.lineage, type_name, "nnx.Param"):
+        if claims and is_a(self.ancestry, type_name, "nnx.Param"):
             return Role.PARAMS
         if any(claim.collection.role is Role.EPHEMERAL and claim.type for claim in claims):
             return Role.EPHEMERAL

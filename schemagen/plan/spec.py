@@ -64,9 +64,9 @@ def class_name(cls: type) -> str:
     return canonical_name(f"{cls.__module__}.{cls.__qualname__}")
 
 
-def is_a(lineage: TypeAncestry, name: str, base: str) -> bool:
+def is_a(ancestry: TypeAncestry, name: str, base: str) -> bool:
     """Returns whether the type `name` is `base` or a subclass of it."""
-    return name == base or base in lineage.get(name, ())
+    return name == base or base in ancestry.get(name, ())
 
 
 LayoutName = Literal["native", "maxtext", "linen"]

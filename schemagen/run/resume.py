@@ -57,7 +57,7 @@ class Resumed(NamedTuple):
 
     state: RunState
     restored: Restored[Any]
-    first: FirstValues | None  # None after a start without a checkpoint.
+    first: FirstValues | None  # The initial value of each setting. None without a checkpoint.
 
 
 class LoadedCheckpoint(NamedTuple):
@@ -98,9 +98,10 @@ def resume(
         assert before is not None
         head = RunHead(run) if has_moved else before[0]
         if head.latest is not None and head.latest.number > restored.number:
-            # Another job has saved since, which this job's first save will settle.
+            # Another job has saved since the read. Write no record, and let the first save decide
+            # whether that job was a predecessor, or a second writer that must be refused.
             return replace(restored, lineage=with_ids(restored.lineage, record.new_id()))
-        history = record.in_run(restored, before[1], head.latest)
+        history = record.history_after_resume(restored, before[1], head.latest)
         head.keep(history, stored, needs_ids=job.tiers.local is not None)
         return history
 
@@ -135,7 +136,7 @@ def go_on_from_latest(state: RunState, job: Job) -> RunState:
 
     def read_history() -> History:
         secrets = Secrets.of(job.saver.rules.spec)
-        history = changes.with_secrets_masked(record.going_on(run), secrets)
+        history = changes.with_secrets_masked(record.history_without_resume(run), secrets)
         config.require_accepted(history.config, history.names, (), str(run.place))
         if job.tiers.local is not None:
             record.write_record(run, history)
@@ -150,7 +151,7 @@ def _go_on(state: RunState, tiers: Tiers, loaded: LoadedCheckpoint, history: His
     tiers.persistent.resumed = history.lineage
     state = on_resume(state, history, outcome.restored.number, checkpoint)
     is_overdue = _has_missed_a_save(tiers.run, checkpoint)
-    state = state._replace(is_overdue=is_overdue, miscount=outcome.miscount)
+    state = state._replace(is_overdue=is_overdue, conflicting_count=outcome.conflicting_count)
     return Resumed(state, outcome.restored, outcome.first)
 
 
@@ -190,7 +191,8 @@ def _has_missed_a_save(run: Run, checkpoint: ResumePoint | None) -> bool:
     if missed is not None:
         warn(
             f"The job ended before step {missed} was committed in {run.place}. The run goes "
-            f"on from the local checkpoint of step {number}, and saves the next step there instead."
+            f"on from the local checkpoint of step {number}, and saves the next step in "
+            "that directory instead."
         )
     return missed is not None
 
@@ -229,7 +231,8 @@ def _steps_below(folder: StoragePath, step: StoragePath) -> Iterator[StepFolder]
 
 def _with_history(origin: Origin) -> Origin:
     """Gives another writer's checkpoint the history and the plain extras of our last one."""
-    if origin.copy is None or origin.manifest.history.lineage.step:
+    has_id = bool(origin.manifest.history.lineage.step)  # Only schemagen gives a checkpoint one.
+    if origin.copy is None or has_id:
         return origin
     place = origin.copy.place
     newest = hosts.main.first(lambda: record.newest_manifest(_steps_below(place.parent, place)))
@@ -253,7 +256,10 @@ def _require_all_extras(origin: Origin, fresh: frozenset[str]) -> None:
 
 
 def _warn_of_divergence(origin: Origin, run: Run) -> None:
-    """Warns if the checkpoint holds NaN or a new infinity, and names the last sound one."""
+    """Warns if the checkpoint holds NaN, or more infinities than the one before it.
+
+    The warning names the last checkpoint that has neither.
+    """
     # The step 0 is a dummy, since `has_diverged` does not depend on it.
     if origin.copy is None or not origin.manifest.facts(0).has_diverged:
         return
@@ -302,7 +308,7 @@ def _find_newest(
         if number is not None:
             _require_newest(tiers.run, search.on_the_branch(tiers.by_step()), number)
         loaded = search.first_whole(search.on_the_branch(tiers.by_step()), number)
-        if not search.is_overtaken():
+        if not search.has_new_commit():
             break
     if loaded is not None:
         found = loaded.outcome.restored.number
@@ -314,7 +320,8 @@ def _find_newest(
 
 
 def _require_no_later_name(run: Run, step: int) -> None:
-    later = run.passed_over(step)
+    """Raises if the run has a later checkpoint with a prefix, such as `best_900` beside `800`."""
+    later = run.later_prefixed_names(step)
     if later:
         raise StepError(
             f"{run.place} holds {', '.join(later)} beside step {step}, and their names do not "
@@ -417,7 +424,7 @@ class Search:
             if wanted in (None, number):
                 loaded = self._try(_committed(copies))
                 if loaded is not None:
-                    self._note_overtaken_copy(loaded, copies)
+                    self._note_unfinished_copy(loaded, copies)
                     return loaded
             self.unfinished += [stored for stored in copies if stored.status is Status.UNFINISHED]
         if len(self.damaged) == 1:
@@ -450,7 +457,7 @@ class Search:
             log("Started", outcome.restored.number, self._run.place, size, began)
         return outcome
 
-    def is_overtaken(self) -> bool:
+    def has_new_commit(self) -> bool:
         """Returns whether a live job has since committed a checkpoint that looked unfinished."""
         places = [stored.copy.place for stored in self._unfinished_in_the_run()]
         if not places:
@@ -500,7 +507,7 @@ class Search:
                 _release_arrays(error)
                 self.damaged.append(_Damaged(stored, error))
                 continue
-            if not is_durable:
+            if not is_durable:  # A local checkpoint is soon deleted, so it cannot be a holder.
                 lasting = without_holder(outcome.history.frozen, stored.copy.place.name)
                 outcome = outcome._replace(history=replace(outcome.history, frozen=lasting))
             return LoadedCheckpoint(
@@ -508,7 +515,7 @@ class Search:
             )
         return None
 
-    def _note_overtaken_copy(self, loaded: LoadedCheckpoint, copies: list[StoredStep]) -> None:
+    def _note_unfinished_copy(self, loaded: LoadedCheckpoint, copies: list[StoredStep]) -> None:
         """Notes the unfinished persistent copy of a checkpoint that was loaded from local disks.
 
         A job leaves one if it is killed between the local commit and the persistent one.
@@ -531,6 +538,7 @@ class Search:
 
         def inherit() -> bool:
             claim = claims.read_claim(stored.copy.place)
+            # A claim with `moving_to` belongs to a rename that was cut short, and not to a save.
             if claim is None or claim.moving_to or claim.is_dead(stored.copy.place):
                 return False
             claims.inherited.add(claim.token)

@@ -72,7 +72,7 @@ class RunState(NamedTuple):
     is_counting: bool = False
     is_in_doubt: bool = False
     is_overdue: bool = False
-    miscount: int | None = None
+    conflicting_count: int | None = None
     scored_at: Mapping[str, int] = {}
 
     @property
@@ -154,13 +154,13 @@ def on_first_save(state: RunState, history: History) -> RunState:
 
 def on_until(state: RunState, last: int, start: int | None) -> RunState:
     """Begins a loop. It ignores a `start` that the run has passed, so a script can keep it."""
-    if start is None and state.miscount is not None:
+    if start is None and state.conflicting_count is not None:
         raise UsageError(
-            f"The checkpoint is numbered {state.position}, but its Step is {state.miscount}, so "
-            "`until` cannot tell where the run stands. Say so, as in "
-            f"`until({last}, start={state.miscount})`."
+            f"The checkpoint is numbered {state.position}, but its Step is "
+            f"{state.conflicting_count}, so `until` cannot tell where the run stands. Say so, as "
+            f"in `until({last}, start={state.conflicting_count})`."
         )
-    state = state._replace(last=last, is_counting=False, miscount=None)
+    state = state._replace(last=last, is_counting=False, conflicting_count=None)
     if start is None:
         return state
     if state.is_in_doubt and start >= state.position - 1:
@@ -226,7 +226,7 @@ def on_save(state: RunState, schedule: Schedule, event: SaveEvent) -> tuple[RunS
         position=state.position if state.is_counting else step,
         unsaved=step if is_unsaved else None,
         is_in_doubt=False,
-        miscount=None,
+        conflicting_count=None,
         scored_at={**state.scored_at, **scored},
     )
     return state, actions

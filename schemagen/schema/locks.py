@@ -49,18 +49,19 @@ class Lock:
     """The record of one variant in a lock file: its leaves, types, migrations and factory."""
 
     inventory: Inventory
-    lineage: TypeAncestry  # For each Variable type, the names that select it.
-    history: Mapping[int, list[str]]  # The migrations, as `history_of` gives them.
+    ancestry: TypeAncestry  # For each Variable type, the names that select it.
+    migrations: Mapping[int, list[str]]  # The migrations, as `migrations_of` gives them.
     factory: str
-    statics: tuple[str, ...] = ()  # The paths of selectors that name only static values.
+    # Selectors that match a plain attribute and no leaf, which `lint` must not report as unused.
+    statics: tuple[str, ...] = ()
 
 
-def history_of(spec: Spec) -> dict[int, list[str]]:
+def migrations_of(spec: Spec) -> dict[int, list[str]]:
     """Returns a schema's migrations as a lock records them: each version's edits, as text."""
-    history = {}
+    migrations = {}
     for version in sorted(spec.migrations):
-        history[version] = [repr(edit) for edit in spec.migrations[version]]
-    return history
+        migrations[version] = [repr(edit) for edit in spec.migrations[version]]
+    return migrations
 
 
 def encode_locks(variants: Mapping[str, Lock]) -> str:
@@ -69,17 +70,17 @@ def encode_locks(variants: Mapping[str, Lock]) -> str:
         return _encode_one_factory(variants[UNNAMED])
     names = sorted(variants)
     first = variants[names[0]]
-    lineage: dict[str, Set[str]] = {}
+    ancestry: dict[str, Set[str]] = {}
     blocks = []
     for name in names:
-        lineage.update(variants[name].lineage)
+        ancestry.update(variants[name].ancestry)
         blocks.append(f"{_dump(name)}: {_encode_variant(variants[name])}")
     header = {
         "format": VARIANTS_FORMAT,
         "schema": first.inventory.schema,
         "version": first.inventory.version,
-        "migrations": first.history,
-        "types": _encode_types(lineage),
+        "migrations": first.migrations,
+        "types": _encode_types(ancestry),
     }
     # Not `textwrap.indent`, which also breaks lines at characters that a path may hold.
     body = ",\n".join(blocks).replace("\n", "\n    ")
@@ -92,8 +93,8 @@ def _encode_one_factory(lock: Lock) -> str:
         **encode_header(lock.inventory),
         "factory": lock.factory,
         **_encode_statics(lock),
-        "migrations": lock.history,
-        "types": _encode_types(lock.lineage),
+        "migrations": lock.migrations,
+        "types": _encode_types(lock.ancestry),
     }
     return _with_leaves(header, lock.inventory) + "\n"
 
@@ -113,9 +114,9 @@ def _encode_statics(lock: Lock) -> Json:
     return {"statics": lock.statics} if lock.statics else {}
 
 
-def _encode_types(lineage: TypeAncestry) -> Json:
-    custom = sorted(lineage.keys() - NNX_ANCESTRY.keys())
-    return {name: sorted(lineage[name] - {name}) for name in custom}
+def _encode_types(ancestry: TypeAncestry) -> Json:
+    custom = sorted(ancestry.keys() - NNX_ANCESTRY.keys())
+    return {name: sorted(ancestry[name] - {name}) for name in custom}
 
 
 def _with_leaves(header: Json, inventory: Inventory) -> str:
@@ -159,7 +160,7 @@ def _decode_variants(body: Json) -> dict[str, Lock]:
 
 def _decode_lock(body: Json) -> Lock:
     row = _LOCK.check(body)
-    lineage = {name: {name, *bases} for name, bases in row["types"].items()}
-    history = {int(version): edits for version, edits in row["migrations"].items()}
-    lineages = {**lineage, **NNX_ANCESTRY}
-    return Lock(decode_inventory(body), lineages, history, row["factory"], tuple(row["statics"]))
+    ancestry = {name: {name, *bases} for name, bases in row["types"].items()}
+    migrations = {int(version): edits for version, edits in row["migrations"].items()}
+    with_nnx = {**ancestry, **NNX_ANCESTRY}
+    return Lock(decode_inventory(body), with_nnx, migrations, row["factory"], tuple(row["statics"]))

@@ -111,7 +111,7 @@ def arrange(
     places: list[Path | None] = [None] * len(leaves)
     for number, leaf in enumerate(leaves):
         if leaf.is_written:
-            places[number] = layout.place(leaf, roots, router.lineage)
+            places[number] = layout.place(leaf, roots, router.ancestry)
     skeleton = _BUILDERS[layout](_SkeletonInputs(router, flat, leaves, places, type_name))
     placed = tuple(leaf._replace(disk=place) for leaf, place in zip(leaves, places, strict=True))
     return placed, skeleton
@@ -196,7 +196,7 @@ def _pytrees_in_variables(inputs: _SkeletonInputs) -> dict[Path, Any]:
         if len(claims) != 1 or not claims[0].collection.role.saved:
             continue
         whole = Leaf(path, (), "", role=claims[0].collection.role)
-        place = layouts.MAXTEXT.place(whole, roots, router.lineage)
+        place = layouts.MAXTEXT.place(whole, roots, router.ancestry)
         inner_places = [inputs.places[number] or () for number in jax.tree.leaves(numbered)]
         if all(starts_with(inner, place) for inner in inner_places):
             pytrees[place] = numbered.get_raw_value()

@@ -71,10 +71,10 @@ class Rules:
         self,
         spec: Spec,
         classes: Callable[[], Mapping[str, Any]] = dict,
-        lineage: TypeAncestry = NNX_ANCESTRY,
+        ancestry: TypeAncestry = NNX_ANCESTRY,
     ) -> None:
         self.spec = spec
-        self.lineage = dict(lineage)
+        self.ancestry = dict(ancestry)
         self._load_classes = classes
         self._names: dict[type, str] = {}
         self._routed: _Routed | None = None  # Cached, since a run saves one outline many times.
@@ -94,8 +94,8 @@ class Rules:
     def router(self) -> Router:
         """The router that gives each leaf its collection. First use imports the schema's types."""
         for name, cls in self._classes.items():
-            self.lineage[name] = self._ancestry(cls)
-        return Router(self.spec, self.lineage)
+            self.ancestry[name] = self._ancestry(cls)
+        return Router(self.spec, self.ancestry)
 
     def type_name(self, node: object) -> str:
         """Returns the name of a Variable's type and records its bases. Others get `ARRAY`."""
@@ -105,7 +105,7 @@ class Rules:
         if cls not in self._names:
             name = class_name(cls)
             ancestry = self._ancestry(cls)
-            while self.lineage.setdefault(name, ancestry) != ancestry:
+            while self.ancestry.setdefault(name, ancestry) != ancestry:
                 name += "'"  # Two local classes may share a name.
                 ancestry |= {name}
             self._names[cls] = name

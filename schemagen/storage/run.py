@@ -175,7 +175,7 @@ class Run:
                     "later. Pass the one to restore, or rename each to its step."
                 )
 
-    def passed_over(self, step: int) -> list[str]:
+    def later_prefixed_names(self, step: int) -> list[str]:
         """Returns the prefixed names of checkpoints above `step`, which `scan` skips as copies."""
         entries = self.entries()
         if self.name_of(step) not in entries:

@@ -161,13 +161,13 @@ def _with_collections(spec: Spec, flat: Flat, state: UnroutedState, held: Set[in
     # must still be saved, so they lose the mark.
     leaves = [x._replace(setting=x.setting and x.path not in paths) for x in state.leaves]
     spec = replace(spec, collections=tuple(starter.fit(state._replace(leaves=leaves))))
-    routed = Rules(spec, lineage=state.lineage).route(flat).leaves
+    routed = Rules(spec, ancestry=state.ancestry).route(flat).leaves
     in_old_steps = [leaf for leaf in routed if leaf.path in paths]
     unsaved = {leaf.collection for leaf in in_old_steps if not (leaf.role and leaf.role.saved)}
     collections = [_saved(each) if each.name in unsaved else each for each in spec.collections]
     spec = replace(spec, collections=tuple(collections))
 
-    routed = Rules(spec, lineage=state.lineage).route(flat).leaves
+    routed = Rules(spec, ancestry=state.ancestry).route(flat).leaves
     everything = {leaf.path for leaf in routed}
     lacking = [leaf for leaf in routed if leaf.is_written and leaf.path not in paths]
     base = [leaf for leaf in lacking if leaf.role is Role.PARAMS]
@@ -202,7 +202,7 @@ def _frozen(spec: Spec, base: Sequence[Leaf], everything: set[Path]) -> Collecti
 
 def _require_same_form(spec: Spec, flat: Flat, origin: Origin) -> None:
     """Raises unless `spec` restores the old checkpoint and would save the same leaves per item."""
-    wanted = Rules(spec, lineage=unrouted_state_of(flat).lineage).survey(flat).inventory
+    wanted = Rules(spec, ancestry=unrouted_state_of(flat).ancestry).survey(flat).inventory
     plan = resolve(Request(spec, origin.inventory_for(spec, wanted), wanted))
     if plan.problems:
         raise mismatch_error(plan, origin.name)

@@ -13,7 +13,7 @@ from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, UnroutedState
 from schemagen.plan.paths import Path, covers, format_path
 from schemagen.plan.spec import NNX_ANCESTRY, Role, Spec
-from schemagen.schema.locks import Lock, history_of
+from schemagen.schema.locks import Lock, migrations_of
 from schemagen.state import statics
 from schemagen.state.flat import Flat
 from schemagen.state.leaves import is_nnx
@@ -75,7 +75,7 @@ def trace_lock(spec: Spec, factory_name: str) -> Lock:
     leaves = tuple(leaf._replace(weak=False) for leaf in inventory.leaves)
     inventory = replace(inventory, leaves=leaves)
     named = _static_only_selectors(spec, flat, inventory)
-    return Lock(inventory, rules.lineage, history_of(spec), factory_name, named)
+    return Lock(inventory, rules.ancestry, migrations_of(spec), factory_name, named)
 
 
 def _static_only_selectors(spec: Spec, flat: Flat, inventory: Inventory) -> tuple[str, ...]:
@@ -103,7 +103,7 @@ def unrouted_state_of(flat: Flat) -> UnroutedState:
     rules = Rules(Spec("", ()))
     leaves = rules.list_leaves(flat)
     return UnroutedState(
-        leaves, rules.lineage, _optax_states(flat), _untrained(flat), _early_stoppings(flat)
+        leaves, rules.ancestry, _optax_states(flat), _untrained(flat), _early_stoppings(flat)
     )
 
 

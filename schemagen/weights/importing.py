@@ -1,4 +1,8 @@
-"""Presents safetensors files to a restore as the leaves of a state, through a mapping."""
+"""Presents safetensors files to a restore as the leaves of a state, through a mapping.
+
+A tensor's *form* is its shape and dtype. A *pairing* is one leaf with the tensors that the mapping
+gives it.
+"""
 
 import math
 import mmap
@@ -20,7 +24,7 @@ from schemagen.errors import MismatchError
 from schemagen.plan import dtypes
 from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.mappings import Entry, choose
+from schemagen.plan.mappings import Entry, no_mapping_error
 from schemagen.plan.paths import Path, format_path
 from schemagen.plan.spec import Role, Spec
 from schemagen.threads import THREADS, map_ahead
@@ -51,9 +55,10 @@ def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]
     entries = _entries(base, spec, wanted, published.forms)
     resolution = resolve_mapping(entries, wanted.leaves)
     name = str(base.directory)
-    files = logical_tensors(published, resolution)
+    files = logical_tensors(published, resolution)  # FP8 codes and their scales become one tensor.
     if not spec.mappings and not resolution.by_tensor().keys() & files.forms.keys():
-        choose(spec.mappings, None)  # Raises: only this state's own export needs no mapping.
+        # No tensor is named like a leaf, so this is no export of the same state.
+        raise no_mapping_error()
     found = match(entries, wanted.leaves, files.forms, name, edits, files.scaled.keys())
     leaves, all_edits = list(found.leaves), found.edits
     reader: Reader = SafetensorsReader(files, found.pairings)
@@ -220,7 +225,8 @@ class SafetensorsReader(Reader):
 def _find_share(tensor: StoredTensor, block: Block, destination: Array) -> _Share:
     """Returns where a block's elements lie in a tensor, without reading the tensor.
 
-    It takes the block's view of a blank array of the same size, and measures that view.
+    A block is a region of the leaf, widened until it lines up with the tensor's axes. The function
+    slices a blank array as it would slice the tensor, and reads the addresses off the result.
     """
     addresses = mmap.mmap(-1, math.prod(tensor.form.shape), mmap.MAP_PRIVATE, mmap.PROT_READ)
     blank = np.frombuffer(addresses, np.uint8)  # Untouched, it takes no memory.

@@ -61,8 +61,8 @@ def test_what_a_new_policy_leaves_out_still_keeps_the_steps_so_far():
 
 def test_the_retention_is_the_runs_whichever_step_is_resumed():
     run = at(9, changes.under_policy(History(), Policy.of(1, 10, None)))
-    assert changes.in_run(at(3), run).policy == run.policy
-    assert changes.in_run(at(12), run).policy is None
+    assert changes.with_run_ids_and_policy(at(3), run).policy == run.policy
+    assert changes.with_run_ids_and_policy(at(12), run).policy is None
 
 
 def test_an_infinity_is_new_until_the_run_is_rid_of_it():

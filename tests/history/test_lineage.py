@@ -62,7 +62,7 @@ def test_a_local_step_continues_only_the_present_branch():
 
 def test_a_rollback_cuts_every_earlier_branch():
     second = saved(lineage.after_rollback(AT_4, "b"), 6)
-    back = lineage.after_rollback(lineage.in_run(saved(NEW, 2), second), "c")
+    back = lineage.after_rollback(lineage.with_run_ids(saved(NEW, 2), second), "c")
     assert back.forks == (Fork("a", 2), Fork("b", 2))
     assert lineage.lies_on_branch_of(AT_4, 4, second)
     assert not lineage.lies_on_branch_of(AT_4, 4, back)

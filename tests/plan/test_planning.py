@@ -71,7 +71,7 @@ def test_only_a_checkpoint_of_the_first_release_may_lack_an_overlooked_leaf():
     wanted = Inventory((*stored.leaves, scale._replace(dtype="int")), "job")
     assert resolve(Request(SPEC, stored, wanted)).problems
     old = resolve(Request(SPEC, dataclasses.replace(stored, complete=False), wanted))
-    assert (old.problems, old.forgiven_absent) == ([], [("net", "scale")])
+    assert (old.problems, old.allowed_absent) == ([], [("net", "scale")])
 
 
 def test_frozen_leaves_are_checked_under_only_too():

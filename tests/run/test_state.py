@@ -94,8 +94,8 @@ def test_only_a_start_settles_an_abandoned_step(start, position, is_in_doubt):
 
 def test_a_miscount_needs_a_start():
     with pytest.raises(schemagen.UsageError, match="start=7"):
-        machine.on_until(at(0)._replace(miscount=7), 9, None)
-    assert machine.on_until(at(0)._replace(miscount=7), 9, 7).position == 7
+        machine.on_until(at(0)._replace(conflicting_count=7), 9, None)
+    assert machine.on_until(at(0)._replace(conflicting_count=7), 9, 7).position == 7
 
 
 def test_a_resume_forgets_all_but_the_loop_and_a_preemption():

@@ -41,7 +41,10 @@ class Reader(Protocol):
 
 
 class Checkpoint(Protocol):
-    """The description of a checkpoint, which one host makes and sends to the others."""
+    """What `readers.describe` returns for any format: at least a manifest, and no array.
+
+    One host makes it and sends it to the others. `OrbaxCheckpoint` is the usual one.
+    """
 
     @property
     def manifest(self) -> Manifest: ...
@@ -55,7 +58,7 @@ class ChecksummingReader:
         self.region_sums = region_sums
 
     def read(self, wants: Sequence[ReadRequest]) -> list[Array]:
-        """Reads the regions, and adds their checksum shares to `region_sums`."""
+        """Reads the regions, adds their checksums to `region_sums`, and makes each bool 0 or 1."""
         pieces = self.reader.read(wants)
         for (leaf, region), piece in zip(wants, pieces, strict=True):
             if leaf.checksum is not None:

@@ -20,11 +20,11 @@ from schemagen.checkpoint.restore.origins import Origin
 from schemagen.checkpoint.restore.tasks import (
     PieceOf,
     Task,
-    adopt,
     compose,
     in_batches,
     make_tasks,
     needs,
+    reuse_device_array,
     unstacks,
     wanted_bytes,
 )
@@ -138,7 +138,7 @@ class _Loading:
     def _open(self) -> ChecksummingReader:
         reader = self._origin.open()
         for task in self._tasks:
-            array = adopt(task, reader)
+            array = reuse_device_array(task, reader)
             if array is not None:
                 self.values[task.number] = array
         return ChecksummingReader(reader, self.findings.stored)

@@ -65,7 +65,9 @@ class Outcome(NamedTuple):
     history: History  # The run's history, if it goes on from this state.
     stored: History  # The history as the checkpoint stores it.
     metrics: frozenset[str] = frozenset()  # The names of the checkpoint's metrics.
-    miscount: int | None = None  # The state's Step, if the checkpoint's number cannot be right.
+    conflicting_count: int | None = (
+        None  # The state's Step, if the checkpoint's number cannot be right.
+    )
     first: FirstValues | None = None  # The settings' first values, after a resume.
 
 
@@ -233,10 +235,12 @@ class Restore:
         if settled is not None:
             resumed = replace(resumed, statics=settled.trained, first_scalars=settled.first.saved)
             resumed = changes.with_changes(resumed, settled.changes, is_accepted=True)
-        is_miscounted = manifest.inventory.is_foreign and number == 0 and (step or 0) > 1
+        is_conflicting = manifest.inventory.is_foreign and number == 0 and (step or 0) > 1
         metrics = frozenset(manifest.notes.metrics)
-        miscount = step if is_miscounted else None
-        return Outcome(restored, resumed, stored, metrics, miscount, settled and settled.first)
+        conflicting_count = step if is_conflicting else None
+        return Outcome(
+            restored, resumed, stored, metrics, conflicting_count, settled and settled.first
+        )
 
     def _without_options(self, loaded: Values) -> Values:
         """Leaves out loaded train/eval modes, and Ephemeral options that another writer stored."""

@@ -67,6 +67,7 @@ class Restored(Generic[S]):
 
         Raises:
             UsageError: it is neither `number` nor one more, so the two count different things.
+                One more is right for a trainer that numbers its checkpoints from 0.
         """
         if self._counted is None:
             return self.number
@@ -82,14 +83,14 @@ class Restored(Generic[S]):
 def warn_of_gaps(plan: Plan, where: str) -> None:
     """Warns once about all the leaves that a restore found missing, left unread or truncated."""
     notes = []
-    if plan.forgiven_absent:
-        absent = [format_path(path) for path in plan.forgiven_absent]
-        lacking = set(plan.forgiven_absent)
+    if plan.allowed_absent:
+        absent = [format_path(path) for path in plan.allowed_absent]
+        lacking = set(plan.allowed_absent)
         names = {leaf.collection for leaf in plan.request.wanted.leaves if leaf.path in lacking}
         lacks = f"{count(len(absent), 'leaf')} of {', '.join(sorted(names))}"
         notes.append(f"{where} lacks {lacks}, left at the initial value:{listing(absent, 8)}")
-    if plan.forgiven_spare:
-        spare = [format_path(path) for path in plan.forgiven_spare]
+    if plan.allowed_unread:
+        spare = [format_path(path) for path in plan.allowed_unread]
         holds = count(len(spare), "leaf")
         notes.append(f"{where} holds {holds} that the target does not load:{listing(spare, 8)}")
     truncated = [_both_shapes(load) for load in plan.loads if load.is_truncated]

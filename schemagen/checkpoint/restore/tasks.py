@@ -100,7 +100,10 @@ class Task(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The dtype of the pieces. A Python number keeps the width that it was saved with."""
+        """The dtype of the pieces.
+
+        A Python number is read in its stored dtype if that is narrower than 64 bits.
+        """
         wanted, stored = self.load.wanted.dtype, self.load.source.leaf.dtype
         is_wide = stored in ("int64", "uint64", "float64", "complex128")
         keeps_width = wanted in dtypes.PYTHON_SCALARS and not is_wide
@@ -108,7 +111,7 @@ class Task(NamedTuple):
 
     @property
     def key_words(self) -> dtypes.Shape:
-        """The last axes of a piece, if the leaf is a key."""
+        """The trailing axes that hold a PRNG key's data, or () for any other leaf."""
         like = self.slot.value
         return encodings.key_words(like.dtype) if encodings.is_key(like) else ()
 
@@ -180,7 +183,7 @@ def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list
     return tasks
 
 
-def adopt(task: Task, reader: Reader) -> jax.Array | None:
+def reuse_device_array(task: Task, reader: Reader) -> jax.Array | None:
     """Returns the reader's own device array, resharded, or None if it must go via the host."""
     wanted, source = task.load.wanted, task.load.source
     if source.parts or task.load.resized:

@@ -32,7 +32,7 @@ from schemagen.schema.checks.subject import (
     plan_restore,
 )
 from schemagen.schema.compiler.project import Project, ProjectError, configure, read_settings
-from schemagen.schema.locks import Lock, decode_locks, history_of
+from schemagen.schema.locks import Lock, decode_locks, migrations_of
 
 
 def _read_baseline(project: Project, ref: str) -> dict[str, bytes | None]:
@@ -287,9 +287,9 @@ def _edited_history(subject: Subject, old: Lock, ref: str) -> Iterator[Finding]:
     if subject.spec.version < released:
         message = f"the version went down from {released}, so checkpoints from {ref} are refused"
         yield subject.at("options", rule, message)
-    history = history_of(subject.spec)
-    for version in sorted(old.history):
-        if version <= released and history.get(version) != old.history[version]:
+    migrations = migrations_of(subject.spec)
+    for version in sorted(old.migrations):
+        if version <= released and migrations.get(version) != old.migrations[version]:
             message = (
                 f"migration {version} differs from that at {ref}, on which checkpoints rely. "
                 f"Put it back, and make the change in migration {released + 1}"

@@ -69,7 +69,7 @@ def _crossing(subject: Subject, first: Selector, second: Selector) -> Selector |
         return None
     # An optimizer holds only its own types, so `Params("nnx.Param")` cannot tie with it.
     in_optimizer = _selects_an_optimizer(first) or _selects_an_optimizer(second)
-    if in_optimizer and both.type and "nnx.OptState" not in router.lineage.get(both.type, ()):
+    if in_optimizer and both.type and "nnx.OptState" not in router.ancestry.get(both.type, ()):
         return None
     for winner in router.selectors:
         is_narrowest = router.within(winner, first) and router.within(winner, second)
@@ -250,7 +250,7 @@ def _state_that_resets(subject: Subject) -> Iterator[Finding]:
     for type_name, rule in rules.items():
         faults = []
         for leaf in ephemeral:
-            if leaf.collection and is_a(subject.router.lineage, leaf.type, type_name):
+            if leaf.collection and is_a(subject.router.ancestry, leaf.type, type_name):
                 message = (
                     f"{format_path(leaf.path)} is in {leaf.collection!r}, "
                     "so a resume would reset it"

@@ -24,7 +24,7 @@ from schemagen.plan.spec import NNX_ANCESTRY, TypeAncestry
 from schemagen.schema.checks.findings import UNIGNORABLE, Finding
 from schemagen.schema.compiler.load import InvalidSchemaError, LoadedSchema, load_schema
 from schemagen.schema.compiler.project import Project
-from schemagen.schema.locks import UNNAMED, Lock, decode_locks, history_of
+from schemagen.schema.locks import UNNAMED, Lock, decode_locks, migrations_of
 
 # The most findings that one rule lists about one schema's leaves. The rest are only counted.
 _MAX_LEAF_FINDINGS = 25
@@ -54,11 +54,11 @@ class LockFile:
         return {name: lock.factory for name, lock in self.variants.items()}
 
     @property
-    def lineage(self) -> TypeAncestry:
+    def ancestry(self) -> TypeAncestry:
         """The ancestors of each Variable type. All variants share one table, so any will do."""
         if not self.variants:
             return NNX_ANCESTRY
-        return self.variants[min(self.variants)].lineage
+        return self.variants[min(self.variants)].ancestry
 
     def first_leaf_line(self, variant: str) -> int:
         """Returns the line number of a variant's first leaf in the file."""
@@ -82,7 +82,7 @@ class Subject:
         self.lock_file = lock_file or LockFile(schema.lock_file)
         self.lock = self.lock_file.variants.get(self.variant)
         self.lock_error = self.lock_file.error
-        self.router = Router(self.spec, self.lock_file.lineage)
+        self.router = Router(self.spec, self.lock_file.ancestry)
 
     def variants(self) -> list["Subject"]:
         """Returns a subject for each of the schema's variants, beginning with this one."""
@@ -102,7 +102,7 @@ class Subject:
         named: set[str] = set()
         for collection in self.spec.collections:
             named.update(collection.types)
-        return sorted(named - self.router.lineage.keys())
+        return sorted(named - self.router.ancestry.keys())
 
     @property
     def is_routed(self) -> bool:
@@ -161,7 +161,7 @@ class Subject:
         if self.lock is None:
             return None
         same_version = self.lock.inventory.version == self.spec.version
-        if same_version and self.lock.history == history_of(self.spec):
+        if same_version and self.lock.migrations == migrations_of(self.spec):
             return None
         return "the lock has another version or other migrations than the schema"
 

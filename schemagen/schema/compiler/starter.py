@@ -316,7 +316,7 @@ def _module_weights(
     trained_types = set()
     untrained_types = set()
     for root, leaves in modules.items():
-        weights = [leaf for leaf in leaves if is_a(state.lineage, leaf.type, "nnx.Param")]
+        weights = [leaf for leaf in leaves if is_a(state.ancestry, leaf.type, "nnx.Param")]
         if weights:
             roots.append(root)
         for leaf in weights:
