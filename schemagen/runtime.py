@@ -402,11 +402,11 @@ class Compiled(Generic[_Name, _Parts]):
             StorageError: the write failed.
         """
         # Imported here, so that a job that exports nothing starts sooner.
-        from schemagen.weights.export.settings import ExportOptions
+        from schemagen.weights.export.options import ExportOptions
         from schemagen.weights.export.sources import export_state
 
-        settings = ExportOptions(dtype, like, max_shard_size, adapter, also, leave_out)
-        export_state(self.rules, directory, state, mapping, settings)
+        options = ExportOptions(dtype, like, max_shard_size, adapter, also, leave_out)
+        export_state(self.rules, directory, state, mapping, options)
 
 
 def _is_saved_as_it_is(state: object, survey: Survey) -> bool:

@@ -271,7 +271,7 @@ def announced(run: Run, step: int, channel: Channel) -> Iterator[None]:
         yield
     finally:
         if channel.service.host == 0:
-            with retries.at_once():
+            with retries.best_effort():
                 flag.remove()
 
 

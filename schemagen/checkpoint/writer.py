@@ -152,7 +152,7 @@ def write_part(part: StoragePath, pieces: Sequence[Piece], compress: bool) -> Ca
             copy.result()
         return transaction.commit_async()
 
-    started: ts.Future[None] | None = part.ask("write to", start)
+    started: ts.Future[None] | None = part.with_retries("write to", start)
 
     def finish() -> None:
         nonlocal started
@@ -160,7 +160,7 @@ def write_part(part: StoragePath, pieces: Sequence[Piece], compress: bool) -> Ca
         started = None  # A retry writes everything again.
         commit.result()
 
-    return lambda: part.ask("write to", finish)
+    return lambda: part.with_retries("write to", finish)
 
 
 def require_readable(
@@ -223,7 +223,7 @@ def write_index(
     `tree` is the item's tree, with a key of `forms` in place of each array.
     """
     arrays = _by_name(tree, forms)
-    item.ask("write to", lambda: _merge(item, parts, arrays, compress))
+    item.with_retries("write to", lambda: _merge(item, parts, arrays, compress))
 
     shardings = {}
     array_notes = []

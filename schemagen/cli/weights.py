@@ -14,7 +14,7 @@ from schemagen.plan import dtypes
 from schemagen.schema.checks.subject import Subject, closest_variant
 from schemagen.storage.run import Run
 from schemagen.weights.draft import Member, TensorSource, draft
-from schemagen.weights.export.settings import ExportOptions
+from schemagen.weights.export.options import ExportOptions
 from schemagen.weights.mapping.resolution import WEIGHTS
 from schemagen.weights.published import Published, find_quantized, logical_tensors, open_published
 
@@ -110,7 +110,7 @@ def run_export(arguments: Namespace) -> int:
     locked = None
     if subject.lock is not None:
         locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves))
-    settings = ExportOptions(
+    options = ExportOptions(
         arguments.dtype,
         arguments.like,
         arguments.max_shard_size,
@@ -125,7 +125,7 @@ def run_export(arguments: Namespace) -> int:
             arguments.checkpoint,
             arguments.out,
             arguments.mapping,
-            settings,
+            options,
             arguments.base,
         )
     print(f"Exported {step} to {arguments.out}.", file=sys.stderr)

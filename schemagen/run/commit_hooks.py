@@ -55,7 +55,7 @@ class LocalHooks(CommitHooks):
 
     def after_commit(self, manifest: Manifest) -> None:
         if self._latest is None:  # The run's folder may be new too, so sync its parent.
-            with retries.at_once():
+            with retries.best_effort():
                 self._run.place.parent.sync()
         if self._pruner is not None and not manifest.notes.drifted:
             self._pruner.tidy(self._step, manifest, self._run.listed)
@@ -107,7 +107,7 @@ class RunHooks(LocalHooks):
         self._superseded: list[StepFolder] = []  # The predecessor's checkpoints above the new one.
 
     def after_commit(self, manifest: Manifest) -> None:
-        with retries.at_once():  # The new manifest supersedes these records.
+        with retries.best_effort():  # The new manifest supersedes these records.
             for name in self._entries:
                 if name.startswith((names.RECORD, names.GOING_BACK)):
                     (self._run.place / name).remove()

@@ -98,7 +98,7 @@ class Pruner:
             self.forget(name)
             # Somebody may have put something else there since.
             if leftovers.is_half_deleted(self._run, self._run.place / name):
-                with retries.at_once():
+                with retries.best_effort():
                     remove_claim_last(self._run.place / name)
 
     def tidy(self, step: int, manifest: Manifest, entries: Entries) -> None:

@@ -105,7 +105,7 @@ class ByRename(Commits):
                 raise StepError(f"Another job has committed {staging.step} first.") from None
             # The step holds our claim, so the rename worked and only its reply was lost.
         staging.step.parent.sync()
-        with retries.at_once():
+        with retries.best_effort():
             (staging.step / names.CLAIM).remove()
 
     def abandon(self, staging: Staging) -> None:

@@ -113,37 +113,37 @@ class StoragePath:
         scheme = self.url.partition("://")[0]
         return _OBJECT_STORES.get(scheme, _DISK)
 
-    def ask(self, verb: str, question: Callable[[], T]) -> T:
+    def with_retries(self, verb: str, request: Callable[[], T]) -> T:
         """Runs an operation with retries. If it fails, the error says "Cannot `verb` `self`"."""
         what = f"{verb} {self}"
         backend = self._backend
         return retries.with_retries(
-            what, question, remote=backend.is_remote, is_transient=backend.is_transient
+            what, request, remote=backend.is_remote, is_transient=backend.is_transient
         )
 
     def list(self) -> Entries | None:
         """Returns the entries of this folder, or None if there is no such folder."""
-        return self.ask("list", lambda: self._backend.list(self.url))
+        return self.with_retries("list", lambda: self._backend.list(self.url))
 
     def walk(self) -> dict[str, File]:
         """Returns every file below this path, by relative path. A file itself is at ""."""
-        return self.ask("list", lambda: self._backend.walk(self.url))
+        return self.with_retries("list", lambda: self._backend.walk(self.url))
 
     def has_room(self, nbytes: int) -> bool:
         """Returns whether `nbytes` more fit in this folder, which must exist."""
-        return self.ask("inspect", lambda: self._backend.has_room(self.url, nbytes))
+        return self.with_retries("inspect", lambda: self._backend.has_room(self.url, nbytes))
 
     def is_link(self) -> bool:
         """Returns whether it is a symbolic link."""
-        return self.ask("inspect", lambda: self._backend.is_link(self.url))
+        return self.with_retries("inspect", lambda: self._backend.is_link(self.url))
 
     def read(self, limit: int | None = None) -> bytes | None:
         """Returns at most `limit` bytes of this file, or None if there is no such file."""
-        return self.ask("read", lambda: self._backend.read(self.url, limit))
+        return self.with_retries("read", lambda: self._backend.read(self.url, limit))
 
     def read_range(self, start: int, stop: int) -> memoryview:
         """Returns a non-empty range of bytes that this file is known to hold."""
-        return self.ask("read", lambda: self._backend.read_range(self.url, start, stop))
+        return self.with_retries("read", lambda: self._backend.read_range(self.url, start, stop))
 
     def require(self, limit: int | None = None) -> bytes:
         """Reads a file that should exist. It counts as lost only if its folder does not list it."""
@@ -169,7 +169,7 @@ class StoragePath:
 
     def write(self, files: Mapping[str, bytes]) -> None:
         """Writes files below this folder, in any order."""
-        self.ask("write to", lambda: self._backend.write(self.url, files))
+        self.with_retries("write to", lambda: self._backend.write(self.url, files))
 
     def replace(self, data: bytes) -> None:
         """Writes this file so that a kill leaves the old one or the new one."""
@@ -183,35 +183,35 @@ class StoragePath:
 
     def write_with(self, produce: Callable[[str], object]) -> None:
         """Stores the file that `produce` writes at the local path that it is given."""
-        self.ask("write", lambda: self._backend.write_with(self.url, produce))
+        self.with_retries("write", lambda: self._backend.write_with(self.url, produce))
 
     def create(self, data: bytes) -> bool:
         """Writes this file unless it exists, and returns whether this call wrote it.
 
         It tells by reading the file back, so `data` must be unique to the writer.
         """
-        self.ask("create", lambda: self._backend.create(self.url, data))
+        self.with_retries("create", lambda: self._backend.create(self.url, data))
         return self.read(len(data) + 1) == data
 
     def make_folder(self) -> None:
         """Creates this folder and its parents, if the storage has folders."""
-        self.ask("create", lambda: self._backend.make_folder(self.url))
+        self.with_retries("create", lambda: self._backend.make_folder(self.url))
 
     def sync(self, *, deep: bool = False) -> None:
         """Makes the names in this folder survive a power cut; if `deep`, those below it too."""
-        self.ask("sync", lambda: self._backend.sync(self.url, deep))
+        self.with_retries("sync", lambda: self._backend.sync(self.url, deep))
 
     def move(self, new: "StoragePath") -> None:
         """Moves this file to `new`. On a disk it also renames a folder."""
-        self.ask("move", lambda: self._backend.move(self.url, new.url))
+        self.with_retries("move", lambda: self._backend.move(self.url, new.url))
 
     def move_files(self, new: "StoragePath", last: str) -> None:
         """Moves this folder's files to `new` one by one, ending with `last`."""
-        self.ask("move", lambda: self._backend.move_files(self.url, new.url, last))
+        self.with_retries("move", lambda: self._backend.move_files(self.url, new.url, last))
 
     def remove(self, spare: str | None = None) -> None:
         """Removes this file or folder if it exists, except for the folder's file `spare`."""
-        self.ask("remove", lambda: self._backend.remove(self.url, spare))
+        self.with_retries("remove", lambda: self._backend.remove(self.url, spare))
 
     def key_store(self) -> Json:
         """Returns TensorStore's spec of this folder as a key-value store."""
@@ -245,7 +245,7 @@ def access_to(sources: Iterable[StoragePath], output: StoragePath) -> Access:
     access = Access()
     for source in sources:
         if not source.is_remote:
-            access &= source.ask("inspect", lambda at=source: _access_to(at, output))  # type: ignore[misc]
+            access &= source.with_retries("inspect", lambda at=source: _access_to(at, output))  # type: ignore[misc]
     return access
 
 
@@ -271,7 +271,7 @@ def _granted(path: Path, to_group: int, to_others: int) -> Access:
 def restrict(place: StoragePath, access: Access) -> None:
     """Takes all permissions on a file or folder tree from the users that `access` leaves out."""
     if not access.everyone and not place.is_remote:
-        place.ask("set the permissions of", lambda: _restrict(Path(place.url), access))
+        place.with_retries("set the permissions of", lambda: _restrict(Path(place.url), access))
 
 
 def _restrict(root: Path, access: Access) -> None:

@@ -103,7 +103,7 @@ def clear_before_save(
             listed += _clear_in_place(
                 run, run.place / name, is_superseded=False, takes_over=takes_over
             )
-    with retries.at_once():  # Others may be removing these leftovers too. A later save retries.
+    with retries.best_effort():  # Others may be removing these leftovers too. A later save retries.
         for name in listed:
             staged = run.staged_number(name)
             if staged is not None:
@@ -121,7 +121,7 @@ def clear_before_save(
 
 def clear_after_commit(run: Run, entries: Entries, previous: int, step: int) -> None:
     """Clears the unfinished checkpoints up to `step`, which can no longer be committed."""
-    with retries.at_once():
+    with retries.best_effort():
         for name in entries:
             staged, number = run.staged_number(name), run.number_of(name)
             if staged is not None and staged <= step:

@@ -67,7 +67,7 @@ def format_of(name: str) -> str:
     return escaped + (f"{{:0{len(digits)}d}}" if is_padded else "{}")
 
 
-def was_committed(name: str) -> bool:
+def is_committed_and_set_aside(name: str) -> bool:
     """Returns whether `name` is that of a checkpoint set aside as damaged or rolled back."""
     aside = ASIDE.fullmatch(name)
     if aside is None:

@@ -72,7 +72,7 @@ def with_retries(
 
 
 @contextlib.contextmanager
-def at_once() -> Iterator[None]:
+def best_effort() -> Iterator[None]:
     """Turns retries off in the block, and swallows a StorageError.
 
     It is for cleaning up, where a later save can finish the job.

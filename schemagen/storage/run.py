@@ -287,7 +287,7 @@ class Run:
                 raise self._not_empty(f"{found.place.name}, which is not a whole checkpoint")
         entries = self.entries()
         for name in sorted(entries):
-            if names.was_committed(name) and not self._is_emptied(name, entries):
+            if names.is_committed_and_set_aside(name) and not self._is_emptied(name, entries):
                 raise self._not_empty(f"{name}, which was set aside")
         cut_short = {found.place.name for found in self.scan(entries)}
         for name in sorted(entries):
@@ -390,7 +390,7 @@ def require_undeleted(step: StoragePath, *, patient: bool) -> None:
     A missing file is damage only while its checkpoint is still committed. Unless `patient`, the
     check is not retried, and a storage error in it is ignored.
     """
-    with contextlib.nullcontext() if patient else retries.at_once():
+    with contextlib.nullcontext() if patient else retries.best_effort():
         if _is_gone(step):
             raise StepDeletedError(f"{step} was deleted while it was being read.") from None
 

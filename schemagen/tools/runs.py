@@ -219,7 +219,7 @@ class _Follower:
 
 
 def _set_aside_in(entries: Entries) -> set[str]:
-    return {name for name in entries if names.was_committed(name)}
+    return {name for name in entries if names.is_committed_and_set_aside(name)}
 
 
 class Row(NamedTuple):

@@ -84,11 +84,11 @@ class ZarrArrays:
 
     def open(self, arrays: Sequence[str]) -> list[ts.TensorStore]:
         """Opens the named arrays, reading only their metadata."""
-        return self._ask(lambda session: self._open(session, arrays, raw=False))
+        return self._with_retries(lambda session: self._open(session, arrays, raw=False))
 
     def keys(self) -> set[str]:
         """Returns the keys of every chunk and of every array's metadata. No chunk is read."""
-        listed = self._ask(lambda session: session.store.list().result())
+        listed = self._with_retries(lambda session: session.store.list().result())
         return {key.decode() for key in listed}
 
     def read(self, wants: Sequence[Slice]) -> list[Array]:
@@ -103,7 +103,7 @@ class ZarrArrays:
                     readings.append(self._start(opened[name], name, shape, region, batch))
             return [reading.result() for reading in readings]
 
-        return self._ask(read)
+        return self._with_retries(read)
 
     def _open(self, session: _Session, arrays: Sequence[str], raw: bool) -> list[ts.TensorStore]:
         key = "zarr.json" if self._form.zarr3 else ".zarray"
@@ -140,8 +140,8 @@ class ZarrArrays:
         future = ts.array(buffer, copy=False).write(part.translate_to[0])
         return _StartedRead(name, future, buffer)
 
-    def _ask(self, question: Callable[[_Session], T]) -> T:
-        """Calls `question` on the session, with retries.
+    def _with_retries(self, request: Callable[[_Session], T]) -> T:
+        """Calls `request` on the session, with retries.
 
         A failure counts as damage only if it happens twice and a listing of the files does not
         contradict it.
@@ -151,7 +151,7 @@ class ZarrArrays:
             try:
                 session = self._session or _Session(self._place, self._form)
                 self._session = session
-                return question(session)
+                return request(session)
             except ValueError:
                 self._session = None
                 raise
@@ -172,7 +172,7 @@ class ZarrArrays:
                     what = self._label(error.__notes__[0])
                 raise DamageError(f"{what} is damaged. {summarize(error)}") from error
 
-        return self._place.ask("read", twice)
+        return self._place.with_retries("read", twice)
 
     def _is_contradicted(self, error: ValueError) -> bool:
         """Returns whether storage lists a file that the error says was not found."""

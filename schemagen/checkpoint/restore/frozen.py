@@ -170,7 +170,7 @@ class FromHolders(Generic[K, V]):
                 raise cause
 
 
-def trained_leaves(frozen: FrozenLeaves) -> dict[Path, Leaf]:
+def recorded_leaves(frozen: FrozenLeaves) -> dict[Path, Leaf]:
     """Returns the Frozen leaves that the run was trained on, and whose checksums must match."""
     return {path: source.leaf for path, source in frozen.items() if source is not None}
 
@@ -209,7 +209,9 @@ class FrozenFinder(Generic[K, V]):
     ) -> FromHolders[K, V]:
         """Reads those leaves that have a holder in `run`, and notes each holder that fails."""
         result: FromHolders[K, V] = FromHolders()
-        for held in self.channel.first(lambda: find_holders(run, manifest, trained_leaves(frozen))):
+        for held in self.channel.first(
+            lambda: find_holders(run, manifest, recorded_leaves(frozen))
+        ):
             try:
                 result.values |= self._in_holder(held, frozen)
                 result.holders |= held.leaves
@@ -275,9 +277,9 @@ class FrozenLoader:
         borrowed = found.borrowed
         # The target gave values that once came from a base, so they still lie in that base.
         if found.base is None and stored.base is not None:
-            trained = trained_leaves(rest)
+            recorded = recorded_leaves(rest)
             borrowed = frozenset(
-                path for path in trained if trained[path].path not in stored.holders
+                path for path in recorded if recorded[path].path not in stored.holders
             )
         unstored = frozenset(rest.keys() - borrowed)
         locations = FrozenLocations(held.holders, found.base or stored.base, unstored)
@@ -333,11 +335,11 @@ class FrozenLoader:
     def _read(self, origin: Origin, frozen: FrozenLeaves) -> _Loaded:
         plan = hosts.main.each(lambda: plan_base(origin, self.spec, self.wanted, frozen))
         loaded = frozenset(each.wanted.path for each in plan.loads)
-        trained = trained_leaves(frozen)
-        expected = {path: leaf for path, leaf in trained.items() if path in loaded}
+        recorded = recorded_leaves(frozen)
+        expected = {path: leaf for path, leaf in recorded.items() if path in loaded}
         values, wrong = load(origin, plan, self.target, expected)
         # The base's edits may `Add` a leaf that the base lacks. Its values are the target's.
-        added = self._from_target({path: frozen[path] for path in trained if path not in loaded})
+        added = self._from_target({path: frozen[path] for path in recorded if path not in loaded})
         whole = frozenset(each.wanted.path for each in plan.loads if not each.resized)
         return FrozenRead(values | added.values, wrong + added.wrong, record_of(origin), whole)
 
@@ -358,13 +360,13 @@ class FrozenLoader:
                 paths[number] = leaf.path
         target.require_values(list(paths))
         values = hosts.main.each(lambda: target.initial(list(paths)))
-        trained = trained_leaves(frozen)
+        recorded = recorded_leaves(frozen)
 
         def differing(shares: list[dict[int, checksums.Sums]]) -> list[str]:
             wrong = []
             for number, path in paths.items():
                 total = checksums.total(sums[number] for sums in shares)
-                if path in trained and total != trained[path].checksum:
+                if path in recorded and total != recorded[path].checksum:
                     wrong.append(format_path(path))
             return wrong
 
@@ -383,8 +385,8 @@ def _with_sources(frozen: FrozenLeaves, base: Manifest) -> FrozenLeaves:
 
     A leaf that the run was trained on is matched by its checksum, and any other by its path.
     """
-    trained = trained_leaves(frozen)
-    by_values = find_counterparts(base.inventory.leaves, list(trained.values()))
+    recorded = recorded_leaves(frozen)
+    by_values = find_counterparts(base.inventory.leaves, list(recorded.values()))
     by_path = {leaf.path: leaf for leaf in base.inventory.leaves}
     known = {}
     for path, source in frozen.items():

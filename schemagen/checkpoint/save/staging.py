@@ -280,7 +280,7 @@ class StagedCheckpoint:
         if self.staging is None or not self._is_led_here:
             return
         run = self.destination.run
-        with retries.at_once():
+        with retries.best_effort():
             run.commits.abandon(self.staging)
             if isinstance(cause, StorageError) and not self.staging.is_in_place:
                 # Another writer may have won, and removed our folder. If so, report that instead.

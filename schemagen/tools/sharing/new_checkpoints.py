@@ -21,7 +21,7 @@ from schemagen.checkpoint.restore.frozen import (
     FrozenFinder,
     FrozenLeaves,
     FrozenRead,
-    trained_leaves,
+    recorded_leaves,
     without_held,
 )
 from schemagen.checkpoint.restore.origins import Origin, read_step
@@ -131,7 +131,7 @@ def _find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None)
         held.require_undamaged()
         return held.values
     if is_published(base):
-        return held.values | _in_published(origin, list(trained_leaves(rest).values()), base)
+        return held.values | _in_published(origin, list(recorded_leaves(rest).values()), base)
     other = read_step(Run(base), None, lambda other: other, hosts.alone)
     found = finder.in_base(rest, other)
     lacking = found.wrong
@@ -160,7 +160,7 @@ def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> Le
 
 def _search(origin: Origin, wanted: FrozenLeaves) -> FrozenRead[Path, ChunkSource]:
     """Finds the arrays of `origin` that have the checksums of `wanted`, if need be after a cast."""
-    frozen = [leaf._replace(path=path) for path, leaf in trained_leaves(wanted).items()]
+    frozen = [leaf._replace(path=path) for path, leaf in recorded_leaves(wanted).items()]
     reader = origin.open()
     by_shape: dict[dtypes.Shape, list[Leaf]] = {}
     for stored in origin.manifest.inventory.leaves:
@@ -239,33 +239,33 @@ def _search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
     found: LeafValues = {}
     for name, form in files.forms.items():
         leaves = [leaf for leaf in by_size[math.prod(form.shape)] if leaf.path not in found]
-        for reading in _readings(name, form.shape, form.dtype, leaves):
+        for transform in _transforms(name, form.shape, form.dtype, leaves):
             try:
-                flat = read_flat(reading)
+                flat = read_flat(transform)
             except OverflowError:  # Its values do not fit that type.
                 continue
             checksum = checksums.partial_sum(flat, regions.whole(flat.shape), flat.shape)
             for leaf in leaves:
-                if (leaf.dtype, leaf.checksum) == (reading.dtype, checksum):
+                if (leaf.dtype, leaf.checksum) == (transform.dtype, checksum):
                     found[leaf.path] = _TensorValues(
-                        leaf, functools.partial(read_flat, reading), sources
+                        leaf, functools.partial(read_flat, transform), sources
                     )
     return found
 
 
-def _readings(
+def _transforms(
     name: str, shape: Shape, dtype: str, leaves: Sequence[Leaf]
 ) -> list[_TensorTransform]:
     orders = [tuple(range(len(shape)))]
     if len(shape) > 1:  # PyTorch has a kernel's outputs and inputs first, and Flax has them last.
         orders.append((*range(2, len(shape)), 1, 0))
-    readings = []
+    transforms = []
     for wanted in sorted({leaf.dtype for leaf in leaves}):
         if wanted == dtype or (dtypes.is_floating(wanted) and dtypes.is_floating(dtype)):
-            readings += [_TensorTransform(name, axes, wanted) for axes in orders]
-    return readings
+            transforms += [_TensorTransform(name, axes, wanted) for axes in orders]
+    return transforms
 
 
-def _read_flat(files: Published, reading: _TensorTransform) -> Array:
-    flat = np.transpose(read_logical(files, reading.name), reading.axes).reshape(-1)
-    return encodings.convert(flat, encodings.numpy_dtype(reading.dtype), lossy=True)
+def _read_flat(files: Published, transform: _TensorTransform) -> Array:
+    flat = np.transpose(read_logical(files, transform.name), transform.axes).reshape(-1)
+    return encodings.convert(flat, encodings.numpy_dtype(transform.dtype), lossy=True)

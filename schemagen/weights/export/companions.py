@@ -186,14 +186,14 @@ def _leaves_the_folder(path: str) -> bool:
     return path.startswith("/") or ".." in path.split("/")
 
 
-def _auto_classes(settings: Any) -> Iterator[str]:
+def _auto_classes(options: Any) -> Iterator[str]:
     """Yields each `module.Class` in an `auto_map`, including those of nested configs."""
-    if not isinstance(settings, dict):
+    if not isinstance(options, dict):
         return
-    auto_map = settings.get("auto_map") or ()
+    auto_map = options.get("auto_map") or ()
     for named in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
         yield from map(str, named if isinstance(named, list) else [named])
-    for part in settings.values():
+    for part in options.values():
         yield from _auto_classes(part)
 
 

@@ -167,17 +167,17 @@ class ExportFolder:
         self._require_arrived()
         self._place.sync()
         self._unfinished = []
-        with retries.at_once():
+        with retries.best_effort():
             self._remove_hidden_files()
 
     def close(self) -> None:
         """Removes the staging folder, and any files that a failed commit has moved."""
-        with retries.at_once():
+        with retries.best_effort():
             # If our journal is gone, another export has taken the folder over: leave its files.
             if self._unfinished and self._journal.walk():
                 for name in reversed(self._unfinished):
                     (self._place / name).remove()
-        with retries.at_once():
+        with retries.best_effort():
             self._staging.remove()
 
     def _move_in(self, name: str) -> None:

@@ -17,7 +17,7 @@ from schemagen.plan.paths import Path, format_path
 from schemagen.plan.spec import Role
 from schemagen.storage.files import Directory, StoragePath
 from schemagen.weights.export.folder import ExportFolder
-from schemagen.weights.export.settings import (
+from schemagen.weights.export.options import (
     SOURCE_DTYPE,
     ExportOptions,
     as_texts,
@@ -35,9 +35,9 @@ _SLAB_ELEMENTS = 1 << 26
 Fetch = Callable[[Leaf, Region], Array]
 
 
-def by_whole_leaves(read: Callable[[Leaf], Array], at_once: int) -> Fetch:
-    """Returns a `Fetch` for a source that reads only whole leaves. It caches `at_once` leaves."""
-    cached_read = functools.lru_cache(at_once)(read)
+def by_whole_leaves(read: Callable[[Leaf], Array], best_effort: int) -> Fetch:
+    """Returns a `Fetch` for a source that reads only whole leaves. It caches `best_effort` leaves."""
+    cached_read = functools.lru_cache(best_effort)(read)
     return lambda leaf, region: cached_read(leaf)[regions.to_index(region)]
 
 
@@ -111,7 +111,7 @@ class AdapterExport:
     """
 
     def __init__(
-        self, resolution: Resolution, settings: ExportOptions, once_trained: Set[Path]
+        self, resolution: Resolution, options: ExportOptions, once_trained: Set[Path]
     ) -> None:
         # The base stays where it is, so only the kernels that have adapters need a tensor.
         unmapped = [leaf for leaf in resolution.unmapped if leaf.role is not Role.FROZEN]
@@ -120,19 +120,19 @@ class AdapterExport:
         self.leaves_at_once = 0  # `write` caches the factors itself.
         if not self.needed:
             raise UsageError("No Lora entry of the mapping matches, so there is no adapter.")
-        self._dtype = validate_dtype(settings)
+        self._dtype = validate_dtype(options)
         if self._dtype == SOURCE_DTYPE:
             raise UsageError('The source has no adapter, so `dtype="source"` names no type.')
         self._modules = place_adapters(resolution)
-        if as_texts(settings.also, "also"):
+        if as_texts(options.also, "also"):
             raise UsageError("An adapter takes no other files, so leave `also` out.")
         require_allowed(
             lacking_leaves(resolution, once_trained, self.needed),
-            parse_leave_out(settings, resolution),
+            parse_leave_out(options, resolution),
             "An adapter holds only the factors of Lora entries, so export merged weights instead, "
             "or declare the leaves Frozen if they were never trained.",
         )
-        self._config = self._make_config(settings.like)
+        self._config = self._make_config(options.like)
 
     def write(
         self,

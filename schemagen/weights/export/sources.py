@@ -19,7 +19,7 @@ from schemagen.checkpoint.restore.frozen import (
     FrozenRead,
     open_holders,
     plan_base,
-    trained_leaves,
+    recorded_leaves,
     without_held,
 )
 from schemagen.checkpoint.restore.options import Base, read_base
@@ -42,14 +42,14 @@ from schemagen.storage.files import Directory, StoragePath
 from schemagen.storage.run import Run
 from schemagen.weights import importing
 from schemagen.weights.export.lora import AdapterExport, by_whole_leaves
-from schemagen.weights.export.settings import ExportOptions
+from schemagen.weights.export.options import ExportOptions
 from schemagen.weights.export.whole_model import Export, plan_export
 from schemagen.weights.mapping.resolution import Resolution, entries_for, resolve_mapping
 from schemagen.weights.published import hub
 
 
 def export_state(
-    rules: Rules, directory: Directory, state: object, mapping: str | None, settings: ExportOptions
+    rules: Rules, directory: Directory, state: object, mapping: str | None, options: ExportOptions
 ) -> None:
     """Writes a live state to `directory` as safetensors. All hosts call it together."""
 
@@ -57,7 +57,7 @@ def export_state(
         flat = Flat(state)
         leaves = rules.survey(flat).inventory.leaves
         entries = entries_for(rules.spec, mapping, leaves)
-        export = plan_export(resolve_mapping(entries, leaves), settings)
+        export = plan_export(resolve_mapping(entries, leaves), options)
         trees.require_concrete(flat.slots, leaves)
         values = {leaf.path: slot.value for leaf, slot in zip(leaves, flat.slots, strict=True)}
         return export, values
@@ -116,7 +116,7 @@ def export_checkpoint(
     checkpoint: Directory,
     directory: Directory,
     mapping: str | None,
-    settings: ExportOptions,
+    options: ExportOptions,
     base: Directory | None,
 ) -> str:
     """Writes a checkpoint to `directory` as safetensors, and returns the checkpoint's name."""
@@ -126,7 +126,7 @@ def export_checkpoint(
         resolution = resolve_mapping(entries_for(spec, mapping, wanted.leaves), wanted.leaves)
         history = origin.manifest.history
         export = plan_export(
-            resolution, _with_recorded_base(settings, history), _once_trained(origin)
+            resolution, _with_recorded_base(options, history), _once_trained(origin)
         )
         needed = export.needed
         only = {leaf.collection for leaf in wanted.leaves if leaf.path in needed}
@@ -137,7 +137,7 @@ def export_checkpoint(
         sources = list(origin.private_files)
         frozen = {path: source for path, source in plan.frozen.items() if path in needed}
         finder = _FrozenReaders(spec, wanted, resolution, mapping, sources)
-        readers |= finder.find(frozen, origin, base or settings.like)
+        readers |= finder.find(frozen, origin, base or options.like)
         _require_all(needed, readers, origin.name)
         fetch = by_whole_leaves(lambda leaf: readers[leaf.path](), export.leaves_at_once)
         export.write(directory, fetch, hosts.alone, sources)
@@ -159,12 +159,12 @@ def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inve
     return locked
 
 
-def _with_recorded_base(settings: ExportOptions, history: History) -> ExportOptions:
+def _with_recorded_base(options: ExportOptions, history: History) -> ExportOptions:
     """Makes the run's base on the Hub the default `like`, as an adapter's config must name it."""
     base = history.frozen.base
-    if settings.adapter and settings.like is None and base and hub.is_on_hub(base.location):
-        return settings._replace(like=base.location)
-    return settings
+    if options.adapter and options.like is None and base and hub.is_on_hub(base.location):
+        return options._replace(like=base.location)
+    return options
 
 
 def _once_trained(origin: Origin) -> set[Path]:
@@ -212,7 +212,7 @@ class _FrozenReaders:
         # The checkpoint has the other leaves, so Drop and Add excuse the base from fitting them.
         # Any Cast is safe to allow, since each Frozen leaf's checksum is checked after it.
         others = [format_path(path) for path in self.resolution.pairings if path not in frozen]
-        trained = {leaf.dtype for leaf in trained_leaves(frozen).values()}
+        trained = {leaf.dtype for leaf in recorded_leaves(frozen).values()}
         casts = [Cast("", dtype) for dtype in trained if dtypes.is_floating(dtype)]
         edits = [*map(Drop, others), *map(Add, others), *casts]
         return replace(base, mapping=self.mapping, edits=edits)
@@ -221,7 +221,7 @@ class _FrozenReaders:
         self.sources.extend(origin.private_files)
         plan = plan_base(origin, self.spec, self.wanted, frozen)
         # Each reader checks its leaf's checksum when it is called, so none is wrong yet.
-        return FrozenRead(_readers(origin, plan, trained_leaves(frozen)), wrong=[])
+        return FrozenRead(_readers(origin, plan, recorded_leaves(frozen)), wrong=[])
 
 
 def _readers(origin: Origin, plan: Plan, trained: Mapping[Path, Leaf]) -> Readers:

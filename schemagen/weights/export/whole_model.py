@@ -24,8 +24,7 @@ from schemagen.threads import progress
 from schemagen.weights.export.companions import SETTINGS, matches
 from schemagen.weights.export.folder import ExportFolder, dtype_in_config, updated_config
 from schemagen.weights.export.lora import AdapterExport, Fetch, Merger, by_whole_leaves
-from schemagen.weights.export.original import Original
-from schemagen.weights.export.settings import (
+from schemagen.weights.export.options import (
     SOURCE_DTYPE,
     ExportOptions,
     as_texts,
@@ -36,6 +35,7 @@ from schemagen.weights.export.settings import (
     validate_size,
     without,
 )
+from schemagen.weights.export.original import Original
 from schemagen.weights.mapping.matching import Form, unaccounted
 from schemagen.weights.mapping.pairing import Pairing
 from schemagen.weights.mapping.resolution import Resolution, absent_ties, require_fit
@@ -47,14 +47,14 @@ _MAX_LOST_SHARE = 0.1  # Of an adapter's update. Not 0, as rounding to 16 bits a
 
 
 def plan_export(
-    resolution: Resolution, settings: ExportOptions, once_trained: Set[Path] = frozenset()
+    resolution: Resolution, options: ExportOptions, once_trained: Set[Path] = frozenset()
 ) -> "Export | AdapterExport":
-    """Returns a checked export of the whole model, or of its adapter if `settings` say so."""
-    if not isinstance(settings.adapter, bool):
-        raise UsageError(f"An export's `adapter` is True or False, not {settings.adapter!r}.")
-    if settings.adapter:
-        return AdapterExport(resolution, settings, once_trained)
-    return Export(resolution, settings, once_trained)
+    """Returns a checked export of the whole model, or of its adapter if `options` say so."""
+    if not isinstance(options.adapter, bool):
+        raise UsageError(f"An export's `adapter` is True or False, not {options.adapter!r}.")
+    if options.adapter:
+        return AdapterExport(resolution, options, once_trained)
+    return Export(resolution, options, once_trained)
 
 
 class _Version(NamedTuple):
@@ -71,10 +71,10 @@ class Export:
     """
 
     def __init__(
-        self, resolution: Resolution, settings: ExportOptions, once_trained: Set[Path]
+        self, resolution: Resolution, options: ExportOptions, once_trained: Set[Path]
     ) -> None:
-        self._leave_out = parse_leave_out(settings, resolution)
-        if settings.like is None:  # With `like=` no tensor is dropped, as its loader needs all.
+        self._leave_out = parse_leave_out(options, resolution)
+        if options.like is None:  # With `like=` no tensor is dropped, as its loader needs all.
             resolution = without(resolution, self._leave_out)
         require_fit(resolution.problems, "the state")
         self._resolution = resolution
@@ -82,12 +82,12 @@ class Export:
         self.needed = resolution.pairings.keys() | resolution.factors()
         # The most leaves that make up one tensor, and so how many are worth caching.
         self.leaves_at_once = max(map(len, self._claims.values()), default=0)
-        self._dtype = validate_dtype(settings)
-        self._shard_size = validate_size(settings.max_shard_size)
-        also = as_texts(settings.also, "also")
+        self._dtype = validate_dtype(options)
+        self._shard_size = validate_size(options.max_shard_size)
+        also = as_texts(options.also, "also")
         self._like: Original | None = None
-        if settings.like is not None:
-            self._like = Original(settings.like, resolution, also)
+        if options.like is not None:
+            self._like = Original(options.like, resolution, also)
         elif also:
             raise UsageError("`also` names more files of `like=`, so pass that too.")
         self._forms = {name: self._form(name) for name in self._claims}
@@ -119,10 +119,10 @@ class Export:
         merger = Merger(fetch, self._resolution)
         merged = _as_published(merger.fetch, self._resolution, self.leaves_at_once)
         self._keep_updates(merger)
-        settings: dict[str, bytes] = {}
+        options: dict[str, bytes] = {}
         if self._like:
             self._require_no_stale_copy(self._like, merged)
-            settings = channel.first(functools.partial(self._settings, self._like, folder))
+            options = channel.first(functools.partial(self._options, self._like, folder))
             sources = [*sources, *self._like.private_files]
         shards = _assign_to_files(self._forms, self._shard_size)
         total = sum(dtypes.byte_size(*form) for form in self._forms.values())
@@ -140,7 +140,7 @@ class Export:
                 for file in shards:
                     write_shard(file, advance)
             if self._like:
-                channel.first(functools.partial(self._like.copy_companions, folder, settings))
+                channel.first(functools.partial(self._like.copy_companions, folder, options))
             channel.first(lambda: _commit(folder, shards, total))
         finally:
             folder.close()
@@ -187,25 +187,25 @@ class Export:
                     "same path as the other.",
                 )
 
-    def _settings(self, like: Original, folder: ExportFolder) -> dict[str, bytes]:
+    def _options(self, like: Original, folder: ExportFolder) -> dict[str, bytes]:
         """Returns the contents to write for the original's settings files, by file name."""
-        settings = {}
+        options = {}
         for name, file in like.companions.files.items():
             if matches(file.name, SETTINGS):
-                settings[name] = updated_config(file)
+                options[name] = updated_config(file)
         original = like.companions.files.get(CONFIG)
         if original is None:
-            return settings
+            return options
         dtype, own = self._new_dtype(like.forms), folder.file_of_user(CONFIG)
         if own is None or own.require() == original.require():
             self._require_same_shapes(like)
         if own is None:
-            settings[CONFIG] = updated_config(original, dtype, is_dequantized=like.is_dequantized)
+            options[CONFIG] = updated_config(original, dtype, is_dequantized=like.is_dequantized)
         elif self._is_widened and dtype_in_config(own) not in (None, dtype):
             raise MismatchError(
                 f"The export is {dtype}, and {own} names another dtype. Set it to {dtype} there."
             )
-        return settings
+        return options
 
     def _require_same_shapes(self, like: Original) -> None:
         changed = []
@@ -336,7 +336,7 @@ def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[
     return files
 
 
-def _as_published(fetch: Fetch, resolution: Resolution, at_once: int) -> Fetch:
+def _as_published(fetch: Fetch, resolution: Resolution, best_effort: int) -> Fetch:
     """Wraps `fetch` so that it removes each leaf's padding and undoes its Convert."""
     if not resolution.padded and not resolution.converts:
         return fetch
@@ -349,7 +349,7 @@ def _as_published(fetch: Fetch, resolution: Resolution, at_once: int) -> Fetch:
     def convert(leaf: Leaf) -> Array:
         return conversions[leaf.path].to_tensor(fetch_unpadded(leaf, regions.whole(leaf.shape)))
 
-    fetch_converted = by_whole_leaves(convert, at_once)
+    fetch_converted = by_whole_leaves(convert, best_effort)
 
     def fetch_published(leaf: Leaf, region: Region) -> Array:
         if leaf.path in conversions:

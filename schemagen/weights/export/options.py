@@ -43,15 +43,15 @@ def as_texts(given: Iterable[Directory] | None, name: str) -> list[str]:
     return [os.fspath(path) for path in listed]
 
 
-def validate_dtype(settings: ExportOptions) -> str | None:
+def validate_dtype(options: ExportOptions) -> str | None:
     """Returns the name of the dtype to export in, "source", or None if none was given."""
-    if settings.dtype is None:
+    if options.dtype is None:
         return None
-    name = str(getattr(settings.dtype, "__name__", settings.dtype))
+    name = str(getattr(options.dtype, "__name__", options.dtype))
     known = [*filter(dtypes.is_floating, DTYPES.values()), SOURCE_DTYPE]
     if name not in known:
         raise UsageError(f"`dtype` is one of {', '.join(known)}, not {name!r}.")
-    if name == SOURCE_DTYPE and settings.like is None:
+    if name == SOURCE_DTYPE and options.like is None:
         raise UsageError('`dtype="source"` takes the types of `like=`, so pass that too.')
     return name
 
@@ -71,9 +71,9 @@ def validate_size(size: int | str) -> float:
     return size
 
 
-def parse_leave_out(settings: ExportOptions, resolution: Resolution) -> tuple[Path, ...]:
+def parse_leave_out(options: ExportOptions, resolution: Resolution) -> tuple[Path, ...]:
     """Returns the patterns of `leave_out`, or raises if one covers no leaf."""
-    patterns = parse_patterns(as_texts(settings.leave_out, "leave_out"))
+    patterns = parse_patterns(as_texts(options.leave_out, "leave_out"))
     for pattern in patterns:
         if not any(covers(pattern, leaf.path) for leaf in resolution.leaves):
             prefixes = {format_path(leaf.path[: len(pattern)]) for leaf in resolution.leaves}
