@@ -46,7 +46,8 @@ def partial_sum(piece: Array, region: Region, shape: Shape) -> int:
     if mask is not None:
         words = words & mask
 
-    # The piece is a list of rows, each of which is contiguous in the whole array.
+    # The piece is a list of rows, each of which is contiguous in the whole array. Columns 2 and 3
+    # of a (2, 4) float32 array are words 2, 3 and 6, 7: `first_power` is 3, `row_weights` 1, G**4.
     stride = words.size // math.prod(shape_of(region))  # In words.
     first_power = 1
     row_weights: Array | None = None

@@ -103,7 +103,10 @@ def narrow_mask(dtype: np.dtype[np.generic]) -> int | None:
 
 
 def convert(piece: Array, dtype: np.dtype[Any], lossy: bool) -> Array:
-    """Converts a piece. Raises OverflowError if a value does not survive, rounding aside."""
+    """Converts a piece. Raises OverflowError if a value does not survive, rounding aside.
+
+    Unless `lossy`, uint8 is taken for the raw bytes of a dtype that is stored as bytes, and viewed.
+    """
     if piece.dtype == dtype:
         return piece
     if piece.dtype == np.uint8 and str(dtype) in dtypes.STORED_AS_BYTES and not lossy:

@@ -94,7 +94,8 @@ def to_device(
 ) -> jax.Array:
     """Builds a JAX array from this host's pieces.
 
-    Without a sharding the array is uncommitted, as a newly created one is.
+    Without a sharding the array is not tied to a device, just as a newly created one is not. With
+    `key_dtype`, the pieces are key data, and the result is a typed PRNG key.
     """
     sample = next(iter(pieces.values()))
     if sharding is None:
@@ -195,7 +196,8 @@ def as_written(present: list[Replica], positions: Sequence[list[int] | None]) ->
     """Returns the replicas with each host at the mesh position that its local disk was saved from.
 
     Process indices may change between two starts. `positions` has, for each host, the places in
-    the flattened mesh that its disk holds the shards of, or None if that is not known.
+    the flattened mesh that its disk holds the shards of, or None if that is not known. For two
+    hosts of one device each, `[[1], [0]]` swaps the devices, and `[[0], None]` changes nothing.
     """
     job_mesh = present[0].mesh
     devices = list(job_mesh.devices.flat)

@@ -50,7 +50,10 @@ def to_index(region: Region) -> tuple[Any, ...]:
 
 
 def index_within(inner: Region, outer: Region) -> tuple[Any, ...]:
-    """Returns the NumPy index that selects `inner` from a piece that holds `outer`."""
+    """Returns the NumPy index that selects `inner` from a piece that holds `outer`.
+
+    Rows 5 to 7 of an array are `[1:3]` in a piece that holds its rows 4 to 8.
+    """
     index = []
     for (start, stop), (origin, _) in zip(inner, outer, strict=True):
         index.append(slice(start - origin, stop - origin))

@@ -35,7 +35,7 @@ class Event(NamedTuple):
     kind: str
     run: str  # A real path, or a URL.
     step: int = 0  # A read records none.
-    manifest_file: str = ""
+    manifest_file: str = ""  # Only a commit has one.
 
     def manifest(self) -> Manifest:
         """Reads the journal's copy of the manifest that this event committed."""

@@ -120,7 +120,7 @@ class Notes:
     has_new_infinity: bool = False
     provenance: Json = field(default_factory=dict)
     is_final: bool = False  # Whether it was saved in answer to a preemption.
-    counted_steps: int | None = None  # The value of the state's Step.
+    counted_steps: int | None = None  # The value of the state's Step, or None if it is unknown.
     lacking_extras: tuple[str, ...] = ()  # The extras that could not be stored.
     drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The first copy was saved.
     undeclared: tuple[str, ...] = ()  # The changed static values that no collection named.
@@ -293,7 +293,7 @@ class Manifest:
             for name, item_handler in self.history.item_handlers.items()
             if item_handler.kind == "plain"
         } - but
-        if not plain or self.inventory.has_checksums:
+        if not plain or self.inventory.has_checksums:  # Our checkpoints list none as leaves.
             return self.inventory
         leaves = tuple(leaf for leaf in self.inventory.leaves if leaf.path[0] not in plain)
         return replace(self.inventory, leaves=leaves)
@@ -312,6 +312,7 @@ class Manifest:
         leaves = self.inventory.with_role(Role.FROZEN)
         frozen = {leaf.path: leaf.checksum for leaf in leaves if 0 not in leaf.shape}
         valueless = {leaf.path for leaf in leaves if leaf.is_checksum_only}
+        # No checkpoint of the run stores these values, so they lie in the base.
         unheld = (frozen.keys() & valueless) - self.history.frozen.holders.keys()
         return RetentionFacts(
             step,

@@ -28,7 +28,10 @@ JSON_HANDLER = "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheck
 
 
 def describe_nodes(tree: Any, describe_leaf: Callable[[Any], Json]) -> Json:
-    """Returns Orbax's `tree_metadata` for a tree whose leaves are numbers or strings."""
+    """Returns Orbax's `tree_metadata` for a tree whose leaves are numbers or strings.
+
+    `{"a": [7], "b": {}}` has two rows: "('a', '0')" for the leaf, and "('b',)" for the empty dict.
+    """
     rows = {}
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_childless):
         value = {"value_type": EMPTY_TYPES.get(type(node), "None"), "skip_deserialize": True}

@@ -69,7 +69,10 @@ def new_id() -> str:
 
 
 def link_to(step: StepFolder | None) -> Link | None:
-    """Returns a checkpoint's number and id, reading only the start of its metadata."""
+    """Returns a checkpoint's number and id, reading only the start of its metadata.
+
+    The id is "" if the metadata shows none, as in another writer's checkpoint.
+    """
     if step is None:
         return None
     return Link(step.number, id_in((step.place / names.STEP_METADATA).read(OPENING_BYTES) or b""))
@@ -283,7 +286,10 @@ def announced_steps(run: Run) -> list[int]:
 
 
 def begin_branch(run: Run, restored: History, *, is_durable: bool) -> History:
-    """Records a rollback to the checkpoint that `restored` follows, and returns the new history."""
+    """Records a rollback to the checkpoint that `restored` follows, and returns the new history.
+
+    `is_durable` says that the checkpoint was read from `run`, and not from the hosts' own disks.
+    """
     earlier = (found for found in run.scan(run.entries()) if found.number <= restored.number)
     latest = link_to(first_committed(earlier))
     if is_durable and (latest is None or latest.number != restored.number):
@@ -305,7 +311,8 @@ def to_set_aside(newest_first: Iterable[T], step: int) -> list[T]:
 def abandoned(run: Run, entries: Entries) -> list[StepFolder]:
     """Returns the checkpoints above the tip of the present branch, newest first.
 
-    A rollback that was killed leaves them behind, and so does a mirror that never deletes.
+    A rollback that was killed leaves them behind, and so does a mirror that never deletes. If a
+    run went back from step 300 to 100 and then saved 150, these are the old 300 and 200.
     """
     has_gone_back = any(name == names.RECORD or names.ROLLED_BACK in name for name in entries)
     if run.place.is_remote and not has_gone_back:  # Spares each restore the requests below.

@@ -37,7 +37,8 @@ class StepInfo:
         config: the run's config at that step, as nested dicts. None if it has none.
         provenance: its `script`, git `commit`, whether that was `dirty`, the `versions` of the
             libraries and the `devices`, as far as they are known.
-        origin: the `location` and the `step` that its run was forked or warm-started from.
+        origin: the `location` and the `step` that its run was forked or warm-started from, if any.
+        has_nan: whether its Params or OptState hold a NaN. None if its writer did not look.
     """
 
     step: int

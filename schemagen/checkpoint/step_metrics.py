@@ -34,6 +34,7 @@ def add(step: StoragePath, metrics: Mapping[str, float]) -> None:
 
 
 def _require_undeleted(step: StoragePath, file: StoragePath) -> None:
+    """Removes what `add` wrote and raises, if a deletion of the checkpoint began meanwhile."""
     entries = step.list() or {}
     others = {name for name in entries if not name.startswith(names.ADDED_METRICS)} - {METRICS}
     is_deleting = names.CLAIM in entries and names.COMMIT_MARKER not in entries

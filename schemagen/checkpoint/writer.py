@@ -35,7 +35,9 @@ from schemagen.storage.files import StoragePath
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
 _MAX_CHUNK_BYTES = 2**31
 _FILE_BYTES = 64 * 2**20  # Files are written and synced side by side.
-_MAX_EXTRA_CUTS = 2048  # How many times more chunks than needed an even cut may make.
+# A sharded axis must be cut into equal parts. If 3 would be small enough, but 3 does not divide the
+# axis, then up to 3 * 2048 parts are tried.
+_MAX_CUTS_FACTOR = 2048
 
 
 class ZarrArray(NamedTuple):
@@ -75,7 +77,8 @@ def require_writable(form: ZarrArray, path: Path) -> None:
 def chunk_shape(form: ZarrArray) -> Shape:
     """Returns the shape of an array's Zarr chunks.
 
-    No chunk may span two shards, so only an unsharded axis may be cut unevenly.
+    No chunk may span two shards, so only an unsharded axis may be cut unevenly. A float32 shard
+    of (10000, 2048) needs 3 chunks. They have 3334 rows, or 2500 if the first axis is sharded.
     """
     if form.chunks is not None:
         return form.chunks
@@ -91,7 +94,7 @@ def chunk_shape(form: ZarrArray) -> Shape:
 
 def _even_cuts(size: int, at_least: int) -> int:
     """Returns into how many equal parts to cut an axis, or 1 if that would take too many."""
-    at_most = min(size, _MAX_EXTRA_CUTS * at_least)
+    at_most = min(size, _MAX_CUTS_FACTOR * at_least)
     for cuts in range(at_least, at_most + 1):
         if size % cuts == 0:
             return cuts

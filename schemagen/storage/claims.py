@@ -31,11 +31,11 @@ class Claim:
     """The contents of a claim file: who the writer is, and what it is doing to the folder."""
 
     token: str = field(default_factory=lambda: secrets.token_hex(8))
-    machine: str = field(default_factory=socket_space)
+    machine: str = field(default_factory=socket_space)  # "" if no socket can show that it lives.
     is_first: bool = False  # Whether the run had no committed checkpoint.
     is_final: bool = False  # Whether the save answers a preemption.
     is_deleting: bool = False
-    moving_to: str = ""  # The name under which the checkpoint is being set aside.
+    moving_to: str = ""  # The name under which the checkpoint is being set aside, or else "".
 
     def encode(self) -> bytes:
         """Returns the bytes of the claim file."""

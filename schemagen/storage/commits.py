@@ -27,10 +27,11 @@ class Staging(NamedTuple):
     def part(self, host: int, batch: int) -> str:
         """Returns the name of the OCDBT database for one batch of one host's arrays.
 
-        Each batch has a database of its own, so that none rewrites another's manifest.
+        Each batch has a database of its own, so that none rewrites another's index. Host 1's
+        batch 2 is `ocdbt.process_1_batch_2`, or `ocdbt.process_1_<token>_batch_2` in place.
         """
         name = f"{names.PART}{host}"
-        if self.is_in_place:  # So that a displaced writer cannot overwrite our databases.
+        if self.is_in_place:  # A writer whose claim we took over may still be writing here.
             name += f"_{self.token}"
         if batch:
             name += f"_batch_{batch}"

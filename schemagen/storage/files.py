@@ -232,7 +232,7 @@ class Access(NamedTuple):
     """The users who may read a file, besides its owner."""
 
     everyone: bool = True
-    group: int | None = None  # The one group that may, if not everyone does.
+    group: int | None = None  # Unless `everyone`: the one group that may, or None for no group.
 
     def __and__(self, other: "Access") -> "Access":
         if self.everyone or other.everyone:

@@ -164,6 +164,7 @@ def _clear_in_place(
 ) -> list[str]:
     """Removes or sets aside a checkpoint written in place, if its writer is dead or displaced.
 
+    `is_superseded` says that a later step is committed, so this one can no longer be.
     The result holds its new name if it was set aside, and is empty otherwise.
     """
     claim = read_claim(step)

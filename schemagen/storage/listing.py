@@ -101,7 +101,8 @@ def is_checkpoint(place: StoragePath, entries: Entries | None) -> bool:
 def _possible_items(place: StoragePath, entries: Entries) -> Entries:
     """Returns the entries that could be items, which would make `place` a checkpoint.
 
-    The less the folder is named like a checkpoint, the fewer entries qualify.
+    The less the folder is named like a checkpoint, the fewer entries qualify. `weights/` could be
+    an item in `300/`, but not in `step_300/`, where `state/` could. In `runs/`, neither could.
     """
     if is_index(place.name):
         allowed = list(entries)

@@ -11,8 +11,9 @@ PART = "ocdbt.process_"  # The prefix of a part: a database of arrays that one h
 AGGREGATE = "checkpoint"  # The msgpack file in which older Orbax kept small leaves.
 TREE_FILES = frozenset({TREE_METADATA, INDEX, "_sharding"})
 CLAIM = "_SCHEMAGEN_CLAIM"
+# The prefix of each file in a checkpoint that holds metrics which were added after its commit.
 ADDED_METRICS = "_SCHEMAGEN_METRICS."
-PROBE = "_SCHEMAGEN_PROBE"
+PROBE = "_SCHEMAGEN_PROBE"  # Written and removed at once, to test that the run is writable.
 # Files beside the checkpoints: what a resume has decided, and the step that a rollback is reading.
 RECORD = "_SCHEMAGEN_RUN"
 GOING_BACK = "_SCHEMAGEN_GOING_BACK."
@@ -59,7 +60,7 @@ def prefix_of(name: str) -> str:
 
 
 def format_of(name: str) -> str:
-    """Returns the `step_name` format that produces this name."""
+    """Returns the `step_name` format that produces this name: `step_{:04d}` for `step_0030`."""
     prefix = prefix_of(name)
     digits = name.removeprefix(prefix)
     is_padded = len(digits) > 1 and digits.startswith("0")

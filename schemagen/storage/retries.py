@@ -22,9 +22,16 @@ _SETTING, _DEFAULT_SECONDS = "SCHEMAGEN_RETRY_SECONDS", 30.0
 _DISK_SHARE = 0.1  # A disk gets this share of the retry time, as it seldom recovers any later.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 
-_PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.EBUSY, errno.ETIMEDOUT}
-PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # A 401 passes when a token is renewed.
-_PASSING_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
+_TRANSIENT_ERRNOS = {
+    errno.EIO,
+    errno.ESTALE,
+    errno.EAGAIN,
+    errno.EINTR,
+    errno.EBUSY,
+    errno.ETIMEDOUT,
+}
+PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # Transient. A 401 ends with a new token.
+_TRANSIENT_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
 # What TensorStore says of bytes that it has read and found wrong, or of a file that is not there.
 _WRONG_BYTES = re.compile(
     r"^DATA_LOSS: "
@@ -41,12 +48,12 @@ _patient = contextvars.ContextVar("patient", default=True)
 
 def with_retries(
     what: str,
-    question: Callable[[], T],
+    request: Callable[[], T],
     *,
     remote: bool,
     is_transient: Callable[[Exception], bool] = lambda error: False,
 ) -> T:
-    """Calls `question` and returns its result, retrying transient errors for a bounded time.
+    """Calls `request` and returns its result, retrying transient errors for a bounded time.
 
     `what` completes the message "Cannot ...". The time limit counts from the first failure, since
     one upload may take longer than the whole limit.
@@ -58,14 +65,14 @@ def with_retries(
     pause = _FIRST_PAUSE
     while True:
         try:
-            return question()
+            return request()
         except SchemagenError:
             raise
         except Exception as error:
             now = time.monotonic()
             deadline = min(deadline, now + seconds)
             has_time = _patient.get() and now + pause < deadline
-            if not has_time or not (_may_pass(error) or is_transient(error)):
+            if not has_time or not (_may_be_transient(error) or is_transient(error)):
                 raise StorageError(f"Cannot {what}. {summarize(error)}") from error
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
@@ -101,16 +108,16 @@ def blames_the_bytes(error: Exception) -> bool:
     return isinstance(error, ValueError) and about_content and is_wrong
 
 
-def _may_pass(error: Exception) -> bool:
+def _may_be_transient(error: Exception) -> bool:
     """Returns whether an error may be transient."""
     status = _status(error)
     if status is not None:
         return status in PASSING_STATUSES
     number = _errno(error)
     if number is not None:
-        return number in _PASSING_ERRNOS
+        return number in _TRANSIENT_ERRNOS
     # A lost connection is an OSError without a number.
-    return isinstance(error, OSError) or str(error).startswith(_PASSING_WORDS)
+    return isinstance(error, OSError) or str(error).startswith(_TRANSIENT_WORDS)
 
 
 def _status(error: Exception) -> int | None:

@@ -121,7 +121,8 @@ class Run:
         """Yields the checkpoints with prefixed names, which another writer saved before ours.
 
         `below` is the oldest committed step that has a name of this run's own format. A prefixed
-        name at or above it, such as `best_900`, counts as a copy and is skipped.
+        name at or above it, such as `best_900`, counts as a copy and is skipped. If `below` is
+        None, the run has no such step, and the highest prefixed name is its latest checkpoint.
         """
         numbered = _prefixed_names(entries, lowest, below)
         has_step = below is not None

@@ -178,7 +178,7 @@ def _checked_tree(folder: ItemFolder) -> Tree:
 
 def _list_tree(folder: ItemFolder) -> Tree:
     value_types: dict[Path, str] = {}
-    has_aggregate = not folder.metadata
+    has_aggregate = not folder.metadata  # The oldest trees have no `_METADATA`.
     nodes = nodes_in(folder.metadata) if folder.metadata else ()
     for node in nodes:
         if node.is_empty:
@@ -192,7 +192,7 @@ def _list_tree(folder: ItemFolder) -> Tree:
         aggregate = read_msgpack(folder.place / names.AGGREGATE)
         for leaf in aggregate.manifest.inventory.leaves:
             if _is_placeholder(leaf, aggregate.arrays[leaf.path]):
-                value_types.setdefault(leaf.path, "")
+                value_types.setdefault(leaf.path, "")  # An array, of a type that is not recorded.
             else:
                 leaves.append(leaf)
     aggregated = frozenset(leaf.path for leaf in leaves)

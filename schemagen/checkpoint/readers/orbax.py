@@ -175,7 +175,10 @@ class ZarrArrays:
         return self._place.with_retries("read", twice)
 
     def _is_contradicted(self, error: ValueError) -> bool:
-        """Returns whether storage lists a file that the error says was not found."""
+        """Returns whether storage lists a file that the error says was not found.
+
+        The read has then failed for another reason, and the checkpoint must not count as damaged.
+        """
         text = str(error)
         if not text.startswith("NOT_FOUND"):
             return False

@@ -63,7 +63,8 @@ def lists_in(metadata: Json, root: Path) -> Iterator[Path]:
 def nest(nodes: Iterable[tuple[Path, Any]], lists: Set[Path] = frozenset()) -> Any:
     """Builds a tree of dicts from paths and nodes, with lists at the paths in `lists`.
 
-    If two nodes have the same path, the first is kept.
+    If two nodes have the same path, the first is kept. The node 7 at `("a", "1")` gives
+    `{"a": {"1": 7}}`, or `{"a": [None, 7]}` if `lists` has `("a",)`.
     """
     tree: dict[str, Any] = {}
     for path, node in nodes:
@@ -100,7 +101,7 @@ class ItemFolder(NamedTuple):
 
     place: StoragePath
     entries: Entries
-    metadata: Json
+    metadata: Json  # Empty for the oldest trees, which have only a msgpack file.
 
     @property
     def format(self) -> Format:
@@ -124,7 +125,8 @@ class OrbaxCheckpoint:
 
     manifest: Manifest
     items: dict[str, Item]  # By name. A tree saved by itself is one item, named "".
-    main: str | None  # The item at the root of the tree. Other items lie under their names.
+    # The item at the root of the tree. Other items lie under their names, as all do if it is None.
+    main: str | None
 
     def locate(self, leaf: Leaf) -> tuple[str, Path]:
         """Returns the item that holds a leaf's array, and the array's path in that item."""

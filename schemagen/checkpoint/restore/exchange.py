@@ -102,6 +102,7 @@ def _spec(task: Task) -> tuple[Any, ...]:
 
 
 def _narrow(index: tuple[slice, ...], task: Task) -> regions.Region:
+    """Converts the index of a shard whose last axis counts bytes to a region of elements."""
     shape = task.load.wanted.shape
     if not shape:
         return ()
@@ -114,7 +115,8 @@ def _stack(
 ) -> jax.Array:
     """Returns one leaf's bytes with a first axis of replicas, all zeros except at `source`.
 
-    Each element's bytes widen the last axis, which keeps the sharding valid.
+    Each element's bytes widen the last axis, which keeps the sharding valid. With two
+    replicas, a float32 leaf of shape (8, 3) becomes a uint8 array of (2, 8, 12).
     """
     *outer, last = task.load.wanted.shape or (1,)
     shape = (len(mesh.devices), *outer, last * task.width)

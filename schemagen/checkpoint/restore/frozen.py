@@ -64,7 +64,11 @@ class HeldLeaves(NamedTuple):
     leaves: dict[Path, Holder]
 
     def view(self, origin: Origin, like: Inventory) -> Origin:
-        """Presents the checkpoint as a base with just these leaves, at their paths in `like`."""
+        """Presents the checkpoint as a base with just these leaves, at their keys in `leaves`.
+
+        `like` gives all of the inventory but its leaves, such as the schema's name and version. The
+        paths are up to date already, so the migrations must not see the holder's older version.
+        """
         if not all(holder.disk for holder in self.leaves.values()):
             return origin  # The schema's migrations have to find them.
         stored = {leaf.disk: leaf for leaf in origin.manifest.inventory.leaves}
@@ -137,7 +141,9 @@ def open_holders(origin: Origin, frozen: Mapping[Path, Leaf], like: Inventory) -
             yield read_copy(StoredCopy(held.place), view, hosts.alone)
 
 
-# By the wanted path: what the checkpoint says of the leaf, or None if any values will do.
+# By the wanted path: the checkpoint's entry for the leaf, whose checksum the values must match.
+# None if it has no such entry, so any values will do: the run is new, an `Add` brings the leaf in,
+# or another writer did not store it.
 FrozenLeaves = Mapping[Path, Source | None]
 
 
@@ -150,8 +156,9 @@ class FrozenRead(NamedTuple, Generic[K, V]):
 
     values: dict[K, V]
     wrong: list[str]  # The leaves that differ from what the run was trained on.
-    base: BaseRecord | None = None
+    base: BaseRecord | None = None  # None if the values are the target's own.
     # The leaves that the run need not store itself, since no retention will delete their source.
+    # Any other leaf that has no holder becomes `unstored`, and the next save writes its values.
     borrowed: frozenset[Path] = frozenset()
 
 
@@ -178,6 +185,8 @@ def recorded_leaves(frozen: FrozenLeaves) -> dict[Path, Leaf]:
 def plan_base(origin: Origin, spec: Spec, wanted: Inventory, frozen: FrozenLeaves) -> Plan:
     """Plans to read the `frozen` leaves from the base `origin`, or raises MismatchError."""
 
+    # The planner converts a wanted leaf that has a checksum without a `Cast`, since the checksum
+    # will prove the result. So a float32 base can serve a run that was trained on it in bfloat16.
     def with_checksum(leaf: Leaf) -> Leaf:
         source = frozen.get(leaf.path)
         if source and leaf.dtype in (source.leaf.dtype, *source.casts):
@@ -265,7 +274,8 @@ class FrozenLoader:
     ) -> tuple[Values, FrozenLocations]:
         """Returns the values of the `frozen` leaves of `origin`, and where they were found.
 
-        If there is no `base` and the target's own values are the wrong ones, it reads `fallback`.
+        `fallback` is the user's `init_from=`, which may have supplied the values at the run's
+        start. It is read if there is no `base` and the target's own values are the wrong ones.
         """
         stored = origin.manifest.history.frozen
         held = self._finder.in_holders(frozen, origin.manifest, run)

@@ -54,8 +54,9 @@ class Loaded(NamedTuple):
 class _Findings:
     """The checksum shares and the overflows that one host found while reading."""
 
-    stored: dict[Path, checksums.Sums] = field(default_factory=dict)
-    trained: dict[Path, checksums.Sums] = field(default_factory=dict)
+    stored: dict[Path, checksums.Sums] = field(default_factory=dict)  # Of the arrays as read.
+    # Of a base's leaves after conversion, to compare with the Frozen leaves that the run knew.
+    frozen: dict[Path, checksums.Sums] = field(default_factory=dict)
     overflows: list[str] = field(default_factory=list)
 
 
@@ -71,7 +72,7 @@ def load(
 
     def check(results: list[_Findings]) -> list[str]:
         _require_intact(origin.name, plan, results)
-        return mismatches(expected, [findings.trained for findings in results])
+        return mismatches(expected, [findings.frozen for findings in results])
 
     copy = origin.copy
     try:
@@ -215,7 +216,8 @@ class _Loading:
     def _widen(self, leaf: Leaf, region: Region) -> Region:
         """Widens a region of a stacked array to all its layers.
 
-        That way each byte is read once, and the checksum is complete.
+        That way each byte is read once, and the checksum is complete. With 12 layers on axis 0,
+        `((3, 4), (0, 64))` becomes `((0, 12), (0, 64))`.
         """
         region = region[: len(leaf.shape)]
         if leaf.path not in self._layer_axes:
@@ -248,7 +250,7 @@ class _Loading:
         if piece is None or task.load.resized:
             piece = task.resize(region, stored, piece).astype(dtype, copy=False)
         if trained is not None:
-            sums = self.findings.trained.setdefault(wanted.path, {})
+            sums = self.findings.frozen.setdefault(wanted.path, {})
             sums[region] = checksums.partial_sum(piece, region, wanted.shape)
         return encodings.convert(piece, task.dtype, task.load.cast)
 

@@ -152,7 +152,7 @@ def at_recorded_step(base: Base, record: BaseRecord | None, weights: WeightsRead
 class RestoreOptions:
     """The validated options of a restore or a resume."""
 
-    only: frozenset[str] | None = None
+    only: frozenset[str] | None = None  # The collections to read, or None for all.
     edits: tuple[Edit, ...] = ()
     base: Base | None = None
     extras: Extras = field(default_factory=dict)

@@ -57,8 +57,9 @@ class Origin(NamedTuple):
     open: Callable[[], "Reader"]
     copy: StoredCopy | None = None  # None for a tree in memory.
     edits: tuple[Edit, ...] = ()  # The edits that come with it, from a base or a mapping.
-    part: Set[Path] | None = None  # The only leaves that it can fill, if it is mapped.
-    private_files: Sequence[StoragePath] = ()  # Only their readers may read an export or a copy.
+    part: Set[Path] | None = None  # The only leaves that it can fill, or None for any.
+    # Its files. An export or a copy of it is made readable only to the users who can read these.
+    private_files: Sequence[StoragePath] = ()
 
     def inventory_for(self, spec: Spec, wanted: Inventory) -> Inventory:
         """Returns the stored leaves to plan with.

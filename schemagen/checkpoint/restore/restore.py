@@ -65,9 +65,8 @@ class Outcome(NamedTuple):
     history: History  # The run's history, if it goes on from this state.
     stored: History  # The history as the checkpoint stores it.
     metrics: frozenset[str] = frozenset()  # The names of the checkpoint's metrics.
-    conflicting_count: int | None = (
-        None  # The state's Step, if the checkpoint's number cannot be right.
-    )
+    # The state's Step, if it is above 1 although another writer's checkpoint has the number 0.
+    conflicting_count: int | None = None
     first: FirstValues | None = None  # The settings' first values, after a resume.
 
 
@@ -207,8 +206,8 @@ class Restore:
         if terms is not None:
             settler = SettingsResolver(self.rules, self.target, plan, terms)
             settled = hosts.main.each(lambda: settler.settle(manifest, found, origin.name))
-        values = self._without_options(found) | frozen_values | (settled.leaves if settled else {})
-        values = self._complete(values)
+        values = self._without_modes_and_ephemeral(found) | frozen_values
+        values = self._complete(values | (settled.leaves if settled else {}))
         warn_of_gaps(plan, origin.name)
         state = self._hand_over(values, settled.statics if settled else {}, resumption)
         self._set_seeds(plan, manifest.notes.seeds)
@@ -233,7 +232,7 @@ class Restore:
         resumed = changes.after_resume(stored, plan, edits=edits, frozen=locations)
         resumed = changes.without_extras(resumed, options.fresh)
         if settled is not None:
-            resumed = replace(resumed, statics=settled.trained, first_scalars=settled.first.saved)
+            resumed = replace(resumed, statics=settled.put_back, first_scalars=settled.first.saved)
             resumed = changes.with_changes(resumed, settled.changes, is_accepted=True)
         is_conflicting = manifest.inventory.is_foreign and number == 0 and (step or 0) > 1
         metrics = frozenset(manifest.notes.metrics)
@@ -242,8 +241,8 @@ class Restore:
             restored, resumed, stored, metrics, conflicting_count, settled and settled.first
         )
 
-    def _without_options(self, loaded: Values) -> Values:
-        """Leaves out loaded train/eval modes, and Ephemeral options that another writer stored."""
+    def _without_modes_and_ephemeral(self, loaded: Values) -> Values:
+        """Leaves out loaded train/eval modes, and Ephemeral leaves that another writer stored."""
         leaves = self.wanted.leaves
         return {
             number: value

@@ -38,7 +38,7 @@ class ResolvedSettings(NamedTuple):
     leaves: Values  # The values that replace loaded leaves.
     statics: dict[Path, Any]  # The static values to assign to the state.
     first: FirstValues
-    trained: dict[Path, Static]  # The unsaved values that were put back.
+    put_back: dict[Path, Static]  # The unsaved values that were put back.
     changes: list[Change]  # The accepted changes that the code has made.
 
 
@@ -46,21 +46,21 @@ class _Setting(NamedTuple):
     """One setting as the checkpoint has it, and as the code gives it now."""
 
     path: Path
-    first: Any
-    value: Any
-    code: Any
+    first: Any  # Its first value, as the checkpoint records it.
+    value: Any  # Its value when the checkpoint was saved.
+    code: Any  # What the target gives it now. None if the target does not show that.
     is_leaf: bool
 
     def is_same(self, one: Any, other: Any) -> bool:
         return settings.are_close(one, other) if self.is_leaf else are_equal(one, other)
 
     @property
-    def is_trained(self) -> bool:
+    def was_changed_by_training(self) -> bool:
         return not self.is_same(self.first, self.value)
 
     def __str__(self) -> str:
         text = str(Change(self.path, self.value, self.code))
-        if self.is_trained:
+        if self.was_changed_by_training:
             return f"{text}, and {display(self.first)} before training changed it"
         return text
 
@@ -111,12 +111,18 @@ class SettingsResolver:
         self._finder = ContainerFinder(target.flat.root)
 
     def settle(self, manifest: Manifest, loaded: Values, where: str) -> ResolvedSettings:
-        """Returns the settings to resume with, refusing any unaccepted change by the code."""
+        """Returns the settings to resume with, refusing any unaccepted change by the code.
+
+        Say a rate began at 0.1, and training lowered it to 0.01. Code that gives 0.1 or 0.01
+        resumes with 0.01. Code that gives 0.2 is refused, or resumes with 0.2 if that is accepted.
+        """
         self._require_declared(manifest.notes, where)
         saved = list(self._saved(manifest.history.first_scalars, loaded))
         unsaved = list(self._unsaved(manifest.history.statics))
         changed = self._changed_by_code(saved + unsaved)
-        follows_config = {x.path for x in saved if self._terms.accepts_config and not x.is_trained}
+        follows_config = {
+            x.path for x in saved if self._terms.accepts_config and not x.was_changed_by_training
+        }
         refused = {}
         for path, setting in changed.items():
             if path not in follows_config and not any_covers(self._terms.accept, path):
@@ -138,9 +144,9 @@ class SettingsResolver:
         first_saved = {path: first.pop(path) for path in list(first) if self._is_saved(path)}
         changes = [Change(path, x.value, x.code) for path, x in changed.items()]
         kept = [x.path for x in unsaved if x.path not in changed]
-        trained = {path: Static(first.get(path), values[path]) for path in kept}
+        put_back = {path: Static(first.get(path), values[path]) for path in kept}
         leaves, statics = self._split(values)
-        return ResolvedSettings(leaves, statics, FirstValues(first, first_saved), trained, changes)
+        return ResolvedSettings(leaves, statics, FirstValues(first, first_saved), put_back, changes)
 
     def _require_declared(self, notes: Notes, where: str) -> None:
         paths = []

@@ -39,7 +39,10 @@ class _Part(NamedTuple):
 
 
 def needs(source: Source, region: Region) -> list[ReadRequest]:
-    """Returns the regions of stored leaves that make up a region of an edited leaf."""
+    """Returns the regions of stored leaves that make up a region of an edited leaf.
+
+    If the leaf is layer 3 of an array stacked on axis 0, `((0, 64),)` needs `((3, 4), (0, 64))`.
+    """
     if source.parts:
         wants = []
         for part in _parts(source, region):
@@ -94,8 +97,8 @@ class Task(NamedTuple):
     number: int  # The index of the slot.
     slot: Slot
     load: Load
-    sharding: Sharding | None
-    trained: Leaf | None  # For a base: the leaf that the run was trained on.
+    sharding: Sharding | None  # None if this host loads the whole leaf.
+    trained: Leaf | None  # The run's record of a Frozen leaf, whose checksum must match, or None.
     initial: Value | None  # The initial value, if the leaf is resized.
 
     @property

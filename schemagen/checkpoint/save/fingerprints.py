@@ -5,6 +5,7 @@ A save uses them to check the copies of a replicated leaf, and to notice a chang
 A host compares its own copies by itself. Hosts compare theirs through a leaf's *balance*, which
 takes 8 bytes. Each of the n hosts that hold a region adds a hash of its copy, and the first of them
 also subtracts n times its own hash. If the copies are equal, the hosts' balances add up to zero.
+With three hosts whose hashes are a, b and c, the balances are a - 3a, b and c.
 """
 
 import functools

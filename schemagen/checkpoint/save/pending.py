@@ -184,6 +184,7 @@ class PendingSave:
         )
         earlier = self.history.parent.extras if self.history.parent else {}
         earlier = {name: x for name, x in earlier.items() if name not in notes.lacking_extras}
+        # Plain values are inherited. A row of None is another kind of extra, such as an iterator.
         combined = {name: Extra(**row) for name, row in earlier.items() if row is not None}
         combined |= extras.combine([share.extras for share in shares])
         history = changes.after_save(

@@ -182,7 +182,7 @@ class Saver:
         That can happen only to a writer that has not resumed.
         """
         earlier = pending.history.parent.extras if pending.history.parent else {}
-        lost = {name for name, row in earlier.items() if row is None}
+        lost = {name for name, row in earlier.items() if row is None}  # None: not a plain value.
         lost -= {*pending.extras, *pending.notes.lacking_extras, *self._lost_extras}
         if lost and hosts.main.service.host == 0:
             self._lost_extras |= lost
@@ -257,7 +257,7 @@ class Saver:
                 if captured[name].files and name in self.rules.spec.items:
                     raise UsageError(f"The extra {name!r} has the name of an item of the state.")
             except Exception as error:
-                if not self.is_checked:
+                if not self.is_checked:  # The first request fails at once, to show the bug early.
                     raise
                 unstorable[name] = summarize(error)  # Save the rest, and raise after the commit.
         self.is_checked = True

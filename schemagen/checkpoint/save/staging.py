@@ -38,7 +38,8 @@ class StepLayout:
 
     step: int
     inventory: Inventory
-    main: str  # The item at the root of the tree. Other items lie under their names.
+    # The item at the root of the tree. Other items lie under their names, as all do if it is "".
+    main: str
     items: Mapping[str, Any]  # Each item's tree, with a leaf's number in place of each array.
     arrays: Mapping[int, writer.ZarrArray]
     # The files and handlers of the items that are not trees, such as a data iterator's.
@@ -80,7 +81,7 @@ def step_layout_of(
 
 
 def _items(tree: Any, layout: Layout) -> dict[str, Any]:
-    if not layout.item:
+    if not layout.item:  # There is no main item, so each top-level key is an item of its own.
         return dict(tree)
     if not (layout.aux_item and AUX_KEY in tree and len(tree) > 1):
         return {layout.item: tree}

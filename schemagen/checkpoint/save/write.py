@@ -26,7 +26,7 @@ from schemagen.plan.spec import Role
 from schemagen.storage.commits import Staging
 from schemagen.threads import BATCHES_IN_MEMORY, batches, overlapping
 
-_PASSING_BYTES = 1 << 28  # The batch size for shards that are too many to hold until `finish`.
+_EARLY_BATCH_BYTES = 1 << 28  # The batch size for shards that cannot be held until `finish`.
 
 
 class _Opening(NamedTuple):
@@ -34,7 +34,7 @@ class _Opening(NamedTuple):
 
     writes: bool
     staging: Staging | None  # What it has claimed.
-    evidence: Evidence | None
+    evidence: Evidence | None  # None on a single host, which compares its copies later.
 
 
 class _Terms(NamedTuple):
@@ -159,7 +159,10 @@ class Save:
         return Comparison(self._leaves, compared)
 
     def _take(self, values: Sequence[Any], arena: Arena | None, limit: int) -> None:
-        """Copies up to `limit` bytes of shards to write later, and writes the rest now."""
+        """Copies up to `limit` bytes of shards to write later, and writes the rest now.
+
+        Of shards of 3, 3 and 1 GB under a limit of 4 GB, the second is written now.
+        """
         held, early = [], []
         room = limit
         for shard in self._shards(values):
@@ -171,10 +174,10 @@ class Save:
             else:
                 early.append(shard)
 
-        passing = min(limit // BATCHES_IN_MEMORY, _PASSING_BYTES)
+        batch_bytes = min(limit // BATCHES_IN_MEMORY, _EARLY_BATCH_BYTES)
         with self._naming_the_step(), overlapping() as writes:
-            for batch in batches(early, _size, passing):
-                nbytes = sum(map(_size, batch))  # One large shard may be more than `passing`.
+            for batch in batches(early, _size, batch_bytes):
+                nbytes = sum(map(_size, batch))  # One large shard may be more than `batch_bytes`.
                 writes.drain_to(limit - nbytes)
                 writes.start(self._writing(fetch(batch)), nbytes)
         self._held = fetch(held, arena)

@@ -134,7 +134,7 @@ class ObjectStore(Backend):
         """Does nothing, since an object is durable once it is written."""
 
     def move(self, path: str, new: str) -> None:
-        self.move_files(path, new, last="")
+        self.move_files(path, new, last="")  # A single file is listed under the name "".
 
     def move_files(self, path: str, new: str, last: str) -> None:
         """Moves the files that are still there, so that a retry does only what is left."""
