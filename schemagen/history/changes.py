@@ -91,13 +91,13 @@ class History:
     lineage: Lineage = field(default_factory=Lineage)
     applied: tuple[str, ...] = ()  # The edits that have been applied to the state, as text.
     frozen: FrozenLocations = field(default_factory=FrozenLocations)
-    policy: Policy | None = None  # The retention policy of the last manager that saved.
+    policy: Policy | None = None  # The retention policy of the last manager that saved, if any.
     former_policies: tuple[FormerPolicy, ...] = ()
     passed_metrics: frozenset[str] = frozenset()  # The `keep_best` metrics the trainer passes.
     # How many infinite values each leaf held before any divergence. None if nobody has counted.
     infinities: Mapping[Path, int] | None = None
     outlines: tuple[str, ...] = ()  # `Inventory.outline` from before each change of the leaves.
-    config: Json | None = None
+    config: Json | None = None  # None if no writer has passed one.
     names: Mapping[Path, str] = field(default_factory=dict)  # As in `Config`.
     config_changes: tuple[ConfigChange, ...] = ()
     item_handlers: ItemHandlers = field(default_factory=dict)
@@ -237,7 +237,8 @@ def across_another_writer(own: History, theirs: History) -> History:
 def under_policy(history: History, policy: Policy) -> History:
     """Returns the history once a manager with this retention policy has taken over.
 
-    A rule that the new policy leaves out still keeps the checkpoints that were saved so far.
+    A rule that the new policy leaves out still keeps the checkpoints that were saved so far. If a
+    job resumes at step 250 without its `keep_every=100`, steps 100 and 200 stay, but 300 may go.
     """
     if policy == history.policy:
         return history
@@ -345,12 +346,12 @@ def without_extras(history: History, names: Iterable[str]) -> History:
     """Returns the history with the named extras removed from its parent."""
     if history.parent is None:
         return history
-    kept = {name: x for name, x in history.parent.extras.items() if name not in names}
-    return replace(history, parent=replace(history.parent, extras=kept))
+    others = {name: x for name, x in history.parent.extras.items() if name not in names}
+    return replace(history, parent=replace(history.parent, extras=others))
 
 
 def has_new_infinity(history: History, infinities: Mapping[Path, int]) -> bool:
-    """Returns whether a trained leaf holds more infinite values than the history has counted.
+    """Returns whether a Params or OptState leaf holds more infinite values than were counted.
 
     Counts are compared, because a mask that always held infinite values is no divergence.
     """

@@ -1,7 +1,7 @@
 """Compares the values that a checkpoint has recorded with those that the code gives now.
 
 It serves the config, the settings, the JAX flags and the optimizer's classes. Each of those is a
-mapping from paths to JSON values.
+mapping from paths to JSON values. A whole config is one value, at the empty path.
 """
 
 import json
@@ -32,7 +32,11 @@ class Change(NamedTuple):
 def compare(
     old: Mapping[Path, Any], new: Mapping[Path, Any], ignored: Sequence[Path] = ()
 ) -> list[Change]:
-    """Returns what differs below the paths that both sides have, unless `ignored` covers it."""
+    """Returns what differs below the paths that both sides have, unless `ignored` covers it.
+
+    From `{(): {"lr": 1}}` to `{(): {"lr": 2, "seed": 0}}`, `lr` changes from 1 to 2, and `seed`
+    from `ABSENT` to 0.
+    """
     changes: list[Change] = []
     for path in sorted(old.keys() & new.keys()):
         changes += _differences(path, old[path], new[path])

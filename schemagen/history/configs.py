@@ -19,7 +19,7 @@ MAY_CHANGE_ADVICE = (
 
 @dataclass(frozen=True)
 class Config:
-    """The settings that a job is started with.
+    """The user's description of a job, such as its learning rate, as passed in `config=`.
 
     Attributes:
         values: the user's config as JSON, or None if there is none. Its secrets are masked, but
@@ -35,7 +35,11 @@ class Config:
     secrets: masking.Secrets
 
     def changes_since(self, values: Json | None, names: Mapping[Path, str]) -> list[Change]:
-        """Returns the guarded keys that differ from a checkpoint's, with values safe to show."""
+        """Returns the guarded keys that differ from a checkpoint's, with values safe to show.
+
+        A key is *guarded* unless `may_change` covers it. `values` is the checkpoint's config, or
+        None if it has none. If either side has none, only `names` are compared.
+        """
         stored: dict[Path, Any] = dict(names)
         present: dict[Path, Any] = dict(self.names)
         if values is not None and self.values is not None:

@@ -90,7 +90,9 @@ def for_next_step(
 ) -> FrozenLocations:
     """Returns the locations for a new checkpoint, which must itself store the `unstored` leaves.
 
-    `frozen` has the new checkpoint's Frozen leaves, with their checksums.
+    `frozen` has the new checkpoint's Frozen leaves, with their checksums. If a weight is frozen
+    right after step 100 has stored it, step 100 is its holder. If it was trained further first, no
+    checkpoint has its values, and it is unstored.
     """
     holders, unstored = {}, set()
     counterparts = find_counterparts(parent.leaves, frozen)

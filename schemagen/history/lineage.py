@@ -29,11 +29,11 @@ class Lineage:
     """The ids of a checkpoint, of its run and branch, and of its latest ancestors."""
 
     run: str = ""  # Empty until a writer gives the run an id.
-    branch: str = ""
+    branch: str = ""  # Empty for the branch that a run was on before it had an id.
     forks: tuple[Fork, ...] = ()  # Oldest first.
     number: int = -1  # The checkpoint's step, or -1 at the start of a run.
     step: str = ""  # The checkpoint's id. Its durable and local copies share it.
-    parent: str = ""
+    parent: str = ""  # The id of the checkpoint before it, or empty if there is none.
     links: tuple[Link, ...] = ()  # Its newest durable ancestors, and itself if it is durable.
     # In place of a branch, a run without an id has the folders that rollbacks have set aside.
     set_aside: tuple[str, ...] = ()
@@ -114,9 +114,12 @@ def has_left(later: Lineage, other: Lineage, number: int) -> bool:
     return is_same_run and any(other.branch == at and number > last for at, last in later.forks)
 
 
-def parts_at(theirs: Lineage, ours: Lineage, fork: Lineage) -> bool:
-    """Returns whether two jobs continued from the checkpoint `fork`, and share no later one."""
-    shared = [link for link in theirs.links if descends_from(ours, link) or link in fork.links]
-    if not fork.links:
+def parts_at(theirs: Lineage, ours: Lineage, start: Lineage) -> bool:
+    """Returns whether two jobs continued from the checkpoint `start`, and share no later one.
+
+    Jobs with links to the steps (10, 20, 23) and (10, 20, 30) part at step 20.
+    """
+    shared = [link for link in theirs.links if descends_from(ours, link) or link in start.links]
+    if not start.links:  # Both began without a checkpoint. A full list may have lost a shared link.
         return not shared and len(theirs.links) < _LINKS_KEPT
-    return shared[-1:] == [fork.links[-1]] and theirs.forks == ours.forks
+    return shared[-1:] == [start.links[-1]] and theirs.forks == ours.forks

@@ -84,7 +84,11 @@ class Secrets:
         return self._mask(value, key, echoes)
 
     def conceal(self, value: Any, salt: str, key: Path = (), *, every_text: bool = False) -> Any:
-        """Returns a masked JSON value as it is stored, with a digest for each doubtful text."""
+        """Returns a masked JSON value as it is stored, with a digest for each doubtful text.
+
+        `https://host/a?sig=abc` becomes `https://host/a?sig=********** scrypt:SALT:DIGEST`. With
+        `every_text`, every string is hidden so, and has no readable part.
+        """
         if isinstance(value, dict) or _has_few_digests(value):
             inner = {
                 name: self.conceal(item, salt, (*key, name), every_text=every_text)

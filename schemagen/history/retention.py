@@ -37,7 +37,7 @@ class RetentionFacts(NamedTuple):
     is_ours: bool = True  # False for another writer's or another model's, which is never deleted.
     has_drifted: bool = False  # Whether the copies of a replicated leaf differed.
     lacks_extras: bool = False
-    counted_steps: int | None = None  # The value of its Step.
+    counted_steps: int | None = None  # The value of its Step, or None if that is not known.
     passed: frozenset[str] = frozenset()  # The metrics that the trainer itself has passed.
 
     @property
@@ -137,7 +137,7 @@ class Best:
 class Policy:
     """A manager's options for which checkpoints to keep."""
 
-    keep: int | None = None
+    keep: int | None = None  # None keeps all, or only the latest if another rule is given.
     keep_every: int | None = None
     keep_best: tuple[Best, ...] = ()
     keep_unscored: int = KEEP_UNSCORED
@@ -298,7 +298,10 @@ def _last_sound(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
 
 
 def _most_trained(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
-    """Keeps the checkpoint with the highest Step, in case the state was rebuilt by mistake."""
+    """Keeps the checkpoint with the highest Step, in case the state was rebuilt by mistake.
+
+    If checkpoint 900 has the Step 900, and checkpoint 1000 has the Step 100, then 900 stays.
+    """
     counted = [facts for facts in newest_first if facts.counted_steps is not None]
     highest = max(counted, key=lambda facts: facts.counted_steps or 0, default=None)
     if highest is not None and highest is not counted[0]:
@@ -306,7 +309,11 @@ def _most_trained(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
 
 
 def _of_other_bases(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
-    """Keeps the checkpoints of any other fine-tune that shares the folder."""
+    """Keeps the checkpoints of any other fine-tune that shares the folder.
+
+    Such a checkpoint takes a Frozen leaf from a base, and the latest checkpoint has another
+    checksum at that leaf's path.
+    """
     if not newest_first:
         return
     latest = newest_first[0]

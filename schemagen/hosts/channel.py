@@ -139,8 +139,8 @@ class Channel:
     def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         """Runs `work` on every host and `decide` on host 0, and returns the decision on all.
 
-        `decide` gets the results of all hosts. If either function raises on any host, every host
-        raises.
+        `decide` gets the results of all hosts, so `agree(lambda: step, max)` gives each host the
+        highest step. If either function raises on any host, every host raises.
         """
         if self.service.hosts == 1:
             return decide([work()])

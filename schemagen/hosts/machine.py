@@ -45,6 +45,7 @@ def default_budget(channel: Channel) -> int:
     """Returns how many bytes of memory a save may hold on this host. All hosts must call it.
 
     Each host gets an equal share of every limit that it is under, and a save gets a part of that.
+    With two hosts on a machine of 64 GiB, and no lower limit, a save may hold 8 GiB on each.
     """
     own = memory_limits()
     sharers = channel.agree(lambda: own, _count_sharers)
@@ -74,7 +75,7 @@ def _limit_files(root: Path) -> list[Path]:
     files = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers:
+        if not controllers:  # Version 2 of cgroups names none.
             mount, name = root / "sys/fs/cgroup", "memory.max"
         elif "memory" in controllers.split(","):  # Version 1.
             mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"

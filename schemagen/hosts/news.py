@@ -18,7 +18,7 @@ class Alarm:
         self._channel = channel
         self._lock = threading.Lock()
         self._calls = 0
-        self._due: int | None = None
+        self._due: int | None = None  # The count of calls at which it goes off. None until set.
 
     def tick(self) -> bool:
         """Counts a call, and returns whether the alarm has gone off."""
@@ -43,7 +43,7 @@ class Notice:
         self._key = f"{channel.name}/news"
         self.is_posted_here = False
         self._alarm = Alarm(channel)
-        self._listener = None
+        self._listener = None  # A single host needs none.
         if self._service.hosts > 1:
             self._listener = threading.Thread(
                 target=self._listen, name="schemagen-news", daemon=True
@@ -77,7 +77,7 @@ class Notice:
 
     def _listen(self) -> None:
         with contextlib.suppress(StorageError):  # The coordinator is gone, and JAX ends the job.
-            if self._service.wait(self._key, forever=True):
+            if self._service.wait(self._key, forever=True):  # True from `post`, False from `close`.
                 self._alarm.set()
 
 
@@ -133,7 +133,7 @@ class RollCall:
         with contextlib.suppress(StorageError):  # The coordinator is gone, and JAX ends the job.
             for number in itertools.count():
                 call = self._channel.service.wait(self._key(number), forever=True)
-                if call is None or not self._answer(call):
+                if call is None or not self._answer(call):  # `close` publishes None.
                     break
         with self._changed:
             self.differs = True

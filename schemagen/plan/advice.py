@@ -67,7 +67,7 @@ class Suggestion(NamedTuple):
 
 
 def suggest(plans: Sequence[Plan]) -> Suggestion:
-    """Returns one list of edits for all the plans, which takes from none a leaf that it loads.
+    """Returns one list of edits for all the plans, after which each still loads what it did.
 
     Parameters come first in each phase, since their edits carry the moments along.
     """
@@ -156,7 +156,11 @@ def _restacks(difference: _Difference) -> Iterator[Edit]:
 
 
 def _stackings(layers: Mapping[Path, Leaf], stacks: Mapping[Path, Leaf]) -> dict[_Layering, int]:
-    """Returns each layering that turns some of `layers` into `stacks`, with its axis."""
+    """Returns each layering that turns some of `layers` into `stacks`, with its axis.
+
+    Three leaves `layers/*/kernel` of shape (4, 8) make one `layers/kernel` of shape (4, 3, 8) on
+    axis 1.
+    """
     # For each layering, the shapes of the layers that would make up each stacked leaf.
     groups: dict[_Layering, dict[Path, list[Shape]]] = defaultdict(dict)
     for path, leaf in layers.items():
@@ -353,7 +357,10 @@ def _similarities(path: Path, leaf: Leaf) -> Iterator[object]:
 
 
 def _moves(old: Path, new: Path) -> Iterator[_Move]:
-    """Yields the renames that take `old` to `new`, the widest first."""
+    """Yields the renames that take `old` to `new`, the widest first.
+
+    For `enc/fc/bias` and `body/fc/bias`, they rename `enc`, then `enc/fc`, then the leaf alone.
+    """
     shared = 0  # How many segments they end in alike.
     while shared < min(len(old), len(new)) and old[-1 - shared] == new[-1 - shared]:
         shared += 1
@@ -417,13 +424,13 @@ def _casts(differences: Sequence[_Difference]) -> Iterator[Edit]:
 
 def _drops(differences: Sequence[_Difference]) -> Iterator[Edit]:
     chosen: set[Path] = set()
-    kept: set[Path] = set()
+    needed: set[Path] = set()
     for difference in differences:
         paths = difference.plan.paths_with(Fault.REMOVED, Fault.UNSAVED)
         unwanted = {path for path in paths if difference.concerns(difference.stored(path))}
         chosen |= unwanted
-        kept |= difference.plan.sources.keys() - unwanted
-    return map(Drop, widest(chosen - kept, kept))
+        needed |= difference.plan.sources.keys() - unwanted
+    return map(Drop, widest(chosen - needed, needed))
 
 
 def _adds(differences: Sequence[_Difference]) -> Iterator[Edit]:

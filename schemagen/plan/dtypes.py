@@ -61,7 +61,10 @@ def interchangeable(stored: str, wanted: str) -> bool:
 
 
 def raw_form(shape: Shape, dtype: str) -> tuple[Shape, str]:
-    """Returns the shape and dtype of the plain array that holds the same bits."""
+    """Returns the shape and dtype of the plain array that holds the same bits.
+
+    A `key<fry>` of shape (3,) is a `uint32` of shape (3, 2).
+    """
     if dtype in _KEY_WORDS:
         return (*shape, _KEY_WORDS[dtype]), "uint32"
     if dtype in STORED_AS_BYTES:

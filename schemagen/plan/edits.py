@@ -155,7 +155,10 @@ class _Restack(Edit):
     axis: int = 0
 
     def _split(self, layers: str, stacked: str) -> tuple[Path, Path]:
-        """Parses both paths. The last `*` of `layers` is the index, and is added if missing."""
+        """Parses both paths. The last `*` of `layers` is the index, and is added if missing.
+
+        So `Stack("model/layers", "model/scan")` means `Stack("model/layers/*", "model/scan")`.
+        """
         if type(self.axis) is not int:
             raise SchemaError(f"{self}: axis must be an integer")
         many, one = parse_pattern(layers), parse_pattern(stacked)

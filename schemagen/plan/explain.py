@@ -37,7 +37,8 @@ def mismatch_error(
 ) -> MismatchError:
     """Returns the error for a checkpoint that does not fit the target, with advice.
 
-    If the state is a stack of copies, `unequal` lists the leaves in which the copies differ.
+    If the state is a stack of copies, as under `pmap`, `unequal` lists the leaves in which the
+    copies differ. Without it, the advice names no such leaves.
     """
     message = f"{where} does not fit the target: {count(len(failed.problems), 'problem')}."
     message += group_problems(failed)

@@ -43,13 +43,16 @@ class Leaf(NamedTuple):
     shape: Shape
     dtype: str
     type: str = ARRAY
-    collection: str = ""
-    role: Role | None = None
+    collection: str = ""  # Empty if it has none: see `role` and `is_dropped`.
+    role: Role | None = None  # None before routing, if routing fails, or for another writer's leaf.
     disk: Path | None = None  # None if no array is written: not saved, or of size zero.
-    checksum: int | None = None
+    checksum: int | None = None  # None if unknown, as in a lock or another writer's checkpoint.
     weak: bool = False  # JAX's weak type, which decides how the value promotes.
-    spare: bool = False  # Another writer's leaf, such as RNG state, that may be left unread.
-    # A value that the program chooses, such as a dropout rate, unless the schema says otherwise.
+    # Whether a restore may leave it unread if the target lacks it. `recognise.py` sets this for
+    # some of another writer's leaves, such as RNG state and whatever lies under `nnx_aux`.
+    spare: bool = False
+    # Whether the program chooses the value, as with a dropout rate. A schema that saves the leaf
+    # under its whole path says that training changes it instead, and the flag is then False.
     setting: bool = False
 
     @property
@@ -64,7 +67,11 @@ class Leaf(NamedTuple):
 
     @property
     def is_dropped(self) -> bool:
-        """Whether the leaf goes unsaved although the schema does not call it Ephemeral."""
+        """Whether the leaf goes unsaved although the schema does not call it Ephemeral.
+
+        The router gives the role Ephemeral, but no collection, to a value that no array can hold,
+        such as a string, if no Ephemeral collection selects it. A save refuses such a leaf.
+        """
         return self.role is Role.EPHEMERAL and not self.collection
 
     @property
@@ -106,10 +113,12 @@ class Inventory:
     """The leaves of a state, a lock or a checkpoint, and the schema that they belong to."""
 
     leaves: tuple[Leaf, ...]
-    schema: str | None = None
+    schema: str | None = None  # The schema's name, or None for another writer's checkpoint.
     version: int = 1
     layout: str = "native"
-    complete: bool = True  # False if its writer skipped values that no NNX Variable holds whole.
+    # False for a checkpoint of release 0.1, which skipped values that are not the whole value of
+    # an NNX Variable. A restore lets it lack Aux leaves and Python numbers.
+    complete: bool = True
 
     @property
     def saved_bytes(self) -> int:

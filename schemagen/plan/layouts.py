@@ -28,7 +28,9 @@ class Layout:
 
     name: str
     place: Callable[[Leaf, Roots, TypeAncestry], Path]
-    item: str = "items"  # The name of the Orbax item.
+    # The name of the main Orbax item. It is empty in the layout `ITEMS`, where the schema declares
+    # the items and none is the main one. Each path on disk then begins with its item's name.
+    item: str = "items"
     one_model: bool = False  # Room for one model and one optimizer, whose step is an int32.
     typed_keys: bool = False  # Stores typed PRNG keys, and not their key data.
     aux_item: bool = False  # `nnx_aux` is an item of its own.
@@ -67,7 +69,7 @@ def find_roots(spec: Spec, leaves: Sequence[Leaf]) -> Roots:
 
 def _model_root(spec: Spec, leaves: Sequence[Leaf]) -> Path:
     declared = _model_roots(spec)[0]
-    if declared:
+    if declared:  # The empty path is the state's root.
         return declared
     # The schema selects weights everywhere, so the state is the model, unless it has an optimizer.
     has_optimizer = any(leaf.role in (Role.OPT_STATE, Role.STEP) for leaf in leaves)
@@ -78,7 +80,7 @@ def _model_root(spec: Spec, leaves: Sequence[Leaf]) -> Path:
 
 
 def _opt_state_root(spec: Spec, leaves: Sequence[Leaf]) -> Path:
-    """Returns the first of the usual paths that holds all of the optimizer's state."""
+    """Returns the first usual path that holds all of the optimizer's state, or else the root."""
     prefixes = spec.prefixes_of(Role.OPT_STATE)
     candidates: list[Path]
     if not prefixes or not prefixes[0]:
@@ -87,9 +89,9 @@ def _opt_state_root(spec: Spec, leaves: Sequence[Leaf]) -> Path:
         candidates = [prefixes[0]]
     else:
         candidates = [(*prefixes[0], "opt_state"), prefixes[0]]
-    moments = [leaf.path for leaf in leaves if leaf.role is Role.OPT_STATE]
+    paths = [leaf.path for leaf in leaves if leaf.role is Role.OPT_STATE]
     for root in candidates:
-        if all(starts_with(path, root) for path in moments):
+        if all(starts_with(path, root) for path in paths):
             return root
     return ()
 
@@ -112,8 +114,9 @@ def array_name(disk: Path) -> str:
 def collisions(leaves: Sequence[Leaf], *, for_orbax: bool = True) -> list[tuple[Leaf, str]]:
     """Returns each leaf that would be stored under another leaf's name, with a message.
 
-    Both leaves would get one value. Orbax also takes "a/" for "a", which `for_orbax` counts as a
-    collision. schemagen's own reader tells those apart, so such a checkpoint still restores.
+    The paths ("a.b", "c") and ("a", "b.c") both have the name "a.b.c", and would get one value.
+    Orbax also takes "a/" for "a", which `for_orbax` counts as a collision. schemagen's own reader
+    tells those apart, so such a checkpoint still restores.
     """
     owners: dict[str, Leaf] = {}
     found = []
@@ -195,7 +198,10 @@ def _place_maxtext(leaf: Leaf, roots: Roots, ancestry: TypeAncestry) -> Path:
 
 
 def _with_params_level(path: Path) -> Path:
-    """Inserts MaxText's `params` level below `mu` and `nu`, at the top of the Optax chain only."""
+    """Inserts MaxText's `params` level below `mu` and `nu`, at the top of the Optax chain only.
+
+    `opt_state/0/mu/fc/kernel` becomes `opt_state/0/mu/params/fc/kernel`.
+    """
     depth = 2  # As in opt_state/mu.
     if len(path) > 1 and is_index(path[1]):
         depth = 3  # As in opt_state/0/mu.

@@ -72,7 +72,8 @@ def _compile(text: str, limits: Mapping[str, Iterable[str]]) -> re.Pattern[str]:
     return re.compile(expression + re.escape(text[position:]))
 
 
-Side = tuple[tuple[str, ...], ...]  # For each axis of an array, the named axes that make it up.
+# For each axis of an array, the named axes that make it up. An axis written as `1` has none.
+Side = tuple[tuple[str, ...], ...]
 
 _REST = "..."
 _TOKEN = re.compile(r"\(([^()]*)\)|([^\s()]+)")
@@ -98,7 +99,10 @@ class Pattern(NamedTuple):
         return Pattern(_replace_rest(self.left, rest), _replace_rest(self.right, rest))
 
     def solve(self, shape: Shape, given: Mapping[str, int]) -> dict[str, int]:
-        """Returns the size of each axis on the right, from the leaf's shape and `given` sizes."""
+        """Returns the size of each axis on the right, from the leaf's shape and `given` sizes.
+
+        With `i (h d)` on the right, the shape (8, 12) and h=3 give i=8, h=3 and d=4.
+        """
         sizes: dict[str, int] = {}
         for group, size in zip(self.right, shape, strict=True):
             known = math.prod(given.get(axis, 1) for axis in group)

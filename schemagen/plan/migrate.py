@@ -39,9 +39,9 @@ class Source(NamedTuple):
 
     leaf: Leaf
     shape: Shape
-    parts: tuple["Source", ...] = ()
+    parts: tuple["Source", ...] = ()  # Empty unless a Stack or an Unstack made it.
     axis: int = 0
-    layer: int | None = None
+    layer: int | None = None  # None unless an Unstack made it.
     casts: frozenset[str] = frozenset()  # The dtypes that it may be converted to.
     resizable: bool = False
 
@@ -177,7 +177,11 @@ class _Editor:
             self.links = [self._follow(link, edit, patterns) for link in self.links]
 
     def _follow(self, link: _Link, edit: Edit, patterns: Patterns) -> _Link:
-        """Repeats `edit` for the moments, if they need it. Returns the link as it is afterwards."""
+        """Repeats `edit` for the moments, if they need it. Returns the link as it is afterwards.
+
+        If `opt/mu` mirrors `model`, `Rename("model/a", "model/b")` also moves `opt/mu/a` to
+        `opt/mu/b`. `Rename("model", "net")` moves no moment, and only changes the link's root.
+        """
         old, new = patterns
         if overlap(old, link.prefix):  # The edit names the moments itself.
             return _Link(_moved(link.prefix, edit), _moved(link.root, edit))
@@ -289,7 +293,11 @@ def _try_root(
 
 
 def _covered_by_add(wanted: Sequence[Leaf], edits: Sequence[Edit], spec: Spec) -> dict[Path, int]:
-    """Maps each wanted leaf that an Add makes to that edit's number, by undoing later edits."""
+    """Maps each wanted leaf that an Add makes to that edit's number, by undoing later edits.
+
+    After `Add("model/a")` and `Rename("model/a", "model/b")`, `model/b/kernel` and its moments map
+    to 0.
+    """
     covered: dict[Path, int] = {}
     if not any(isinstance(edit, Add) for edit in edits):
         return covered

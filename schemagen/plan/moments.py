@@ -47,7 +47,7 @@ def moment_trees(leaves: Sequence[Leaf], spec: Spec) -> list[MomentTree]:
 
 
 def moment_names(leaves: Sequence[Leaf], spec: Spec) -> dict[Path, str]:
-    """Maps the path of each moment to the name of its tree, such as "mu"."""
+    """Maps each moment's path to its tree's name, such as "mu", or to "" if the tree has none."""
     names = {}
     for tree in moment_trees(leaves, spec):
         keys = [key for key in tree.prefix if not is_index(key)]
@@ -119,7 +119,11 @@ class _Owners:
 
 
 def mirror(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[MomentTree]:
-    """Yields the largest subtrees of `moments` whose paths all recur under a root of `owners`."""
+    """Yields the largest subtrees of `moments` whose paths all recur under a root of `owners`.
+
+    If `opt/mu/fc/bias` and `opt/nu/fc/bias` mirror `model/fc/bias` and the like, there are two
+    trees, with the prefixes `opt/mu` and `opt/nu`. Both have the root `model`.
+    """
     if not moments:
         return
     index = _Owners(owners)
@@ -147,8 +151,8 @@ def _narrow_roots(tree: MomentTree, spec: Spec, weights: Set[Path]) -> MomentTre
         if root in tree.roots:
             return tree._replace(roots=(root,))
     owners = zip(tree.roots, tree.owners(tree.moments[0]), strict=True)
-    trained = tuple(root for root, owner in owners if owner in weights)
-    return tree._replace(roots=trained or tree.roots)
+    of_params = tuple(root for root, owner in owners if owner in weights)
+    return tree._replace(roots=of_params or tree.roots)
 
 
 def _declared_roots(spec: Spec, collection_name: str) -> list[Path]:

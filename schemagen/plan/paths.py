@@ -2,7 +2,8 @@
 
 A path is a tuple of strings, written as `model/layers/0/kernel`. So that the text can be parsed
 back, `%`, `/` and control characters in a key are percent-escaped, and an empty key is `%`. A
-pattern is a path prefix in which a segment may hold one `*`.
+pattern is a path prefix in which a segment may hold one `*`. The empty path is the root, so the
+empty pattern covers everything.
 """
 
 import json
@@ -104,7 +105,10 @@ def _capture_segment(pattern: str, segment: str) -> str | None:
 
 
 def capture(pattern: Path, path: Path) -> Path | None:
-    """Returns what each `*` stands for, or None if `path` does not lie under `pattern`."""
+    """Returns what each `*` stands for, or None if `path` does not lie under `pattern`.
+
+    `layers_*/mlp` captures ("3",) from `layers_3/mlp/bias`. A match without a `*` gives ().
+    """
     if len(pattern) > len(path):
         return None
     captured = []

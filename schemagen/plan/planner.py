@@ -34,7 +34,7 @@ class Problem(NamedTuple):
     """One reason why a checkpoint does not fit the target."""
 
     fault: Fault
-    path: Path | None
+    path: Path | None  # None if it concerns no single leaf, as with an edit that matches nothing.
     detail: str
 
     def __str__(self) -> str:
@@ -70,11 +70,12 @@ class Request:
     stored: Inventory
     wanted: Inventory
     edits: tuple[Edit, ...] = ()
-    only: Set[str] | None = None  # The collections to read.
-    part: Set[Path] | None = None  # The only leaves wanted from a base, which may hold more.
+    only: Set[str] | None = None  # The collections to read, or None for all.
+    # The only leaves wanted from a base, which may hold more. None unless `stored` is a base.
+    part: Set[Path] | None = None
     unread: Set[Path] = frozenset()  # These keep their initial value, whatever is stored.
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
-    repeated: Set[Edit] = frozenset()  # Those of `edits` that may match nothing.
+    repeated: Set[Edit] = frozenset()  # `edits` that were applied before, and may match nothing.
     # `resolve` fills in the fields below. The migrations run before `edits`. They need not match,
     # since the checkpoint may hold a model of another size than they were written for.
     migrations: tuple[Edit, ...] = ()
@@ -306,12 +307,16 @@ def _is_stored_whole(stored: Inventory) -> bool:
 
 
 def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
-    """Returns whether the writer may have skipped this leaf, or saved it though it is Ephemeral."""
+    """Returns whether the writer may have skipped this leaf, or saved it though it is Ephemeral.
+
+    Only release 0.1 did either: see `Inventory.complete`.
+    """
     is_number = wanted.dtype in dtypes.PYTHON_SCALARS
     return not stored.complete and (is_number or wanted.role in (Role.AUX, Role.EPHEMERAL))
 
 
 def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | None) -> None:
+    """Plans for a stored leaf that the target has as `ephemeral`, or lacks if that is None."""
     request = result.request
     if request.part is not None or not _is_requested(request, path, source.leaf, ephemeral):
         return
@@ -371,7 +376,11 @@ class Recount(NamedTuple):
 
 
 def find_recount(failed: Plan) -> Recount | None:
-    """Finds a change of the leading axis that a counter and nearly all other leaves share."""
+    """Finds a change of the leading axis that a counter and nearly all other leaves share.
+
+    A `pmap` state that moves from 8 devices to 4 has one: its Step goes from shape (8,) to (4,),
+    and a bias from (8, 16) to (4, 16).
+    """
     reshaped = set(failed.paths_with(Fault.RESHAPED))
     if not reshaped:
         return None

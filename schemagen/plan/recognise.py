@@ -103,7 +103,7 @@ def _declared_items(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candid
     roots = context.spec.item_roots
     places = {leaf.disk: leaf.path for leaf in context.wanted.values()}
     mains = [name for name in roots if not any(leaf.path[0] == name for leaf in tree)]
-    for main in [None, *mains] if roots else []:
+    for main in [None, *mains] if roots else []:  # None tries the paths as they are.
         leaves = []
         for leaf in tree:
             disk = leaf.path if leaf.path[0] in roots or not main else (main, *leaf.path)
@@ -153,7 +153,8 @@ def _lies_below(leaf: Leaf, prefix: Path) -> bool:
 def _from_linen(leaf: Leaf, roots: Roots, *, wrapped: bool) -> Leaf:
     """Returns a leaf of a Linen tree with its NNX path and role.
 
-    `wrapped` says that `params` holds Linen's collections, and not the weights themselves.
+    `wrapped` says that `params` holds Linen's collections, and not the weights themselves. Then
+    `params/params/fc/kernel` becomes `model/fc/kernel`, as `params/fc/kernel` does otherwise.
     """
     top, rest = leaf.path[0], leaf.path[1:]
     if top == "params" and wrapped and len(rest) > 1:
@@ -177,7 +178,10 @@ def _from_optimizer(leaf: Leaf, roots: Roots) -> Leaf:
 
 
 def _drop_collection_level(tree: Sequence[Leaf], variables: Sequence[Leaf]) -> list[Leaf]:
-    """Removes Linen's level of collections from the paths of moments, since NNX has none."""
+    """Removes Linen's level of collections from the paths of moments, since NNX has none.
+
+    `opt_state/0/mu/params/fc/kernel` becomes `opt_state/0/mu/fc/kernel`.
+    """
     opt_state = [leaf for leaf in tree if leaf.path[0] == "opt_state"]
     replaced = {}
     for found in mirror(opt_state, variables):

@@ -253,7 +253,10 @@ def _with_contests(attempt: Plan, reading: Reading) -> Plan:
 
 
 def _advice(found: _Disagreement) -> str:
-    """Returns advice with the edits that settle a disagreement, for the widest safe prefix."""
+    """Returns advice with the edits that settle a disagreement, for the widest safe prefix.
+
+    If `model/fc/bias` could be `a/fc/bias` or `b/fc/bias`, they drop `b` and rename `a` to `model`.
+    """
     while _holds_for_parents(found):
         found = _Disagreement(found.path[:-1], found.chosen[:-1], found.other[:-1])
     rename = Rename(format_path(found.chosen), format_path(found.path))
@@ -310,7 +313,11 @@ def _not_yet_applied(edits: Iterable[Edit], applied: Iterable[str]) -> tuple[Edi
 
 
 def _mend(without: Plan, again: Plan) -> Plan | None:
-    """Takes the leaves that did not fit from the plan with all edits, if that disturbs no other."""
+    """Takes the leaves that did not fit from the plan with all edits, if that disturbs no other.
+
+    Say that an embedding has grown again. `without` skips the old Resize, so that leaf does not
+    fit, and it alone is loaded as in `again`. None means that the plan cannot be mended so.
+    """
     misfits = {problem.path for problem in without.problems}
     if any(problem.path is None or problem.path in misfits for problem in again.problems):
         return None

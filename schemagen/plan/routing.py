@@ -27,8 +27,8 @@ class Selector(NamedTuple):
     """One type and one prefix of a collection."""
 
     collection: Collection
-    type: str | None
-    prefix: Path
+    type: str | None  # None matches any leaf.
+    prefix: Path  # Empty for the whole state.
 
     def __str__(self) -> str:
         return f"{self.collection.name} ({describe_selector(self.type, self.prefix)})"
@@ -37,7 +37,8 @@ class Selector(NamedTuple):
 class Router:
     """The rule that assigns leaves to a schema's collections.
 
-    Among the selectors that match a leaf, the winner is at least as narrow as each other one.
+    Among the selectors that match a leaf, the winner is at least as narrow as each other one. So
+    "nnx.Param under model" beats "any leaf under model", but ties with "any leaf under model/head".
     """
 
     def __init__(self, spec: Spec, ancestry: TypeAncestry) -> None:
@@ -101,7 +102,7 @@ class Router:
                 if leaf.collection == owner.name and leaf.role is owner.role:
                     return leaf  # Copying every leaf of a large lock would slow lint down.
                 return leaf._replace(collection=owner.name, role=owner.role)
-        if leaf.dtype == OPAQUE or leaf.is_dropped:
+        if leaf.dtype == OPAQUE or leaf.is_dropped:  # Ephemeral in no collection marks it dropped.
             return leaf._replace(collection="", role=Role.EPHEMERAL)
         if not layout.own_tree:
             return leaf._replace(collection="", role=None)

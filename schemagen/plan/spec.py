@@ -102,8 +102,8 @@ class Collection:
     role: Role
     types: tuple[str, ...] = ()
     under: tuple[str, ...] = ()
-    of: str | None = None
-    warm_start: bool = True
+    of: str | None = None  # The path of the module that an OptState optimizes. None infers it.
+    warm_start: bool = True  # Whether `init_from=` may load its leaves.
 
     @property
     def prefixes(self) -> tuple[Path, ...]:
@@ -133,7 +133,7 @@ class Spec:
     collections: tuple[Collection, ...]
     layout: LayoutName | Literal["items"] = "native"
     version: int = 1
-    migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)
+    migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)  # By new version.
     mappings: Mapping[str, tuple[Entry, ...]] = field(default_factory=dict)
     # Patterns of the config's keys.
     may_change: tuple[str, ...] = ()
@@ -144,7 +144,7 @@ class Spec:
     items: Mapping[str, str] = field(default_factory=dict)
     beside: tuple[str, ...] = ()
     pure_dicts: bool = False
-    step_name: str = "{}"
+    step_name: str = "{}"  # The name of a checkpoint's folder, with `{}` for its step.
 
     @property
     def item_roots(self) -> dict[str, Path]:

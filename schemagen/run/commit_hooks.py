@@ -31,7 +31,7 @@ class LocalHooks(CommitHooks):
         self._step = step
         self._pruner = pruner
         self._entries: Entries = {}  # From the last listing.
-        self._latest: StepFolder | None = None
+        self._latest: StepFolder | None = None  # None if that listing has no checkpoint.
 
     def before_claim(self, nbytes: int) -> bool:
         self._look()
@@ -99,7 +99,10 @@ class RunHooks(LocalHooks):
         resumed: Lineage | None = None,
         is_final: bool = False,
     ) -> None:
-        """Takes the new checkpoint's lineage as `own`, and the job's starting one as `resumed`."""
+        """Takes the new checkpoint's lineage as `own`, and the job's starting one as `resumed`.
+
+        `resumed` is None for a writer that has not resumed, which then has no predecessor.
+        """
         super().__init__(run, own.number, pruner, is_final=is_final)
         self._own = own
         self._resumed = resumed
@@ -131,6 +134,7 @@ class RunHooks(LocalHooks):
         decided = read_record(self._run, self._entries)
         if decided is None or len(decided.lineage.forks) <= len(self._own.forks):
             return
+        # The record has a rollback that this job does not know of, so another job has made it.
         if link is None or descends_from(decided.lineage, link):
             raise self._refusal(f"The run was rolled back to step {decided.number}")
 

@@ -46,7 +46,9 @@ class _LocalPart(NamedTuple):
     """What one host's disk has of a checkpoint."""
 
     is_committed: bool
-    positions: list[int] | None  # In the flattened mesh, of the devices that wrote it.
+    # Where in the flattened mesh the devices lay that wrote it. None on a single host, and for a
+    # part that is uncommitted or does not say.
+    positions: list[int] | None
 
 
 class EmergencyTier(Tier):
@@ -91,6 +93,7 @@ class EmergencyTier(Tier):
         files = {_IDS_BY_HOST: hosts.device_ids(), _IDS_IN_MESH: mesh_ids}
         if not self._is_writer:
             return None
+        # An empty `item` stays empty: the schema has declared its items, and none is the main one.
         layout = replace(self.layout, item=self.layout.item and "state")
         return Destination(self.run, layout, shared=False, is_local=True, files=files)
 
@@ -129,7 +132,8 @@ class EmergencyTier(Tier):
     def look(self) -> dict[int, list[int]]:
         """Lists the disks, updates `latest`, and returns the replicas that hold each step whole.
 
-        The newest step comes first. Abandoned copies are left out.
+        The newest step comes first, and abandoned copies are left out. `{12: [], 11: [1]}` means
+        that no replica has finished step 12, and that replica 1 holds step 11.
         """
         steps = self._whole_replicas(hosts.main.agree(self._list_own, lambda listings: listings))
         self._abandoned = self._off_the_branch(steps)

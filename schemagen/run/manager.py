@@ -118,7 +118,7 @@ class Manager(Generic[S]):
         self._guard = ReentrancyGuard()
         self._on_commit = CommitCallback(options.get("on_commit"), self._guard)
         self._loops = 0  # How many `until` loops have begun.
-        self._watch: SignalWatch | None = SignalWatch(signal_numbers)
+        self._watch: SignalWatch | None = SignalWatch(signal_numbers)  # None once closed.
         self._savers.prepare_memory(self._inventory)
         self._timer.restart()
 
@@ -512,7 +512,7 @@ class Manager(Generic[S]):
         is_time = self._timer.tick(is_writing=self._savers.persistent.is_writing)
         is_signalled = watch.notice.is_due()
         evaluated = machine.evaluated(self._state, step, metrics)
-        if evaluated:
+        if evaluated:  # A step that the run's directory gets anyway need not be ranked.
             due = machine.due_tiers(self._state, self._schedule, step, is_forced=force or is_time)
             evaluated = [] if due.persistent or step == self._state.persistent else evaluated
         is_best = self._evaluations.is_new_best(step, metrics, evaluated)
@@ -635,14 +635,14 @@ class Manager(Generic[S]):
     def _go_on_from(self, resumed: resume.Resumed, options: RestoreOptions) -> Restored[S]:
         """Continues from the result of a resume or rollback, and returns the restored state."""
         self._state, restored, first = resumed
-        if first is None:  # The factory was called anew, and may have given other static values.
+        if first is None:  # No checkpoint: the factory ran anew, and its static values may differ.
             own = statics.find(Flat(restored.state))
             first = self._first._replace(unsaved={**self._first.unsaved, **own})
         self._first = self._saver.first = first
         self._requests.go_on_from(restored.extras, options.extras)
         self._evaluations.forget()
         self._timer.restart()
-        if self._state.local is not None:
+        if self._state.local is not None:  # A checkpoint was read, from either tier.
             # Keep the target's values of the edited leaves, since a rollback may need them.
             edited = set(map(parse, restored.report.initialized + restored.report.migrated))
             self._target.release(self._inventory, restored.state, but=edited)

@@ -87,8 +87,8 @@ class Timer:
         if seconds is not None and not _is_positive(seconds):
             raise UsageError(f"`every_seconds` must be a number above 0, not {seconds!r}.")
         self._waits_for_idle = options.get("every") == "idle"
-        self._seconds = 0 if self._waits_for_idle else seconds
-        self._deadline = math.inf
+        self._seconds = 0 if self._waits_for_idle else seconds  # None turns the clock off.
+        self._deadline = math.inf  # It stays so on every host but host 0.
         self._notice: hosts.Notice | None = None
 
     def restart(self) -> None:

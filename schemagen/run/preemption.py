@@ -35,7 +35,7 @@ class _Handler(NamedTuple):
     """A signal's earlier handler, as Python sees it and as the operating system does."""
 
     python: Any
-    native: int | None
+    native: int | None  # The address of a C function. None for the default action, or if unknown.
 
     @property
     def is_the_programs_own(self) -> bool:
@@ -83,7 +83,7 @@ class SignalWatch:
     def __init__(self, signals: frozenset[int]) -> None:
         self.signals = signals
         self.notice = hosts.Notice(hosts.main.fork())
-        self.received: int | None = None
+        self.received: int | None = None  # The last signal that came to this host, if any.
         self._process = os.getpid()
         _watches.add(self)
         missing = [number for number in signals if not _is_installed(number)]
@@ -250,7 +250,10 @@ class Pacer:
         self._marked_at = time.monotonic()
 
     def wait(self) -> None:
-        """Counts a step, and waits for the last marker if the next one is due."""
+        """Counts a step, and waits for the last marker if the next one is due.
+
+        At 10 ms a step, markers come 1, 2, 4, 8, 16 and then 25 steps apart: a quarter of a second.
+        """
         self._steps_left -= 1
         if self._steps_left > 0 and time.monotonic() - self._marked_at < _SECONDS_BETWEEN_MARKERS:
             return

@@ -66,7 +66,7 @@ class Pruner:
         self._records: dict[str, _Record | None] = {}  # None for what must not be deleted.
         self._fits: dict[str, bool] = {}  # By outline: whether this run can restore such leaves.
         self._half_deleted: set[str] = set()
-        self._no_milestones: set[str] = set()  # A milestone is a multiple of `keep_every`.
+        self._non_milestones: set[str] = set()  # Their steps are no multiple of `keep_every`.
         self._has_warned = False
 
     def learn(self, entries: Entries, threads: int = READERS) -> None:
@@ -84,13 +84,13 @@ class Pruner:
     def _note_milestone(self, name: str) -> None:
         every = self._policy.keep_every
         if not every or _number(name) % every:
-            self._no_milestones.add(name)
+            self._non_milestones.add(name)
 
     def forget(self, name: str) -> None:
         """Drops what is known of a checkpoint, so that it is read again if it still exists."""
         self._records.pop(name, None)
         self._half_deleted.discard(name)
-        self._no_milestones.discard(name)
+        self._non_milestones.discard(name)
 
     def make_room(self) -> None:
         """Finishes the deletions that were cut short, to free space before a save."""
@@ -145,10 +145,14 @@ class Pruner:
         """Returns whether any checkpoint is old and no milestone, as a cheap first test."""
         if len(self._records) <= (self._policy.keep or 1):
             return False
-        return bool(self._no_milestones - {self._run.name_of(latest)})
+        return bool(self._non_milestones - {self._run.name_of(latest)})
 
     def _retain(self, latest: int, former: Sequence[FormerPolicy]) -> dict[int, list[str]]:
-        """Returns why each kept step stays, using the metrics that evaluators have added since."""
+        """Returns why each kept step stays, using the metrics that evaluators have added since.
+
+        Say that an evaluator has scored step 100 since it was read, and that it is about to go. Its
+        metrics are read again and all is decided anew, so it stays if it is now the best.
+        """
         fresh = {self._run.name_of(latest)}
         without_bests = Policy(self._policy.keep or 1, self._policy.keep_every)
         while True:

@@ -62,6 +62,7 @@ class HeldState:
         self.leaves, self._treedef = jax.tree.flatten(state)
         finder = ContainerFinder(state)
         self._attributes = {path: _copy(finder.at(path)) for path in mutable}
+        # The NumPy arrays that were too large to copy, each with a sample of its elements.
         self._samples: list[tuple[np.ndarray[Any, Any], bytes]] = []
         if not all(map(_is_immutable, set(map(type, self.leaves)))):
             self._copy_mutable_leaves()
@@ -194,7 +195,9 @@ class Requests:
     def as_it_was(self, *, has_gone_on: bool) -> Iterator[SaveRequest | None]:
         """Yields the held call, or None unless every host can rebuild it. All hosts must call it.
 
-        If the loop `has_gone_on` to a later step, whatever was not copied may have changed.
+        If the loop `has_gone_on` to a later step, whatever was not copied may have changed. Say
+        that it drew the batch of step 8, and broke off. Inside the block, the iterator is back
+        where it stood at the `save` of step 7. Afterwards it is moved forward again.
         """
         held, self.held = self.held, None
         assert held is not None

@@ -57,14 +57,14 @@ class Resumed(NamedTuple):
 
     state: RunState
     restored: Restored[Any]
-    first: FirstValues | None  # The initial value of each setting. None without a checkpoint.
+    first: FirstValues | None  # The first value of each setting. None without a checkpoint.
 
 
 class LoadedCheckpoint(NamedTuple):
     """A state, and the checkpoint that it was read from, if there is one."""
 
     outcome: Outcome
-    checkpoint: ResumePoint | None
+    checkpoint: ResumePoint | None  # None for a new run, even one that forks or warm-starts.
 
 
 class _Damaged(NamedTuple):
@@ -230,7 +230,11 @@ def _steps_below(folder: StoragePath, step: StoragePath) -> Iterator[StepFolder]
 
 
 def _with_history(origin: Origin) -> Origin:
-    """Gives another writer's checkpoint the history and the plain extras of our last one."""
+    """Gives another writer's checkpoint the history and the plain extras of our last one.
+
+    Say that schemagen saved step 100, and the user's old Orbax code went on to step 200. A resume
+    from 200 then has the config and the lineage of step 100.
+    """
     has_id = bool(origin.manifest.history.lineage.step)  # Only schemagen gives a checkpoint one.
     if origin.copy is None or has_id:
         return origin

@@ -45,7 +45,7 @@ _writing = threading.local()  # On the thread of a save, it has that save's futu
 class Finished(NamedTuple):
     """The outcome of one save. It may have been committed, and yet have an error."""
 
-    tier: Due
+    tier: Due  # Names the tier: exactly one of its flags is set.
     history: History | None  # With the new checkpoint in it, if that is committed.
     error: BaseException | None
 
@@ -60,7 +60,7 @@ class AsyncSaver:
         self.save: Save | None = None  # The latest one.
         self._tier = tier
         self._channel = hosts.main.fork()
-        self.future: futures.Future[None] | None = None
+        self.future: futures.Future[None] | None = None  # None once `finish` has reported it.
         self._alarm: hosts.Alarm | None = None
 
     def start(self, pending: PendingSave, *, warns: bool) -> futures.Future[None]:

@@ -50,15 +50,18 @@ class RunState(NamedTuple):
         phase: how far the manager has come.
         history: what the next checkpoint descends from. Only host 0's is ever stored.
         position: the last step that was resumed from, yielded by `until` or passed to `save`.
-        persistent: the last step that the run's directory has, or is being given.
-        local: the same for the hosts' own disks.
-        unsaved: the last step that was trained, unless the run's directory has it.
-        last: the step at which the latest `until` ends.
+        persistent: the last step that the run's directory has, or is being given. None if this
+            manager has neither read nor saved one there, or if that save failed.
+        local: the same for the hosts' own disks. A resume or a persistent save sets it too, even
+            without that tier.
+        unsaved: the last step that was trained, or None if the run's directory has it.
+        last: the step at which the latest `until` ends, or None before the first `until`.
         is_counting: whether the program is inside an `until`.
         is_in_doubt: whether `until` has yielded `position`, and nothing shows yet that it was
             trained.
         is_overdue: whether the run's directory has missed a save, so that the next step is due.
-        miscount: the state's own count of steps, if that shows `position` to be wrong.
+        conflicting_count: the state's Step if it shows `position` to be wrong, or else None.
+            That happens when another writer has saved a state of many steps under the number 0.
         scored_at: for each metric of `keep_best`, the last step that it was passed at.
     """
 
@@ -187,7 +190,11 @@ def on_loop_end(state: RunState) -> RunState:
 
 
 def evaluated(state: RunState, step: int, metrics: Iterable[str]) -> list[str]:
-    """Returns the `keep_best` metrics that this step has, and the step before it lacked."""
+    """Returns the `keep_best` metrics that this step has, and the step before it lacked.
+
+    A metric that is passed at every 100th step counts each time. One that is passed at every step
+    does not, or it could force a save at every step.
+    """
     return [name for name in metrics if state.scored_at.get(name, step) < step - 1]
 
 

@@ -61,7 +61,7 @@ class PersistentTier(Tier):
 
     def __init__(self, destination: Destination, pruner: Pruner) -> None:
         self.run: Run = destination.run
-        self.resumed: Lineage | None = None  # The lineage that this job resumed from.
+        self.resumed: Lineage | None = None  # What this job resumed from. None until it resumes.
         self.pruner = pruner
         self._destination = destination
         hosts.main.first(lambda: pruner.learn(self.run.entries()))
