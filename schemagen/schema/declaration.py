@@ -47,7 +47,7 @@ class _Settings(TypedDict, total=False):
 
 
 class Options(BaseModel):
-    """Settings of a schema. A subclass of a schema overrides those that it sets.
+    """The options of a schema. A subclass of a schema overrides those that it sets.
 
     Args:
         layout: the tree that is written: "native", "maxtext" or "linen".
@@ -67,7 +67,7 @@ class Options(BaseModel):
         mappings: by name, lists of entries that pair published tensors with leaves.
 
     Raises:
-        SchemaError: a setting is unknown or invalid.
+        SchemaError: an option is unknown or invalid.
 
     >>> from schemagen import Rename
     >>> Options(version=2, migrations={2: [Rename("model/mlp", "model/ffn")]}).version
@@ -122,7 +122,7 @@ class Selection:
     role: ClassVar[Role]
     types: tuple[str, ...]
     under: tuple[str, ...]
-    of: str | None
+    of: str | None  # The module that an OptState trains. None if it names none, or for other roles.
     warm_start: bool = True
 
     def __init__(self, *types: str | type, under: str | Sequence[str] | None = None) -> None:
@@ -259,7 +259,7 @@ class Frozen(Selection):
 class Schema(BaseModel):
     """A training state, with one field per collection.
 
-    Each field has a role as its type and as its value, and `options` holds the settings.
+    Each field has a role as its type and as its value, and `options` holds its `Options`.
     `schemagen build` compiles the class to a module that saves and restores such a state.
 
     Raises:

@@ -160,6 +160,7 @@ def _decode_variants(body: Json) -> dict[str, Lock]:
 
 def _decode_lock(body: Json) -> Lock:
     row = _LOCK.check(body)
+    # The file lists only a type's bases, and only for the types that are not Flax's own.
     ancestry = {name: {name, *bases} for name, bases in row["types"].items()}
     migrations = {int(version): edits for version, edits in row["migrations"].items()}
     with_nnx = {**ancestry, **NNX_ANCESTRY}

@@ -57,7 +57,8 @@ def read_config(
 ) -> Config:
     """Converts a user's config to JSON values, with its secrets masked.
 
-    If `strict`, it refuses a value that no resume could compare, unless `may_change` covers it.
+    If `strict`, it refuses a value that no resume could compare, such as a lambda, unless
+    `may_change` covers it. `config` is None if the user passed none.
     """
     unguarded = parse_patterns(spec.may_change) + parse_keys(may_change, "may_change")
     converter = _Converter(Secrets.of(spec))
@@ -152,7 +153,7 @@ class _Converter:
         if _is_instance(value, "pydantic", "RootModel"):
             return self.convert(value.root, key)
         fields = _fields_of_record(value)
-        if fields is not None and key:
+        if fields is not None and key:  # The class of the whole config, at `()`, is not recorded.
             self.classes[key] = type(value).__name__
         if fields is None:
             fields = _fields_of_mapping(value)
@@ -283,7 +284,8 @@ def _read_omegaconf(config: Any) -> Any:
 
     An interpolation can reach a secret or the environment in too many ways to follow by name. So
     the config is cloned with those values made unresolvable, and whatever then fails to resolve
-    has come from one of them.
+    has come from one of them. In `{"password": "x", "url": "db/${password}"}`, `url` fails in the
+    clone without secrets, so it comes back as a `_Hidden` with `is_secret`.
     """
     try:
         return _resolve(config, _clone(config, secrets=True), _clone(config, secrets=False))

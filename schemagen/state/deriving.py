@@ -45,18 +45,20 @@ def derive(target: Target, spec: Spec, leaves: Sequence[Leaf], loaded: Values) -
 
 
 def _originals(spec: Spec, leaves: Sequence[Leaf]) -> set[int]:
-    """Returns the slot numbers of the weights that are trained.
+    """Returns the slot numbers of the model's own weights, as opposed to copies such as an EMA.
 
-    A copy is derived from these weights, and they are never derived from a copy.
+    These are the Params and Frozen leaves that have optimizer moments, or lie under `model` or
+    `params`. A copy is derived from them, and they are never derived from a copy.
     """
     optimized: set[Path] = set()
     for tree in moment_trees(leaves, spec):
+        # With several roots, the moments fit alike modules, and do not tell which is the original.
         if len(tree.roots) == 1:
             optimized.update(tree.owners(moment)[0] for moment in tree.moments)
     originals = set()
     for number, leaf in enumerate(leaves):
-        is_trained = leaf.path in optimized or leaf.path[:1] in _MODEL_ROOTS
-        if is_trained and leaf.role in _WEIGHTS:
+        is_in_model = leaf.path in optimized or leaf.path[:1] in _MODEL_ROOTS
+        if is_in_model and leaf.role in _WEIGHTS:
             originals.add(number)
     return originals
 
@@ -64,7 +66,11 @@ def _originals(spec: Spec, leaves: Sequence[Leaf]) -> set[int]:
 def _from_trace(
     target: Target, spec: Spec, leaves: Sequence[Leaf], weights: Values, missing: Sequence[int]
 ) -> Values:
-    """Runs the factory's trace again, with the loaded weights in place of the initial ones."""
+    """Runs the factory's trace again, with the loaded weights in place of the initial ones.
+
+    If the factory returns `{"params": w, "ema": w}` and only `params` was loaded, `ema` gets the
+    loaded value. Both slots hold one array there, so they share one variable of the trace.
+    """
     assert target.traced is not None
     program = target.traced.program
     variables = target.traced.variables
@@ -79,7 +85,7 @@ def _from_trace(
     initialised = {variables[number] for number in wanted if number in originals}
     initialised |= _casts_of(program.jaxpr, initialised)
     given = {}
-    # An original comes last, so that it wins over a loaded copy of it.
+    # An original comes last, so that it overwrites a loaded copy that shares its variable.
     for number in sorted(sources, key=lambda number: number in originals):
         if number in originals or variables[number] not in initialised:
             given[variables[number]] = weights[number]
@@ -145,7 +151,11 @@ def _interpret(program: Any, arguments: Sequence[Any], given: Mapping[Any, Any])
 
 
 def _with_master_weights(jaxpr: Jaxpr, given: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Adds to `given` each output that a given value was cast from, by casting the value back."""
+    """Returns `given` with values for the master weights, which given weights were cast from.
+
+    If the factory returns a float32 `master` and `w = master.astype(bfloat16)`, and only `w` is
+    given, then `master` becomes `w.astype(float32)`.
+    """
     extended = dict(given)
     for eqn in filter(_is_cast, jaxpr.eqns):
         master: Any = eqn.invars[0]
@@ -184,6 +194,7 @@ def _from_live_state(
     owners = [leaves[number] for number in numbers.values() if number not in unloaded]
 
     derived: Values = {}
+    # `mirror` matches paths alone, so `tree.moments` are here the possible copies, such as an EMA.
     for tree in mirror(candidates, owners):
         for root_index in range(len(tree.roots)):
             pairs = []

@@ -47,7 +47,7 @@ class HostExtra(NamedTuple):
 
     kind: str
     state: Any
-    files: Mapping[str, bytes] = {}
+    files: Mapping[str, bytes] = {}  # Empty unless `kind` is "item".
 
 
 Captured = dict[str, HostExtra]
@@ -79,7 +79,10 @@ def capture(extras: Extras | None) -> Captured:
 
 
 def require_within(name: str, extra: HostExtra, room: int) -> int:
-    """Returns the bytes that an extra takes in the manifest, and raises if they exceed `room`."""
+    """Returns the bytes that an extra takes in the manifest, and raises if they exceed `room`.
+
+    An extra of up to 1 KiB always passes, even if no room is left.
+    """
     size = len(json.dumps(extra.state))
     if size > max(room, 1 << 10):
         raise UsageError(
@@ -173,7 +176,8 @@ def grain_items(extras: Extras | None) -> GrainItems:
 class ExtrasRestore:
     """A restore of a checkpoint's extras, checked against those that the caller passed.
 
-    Nothing changes until `apply` is called.
+    Nothing changes until `apply` is called. `step` is the checkpoint's folder, or None for an
+    origin that has none, such as a tree in memory. The extras named in `fresh` are not restored.
 
     Attributes:
         values: the extras of the restore's result.

@@ -123,6 +123,7 @@ class Flat:
         for node, item in zip(kind.nodes, self.nodes_with(contents), strict=True):
             if not jax.tree.leaves(item) and jax.tree.leaves(node.item):
                 item = None
+            # Find the outer leaf that holds the node: `model`, for the node `model/dense/kernel`.
             depth = 0
             while node.keys[:depth] not in positions:
                 depth += 1
@@ -144,6 +145,7 @@ def to_nnx_state(nodes: Mapping[Keys, Any]) -> Any:
 
 
 def _slots(node: Node) -> list[Slot]:
+    """Returns a node's slots. A Variable at `v` that holds `{"a": x}` has one, at `v/a`."""
     path = tuple(map(str, node.keys))
     held = node.item
     if is_variable(held):

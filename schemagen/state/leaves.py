@@ -110,7 +110,11 @@ def is_function(leaf: object) -> bool:
 
 
 def is_structure(leaf: object) -> bool:
-    """Returns whether a leaf is part of the program, as a function or a string is, not state."""
+    """Returns whether a leaf is part of the program, as a function or a string is, not state.
+
+    A callable object counts too, unless it seems to hold state. An instance of a plain class with
+    `__call__` is structure if it has only `self.name = "relu"`, but not with `self.count = 0`.
+    """
     if _is_plainly_structure(leaf):
         return True
     is_transform = hasattr(leaf, "init") and hasattr(leaf, "update")  # Such as optax.MultiSteps.

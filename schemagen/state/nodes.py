@@ -146,7 +146,11 @@ class Graph:
         return objects
 
     def _left_in_graphdef(self, item: Any, keys: Keys, is_data: bool) -> Iterator[Node]:
-        """Yields the nodes that `nnx.split` leaves in the GraphDef, though they hold state."""
+        """Yields the nodes that `nnx.split` leaves in the GraphDef, though they hold state.
+
+        An example is `self.rng = np.random.default_rng(0)` in a module. `is_data` says whether
+        `item` lies in an attribute that Flax treats as data, and not as static.
+        """
         if id(item) in self._seen or keys in self._split:
             return
         if is_module(item):

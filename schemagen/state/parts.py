@@ -37,6 +37,7 @@ def partition(flat: Flat, rules: Rules) -> dict[str, Any]:
     names = [collection.name for collection in rules.spec.collections]
     stray = []
     for leaf in leaves:
+        # A leaf with the collection "" is one that a save would drop. It goes into no part.
         if leaf.collection and leaf.collection not in names:
             stray.append(format_path(leaf.path))
     if stray:
@@ -63,13 +64,13 @@ def _as_nnx_state(flat: Flat, contents: Sequence[Any], rules: Rules, collection:
     owned = {}
     for node, item in zip(flat.kind.nodes, flat.nodes_with(contents), strict=True):
         held = len(jax.tree.leaves(node.item))
-        kept = len(jax.tree.leaves(item))
-        if held == 0:
+        selected = len(jax.tree.leaves(item))
+        if held == 0:  # A Variable without leaves, such as one that holds None.
             if rules.collection_of(node) == collection:
                 owned[node.keys] = node.item
-        elif kept == held:
+        elif selected == held:
             owned[node.keys] = node.item
-        elif kept:
+        elif selected:
             owned[node.keys] = item
     return to_nnx_state(owned)
 
@@ -84,7 +85,10 @@ def merge(parts: Iterable[Any]) -> Any:
 
 
 def _join(path: Path, items: Sequence[Any], twice: list[str]) -> Any:
-    """Joins what the parts have at `path`. A leaf that two of them have is added to `twice`."""
+    """Joins what the parts have at `path`. A leaf that two of them have is added to `twice`.
+
+    `{"a": x, "b": None}` and `{"a": None, "b": y}` give `{"a": x, "b": y}`.
+    """
     present = [item for item in items if item is not None]
     if not present:
         return None

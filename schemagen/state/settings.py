@@ -2,7 +2,8 @@
 
 They are the static values (plain attributes that are not leaves), the leaves that libraries use for
 options, and the saved scalars that may be hyperparameters. A setting's *first value* is the one
-that the factory gave it.
+that the factory gave it. An *option* is a leaf with `Leaf.setting`, such as the rate of an Equinox
+Dropout or a constant of `optax.inject_hyperparams`.
 """
 
 import sys
@@ -90,7 +91,8 @@ def is_compared(leaf: Leaf) -> bool:
     """Returns whether a resume compares this saved leaf's first value with the factory's."""
     if leaf.role not in (Role.PARAMS, Role.OPT_STATE) or is_mode(leaf):
         return False
-    if leaf.setting or leaf.dtype in ("bool", "int", "float"):  # No optimizer trains those.
+    # These dtypes mean Python scalars, which no optimizer updates.
+    if leaf.setting or leaf.dtype in ("bool", "int", "float"):
         return leaf.setting or not leaf.shape
     return leaf.role is Role.OPT_STATE and not leaf.shape and dtypes.is_floating(leaf.dtype)
 
@@ -155,7 +157,8 @@ def first_values(target: "Target", leaves: Sequence[Leaf]) -> FirstValues:
 def with_recorded(first: FirstValues, history: History) -> FirstValues:
     """Returns `first`, corrected by the first values that the run's history has recorded.
 
-    A target that is a trained state no longer holds the values that the factory gave it.
+    A target whose step is past 0 may no longer hold them. If training has lowered a dropout rate
+    from 0.1 to 0.05, such a target holds 0.05, and the history supplies the first value, 0.1.
     """
     recorded = {}
     for path, static in history.statics.items():

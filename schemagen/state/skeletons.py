@@ -25,7 +25,7 @@ from schemagen.state.generators import is_generator
 from schemagen.state.leaves import is_nnx_state, is_variable
 from schemagen.state.nodes import Keys, child, contents_of, to_path
 
-_LEFT_OUT = -1
+_LEFT_OUT = -1  # Marks a slot to remove. None cannot, since a state may hold None itself.
 
 
 def _numbered_tree(flat: Flat, numbers: Iterable[int | None]) -> Any:
@@ -102,7 +102,9 @@ def arrange(
 ) -> tuple[tuple[Leaf, ...], Any]:
     """Returns the leaves with their paths on disk, and the skeleton of the on-disk tree.
 
-    Layout "linen" has no skeleton for a bare `nnx.State`, which it can read but not write.
+    In layout "native", slot 0 at `model/w` in the collection `params` gives the skeleton
+    `{"params": {"model": {"w": 0}}}`. In layout "linen", the skeleton is None for a bare
+    `nnx.State` with an optimizer, which that layout can read but not write.
     """
     obstacle = layout.obstacle(router.spec)
     if obstacle:

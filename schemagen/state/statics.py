@@ -50,7 +50,10 @@ def find(flat: Flat) -> dict[Path, Any]:
 
 
 def _static_fields(container: Container) -> dict[str, Any]:
-    """Returns the attributes of a pytree that hold none of its children."""
+    """Returns a pytree's attributes, less those that hold a child which goes by another key.
+
+    If a class flattens `self.w` to the child "0", then `w` is left out and `self.rate` stays.
+    """
     fields = attributes_of(container.item)
     unnamed = {id(child) for name, child in container.contents.items() if name not in fields}
     static = {}
@@ -148,7 +151,11 @@ def optimizer_classes(flat: Flat, leaves: Sequence[Leaf]) -> dict[Path, str]:
 
 
 def orders(flat: Flat) -> dict[Path, list[str | None]]:
-    """Returns, for each pytree that flattens by position, the attribute or key of each child."""
+    """Returns, for each pytree that flattens by position, the attribute or key of each child.
+
+    A class that flattens to `(self.w, self.b)` gives `["w", "b"]`. A child that no attribute
+    holds, or that several do, may get None.
+    """
     found = {}
     for container in flat.containers:
         if type(container.item) is not dict and all(map(is_index, container.contents)):

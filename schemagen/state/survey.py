@@ -40,8 +40,11 @@ class Survey:
     """
 
     inventory: Inventory
-    skeleton: Any  # The on-disk tree, with the number of a slot for each array.
-    item: str  # The Orbax item that the schema's layout names, even for a TrainState's own tree.
+    # The on-disk tree, with the number of a slot for each array. None if it cannot be written.
+    skeleton: Any
+    # The main item that the schema's layout names, even for a TrainState's own tree. It is "" if
+    # the schema declares `items`, since none of those is the main one.
+    item: str
 
     @property
     def layout(self) -> layouts.Layout:
@@ -196,7 +199,9 @@ class Rules:
     def _unmark_if_saved_by_name(self, leaf: Leaf) -> Leaf:
         """Clears a leaf's `setting` flag if the schema saves it under its whole path.
 
-        That is how a schema says that training changes the value.
+        That is how a schema says that training changes the value. For a dropout rate at
+        `model/drop/p`, `Aux(under="model/drop/p")` clears the flag and `Aux(under="model")` does
+        not.
         """
         if not leaf.is_saved_setting:
             return leaf

@@ -44,7 +44,7 @@ class Extra:
     """One extra as a manifest stores it: a single state for all hosts, or one for each host."""
 
     kind: str  # "value", "iterator", "loader" (it has a `state_dict`), or "item" (it has files).
-    states: list[Any]  # As tagged JSON.
+    states: list[Any]  # As tagged JSON. An "item" has a dict of its files' checksums here.
     per_host: bool
 
     def readable(self) -> Any:

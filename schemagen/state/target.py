@@ -76,7 +76,7 @@ class Target:
 
     def called(self) -> "Target":
         """Returns this target with real values, by calling its factory if that was only traced."""
-        if self.traced is None:
+        if self.traced is None:  # It was given as a state, or its factory has been called.
             return self
         return Target(self.factory, default_mesh=self.mesh, traceable=False)
 
@@ -128,6 +128,8 @@ class Target:
         if self.mesh is None:
             return _without_mesh(slot, own)
 
+        # An array stays on its own mesh, unless the caller passed another. Otherwise it takes its
+        # spec to `self.mesh`: P("data") on 8 devices becomes P("data") on 4.
         own_mesh = _concrete_mesh(own)
         if own_mesh is not None and (own_mesh == self.mesh or not self._is_mesh_imposed):
             return own
@@ -293,7 +295,8 @@ class KeptTarget:
         """Drops the target's saved arrays once training has moved on to another state, `current`.
 
         They still serve as initial values for as long as something else keeps them alive. The
-        arrays at the paths in `but` are kept.
+        arrays at the paths in `but` are not dropped. Without this, a loop that does
+        `state = train_step(state)` would hold the first state in memory for the whole run.
         """
         self._unused = None
         if not self.is_a_state or self._is_released or current is self._get():

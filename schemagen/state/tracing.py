@@ -163,7 +163,7 @@ def _describe(eqn: JaxprEqn, inputs: Sequence[Placed]) -> str:
 
 
 def _ask_the_compiler(eqn: JaxprEqn, inputs: Sequence[Placed]) -> list[Placed]:
-    """Compiles one op by itself, and returns the placement of its outputs."""
+    """Compiles one op by itself, and returns its outputs' placements, or `[]` if they are free."""
     arguments = {}
     for var, place in zip(eqn.invars, inputs, strict=True):
         if not isinstance(var, Literal):
@@ -284,13 +284,14 @@ class Traced:
 
         `zeros_like` keeps an array's placement, but its trace shows plain zeros. So such leaves
         are recognised as optimizer moments are: their paths mirror those of the placed arrays.
+        So the zeros at `opt_state/mu/w` take the sharding of `params/w`, if the shapes agree.
         """
         numbers = {}
         leaves = {}
         for number in self._outputs:
             slot = self.flat.slots[number]
             numbers[slot.path] = number
-            leaves[slot.path] = Leaf(slot.path, slot.value.shape, "")
+            leaves[slot.path] = Leaf(slot.path, slot.value.shape, "")  # No dtype is needed.
         fills = [leaves[self.flat.slots[number].path] for number in self._fills()]
         unplaced = {leaf.path for leaf in fills if numbers[leaf.path] not in placed}
 
@@ -320,7 +321,7 @@ class Traced:
 
 
 def _mirrored_pairs(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[tuple[Leaf, Path]]:
-    """Yields each moment with the path of each leaf that it may belong to."""
+    """Pairs each of `moments`, which may be any fills, with each owner whose path it mirrors."""
     for tree in mirror(moments, owners):
         for moment in tree.moments:
             for owner in tree.owners(moment):

@@ -76,6 +76,7 @@ def concrete_tree(flat: Flat, survey: Survey) -> Any:
             if layout.typed_keys:
                 return value
             return encodings.plain(value)
+        # It is stored as another dtype, so the bytes of each shard are reinterpreted on the host.
         pieces = {}
         for region, shard in placement.local_shards(value).items():
             pieces[region] = np.array(placement.to_host(shard)).view(dtype)

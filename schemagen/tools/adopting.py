@@ -61,6 +61,7 @@ def adopt(name: str, flat: Flat, run: str) -> Adoption:
     checkpoint = readers.describe(origin.copy.place)
     if not origin.manifest.inventory.is_foreign:
         raise UsageError(f"schemagen wrote {origin.name}, so the run has a schema already.")
+    # A tree that was saved by itself counts as one item, named "".
     if not isinstance(checkpoint, OrbaxCheckpoint) or "" in checkpoint.items:
         raise UsageError(
             f"{origin.name} is a bare tree, and has no items to keep. Leave `--from` out: any "
@@ -120,7 +121,10 @@ def _match(
     leaves: Sequence[Leaf],
     taken: dict[str, _Match],
 ) -> _Match | None:
-    """Returns the best subtree that has an item's paths and shapes and is not `taken`, or None."""
+    """Returns the best subtree that has an item's paths and shapes and is not `taken`, or None.
+
+    An item `ema` with the one path `w` may fit at `params/w` and at `ema/w`. It takes `ema`.
+    """
     first = min(shapes)
     roots = [place[: -len(first)] for place in places if place[-len(first) :] == first]
     fitting = []

@@ -28,7 +28,7 @@ class Difference(NamedTuple):
 
     path: str
     change: str  # "only in a", "only in b", "shape", "dtype", "values", "extra" or "config".
-    a: str | None  # A leaf's dtype and shape, or an extra's or setting's value. None if absent.
+    a: str | None  # A leaf's dtype and shape, or an extra's or config key's value. None if absent.
     b: str | None
     largest: float | None = None  # The largest absolute difference, if it was measured.
 
@@ -106,6 +106,7 @@ def _compare_keys(what: str, a: Json, b: Json) -> Iterator[Difference]:
 def _compare_leaves(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
     """Yields the leaves that differ, and reads arrays only where checksums do not suffice."""
     # Another writer's checkpoint has only paths on disk, so then both sides are matched by those.
+    # It has no checksums either, so the arrays must be read even without `values`.
     on_disk = a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign
     leaves_a = _by_path(a, on_disk)
     leaves_b = _by_path(b, on_disk)

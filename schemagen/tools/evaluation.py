@@ -80,7 +80,7 @@ def _select(origin: Origin, under: str | Sequence[str] | None) -> list[Leaf]:
 
 def _patterns(under: str | Sequence[str] | None) -> list[Path]:
     if under is None:
-        return [()]
+        return [()]  # The empty prefix covers every leaf.
     if isinstance(under, str):
         return [parse_pattern(under)]
     return [parse_pattern(text) for text in under]

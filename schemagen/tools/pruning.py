@@ -128,6 +128,7 @@ def _choose(run: Run, policy: Policy, latest: Origin, forget_policy: bool) -> _C
     stored = latest.manifest.history_after(latest.copy.place.name, number)
     standing = RunHead(run).history(stored)
     policy = policy.with_modes(standing.bests)
+    # There is no schema to ask, so any older version of the latest one's counts as restorable.
     pruner = Pruner(run, policy, lambda other: other.is_older_version_of(inventory))
     pruner.follow(number, latest.manifest, run.entries(), READERS)
     steps = pruner.steps(number)
@@ -164,6 +165,7 @@ def _require_whole(latest: Origin) -> None:
 def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
     """Returns whether a rollback, under way or just finished, may need the checkpoint at `step`.
 
+    `latest` was the latest step when `prune` chose. A lower one now means that the run went back.
     A rollback announces itself before it reads, and withdraws the announcement only after the run
     has gone back. So checking the announcement first and the latest step second leaves no gap.
     """

@@ -110,17 +110,18 @@ class _Follower:
     """The state of `follow`, which tells a run's new checkpoints from its old ones.
 
     Steps only grow until a checkpoint is set aside. From then on a step may come again, so a
-    checkpoint is also new if it was committed later than the last one that was handled.
+    checkpoint is also new if it was committed later than the last one that was handled. If 10, 20
+    and 30 were yielded and the run rolls back to 10, the new 20 is yielded too, and 10 is not.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._last = _Position(-1, 0)
+        self._last = _Position(-1, 0)  # Here and below, step -1 means none.
         self._after = -1  # Steps up to this one are skipped, unless the run is rolled back.
         self._set_aside: set[str] = set()
         self._has_gone_back = False
         # The latest step when following began. Up to it, only a step in `_seen` can be missed.
-        self._began_at: int | None = None
+        self._began_at: int | None = None  # None until the run is first listed.
         self._seen: set[int] = set()
         self._commit_times: dict[str, float] = {}  # Cleared when a checkpoint is set aside.
 

@@ -70,7 +70,7 @@ def trace_lock(spec: Spec, factory_name: str) -> Lock:
     rules = Rules(usable, lambda: _custom_types(spec))
     flat = trace(factory_name)
     inventory = rules.survey(flat, strict=False).inventory
-    if inventory.layout == usable.layout:
+    if inventory.layout == usable.layout:  # Otherwise a TrainState has imposed its own tree.
         inventory = replace(inventory, layout=spec.layout)
     leaves = tuple(leaf._replace(weak=False) for leaf in inventory.leaves)
     inventory = replace(inventory, leaves=leaves)
@@ -79,7 +79,10 @@ def trace_lock(spec: Spec, factory_name: str) -> Lock:
 
 
 def _static_only_selectors(spec: Spec, flat: Flat, inventory: Inventory) -> tuple[str, ...]:
-    """Returns the paths of the Aux and Ephemeral selectors that cover static values alone."""
+    """Returns the paths of the Aux and Ephemeral selectors that cover static values alone.
+
+    An example is `Aux(under="model/warmed_up")`, where that is a plain bool of a module.
+    """
     prefixes = spec.prefixes_of(Role.AUX) + spec.prefixes_of(Role.EPHEMERAL)
     idle = [each for each in prefixes if not any(covers(each, x.path) for x in inventory.leaves)]
     paths = statics.find(flat) if idle else {}
@@ -100,7 +103,7 @@ def _custom_types(spec: Spec) -> dict[str, Any]:
 
 def unrouted_state_of(flat: Flat) -> UnroutedState:
     """Describes a state that has no schema yet, so that `init` can fit one to it."""
-    rules = Rules(Spec("", ()))
+    rules = Rules(Spec("", ()))  # An empty schema will do, since no leaf is routed.
     leaves = rules.list_leaves(flat)
     return UnroutedState(
         leaves, rules.ancestry, _optax_states(flat), _untrained(flat), _early_stoppings(flat)

@@ -2,7 +2,7 @@
 
 A lock lists the leaves of a schema's state, once for each variant (a named factory, such as one
 model size). The planner plans a restore from the lock at the ref into today's lock, and each
-problem becomes a finding. Only locks and settings are read from the ref; none of its code runs.
+problem becomes a finding. Only locks and pyproject.toml are read from the ref; no code of it runs.
 """
 
 import io
@@ -213,6 +213,7 @@ def _compare_variants(
     schema = variants[0].spec.name
     successors = {}
     for name, lock in old.items():
+        # A schema's lone factory has the name "", and so goes by its "module:function".
         address = f"{schema}/{name or lock.factory}"
         if address in retired:
             continue
@@ -240,7 +241,8 @@ def _successor(name: str, old: Mapping[str, Lock], variants: Sequence[Subject]) 
     """Returns today's variant that checkpoints of the old variant `name` restore into, or None.
 
     The first choice is the variant of the same name, the second the one that fits with the fewest
-    changes, and the last the one with the same factory.
+    changes, and the last the one with the same factory. So if "small" is renamed to "tiny", its
+    checkpoints go to "tiny", which they fit without a change.
     """
     for subject in variants:
         if subject.variant == name:

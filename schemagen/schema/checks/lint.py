@@ -60,6 +60,7 @@ def _crossing(subject: Subject, first: Selector, second: Selector) -> Selector |
     """Returns a selector for the leaves on which two selectors tie, or None if there is no tie.
 
     They tie where both match, unless one of them or a third selector is narrow enough to win.
+    `Params("nnx.Param")` and `Aux(under="model")` tie on the `nnx.Param`s under `model`.
     """
     router = subject.router
     if first.collection == second.collection:
@@ -124,7 +125,7 @@ def _ephemeral_catch_all(subject: Subject) -> Iterator[Finding]:
 
 def _catches_all(router: Router, selector: Selector) -> bool:
     """Returns whether `selector` takes every type in a place where state to save may be added."""
-    if selector.type not in (None, "nnx.Variable"):
+    if selector.type not in (None, "nnx.Variable"):  # None selects any type.
         return False
     if selector.prefix in ((), ("*",), MODEL):
         return True
@@ -263,6 +264,7 @@ def _trained_but_not_saved(subject: Subject) -> Iterator[Finding]:
     """Reports the leaves that have optimizer moments, and so are trained, but are not saved."""
     unsaved = {}
     for leaf in subject.leaves:
+        # A leaf with the collection "" is dropped, which `_dropped_leaves` reports.
         if leaf.role and leaf.collection and not leaf.role.saved:
             unsaved[leaf.path] = leaf
     # Matching moments to leaves is slow, so skip it unless a moment is named like an unsaved leaf.

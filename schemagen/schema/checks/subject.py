@@ -80,6 +80,7 @@ class Subject:
         self._names = list(schema.factories) or [UNNAMED]
         self.variant = variant or self._names[0]
         self.lock_file = lock_file or LockFile(schema.lock_file)
+        # None if the lock file is missing or unreadable, or lacks this variant.
         self.lock = self.lock_file.variants.get(self.variant)
         self.lock_error = self.lock_file.error
         self.router = Router(self.spec, self.lock_file.ancestry)
@@ -178,7 +179,8 @@ class Subject:
     def at_leaves(self, rule: str, faults: Iterable[tuple[Leaf | None, str]]) -> Iterator[Finding]:
         """Yields a finding for each (leaf, message) pair, on that leaf's line of the lock.
 
-        Past `_MAX_LEAF_FINDINGS`, one last finding counts the rest.
+        A pair whose leaf is None goes on line 1. Past `_MAX_LEAF_FINDINGS`, one last finding counts
+        the rest.
         """
         listed = list(faults)
         for leaf, message in listed[:_MAX_LEAF_FINDINGS]:
@@ -227,7 +229,8 @@ _ONLY_IF_SHARED = frozenset({"unused-selector", "unused-entry"})
 def merge_findings(by_variant: Mapping[str, Sequence[Finding]]) -> list[Finding]:
     """Merges the findings of a schema's variants, so that each is reported once.
 
-    A finding that is not the same in all variants names those that it applies to.
+    A finding that is not the same in all variants names those that it applies to. Its message then
+    ends in "(variant small)", or "(variant small; likewise in large)" if only the topic is shared.
     """
     if len(by_variant) == 1:
         (findings,) = by_variant.values()

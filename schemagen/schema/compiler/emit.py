@@ -146,7 +146,7 @@ def _module_docstring(spec: Spec, description: str) -> str:
     lines += ["", f"Schema version {spec.version}, layout {spec.layout}.", "", *_table(spec)]
     body = "\n".join(_escape(line.rstrip()) for line in lines)
     body = body.replace('"""', r"\"\"\"")
-    if body.startswith('"'):
+    if body.startswith('"'):  # Escaped, so that it does not run into the opening quotes.
         return "\\" + body
     return body
 

@@ -35,7 +35,10 @@ class TypeLocation(NamedTuple):
 
 
 def split_type(name: str) -> TypeLocation:
-    """Splits a type's dotted name into its module and attribute, without importing anything."""
+    """Splits a type's dotted name into its module and attribute, without importing anything.
+
+    "my.layers.Block.Counter" gives the module "my.layers" and the attribute "Block.Counter".
+    """
     parts = name.split(".")
     depth = max(len(_find_modules(parts[:-1])), 1)
     # Past the modules that are installed, go by convention: a capital starts the name of a class.
@@ -47,8 +50,8 @@ def split_type(name: str) -> TypeLocation:
 def why_unknown(name: str, vouched: bool = False) -> str | None:
     """Returns why `name` is not a known type, or None if it may be one.
 
-    With `vouched`, a type passes if its package is not installed. Call this within
-    `project.importable()`.
+    With `vouched`, which means that the lock knows the type, it passes even if its package is not
+    installed. Call this within `project.importable()`.
     """
     if name in NNX_ANCESTRY:
         return None
@@ -158,7 +161,7 @@ class LoadedSchema:
     file: Path
     spec: Spec
     options: Options
-    doc: str
+    doc: str  # The class's own docstring, or "" if it has none.
     class_line: int
     field_lines: Mapping[str, int]  # The line number of each assignment in the class.
 

@@ -1,4 +1,4 @@
-"""Finds a project's root, its settings and its schema files."""
+"""Finds a project's root, its schema files and its settings: the table `[tool.schemagen]`."""
 
 import importlib
 import sys
@@ -48,6 +48,7 @@ class Project:
     def importable(self) -> Iterator[None]:
         """Lets schemas and factories import from the root, and forgets those imports afterwards."""
         package = self.relative(self.schemas).partition("/")[0]
+        # A `schemas` that is already imported may be another project's, so hide it meanwhile.
         hidden = _unload(package)
         loaded_before = set(sys.modules)
         bytecode_setting = sys.dont_write_bytecode

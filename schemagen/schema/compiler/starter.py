@@ -96,7 +96,8 @@ def _is_raw_key(leaf: Leaf) -> bool:
 def _setting_patterns(leaves: Sequence[Leaf], collections: Sequence[Collection]) -> list[Path]:
     """Returns path patterns that match the settings, such as dropout rates, and no other leaf.
 
-    A `*` stands for the number of a layer, where that is safe.
+    `model/layers/0/p` and `model/layers/1/p` give `model/layers/*/p`, unless that would also match
+    a leaf that is no setting.
     """
     prefixes: list[Path] = []
     for collection in collections:
@@ -121,9 +122,9 @@ def _without_indices(path: Path, prefixes: Sequence[Path]) -> Path:
 
     The prefix stays as it is, so that the pattern is narrower than the selector with that prefix.
     """
-    kept = max((len(prefix) for prefix in prefixes if starts_with(path, prefix)), default=0)
+    start = max((len(prefix) for prefix in prefixes if starts_with(path, prefix)), default=0)
     pattern = list(path)
-    for position in range(kept, len(path)):
+    for position in range(start, len(path)):
         if is_index(path[position]):
             pattern[position] = "*"
     return tuple(pattern)
@@ -187,7 +188,7 @@ def _counters(
     if root and not optimizers:  # With no optimizer to consult, trust the name of the root.
         return []
     trained = _optimized(leaves, optimizers, members)
-    if root and not trained:
+    if root and not trained:  # Likewise if none has moments. The root `()` has no name to trust.
         return []
     return [leaf.path for leaf in members if not leaf.shape and leaf.path not in trained]
 
@@ -310,7 +311,7 @@ def _module_weights(
     """Returns the collections for the weights of NNX modules.
 
     They are all Params, unless only adapters are trained. Then the rest of the adapters' module is
-    a Frozen base.
+    a Frozen base. With `wrt=nnx.LoRAParam`, that type is Params and other `nnx.Param`s are Frozen.
     """
     roots = []
     trained_types = set()

@@ -91,8 +91,8 @@ class Attempt:
     events: list[Event]  # Each run goes by the name that the user knows, such as `{run}/ema`.
     other_runs: list[str]  # Those that lie outside `{run}`, and are not compared.
     last_on_disk: dict[str, int]  # For each run, the last begun save whose folder is on disk.
-    was_killed: bool  # At the chosen step.
-    failure: str | None  # What went wrong, with the end of the command's output.
+    was_killed: bool  # Whether the check itself killed it, at the chosen step.
+    failure: str | None  # What went wrong, with the end of the output. None if nothing did.
 
     @property
     def commits(self) -> list[Event]:
@@ -197,8 +197,9 @@ class Trainer:
         return Attempt(events, sorted(other_runs), last_on_disk, record.has_stopped(), failure)
 
 
-def _lies_in_place(attempt: Event) -> bool:
-    return any(step_number(step.name) == attempt.step for step in Path(attempt.run).glob("*"))
+def _lies_in_place(save: Event) -> bool:
+    """Returns whether a begun save has its folder. `EventKind.ATTEMPT` is the start of a save."""
+    return any(step_number(step.name) == save.step for step in Path(save.run).glob("*"))
 
 
 def _describe_exit(code: int) -> str | None:

@@ -1,6 +1,7 @@
 """`check-resume` for a trainer without schemagen, which keeps no journal of its saves.
 
-Each checkpoint is kept as it is committed. The second attempt starts from a copy of a middle one.
+Each checkpoint is hard-linked into another folder as it is committed, so that it outlives the
+trainer's deletions. The second attempt starts from a copy of a middle one.
 """
 
 import os
@@ -103,6 +104,7 @@ class CopyTrial(Trial):
         self._trainer, self._first, self._ignored, self._say = trainer, first, ignored, say
         self._middle = StepKey(stop.run, stop.step, 0)
         newest = {key.run: key for key in first.commits if key.step <= stop.step}
+        # Each run starts from its newest checkpoint up to that step, with its own files.
         self._start = {key: key for key in newest.values()}
 
         say(f"2/3 It has no schemagen in it. Starting it from {name_of(stop.run, stop.step)}.")
@@ -123,7 +125,9 @@ class CopyTrial(Trial):
     def hidden_restart(self) -> str | None:
         """Restarts the trainer with the last checkpoint's values swapped into the middle one.
 
-        If it still ends with the same leaves, it cannot have restored that checkpoint.
+        A deterministic trainer that ignores its checkpoints also makes two runs that agree. So
+        the folder of step 20, say, gets the files of step 40. If the trainer still ends with the
+        same leaves at step 40, it cannot have restored that checkpoint.
         """
         missed = [name_of(x.run, x.step) for x in sorted(self.expected.keys() ^ self.found.keys())]
         if missed:

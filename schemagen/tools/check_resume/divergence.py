@@ -28,7 +28,7 @@ class StepKey(NamedTuple):
 
     run: str
     step: int
-    repeat: int  # A trainer that rolls back saves a step more than once.
+    repeat: int  # How often the step was saved before: 0, unless the trainer has rolled back.
 
 
 class Commit(Protocol):
@@ -116,7 +116,8 @@ def recounted_loaders(expected: Commits, found: Commits) -> set[str]:
     """Returns the loaders whose state differs, but is never one that belongs to another step.
 
     Such a difference may be harmless: after `load_state_dict`, Hugging Face's loaders yield the
-    same batches but count them differently.
+    same batches but count them differently. But if a loader has at step 30 the state that
+    `expected` has at step 10, it has started again, and is not returned.
     """
     states_by_step = {key: _loaders(commit.manifest()) for key, commit in expected.items()}
     known = set().union(*states_by_step.values())

@@ -61,7 +61,10 @@ def check_resume(
 
 
 def _choose_stop(expected: Commits, at: int | None) -> Stop:
-    """Returns where to kill the trainer: at `at`, or in the middle of its longest run."""
+    """Returns where to kill the trainer: at `at`, or if that is None, midway in its longest run.
+
+    The middle is never step 0 or the last step. Of the steps 0, 10, 20, 30 and 40, it is 20.
+    """
     runs = steps_by_run(expected)
     longest_first = sorted(runs, key=lambda run: (-len(runs[run]), run))
     for run in longest_first:
@@ -124,12 +127,12 @@ class _KillTrial(Trial):
 
     def seen_restart(self) -> str | None:
         for run, steps in steps_by_run(self._before).items():
-            attempts = _steps_begun(self.resumed, run)
-            if not attempts or attempts[0] > steps[-1]:
+            begun = _steps_begun(self.resumed, run)
+            if not begun or begun[0] > steps[-1]:
                 continue
-            if StepKey(run, attempts[0], steps.count(attempts[0])) in self.expected:
+            if StepKey(run, begun[0], steps.count(begun[0])) in self.expected:
                 continue  # The uninterrupted run rolls back there too.
-            return f"It went back, and tried to save {name_of(run, attempts[0])}.\n{_RESUME}"
+            return f"It went back, and tried to save {name_of(run, begun[0])}.\n{_RESUME}"
         has_read = any(event.kind == EventKind.READ for event in self.resumed.events)
         if not has_read and self.resumed.failure is None:
             return f"It restored no checkpoint from {PLACEHOLDER}.\n{_RESUME}"

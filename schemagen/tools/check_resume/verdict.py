@@ -105,7 +105,8 @@ class Trial(ABC):
                 return (
                     f"It has {name_of(run, extra)}, which is extra, and ends at step {saved_end}."
                 )
-            # The kill may fall between another run's commit and its entry in the journal.
+            # A trainer may write two runs. If the kill falls after the second one's last commit
+            # but before its entry in the journal, that step is on disk, and is not missing.
             is_unrecorded = self.unrecorded.get(run) == wanted_end
             if saved_end < wanted_end and not is_unrecorded:
                 missing = min(step for step in wanted if step > saved_end)

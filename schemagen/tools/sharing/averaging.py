@@ -189,7 +189,7 @@ def _require_alike(origin: Origin, latest: Origin) -> None:
             f"{origin.name} is another writer's, and does not say what is Params. "
             "Give `schemagen average` its `--schema`."
         )
-    ours, theirs = _outline(origin.manifest), _outline(latest.manifest)
+    ours, theirs = _must_agree(origin.manifest), _must_agree(latest.manifest)
     differing = [format_path(path) for path in ours | theirs if ours.get(path) != theirs.get(path)]
     if differing:
         raise MismatchError(
@@ -217,13 +217,13 @@ def _require_same_lineage(origin: Origin, number: int, latest: Origin) -> None:
     raise MismatchError(f"{origin.name} and {latest.name} cannot be averaged: {cause}.")
 
 
-def _outline(manifest: Manifest) -> dict[Path, object]:
+def _must_agree(manifest: Manifest) -> dict[Path, object]:
     """Returns, for each leaf, what must be equal in all the averaged checkpoints."""
-    outline: dict[Path, object] = {}
+    facts: dict[Path, object] = {}
     for leaf in manifest.inventory.leaves:
         is_fixed = leaf.role is Role.FROZEN or (leaf.role is Role.PARAMS and not _has_mean(leaf))
-        outline[leaf.path] = (leaf.form, leaf.role, leaf.checksum if is_fixed else None)
-    return outline
+        facts[leaf.path] = (leaf.form, leaf.role, leaf.checksum if is_fixed else None)
+    return facts
 
 
 def _has_mean(leaf: Leaf) -> bool:

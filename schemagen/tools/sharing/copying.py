@@ -99,6 +99,7 @@ def _names_of(leaf: Leaf) -> set[str]:
 
 
 def _is_named(leaf: Leaf, wanted: frozenset[str] | None) -> bool:
+    """Returns whether `only` names a leaf. `wanted` is None without `only`, which means all."""
     return wanted is None or not wanted.isdisjoint(_names_of(leaf))
 
 
@@ -108,6 +109,7 @@ def _select(origin: Origin, wanted: frozenset[str] | None) -> list[Leaf]:
     if wanted is None:
         return leaves
     known = set().union(*map(_names_of, leaves))
+    # Another writer's checkpoint has no schema, and so no roles to select by.
     roles = {role.name.lower() for role in Role} if origin.manifest.inventory.schema else set()
     for name in sorted(wanted - known - roles):
         hint = did_you_mean(name, known) or f"; choose from {', '.join(sorted(known))}"

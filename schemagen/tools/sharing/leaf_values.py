@@ -61,6 +61,7 @@ class StoredLeaf(ChunkSource):
         return piece, share
 
     def require_intact(self) -> None:
+        # Another writer's leaf has the checksum None, and passes.
         if self._leaf.checksum not in (None, checksums.total([self._sums])):
             damage = [f"{format_path(self._leaf.path)} does not match its checksum"]
             raise DamageError(f"{self._name} is damaged:{listing(damage)}", damage)
@@ -119,7 +120,8 @@ def _wider(dtype: np.dtype[np.generic]) -> type:
 def _round(exact: Array, dtype: np.dtype[np.generic]) -> Array:
     """Rounds `exact` to `dtype` as if in a single step.
 
-    A cast to a type of under 32 bits goes through float32, and so would round twice.
+    A cast to a type of under 32 bits goes through float32, and so would round twice. In bfloat16,
+    1 + 2**-8 + 2**-30 would become the tie 1 + 2**-8 and then 1, though 1 + 2**-7 is nearer.
     """
     if dtype.kind == "c" or dtype.itemsize >= 4:
         return exact.astype(dtype)

@@ -96,7 +96,8 @@ def new_checkpoint(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -
             read_folder(origin.copy.place / name, extra)
     history = origin.manifest.history
     if len(leaves) < len(origin.manifest.without_plain_items().leaves):
-        # `outlines` are earlier forms of the whole state, so they do not apply to a partial copy.
+        # `outlines` are digests of the leaves that the run had before each edit or migration. They
+        # let a copy join a run whose checkpoints have those leaves, which a partial copy must not.
         history = replace(history, outlines=())
     manifest = replace(
         origin.manifest, inventory=replace(stored, leaves=tuple(placed)), history=history
@@ -110,8 +111,14 @@ def new_checkpoint(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -
 
 
 def _place_frozen(leaf: Leaf, stored: Inventory) -> Path:
+    """Returns the path on disk for a Frozen leaf whose values the new checkpoint will hold.
+
+    In layout "native", `model/w` of the collection `base` goes to `base/model/w`.
+    """
     layout = layouts.named(stored.layout)
-    if not layout.item:  # The old code expects nothing more in its items.
+    # Only layout "items" has no main item. It serves an adopted run, whose earlier Orbax code must
+    # find no new leaves in its items, so the values get an item of their own.
+    if not layout.item:
         return (FROZEN_ITEM, *leaf.path)
     if layout.own_tree:
         return leaf.path
@@ -132,12 +139,13 @@ def _find_frozen(origin: Origin, frozen: Sequence[Leaf], base: Directory | None)
         return held.values
     if is_published(base):
         return held.values | _in_published(origin, list(recorded_leaves(rest).values()), base)
-    other = read_step(Run(base), None, lambda other: other, hosts.alone)
-    found = finder.in_base(rest, other)
+    # Only describe the base's latest checkpoint, so the callback just returns it. No array is read.
+    base_origin = read_step(Run(base), None, lambda opened: opened, hosts.alone)
+    found = finder.in_base(rest, base_origin)
     lacking = found.wrong
     if lacking:
         raise MismatchError(
-            f"{origin.name} was trained on other Frozen weights than {other.name} has."
+            f"{origin.name} was trained on other Frozen weights than {base_origin.name} has."
             f"{origin.manifest.history.frozen.hint()} It lacks the values of:{listing(lacking)}",
             lacking,
         )
@@ -228,7 +236,10 @@ class _TensorValues(ChunkSource):
 
 
 def _search_published(source: Directory, frozen: Sequence[Leaf]) -> LeafValues:
-    """Finds the Frozen leaves that equal one tensor, as it is or with its axes in Flax's order."""
+    """Finds the Frozen leaves that equal one tensor, as it is or with its axes in Flax's order.
+
+    A tensor of shape (8, 4) is tried as it is and transposed, against each leaf of 32 elements.
+    """
     files = logical_tensors(open_published(source))
     read_flat = functools.lru_cache(1)(functools.partial(_read_flat, files))
     sources = private_files(source, files)

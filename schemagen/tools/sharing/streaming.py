@@ -50,7 +50,7 @@ class NewCheckpoint:
     like: StoragePath  # The checkpoint whose items and other files it takes over.
     manifest: Manifest  # The checksums of the leaves in `values` are yet to be filled in.
     values: LeafValues
-    threads: int  # How many threads may read at once.
+    threads: int  # How many threads may read at once. With 0, the caller's thread reads.
     sources: list[StoragePath]  # Where its values are read from. It inherits their permissions.
 
 
@@ -175,6 +175,7 @@ def _other_items(
     """Returns the files and handlers of the items that are not trees, such as an iterator's."""
     entries = step.list() or {}
     trees = listing.items_of(step, entries)
+    # The item "" is a bare tree, which has nothing beside it.
     if "" in trees or names.STEP_METADATA not in entries:
         return {}, {}
     listed = (step / names.STEP_METADATA).read_json().get("item_handlers")
@@ -199,7 +200,7 @@ _DEFAULT_ITEM = names.MAIN_ITEMS[0]
 class Items(NamedTuple):
     """The Orbax items of a new checkpoint: the main item's name, and the tree of each item."""
 
-    main: str
+    main: str  # "" if there is no main item, and each top-level key of the tree is an item.
     trees: dict[str, Any]  # Each array is replaced by its leaf's index.
 
 
@@ -228,7 +229,7 @@ def _items_like(step: StoragePath, leaves: Sequence[Leaf]) -> Items:
     others = [name for name in checkpoint.items if name != checkpoint.main and name in tree]
     if checkpoint.main is None:
         return Items("", tree)
-    if len(others) == len(tree):
+    if len(others) == len(tree):  # Nothing of the main item is copied, so the rest becomes it.
         return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: tree})
     trees = {name: tree.pop(name) for name in others}
     main = checkpoint.main or _DEFAULT_ITEM
@@ -258,6 +259,8 @@ def require_fit(run: Run, step: int, manifest: Manifest) -> None:
     if latest is None:
         return
     theirs = describe(latest.place).manifest.inventory
+    # The run's latest checkpoint must have the new one's leaves, or those that the source run had
+    # before an edit or a migration. An outline is a digest of the leaves' paths, shapes and dtypes.
     outlines = [manifest.inventory.outline(), *manifest.history.outlines]
     is_earlier_form = theirs.outline() in outlines or theirs.is_older_version_of(manifest.inventory)
     if not is_earlier_form or not _roles(theirs) <= _roles(manifest.inventory):
