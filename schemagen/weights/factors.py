@@ -3,6 +3,11 @@
 The factors are the matrices `a` and `b`, whose product updates a kernel. A mapping may transpose,
 permute, stack and split the kernel, and the factors must be rearranged to match: the rows of `a`
 lie along one axis of the tensor, and the columns of `b` along the other.
+
+The comments use one example. The pattern "(p o) i -> l i o" has the tensor on its left and the
+kernel on its right. Each layer `l` has a tensor of shape (12, 8), and the *split variable* `p` cuts
+its rows among the kernels q, k and v, each of shape (layers, 8, 4). So the 4 outputs of k's factor
+`b` are the tensor's rows 4 to 7, and the 8 inputs of its `a` are the tensor's columns.
 """
 
 import math
@@ -74,6 +79,8 @@ def place_adapters(resolution: Resolution) -> dict[str, list[Placement]]:
             except MisfitError as error:
                 problems.append(f"{format_path(path)}: {error}")
     require_fit(problems, "a PEFT adapter")
+    # Kernels that share a tensor may each take a slice of PEFT's rank. Those slices follow the
+    # order of the kernels in the tensor (q, k, v), and not that of their paths (k, q, v).
     for placements in modules.values():
         placements.sort(key=lambda placement: placement.outputs.in_tensor[0])
     return dict(modules)
@@ -97,33 +104,35 @@ def _place(adapter: Adapter, pairing: Pairing, index: tuple[int, ...]) -> Placem
         raise MisfitError(f"only a matrix is adapted, and its tensor is {list(pairing.shape)}")
     position = dict(zip(pairing.entry.stacked, index, strict=True))
     cut = _first_output_axis(adapter, pairing)
-    groups = pairing.pattern.right
-    layer_axes = axes_of(groups[: adapter.batch])
-    input_axes = axes_of(groups[adapter.batch : cut])
-    output_axes = axes_of(groups[cut:])
+    kernel_axes = pairing.pattern.right  # Each is a group of named axes, such as `(heads d)`.
+    layer_axes = axes_of(kernel_axes[: adapter.batch])
+    input_axes = axes_of(kernel_axes[adapter.batch : cut])
+    output_axes = axes_of(kernel_axes[cut:])
 
-    first, second = (_axes_in_leaf(group, pairing) for group in pairing.pattern.left)
-    own_inputs = set(input_axes) - position.keys()
-    own_outputs = set(output_axes) - position.keys()
-    if set(first) == own_inputs and set(second) == own_outputs:
-        input_side, output_side = 0, 1
-    elif set(second) == own_inputs and set(first) == own_outputs:
-        input_side, output_side = 1, 0
+    # Find which axis of the tensor has the inputs: in the example, `rows` is [o] and `columns` [i].
+    # A stacked axis chooses among the tensors, so it lies within none of them.
+    rows, columns = (_axes_in_leaf(group, pairing) for group in pairing.pattern.left)
+    unstacked_inputs = set(input_axes) - position.keys()
+    unstacked_outputs = set(output_axes) - position.keys()
+    if set(rows) == unstacked_inputs and set(columns) == unstacked_outputs:
+        input_dim, output_dim = 0, 1
+    elif set(columns) == unstacked_inputs and set(rows) == unstacked_outputs:
+        input_dim, output_dim = 1, 0
     else:
         raise MisfitError("its pattern mixes the inputs with the outputs or the layers")
 
-    def features(axes: Sequence[str], side: int) -> Features:
-        order = _axes_in_leaf(pairing.pattern.left[side], pairing)
+    def features(axes: Sequence[str], dim: int) -> Features:
+        order = _axes_in_leaf(pairing.pattern.left[dim], pairing)
         in_factor = _in_factor(axes, order, position, pairing.sizes)
-        return Features(in_factor, _in_tensor(pairing, side), pairing.shape[side])
+        return Features(in_factor, _in_tensor(pairing, dim), pairing.shape[dim])
 
     (layer,) = _in_factor(layer_axes, [], position, pairing.sizes)
-    inputs_first = input_side == 0
+    inputs_first = input_dim == 0
     return Placement(
         adapter,
         int(layer),
-        features(input_axes, input_side),
-        features(output_axes, output_side),
+        features(input_axes, input_dim),
+        features(output_axes, output_dim),
         inputs_first,
         # The files do not tell an embedding from GPT-2's kernels, but Flax's name for it does.
         is_embedding=inputs_first and pairing.leaf.path[-1:] == ("embedding",),
@@ -156,12 +165,13 @@ def _in_factor(
     return np.transpose(covered, [remaining.index(axis) for axis in order]).ravel()
 
 
-def _in_tensor(pairing: Pairing, side: int) -> Array:
-    """Returns the indices that the leaf covers along the tensor's axis `side`."""
-    # In the pairing's view, each split variable adds an axis.
-    split_in_first = set(pairing.pattern.left[0]) & set(pairing.entry.split)
-    boundary = 1 + len(split_in_first)
-    view_axes = (slice(None, boundary), slice(boundary, None))[side]
-    indices = np.arange(pairing.shape[side]).reshape(pairing.view[view_axes])
+def _in_tensor(pairing: Pairing, dim: int) -> Array:
+    """Returns the indices that the leaf covers along the tensor's axis `dim`, 0 or 1."""
+    # The view reshapes the tensor, with one more axis for each split variable. In the example it is
+    # (1, 12, 8): two axes for the rows, and then one for the columns.
+    split_in_rows = set(pairing.pattern.left[0]) & set(pairing.entry.split)
+    row_axes = 1 + len(split_in_rows)
+    view_axes = (slice(None, row_axes), slice(row_axes, None))[dim]
+    indices = np.arange(pairing.shape[dim]).reshape(pairing.view[view_axes])
     window = tuple(slice(start, stop) for start, stop in pairing.window[view_axes])
     return indices[window].ravel()

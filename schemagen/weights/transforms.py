@@ -26,7 +26,8 @@ class Block:
     """A part of a leaf that can be lined up with the matching parts of its tensors.
 
     It is the smallest part that holds `region` and is a range along each named axis of the
-    pairing's einops pattern.
+    pairing's einops pattern. If a leaf's axis is `(heads d)` with d = 4, the range 5:7 widens to
+    4:8, the whole of head 1.
     """
 
     def __init__(self, pairing: Pairing, region: Region) -> None:

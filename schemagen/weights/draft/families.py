@@ -92,7 +92,10 @@ def can_be_written(name: str) -> bool:
 
 
 def gather(members: Sequence[Member], separator: str) -> list[Family]:
-    """Groups the members into families, so that each is in exactly one."""
+    """Groups the members into families, so that each is in exactly one.
+
+    "h.0.bias" and "h.1.bias" form "h.{l}.bias". If their shapes differ, each is its own family.
+    """
     numbered = [_Numbered(member, _numbers_in(member.name, separator)) for member in members]
     layer_lists = _layer_lists(numbered)
     groups = defaultdict(list)

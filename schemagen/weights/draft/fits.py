@@ -38,7 +38,8 @@ class AxisLayout(NamedTuple):
 def layouts(tensor: Shape, leaf: Shape, stacked: Mapping[str, int]) -> list[AxisLayout]:
     """Returns the layouts that turn a tensor's shape into a leaf's.
 
-    `stacked` has the length of each axis along which the leaf stacks tensors.
+    `stacked` has the length of each axis along which the leaf stacks tensors. A tensor (12, 8) and
+    a leaf (2, 8, 3, 4) that stacks `{"l": 2}` give the pattern "(o o1) i -> l i o o1".
     """
     found = list(_layouts(tensor, leaf, stacked, squeeze=False))
     return found or list(_layouts(tensor, leaf, stacked, squeeze=True))

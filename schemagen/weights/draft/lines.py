@@ -108,7 +108,10 @@ def _line(guess: Guess, paths: Sequence[str]) -> str:
 
 
 def _values(guess: Guess, paths: Sequence[str]) -> dict[str, dict[str, str]]:
-    """Returns a map from numbers in the name to those in the path, for variables that need one."""
+    """Returns a map from numbers in the name to those in the path, for variables that need one.
+
+    If the tensors' layers are 1 and 2 and the leaves' are 0 and 1, `l` gets {"1": "0", "2": "1"}.
+    """
     tensor, leaf = guess.tensor, guess.leaf
     matches_others = _matches_others(leaf, paths)
     values = {}

@@ -143,7 +143,7 @@ class Companions:
             return None
 
     def _add_code(self) -> None:
-        """Adds the modules that the settings name for `trust_remote_code`, and their imports."""
+        """Adds the modules that the configs name for `trust_remote_code`, and their imports."""
         classes = [str(module.get("type")) for module in self._modules()]
         for name in self._files_in("", SETTINGS):
             classes += _auto_classes(self._parsed(name))
@@ -186,14 +186,14 @@ def _leaves_the_folder(path: str) -> bool:
     return path.startswith("/") or ".." in path.split("/")
 
 
-def _auto_classes(options: Any) -> Iterator[str]:
+def _auto_classes(config: Any) -> Iterator[str]:
     """Yields each `module.Class` in an `auto_map`, including those of nested configs."""
-    if not isinstance(options, dict):
+    if not isinstance(config, dict):
         return
-    auto_map = options.get("auto_map") or ()
+    auto_map = config.get("auto_map") or ()
     for named in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
         yield from map(str, named if isinstance(named, list) else [named])
-    for part in options.values():
+    for part in config.values():
         yield from _auto_classes(part)
 
 

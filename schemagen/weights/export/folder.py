@@ -32,10 +32,11 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 def updated_config(
     file: StoragePath, dtype: str | None = None, *, is_dequantized: bool = False
 ) -> bytes:
-    """Returns the bytes of a settings file, updated to describe the exported weights.
+    """Returns the bytes of a config file, updated to describe the exported weights.
 
     It sets the dtype and drops an outdated `quantization_config`, or Transformers would convert
-    the weights back or look for their scales. It also cuts local paths to their last part.
+    the weights back or look for their scales. It also cuts local paths to their last part, so
+    "/home/me/gpt2" becomes "gpt2". If `dtype` is None, the file's dtype stays as it is.
     """
     data = file.require()
     try:
@@ -140,7 +141,11 @@ class ExportFolder:
         self._staged.append(name)
 
     def file_of_user(self, name: str) -> StoragePath | None:
-        """Returns the file of this name that the folder already has, or None. It is kept."""
+        """Returns the file of this name that the folder already has, or None.
+
+        An export leaves such a file, say an edited config.json, in place of the original model's.
+        A file that a killed export left behind does not count.
+        """
         place = self._place / name
         is_users = name.partition("/")[0] in self.names_of_user() and place.walk()
         return place if is_users else None

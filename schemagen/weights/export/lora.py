@@ -35,9 +35,9 @@ _SLAB_ELEMENTS = 1 << 26
 Fetch = Callable[[Leaf, Region], Array]
 
 
-def by_whole_leaves(read: Callable[[Leaf], Array], best_effort: int) -> Fetch:
-    """Returns a `Fetch` for a source that reads only whole leaves. It caches `best_effort` leaves."""
-    cached_read = functools.lru_cache(best_effort)(read)
+def by_whole_leaves(read: Callable[[Leaf], Array], cache_size: int) -> Fetch:
+    """Returns a `Fetch` for a source that reads only whole leaves. It caches the latest few."""
+    cached_read = functools.lru_cache(cache_size)(read)
     return lambda leaf, region: cached_read(leaf)[regions.to_index(region)]
 
 
@@ -62,9 +62,9 @@ class Merger:
             merged = self._merge(kernel, leaf, region)
             with np.errstate(all="ignore"):  # The export itself refuses a value that overflows.
                 change = merged - kernel.astype(merged.dtype)
-                kept = merged.astype(narrow).astype(merged.dtype)
-                kept -= kernel.astype(narrow).astype(merged.dtype)
-            error += float(np.abs(kept - change).sum())
+                rounded_change = merged.astype(narrow).astype(merged.dtype)
+                rounded_change -= kernel.astype(narrow).astype(merged.dtype)
+            error += float(np.abs(rounded_change - change).sum())
             update += float(np.abs(change).sum())
         return error / update if update else 0.0
 
@@ -191,6 +191,7 @@ def _join(placements: Sequence[Placement], factor: Callable[[Leaf], Array]) -> t
     """Returns a module's lora_A and lora_B.
 
     If its tensor fuses several kernels, as QKV does, their factors lie side by side along the rank.
+    Three (8, 4) kernels with rank 2 give a lora_A of (6, 8) and a block-diagonal lora_B of (12, 6).
     """
     columns_of_a = []
     columns_of_b = []

@@ -24,11 +24,11 @@ _SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[KMGT])(?P<binary
 class ExportOptions(NamedTuple):
     """The options of an export as the user gave them, not yet validated."""
 
-    dtype: object = None
-    like: Directory | None = None
+    dtype: object = None  # None gives each tensor its leaf's dtype, unless a merge needs float32.
+    like: Directory | None = None  # The published model whose config and tokenizer are copied.
     max_shard_size: int | str = "5GB"
     adapter: bool = False
-    also: Iterable[Directory] | None = ()
+    also: Iterable[Directory] | None = ()  # More files to copy along with those of `like`.
     leave_out: Iterable[str] | None = ()
 
 
@@ -97,19 +97,25 @@ def without(resolution: Resolution, leave_out: tuple[Path, ...]) -> Resolution:
     return replace(resolution, pairings=pairings, adapters=adapters, unmapped=unmapped)
 
 
-def lacking_leaves(resolution: Resolution, once_trained: Set[Path], kept: Set[Path]) -> list[Path]:
-    """Returns the leaves that training may have changed, other than those in `kept`.
+def lacking_leaves(
+    resolution: Resolution, once_trained: Set[Path], exported: Set[Path]
+) -> list[Path]:
+    """Returns the leaves that training may have changed, but that are not among the `exported`.
 
     `once_trained` are the Frozen leaves that the run trained before it froze them.
     """
 
-    def is_trained(leaf: Leaf) -> bool:
+    def may_have_changed(leaf: Leaf) -> bool:
         if leaf.role is Role.FROZEN:
             return leaf.path in once_trained
         is_statistic = leaf.role is Role.AUX and dtypes.is_floating(leaf.dtype)
         return leaf.role is Role.PARAMS or leaf.path in resolution.pairings or is_statistic
 
-    return [leaf.path for leaf in resolution.leaves if is_trained(leaf) and leaf.path not in kept]
+    return [
+        leaf.path
+        for leaf in resolution.leaves
+        if may_have_changed(leaf) and leaf.path not in exported
+    ]
 
 
 def require_allowed(lacking: Iterable[Path], leave_out: tuple[Path, ...], advice: str) -> None:

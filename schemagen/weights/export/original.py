@@ -109,12 +109,12 @@ class Original:
 
     def _require_one_kind(self) -> None:
         """Raises if only some weights would be dequantised, which no config can describe."""
-        kept = sorted(find_quantized(self._files))
-        if self._files.scaled and kept:
+        still_quantized = sorted(find_quantized(self._files))
+        if self._files.scaled and still_quantized:
             raise UsageError(
                 f"An export like {self.name} would multiply out {min(self._files.scaled)} but "
-                f"keep the scales of {kept[0]}, and no config describes that. Pair all scales "
-                "with leaves or none, or leave `like=` out."
+                f"keep the scales of {still_quantized[0]}, and no config describes that. "
+                "Pair all scales with leaves or none, or leave `like=` out."
             )
 
     def _find_usual_dtype(self) -> str:

@@ -212,8 +212,8 @@ class _FrozenReaders:
         # The checkpoint has the other leaves, so Drop and Add excuse the base from fitting them.
         # Any Cast is safe to allow, since each Frozen leaf's checksum is checked after it.
         others = [format_path(path) for path in self.resolution.pairings if path not in frozen]
-        trained = {leaf.dtype for leaf in recorded_leaves(frozen).values()}
-        casts = [Cast("", dtype) for dtype in trained if dtypes.is_floating(dtype)]
+        recorded = {leaf.dtype for leaf in recorded_leaves(frozen).values()}
+        casts = [Cast("", dtype) for dtype in recorded if dtypes.is_floating(dtype)]
         edits = [*map(Drop, others), *map(Add, others), *casts]
         return replace(base, mapping=self.mapping, edits=edits)
 
@@ -224,17 +224,18 @@ class _FrozenReaders:
         return FrozenRead(_readers(origin, plan, recorded_leaves(frozen)), wrong=[])
 
 
-def _readers(origin: Origin, plan: Plan, trained: Mapping[Path, Leaf]) -> Readers:
+def _readers(origin: Origin, plan: Plan, recorded: Mapping[Path, Leaf]) -> Readers:
     reader = origin.open()
     readers: Readers = {}
     for load in plan.loads:
         path = load.wanted.path
-        if not load.resized:
-            readers[path] = functools.partial(_read, origin.name, reader, load, trained.get(path))
+        if not load.resized:  # A resized leaf needs initial values, which only the model has.
+            readers[path] = functools.partial(_read, origin.name, reader, load, recorded.get(path))
     return readers
 
 
-def _read(name: str, reader: Reader, load: Load, trained: Leaf | None) -> Array:
+def _read(name: str, reader: Reader, load: Load, recorded: Leaf | None) -> Array:
+    """Reads a whole leaf. `recorded` has the checksum of a Frozen leaf, and is None for others."""
     path = format_path(load.wanted.path)
 
     def convert(array: Array, leaf: Leaf) -> Array:
@@ -244,10 +245,10 @@ def _read(name: str, reader: Reader, load: Load, trained: Leaf | None) -> Array:
             raise MismatchError(f"{name}: {path}: {error}") from None
 
     array = read_source(name, reader, load.source)
-    if trained is not None:
-        array = convert(array, trained)
+    if recorded is not None:
+        array = convert(array, recorded)
         checksum = checksums.partial_sum(array, regions.whole(array.shape), array.shape)
-        if checksum != trained.checksum:
+        if checksum != recorded.checksum:
             raise MismatchError(
                 f"The run was trained on other Frozen weights than {name} has: {path} differs. "
                 "Pass the right ones with --base."

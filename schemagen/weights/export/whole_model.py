@@ -119,10 +119,10 @@ class Export:
         merger = Merger(fetch, self._resolution)
         merged = _as_published(merger.fetch, self._resolution, self.leaves_at_once)
         self._keep_updates(merger)
-        options: dict[str, bytes] = {}
+        configs: dict[str, bytes] = {}
         if self._like:
             self._require_no_stale_copy(self._like, merged)
-            options = channel.first(functools.partial(self._options, self._like, folder))
+            configs = channel.first(functools.partial(self._updated_configs, self._like, folder))
             sources = [*sources, *self._like.private_files]
         shards = _assign_to_files(self._forms, self._shard_size)
         total = sum(dtypes.byte_size(*form) for form in self._forms.values())
@@ -140,7 +140,7 @@ class Export:
                 for file in shards:
                     write_shard(file, advance)
             if self._like:
-                channel.first(functools.partial(self._like.copy_companions, folder, options))
+                channel.first(functools.partial(self._like.copy_companions, folder, configs))
             channel.first(lambda: _commit(folder, shards, total))
         finally:
             folder.close()
@@ -187,25 +187,26 @@ class Export:
                     "same path as the other.",
                 )
 
-    def _options(self, like: Original, folder: ExportFolder) -> dict[str, bytes]:
-        """Returns the contents to write for the original's settings files, by file name."""
-        options = {}
+    def _updated_configs(self, like: Original, folder: ExportFolder) -> dict[str, bytes]:
+        """Returns the contents to write for the original's config files, by file name."""
+        configs = {}
         for name, file in like.companions.files.items():
             if matches(file.name, SETTINGS):
-                options[name] = updated_config(file)
+                configs[name] = updated_config(file)
         original = like.companions.files.get(CONFIG)
         if original is None:
-            return options
+            return configs
         dtype, own = self._new_dtype(like.forms), folder.file_of_user(CONFIG)
+        # Only a config that the user has edited can describe other shapes than the original's.
         if own is None or own.require() == original.require():
             self._require_same_shapes(like)
         if own is None:
-            options[CONFIG] = updated_config(original, dtype, is_dequantized=like.is_dequantized)
+            configs[CONFIG] = updated_config(original, dtype, is_dequantized=like.is_dequantized)
         elif self._is_widened and dtype_in_config(own) not in (None, dtype):
             raise MismatchError(
                 f"The export is {dtype}, and {own} names another dtype. Set it to {dtype} there."
             )
-        return options
+        return configs
 
     def _require_same_shapes(self, like: Original) -> None:
         changed = []
@@ -336,7 +337,7 @@ def _assign_to_files(forms: Mapping[str, Form], limit: float) -> dict[str, list[
     return files
 
 
-def _as_published(fetch: Fetch, resolution: Resolution, best_effort: int) -> Fetch:
+def _as_published(fetch: Fetch, resolution: Resolution, cache_size: int) -> Fetch:
     """Wraps `fetch` so that it removes each leaf's padding and undoes its Convert."""
     if not resolution.padded and not resolution.converts:
         return fetch
@@ -349,7 +350,7 @@ def _as_published(fetch: Fetch, resolution: Resolution, best_effort: int) -> Fet
     def convert(leaf: Leaf) -> Array:
         return conversions[leaf.path].to_tensor(fetch_unpadded(leaf, regions.whole(leaf.shape)))
 
-    fetch_converted = by_whole_leaves(convert, best_effort)
+    fetch_converted = by_whole_leaves(convert, cache_size)
 
     def fetch_published(leaf: Leaf, region: Region) -> Array:
         if leaf.path in conversions:

@@ -47,7 +47,7 @@ class _Types(NamedTuple):
     """The dtypes of one leaf's tensors. Both are empty if the files lack the tensors."""
 
     read_as: str
-    precision: str  # What the leaf must be able to hold, unless a Cast lets it round.
+    precision: str  # What the leaf must be able to hold, unless a Cast lets it round. "" passes.
 
 
 class _Edited(NamedTuple):

@@ -19,13 +19,15 @@ class Pairing(NamedTuple):
     """The link between one leaf and the tensors that one entry makes it from.
 
     The leaf is `tensor.reshape(view)[window]` of each of `tensors`, rearranged by `pattern`.
+    If "(p o) i -> i o" splits a (12, 8) tensor into three equal leaves, `view` is (1, 12, 8), and
+    the second leaf's `window` is ((0, 1), (4, 8), (0, 8)).
     """
 
     entry: Tensor
     leaf: Leaf  # Without its padding.
     pattern: Pattern
     sizes: Mapping[str, int]  # Of the axes on the pattern's right.
-    tensors: Mapping[tuple[int, ...], str]  # By their index along each stacked axis.
+    tensors: Mapping[tuple[int, ...], str]  # By their index along each stacked axis; () if none.
     shape: Shape  # Of each tensor.
     view: Shape  # Each tensor, reshaped so that this leaf's part of it is rectangular.
     window: tuple[tuple[int, int], ...]  # That part's start and stop along each axis of `view`.
@@ -56,7 +58,9 @@ class Part(NamedTuple):
 class _Run(NamedTuple):
     """Neighbouring axes of a group, which become one axis of the tensor's view."""
 
-    variable: str | None  # The split axis that comes just before them.
+    variable: (
+        str | None
+    )  # The split axis that comes just before them; None at the start of a group.
     axes: list[str]
 
 

@@ -59,7 +59,7 @@ class Resolution:
     adapters: dict[Path, list[Adapter]] = field(default_factory=dict)  # By kernel.
     padded: dict[Path, Leaf] = field(default_factory=dict)  # The leaves at their padded size.
     converts: dict[Path, Convert] = field(default_factory=dict)
-    unmapped: list[Leaf] = field(default_factory=list)
+    unmapped: list[Leaf] = field(default_factory=list)  # Params and Frozen that no entry covers.
     misfits: list[str] = field(default_factory=list)  # Messages about entries that do not fit.
     unused: list[Entry] = field(default_factory=list)  # The entries that match no leaf.
 
@@ -358,7 +358,10 @@ def _add_adapter(result: Resolution, entry: Lora, kernel: Leaf, a: Leaf, b: Leaf
 
 
 def _batch_axes(kernel: Leaf, a: Leaf, b: Leaf) -> int | None:
-    """Returns how many leading axes the leaves share, or None if `a @ b` does not fit."""
+    """Returns how many leading axes the leaves share, or None if `a @ b` does not fit.
+
+    It is 1 for a kernel (12, 8, 4) of 12 scanned layers, with `a` (12, 8, 2) and `b` (12, 2, 4).
+    """
     if not dtypes.is_floating(kernel.dtype):
         return None
     for batch in range(min(len(a.shape), len(b.shape)) - 1):

@@ -221,7 +221,8 @@ def _fill(
     """Reads a module's two tensors into the factors of its placements.
 
     If the tensor fuses several kernels, as QKV does, either each uses the whole rank, or each has
-    a share of it.
+    a share of it. With an adapter of rank 6, three kernels of rank 6 each take the columns 0:6,
+    and three of rank 2 take 0:2, 2:4 and 4:6.
     """
     a = read_tensor(keys.a, adapter.tensors[keys.a]).T
     b = read_tensor(keys.b, adapter.tensors[keys.b])

@@ -99,7 +99,10 @@ class StoredAdapter(NamedTuple):
         return LoraScaling(rank, alpha / rank)
 
     def surely_targets(self, module: str) -> bool:
-        """Returns whether the config targets a module, or False if it has any exclusions."""
+        """Returns whether the config targets a module, or False if it has any exclusions.
+
+        A module without factors is an error only if this is True. Otherwise it is left unadapted.
+        """
         if self.config.get("exclude_modules") or self.config.get("layers_to_transform") is not None:
             return False
         targets = self.config.get("target_modules") or []

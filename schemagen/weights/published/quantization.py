@@ -54,8 +54,8 @@ class Quantized(NamedTuple):
 class _Config(NamedTuple):
     """The method and block size in a model's `quantization_config`."""
 
-    method: str | None = None
-    block: Shape | None = None
+    method: str | None = None  # None if there is no such config.
+    block: Shape | None = None  # None if it gives none, so that the shapes must tell.
 
 
 class _UnreadableError(Exception):

@@ -42,7 +42,7 @@ def is_published(source: Directory) -> bool:
     if hub.is_on_hub(source):
         return True
     place = locate(source)
-    entries = place.list()
+    entries = place.list()  # None if it is a file, or does not exist.
     if entries is None:
         return names.is_weight_file(place.name)
     if any(name.isdigit() or name.endswith("_METADATA") for name in entries):
@@ -53,7 +53,7 @@ def is_published(source: Directory) -> bool:
 def open_published(source: Directory) -> Published:
     """Opens published weights by reading every header, but no tensor."""
     place = hub.download(source) if hub.is_on_hub(source) else locate_weights(source)
-    entries = place.list()
+    entries = place.list()  # None if it is a file, or does not exist.
     file = place if entries is None else _choose_file(place, entries, source)
     size = headers.file_size(file)
     if size is None:
