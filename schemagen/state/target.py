@@ -78,11 +78,15 @@ class Target:
         """Returns this target with real values, by calling its factory if that was only traced."""
         if self.traced is None:  # It was given as a state, or its factory has been called.
             return self
-        return Target(self.factory, default_mesh=self.mesh, traceable=False)
+        return self._again(traceable=False)
 
     def rebuilt(self) -> "Target":
         """Returns the target that the factory gives when it runs once more."""
-        return Target(self.factory, default_mesh=self.mesh, traceable=self.traced is not None)
+        return self._again(traceable=self.traced is not None)
+
+    def _again(self, *, traceable: bool) -> "Target":
+        imposed = self.mesh if self._is_mesh_imposed else None
+        return Target(self.factory, imposed, default_mesh=self.mesh, traceable=traceable)
 
     def survey(self, rules: Rules) -> Survey:
         """Applies a schema to the target. Later calls return the first result."""

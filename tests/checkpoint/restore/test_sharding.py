@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import schemagen
 from tests.support import plain_orbax
+from tests.support.project import generate
 from tests.support.states import (
     Bag,
     assert_same,
@@ -126,3 +127,17 @@ def test_a_sharded_factory_without_a_mesh_asks_for_one(module, tmp_path):
 def test_without_a_mesh_arrays_stay_free_to_join_any(module, tmp_path):
     module.save(tmp_path, trained())
     assert not any(x.committed for x in leaves(module.restore(tmp_path, other_seed).state).values())
+
+
+def test_a_new_run_and_its_resume_lie_on_the_mesh_that_is_passed(tmp_path):
+    job, passed = generate("all: Params = Params()"), mesh_of((4, 1))
+
+    def on_its_own_mesh():
+        return {"w": jax.device_put(jnp.arange(8.0), NamedSharding(mesh_of((2, 2)), P("x")))}
+
+    for step in (1, 2):
+        with job.open_manager(tmp_path, on_its_own_mesh, mesh=passed) as manager:
+            state = manager.restore_or_init().state
+            assert state["w"].sharding == NamedSharding(passed, P("x"))
+            assert state["w"].tolist() == [each + step - 1 for each in range(8)]
+            manager.save({"w": state["w"] + 1}, step=step)
