@@ -106,7 +106,7 @@ class Journal:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def is_kept() -> bool:
+def is_under_check_resume() -> bool:
     """Returns whether this process runs under `check-resume`."""
     return _current() is not None
 

@@ -29,6 +29,7 @@ def run_build(arguments: Namespace) -> int:
                 subject = Subject(schema)
                 findings += subject.without_ignored(unknown_types(subject))
         changes = [] if findings else pending_changes(project, schemas)
+    # An empty folder of schemas is no error while the modules of deleted schemas must be removed.
     if not changes or not project.schemas.is_dir():
         project.require_schemas()
 

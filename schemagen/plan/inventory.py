@@ -51,8 +51,8 @@ class Leaf(NamedTuple):
     # Whether a restore may leave it unread if the target lacks it. `recognise.py` sets this for
     # some of another writer's leaves, such as RNG state and whatever lies under `nnx_aux`.
     spare: bool = False
-    # Whether the program chooses the value, as with a dropout rate. A schema that saves the leaf
-    # under its whole path says that training changes it instead, and the flag is then False.
+    # Whether the program chooses the value, as with a dropout rate. It is False if the schema names
+    # this very leaf, as in `Aux(under="model/dropout/p")`, to say that training changes it.
     setting: bool = False
 
     @property
@@ -116,8 +116,8 @@ class Inventory:
     schema: str | None = None  # The schema's name, or None for another writer's checkpoint.
     version: int = 1
     layout: str = "native"
-    # False for a checkpoint of release 0.1, which skipped values that are not the whole value of
-    # an NNX Variable. A restore lets it lack Aux leaves and Python numbers.
+    # False for a checkpoint of release 0.1, which skipped such values as a bare array or a
+    # number in a module. A restore lets it lack Aux leaves and Python numbers.
     complete: bool = True
 
     @property
@@ -160,7 +160,7 @@ class UnroutedState(NamedTuple):
     ancestry: TypeAncestry
     optax_states: Sequence[Path]  # The Optax states that lie outside any nnx.Optimizer.
     untrained: Set[Path]  # The leaves that the `wrt` of every nnx.Optimizer leaves out.
-    early_stoppings: Sequence[Path] = ()
+    early_stoppings: Sequence[Path] = ()  # Where it holds Flax's `EarlyStopping` objects.
 
 
 def step_faults(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:

@@ -235,4 +235,4 @@ class JournalHooks(CommitHooks):
 
 def watched(hooks: CommitHooks, run: Run, step: int) -> CommitHooks:
     """Returns the hooks of a trainer's save, which are wrapped only under `check-resume`."""
-    return JournalHooks(hooks, run, step) if journal.is_kept() else hooks
+    return JournalHooks(hooks, run, step) if journal.is_under_check_resume() else hooks

@@ -96,14 +96,15 @@ class HeldState:
     def _with_ties(self, untied: Any) -> Any:
         """Ties the Variables that the live state shares, which unflattening has doubled."""
         held = Flat(untied)
-        if not held.kind.objects:
+        if not held.tree.graph_positions:
             return untied
         live = Flat(self._live)
         values = {slot.path: slot.value for slot in held.slots}
         if values.keys() <= {slot.path for slot in live.slots}:
-            return untied
+            return untied  # A shared Variable would have given the copy a second path.
+        # Copy the live state, which has the ties, and fill that copy with the held values.
         copied = live.nodes_with([_copy(slot.leaf) for slot in live.slots])
-        flat = Flat(live.kind.rebuild(copied, in_place=False))
+        flat = Flat(live.tree.rebuild(copied, in_place=False))
         tied = flat.rebuild([values.get(x.path, x.value) for x in flat.slots], in_place=True)
         present = statics.find(flat)
         changed = {path: x for path, x in statics.find(held).items() if present.get(path, x) != x}
@@ -147,14 +148,16 @@ class Requests:
 
     Attributes:
         extras: what the next checkpoint stores beside the state.
-        held: the last call of `save`, unless the run's directory has its step.
+        held: the last call of `save`, or None if that step was saved to the run's directory.
     """
 
     def __init__(self, mutable: Sequence[Path]) -> None:
         self.extras: dict[str, Any] = {}
         self.held: HeldRequest | None = None
         self._mutable = mutable
-        self._followed: set[str] = set()  # The plain extras that the program may change in place.
+        # The lists and dicts that a resume has handed out. A save reads them by reference, so
+        # that the program may change them in place.
+        self._followed: set[str] = set()
         self._is_small: dict[str, bool] = {}
 
     @property

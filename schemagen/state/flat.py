@@ -64,7 +64,7 @@ class Flat:
 
     Attributes:
         root: the state itself.
-        kind: its outer tree and its nodes.
+        tree: its outer tree and its nodes.
         slots: one slot for each leaf. A leaf's *number* is its index in this list.
     """
 
@@ -76,9 +76,9 @@ class Flat:
             )
         self.root = state
         try:
-            self.kind = Pytree(state)
+            self.tree = Pytree(state)
             self.slots: list[Slot] = []
-            for node in self.kind.nodes:
+            for node in self.tree.nodes:
                 self.slots += _slots(node)
         except (RecursionError, TypeError, ValueError) as error:
             raise StateError(f"Flax cannot flatten this state. {summarize(error)}") from error
@@ -95,12 +95,12 @@ class Flat:
         """
         pairs = zip(self.slots, values, strict=True)
         items = self.nodes_with([slot.restored(value) for slot, value in pairs])
-        return self.kind.rebuild(items, in_place)
+        return self.tree.rebuild(items, in_place)
 
     def nodes_with(self, contents: Sequence[Any]) -> list[Any]:
         """Returns a copy of each node, with one of `contents` in each slot."""
         # Unflattening skips a Variable's hooks, which already ran when the values were first set.
-        treedef = jax.tree.structure([node.item for node in self.kind.nodes])
+        treedef = jax.tree.structure([node.item for node in self.tree.nodes])
         items: list[Any] = jax.tree.unflatten(treedef, contents)
         return items
 
@@ -110,7 +110,7 @@ class Flat:
         `structure` gives the replacement for a leaf that is not state, such as a function. A
         Variable that is left with nothing but None becomes None itself.
         """
-        kind = self.kind
+        kind = self.tree
         positions = {keys: position for position, keys in enumerate(kind.keys)}
         outer = [structure(leaf) for leaf in kind.leaves]
         module_nodes: dict[int, dict[Keys, Any]] = {}

@@ -193,7 +193,7 @@ def _attribute_key(module: Any, name: str) -> int | str:
 
 def _write(objects: list[Any], node: Node, item: Any) -> None:
     if is_variable(node.item):
-        if is_variable(item):  # A hijax Variable is a leaf, so its new value comes bare.
+        if is_variable(item):  # Unless JAX treats the Variable as a leaf (hijax), it is wrapped.
             item = item.get_raw_value()
         node.item.set_raw_value(item)
     elif item is not node.item:
@@ -230,7 +230,7 @@ class Pytree:
         is_graph: whether NNX's transforms treat the root as one graph, and change it in place.
         leaves: the leaves of the outer tree.
         keys: the path of each of them.
-        objects: the positions in `leaves` of those that belong to the `Graph`.
+        graph_positions: the positions in `leaves` of those that belong to the `Graph`.
         nodes: the nodes of the `Graph`, and then the other leaves that are state.
     """
 
@@ -241,19 +241,21 @@ class Pytree:
         self.keys = [tuple(map(key_name, path)) for path, _ in flat]
         self.leaves = [leaf for _, leaf in flat]
 
-        self.objects: list[int] = []
+        self.graph_positions: list[int] = []
         self._loose: list[int] = []
         for position, leaf in enumerate(self.leaves):
             if is_module(leaf) or (self.is_graph and is_variable(leaf)):
-                self.objects.append(position)
+                self.graph_positions.append(position)
             elif is_variable(leaf) or not leaves.is_structure(leaf):
                 self._loose.append(position)
-        self.objects.sort(key=self.keys.__getitem__)  # A shared Variable takes its first path.
-        self._graph = Graph([self.leaves[position] for position in self.objects])
+        self.graph_positions.sort(
+            key=self.keys.__getitem__
+        )  # A shared Variable takes its first path.
+        self._graph = Graph([self.leaves[position] for position in self.graph_positions])
 
         self.nodes = []
         for node in self._graph.nodes:
-            object_keys = self.keys[self.objects[node.keys[0]]]
+            object_keys = self.keys[self.graph_positions[node.keys[0]]]
             self.nodes.append(Node(object_keys + node.keys[1:], node.item))
         for position in self._loose:
             self.nodes.append(Node(self.keys[position], self.leaves[position]))
@@ -266,7 +268,7 @@ class Pytree:
         graph_size = len(self._graph.nodes)
         objects = self._graph.rebuild(items[:graph_size], in_place)
         new_leaves = list(self.leaves)
-        for position, item in zip(self.objects, objects, strict=True):
+        for position, item in zip(self.graph_positions, objects, strict=True):
             new_leaves[position] = item
         for position, item in zip(self._loose, items[graph_size:], strict=True):
             new_leaves[position] = item
@@ -281,7 +283,8 @@ class Pytree:
 def _is_graph(root: object) -> bool:
     """Returns whether a root is one graph that changes in place, as a module or a mapping is.
 
-    Any other root is a value: two of its fields may start as one `nnx.State`, and then differ.
+    Any other root is a value, whose fields must not be tied: a model and its EMA may start as one
+    `nnx.State`, and then differ.
     """
     if is_module(root):
         return True

@@ -22,7 +22,7 @@ from schemagen.state.survey import Rules
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Structure:
-    """A wrapper that hides a function or a string from JAX's transforms. Every part has it."""
+    """A wrapper that hides a function or a string from JAX's transforms."""
 
     leaf: object
 
@@ -49,7 +49,7 @@ def partition(flat: Flat, rules: Rules) -> dict[str, Any]:
         for number, leaf in enumerate(leaves):
             if leaf.collection == name:
                 contents[number] = flat.slots[number].leaf
-        if flat.kind.is_graph or is_nnx_state(flat.root):
+        if flat.tree.is_graph or is_nnx_state(flat.root):
             parts[name] = _as_nnx_state(flat, contents, rules, name)
         else:
             parts[name] = flat.outline(contents, Structure)
@@ -62,7 +62,7 @@ def _as_nnx_state(flat: Flat, contents: Sequence[Any], rules: Rules, collection:
     A node that lies wholly in the collection is shared with the state, and not copied.
     """
     owned = {}
-    for node, item in zip(flat.kind.nodes, flat.nodes_with(contents), strict=True):
+    for node, item in zip(flat.tree.nodes, flat.nodes_with(contents), strict=True):
         held = len(jax.tree.leaves(node.item))
         selected = len(jax.tree.leaves(item))
         if held == 0:  # A Variable without leaves, such as one that holds None.
@@ -142,6 +142,7 @@ class Filter:
             if self.collection not in claimants:
                 continue
             if len(claimants) > 1:
+                # Raises the router's error for a tie. It needs only the leaf's path and type.
                 router.refuse_lost([Leaf(path, (), "", type_name)])
             return True
         return False

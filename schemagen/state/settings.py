@@ -223,7 +223,7 @@ def undeclared(changed: Mapping[Path, Static], router: Router) -> list[Path]:
     return paths
 
 
-def without_tokens(changed: Mapping[Path, Static], router: Router) -> dict[Path, Static]:
+def without_secrets(changed: Mapping[Path, Static], router: Router) -> dict[Path, Static]:
     """Returns `changed` without texts that look like secret tokens, unless an Aux names them."""
     secrets = Secrets.of(router.spec)
     return {

@@ -188,7 +188,7 @@ def _pytrees_in_variables(inputs: _SkeletonInputs) -> dict[Path, Any]:
     with_generator = {id(slot.node) for slot in flat.slots if is_generator(slot.leaf)}
     numbered_nodes = flat.nodes_with(inputs.written_numbers())
     pytrees = {}
-    for node, numbered in zip(flat.kind.nodes, numbered_nodes, strict=True):
+    for node, numbered in zip(flat.tree.nodes, numbered_nodes, strict=True):
         if not is_variable(numbered) or id(node) in with_generator:
             continue
         if jax.tree_util.all_leaves([node.item.get_raw_value()]):

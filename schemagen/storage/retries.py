@@ -30,7 +30,7 @@ _TRANSIENT_ERRNOS = {
     errno.EBUSY,
     errno.ETIMEDOUT,
 }
-PASSING_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # Transient. A 401 ends with a new token.
+TRANSIENT_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # 401: an expired login is renewed.
 _TRANSIENT_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
 # What TensorStore says of bytes that it has read and found wrong, or of a file that is not there.
 _WRONG_BYTES = re.compile(
@@ -112,7 +112,7 @@ def _may_be_transient(error: Exception) -> bool:
     """Returns whether an error may be transient."""
     status = _status(error)
     if status is not None:
-        return status in PASSING_STATUSES
+        return status in TRANSIENT_STATUSES
     number = _errno(error)
     if number is not None:
         return number in _TRANSIENT_ERRNOS

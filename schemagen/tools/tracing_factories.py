@@ -129,7 +129,7 @@ def _early_stoppings(flat: Flat) -> list[Path]:
 
 def _untrained(flat: Flat) -> set[Path]:
     """Returns the paths of the leaves that no NNX optimizer trains, if the state has one."""
-    modules = [flat.kind.leaves[position] for position in flat.kind.objects]
+    modules = [flat.tree.leaves[position] for position in flat.tree.graph_positions]
     if not modules:
         return set()
 

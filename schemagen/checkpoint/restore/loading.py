@@ -61,13 +61,13 @@ class _Findings:
 
 
 def load(
-    origin: Origin, plan: Plan, target: Target, trained: Mapping[Path, Leaf] | None = None
+    origin: Origin, plan: Plan, target: Target, recorded: Mapping[Path, Leaf] | None = None
 ) -> Loaded:
     """Reads, verifies and places the leaves that a plan loads. All hosts call it together.
 
-    When the origin is a base, `trained` has its leaves as the run knew them, to compare with.
+    When the origin is a base, `recorded` has its leaves as the run knew them, to compare with.
     """
-    expected = trained or {}
+    expected = recorded or {}
     loading = _Loading(origin, hosts.main.each(lambda: make_tasks(target, plan, expected)))
 
     def check(results: list[_Findings]) -> list[str]:
@@ -131,8 +131,8 @@ class _Loading:
 
     def read_and_broadcast(self, source: Replica) -> None:
         """Reads on the hosts of `source`, which alone have the checkpoint, and sends to all."""
-        is_holder = jax.process_index() in source.hosts
-        reader = hosts.main.each(lambda: self._open() if is_holder else None)
+        has_copy = jax.process_index() in source.hosts
+        reader = hosts.main.each(lambda: self._open() if has_copy else None)
         for group in in_batches(self._tasks, BYTES_IN_FLIGHT):
             self._broadcast(reader, source, group)
 
@@ -242,14 +242,18 @@ class _Loading:
         return pieces
 
     def _finish(self, task: Task, region: Region, stored: Region, piece: Array | None) -> Array:
-        """Converts and resizes a piece. A piece of a base is checksummed in the run's old dtype."""
-        wanted, trained = task.load.wanted, task.trained
-        dtype = task.dtype if trained is None else encodings.numpy_dtype(trained.dtype)
+        """Converts and resizes a piece.
+
+        A Frozen leaf from a base is checksummed in the dtype that the checkpoint has recorded for
+        it.
+        """
+        wanted, recorded = task.load.wanted, task.recorded
+        dtype = task.dtype if recorded is None else encodings.numpy_dtype(recorded.dtype)
         if piece is not None:
-            piece = encodings.convert(piece, dtype, task.load.cast or trained is not None)
+            piece = encodings.convert(piece, dtype, task.load.cast or recorded is not None)
         if piece is None or task.load.resized:
             piece = task.resize(region, stored, piece).astype(dtype, copy=False)
-        if trained is not None:
+        if recorded is not None:
             sums = self.findings.frozen.setdefault(wanted.path, {})
             sums[region] = checksums.partial_sum(piece, region, wanted.shape)
         return encodings.convert(piece, task.dtype, task.load.cast)
@@ -284,7 +288,11 @@ class _StackedRead(NamedTuple):
 
 
 def _layer_axes(tasks: Sequence[Task]) -> dict[Path, int | None]:
-    """Returns the axis to read in full for each unstacked array, or None to read it whole."""
+    """Returns, for each stored array that an Unstack splits, the axis of its layers.
+
+    All layers of a region are read at once along that axis. None means that the layers are wanted
+    in different ways, so the entire array is read.
+    """
     readings: dict[Path, set[_StackedRead]] = collections.defaultdict(set)
     for task in tasks:
         source = task.load.source

@@ -98,14 +98,15 @@ class Task(NamedTuple):
     slot: Slot
     load: Load
     sharding: Sharding | None  # None if this host loads the whole leaf.
-    trained: Leaf | None  # The run's record of a Frozen leaf, whose checksum must match, or None.
+    recorded: Leaf | None  # The run's record of a Frozen leaf, whose checksum must match, or None.
     initial: Value | None  # The initial value, if the leaf is resized.
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The dtype of the pieces.
 
-        A Python number is read in its stored dtype if that is narrower than 64 bits.
+        A Python number is read in its stored dtype if that is narrower than 64 bits. `jit` had
+        then made an array of it before the save, and the restore returns that array.
         """
         wanted, stored = self.load.wanted.dtype, self.load.source.leaf.dtype
         is_wide = stored in ("int64", "uint64", "float64", "complex128")
@@ -134,7 +135,8 @@ class Task(NamedTuple):
         if not self.load.resized:  # Another writer's key data has one more axis than the key.
             words = regions.whole(source.shape[len(wanted.shape) :])
             return {region: region + words for region in local}
-        if any(map(operator.gt, source.shape, wanted.shape)):  # The checksum needs what is cut off.
+        # A Resize that shrinks the leaf reads all of it, since the checksum covers all.
+        if any(map(operator.gt, source.shape, wanted.shape)):
             return dict.fromkeys(local, regions.whole(source.shape))
         return {region: regions.clip(region, source.shape) for region in local}
 
@@ -167,7 +169,7 @@ class Task(NamedTuple):
         return array
 
 
-def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list[Task]:
+def make_tasks(target: Target, plan: Plan, recorded: Mapping[Path, Leaf]) -> list[Task]:
     """Returns a task for each load of a plan."""
     numbers = {leaf.path: number for number, leaf in enumerate(plan.request.wanted.leaves)}
     initial = target.initial([numbers[load.wanted.path] for load in plan.loads if load.resized])
@@ -179,7 +181,7 @@ def make_tasks(target: Target, plan: Plan, trained: Mapping[Path, Leaf]) -> list
             slot=target.flat.slots[number],
             load=load,
             sharding=target.sharding(number),
-            trained=trained.get(load.wanted.path),
+            recorded=recorded.get(load.wanted.path),
             initial=initial.get(number),
         )
         tasks.append(task)

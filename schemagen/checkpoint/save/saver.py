@@ -35,8 +35,7 @@ from schemagen.plan.paths import Path, format_path, parse_patterns
 from schemagen.plan.planner import Fault, Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import Role
-from schemagen.state import generators, settings, trees
-from schemagen.state import statics as structure
+from schemagen.state import generators, settings, statics, trees
 from schemagen.state.extras import Captured, Extras, capture, grain_items, require_within, validate
 from schemagen.state.flat import Flat
 from schemagen.state.metrics import Metrics, capture_metrics, counted_steps
@@ -87,7 +86,8 @@ class Saver:
         self.rules = rules
         self._target = target
         self._accepted = None if target is None else _outline(target)
-        self.first: FirstValues | None = None  # Set by a manager, which has seen the factory.
+        # The initial value of each setting. Only a manager sets it, since it has the factory.
+        self.first: FirstValues | None = None
         self.is_checked = False  # Whether a save request has passed all checks.
         self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
@@ -132,7 +132,7 @@ class Saver:
         def take() -> PendingSave:
             updated = replace(
                 history,
-                statics=settings.without_tokens(changed, router),
+                statics=settings.without_secrets(changed, router),
                 first_scalars=self.first.saved if self.first else history.first_scalars,
                 step_name=self.rules.spec.step_name,
             )
@@ -171,7 +171,8 @@ class Saver:
             return settings.changed_statics(flat, inventory.leaves, self.first.unsaved, router)
         if not history.statics:
             return {}
-        # Without the factory, only the values that a manager has recorded can be told to differ.
+        # The `save` function has no factory to compare with. It updates only the static values
+        # whose initial value a manager has recorded.
         first = {path: static.first for path, static in history.statics.items()}
         changed = settings.changed_statics(flat, inventory.leaves, first, router)
         return {path: static for path, static in changed.items() if path in first}
@@ -179,7 +180,8 @@ class Saver:
     def _warn_of_lost_iterators(self, pending: PendingSave) -> None:
         """Warns once of each iterator that the previous checkpoint had and this one lacks.
 
-        That can happen only to a writer that has not resumed.
+        A resume refuses to drop an iterator, so this concerns the `save` function, and a manager
+        that saves into a run without `restore_or_init`.
         """
         earlier = pending.history.parent.extras if pending.history.parent else {}
         lost = {name for name, row in earlier.items() if row is None}  # None: not a plain value.
@@ -350,12 +352,12 @@ def _notes(flat: Flat, inventory: Inventory, metrics: Metrics | None) -> Notes:
         text = generators.seeds_of(slot.leaf) if leaf.is_random and leaf.disk else None
         if text is not None:
             seeds[leaf.path] = text
-    classes = structure.optimizer_classes(flat, inventory.leaves)
+    classes = statics.optimizer_classes(flat, inventory.leaves)
     return Notes(
         capture_metrics(metrics),
         counted_steps=counted,
         classes=classes,
-        orders=structure.orders(flat),
+        orders=statics.orders(flat),
         seeds=seeds,
     )
 

@@ -54,7 +54,7 @@ class CloudStorage(ObjectStore):
             requests.exceptions.ChunkedEncodingError,
             urllib3.exceptions.HTTPError,
         )
-        return isinstance(error, broken_transfers) or _status(error) in retries.PASSING_STATUSES
+        return isinstance(error, broken_transfers) or _status(error) in retries.TRANSIENT_STATUSES
 
     def _objects(self, bucket: str, prefix: str, page: int) -> Iterator[tuple[str, File]]:
         for blob in _bucket(bucket).list_blobs(prefix=prefix, page_size=page, **_ONCE):

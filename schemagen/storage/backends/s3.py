@@ -213,7 +213,7 @@ class S3(ObjectStore):
             return True
         if isinstance(error, ValueError):
             return _TRANSIENT_TEXT.search(str(error)) is not None
-        return _code(error) in _TRANSIENT_CODES or _status(error) in retries.PASSING_STATUSES
+        return _code(error) in _TRANSIENT_CODES or _status(error) in retries.TRANSIENT_STATUSES
 
     def _objects(self, bucket: str, prefix: str, page: int) -> Iterator[tuple[str, File]]:
         for reply in self._pages(bucket, Prefix=prefix, MaxKeys=page):
