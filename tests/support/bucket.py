@@ -68,7 +68,7 @@ def fail_once(error):
             raise errors.pop()
         return "answer"
 
-    return locate(URL).ask("read", question)
+    return locate(URL).with_retries("read", question)
 
 
 def await_fault(has_ended=lambda: False):
