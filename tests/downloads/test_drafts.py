@@ -17,7 +17,7 @@ import schemagen
 from examples.published import gpt2, llama, resnet
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.spec import Role
-from schemagen.weights.draft import Member, Source, draft
+from schemagen.weights.draft import Member, TensorSource, draft
 from schemagen.weights.mapping.resolution import resolve_mapping
 from schemagen.weights.published import open_published
 from tests.downloads import skeletons
@@ -197,7 +197,7 @@ def test_a_draft_gives_each_leaf_of_an_nnx_model_its_tensor(project, model):
 def entries_drafted_for(source, leaves):
     forms = open_published(source).forms
     tensors = [Member(name, form.shape, form.dtype) for name, form in forms.items()]
-    lines = draft(Source(tensors, set(), lambda first, second: False), leaves)
+    lines = draft(TensorSource(tensors, set(), lambda first, second: False), leaves)
     return "\n".join(["[", *(f"    {line}" for line in lines), "]"])
 
 
