@@ -226,9 +226,9 @@ def write_record(run: Run, history: History) -> None:
     (run.place / names.RECORD).replace(json.dumps(body).encode())
 
 
-def history_without_resume(run: Run) -> History:
+def history_without_resume(run: Run, hidden: Secrets) -> History:
     """Returns the history that a writer continues when it saves without having resumed."""
-    history = RunHead(run).history()
+    history = changes.with_secrets_masked(RunHead(run).history(), hidden)
     return replace(history, lineage=lineage.with_ids(history.lineage, new_id()))
 
 

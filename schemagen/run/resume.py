@@ -135,8 +135,7 @@ def go_on_from_latest(state: RunState, job: Job) -> RunState:
     run, config = job.tiers.run, job.config
 
     def read_history() -> History:
-        secrets = Secrets.of(job.saver.rules.spec)
-        history = changes.with_secrets_masked(record.history_without_resume(run), secrets)
+        history = record.history_without_resume(run, Secrets.of(job.saver.rules.spec))
         config.require_accepted(history.config, history.names, (), str(run.place))
         if job.tiers.local is not None:
             record.write_record(run, history)

@@ -240,7 +240,7 @@ def save_step(
     require_same_on_all_hosts(plain)
 
     def go_on() -> History:
-        history = changes.with_secrets_masked(record.history_without_resume(run), Secrets.of(spec))
+        history = record.history_without_resume(run, Secrets.of(spec))
         history = changes.under_config(history, plain, is_accepted=False)
         ids = lineage.with_next_step(
             history.lineage, request.step, record.new_id(), is_durable=True

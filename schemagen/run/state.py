@@ -220,17 +220,19 @@ def on_save(state: RunState, schedule: Schedule, event: SaveEvent) -> tuple[RunS
     is_last = state.is_counting and state.position == state.last
     is_forced = event.is_forced or event.is_time or answers_signal or is_last
     due = due_tiers(state, schedule, step, is_forced=is_forced)
+    holds = not due.persistent and (due.local or not has_passed)
     actions = Actions(
         due,
-        holds=not due.persistent and (due.local or not has_passed),
+        holds=holds,
         adds_metrics=has_passed and not due.anywhere,
         answers_signal=answers_signal,
         exits=state.is_preempted and not state.is_finished,
     )
     scored = {name: max(step, at) for name, at in state.scored_at.items() if name in event.metrics}
-    is_unsaved = actions.holds or (step == state.unsaved and not due.persistent)
+    is_unsaved = holds or (step == state.unsaved and not due.persistent)
+    position = state.position if state.is_counting else step  # Inside `until`, the loop counts.
     state = state._replace(
-        position=state.position if state.is_counting else step,
+        position=position,
         unsaved=step if is_unsaved else None,
         is_in_doubt=False,
         conflicting_count=None,

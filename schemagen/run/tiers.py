@@ -125,8 +125,9 @@ class Tiers:
     def latest_step(self) -> int | None:
         """Returns the latest committed step of any tier. One host may call it alone."""
         found = self.run.latest()
-        steps = [found.number if found else None, self.local.latest if self.local else None]
-        return max((step for step in steps if step is not None), default=None)
+        persistent = found.number if found else None
+        local = self.local.latest if self.local else None
+        return max((step for step in (persistent, local) if step is not None), default=None)
 
     def require_room_for(self, step: int) -> None:
         """Raises on host 0 if `step` lies below the latest, or the directory is not writable."""

@@ -248,9 +248,8 @@ class Pytree:
                 self.graph_positions.append(position)
             elif is_variable(leaf) or not leaves.is_structure(leaf):
                 self._loose.append(position)
-        self.graph_positions.sort(
-            key=self.keys.__getitem__
-        )  # A shared Variable takes its first path.
+        # A shared Variable takes its first path.
+        self.graph_positions.sort(key=self.keys.__getitem__)
         self._graph = Graph([self.leaves[position] for position in self.graph_positions])
 
         self.nodes = []

@@ -307,9 +307,7 @@ class KeptTarget:
             return
         self._is_released = True
         flat = Flat(self._get())
-        if (
-            flat.tree.graph_positions
-        ):  # Modules are changed in place, so no old arrays are left to drop.
+        if flat.tree.graph_positions:  # Modules change in place, so no old arrays are left.
             return
         if len(flat.slots) != len(inventory.leaves):  # It has been changed since it was given.
             return

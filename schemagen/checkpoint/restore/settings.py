@@ -189,14 +189,21 @@ class SettingsResolver:
             if is_leaf or settings.declared_role(self._router, path) is not Role.EPHEMERAL:
                 yield _Setting(path, static.first, static.value, first.get(path), is_leaf)
 
+    def _has_new_value(self, setting: _Setting) -> bool:
+        """Returns whether the code gives a compared setting a value that was never stored."""
+        if settings.declared_role(self._router, setting.path) is Role.AUX:
+            return False
+        if setting.is_same(setting.code, setting.first):
+            return False
+        if setting.is_same(setting.code, setting.value):
+            return False
+        return not self._is_unknown(setting)
+
     def _changed_by_code(self, candidates: Iterable[_Setting]) -> dict[Path, _Setting]:
         changed = {}
         for setting in candidates:
             has_place = setting.is_leaf or self._finder.at(setting.path[:-1]) is not None
-            is_state = settings.declared_role(self._router, setting.path) is Role.AUX
-            is_same = setting.is_same(setting.code, setting.first)
-            is_stored = setting.is_same(setting.code, setting.value)
-            if not has_place or not (is_state or is_same or is_stored or self._is_unknown(setting)):
+            if not has_place or self._has_new_value(setting):
                 changed[setting.path] = setting
         if not changed or self._target.factory is None:
             return changed

@@ -58,9 +58,8 @@ class Part(NamedTuple):
 class _Run(NamedTuple):
     """Neighbouring axes of a group, which become one axis of the tensor's view."""
 
-    variable: (
-        str | None
-    )  # The split axis that comes just before them; None at the start of a group.
+    # The split axis that comes just before them; None at the start of a group.
+    variable: str | None
     axes: list[str]
 
 
