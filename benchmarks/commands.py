@@ -36,7 +36,7 @@ def inventory(size: int, name: str) -> Inventory:
         for kind in ("mu", "nu"):
             moment = f"optimizer/opt_state/0/{kind}/{path}"
             leaves.append(leaf(moment, "nnx.OptVariable", "opt_state", Role.OPT_STATE))
-    return Inventory(tuple(leaves))
+    return Inventory.of_plain_tree(leaves)
 
 
 def make_project(root: Path, schemas: int, size: int, rename: bool = False) -> None:

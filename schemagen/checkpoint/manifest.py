@@ -172,13 +172,13 @@ def encode_history(history: History) -> Json:
         "former_policies": former,
         "passed_metrics": sorted(history.passed_metrics),
         "infinities": infinities,
-        "outlines": history.outlines,
+        "outlines": history.earlier_forms,
         "config": history.config,
         "homes": {name: list(item_handler) for name, item_handler in history.item_handlers.items()},
         "origin": history.origin._asdict() if history.origin else None,
         "names": _spelled(history.names),
         "statics": _spelled(history.statics),
-        "first_scalars": _spelled(history.first_scalars),
+        "first_scalars": _spelled(history.initial_scalars),
         "accepted": [describe_change(change) for change in history.config_changes],
     }
 
@@ -207,7 +207,7 @@ def decode_history(document: object) -> History:
         former_policies=tuple(former),
         passed_metrics=frozenset(row["passed_metrics"]),
         infinities=infinities,
-        outlines=tuple(row["outlines"]),
+        earlier_forms=tuple(row["outlines"]),
         config=row["config"],
         item_handlers={
             name: ItemHandler._make(item_handler)
@@ -218,7 +218,7 @@ def decode_history(document: object) -> History:
         names=_parsed(row["names"]),
         config_changes=tuple(changes),
         statics=_parsed(row["statics"], Static._make),
-        first_scalars=_parsed(row["first_scalars"]),
+        initial_scalars=_parsed(row["first_scalars"]),
     )
 
 
@@ -347,7 +347,7 @@ def encode_manifest(manifest: Manifest) -> Json:
         "id": manifest.history.lineage.step,
         **encode_inventory(manifest.inventory),
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
-        "complete": manifest.inventory.complete,
+        "complete": manifest.inventory.guarantees.small_leaves,
         "notes": _encode_notes(manifest.notes) | encode_history(manifest.history),
     }
     return {**body, "digest": digest(body)}
@@ -385,7 +385,9 @@ def decode_manifest(document: object, origin: str) -> Manifest:
 
 def _decode(body: Json) -> Manifest:
     checked = _MANIFEST.check(body)
-    inventory = replace(decode_inventory(body), complete=checked["complete"])
+    inventory = decode_inventory(body)
+    guarantees = inventory.guarantees._replace(small_leaves=checked["complete"])
+    inventory = replace(inventory, guarantees=guarantees)
     for leaf in inventory.leaves:
         if leaf.checksum is None:
             raise ValueError(f"{format_path(leaf.path)} has no checksum")

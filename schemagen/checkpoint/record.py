@@ -164,7 +164,7 @@ def _decides_more(resumed: History, stored: History) -> bool:
     if resumed.parent and stored.parent and resumed.parent.extras != stored.parent.extras:
         return True
     # Every writer fills these fields anew from its own process and state, so they may differ.
-    same = replace(resumed, names=stored.names, first_scalars=stored.first_scalars)
+    same = replace(resumed, names=stored.names, initial_scalars=stored.initial_scalars)
     same = replace(same, lineage=stored.lineage, frozen=frozen, statics=stored.statics)
     return same != stored
 
@@ -269,7 +269,7 @@ def announced(run: Run, step: int, channel: Channel) -> Iterator[None]:
         if run.entries():  # Do not create a folder for a mistyped path.
             run.place.write({flag.name: b"A rollback is under way."})
 
-    channel.first(announce)
+    channel.on_host_0(announce)
     try:
         yield
     finally:

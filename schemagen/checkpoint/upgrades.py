@@ -32,8 +32,8 @@ def upgrade_history(notes: Json, saved: Set[str] = frozenset()) -> Json:
     """Returns a history of release 0.4 in today's form. `saved` has the paths of the leaves.
 
     That release recorded every static value, with a second item if training had changed it. So
-    `[0.1, 0.01]` is a first value and a changed one, and goes to `statics`. `[0.1]` is dropped. For
-    a path in `saved`, only the first value is kept, in `first_scalars`.
+    `[0.1, 0.01]` is an initial value and a changed one, and goes to `statics`. `[0.1]` is dropped.
+    For a path in `saved`, only the initial value is kept, in `first_scalars`.
     """
     statics, first_scalars = {}, {}
     for path, values in (notes.get("settings") or {}).items():

@@ -123,7 +123,7 @@ def _show_manifest(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "drifted": manifest.notes.drifted,
     }
     heading = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"
-    if stored.is_foreign:
+    if not stored.guarantees.state_paths:
         lacking = "schema" if stored.has_checksums else "manifest"
         heading = f"no {lacking}; paths are those on disk"
     lines = [f"{path}: {heading}", *tree(groups)]

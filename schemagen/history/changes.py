@@ -54,7 +54,7 @@ _SALT_FOR_OLD_STEPS = salt_for(None)
 class Static(NamedTuple):
     """A value in the state that is no saved leaf, and that training has changed, as JSON."""
 
-    first: Any  # As the factory gave it. None if it gave none.
+    initial: Any  # As the factory gave it. None if it gave none.
     value: Any
 
 
@@ -96,7 +96,9 @@ class History:
     passed_metrics: frozenset[str] = frozenset()  # The `keep_best` metrics the trainer passes.
     # How many infinite values each leaf held before any divergence. None if nobody has counted.
     infinities: Mapping[Path, int] | None = None
-    outlines: tuple[str, ...] = ()  # `Inventory.outline` from before each change of the leaves.
+    earlier_forms: tuple[
+        str, ...
+    ] = ()  # `Inventory.form_digest` from before each change of the leaves.
     config: Json | None = None  # None if no writer has passed one.
     names: Mapping[Path, str] = field(default_factory=dict)  # As in `Config`.
     config_changes: tuple[ConfigChange, ...] = ()
@@ -105,7 +107,7 @@ class History:
     step_name: str = field(default="{}", compare=False)  # From the schema, and never stored.
     statics: Mapping[Path, Static] = field(default_factory=dict)
     # What the factory gave the saved scalars that a resume compares.
-    first_scalars: Mapping[Path, Any] = field(default_factory=dict)
+    initial_scalars: Mapping[Path, Any] = field(default_factory=dict)
     # The config of a checkpoint from before secrets were masked, for `with_secrets_masked` only.
     unmasked_config: Json | None = field(default=None, compare=False, repr=False)
     # Not stored, since a checkpoint that is read becomes the parent itself.
@@ -145,7 +147,7 @@ def after_fork(resumed: History, origin: BaseRecord) -> History:
         policy=None,
         former_policies=(),
         passed_metrics=frozenset(),
-        outlines=(),
+        earlier_forms=(),
         origin=origin,
     )
 
@@ -165,14 +167,16 @@ def after_resume(
         source = sources.get(leaf.path)
         is_same = source is not None and not source.parts and source.leaf.form == leaf.form
         leaves.append(leaf._replace(checksum=source.leaf.checksum if source and is_same else None))
-    outlines = stored.outlines
+    earlier_forms = stored.earlier_forms
     if plan.request.only is None and _has_changed(plan):
-        outlines = tuple(dict.fromkeys([*outlines, stored.parent.inventory.outline()]))
+        earlier_forms = tuple(
+            dict.fromkeys([*earlier_forms, stored.parent.inventory.form_digest()])
+        )
     return replace(
         stored,
         applied=(*stored.applied, *map(repr, edits)),
         frozen=frozen,
-        outlines=outlines,
+        earlier_forms=earlier_forms,
         infinities=_at_new_paths(stored.infinities, plan.loads),
         parent=replace(stored.parent, inventory=replace(wanted, leaves=tuple(leaves))),
     )
@@ -187,7 +191,7 @@ def _was_counted(load: Load) -> bool:
 def _has_changed(plan: Plan) -> bool:
     """Returns whether the next checkpoint may have other leaves than the one that was resumed."""
     stored, wanted = plan.request.stored, plan.request.wanted
-    if stored.is_foreign:
+    if not stored.guarantees.version:
         return False
     is_same_schema = (stored.schema, stored.version) == (wanted.schema, wanted.version)
     return bool(plan.request.edits) or not is_same_schema

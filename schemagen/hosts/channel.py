@@ -168,11 +168,11 @@ class Channel:
         self.agree(lambda: results.append(work()), lambda _: None)
         return results[0]
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_host_0(self, work: Callable[[], T]) -> T:
         """Runs `work` on host 0, and returns its result on every host."""
         return self.agree(lambda: None, lambda _: work())
 
-    def only_on_first(self, work: Callable[[], T]) -> T | None:
+    def only_on_host_0(self, work: Callable[[], T]) -> T | None:
         """Runs `work` on host 0 and returns its result there, and None on the other hosts.
 
         A failure raises on every host.

@@ -5,8 +5,8 @@ Manifests and locks store it in the same JSON form.
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pydantic_core import core_schema
@@ -108,6 +108,31 @@ class Leaf(NamedTuple):
         return dtypes.byte_size(self.shape, self.dtype)
 
 
+class Guarantees(NamedTuple):
+    """What the reader of a checkpoint promises about the leaves that it lists.
+
+    Attributes:
+        state_paths: each leaf has its path in the state, and its role. Otherwise it has only its
+            path on disk.
+        version: the version of the schema that wrote it is known.
+        exact_dtypes: a PRNG key is typed, and the Step has the dtype that it had in the state.
+        chosen_by_schema: it lists each Frozen leaf and all random state, and no Ephemeral leaf.
+        small_leaves: it lists bare arrays and the numbers in modules. Release 0.1 skipped those.
+    """
+
+    state_paths: bool = True
+    version: bool = True
+    exact_dtypes: bool = True
+    chosen_by_schema: bool = True
+    small_leaves: bool = True
+
+
+# What is known of a tree that was saved as it is, without a schema.
+_PLAIN_TREE = Guarantees(
+    state_paths=False, version=False, exact_dtypes=False, chosen_by_schema=False
+)
+
+
 @dataclass(frozen=True)
 class Inventory:
     """The leaves of a state, a lock or a checkpoint, and the schema that they belong to."""
@@ -116,9 +141,12 @@ class Inventory:
     schema: str | None = None  # The schema's name, or None for another writer's checkpoint.
     version: int = 1
     layout: str = "native"
-    # False for a checkpoint of release 0.1, which skipped such values as a bare array or a
-    # number in a module. A restore lets it lack Aux leaves and Python numbers.
-    complete: bool = True
+    guarantees: Guarantees = field(default_factory=Guarantees)
+
+    @classmethod
+    def of_plain_tree(cls, leaves: Iterable[Leaf], layout: str = "native") -> "Inventory":
+        """Returns the inventory of a tree that another writer has saved, without a schema."""
+        return cls(tuple(leaves), layout=layout, guarantees=_PLAIN_TREE)
 
     @property
     def saved_bytes(self) -> int:
@@ -127,14 +155,14 @@ class Inventory:
 
     @property
     def is_foreign(self) -> bool:
-        """Whether another writer made the tree, so that it records no roles, types or version."""
+        """Whether another writer made the tree. `guarantees` says what follows from that."""
         return self.schema is None
 
     @property
     def has_checksums(self) -> bool:
         return all(leaf.checksum is not None for leaf in self.leaves)
 
-    def outline(self) -> str:
+    def form_digest(self) -> str:
         """Returns a short digest of the schema and the leaves' paths, shapes and dtypes."""
         forms = sorted((leaf.path, leaf.shape, leaf.dtype) for leaf in self.persistent().leaves)
         return hashlib.sha256(repr((self.schema, self.version, forms)).encode()).hexdigest()[:16]
@@ -246,6 +274,8 @@ def decode_inventory(document: object) -> Inventory:
     leaves = tuple(_decode_leaf(row, roles) for row in body["leaves"])
     if len({leaf.path for leaf in leaves}) < len(leaves):
         raise ValueError("it lists a path twice")
+    if body["schema"] is None:
+        return Inventory.of_plain_tree(leaves, body["layout"])
     return Inventory(leaves, body["schema"], body["version"], body["layout"])
 
 

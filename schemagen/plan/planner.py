@@ -72,7 +72,7 @@ class Request:
     edits: tuple[Edit, ...] = ()
     only: Set[str] | None = None  # The collections to read, or None for all.
     # The only leaves wanted from a base, which may hold more. None unless `stored` is a base.
-    part: Set[Path] | None = None
+    only_leaves: Set[Path] | None = None
     unread: Set[Path] = frozenset()  # These keep their initial value, whatever is stored.
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
     repeated: Set[Edit] = frozenset()  # `edits` that were applied before, and may match nothing.
@@ -83,10 +83,10 @@ class Request:
     is_guess: bool = False  # Whether the checkpoint does not say which migrations it needs.
 
     def asks_for(self, leaf: Leaf) -> bool:
-        """Returns whether `only`, `part` and `unread` all allow a wanted leaf to be read."""
-        is_in_part = self.part is None or leaf.path in self.part
+        """Returns whether `only`, `only_leaves` and `unread` all allow a wanted leaf to be read."""
+        is_in_only_leaves = self.only_leaves is None or leaf.path in self.only_leaves
         is_in_only = self.only is None or leaf.collection in self.only
-        return is_in_part and is_in_only and leaf.path not in self.unread
+        return is_in_only_leaves and is_in_only and leaf.path not in self.unread
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ def _disproves_guess(idle: Edit, request: Request) -> bool:
     if not request.is_guess:
         return False
     old, made = idle.patterns()
-    is_whole = request.only is None and request.part is None
+    is_whole = request.only is None and request.only_leaves is None
     if isinstance(idle, Add) and is_whole:  # A partial restore may omit the Add's collection.
         made = old
     if made is None:
@@ -211,7 +211,7 @@ def _was_trained_on(result: Plan, leaf: Leaf) -> bool:
     """
     source = result.sources.get(leaf.path)
     is_still_frozen = source is not None and source.leaf.role is leaf.role is Role.FROZEN
-    return is_still_frozen and result.request.part is None
+    return is_still_frozen and result.request.only_leaves is None
 
 
 def _leave_unloaded(result: Plan, leaf: Leaf) -> None:
@@ -228,8 +228,8 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
     if source is None:
         _plan_absent(result, leaf, added)
         return
-    has_values = not source.leaf.is_checksum_only or request.stored.is_foreign
-    is_base = request.part is not None
+    has_values = not (source.leaf.is_checksum_only and request.stored.guarantees.chosen_by_schema)
+    is_base = request.only_leaves is not None
     if is_base and 0 in source.shape:  # There are no values to lack.
         has_values = True
     if not has_values and added and (is_base or leaf.role is not Role.FROZEN):
@@ -243,14 +243,14 @@ def _plan_wanted(result: Plan, leaf: Leaf, added: bool) -> None:
 
 def _plan_absent(result: Plan, leaf: Leaf, added: bool) -> None:
     stored = result.request.stored
-    is_foreign = stored.is_foreign
+    is_plain_tree = not stored.guarantees.chosen_by_schema
     if added:
         _leave_unloaded(result, leaf)
     elif 0 in leaf.shape and _is_stored_whole(stored):  # Orbax cannot have stored it.
         result.loads.append(Load(leaf, Source(leaf._replace(disk=None), leaf.shape)))
-    elif is_foreign and leaf.role is Role.FROZEN and result.request.part is None:
+    elif is_plain_tree and leaf.role is Role.FROZEN and result.request.only_leaves is None:
         result.frozen[leaf.path] = None
-    elif (is_foreign and _may_be_lacking(leaf, result.request)) or _may_differ(stored, leaf):
+    elif (is_plain_tree and _may_be_lacking(leaf, result.request)) or _may_differ(stored, leaf):
         result.initialized.append(leaf.path)
         result.allowed_absent.append(leaf.path)
     else:
@@ -264,10 +264,10 @@ def _may_be_lacking(leaf: Leaf, request: Request) -> bool:
 
 
 def _plan_present(result: Plan, leaf: Leaf, source: Source, has_values: bool) -> None:
-    is_foreign = result.request.stored.is_foreign
+    is_loose = not result.request.stored.guarantees.exact_dtypes
     dtype = source.leaf.dtype
-    same_bits = is_foreign and (source.shape, dtype) == dtypes.raw_form(leaf.shape, leaf.dtype)
-    any_step = is_foreign and leaf.role is Role.STEP and dtypes.is_integer(dtype)
+    same_bits = is_loose and (source.shape, dtype) == dtypes.raw_form(leaf.shape, leaf.dtype)
+    any_step = is_loose and leaf.role is Role.STEP and dtypes.is_integer(dtype)
     same_type = same_bits or any_step or dtypes.interchangeable(dtype, leaf.dtype)
     # A base may be converted without a Cast where the run's checksum will prove the result.
     may_cast = leaf.dtype in source.casts or leaf.checksum is not None
@@ -303,26 +303,27 @@ def _other_shape(leaf: Leaf, source: Source, has_values: bool) -> Problem:
 
 def _is_stored_whole(stored: Inventory) -> bool:
     """Returns whether the checkpoint was written without a schema choosing which leaves to save."""
-    return stored.is_foreign or layouts.named(stored.layout).passes_through
+    return not stored.guarantees.chosen_by_schema or layouts.named(stored.layout).passes_through
 
 
 def _may_differ(stored: Inventory, wanted: Leaf) -> bool:
     """Returns whether the writer may have skipped this leaf, or saved it though it is Ephemeral.
 
-    Only release 0.1 did either: see `Inventory.complete`.
+    Only release 0.1 did either: see `Guarantees.small_leaves`.
     """
-    is_number = wanted.dtype in dtypes.PYTHON_SCALARS
-    return not stored.complete and (is_number or wanted.role in (Role.AUX, Role.EPHEMERAL))
+    is_small = wanted.dtype in dtypes.PYTHON_SCALARS or wanted.role in (Role.AUX, Role.EPHEMERAL)
+    return is_small and not stored.guarantees.small_leaves
 
 
 def _plan_unwanted(result: Plan, path: Path, source: Source, ephemeral: Leaf | None) -> None:
     """Plans for a stored leaf that the target has as `ephemeral`, or lacks if that is None."""
     request = result.request
-    if request.part is not None or not _is_requested(request, path, source.leaf, ephemeral):
+    if request.only_leaves is not None or not _is_requested(request, path, source.leaf, ephemeral):
         return
-    if request.stored.is_foreign and ephemeral is not None and ephemeral.setting:
+    is_plain_tree = not request.stored.guarantees.chosen_by_schema
+    if is_plain_tree and ephemeral is not None and ephemeral.setting:
         _plan_present(result, ephemeral, source, has_values=True)  # A resume compares it.
-    elif request.stored.is_foreign and source.leaf.spare:
+    elif is_plain_tree and source.leaf.spare:
         result.allowed_unread.append(path)
     elif ephemeral is None:
         detail = dtypes.describe(source.shape, source.leaf.dtype)
@@ -340,7 +341,9 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
     """Returns whether `only` asks for the collection that a stored leaf would belong to."""
     if request.only is None:
         return True
-    if (ephemeral and request.stored.is_foreign) or (request.unread and leaf.is_random):
+    if ephemeral and not request.stored.guarantees.chosen_by_schema:
+        return False
+    if request.unread and leaf.is_random:
         return False
     collections = request.spec.collections
     if path == leaf.path and any(c.name == leaf.collection for c in collections):

@@ -310,7 +310,7 @@ def _label(candidate: _Candidate, context: _Context) -> Reading:
         else:
             leaf = _label_unwanted(leaf, selectors, context.roots)
         labelled.append(leaf)
-    return Reading(candidate.form, Inventory(tuple(labelled)), contested)
+    return Reading(candidate.form, Inventory.of_plain_tree(labelled), contested)
 
 
 def _optimizer_selectors(spec: Spec) -> list[Selector]:

@@ -80,7 +80,8 @@ def _attempts(request: Request, chains: list[_Chain]) -> Iterator[Plan]:
     stored_layout = layouts.named(stored.layout)
     wanted_layout = layouts.named(wanted.layout)
 
-    if stored.is_foreign or (stored_layout.passes_through and not wanted_layout.own_tree):
+    is_other_kind = stored_layout.passes_through and not wanted_layout.own_tree
+    if is_other_kind or not stored.guarantees.state_paths:
         yield _best_reading(request, chains)
         return
     if wanted_layout.passes_through:
@@ -151,7 +152,7 @@ def _migration_chains(request: Request) -> list[_Chain]:
     if stored.schema == spec.name:
         _require_migrations(spec, stored.version)
         return [spec.edits_since(stored.version)]
-    if stored.is_foreign:  # Another writer records no version, so it may have any.
+    if not stored.guarantees.version:  # It may then have any.
         versions = {spec.version} | {version - 1 for version in spec.migrations}
         chains = [spec.edits_since(version) for version in sorted(versions, reverse=True)]
     else:  # Another schema shares our migrations only if one extends the other.

@@ -174,8 +174,8 @@ class EmergencyTier(Tier):
         """Returns the whole copies that are another run's, or that a rollback has abandoned."""
         if not any(steps.values()):
             return []
-        head = hosts.main.first(lambda: RunHead(self._main).history().lineage)
-        location = hosts.main.first(lambda: self.location)
+        head = hosts.main.on_host_0(lambda: RunHead(self._main).history().lineage)
+        location = hosts.main.on_host_0(lambda: self.location)
         copies = []
         for step, whole in steps.items():
             for number in whole:

@@ -97,12 +97,14 @@ class Manager(Generic[S]):
         )
         require_same_on_all_hosts(config)
         run, opened, policy, signal_numbers = hosts.main.each(check)
-        hosts.main.first(provenance)  # Now, since the checkout may change while the job runs.
+        hosts.main.on_host_0(provenance)  # Now, since the checkout may change while the job runs.
         self._rules = rules
         self._weights = weights
         self._policy = _with_modes(policy, run)
         self._inventory = opened.survey(rules).inventory
-        self._first = hosts.main.each(lambda: settings.first_values(opened, self._inventory.leaves))
+        self._initial = hosts.main.each(
+            lambda: settings.initial_values(opened, self._inventory.leaves)
+        )
         self._target = KeptTarget(target, options.get("mesh"), opened)
         self._resumed_with = RestoreOptions(is_resume=True)  # A rollback restores in the same way.
 
@@ -160,7 +162,7 @@ class Manager(Generic[S]):
         if not (isinstance(batches, Iterable | None) or hasattr(batches, "__getitem__")):
             raise UsageError(f"`batches` must be iterable, and {batches!r} is not.")
         if self._state.phase is Phase.OPENED and start is None:
-            hosts.main.first(self._require_no_step)
+            hosts.main.on_host_0(self._require_no_step)
         self._state = machine.on_until(self._state, last, None if start is None else as_step(start))
         if self._state.is_in_doubt:
             with self._guard.enter("until"):
@@ -214,7 +216,7 @@ class Manager(Generic[S]):
             metrics = self._evaluations.checked(metrics)
             if self._state.phase is Phase.OPENED:
                 self._state = resume.go_on_from_latest(self._state, self._job)
-                self._saver.first = settings.with_recorded(self._first, self._state.history)
+                self._saver.initial = settings.with_recorded(self._initial, self._state.history)
             self._pacer.wait()
             if self._savers.has_failed():
                 self._wait()
@@ -484,11 +486,11 @@ class Manager(Generic[S]):
             # Only inside `until` is an old step surely a late metric. Elsewhere it may come from a
             # loop that counts from the start again, which the save must refuse.
             is_late = bool(metrics) and run.is_counting
-            if hosts.main.first(lambda: self._evaluations.add(step, metrics) or is_late):
+            if hosts.main.on_host_0(lambda: self._evaluations.add(step, metrics) or is_late):
                 return True
         if not force:
             return False
-        may_exist = hosts.main.first(lambda: run.has_passed(step) or step <= run.history.number)
+        may_exist = hosts.main.on_host_0(lambda: run.has_passed(step) or step <= run.history.number)
         is_saved = may_exist and self._has_same_values(step, state)
         return is_saved and step != run.last_saved
 
@@ -629,16 +631,18 @@ class Manager(Generic[S]):
         """Returns a reader that refuses any checkpoint that this job may not resume from."""
         if self._state.phase is Phase.OPENED or restore.target.factory is not None:
             leaves = restore.wanted.leaves
-            self._first = hosts.main.each(lambda: settings.first_values(restore.target, leaves))
-        return resume.guarded(self._job, restore, accept, self._first)
+            self._initial = hosts.main.each(lambda: settings.initial_values(restore.target, leaves))
+        return resume.guarded(self._job, restore, accept, self._initial)
 
     def _go_on_from(self, resumed: resume.Resumed, options: RestoreOptions) -> Restored[S]:
         """Continues from the result of a resume or rollback, and returns the restored state."""
-        self._state, restored, first = resumed
-        if first is None:  # No checkpoint: the factory ran anew, and its static values may differ.
+        self._state, restored, initial = resumed
+        if (
+            initial is None
+        ):  # No checkpoint: the factory ran anew, and its static values may differ.
             own = statics.find(Flat(restored.state))
-            first = self._first._replace(unsaved={**self._first.unsaved, **own})
-        self._first = self._saver.first = first
+            initial = self._initial._replace(unsaved={**self._initial.unsaved, **own})
+        self._initial = self._saver.initial = initial
         self._requests.go_on_from(restored.extras, options.extras)
         self._evaluations.forget()
         self._timer.restart()
@@ -715,7 +719,7 @@ def _with_modes(policy: Policy, run: Run) -> Policy:
     """Completes each `keep_best` that lacks a mode with the one that the run has recorded."""
     if all(best.mode for best in policy.keep_best):
         return policy
-    return hosts.main.first(lambda: policy.with_modes(RunHead(run).history().bests))
+    return hosts.main.on_host_0(lambda: policy.with_modes(RunHead(run).history().bests))
 
 
 def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:

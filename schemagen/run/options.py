@@ -99,7 +99,7 @@ class Timer:
         self.close()
         self._notice = hosts.Notice(hosts.main.fork())
         if spent is not None:
-            hosts.main.first(spent.forget)
+            hosts.main.on_host_0(spent.forget)
         if hosts.main.service.host == 0:
             self._deadline = time.monotonic() + self._seconds
 
@@ -164,7 +164,7 @@ class CommitCallback:
         self._on_commit = on_commit
         self._guard = guard
         self._error: Exception | None = None
-        is_called = hosts.main.first(lambda: on_commit is not None)
+        is_called = hosts.main.on_host_0(lambda: on_commit is not None)
         self._must_share = is_called and hosts.main.service.hosts > 1
 
     def call(self, committed: StepInfo | None) -> None:
@@ -193,6 +193,6 @@ class CommitCallback:
                 raise error
 
         try:
-            hosts.main.first(fail)
+            hosts.main.on_host_0(fail)
         except Exception as shared:
             raise (error or shared) from None

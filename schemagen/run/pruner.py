@@ -23,16 +23,16 @@ class _Record(NamedTuple):
     """What the pruner remembers of one checkpoint's manifest."""
 
     facts: RetentionFacts
-    outline: str  # A digest of its schema and of its leaves' paths, shapes and dtypes.
+    form_digest: str  # A digest of its schema and of its leaves' paths, shapes and dtypes.
     nbytes: int
 
     @classmethod
     def of(cls, step: int, manifest: Manifest) -> "_Record":
         inventory = manifest.inventory
-        return cls(manifest.facts(step), inventory.outline(), inventory.saved_bytes)
+        return cls(manifest.facts(step), inventory.form_digest(), inventory.saved_bytes)
 
     def is_like(self, other: "_Record") -> bool:
-        same_leaves = self.outline == other.outline and self.nbytes == other.nbytes
+        same_leaves = self.form_digest == other.form_digest and self.nbytes == other.nbytes
         return same_leaves and self.facts.frozen == other.facts.frozen
 
 
@@ -64,7 +64,9 @@ class Pruner:
         self._can_restore = can_restore
         self._is_local = is_local
         self._records: dict[str, _Record | None] = {}  # None for what must not be deleted.
-        self._fits: dict[str, bool] = {}  # By outline: whether this run can restore such leaves.
+        self._fits: dict[
+            str, bool
+        ] = {}  # By form digest: whether this run can restore such leaves.
         self._half_deleted: set[str] = set()
         self._non_milestones: set[str] = set()  # Their steps are no multiple of `keep_every`.
         self._has_warned = False
@@ -124,8 +126,8 @@ class Pruner:
         self.forget(name)
         record = self._records[name] = _Record.of(step, manifest)
         self._note_milestone(name)
-        # A checkpoint with the outline of this one, or of an ancestor, belongs to this run.
-        self._fits |= dict.fromkeys([record.outline, *manifest.history.outlines], True)
+        # A checkpoint with the form of this one, or of an ancestor, belongs to this run.
+        self._fits |= dict.fromkeys([record.form_digest, *manifest.history.earlier_forms], True)
         self.learn(entries | {name: True}, threads)
 
     def steps(self, latest: int) -> dict[str, RetentionFacts]:
@@ -201,7 +203,7 @@ class Pruner:
         facts = record.facts
         if self._is_local:
             facts = facts._replace(needs=frozenset(), base=frozenset())
-        is_ours = facts.is_ours and self._fits[record.outline] and facts.step <= latest
+        is_ours = facts.is_ours and self._fits[record.form_digest] and facts.step <= latest
         return facts._replace(is_ours=is_ours)
 
     def _warn_of_spared(self, kept: dict[int, list[str]], wanted: dict[int, list[str]]) -> None:
@@ -249,6 +251,6 @@ class Pruner:
         if manifest is None:
             return None
         record = _Record.of(_number(name), manifest)
-        if record.outline not in self._fits:
-            self._fits[record.outline] = self._can_restore(manifest.inventory)
+        if record.form_digest not in self._fits:
+            self._fits[record.form_digest] = self._can_restore(manifest.inventory)
         return record

@@ -335,7 +335,7 @@ class Evaluations:
             bests = [best for best in self._bests if best.metric in evaluated]
             return any(step in best.rank(facts)[: best.n] for best in bests)
 
-        return self._channel.first(rank)
+        return self._channel.on_host_0(rank)
 
     def add(self, step: int, metrics: Metrics) -> bool:
         """Adds metrics to a checkpoint, on host 0. Returns whether it exists and lacked any."""

@@ -34,7 +34,7 @@ from schemagen.plan.paths import Path, any_covers, parse, parse_patterns
 from schemagen.plan.spec import Role, Spec
 from schemagen.run.state import ResumePoint, RunState, on_first_save, on_resume
 from schemagen.run.tiers import PersistentTier, StoredStep, Tiers
-from schemagen.state.settings import FirstValues
+from schemagen.state.settings import InitialValues
 from schemagen.storage import claims, leftovers, names
 from schemagen.storage.files import StoragePath
 from schemagen.storage.listing import Status, StepFolder
@@ -57,7 +57,7 @@ class Resumed(NamedTuple):
 
     state: RunState
     restored: Restored[Any]
-    first: FirstValues | None  # The first value of each setting. None without a checkpoint.
+    initial: InitialValues | None  # The initial value of each setting. None without a checkpoint.
 
 
 class LoadedCheckpoint(NamedTuple):
@@ -90,7 +90,7 @@ def resume(
 
     search.set_abandoned_aside()
     # Look before damaged checkpoints are renamed, since one may still hold the retention policy.
-    before = hosts.main.only_on_first(look)
+    before = hosts.main.only_on_host_0(look)
     _clear_local_disks(job.tiers)
     has_moved = search.clear_the_way(loaded)
 
@@ -105,13 +105,13 @@ def resume(
         head.keep(history, stored, needs_ids=job.tiers.local is not None)
         return history
 
-    return _go_on(state, job.tiers, loaded, hosts.main.only_on_first(decide) or restored)
+    return _go_on(state, job.tiers, loaded, hosts.main.only_on_host_0(decide) or restored)
 
 
 def roll_back(state: RunState, job: Job, read: Read, step: int | Best) -> Resumed:
     """Goes on from an earlier checkpoint, and sets the later ones aside."""
     tiers = job.tiers
-    number = hosts.main.first(lambda: resolve_step(tiers.run, step))
+    number = hosts.main.on_host_0(lambda: resolve_step(tiers.run, step))
     with record.announced(tiers.run, number or 0, hosts.main):
         loaded = read_exactly(read, tiers, number)
         checkpoint, restored = loaded.checkpoint, _history_of(job, loaded.outcome)
@@ -120,7 +120,7 @@ def roll_back(state: RunState, job: Job, read: Read, step: int | Best) -> Resume
         later = record.to_set_aside(stored, checkpoint.number)
         is_durable = checkpoint.is_persistent
         with interrupts_deferred():
-            history = hosts.main.only_on_first(
+            history = hosts.main.only_on_host_0(
                 lambda: record.begin_branch(tiers.run, restored, is_durable=is_durable)
             )
             for each in later:
@@ -142,7 +142,7 @@ def go_on_from_latest(state: RunState, job: Job) -> RunState:
         return changes.under_config(history, config, is_accepted=True)
 
     _clear_local_disks(job.tiers)
-    return on_first_save(state, hosts.main.only_on_first(read_history) or History())
+    return on_first_save(state, hosts.main.only_on_host_0(read_history) or History())
 
 
 def _go_on(state: RunState, tiers: Tiers, loaded: LoadedCheckpoint, history: History) -> Resumed:
@@ -151,7 +151,7 @@ def _go_on(state: RunState, tiers: Tiers, loaded: LoadedCheckpoint, history: His
     state = on_resume(state, history, outcome.restored.number, checkpoint)
     is_overdue = _has_missed_a_save(tiers.run, checkpoint)
     state = state._replace(is_overdue=is_overdue, conflicting_count=outcome.conflicting_count)
-    return Resumed(state, outcome.restored, outcome.first)
+    return Resumed(state, outcome.restored, outcome.initial)
 
 
 def _history_of(job: Job, outcome: Outcome) -> History:
@@ -186,7 +186,7 @@ def _has_missed_a_save(run: Run, checkpoint: ResumePoint | None) -> bool:
     if checkpoint is None or checkpoint.is_persistent:
         return False
     number = checkpoint.number
-    missed = hosts.main.first(lambda: leftovers.last_cut_short(run, number))
+    missed = hosts.main.on_host_0(lambda: leftovers.last_cut_short(run, number))
     if missed is not None:
         warn(
             f"The job ended before step {missed} was committed in {run.place}. The run goes "
@@ -196,7 +196,7 @@ def _has_missed_a_save(run: Run, checkpoint: ResumePoint | None) -> bool:
     return missed is not None
 
 
-def guarded(job: Job, restore: Restore, accept: tuple[Path, ...], first: FirstValues) -> Read:
+def guarded(job: Job, restore: Restore, accept: tuple[Path, ...], initial: InitialValues) -> Read:
     """Returns a function that reads a checkpoint only if the run may go on from it."""
     spec = restore.rules.spec
 
@@ -209,7 +209,7 @@ def guarded(job: Job, restore: Restore, accept: tuple[Path, ...], first: FirstVa
         _require_no_drift(origin, spec)
         _require_all_extras(origin, restore.options.fresh)
         outcome = restore.run(
-            origin, terms=ResumeTerms(first, accept, accepts_config=bool(accepted))
+            origin, terms=ResumeTerms(initial, accept, accepts_config=bool(accepted))
         )
         _warn_of_divergence(origin, job.tiers.run)
         return outcome
@@ -238,7 +238,7 @@ def _with_history(origin: Origin) -> Origin:
     if origin.copy is None or has_id:
         return origin
     place = origin.copy.place
-    newest = hosts.main.first(lambda: record.newest_manifest(_steps_below(place.parent, place)))
+    newest = hosts.main.on_host_0(lambda: record.newest_manifest(_steps_below(place.parent, place)))
     if newest is None:
         return origin
     ours, theirs = newest[1], origin.manifest
@@ -276,7 +276,7 @@ def _warn_of_divergence(origin: Origin, run: Run) -> None:
                 return found.number
         return None
 
-    sound = hosts.main.first(find_sound)
+    sound = hosts.main.on_host_0(find_sound)
     advice = "No earlier checkpoint is known to be sound."
     if sound is not None:
         advice = f"The last sound checkpoint is step {sound}; `rollback({sound})` goes back to it."
@@ -305,7 +305,7 @@ def _find_newest(
 
     The search that it also returns knows which damaged or unfinished checkpoints were skipped.
     """
-    number = hosts.main.first(lambda: resolve_step(tiers.run, step))
+    number = hosts.main.on_host_0(lambda: resolve_step(tiers.run, step))
     while True:
         search = Search(read, tiers.persistent)
         if number is not None:
@@ -315,7 +315,7 @@ def _find_newest(
             break
     if loaded is not None:
         found = loaded.outcome.restored.number
-        hosts.main.first(lambda: _require_no_later_name(tiers.run, found))
+        hosts.main.on_host_0(lambda: _require_no_later_name(tiers.run, found))
         return loaded, search
     if number is not None and any(map(_committed, tiers.by_step())):
         raise search.not_found(number)
@@ -354,7 +354,7 @@ def read_exactly(read: Read, tiers: Tiers, step: int | Best | None) -> LoadedChe
     if tiers.local is None:  # `read_step` copes with a trainer that is saving meanwhile.
         return read_step(tiers.run, step, read_persistent)
 
-    number = hosts.main.first(lambda: resolve_step(tiers.run, step))
+    number = hosts.main.on_host_0(lambda: resolve_step(tiers.run, step))
     search = Search(read, tiers.persistent)
     steps: Iterable[list[StoredStep]] = filter(_committed, tiers.by_step())
     if number is None:
@@ -391,7 +391,9 @@ class Search:
         self._run = persistent.run
         self.damaged: list[_Damaged] = []
         self.unfinished: list[StoredStep] = []
-        self._abandoned = hosts.main.first(lambda: record.abandoned(self._run, self._run.entries()))
+        self._abandoned = hosts.main.on_host_0(
+            lambda: record.abandoned(self._run, self._run.entries())
+        )
 
     def on_the_branch(self, steps: Iterable[list[StoredStep]]) -> Iterator[list[StoredStep]]:
         """Leaves out the checkpoints that a rollback has abandoned."""
@@ -439,14 +441,14 @@ class Search:
 
     def not_found(self, step: int | None) -> DamageError:
         """Raises the error that says why `step` is missing, or returns one if it has appeared."""
-        hosts.main.first(lambda: self._run.find(step))  # Its error says why there is none.
+        hosts.main.on_host_0(lambda: self._run.find(step))  # Its error says why there is none.
         return DamageError(f"{self._run.place} changed while it was being read.")
 
     def begin(self, restore: Restore) -> Outcome:
         """Makes the state of a run without a checkpoint: by a fork, a warm start or the factory."""
         began = time.perf_counter()
         unfinished = [stored.found for stored in self._unfinished_in_the_run()]
-        hosts.main.first(lambda: self._run.require_empty(unfinished))
+        hosts.main.on_host_0(lambda: self._run.require_empty(unfinished))
         if restore.options.fork_from is not None:
             outcome = restore.fork(restore.options.fork_from, self._read)
         elif restore.options.init_from is not None:
@@ -465,7 +467,9 @@ class Search:
         places = [stored.copy.place for stored in self._unfinished_in_the_run()]
         if not places:
             return False
-        return hosts.main.first(lambda: Status.COMMITTED in map(self._run.commits.status, places))
+        return hosts.main.on_host_0(
+            lambda: Status.COMMITTED in map(self._run.commits.status, places)
+        )
 
     def clear_the_way(self, loaded: LoadedCheckpoint) -> bool:
         """Renames what is damaged or unfinished, so that those steps can be saved again.
@@ -547,9 +551,9 @@ class Search:
             claims.inherited.add(claim.token)
             return True
 
-        return stored.tier is self._persistent and hosts.main.first(inherit)
+        return stored.tier is self._persistent and hosts.main.on_host_0(inherit)
 
     def _is_leftover(self, stored: StoredStep) -> bool:
         if stored.tier is not self._persistent:
             return True
-        return hosts.main.first(lambda: leftovers.is_leftover(self._run, stored.copy.place))
+        return hosts.main.on_host_0(lambda: leftovers.is_leftover(self._run, stored.copy.place))

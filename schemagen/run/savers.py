@@ -248,7 +248,7 @@ def save_step(
         return replace(history, lineage=ids)
 
     join_all()  # A last save may come while a manager's is still in flight.
-    history = hosts.main.only_on_first(go_on) or History()  # Only host 0's is ever stored.
+    history = hosts.main.only_on_host_0(go_on) or History()  # Only host 0's is ever stored.
     pending = saver.prepare(request, history, run)
     destination = Destination(run, pending.survey.layout, compress)
     hooks = watched(RunHooks(run, history.lineage), run, request.step)

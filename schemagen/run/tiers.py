@@ -64,7 +64,7 @@ class PersistentTier(Tier):
         self.resumed: Lineage | None = None  # What this job resumed from. None until it resumes.
         self.pruner = pruner
         self._destination = destination
-        hosts.main.first(lambda: pruner.learn(self.run.entries()))
+        hosts.main.on_host_0(lambda: pruner.learn(self.run.entries()))
 
     def scan(self) -> Iterator[StoredStep]:
         def steps() -> Iterator[StepFolder]:
@@ -72,14 +72,14 @@ class PersistentTier(Tier):
 
         on_first_host = steps()
         while True:
-            found = hosts.main.first(lambda: next(on_first_host, None))
+            found = hosts.main.on_host_0(lambda: next(on_first_host, None))
             if found is None:
                 return
             yield StoredStep(found.number, StoredCopy(found.place), found.status, self)
 
     def set_aside(self, copy: StoredCopy, reason: str) -> str:
         self.pruner.forget(copy.place.name)
-        return hosts.main.first(lambda: self.run.commits.set_aside(copy.place, reason))
+        return hosts.main.on_host_0(lambda: self.run.commits.set_aside(copy.place, reason))
 
     def hooks(self, lineage: Lineage, *, is_final: bool) -> CommitHooks:
         hooks = RunHooks(self.run, lineage, self.pruner, resumed=self.resumed, is_final=is_final)

@@ -88,7 +88,7 @@ def require_same_on_all_hosts(config: Config) -> None:
     """Raises if any host's config differs from host 0's. All hosts must call it together."""
     if hosts.main.service.hosts == 1:
         return
-    values, names = hosts.main.first(
+    values, names = hosts.main.on_host_0(
         lambda: (config.secrets.conceal(config.values, masking.salt_for(None)), config.names)
     )
 

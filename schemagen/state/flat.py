@@ -104,7 +104,7 @@ class Flat:
         items: list[Any] = jax.tree.unflatten(treedef, contents)
         return items
 
-    def outline(self, contents: Sequence[Any], structure: Callable[[Any], Any]) -> Any:
+    def own_tree(self, contents: Sequence[Any], structure: Callable[[Any], Any]) -> Any:
         """Returns the state's own tree around `contents`, with an `nnx.State` for each module.
 
         `structure` gives the replacement for a leaf that is not state, such as a function. A

@@ -52,7 +52,7 @@ def partition(flat: Flat, rules: Rules) -> dict[str, Any]:
         if flat.tree.is_graph or is_nnx_state(flat.root):
             parts[name] = _as_nnx_state(flat, contents, rules, name)
         else:
-            parts[name] = flat.outline(contents, Structure)
+            parts[name] = flat.own_tree(contents, Structure)
     return parts
 
 

@@ -1,7 +1,7 @@
 """Settings: small values that the program chooses, and that training may or may not change.
 
 They are the static values (plain attributes that are not leaves), the leaves that libraries use for
-options, and the saved scalars that may be hyperparameters. A setting's *first value* is the one
+options, and the saved scalars that may be hyperparameters. A setting's *initial value* is the one
 that the factory gave it. An *option* is a leaf with `Leaf.setting`, such as the rate of an Equinox
 Dropout or a constant of `optax.inject_hyperparams`.
 """
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from schemagen.state.target import Target
 
 
-class FirstValues(NamedTuple):
+class InitialValues(NamedTuple):
     """The value that a target gives each setting, as JSON.
 
     Attributes:
@@ -88,7 +88,7 @@ def is_mode(leaf: Leaf) -> bool:
 
 
 def is_compared(leaf: Leaf) -> bool:
-    """Returns whether a resume compares this saved leaf's first value with the factory's."""
+    """Returns whether a resume compares this saved leaf's initial value with the factory's."""
     if leaf.role not in (Role.PARAMS, Role.OPT_STATE) or is_mode(leaf):
         return False
     # These dtypes mean Python scalars, which no optimizer updates.
@@ -137,8 +137,8 @@ def as_leaf(value: Any, leaf: Leaf, slot: Slot) -> Any:
     return jax.numpy.full(leaf.shape, np.asarray(value, encodings.numpy_dtype(leaf.dtype)))
 
 
-def first_values(target: "Target", leaves: Sequence[Leaf]) -> FirstValues:
-    """Reads each setting's first value from a target. An abstract or donated one has none."""
+def initial_values(target: "Target", leaves: Sequence[Leaf]) -> InitialValues:
+    """Reads each setting's initial value from a target. An abstract or donated one has none."""
 
     def read(numbers: list[int]) -> dict[Path, Any]:
         values = {number: target.flat.slots[number].value for number in numbers}
@@ -151,21 +151,21 @@ def first_values(target: "Target", leaves: Sequence[Leaf]) -> FirstValues:
     options = read([number for number, leaf in enumerate(leaves) if is_unsaved_option(leaf)])
     compared = [number for number, leaf in enumerate(leaves) if is_compared(leaf)]
     saved = {} if is_trained else read(compared)
-    return FirstValues(statics.find(target.flat) | options, saved, is_trained)
+    return InitialValues(statics.find(target.flat) | options, saved, is_trained)
 
 
-def with_recorded(first: FirstValues, history: History) -> FirstValues:
-    """Returns `first`, corrected by the first values that the run's history has recorded.
+def with_recorded(initial: InitialValues, history: History) -> InitialValues:
+    """Returns `initial`, corrected by the initial values that the run's history has recorded.
 
     A target whose step is past 0 may no longer hold them. If training has lowered a dropout rate
-    from 0.1 to 0.05, such a target holds 0.05, and the history supplies the first value, 0.1.
+    from 0.1 to 0.05, such a target holds 0.05, and the history supplies the initial value, 0.1.
     """
     recorded = {}
     for path, static in history.statics.items():
-        if first.is_trained or are_equal(first.unsaved.get(path), static.value):
-            recorded[path] = static.first
-    saved = history.first_scalars if first.is_trained else first.saved
-    return FirstValues({**first.unsaved, **recorded}, saved)
+        if initial.is_trained or are_equal(initial.unsaved.get(path), static.value):
+            recorded[path] = static.initial
+    saved = history.initial_scalars if initial.is_trained else initial.saved
+    return InitialValues({**initial.unsaved, **recorded}, saved)
 
 
 def _has_counted(flat: Flat, leaves: Sequence[Leaf]) -> bool:
@@ -184,22 +184,22 @@ def are_close(first: Any, second: Any) -> bool:
 
 
 def changed_statics(
-    flat: Flat, leaves: Sequence[Leaf], first: Mapping[Path, Any], router: Router
+    flat: Flat, leaves: Sequence[Leaf], initial: Mapping[Path, Any], router: Router
 ) -> dict[Path, Static]:
-    """Returns the unsaved values that differ from their first ones, or that an Aux names."""
+    """Returns the unsaved values that differ from their initial ones, or that an Aux names."""
     changed = {}
     for slot, leaf in zip(flat.slots, leaves, strict=True):
         is_number = leaf.role is Role.EPHEMERAL and leaf.dtype != dtypes.OPAQUE
-        if is_number and first.get(leaf.path) is not None:
+        if is_number and initial.get(leaf.path) is not None:
             value = plain(slot.value)
-            if value is not None and not are_close(first[leaf.path], value):
-                changed[leaf.path] = Static(first[leaf.path], value)
+            if value is not None and not are_close(initial[leaf.path], value):
+                changed[leaf.path] = Static(initial[leaf.path], value)
     secrets = Secrets.of(router.spec)
     for path, value in statics.find(flat).items():
         role = declared_role(router, path)
-        is_wanted = role is Role.AUX or (role is None and not are_equal(first.get(path), value))
-        if is_wanted and not _has_secret([first.get(path), value], path, secrets):
-            changed[path] = Static(first.get(path), value)
+        is_wanted = role is Role.AUX or (role is None and not are_equal(initial.get(path), value))
+        if is_wanted and not _has_secret([initial.get(path), value], path, secrets):
+            changed[path] = Static(initial.get(path), value)
     return changed
 
 
@@ -216,7 +216,7 @@ def undeclared(changed: Mapping[Path, Static], router: Router) -> list[Path]:
     secrets = Secrets.of(router.spec)
     paths = []
     for path, static in changed.items():
-        is_flipped = _bools(static.first) != _bools(static.value)
+        is_flipped = _bools(static.initial) != _bools(static.value)
         is_unclear = is_flipped or _has_token(static, path, secrets)
         if is_unclear and declared_role(router, path) is None:
             paths.append(path)

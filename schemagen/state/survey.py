@@ -53,7 +53,7 @@ class Survey:
         return replace(own, item=self.item)
 
 
-class _Outline(NamedTuple):
+class _RouterInput(NamedTuple):
     """The facts about a state that routing depends on."""
 
     root_type: type
@@ -61,9 +61,9 @@ class _Outline(NamedTuple):
 
 
 class _Routed(NamedTuple):
-    """A cached result of routing, with the outline that it holds for."""
+    """A cached result of routing, with the input that it holds for."""
 
-    outline: _Outline
+    given: _RouterInput
     inventory: Inventory
 
 
@@ -80,7 +80,7 @@ class Rules:
         self.ancestry = dict(ancestry)
         self._load_classes = classes
         self._names: dict[type, str] = {}
-        self._routed: _Routed | None = None  # Cached, since a run saves one outline many times.
+        self._routed: _Routed | None = None  # Cached, since a run saves the same leaves many times.
 
     @functools.cached_property
     def _classes(self) -> Mapping[str, type]:
@@ -139,10 +139,10 @@ class Rules:
     def route(self, flat: Flat) -> Inventory:
         """Returns a state's inventory, with each leaf in its collection but not placed on disk."""
         leaves = self.list_leaves(flat)
-        outline = _Outline(type(flat.root), leaves)
+        given = _RouterInput(type(flat.root), leaves)
         routed = self._routed
-        if routed is None or routed.outline != outline:
-            routed = _Routed(outline, self._route(flat, leaves))
+        if routed is None or routed.given != given:
+            routed = _Routed(given, self._route(flat, leaves))
             self._routed = routed
         return routed.inventory
 

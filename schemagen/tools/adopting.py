@@ -29,7 +29,7 @@ from schemagen.plan.spec import ARRAY, Collection, Role, Spec
 from schemagen.schema.compiler import starter
 from schemagen.state.flat import Flat
 from schemagen.state.nodes import to_path
-from schemagen.state.skeletons import own_tree
+from schemagen.state.skeletons.items import own_tree
 from schemagen.state.survey import Rules
 from schemagen.storage import names
 from schemagen.storage.run import Run

@@ -75,7 +75,7 @@ def open_origin(base: Base, spec: Spec, wanted: Inventory, edits: Sequence[Edit]
         open=lambda: reader,
         copy=StoredCopy(files.folder),
         edits=all_edits,
-        part={leaf.path for leaf in leaves},
+        only_leaves={leaf.path for leaf in leaves},
         private_files=private_files(base.directory, files),
     )
 

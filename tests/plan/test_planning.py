@@ -7,7 +7,7 @@ import pytest
 from schemagen import Add, Drop, Rename
 from schemagen.plan import layouts
 from schemagen.plan.advice import suggest
-from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.inventory import Guarantees, Inventory, Leaf
 from schemagen.plan.paths import parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
@@ -70,7 +70,8 @@ def test_only_a_checkpoint_of_the_first_release_may_lack_an_overlooked_leaf():
     (scale,) = inventory("net/scale").leaves
     wanted = Inventory((*stored.leaves, scale._replace(dtype="int")), "job")
     assert resolve(Request(SPEC, stored, wanted)).problems
-    old = resolve(Request(SPEC, dataclasses.replace(stored, complete=False), wanted))
+    of_release_01 = dataclasses.replace(stored, guarantees=Guarantees(small_leaves=False))
+    old = resolve(Request(SPEC, of_release_01, wanted))
     assert (old.problems, old.allowed_absent) == ([], [("net", "scale")])
 
 

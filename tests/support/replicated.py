@@ -82,7 +82,7 @@ def counting_compilations():
 def save_and_restore(url, leaves):
     saved, target = make_state(1, leaves), make_state(2, leaves)
     job().save(url, saved, step=1)
-    hosts.main.first(lambda: bucket.control("reset"))
+    hosts.main.on_host_0(lambda: bucket.control("reset"))
     start = time.perf_counter()
     with counting_compilations() as compilations:
         restored = job().restore(url, target).state
@@ -91,7 +91,7 @@ def save_and_restore(url, leaves):
     return {
         "differing": differing(restored, saved),
         "state bytes": sum(getattr(array, "nbytes", 8) for array in arrays),
-        "bytes read": hosts.main.first(lambda: bucket.control("bytes")),
+        "bytes read": hosts.main.on_host_0(lambda: bucket.control("bytes")),
         "compilations": len(compilations),
         "seconds": seconds,
     }

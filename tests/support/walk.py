@@ -58,7 +58,7 @@ def assert_equal(actual, expected):
 
 
 def from_a_shell(action):
-    hosts.main.first(lambda: action() and None)
+    hosts.main.on_host_0(lambda: action() and None)
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Walk:
             raise
         finally:
             self.crash()
-        verdict = hosts.main.first(lambda: tuple(run("verify", self.folder)))
+        verdict = hosts.main.on_host_0(lambda: tuple(run("verify", self.folder)))
         is_all_ours = all(info.is_ours for info in self.listed())
         assert verdict[0] == (0 if is_all_ours else 3), verdict  # Orbax's have no checksums.
 
@@ -171,7 +171,7 @@ class Walk:
         options = self.advance()
         assert self.manager.save(self.now.state, **options)
         self.manager.wait()
-        if not hosts.main.first((self.folder / str(self.now.number)).exists):
+        if not hosts.main.on_host_0((self.folder / str(self.now.number)).exists):
             self.local_steps[self.disks] = replace(self.now)
             return
         self.note_durable()
@@ -235,7 +235,7 @@ class Walk:
         if self.random.random() < 0.5:
             self.go_on_from(step, self.manager.rollback(step.number))
             return
-        assert hosts.main.first(lambda: run("rollback", self.folder, step.number).code) == 0
+        assert hosts.main.on_host_0(lambda: run("rollback", self.folder, step.number).code) == 0
         self.restart()
 
     def damage(self):
@@ -243,7 +243,7 @@ class Walk:
         self.train_until_stored()
         step = self.folder / str(self.now.number + 1)
         job(*self.frozen).save(self.folder, self.now.state, step=self.now.number + 1)
-        key = hosts.main.first(lambda: flip_largest_chunk(step).key.decode())
+        key = hosts.main.on_host_0(lambda: flip_largest_chunk(step).key.decode())
         self.restart(damaged=key.partition(".")[0])
 
     def train_until_stored(self):
@@ -329,7 +329,7 @@ class Walk:
         with pytest.raises(schemagen.UsageError, match="without some extras"):
             options = self.advance()
             self.manager.save(self.now.state, extras={"note": object()}, **options)
-        if hosts.main.first((self.folder / str(self.now.number)).exists):
+        if hosts.main.on_host_0((self.folder / str(self.now.number)).exists):
             self.steps[self.now.number] = self.now  # It counts among the latest.
             sound = self.steps[self.now.number - 1]
             self.retain(self.options["keep"])

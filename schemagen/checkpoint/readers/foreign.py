@@ -163,7 +163,7 @@ def describe_foreign(
         raise DamageError(f"{step} holds one array twice.")
     layout = "maxtext" if main == MAXTEXT.item else "native"
     notes = Notes(side.metrics | step_metrics.added(step, entries))
-    inventory = Inventory(tuple(leaves), layout=layout)
+    inventory = Inventory.of_plain_tree(leaves, layout)
     manifest = Manifest(inventory, side.extras, notes, History(item_handlers=side.item_handlers))
     return OrbaxCheckpoint(manifest, items, main)
 

@@ -32,7 +32,7 @@ class TreeReader(Reader):
             shape, dtype = encodings.describe(value)
             weak = getattr(value, "weak_type", False)
             leaves.append(Leaf(path, shape, dtype, disk=path, weak=weak))
-        self.manifest = Manifest(Inventory(tuple(leaves)))
+        self.manifest = Manifest(Inventory.of_plain_tree(leaves))
 
     def read(self, wants: Sequence[ReadRequest]) -> list[regions.Array]:
         return [self._read(*want) for want in wants]

@@ -78,7 +78,7 @@ class HeldLeaves(NamedTuple):
             if x.disk in stored
         ]
         inventory = replace(like, leaves=tuple(found))
-        return origin._replace(manifest=Manifest(inventory), part=self.leaves.keys())
+        return origin._replace(manifest=Manifest(inventory), only_leaves=self.leaves.keys())
 
 
 def find_holders(
@@ -194,8 +194,12 @@ def plan_base(origin: Origin, spec: Spec, wanted: Inventory, frozen: FrozenLeave
         return leaf
 
     leaves = replace(wanted, leaves=tuple(map(with_checksum, wanted.leaves)))
-    part = frozen.keys() if origin.part is None else frozen.keys() & origin.part
-    plan = resolve(Request(spec, origin.manifest.inventory, leaves, origin.edits, part=part))
+    only_leaves = (
+        frozen.keys() if origin.only_leaves is None else frozen.keys() & origin.only_leaves
+    )
+    plan = resolve(
+        Request(spec, origin.manifest.inventory, leaves, origin.edits, only_leaves=only_leaves)
+    )
     if plan.problems:
         raise mismatch_error(plan, f"The base {origin.name}")
     return plan
@@ -218,7 +222,7 @@ class FrozenFinder(Generic[K, V]):
     ) -> FromHolders[K, V]:
         """Reads those leaves that have a holder in `run`, and notes each holder that fails."""
         result: FromHolders[K, V] = FromHolders()
-        for held in self.channel.first(
+        for held in self.channel.on_host_0(
             lambda: find_holders(run, manifest, recorded_leaves(frozen))
         ):
             try:
@@ -300,7 +304,7 @@ class FrozenLoader:
 
         def read(origin: Origin) -> _Loaded:
             found = self._finder.in_base(frozen, origin)
-            if hosts.main.first(lambda: will_last(base, origin)):
+            if hosts.main.on_host_0(lambda: will_last(base, origin)):
                 return found
             return found._replace(borrowed=frozenset())
 
@@ -359,7 +363,7 @@ class FrozenLoader:
         found = self._compare(self.target, frozen)
         if found.wrong and self.target.traced:
             # Traced values can differ in the last bit, so call the factory and compare again.
-            del found  # Frees the first values before the second ones are made.
+            del found  # Frees the initial values before the second ones are made.
             return self._compare(hosts.main.each(self.target.called), frozen)
         return found
 

@@ -93,7 +93,7 @@ def read_base(
 ) -> T:
     """Opens a base, whether a checkpoint or published weights, and returns `read` of it."""
     edits = _validate_edits(base.edits)
-    if not channel.first(lambda: weights.needs_mapping(base)):
+    if not channel.on_host_0(lambda: weights.needs_mapping(base)):
         if base.adapter is not None:
             raise UsageError(
                 f"`adapter=` goes with published weights, and {base.directory} has none."
@@ -107,7 +107,7 @@ def read_base(
 
 def record_of(origin: Origin) -> BaseRecord:
     """Returns the location and the step by which a run's history remembers its base."""
-    if origin.part is not None or origin.copy is None:  # Published weights have no steps.
+    if origin.only_leaves is not None or origin.copy is None:  # Published weights have no steps.
         return BaseRecord(origin.name, None)
     return BaseRecord(origin.name, step_number(origin.copy.place.name))
 
@@ -145,7 +145,7 @@ def at_recorded_step(base: Base, record: BaseRecord | None, weights: WeightsRead
         step = run.place / posixpath.basename(record.location)
         return step.list() is not None and run.commits.status(step) is Status.COMMITTED
 
-    return replace(base, step=record.step) if hosts.main.first(is_there) else base
+    return replace(base, step=record.step) if hosts.main.on_host_0(is_there) else base
 
 
 @dataclass(frozen=True)

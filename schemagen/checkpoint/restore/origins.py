@@ -57,7 +57,7 @@ class Origin(NamedTuple):
     open: Callable[[], "Reader"]
     copy: StoredCopy | None = None  # None for a tree in memory.
     edits: tuple[Edit, ...] = ()  # The edits that come with it, from a base or a mapping.
-    part: Set[Path] | None = None  # The only leaves that it can fill, or None for any.
+    only_leaves: Set[Path] | None = None  # The only leaves that it can fill, or None for any.
     # Its files. An export or a copy of it is made readable only to the users who can read these.
     private_files: Sequence[StoragePath] = ()
 
@@ -91,9 +91,9 @@ def read_copy(
     except (DamageError, StorageError) as error:
         if copy.replica is None:
             is_damage = isinstance(error, DamageError)
-            channel.first(lambda: require_undeleted(copy.place, patient=is_damage))
+            channel.on_host_0(lambda: require_undeleted(copy.place, patient=is_damage))
             if is_damage:
-                channel.first(lambda: require_no_pointer(copy.place))
+                channel.on_host_0(lambda: require_no_pointer(copy.place))
                 _require_shared(copy.place, channel)
         raise
 
@@ -139,7 +139,7 @@ def read_step(
     If the latest or the best checkpoint is deleted during the read, it chooses again.
     """
     for _ in range(MAX_MOVES):
-        place = channel.first(lambda: _find(run, step))
+        place = channel.on_host_0(lambda: _find(run, step))
         try:
             return read_copy(StoredCopy(place), read, channel)
         except StepDeletedError:

@@ -50,7 +50,7 @@ from schemagen.state.deriving import derive
 from schemagen.state.extras import ExtrasRestore
 from schemagen.state.flat import Values
 from schemagen.state.metrics import counted_steps
-from schemagen.state.settings import FirstValues
+from schemagen.state.settings import InitialValues
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
@@ -67,7 +67,7 @@ class Outcome(NamedTuple):
     metrics: frozenset[str] = frozenset()  # The names of the checkpoint's metrics.
     # The state's Step, if it is above 1 although another writer's checkpoint has the number 0.
     conflicting_count: int | None = None
-    first: FirstValues | None = None  # The settings' first values, after a resume.
+    initial: InitialValues | None = None  # The settings' initial values, after a resume.
 
 
 class Restore:
@@ -129,8 +129,8 @@ class Restore:
         options = RestoreOptions.parse(self.rules.spec, only=start.only, base=self.options.base)
 
         def read(origin: Origin) -> Outcome:
-            only = options.only or self._warm_collections(is_mapped=origin.part is not None)
-            own = frozenset() if origin.part is not None else self._of_this_run()
+            only = options.only or self._warm_collections(is_mapped=origin.only_leaves is not None)
+            own = frozenset() if origin.only_leaves is not None else self._of_this_run()
             other = self._with_options(replace(options, only=only, unread=own))
             # The other run's data position, step and edits are not this run's.
             theirs = History(
@@ -141,7 +141,7 @@ class Restore:
             outcome = other.run(origin._replace(manifest=manifest), "Warm start from")
             found = outcome.history.frozen
             if found.holders:  # Those values came from the other run itself.
-                is_lasting = hosts.main.first(lambda: will_last(start, origin))
+                is_lasting = hosts.main.on_host_0(lambda: will_last(start, origin))
                 unstored = found.unstored.union(() if is_lasting else found.holders)
                 found = FrozenLocations({}, record_of(origin), unstored)
             history = changes.after_start(self.options.edits, found)
@@ -157,7 +157,9 @@ class Restore:
 
     def fork(self, start: Base, read: Callable[[Origin], Outcome]) -> Outcome:
         """Returns the state of a new run that continues from another run's checkpoint."""
-        if start.only is not None or hosts.main.first(lambda: self.weights.needs_mapping(start)):
+        if start.only is not None or hosts.main.on_host_0(
+            lambda: self.weights.needs_mapping(start)
+        ):
             raise UsageError(
                 "A fork takes a whole checkpoint of a run. For weights, use `init_from=`."
             )
@@ -232,13 +234,15 @@ class Restore:
         resumed = changes.after_resume(stored, plan, edits=edits, frozen=locations)
         resumed = changes.without_extras(resumed, options.fresh)
         if settled is not None:
-            resumed = replace(resumed, statics=settled.put_back, first_scalars=settled.first.saved)
+            resumed = replace(
+                resumed, statics=settled.put_back, initial_scalars=settled.initial.saved
+            )
             resumed = changes.with_changes(resumed, settled.changes, is_accepted=True)
         is_conflicting = manifest.inventory.is_foreign and number == 0 and (step or 0) > 1
         metrics = frozenset(manifest.notes.metrics)
         conflicting_count = step if is_conflicting else None
         return Outcome(
-            restored, resumed, stored, metrics, conflicting_count, settled and settled.first
+            restored, resumed, stored, metrics, conflicting_count, settled and settled.initial
         )
 
     def _without_modes_and_ephemeral(self, loaded: Values) -> Values:
@@ -266,7 +270,7 @@ class Restore:
             self.wanted,
             origin.edits + self.options.edits,
             only=self.options.only,
-            part=origin.part,
+            only_leaves=origin.only_leaves,
             unread=self.options.unread,
             has_base=self.options.base is not None,
         )

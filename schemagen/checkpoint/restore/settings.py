@@ -1,7 +1,7 @@
 """Compares the settings and the structure that a checkpoint recorded with those of the target.
 
 A *setting* is a scalar or static value, such as a learning rate, that the code or training may
-change. Its *first value* is the one that it had before any training.
+change. Its *initial value* is the one that it had before any training.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from schemagen.plan.spec import Role
 from schemagen.state import settings
 from schemagen.state.flat import Flat, Values
 from schemagen.state.nodes import ContainerFinder
-from schemagen.state.settings import FirstValues
+from schemagen.state.settings import InitialValues
 from schemagen.state.statics import optimizer_classes, orders
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
@@ -27,7 +27,7 @@ from schemagen.state.target import Target
 class ResumeTerms(NamedTuple):
     """What a resume needs to know to choose between stored settings and those of the code."""
 
-    first: FirstValues  # The settings of the manager's target when the manager was opened.
+    initial: InitialValues  # The settings of the manager's target when the manager was opened.
     accept: tuple[Path, ...]  # The paths under which a change by the code is accepted.
     accepts_config: bool  # Whether this start accepts a change of the config.
 
@@ -37,7 +37,7 @@ class ResolvedSettings(NamedTuple):
 
     leaves: Values  # The values that replace loaded leaves.
     statics: dict[Path, Any]  # The static values to assign to the state.
-    first: FirstValues
+    initial: InitialValues
     put_back: dict[Path, Static]  # The unsaved values that were put back.
     changes: list[Change]  # The accepted changes that the code has made.
 
@@ -46,7 +46,7 @@ class _Setting(NamedTuple):
     """One setting as the checkpoint has it, and as the code gives it now."""
 
     path: Path
-    first: Any  # Its first value, as the checkpoint records it.
+    initial: Any  # Its initial value, as the checkpoint records it.
     value: Any  # Its value when the checkpoint was saved.
     code: Any  # What the target gives it now. None if the target does not show that.
     is_leaf: bool
@@ -56,12 +56,12 @@ class _Setting(NamedTuple):
 
     @property
     def was_changed_by_training(self) -> bool:
-        return not self.is_same(self.first, self.value)
+        return not self.is_same(self.initial, self.value)
 
     def __str__(self) -> str:
         text = str(Change(self.path, self.value, self.code))
         if self.was_changed_by_training:
-            return f"{text}, and {display(self.first)} before training changed it"
+            return f"{text}, and {display(self.initial)} before training changed it"
         return text
 
 
@@ -117,7 +117,7 @@ class SettingsResolver:
         resumes with 0.01. Code that gives 0.2 is refused, or resumes with 0.2 if that is accepted.
         """
         self._require_declared(manifest.notes, where)
-        saved = list(self._saved(manifest.history.first_scalars, loaded))
+        saved = list(self._saved(manifest.history.initial_scalars, loaded))
         unsaved = list(self._unsaved(manifest.history.statics))
         changed = self._changed_by_code(saved + unsaved)
         follows_config = {
@@ -131,22 +131,24 @@ class SettingsResolver:
             other_way = "To keep a stored value, give its whole path to an `Aux(under=...)`."
             raise refusal(f"The code has other values than {where}", refused, other_way)
 
-        first = {**self._terms.first.saved, **self._terms.first.unsaved}
-        values = dict(self._terms.first.unsaved)  # A live target may have been trained since.
+        initial = {**self._terms.initial.saved, **self._terms.initial.unsaved}
+        values = dict(self._terms.initial.unsaved)  # A live target may have been trained since.
         for setting in saved + unsaved:
             if setting.path in changed:
                 values[setting.path] = setting.code
                 continue
             if self._is_target_trained(setting):
-                first[setting.path] = setting.first
+                initial[setting.path] = setting.initial
             if setting.path not in self._numbers or self._numbers[setting.path] not in loaded:
                 values[setting.path] = setting.value
-        first_saved = {path: first.pop(path) for path in list(first) if self._is_saved(path)}
+        initial_saved = {path: initial.pop(path) for path in list(initial) if self._is_saved(path)}
         changes = [Change(path, x.value, x.code) for path, x in changed.items()]
         kept = [x.path for x in unsaved if x.path not in changed]
-        put_back = {path: Static(first.get(path), values[path]) for path in kept}
+        put_back = {path: Static(initial.get(path), values[path]) for path in kept}
         leaves, statics = self._split(values)
-        return ResolvedSettings(leaves, statics, FirstValues(first, first_saved), put_back, changes)
+        return ResolvedSettings(
+            leaves, statics, InitialValues(initial, initial_saved), put_back, changes
+        )
 
     def _require_declared(self, notes: Notes, where: str) -> None:
         paths = []
@@ -162,38 +164,38 @@ class SettingsResolver:
                 notes.undeclared,
             )
 
-    def _saved(self, first_scalars: Mapping[Path, Any], loaded: Values) -> Iterator[_Setting]:
+    def _saved(self, initial_scalars: Mapping[Path, Any], loaded: Values) -> Iterator[_Setting]:
         """Yields the loaded scalars that are compared."""
         sources = {load.wanted.path: load.source.leaf.path for load in self._plan.loads}
-        first = self._terms.first
+        initial = self._terms.initial
         for number, value in loaded.items():
             leaf = self._leaves[number]
             if not (settings.is_compared(leaf) or settings.is_unsaved_option(leaf)):
                 continue
             stored, source = settings.plain(value), sources.get(leaf.path, leaf.path)
-            code = first.saved.get(leaf.path, first.unsaved.get(leaf.path))
-            # If no first value was recorded, assume that a known setting still had its first
+            code = initial.saved.get(leaf.path, initial.unsaved.get(leaf.path))
+            # If no initial value was recorded, assume that a known setting still had its first
             # value, and that training has changed any other scalar.
-            recorded = first_scalars.get(source, stored if leaf.setting else code)
+            recorded = initial_scalars.get(source, stored if leaf.setting else code)
             if recorded is not None:
                 yield _Setting(leaf.path, recorded, stored, code, is_leaf=True)
 
     def _unsaved(self, stored: Mapping[Path, Static]) -> Iterator[_Setting]:
         """Yields the stored values that the target does not hold in a saved leaf."""
-        request, first = self._plan.request, self._terms.first.unsaved
+        request, initial = self._plan.request, self._terms.initial.unsaved
         for old_path, static in stored.items():
             path = _moved(old_path, request.migrations + request.edits)
-            if path is None or (path not in first and self._finder.at(path) is not None):
+            if path is None or (path not in initial and self._finder.at(path) is not None):
                 continue  # It was dropped, or has become a leaf or a module.
             is_leaf = path in self._numbers
             if is_leaf or settings.declared_role(self._router, path) is not Role.EPHEMERAL:
-                yield _Setting(path, static.first, static.value, first.get(path), is_leaf)
+                yield _Setting(path, static.initial, static.value, initial.get(path), is_leaf)
 
     def _has_new_value(self, setting: _Setting) -> bool:
         """Returns whether the code gives a compared setting a value that was never stored."""
         if settings.declared_role(self._router, setting.path) is Role.AUX:
             return False
-        if setting.is_same(setting.code, setting.first):
+        if setting.is_same(setting.code, setting.initial):
             return False
         if setting.is_same(setting.code, setting.value):
             return False
@@ -208,16 +210,16 @@ class SettingsResolver:
         if not changed or self._target.factory is None:
             return changed
         # A value that the factory never gives twice, such as the time, is no choice of the code.
-        again = settings.first_values(self._target.rebuilt(), self._leaves)
+        again = settings.initial_values(self._target.rebuilt(), self._leaves)
         code = {**again.saved, **again.unsaved}
         return {path: x for path, x in changed.items() if are_equal(code.get(path), x.code)}
 
     def _is_unknown(self, setting: _Setting) -> bool:
         """Returns whether the target fails to show the value that the factory gives."""
-        return self._terms.first.is_trained or (setting.is_leaf and setting.code is None)
+        return self._terms.initial.is_trained or (setting.is_leaf and setting.code is None)
 
     def _is_target_trained(self, setting: _Setting) -> bool:
-        """Returns whether the target may be trained, and so cannot show the first value."""
+        """Returns whether the target may be trained, and so cannot show the initial value."""
         is_saved_state = self._target.factory is None and setting.is_same(
             setting.code, setting.value
         )

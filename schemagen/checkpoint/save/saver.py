@@ -39,11 +39,11 @@ from schemagen.state import generators, settings, statics, trees
 from schemagen.state.extras import Captured, Extras, capture, grain_items, require_within, validate
 from schemagen.state.flat import Flat
 from schemagen.state.metrics import Metrics, capture_metrics, counted_steps
-from schemagen.state.settings import FirstValues
+from schemagen.state.settings import InitialValues
 from schemagen.state.survey import Rules, Survey
 from schemagen.storage.run import Run
 
-_Outline = list[tuple[Path, Shape, str, str]]
+_Forms = list[tuple[Path, Shape, str, str]]
 _FrozenShare = dict[Path, checksums.Sums]
 
 # What a manifest may need beside its extras.
@@ -85,9 +85,9 @@ class Saver:
     def __init__(self, rules: Rules, target: Inventory | None = None) -> None:
         self.rules = rules
         self._target = target
-        self._accepted = None if target is None else _outline(target)
+        self._accepted = None if target is None else _forms(target)
         # The initial value of each setting. Only a manager sets it, since it has the factory.
-        self.first: FirstValues | None = None
+        self.initial: InitialValues | None = None
         self.is_checked = False  # Whether a save request has passed all checks.
         self._lost_extras: set[str] = set()
         self._sum_frozen: Callable[[Mapping[Path, Any]], _FrozenShare] = sum_up
@@ -120,20 +120,20 @@ class Saver:
         inventory, values = survey.inventory, [slot.value for slot in flat.slots]
 
         def intent() -> tuple[_Intent, dict[str, str]]:
-            return _Intent(request.step, hosts.fingerprint(_outline(inventory))), own_unstorable
+            return _Intent(request.step, hosts.fingerprint(_forms(inventory))), own_unstorable
 
         unstorable = hosts.main.agree(intent, _require_same)
         extras = {name: x for name, x in validate(request.extras).items() if name not in unstorable}
 
         changed = hosts.main.each(lambda: self._changed_statics(history, flat, inventory))
         router = self.rules.router
-        undeclared = hosts.main.first(lambda: settings.undeclared(changed, router))
+        undeclared = hosts.main.on_host_0(lambda: settings.undeclared(changed, router))
 
         def take() -> PendingSave:
             updated = replace(
                 history,
                 statics=settings.without_secrets(changed, router),
-                first_scalars=self.first.saved if self.first else history.first_scalars,
+                initial_scalars=self.initial.saved if self.initial else history.initial_scalars,
                 step_name=self.rules.spec.step_name,
             )
             notes = replace(
@@ -167,15 +167,15 @@ class Saver:
         self, history: History, flat: Flat, inventory: Inventory
     ) -> dict[Path, Static]:
         router = self.rules.router
-        if self.first is not None:
-            return settings.changed_statics(flat, inventory.leaves, self.first.unsaved, router)
+        if self.initial is not None:
+            return settings.changed_statics(flat, inventory.leaves, self.initial.unsaved, router)
         if not history.statics:
             return {}
         # The `save` function has no factory to compare with. It updates only the static values
         # whose initial value a manager has recorded.
-        first = {path: static.first for path, static in history.statics.items()}
-        changed = settings.changed_statics(flat, inventory.leaves, first, router)
-        return {path: static for path, static in changed.items() if path in first}
+        initial = {path: static.initial for path, static in history.statics.items()}
+        changed = settings.changed_statics(flat, inventory.leaves, initial, router)
+        return {path: static for path, static in changed.items() if path in initial}
 
     def _warn_of_lost_iterators(self, pending: PendingSave) -> None:
         """Warns once of each iterator that the previous checkpoint had and this one lacks.
@@ -268,8 +268,8 @@ class Saver:
     def _require_restorable(self, inventory: Inventory) -> None:
         if self._target is None:
             return
-        outline = _outline(inventory)
-        if outline == self._accepted:
+        forms = _forms(inventory)
+        if forms == self._accepted:
             return
         plan = resolve(Request(self.rules.spec, inventory.persistent(), self._target))
         if plan.problems:
@@ -278,7 +278,7 @@ class Saver:
                 f"not saved. {_likely_cause(plan)}{group_problems(plan)}",
                 map(str, plan.problems),
             )
-        self._accepted = outline
+        self._accepted = forms
 
     def _check_python_integers(self, inventory: Inventory, values: Sequence[Any]) -> None:
         """Refuses a Python int that has outgrown the dtype that the target gives it."""
@@ -332,7 +332,7 @@ def _refusal(
     )
 
 
-def _outline(inventory: Inventory) -> _Outline:
+def _forms(inventory: Inventory) -> _Forms:
     leaves = inventory.persistent().leaves
     return [(leaf.path, leaf.shape, leaf.dtype, leaf.collection) for leaf in leaves]
 

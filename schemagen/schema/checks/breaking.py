@@ -400,7 +400,7 @@ def _newly_frozen(subject: Subject, plan: Plan) -> Iterator[Finding]:
             f"{count(len(frozen), 'leaf')} such as {format_path(frozen[0].path)} became Frozen, "
             "so new "
             "checkpoints will not hold their values. A run that resumes under this schema keeps "
-            "the step that holds them, by itself; for any other, keep an old checkpoint for `base=`"
+            "the checkpoint that holds them. For any other run, keep an old checkpoint for `base=`"
         )
         yield subject.at(frozen[0].collection, "leaf-frozen", message)
 

@@ -63,7 +63,9 @@ RULES = {
     "leaf-added": _breaking("Old checkpoints hold every leaf that is now wanted."),
     "leaf-removed": _breaking("Every leaf of old checkpoints is still wanted."),
     "leaf-no-longer-saved": _breaking("No saved leaf became Ephemeral."),
-    "leaf-frozen": _breaking("No saved leaf became Frozen, which new steps then lack.", "warning"),
+    "leaf-frozen": _breaking(
+        "No saved leaf became Frozen, so new checkpoints hold it too.", "warning"
+    ),
     "leaf-reshaped": _breaking("No leaf changed its shape."),
     "leaf-retyped": _breaking("No leaf changed its dtype or PRNG implementation."),
     "invalid-edit": _breaking("The new migrations apply to old checkpoints."),
@@ -76,8 +78,8 @@ RULES = {
     ),
     "damaged": Rule("verify", "error", "Each stored leaf can be read and matches its checksum."),
     "does-not-restore": Rule("verify", "error", "The checkpoint fits the schema's lock."),
-    "abandoned-step": Rule("verify", "error", "The latest step lies on the run's present branch."),
-    "unfinished-step": Rule("verify", "warning", "Each step of the run was committed."),
+    "abandoned-step": Rule("verify", "error", "No rollback has abandoned the checkpoint."),
+    "unfinished-step": Rule("verify", "warning", "Each checkpoint was committed."),
 }
 
 # These findings mean that other checks could not run, so ignoring them would pass anything.

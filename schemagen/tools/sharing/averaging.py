@@ -113,7 +113,7 @@ def write_mean(
 
 def labelled(spec: Spec, locked: Inventory, origin: Origin) -> Origin:
     """Gives the leaves of another writer's checkpoint the paths and roles of a schema's lock."""
-    if not origin.manifest.inventory.is_foreign:
+    if origin.manifest.inventory.guarantees.state_paths:
         return origin
     plan = resolve(Request(spec, origin.inventory_for(spec, locked), locked))
     if plan.problems:
@@ -184,7 +184,7 @@ def _choose_steps(run: Run, last: int | None, steps: Iterable[int] | None) -> li
 
 def _require_alike(origin: Origin, latest: Origin) -> None:
     """Raises unless both checkpoints have the same leaves, and agree in those with no mean."""
-    if origin.manifest.inventory.is_foreign:
+    if not origin.manifest.inventory.guarantees.state_paths:
         raise UsageError(
             f"{origin.name} is another writer's, and does not say what is Params. "
             "Give `schemagen average` its `--schema`."

@@ -96,9 +96,9 @@ def new_checkpoint(origin: Origin, leaves: Sequence[Leaf], values: LeafValues) -
             read_folder(origin.copy.place / name, extra)
     history = origin.manifest.history
     if len(leaves) < len(origin.manifest.without_plain_items().leaves):
-        # `outlines` are digests of the leaves that the run had before each edit or migration. They
+        # These are digests of the leaves that the run had before each edit or migration. They
         # let a copy join a run whose checkpoints have those leaves, which a partial copy must not.
-        history = replace(history, outlines=())
+        history = replace(history, earlier_forms=())
     manifest = replace(
         origin.manifest, inventory=replace(stored, leaves=tuple(placed)), history=history
     )

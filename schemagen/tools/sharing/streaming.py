@@ -68,7 +68,7 @@ def write_checkpoint(
     """Writes `new` into `run` and commits it. If that fails, no checkpoint is left."""
     require_fit(run, new.number, new.manifest)
     layout = layouts.named(new.manifest.inventory.layout)
-    if new.manifest.inventory.is_foreign:
+    if not new.manifest.inventory.guarantees.exact_dtypes:
         # Another writer's PRNG keys are recognised only if stored as typed keys, so keep them so.
         layout = replace(layout, typed_keys=True)
     access = access_to(new.sources, run.place)
@@ -217,15 +217,15 @@ def _items_like(step: StoragePath, leaves: Sequence[Leaf]) -> Items:
     nodes: list[tuple[Path, Any]] = [(x.disk, number) for number, x in enumerate(leaves) if x.disk]
     if not isinstance(checkpoint, OrbaxCheckpoint):
         return Items(_DEFAULT_ITEM, {_DEFAULT_ITEM: nest(nodes)})
-    outline = _read_source_items(step, checkpoint)
+    items = _read_source_items(step, checkpoint)
     branches = {path[0] for path, _ in nodes}
     is_whole = len(leaves) == len(checkpoint.manifest.inventory.leaves)
     # Keep an empty container only if its top-level branch is copied. One that stood in for a
     # Frozen leaf is replaced by that leaf.
-    for node in outline.nodes:
+    for node in items.nodes:
         if node.is_empty and (is_whole or node.path[0] in branches):
             nodes.append((node.path, node.empty_container()))
-    tree = nest(nodes, outline.lists - {()})
+    tree = nest(nodes, items.lists - {()})
     others = [name for name in checkpoint.items if name != checkpoint.main and name in tree]
     if checkpoint.main is None:
         return Items("", tree)
@@ -237,7 +237,7 @@ def _items_like(step: StoragePath, leaves: Sequence[Leaf]) -> Items:
 
 
 def _read_source_items(step: StoragePath, checkpoint: OrbaxCheckpoint) -> _SourceItems:
-    outline = _SourceItems([], set())
+    items = _SourceItems([], set())
     for name, entries in listing.items_of(step, step.list() or {}).items():
         if names.TREE_METADATA not in entries or name in checkpoint.manifest.extras:
             continue
@@ -245,11 +245,11 @@ def _read_source_items(step: StoragePath, checkpoint: OrbaxCheckpoint) -> _Sourc
         root = () if name == checkpoint.main else (name,)
         try:
             metadata = file.read_json()
-            outline.nodes.extend(nodes_in(metadata, root))
-            outline.lists.update(lists_in(metadata, root))
+            items.nodes.extend(nodes_in(metadata, root))
+            items.lists.update(lists_in(metadata, root))
         except (AttributeError, KeyError, TypeError):
             raise DamageError(f"{file} is damaged: it lists no tree.") from None
-    return outline
+    return items
 
 
 def require_fit(run: Run, step: int, manifest: Manifest) -> None:
@@ -260,9 +260,11 @@ def require_fit(run: Run, step: int, manifest: Manifest) -> None:
         return
     theirs = describe(latest.place).manifest.inventory
     # The run's latest checkpoint must have the new one's leaves, or those that the source run had
-    # before an edit or a migration. An outline is a digest of the leaves' paths, shapes and dtypes.
-    outlines = [manifest.inventory.outline(), *manifest.history.outlines]
-    is_earlier_form = theirs.outline() in outlines or theirs.is_older_version_of(manifest.inventory)
+    # before an edit or a migration. Each digest is of the leaves' paths, shapes and dtypes.
+    earlier_forms = [manifest.inventory.form_digest(), *manifest.history.earlier_forms]
+    is_earlier_form = theirs.form_digest() in earlier_forms or theirs.is_older_version_of(
+        manifest.inventory
+    )
     if not is_earlier_form or not _roles(theirs) <= _roles(manifest.inventory):
         raise UsageError(
             f"{latest.place} has other leaves than the new checkpoint, which would become the "

@@ -159,7 +159,7 @@ class AdapterExport:
         for module, placements in self._modules.items():
             keys = peft_folder.keys_of(module, is_embedding=placements[0].is_embedding)
             tensors[keys.a], tensors[keys.b] = _join(placements, factor)
-        channel.first(lambda: self._write_files(directory, tensors, sources))
+        channel.on_host_0(lambda: self._write_files(directory, tensors, sources))
 
     def _write_files(
         self, directory: Directory, tensors: dict[str, Array], sources: Sequence[StoragePath]

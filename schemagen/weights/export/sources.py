@@ -149,7 +149,7 @@ def export_checkpoint(
 def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inventory:
     stored = origin.manifest.inventory
     is_current = (stored.schema, stored.version) == (spec.name, spec.version)
-    if is_current and (stored.complete or locked is None):
+    if is_current and (stored.guarantees.small_leaves or locked is None):
         return stored
     if locked is None:
         raise UsageError(

@@ -122,7 +122,9 @@ class Export:
         configs: dict[str, bytes] = {}
         if self._like:
             self._require_no_stale_copy(self._like, merged)
-            configs = channel.first(functools.partial(self._updated_configs, self._like, folder))
+            configs = channel.on_host_0(
+                functools.partial(self._updated_configs, self._like, folder)
+            )
             sources = [*sources, *self._like.private_files]
         shards = _assign_to_files(self._forms, self._shard_size)
         total = sum(dtypes.byte_size(*form) for form in self._forms.values())
@@ -132,16 +134,16 @@ class Export:
             for name in shards[file]:
                 tensors[name] = self._tensor(name, merged)
                 advance(tensors[name].nbytes)
-            channel.first(lambda: folder.write_shard(file, tensors))
+            channel.on_host_0(lambda: folder.write_shard(file, tensors))
 
         try:
-            channel.first(lambda: folder.begin(sources))
+            channel.on_host_0(lambda: folder.begin(sources))
             with progress(f"Exporting to {directory}", total) as advance:
                 for file in shards:
                     write_shard(file, advance)
             if self._like:
-                channel.first(functools.partial(self._like.copy_companions, folder, configs))
-            channel.first(lambda: _commit(folder, shards, total))
+                channel.on_host_0(functools.partial(self._like.copy_companions, folder, configs))
+            channel.on_host_0(lambda: _commit(folder, shards, total))
         finally:
             folder.close()
         if self._like:

@@ -84,7 +84,7 @@ def replicas_on_devices(root):
         )
         stored = schemagen.load(f"{root}/{name}").values()
         own = [np.asarray(leaf.addressable_data(0)).tolist() for leaf in state]
-        results[f"{name} is first"] = hosts_of_ours.main.first(lambda own=own: own) == [
+        results[f"{name} is first"] = hosts_of_ours.main.on_host_0(lambda own=own: own) == [
             x.tolist() for x in stored
         ]
     if HOST == 2:

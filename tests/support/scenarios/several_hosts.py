@@ -311,7 +311,7 @@ def one_writer(root):
         return [start, *(seed for seed in (start, start + 50) if fingerprint(at(seed)) == found)]
 
     def from_a_shell(*arguments):
-        assert hosts_of_ours.main.first(lambda: run(*arguments).code) == 0
+        assert hosts_of_ours.main.on_host_0(lambda: run(*arguments).code) == 0
 
     live("b", "own", 4, offset=50)
     live("a", "shared", 7)
