@@ -3,31 +3,23 @@
 Such a decision is kept in a small file beside the checkpoints, the *record*, until the next
 checkpoint stores it. A record counts only while the checkpoint that it follows is the latest. One
 host makes these calls.
-
-A rollback writes its record first, and then sets the later checkpoints aside. If it is killed in
-between, the record shows that those are abandoned.
 """
 
-import contextlib
-import itertools
 import json
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Protocol, TypeVar
 
 from schemagen.checkpoint import upgrades
 from schemagen.checkpoint.manifest import (
     OPENING_BYTES,
     Manifest,
-    commit_time_in,
     decode_history,
     encode_history,
     id_in,
 )
 from schemagen.checkpoint.readers.orbax_metadata import manifest_in
-from schemagen.checkpoint.step_info import READERS
-from schemagen.errors import CheckpointNotFoundError, DamageError
+from schemagen.errors import DamageError
 from schemagen.fields import (
     ANY,
     INTEGER,
@@ -45,19 +37,13 @@ from schemagen.history import changes, lineage
 from schemagen.history.changes import History, Parent
 from schemagen.history.lineage import Lineage, Link
 from schemagen.history.masking import Secrets
-from schemagen.hosts import Channel
 from schemagen.plan.inventory import decode_inventory, encode_inventory
-from schemagen.plan.paths import is_index
-from schemagen.storage import names, retries
+from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
-from schemagen.storage.listing import Status, StepFolder
+from schemagen.storage.listing import StepFolder
 from schemagen.storage.run import Run, first_committed
-from schemagen.threads import map_ahead
 
 RECORD_FORMAT = 2
-
-_MAX_EXAMINED = 256  # How many checkpoints `abandoned` checks if there is no sign of a rollback.
-_TIME_BYTES = 256  # The commit time lies within this many bytes of the start of our metadata.
 
 _PARENT = record(step=TEXT, number=INTEGER, extras=by_name(ANY), inventory=ANY)
 _RECORD = Checker(record(format=INTEGER, history=by_name(ANY), parent=optional(_PARENT)))
@@ -68,32 +54,36 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-def link_to(step: StepFolder | None) -> Link | None:
+def link_to(checkpoint: StepFolder | None) -> Link | None:
     """Returns a checkpoint's number and id, reading only the start of its metadata.
 
     The id is "" if the metadata shows none, as in another writer's checkpoint.
     """
-    if step is None:
+    if checkpoint is None:
         return None
-    return Link(step.number, id_in((step.place / names.STEP_METADATA).read(OPENING_BYTES) or b""))
+    opening = (checkpoint.place / names.STEP_METADATA).read(OPENING_BYTES) or b""
+    return Link(checkpoint.number, id_in(opening))
 
 
-def manifest_of(step: StepFolder | None) -> Manifest | None:
+def manifest_of(checkpoint: StepFolder | None) -> Manifest | None:
     """Returns a checkpoint's manifest, or None if it is damaged, gone or another writer's."""
-    if step is None:
+    if checkpoint is None:
         return None
     try:
-        return manifest_in((step.place / names.STEP_METADATA).read_json(), step.place)
+        metadata = (checkpoint.place / names.STEP_METADATA).read_json()
+        return manifest_in(metadata, checkpoint.place)
     except DamageError:
         return None
 
 
-def newest_manifest(steps: Iterable[StepFolder]) -> tuple[StepFolder, Manifest] | None:
+def newest_manifest(newest_first: Iterable[StepFolder]) -> tuple[StepFolder, Manifest] | None:
     """Returns the first of these checkpoints that is committed and has a manifest, with it."""
-    for found in steps:
-        manifest = manifest_of(found) if found.is_committed else None
+    for checkpoint in newest_first:
+        if not checkpoint.is_committed:
+            continue
+        manifest = manifest_of(checkpoint)
         if manifest is not None:
-            return found, manifest
+            return checkpoint, manifest
     return None
 
 
@@ -111,96 +101,113 @@ class RunHead:
 
         Pass the latest checkpoint's history as `of_latest` to save reading it again.
         """
-        decided = read_record(self._run, self._entries)
-        if decided is not None and _follows(decided.lineage, self.latest):
-            return decided
+        recorded = read_record(self._run, self._entries)
+        if recorded is not None and _follows(recorded.lineage, self.latest):
+            return recorded
         history = of_latest or self._stored_history()
         ids = lineage.on_top_of(history.lineage, self.latest)
-        if decided is not None and _is_ancestor_of_rollback(ids, decided.lineage):
+        if recorded is not None and _precedes_rollback(ids, recorded.lineage):
             # The checkpoint that a rollback went back to was deleted, but its new branch stays.
-            ids = lineage.with_run_ids(ids, decided.lineage)
+            ids = lineage.with_run_ids(ids, recorded.lineage)
         if not ids.run:  # A run without ids has no branches, so folders must show its rollbacks.
-            ids = replace(ids, set_aside=self._rolled_back())
+            ids = replace(ids, set_aside=self._rolled_back_folders())
         return replace(history, lineage=ids)
 
-    def keep(self, history: History, stored: History, *, needs_ids: bool) -> None:
+    def record_resume(self, resumed: History, stored: History, *, needs_ids: bool) -> None:
         """Writes the record of a resume, unless its checkpoint's `stored` history says the same.
 
         Pass `needs_ids` if checkpoints on the hosts' own disks will carry the history's run and
         branch ids. The record is then always written, so that the run knows those ids.
         """
-        ids_matter = needs_ids or history.lineage.forks != stored.lineage.forks
-        is_same_step = history.number == (self.latest.number if self.latest else -1)
-        # An earlier record is out of date. It is overwritten and never deleted, since the run may
-        # still need its ids for the local checkpoints of a live trainer.
-        must_replace = names.RECORD in self._entries
-        if ids_matter or must_replace or not is_same_step or _decides_more(history, stored):
-            write_record(self._run, history)
+        latest_step = self.latest.number if self.latest else -1
+        has_changed = resumed.number != latest_step or _decides_more(resumed, stored)
+        # An outdated record is overwritten and never deleted, since the run may still need its ids
+        # for the local checkpoints of a live trainer.
+        has_record = names.RECORD in self._entries
+        if needs_ids or has_record or has_changed:
+            write_record(self._run, resumed)
 
     def _stored_history(self) -> History:
         newest = newest_manifest(self._run.scan(self._entries))
         if newest is None:
             return History()
-        found, manifest = newest
-        return manifest.history_after(found.place.name, found.number)
+        checkpoint, manifest = newest
+        return manifest.history_after(checkpoint.place.name, checkpoint.number)
 
-    def _rolled_back(self) -> tuple[str, ...]:
+    def _rolled_back_folders(self) -> tuple[str, ...]:
         """Returns the folders that rollbacks set aside and the run has not yet trained past."""
-        found = []
+        if self.latest is None:
+            return ()
+        folders = []
         for name in self._entries:
             aside = names.ASIDE.fullmatch(name)
-            is_later = self.latest and (names.saved_under(name) or 0) > self.latest.number
-            if aside and aside[2] == names.ROLLED_BACK and is_later:
-                found.append(name)
-        return tuple(found)
+            is_rolled_back = aside is not None and aside[2] == names.ROLLED_BACK
+            step = names.saved_under(name) or 0
+            if is_rolled_back and step > self.latest.number:
+                folders.append(name)
+        return tuple(folders)
 
 
 def _decides_more(resumed: History, stored: History) -> bool:
     """Returns whether a resumed history holds a decision that the stored one lacks."""
-    # That a checkpoint holds its own Frozen values needs no record.
-    own = stored.parent.step if stored.parent else ""
-    holders = {path: each for path, each in resumed.frozen.holders.items() if each.step != own}
-    frozen = replace(resumed.frozen, holders=holders)
+    if resumed.lineage.forks != stored.lineage.forks:
+        return True
     if resumed.parent and stored.parent and resumed.parent.extras != stored.parent.extras:
         return True
-    # Every writer fills these fields anew from its own process and state, so they may differ.
-    same = replace(resumed, names=stored.names, initial_scalars=stored.initial_scalars)
-    same = replace(same, lineage=stored.lineage, frozen=frozen, statics=stored.statics)
-    return same != stored
+    # That a checkpoint holds its own Frozen values needs no record.
+    own_name = stored.parent.step if stored.parent else ""
+    holders = {path: each for path, each in resumed.frozen.holders.items() if each.step != own_name}
+    comparable = replace(
+        resumed,
+        frozen=replace(resumed.frozen, holders=holders),
+        # Every writer fills these fields anew from its own process and state, so they may differ.
+        names=stored.names,
+        initial_scalars=stored.initial_scalars,
+        lineage=stored.lineage,
+        statics=stored.statics,
+    )
+    return comparable != stored
 
 
-def _is_ancestor_of_rollback(latest: Lineage, decided: Lineage) -> bool:
-    """Returns whether `latest` is an ancestor of `decided`, from before one of its rollbacks.
+def _precedes_rollback(latest: Lineage, recorded: Lineage) -> bool:
+    """Returns whether `latest` is an ancestor of `recorded`, from before one of its rollbacks."""
+    is_earlier = 0 <= latest.number < recorded.number
+    has_fewer_rollbacks = len(latest.forks) < len(recorded.forks)
+    may_be_ancestor = lineage.may_precede(latest, latest.number, recorded)
+    return is_earlier and has_fewer_rollbacks and may_be_ancestor
 
-    Each rollback adds a fork, so a lineage with fewer forks was saved before it.
-    """
-    is_earlier = 0 <= latest.number < decided.number and len(latest.forks) < len(decided.forks)
-    return is_earlier and lineage.may_precede(latest, latest.number, decided)
 
-
-def _follows(decided: Lineage, latest: Link | None) -> bool:
-    return decided.links[-1:] == ((latest,) if latest else ())
+def _follows(recorded: Lineage, latest: Link | None) -> bool:
+    """Returns whether the record was written while `latest` was the run's latest checkpoint."""
+    last_link = recorded.links[-1] if recorded.links else None
+    return last_link == latest
 
 
 def read_record(run: Run, entries: Entries) -> History | None:
     """Returns the history in the run's record, or None if the run has no record."""
+    if names.RECORD not in entries:
+        return None
     file = run.place / names.RECORD
-    data = file.read(MAX_BYTES + 1) if names.RECORD in entries else None
+    data = file.read(MAX_BYTES + 1)
     if data is None:
         return None
     try:
-        body = _RECORD.check(check_format(parse_json(data), RECORD_FORMAT, str(file)))
-        history, row = _decode_history(body), body["parent"]
-        if row is None:
-            return history
-        inventory = decode_inventory(row["inventory"])
+        body = check_format(parse_json(data), RECORD_FORMAT, str(file))
+        return _decode_record(_RECORD.check(body))
     except ValueError as error:
         raise DamageError(
             f"{file} is damaged: {error}. It says what the last resume or rollback decided. Delete "
             "it, and if that was a rollback, roll back again."
         ) from None
-    parent = Parent(row["step"], inventory, row["extras"], row["number"])
-    return replace(history, parent=parent)
+
+
+def _decode_record(body: Json) -> History:
+    history = _decode_history(body)
+    row = body["parent"]
+    if row is None:
+        return history
+    inventory = decode_inventory(row["inventory"])
+    return replace(history, parent=Parent(row["step"], inventory, row["extras"], row["number"]))
 
 
 def _decode_history(body: Json) -> History:
@@ -242,115 +249,3 @@ def history_after_resume(resumed: History, of_run: History, latest: Link | None)
     ids = lineage.with_ids(history.lineage, new_id())
     ids = lineage.on_top_of(ids, latest) if latest else replace(ids, links=())
     return replace(history, lineage=ids)
-
-
-class Listed(Protocol):
-    """A checkpoint in a listing, with its step number and its commit status."""
-
-    @property
-    def number(self) -> int: ...
-
-    @property
-    def status(self) -> Status: ...
-
-
-T = TypeVar("T", bound=Listed)
-
-
-@contextlib.contextmanager
-def announced(run: Run, step: int, channel: Channel) -> Iterator[None]:
-    """Announces a rollback to `step` for as long as the block runs.
-
-    Meanwhile `prune` spares that checkpoint, and the earlier ones that it may need.
-    """
-    flag = run.place / f"{names.GOING_BACK}{step}"
-
-    def announce() -> None:
-        if run.entries():  # Do not create a folder for a mistyped path.
-            run.place.write({flag.name: b"A rollback is under way."})
-
-    channel.on_host_0(announce)
-    try:
-        yield
-    finally:
-        if channel.service.host == 0:
-            with retries.best_effort():
-                flag.remove()
-
-
-def announced_steps(run: Run) -> list[int]:
-    """Returns the steps to which rollbacks are under way."""
-    flags = [name for name in run.entries() if name.startswith(names.GOING_BACK)]
-    numbers = [name.removeprefix(names.GOING_BACK) for name in flags]
-    return [int(number) for number in numbers if is_index(number)]
-
-
-def begin_branch(run: Run, restored: History, *, is_durable: bool) -> History:
-    """Records a rollback to the checkpoint that `restored` follows, and returns the new history.
-
-    `is_durable` says that the checkpoint was read from `run`, and not from the hosts' own disks.
-    """
-    earlier = (found for found in run.scan(run.entries()) if found.number <= restored.number)
-    latest = link_to(first_committed(earlier))
-    if is_durable and (latest is None or latest.number != restored.number):
-        raise CheckpointNotFoundError(
-            f"Step {restored.number} of {run.place} was deleted meanwhile, so nothing was moved."
-        )
-    history = history_after_resume(restored, RunHead(run).history(), latest)
-    history = replace(history, lineage=lineage.after_rollback(history.lineage, new_id()))
-    write_record(run, history)
-    return history
-
-
-def to_set_aside(newest_first: Iterable[T], step: int) -> list[T]:
-    """Returns the checkpoints that a rollback to `step` must set aside, oldest first."""
-    later = list(itertools.takewhile(lambda listed: listed.number > step, newest_first))
-    return [listed for listed in reversed(later) if listed.status is not Status.UNPROVEN]
-
-
-def abandoned(run: Run, entries: Entries) -> list[StepFolder]:
-    """Returns the checkpoints above the tip of the present branch, newest first.
-
-    A rollback that was killed leaves them behind, and so does a mirror that never deletes. If a
-    run went back from step 300 to 100 and then saved 150, these are the old 300 and 200.
-    """
-    has_gone_back = any(name == names.RECORD or names.ROLLED_BACK in name for name in entries)
-    if run.place.is_remote and not has_gone_back:  # Spares each restore the requests below.
-        return []
-    numbered = [name for name in entries if entries[name] and run.number_of(name) is not None]
-    numbered.sort(key=lambda name: -(run.number_of(name) or 0))
-    examined = numbered if has_gone_back else numbered[:_MAX_EXAMINED]
-    branches = _latest_branches(run, entries, examined)
-    left: list[StepFolder] = []
-    for found in run.scan(entries) if branches else ():
-        if not found.is_committed:
-            continue
-        manifest = manifest_of(found)
-        own = manifest.history.lineage if manifest else None
-        if own is None or not any(lineage.has_left(each, own, found.number) for each in branches):
-            return left
-        left.append(found)
-    return []  # The present branch has no checkpoint left.
-
-
-def _latest_branches(run: Run, entries: Entries, highest_first: list[str]) -> list[Lineage]:
-    """Returns the lineages that may show a rollback which the highest checkpoint knows nothing of.
-
-    They are the record's, and that of a lower checkpoint which was committed after the highest one.
-    """
-    branches = []
-    with contextlib.suppress(DamageError):  # A resume or a save reports a damaged record.
-        decided = read_record(run, entries)
-        branches += [decided.lineage] if decided else []
-
-    def commit_time(name: str) -> int:
-        return commit_time_in((run.place / name / names.STEP_METADATA).read(_TIME_BYTES) or b"")
-
-    threads = READERS if run.place.is_remote else 0
-    times = list(map_ahead(commit_time, highest_first, threads)) if highest_first[1:] else []
-    if times and max(times) > times[0]:
-        name = highest_first[times.index(max(times))]
-        # `manifest_of` ignores the number and the status, so both are dummies.
-        manifest = manifest_of(StepFolder(0, run.place / name, Status.COMMITTED))
-        branches += [manifest.history.lineage] if manifest and run.has_committed(name) else []
-    return [each for each in branches if each.forks]

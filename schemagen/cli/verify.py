@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from schemagen.checkpoint.readers import describe
-from schemagen.checkpoint.record import abandoned
+from schemagen.checkpoint.rollback import find_abandoned
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
 from schemagen.cli.common import candidates, project_of, require_schema
 from schemagen.errors import (
@@ -94,7 +94,7 @@ def _list_steps(directory: Run) -> _Steps:
     entries = directory.place.list()
     if is_checkpoint(directory.place, entries):
         return _Steps([latest], [], [])
-    steps = _Steps([], [], [found.place for found in abandoned(directory, entries or {})])
+    steps = _Steps([], [], [found.place for found in find_abandoned(directory, entries or {})])
     for found in sorted(directory.scan(entries or {}), key=lambda found: found.number):
         group = steps.committed if found.is_committed else steps.unfinished
         group.append(found.place)

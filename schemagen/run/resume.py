@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from schemagen import hosts
-from schemagen.checkpoint import record
+from schemagen.checkpoint import record, rollback
 from schemagen.checkpoint.record import RunHead
-from schemagen.checkpoint.restore.frozen import DamagedBaseError
+from schemagen.checkpoint.restore.frozen_loader import DamagedBaseError
 from schemagen.checkpoint.restore.origins import Origin, StoredCopy, read_copy, read_step
 from schemagen.checkpoint.restore.restore import Outcome, Restore
 from schemagen.checkpoint.restore.results import Restored
@@ -102,7 +102,7 @@ def resume(
             # whether that job was a predecessor, or a second writer that must be refused.
             return replace(restored, lineage=with_ids(restored.lineage, record.new_id()))
         history = record.history_after_resume(restored, before[1], head.latest)
-        head.keep(history, stored, needs_ids=job.tiers.local is not None)
+        head.record_resume(history, stored, needs_ids=job.tiers.local is not None)
         return history
 
     return _go_on(state, job.tiers, loaded, hosts.main.only_on_host_0(decide) or restored)
@@ -112,16 +112,16 @@ def roll_back(state: RunState, job: Job, read: Read, step: int | Best) -> Resume
     """Goes on from an earlier checkpoint, and sets the later ones aside."""
     tiers = job.tiers
     number = hosts.main.on_host_0(lambda: resolve_step(tiers.run, step))
-    with record.announced(tiers.run, number or 0, hosts.main):
+    with rollback.announced(tiers.run, number or 0, hosts.main):
         loaded = read_exactly(read, tiers, number)
         checkpoint, restored = loaded.checkpoint, _history_of(job, loaded.outcome)
         assert checkpoint is not None
         stored = itertools.chain.from_iterable(tiers.by_step())
-        later = record.to_set_aside(stored, checkpoint.number)
+        later = rollback.to_set_aside(stored, checkpoint.number)
         is_durable = checkpoint.is_persistent
         with interrupts_deferred():
             history = hosts.main.only_on_host_0(
-                lambda: record.begin_branch(tiers.run, restored, is_durable=is_durable)
+                lambda: rollback.begin_branch(tiers.run, restored, is_durable=is_durable)
             )
             for each in later:
                 each.tier.set_aside(each.copy, names.ROLLED_BACK)
@@ -392,7 +392,7 @@ class Search:
         self.damaged: list[_Damaged] = []
         self.unfinished: list[StoredStep] = []
         self._abandoned = hosts.main.on_host_0(
-            lambda: record.abandoned(self._run, self._run.entries())
+            lambda: rollback.find_abandoned(self._run, self._run.entries())
         )
 
     def on_the_branch(self, steps: Iterable[list[StoredStep]]) -> Iterator[list[StoredStep]]:

@@ -18,12 +18,10 @@ from schemagen.storage.files import StoragePath
 # The start of a msgpack map whose first key is a string.
 _MSGPACK = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
 _NPY = b"\x93NUMPY"  # The start of Equinox's file, which holds NumPy arrays end to end.
-_FLAX_STEP = re.compile(r"checkpoint_[0-9]+")  # The name counts even if the file is damaged.
+_FLAX_NAME = re.compile(r"checkpoint_[0-9]+")  # The name counts even if the file is damaged.
 _LOGS = re.compile(r"\.(csv|html|jpe?g|jsonl?|log|md|npy|png|py|toml|txt|ya?ml)$|tfevents", re.I)
 
-_STEP_FILES = frozenset({names.STEP_METADATA, names.COMMIT_MARKER})
-
-# How far `find_checkpoint` looks into a folder of logs.
+# How far `find_foreign_checkpoint` looks into a folder of logs.
 _MAX_DEPTH, _MAX_WIDTH = 3, 256
 
 
@@ -57,8 +55,12 @@ class ForeignCheckpoint(NamedTuple):
     writer: str  # "Orbax", "Flax" or "Equinox".
 
 
-def _is_tree(folder: Entries | None) -> bool:
-    return not names.TREE_FILES.isdisjoint(folder or ())
+def _has_tree_files(entries: Entries) -> bool:
+    return any(name in entries for name in names.TREE_FILES)
+
+
+def _has_checkpoint_files(entries: Entries) -> bool:
+    return names.STEP_METADATA in entries or names.COMMIT_MARKER in entries
 
 
 def is_msgpack(file: StoragePath) -> bool:
@@ -66,24 +68,23 @@ def is_msgpack(file: StoragePath) -> bool:
     return _MSGPACK.match(file.read(16) or b"") is not None
 
 
-def items_of(step: StoragePath, entries: Entries) -> dict[str, Entries]:
+def items_of(checkpoint: StoragePath, entries: Entries) -> dict[str, Entries]:
     """Returns the entries of each Orbax item in a checkpoint, by name. A bare tree is at ""."""
-    if _is_item(step, entries):
+    if _is_item(checkpoint, entries):
         return {"": entries}
+    folders = [name for name, is_folder in entries.items() if is_folder]
     items = {}
-    for name in sorted(entries):
-        if not entries[name]:
-            continue
-        folder = (step / name).list() or {}
-        if _is_item(step / name, folder):
-            items[name] = folder
+    for name in sorted(folders):
+        contents = (checkpoint / name).list() or {}
+        if _is_item(checkpoint / name, contents):
+            items[name] = contents
     return items
 
 
-def _is_item(place: StoragePath, folder: Entries) -> bool:
-    if _is_tree(folder):
+def _is_item(place: StoragePath, entries: Entries) -> bool:
+    if _has_tree_files(entries):
         return True
-    has_aggregate = folder.get(names.AGGREGATE) is False
+    has_aggregate = names.AGGREGATE in entries and not entries[names.AGGREGATE]
     return has_aggregate and is_msgpack(place / names.AGGREGATE)
 
 
@@ -91,76 +92,84 @@ def is_checkpoint(place: StoragePath, entries: Entries | None) -> bool:
     """Returns whether `place` is one checkpoint, bare tree or msgpack file, rather than a run."""
     if entries is None:
         return is_msgpack(place)
-    if _is_tree(entries) or names.CLAIM in entries or not _STEP_FILES.isdisjoint(entries):
+    if _has_tree_files(entries) or _has_checkpoint_files(entries) or names.CLAIM in entries:
         return True
     if any(is_folder and is_index(name) for name, is_folder in entries.items()):
         return False
-    return bool(items_of(place, _possible_items(place, entries)))
+    folder_name = place.name
+    candidates = {name: entries[name] for name in entries if _may_be_item(name, folder_name)}
+    return bool(items_of(place, candidates))
 
 
-def _possible_items(place: StoragePath, entries: Entries) -> Entries:
-    """Returns the entries that could be items, which would make `place` a checkpoint.
+def _may_be_item(name: str, folder_name: str) -> bool:
+    """Returns whether an entry could be an item, which would make its folder a checkpoint.
 
     The less the folder is named like a checkpoint, the fewer entries qualify. `weights/` could be
     an item in `300/`, but not in `step_300/`, where `state/` could. In `runs/`, neither could.
     """
-    if is_index(place.name):
-        allowed = list(entries)
-    elif names.step_number(place.name) is not None:
-        allowed = [names.AGGREGATE, *names.MAIN_ITEMS]
-    else:
-        allowed = [names.AGGREGATE]
-    possible = {}
-    for name in allowed:
-        if name in entries and names.step_number(name) is None and not names.is_withdrawn(name):
-            possible[name] = entries[name]
-    return possible
+    if name == names.AGGREGATE:
+        return True
+    if is_index(folder_name):
+        return names.step_number(name) is None and not names.is_withdrawn(name)
+    return name in names.MAIN_ITEMS and names.step_number(folder_name) is not None
 
 
-def status_of(step: StoragePath, is_folder: bool, *, renames: bool) -> Status:
+def enclosing_checkpoint(place: StoragePath) -> StoragePath:
+    """Returns the checkpoint whose main item is `place`, or else `place` itself.
+
+    A restore needs the whole checkpoint: the manifest and the item `nnx_aux` lie outside `place`.
+    """
+    if place.name not in names.MAIN_ITEMS or not _has_tree_files(place.list() or {}):
+        return place
+    parent = place.parent
+    if is_index(parent.name) or _has_checkpoint_files(parent.list() or {}):
+        return parent
+    return place
+
+
+def status_of(place: StoragePath, is_folder: bool, *, renames: bool) -> Status:
     """Returns the status of one entry of a run.
 
     `renames` is true if checkpoints appear whole on this storage, and false if they are written in
     place.
     """
-    entries = step.list() if is_folder else None
+    entries = place.list() if is_folder else None
     if entries is None:
-        return _status_without_folder(step, is_folder)
+        return _status_without_folder(place, is_folder)
     if names.COMMIT_MARKER in entries:
         return Status.COMMITTED
     if names.CLAIM in entries or not entries:
         return Status.UNFINISHED
     if names.STEP_METADATA in entries:
-        return _status_by_metadata(step)
-    items = items_of(step, entries)
+        return _status_by_metadata(place)
+    items = items_of(place, entries)
     if not items:
-        return Status.UNFINISHED if _has_begun_an_item(step, entries) else Status.OTHER
-    # Older Orbax committed by a rename alone, with no marker, so the final name is proof enough.
-    if renames:
+        return Status.UNFINISHED if _has_begun_an_item(place, entries) else Status.OTHER
+    if renames:  # Older Orbax committed by a rename alone, so the final name is proof enough.
         return Status.COMMITTED
-    # Without renames the name proves nothing. Yet this may be a whole checkpoint that was copied
-    # from a disk, so each item's own files decide.
-    statuses = [_status_of_item(item) for item in items.values()]
-    for status in (Status.UNPROVEN, Status.UNFINISHED):
-        if status in statuses:
-            return status
+    # Here the name proves nothing, yet this may be a whole checkpoint that was copied from a disk.
+    statuses = {_status_of_item(item) for item in items.values()}
+    if Status.UNPROVEN in statuses:
+        return Status.UNPROVEN
+    if Status.UNFINISHED in statuses:
+        return Status.UNFINISHED
     return Status.COMMITTED
 
 
-def _status_without_folder(step: StoragePath, was_listed_as_folder: bool) -> Status:
-    if step.is_link() and not step.walk():
+def _status_without_folder(place: StoragePath, was_listed_as_folder: bool) -> Status:
+    if place.is_link() and not place.walk():
         return Status.UNPROVEN
     if was_listed_as_folder:
         return Status.OTHER  # It has been deleted since.
-    if _FLAX_STEP.fullmatch(step.name) or is_msgpack(step):
+    if _FLAX_NAME.fullmatch(place.name) or is_msgpack(place):
         return Status.COMMITTED
     return Status.OTHER
 
 
-def _status_by_metadata(step: StoragePath) -> Status:
+def _status_by_metadata(checkpoint: StoragePath) -> Status:
     """Returns the status by the commit timestamp, which Orbax writes after all the arrays."""
     try:
-        metadata = (step / names.STEP_METADATA).read_json()
+        metadata = (checkpoint / names.STEP_METADATA).read_json()
     except DamageError:
         # Then a restore reports the damage, instead of passing the checkpoint over as unfinished.
         return Status.COMMITTED
@@ -169,13 +178,13 @@ def _status_by_metadata(step: StoragePath) -> Status:
     return Status.COMMITTED
 
 
-def _has_begun_an_item(step: StoragePath, entries: Entries) -> bool:
+def _has_begun_an_item(place: StoragePath, entries: Entries) -> bool:
     """Returns whether an item has only parts or array folders, which a writer creates first."""
     for item in names.MAIN_ITEMS:
         if not entries.get(item):
             continue
-        inner = (step / item).list() or {}
-        if all(is_folder or name.startswith(names.PART) for name, is_folder in inner.items()):
+        contents = (place / item).list() or {}
+        if all(is_folder or name.startswith(names.PART) for name, is_folder in contents.items()):
             return True
     return False
 
@@ -188,16 +197,17 @@ def _status_of_item(item: Entries) -> Status:
     return Status.UNPROVEN
 
 
-def find_checkpoint(
+def find_foreign_checkpoint(
     place: StoragePath, is_folder: bool, depth: int = 0
 ) -> ForeignCheckpoint | None:
     """Returns a checkpoint of Orbax, Flax or Equinox at or below `place`, if it finds one."""
-    if names.STAGING_SUFFIX in place.name or (depth and names.ASIDE.fullmatch(place.name)):
+    is_set_aside = depth > 0 and names.ASIDE.fullmatch(place.name)
+    if is_set_aside or names.STAGING_SUFFIX in place.name:
         return None
     if not is_folder:
         return _recognise_file(place)
     entries = place.list() or {}
-    if _is_tree(entries) or ".zarray" in entries or not _STEP_FILES.isdisjoint(entries):
+    if _has_tree_files(entries) or _has_checkpoint_files(entries) or ".zarray" in entries:
         return ForeignCheckpoint(place, "Orbax")
     if depth >= _MAX_DEPTH:
         return None
@@ -205,7 +215,7 @@ def find_checkpoint(
     candidates.sort(key=lambda name: (names.step_number(name) is None, name))  # Numbered first.
     width = _MAX_WIDTH // 4**depth
     for name in candidates[:width]:
-        foreign = find_checkpoint(place / name, entries[name], depth + 1)
+        foreign = find_foreign_checkpoint(place / name, entries[name], depth + 1)
         if foreign is not None:
             return foreign
     return None
@@ -218,16 +228,3 @@ def _recognise_file(file: StoragePath) -> ForeignCheckpoint | None:
     if _MSGPACK.match(head):
         return ForeignCheckpoint(file, "Flax")
     return None
-
-
-def step_of(place: StoragePath) -> StoragePath:
-    """Returns the checkpoint whose main item is `place`, or else `place` itself.
-
-    A restore needs the whole checkpoint: the manifest and the item `nnx_aux` lie outside `place`.
-    """
-    if place.name not in names.MAIN_ITEMS or not _is_tree(place.list()):
-        return place
-    parent = place.parent
-    if is_index(parent.name) or not _STEP_FILES.isdisjoint(parent.list() or ()):
-        return parent
-    return place

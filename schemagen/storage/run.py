@@ -230,7 +230,7 @@ class Run:
         """
         entries = self.place.list()
         if listing.is_checkpoint(self.place, entries):
-            return listing.step_of(self._itself(step, entries is not None))
+            return listing.enclosing_checkpoint(self._itself(step, entries is not None))
         if entries is None and self.place.walk():
             _refuse_safetensors(self.place, [self.place.name])
             _refuse_foreign_checkpoint(self.place, is_folder=False)
@@ -366,7 +366,7 @@ def _refuse_safetensors(place: StoragePath, files: Iterable[str]) -> None:
 
 
 def _refuse_foreign_checkpoint(place: StoragePath, is_folder: bool) -> None:
-    foreign = listing.find_checkpoint(place, is_folder)
+    foreign = listing.find_foreign_checkpoint(place, is_folder)
     if foreign is None:
         return
     mend = "Pass it, or the folder of its checkpoints, as the directory to restore"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from schemagen import hosts
-from schemagen.checkpoint import record
+from schemagen.checkpoint import rollback
 from schemagen.checkpoint.record import RunHead
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.checkpoint.step_info import READERS
@@ -169,7 +169,7 @@ def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
     A rollback announces itself before it reads, and withdraws the announcement only after the run
     has gone back. So checking the announcement first and the latest step second leaves no gap.
     """
-    if any(step <= target for target in record.announced_steps(run)):
+    if any(step <= target for target in rollback.announced_steps(run)):
         return True
     now = run.latest()
     return now is None or now.number < latest

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from schemagen import hosts
 from schemagen.arrays.regions import chunks_of
-from schemagen.checkpoint import readers, record
+from schemagen.checkpoint import readers, rollback
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers import open_reader
 from schemagen.checkpoint.readers.base import (
@@ -13,7 +13,7 @@ from schemagen.checkpoint.readers.base import (
     ReadRequest,
     mismatches,
 )
-from schemagen.checkpoint.restore.frozen import find_holders, manifest_of
+from schemagen.checkpoint.restore.frozen import committed_manifest, find_holders
 from schemagen.errors import DamageError, count, listing
 from schemagen.plan.dtypes import OPAQUE
 from schemagen.plan.inventory import Leaf
@@ -98,7 +98,7 @@ class Verifier:
             needed = (
                 f"{count(len(held), 'leaf')} that it has Frozen, such as {format_path(min(held))},"
             )
-            if manifest_of(run, name) is None:
+            if committed_manifest(run, name) is None:
                 damage.append(f"step {name} held the values of {needed} and is gone or unreadable")
             elif self._own_damage(run / name):
                 damage.append(f"step {name} holds the values of {needed} and is damaged")
@@ -108,12 +108,12 @@ class Verifier:
 def roll_back(run: Run, step: int) -> list[str]:
     """Verifies the checkpoint at `step`, sets the later ones aside and returns their new names."""
     place = run.find(step)
-    with record.announced(run, step, hosts.alone):
+    with rollback.announced(run, step, hosts.alone):
         manifest = readers.describe(place).manifest
         damage = Verifier().damage(place, manifest)
         if damage:
             require_no_pointer(place)
             raise DamageError(f"{place} is damaged, so nothing was moved:{listing(damage)}", damage)
-        later = record.to_set_aside(run.scan(run.entries(), step + 1), step)
-        record.begin_branch(run, manifest.history_after(place.name, step), is_durable=True)
+        later = rollback.to_set_aside(run.scan(run.entries(), step + 1), step)
+        rollback.begin_branch(run, manifest.history_after(place.name, step), is_durable=True)
         return [run.commits.set_aside(found.place, names.ROLLED_BACK) for found in later]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from schemagen import hosts
-from schemagen.checkpoint import journal, readers, record
+from schemagen.checkpoint import journal, readers, rollback
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import CheckpointNotFoundError, DamageError, StorageError
@@ -154,7 +154,7 @@ def read_step(
 def _find(run: Run, step: int | Best | None) -> StoragePath:
     """Finds a checkpoint. The latest is the tip of the present branch, not the highest number."""
     place = run.find(resolve_step(run, step))
-    left = record.abandoned(run, run.listed) if step is None else []
+    left = rollback.find_abandoned(run, run.listed) if step is None else []
     if not left:
         return place
     below = (found for found in run.scan(run.listed) if found.number < left[-1].number)

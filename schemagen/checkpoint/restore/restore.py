@@ -14,7 +14,7 @@ from schemagen.arrays import placement
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers.base import read_whole
 from schemagen.checkpoint.readers.trees import TreeReader
-from schemagen.checkpoint.restore.frozen import FrozenLoader
+from schemagen.checkpoint.restore.frozen_loader import FrozenLoader
 from schemagen.checkpoint.restore.loading import load
 from schemagen.checkpoint.restore.options import (
     Base,
