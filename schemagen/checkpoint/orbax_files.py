@@ -19,7 +19,7 @@ from schemagen.fields import Json
 from schemagen.history.changes import METRICS, ItemHandler
 from schemagen.plan.layouts import array_name
 from schemagen.state import tagged
-from schemagen.state.nodes import to_path
+from schemagen.state.containers import to_path
 from schemagen.storage import names
 
 # The names under which a checkpoint's metadata lists the handlers of its items.

@@ -28,7 +28,7 @@ from schemagen.fields import Json
 from schemagen.plan.dtypes import Shape
 from schemagen.plan.layouts import array_name
 from schemagen.plan.paths import Path, format_path
-from schemagen.state.nodes import to_path
+from schemagen.state.containers import to_path
 from schemagen.storage import names
 from schemagen.storage.files import StoragePath
 

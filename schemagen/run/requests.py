@@ -24,12 +24,12 @@ from schemagen.history.retention import Best, RetentionFacts
 from schemagen.plan.paths import Path
 from schemagen.run import savers
 from schemagen.state import iterators, statics
+from schemagen.state.containers import ContainerFinder
 from schemagen.state.extras import Extras, has_state, validate
 from schemagen.state.flat import Flat
 from schemagen.state.generators import is_generator
 from schemagen.state.leaves import is_module, is_nnx
 from schemagen.state.metrics import Metrics, capture_metrics, validate_metrics
-from schemagen.state.nodes import ContainerFinder
 from schemagen.state.tagged import TaggedCopy
 from schemagen.storage.run import Run
 

@@ -12,8 +12,9 @@ from schemagen.arrays.regions import Array
 from schemagen.errors import StateError, summarize
 from schemagen.plan.paths import Path
 from schemagen.state import generators, leaves
+from schemagen.state.containers import Container, Keys, to_path, walk
 from schemagen.state.leaves import is_module, is_variable
-from schemagen.state.nodes import Container, Keys, Node, Pytree, to_path, walk
+from schemagen.state.nodes import Node, OuterTree
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -76,7 +77,7 @@ class Flat:
             )
         self.root = state
         try:
-            self.tree = Pytree(state)
+            self.tree = OuterTree(state)
             self.slots: list[Slot] = []
             for node in self.tree.nodes:
                 self.slots += _slots(node)

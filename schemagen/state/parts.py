@@ -13,9 +13,9 @@ from schemagen.errors import StateError, listing
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, format_path, parse_pattern
 from schemagen.plan.spec import MODEL, Spec
+from schemagen.state.containers import to_path
 from schemagen.state.flat import Flat, to_nnx_state
 from schemagen.state.leaves import is_nnx_state, is_variable
-from schemagen.state.nodes import to_path
 from schemagen.state.survey import Rules
 
 

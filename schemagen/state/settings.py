@@ -23,9 +23,9 @@ from schemagen.plan.paths import Path, format_path, quote
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import ARRAY, Role
 from schemagen.state import statics, tagged
+from schemagen.state.containers import ContainerFinder
 from schemagen.state.flat import Flat, Slot
 from schemagen.state.metrics import counted_steps
-from schemagen.state.nodes import ContainerFinder
 
 if TYPE_CHECKING:
     from schemagen.state.target import Target

@@ -15,9 +15,7 @@ from schemagen.errors import MismatchError, UsageError
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, is_index
 from schemagen.plan.spec import Role
-from schemagen.state.flat import Flat
-from schemagen.state.leaves import is_module
-from schemagen.state.nodes import (
+from schemagen.state.containers import (
     Container,
     ContainerFinder,
     assign,
@@ -25,6 +23,8 @@ from schemagen.state.nodes import (
     children,
     contents_of,
 )
+from schemagen.state.flat import Flat
+from schemagen.state.leaves import is_module
 from schemagen.state.tagged import TaggedCopy, decode
 
 # What Flax's `train()` and `eval()` set on a module. A restore always keeps the target's.

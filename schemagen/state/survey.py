@@ -27,9 +27,10 @@ from schemagen.plan.spec import (
     class_name,
 )
 from schemagen.state import settings, skeletons
+from schemagen.state.containers import is_train_state
 from schemagen.state.flat import Flat, Slot
 from schemagen.state.leaves import Opaque, is_variable, is_variable_type
-from schemagen.state.nodes import Node, is_train_state
+from schemagen.state.nodes import Node
 
 
 @dataclass(frozen=True)

@@ -15,31 +15,16 @@ from jax.experimental.layout import Format, Layout
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 from jax.interpreters import partial_eval
 from jax.sharding import Mesh, NamedSharding, Sharding
-from jax.tree_util import all_leaves
 
 from schemagen.arrays import placement
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.moments import mirror
 from schemagen.plan.paths import Path
+from schemagen.state.containers import Keys, data_attributes, is_pytree_leaf, to_keys
 from schemagen.state.flat import Flat, Values, is_state
+from schemagen.state.jaxprs import evaluate_equation, value_of
 from schemagen.state.leaves import Opaque, is_module, is_nnx, is_structure
-from schemagen.state.nodes import Keys, data_attributes, flatten_outer, key_name
-
-
-def value_of(values: Mapping[Any, Any], var: Any) -> Any:
-    """Returns the value of a jaxpr's variable or literal."""
-    if isinstance(var, Literal):
-        return var.val
-    return values[var]
-
-
-def evaluate_equation(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """Runs one equation of a jaxpr, and returns a result for each of its outputs."""
-    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    if eqn.primitive.multiple_results:
-        return list(result)
-    return [result]
-
+from schemagen.state.nodes import flatten_outer
 
 Placed = Format | None  # None for an array that is free to go anywhere.
 
@@ -353,7 +338,7 @@ def _rescue_bare_arrays(state: object) -> Iterator[Keys]:
     structure = [treedef]
     for path, leaf in flat:
         if is_module(leaf):
-            modules[tuple(map(key_name, path))] = leaf
+            modules[to_keys(path)] = leaf
         elif not is_nnx(leaf) and is_structure(leaf):
             structure.append(leaf)
     searched: set[int] = set()
@@ -368,7 +353,7 @@ def _rescue_in_modules(modules: Mapping[Keys, Any], searched: set[int]) -> Itera
     roots = sorted(modules)
     graph: list[Any] = list(nnx.iter_graph([modules[keys] for keys in roots], graph=True))
     for path, node in graph:
-        if not is_module(node) or all_leaves([node]):  # With `pytree=False`, nothing is static.
+        if not is_module(node) or is_pytree_leaf(node):  # With `pytree=False`, nothing is static.
             continue
         for name in sorted(vars(node).keys() - data_attributes(node)):
             value = vars(node)[name]

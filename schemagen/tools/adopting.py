@@ -27,8 +27,8 @@ from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import ARRAY, Collection, Role, Spec
 from schemagen.schema.compiler import starter
+from schemagen.state.containers import to_path
 from schemagen.state.flat import Flat
-from schemagen.state.nodes import to_path
 from schemagen.state.skeletons.items import own_tree
 from schemagen.state.survey import Rules
 from schemagen.storage import names

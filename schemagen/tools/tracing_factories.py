@@ -15,9 +15,9 @@ from schemagen.plan.paths import Path, covers, format_path
 from schemagen.plan.spec import NNX_ANCESTRY, Role, Spec
 from schemagen.schema.locks import Lock, migrations_of
 from schemagen.state import statics
+from schemagen.state.containers import to_path
 from schemagen.state.flat import Flat
 from schemagen.state.leaves import is_nnx
-from schemagen.state.nodes import to_path
 from schemagen.state.settings import is_optax_state
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target

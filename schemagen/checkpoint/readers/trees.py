@@ -13,7 +13,7 @@ from schemagen.checkpoint.readers.base import Reader, ReadRequest
 from schemagen.errors import DamageError, summarize
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import Path
-from schemagen.state.nodes import to_path
+from schemagen.state.containers import to_path
 from schemagen.storage.files import StoragePath
 
 

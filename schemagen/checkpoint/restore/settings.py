@@ -16,8 +16,8 @@ from schemagen.plan.paths import Path, any_covers, capture, fill, parse
 from schemagen.plan.planner import Plan
 from schemagen.plan.spec import Role
 from schemagen.state import settings
+from schemagen.state.containers import ContainerFinder
 from schemagen.state.flat import Flat, Values
-from schemagen.state.nodes import ContainerFinder
 from schemagen.state.settings import InitialValues
 from schemagen.state.statics import optimizer_classes, orders
 from schemagen.state.survey import Rules

@@ -14,8 +14,8 @@ from schemagen.plan.inventory import Leaf
 from schemagen.plan.layouts import find_roots
 from schemagen.plan.paths import Path
 from schemagen.plan.routing import Router
+from schemagen.state.containers import to_path
 from schemagen.state.flat import Flat
-from schemagen.state.nodes import to_path
 from schemagen.state.skeletons import items, linen, maxtext
 from schemagen.state.skeletons.base import SkeletonInputs, numbered_tree
 

@@ -11,9 +11,9 @@ from schemagen.plan.paths import (
     any_covers,
     parse_patterns,
 )
+from schemagen.state.containers import contents_of, to_path
 from schemagen.state.flat import Flat
 from schemagen.state.leaves import is_variable
-from schemagen.state.nodes import contents_of, to_path
 from schemagen.state.skeletons.base import SkeletonInputs, insert, numbered_tree
 
 _LEFT_OUT = -1  # Marks a slot to remove. None cannot, since a state may hold None itself.

@@ -13,8 +13,8 @@ from schemagen.plan.paths import (
     starts_with,
 )
 from schemagen.plan.spec import Role
+from schemagen.state.containers import Keys, child, to_path
 from schemagen.state.leaves import is_nnx_state, is_variable
-from schemagen.state.nodes import Keys, child, to_path
 from schemagen.state.skeletons.base import SkeletonInputs
 
 

@@ -197,8 +197,8 @@ def _join(placements: Sequence[Placement], factor: Callable[[Leaf], Array]) -> t
     columns_of_b = []
     for placement in placements:
         inputs, outputs = placement.inputs, placement.outputs
-        a = placement.a_of(factor(placement.adapter.a))
-        b = placement.b_of(factor(placement.adapter.b))
+        a = placement.layer_of_a(factor(placement.adapter.a))
+        b = placement.layer_of_b(factor(placement.adapter.b))
         spread_a = np.zeros((inputs.total, placement.rank), a.dtype)
         spread_b = np.zeros((outputs.total, placement.rank), b.dtype)
         spread_a[inputs.in_tensor] = a[inputs.in_factor]

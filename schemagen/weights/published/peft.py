@@ -67,8 +67,8 @@ class _Factors:
         """Stores one placement's factors, which have a row for each input (`a`) or output (`b`)."""
         adapter = placement.adapter
         sides = (
-            (adapter.a, placement.a_of, placement.inputs.in_factor, a),
-            (adapter.b, placement.b_of, placement.outputs.in_factor, b),
+            (adapter.a, placement.layer_of_a, placement.inputs.in_factor, a),
+            (adapter.b, placement.layer_of_b, placement.outputs.in_factor, b),
         )
         for leaf, layer_of, rows, given in sides:
             self._allocate(leaf, given)

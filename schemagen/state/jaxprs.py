@@ -1,0 +1,97 @@
+"""Evaluates a jaxpr with some of its variables overridden, and finds what depends on them.
+
+A *master weight* is an output of the jaxpr that another weight was cast from, as in
+`w = master.astype(bfloat16)`. Overriding `w` overrides `master` too.
+"""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+
+
+def value_of(values: Mapping[Any, Any], var: Any) -> Any:
+    """Returns the value of a jaxpr's variable or literal."""
+    if isinstance(var, Literal):
+        return var.val
+    return values[var]
+
+
+def evaluate_equation(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Runs one equation of a jaxpr, and returns a result for each of its outputs."""
+    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    if eqn.primitive.multiple_results:
+        return list(result)
+    return [result]
+
+
+def evaluate(program: Any, args: Sequence[Any], overrides: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Runs a closed jaxpr, and returns each variable's value: its override, if it has one."""
+    jaxpr = program.jaxpr
+    overrides = _with_master_weights(jaxpr, overrides)
+    values = {}
+
+    def assign(variables: Sequence[Any], results: Sequence[Any]) -> None:
+        for var, result in zip(variables, results, strict=True):
+            values[var] = overrides.get(var, result)
+
+    assign(jaxpr.constvars, program.consts)
+    assign(jaxpr.invars, args)
+    for eqn in jaxpr.eqns:
+        operands = [value_of(values, var) for var in eqn.invars]
+        is_overridden = any(var in overrides for var in eqn.outvars)
+        if is_overridden and eqn.primitive is primitives.jit_p:
+            results = _evaluate_call(eqn, operands, overrides)
+        else:
+            with eqn.ctx.manager:
+                results = evaluate_equation(eqn, operands)
+        assign(eqn.outvars, results)
+    return values
+
+
+def _evaluate_call(eqn: JaxprEqn, args: Sequence[Any], overrides: Mapping[Any, Any]) -> list[Any]:
+    """Runs a jitted call op by op, since some of its results may follow from overridden ones."""
+    program = eqn.params["jaxpr"]
+    inner_overrides = {}
+    for inner, outer in zip(program.jaxpr.outvars, eqn.outvars, strict=True):
+        if outer in overrides and not isinstance(inner, Literal):
+            inner_overrides[inner] = overrides[outer]
+    values = evaluate(program, args, inner_overrides)
+    return [value_of(values, var) for var in program.jaxpr.outvars]
+
+
+def _with_master_weights(jaxpr: Jaxpr, overrides: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Returns `overrides` with each overridden weight also cast back to its master weight."""
+    extended = dict(overrides)
+    for eqn in filter(_is_cast, jaxpr.eqns):
+        master: Any = eqn.invars[0]
+        weight = eqn.outvars[0]
+        if weight in extended and master in jaxpr.outvars:
+            extended.setdefault(master, extended[weight].astype(master.aval.dtype))
+    return extended
+
+
+def dependents_of(jaxpr: Jaxpr, variables: Set[Any]) -> set[Any]:
+    """Returns `variables` and all that may change with them, master weights included."""
+    dependents = set(variables)
+    for eqn in jaxpr.eqns:
+        inputs = [var for var in eqn.invars if not isinstance(var, Literal)]
+        makes_variable = any(var in variables for var in eqn.outvars)
+        reads_dependent = any(var in dependents for var in inputs)
+        if makes_variable or reads_dependent:
+            dependents.update(eqn.outvars)
+        if makes_variable and _is_cast(eqn):
+            dependents.update(inputs)
+    return dependents
+
+
+def casts_of(jaxpr: Jaxpr, variables: Set[Any]) -> set[Any]:
+    """Returns the variables that are cast or copied directly from one of `variables`."""
+    casts = filter(_is_cast, jaxpr.eqns)
+    return {eqn.outvars[0] for eqn in casts if eqn.invars[0] in variables}
+
+
+def _is_cast(eqn: JaxprEqn) -> bool:
+    """Returns whether an equation copies a variable, perhaps to another dtype."""
+    copies = eqn.primitive in (primitives.convert_element_type_p, primitives.copy_p)
+    return copies and not isinstance(eqn.invars[0], Literal)
