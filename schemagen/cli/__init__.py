@@ -176,11 +176,11 @@ def _add_sharing_options(
     which = average.add_mutually_exclusive_group(required=True)
     which.add_argument("--last", type=int, metavar="N", help="the latest N checkpoints")
     which.add_argument(
-        "--steps", metavar="NUMBERS", help="the steps to average, such as 100,200,300"
+        "--steps", metavar="NUMBERS", help="the checkpoints to average, such as 100,200,300"
     )
     prune.add_argument("--keep", type=int, metavar="N", help="keep the latest N checkpoints")
     prune.add_argument(
-        "--keep-every", type=int, metavar="N", help="keep steps that are multiples of N"
+        "--keep-every", type=int, metavar="N", help="keep checkpoints whose step is a multiple of N"
     )
     prune.add_argument(
         "--keep-best",
@@ -213,7 +213,10 @@ def _add_commit_file(parser: argparse.ArgumentParser) -> None:
 def _add_resume_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- python train.py --workdir {run}"
     parser.add_argument(
-        "--at", type=int, metavar="STEP", help="kill after this saved step (default: a middle one)"
+        "--at",
+        type=int,
+        metavar="STEP",
+        help="kill after the checkpoint of this step (default: a middle one)",
     )
     parser.add_argument(
         "--ignore",

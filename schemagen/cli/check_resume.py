@@ -23,7 +23,7 @@ def run_check_resume(arguments: Namespace) -> int:
     if not arguments.timeout > 0:
         raise UsageError(f"`--timeout` is a positive number of seconds, not {arguments.timeout:g}.")
     if arguments.at is not None and arguments.at < 0:
-        raise UsageError(f"`--at` is the number of a saved step, not {arguments.at}.")
+        raise UsageError(f"`--at` is the number of a checkpoint, not {arguments.at}.")
     # The handlers outlast the folder, so that a second Ctrl-C does not cut its removal short.
     with contextlib.ExitStack() as handlers, _scratch(arguments.keep) as scratch:
         trainer = Trainer(command, scratch, arguments.timeout, _say)

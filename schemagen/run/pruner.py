@@ -211,8 +211,8 @@ class Pruner:
         if spared:
             self._has_warned = True
             warn(
-                f"These steps of {self._run.place} stay, since an earlier manager kept them by a "
-                "`keep_best` or `keep_every` that this one lacks. Pass that option again, or "
+                f"These checkpoints of {self._run.place} stay, since an earlier manager kept them "
+                "by a `keep_best` or `keep_every` that this one lacks. Pass that option again, or "
                 f"delete them:{listing(spared, 8)}"
             )
 

@@ -335,8 +335,8 @@ class Run:
                 f"Step {step} exists already in {self.place}, and is never overwritten."
             )
         raise StepError(
-            f"Step {step} lies below the latest step in {self.place}, {latest.number}. To go back, "
-            "use `rollback`, or save to a new directory."
+            f"Step {step} lies below the latest checkpoint in {self.place}, {latest.number}. "
+            "To go back, use `rollback`, or save to a new directory."
         )
 
 

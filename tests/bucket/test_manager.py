@@ -225,7 +225,7 @@ def test_a_long_run_is_listed_in_one_request_and_shows_a_second_writer(module):
         listings = [line for line in control("requests") if re.search("prefix=run/(&|$)", line)]
         assert len(listings) == 2  # One before the step is claimed, and one before its commit.
         module.save(RUN, numbered(2), step=10000)  # As text, it sorts before them all.
-        with pytest.raises(schemagen.StepError, match=r"below the latest step .* 10000"):
+        with pytest.raises(schemagen.StepError, match=r"below the latest checkpoint .* 10000"):
             manager.save(numbered(3), step=5262)
 
 

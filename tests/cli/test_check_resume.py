@@ -63,7 +63,7 @@ def test_a_right_trainer_passes_behind_a_shell_and_keeps_one_step(temporary, tmp
     (scratch,) = temporary.glob("schemagen-*")
     kept = scratch.rename(tmp_path / "kept")
     assert result.code == 0, result.text
-    assert "kill at step 2 of {run}/ckpt: the two runs agree in 6 saved steps" in result.out
+    assert "kill at step 2 of {run}/ckpt: the two runs agree in 6 checkpoints" in result.out
     assert f"kept in {scratch}" in result.err
     for name in ("uninterrupted", "resumed"):
         assert [info.step for info in schemagen.steps(kept / name / "ckpt")] == [6]
@@ -112,10 +112,10 @@ def test_a_trainer_without_a_seed_gets_no_verdict():
 @pytest.mark.parametrize(
     ("lives", "code", "text"),
     [
-        (["1 2 3=nan", "1 2 3", "3=nan"], 0, "agree in 3 saved steps"),
-        (["1 3 5 9", "1 4 6 9", "7 9"], 0, "Not compared: 4 steps"),
-        (["1 2 3 2=7 3 4", "1 2 3 2=7 3 4", "2=7 3 4"], 0, "agree in 6 saved steps"),
-        (["1 a:2 2 3", "1 a:2=unrecorded 2 3", "3"], 0, "Not compared: 1 step"),
+        (["1 2 3=nan", "1 2 3", "3=nan"], 0, "agree in 3 checkpoints"),
+        (["1 3 5 9", "1 4 6 9", "7 9"], 0, "Not compared: 4 checkpoints"),
+        (["1 2 3 2=7 3 4", "1 2 3 2=7 3 4", "2=7 3 4"], 0, "agree in 6 checkpoints"),
+        (["1 a:2 2 3", "1 a:2=unrecorded 2 3", "3"], 0, "Not compared: 1 checkpoint"),
         (["1 a:2 2 3", "1 a:2=lost 2 3", "3"], 1, "step 2 of {run}/a is missing"),
         (["1 2 3", "1 2 3", "3=3"], 1, "step 3.\nExtras:\n  best\nThe usual"),
         (["1 a:1 2 3 a:3", "1 a:1 2 3", "3 a:3=4"], 1, "step 3 of {run}/a.\n"),
@@ -126,7 +126,7 @@ def test_a_trainer_without_a_seed_gets_no_verdict():
         (["1 2 3", "1 2 3", "fail"], 3, "resumed attempt, the command failed with exit code 1"),
         (["1 2 3", "1 fail"], 3, "ends with:\n  out of memory"),
         (["1 2 3", "1=5 2 3"], 3, "`--ignore NAME`"),
-        (["1 3 9", "2 4 9", "9=1"], 3, "no step in common before the kill"),
+        (["1 3 9", "2 4 9", "9=1"], 3, "no checkpoint in common before the kill"),
         (["1 3 9", "1 4 9", "8"], 3, "Save the last step"),
         (["1 3 9", "1 9"], 3, "nothing is left to resume"),
         (["a:1 a:2", "b:1 b:2"], 3, "the same folder at each start"),
@@ -169,7 +169,7 @@ def test_an_option_that_does_not_fit_is_a_usage_error(options, text):
         ([], 2, "Give the command"),
         (["--"], 2, "Give the command"),
         (["--", "true"], 2, "has no {run}"),
-        (["--", "true", "{run}"], 3, "saved no step"),
+        (["--", "true", "{run}"], 3, "saved no checkpoint"),
         (["--", "./no-such-trainer", "{run}"], 3, "could not be started"),
     ],
 )

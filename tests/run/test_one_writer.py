@@ -242,7 +242,7 @@ def test_prune_spares_the_runs_best_steps_and_milestones(tmp_path):
     assert names(tmp_path) == ["6", "7"]
 
 
-@pytest.mark.filterwarnings("ignore:These steps")
+@pytest.mark.filterwarnings("ignore:These checkpoints")
 @pytest.mark.parametrize("from_a_shell", [False, True])
 def test_a_rollback_does_not_forget_what_the_run_keeps(tmp_path, from_a_shell):
     with opened(tmp_path) as manager:

@@ -83,9 +83,9 @@ def test_damage_to_any_term_gives_no_output(module, tmp_path):
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
-        ("--last=3", "only 2 steps"),
+        ("--last=3", "only 2 checkpoints"),
         ("--last=0", "from 1 up"),
-        ("--steps=1,1", "different steps"),
+        ("--steps=1,1", "different checkpoints"),
         ("--steps=1,9", "no step 9"),
         ("--steps=1-2", "takes numbers"),
     ],

@@ -213,7 +213,7 @@ def _describe_exit(code: int) -> str | None:
 def _describe_progress(record: Journal) -> str:
     steps = [event.step for event in record.events() if event.kind == EventKind.COMMIT]
     if not steps:
-        return "no step is saved yet"
+        return "no checkpoint is saved yet"
     return f"step {steps[-1]} is saved"
 
 

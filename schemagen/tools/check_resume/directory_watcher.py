@@ -132,7 +132,7 @@ class CopyTrial(Trial):
         missed = [name_of(x.run, x.step) for x in sorted(self.expected.keys() ^ self.found.keys())]
         if missed:
             raise NoVerdictError(
-                f"These steps were seen in only one run. Keep more steps:{listing(missed, 8)}"
+                f"These checkpoints were seen in only one run. Keep more:{listing(missed, 8)}"
             )
         kept = self._first.steps
         last = max(key for key in kept if key.run == self._middle.run)

@@ -76,10 +76,11 @@ def _choose_stop(expected: Commits, at: int | None) -> Stop:
             return Stop(run, at)
     if at is not None and any(len(steps) > 1 for steps in runs.values()):
         raise UsageError(
-            f"`--at {at}` must name a saved step other than the last. {describe_saves(expected)}"
+            f"`--at {at}` must name a checkpoint other than the last. {describe_saves(expected)}"
         )
     raise NoVerdictError(
-        f"The check needs a trained step to kill at, and a later one. {describe_saves(expected)} "
+        "The check needs a checkpoint of a trained step to kill at, and a later one. "
+        f"{describe_saves(expected)} "
         f"Save more often, with Orbax or schemagen, in {PLACEHOLDER} or a folder below it."
     )
 
@@ -141,8 +142,8 @@ class _KillTrial(Trial):
     def require_deterministic(self, divergence: Divergence) -> None:
         if self.expected.keys().isdisjoint(self._before):
             raise NoVerdictError(
-                "The runs differ, but they have no step in common before the kill, so the trainer "
-                f"may not be deterministic. Save with `every=`.\n{describe(divergence)}"
+                "The runs differ, but they have no checkpoint in common before the kill, so the "
+                f"trainer may not be deterministic. Save with `every=`.\n{describe(divergence)}"
             )
 
     def require_same_cadence(self, other_end: str) -> None:
@@ -150,7 +151,7 @@ class _KillTrial(Trial):
         before = steps_by_run(self._before)[run]
         if before != steps_by_run(self.expected)[run][: len(before)]:
             raise NoVerdictError(
-                f"The trainer saves other steps each time, and the resumed run has another end. "
+                f"The trainer saves at other steps each time, and the resumed run has another end. "
                 f"{other_end} Save the last step, as `manager.until(n)` does."
             )
 

@@ -129,7 +129,7 @@ class Trial(ABC):
         unmatched = self.expected.keys() ^ self.found.keys()
         lines = [
             f"The trainer resumes exactly {self.when}: the two runs agree in "
-            f"{count(len(common), 'saved step')}, bit for bit."
+            f"{count(len(common), 'checkpoint')}, bit for bit."
         ]
         for name in sorted(recounted):
             lines.append(
@@ -138,7 +138,9 @@ class Trial(ABC):
                 "shuffle buffer, also try a later `--at`."
             )
         if unmatched:
-            lines.append(f"Not compared: {count(len(unmatched), 'step')} that only one run saved.")
+            lines.append(
+                f"Not compared: {count(len(unmatched), 'checkpoint')} that only one run saved."
+            )
         if ignored:
             lines.append(f"Ignored: {', '.join(sorted(ignored))}.")
         return "\n".join(lines)
@@ -153,7 +155,7 @@ def _other_latest(
     """
     for run in sorted(expected.keys() | found.keys()):
         if run not in expected or run not in found:
-            return f"Only one of them has a step in {run}."
+            return f"Only one of them has a checkpoint in {run}."
         (step, first), (other_step, second) = expected[run], found[run]
         if step != other_step:
             return f"It ends at {name_of(run, other_step)}, and not at step {step}."
@@ -167,7 +169,7 @@ def describe_saves(commits: Commits) -> str:
     """Returns a sentence that lists the steps which each run has saved."""
     runs = steps_by_run(commits)
     if not runs:
-        return "The command saved no step."
+        return "The command saved no checkpoint."
     parts = [f"{_abridge(steps)} in {run}" for run, steps in runs.items()]
     return f"The command saved {'; '.join(parts)}."
 

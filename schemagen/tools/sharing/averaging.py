@@ -167,18 +167,18 @@ def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
 def _choose_steps(run: Run, last: int | None, steps: Iterable[int] | None) -> list[int]:
     """Returns the steps to average, in ascending order."""
     if (last is None) == (steps is None):
-        raise UsageError("Say which steps to average, with either `last` or `steps`.")
+        raise UsageError("Say which checkpoints to average, with either `last` or `steps`.")
     if steps is not None:
         numbers = sorted(map(as_step, steps))
         if not numbers or len(set(numbers)) < len(numbers):
-            raise UsageError(f"`steps` must name one or more different steps, not {numbers}.")
+            raise UsageError(f"`steps` must name one or more different checkpoints, not {numbers}.")
         return numbers
     require_positive(last=last)
     committed = sorted(found.number for found in run.scan(run.entries()) if found.is_committed)
     if not committed:
         raise run.not_found(None)
     if last is None or last > len(committed):
-        raise UsageError(f"{run.place} has only {count(len(committed), 'step')}, not {last}.")
+        raise UsageError(f"{run.place} has only {count(len(committed), 'checkpoint')}, not {last}.")
     return committed[-last:]
 
 

@@ -160,7 +160,7 @@ def _in_published(origin: Origin, frozen: Sequence[Leaf], base: Directory) -> Le
             f"No tensor of {base} has the values of these Frozen leaves of {origin.name}."
             f"{origin.manifest.history.frozen.hint()} If a mapping stacks, splits or permutes "
             "them, save what `import_weights` gives under a schema in which they are Params, and "
-            "pass that step:" + listing(lacking),
+            "pass that checkpoint:" + listing(lacking),
             lacking,
         )
     return found
