@@ -1,4 +1,7 @@
-"""Flattens any state to one list of slots, and puts values back."""
+"""Flattens any state to one list of slots, and puts values back.
+
+A *slot* holds a leaf's value, which a `Leaf` only describes. The nth slot belongs to the nth leaf.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
