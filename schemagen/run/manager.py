@@ -11,15 +11,15 @@ from dataclasses import replace
 from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from schemagen import hosts
-from schemagen.checkpoint.record import RunHead, new_id
+from schemagen.checkpoint.record import new_id
 from schemagen.checkpoint.restore.options import Base, RestoreOptions, WeightsReader, as_base
-from schemagen.checkpoint.restore.origins import read_copy
 from schemagen.checkpoint.restore.restore import Restore
 from schemagen.checkpoint.restore.results import Restored, S
 from schemagen.checkpoint.save.pending import provenance
-from schemagen.checkpoint.save.saver import Saver, SaveRequest, differing_leaves
+from schemagen.checkpoint.save.saver import Saver, SaveRequest
 from schemagen.checkpoint.save.staging import Destination
-from schemagen.errors import SchemagenError, StepError, UsageError, listing, warn
+from schemagen.checkpoint.save.unchanged import require_same_values
+from schemagen.errors import SchemagenError, UsageError, warn
 from schemagen.history import changes, lineage
 from schemagen.history.comparison import parse_keys
 from schemagen.history.retention import Best, Policy, as_choice, as_step
@@ -32,6 +32,9 @@ from schemagen.plan.resolve import resolve
 from schemagen.run import resume
 from schemagen.run import state as machine
 from schemagen.run.emergency import EmergencyTier
+from schemagen.run.evaluations import Evaluations, with_recorded_modes
+from schemagen.run.guards import guarded_read
+from schemagen.run.held_state import mutable_attributes
 from schemagen.run.options import (
     CommitCallback,
     ManagerOptions,
@@ -43,8 +46,9 @@ from schemagen.run.options import (
 )
 from schemagen.run.preemption import Pacer, SignalWatch, parse_signals, raise_preempted
 from schemagen.run.pruner import Pruner
-from schemagen.run.requests import Evaluations, Requests, mutable_attributes
+from schemagen.run.requests import Requests
 from schemagen.run.savers import Savers
+from schemagen.run.search import Read, load_exactly
 from schemagen.run.state import Actions, Due, Phase, RunState, SaveEvent
 from schemagen.run.tiers import PersistentTier, Tiers
 from schemagen.state import settings, statics
@@ -100,7 +104,7 @@ class Manager(Generic[S]):
         hosts.main.on_host_0(provenance)  # Now, since the checkout may change while the job runs.
         self._rules = rules
         self._weights = weights
-        self._policy = _with_modes(policy, run)
+        self._policy = with_recorded_modes(policy, run)
         self._inventory = opened.survey(rules).inventory
         self._initial = hosts.main.each(
             lambda: settings.initial_values(opened, self._inventory.leaves)
@@ -213,7 +217,7 @@ class Manager(Generic[S]):
         """
         with self._guard.enter("save"):
             watch = self._require_open()
-            metrics = self._evaluations.checked(metrics)
+            metrics = self._evaluations.validate(metrics)
             if self._state.phase is Phase.OPENED:
                 self._state = resume.go_on_from_latest(self._state, self._job)
                 self._saver.initial = settings.with_recorded(self._initial, self._state.history)
@@ -270,7 +274,7 @@ class Manager(Generic[S]):
         with self._guard.enter("restore", only_reads=not self._target.is_a_state):
             choice, options = hosts.main.each(parse)
             restore = self._start_restore(options)
-            return resume.read_exactly(restore.run, self._tiers, choice).outcome.restored
+            return load_exactly(restore.run, self._tiers, choice).outcome.restored
 
     def rollback(
         self,
@@ -486,7 +490,7 @@ class Manager(Generic[S]):
             # Only inside `until` is an old step surely a late metric. Elsewhere it may come from a
             # loop that counts from the start again, which the save must refuse.
             is_late = bool(metrics) and run.is_counting
-            if hosts.main.on_host_0(lambda: self._evaluations.add(step, metrics) or is_late):
+            if hosts.main.on_host_0(lambda: self._evaluations.attach(step, metrics) or is_late):
                 return True
         if not force:
             return False
@@ -500,13 +504,7 @@ class Manager(Generic[S]):
         copy = self._tiers.find(step)
         if copy is None:
             return False
-        differing = read_copy(copy, functools.partial(differing_leaves, self._rules, state))
-        if differing:
-            raise StepError(
-                f"Step {step} is saved already, with other values, and a checkpoint is never "
-                f"overwritten. Give this state a later step:{listing(differing)}",
-                differing,
-            )
+        require_same_values(self._rules, state, step, copy)
         return True
 
     def _observe(self, step: int, metrics: Metrics, force: bool, watch: SignalWatch) -> SaveEvent:
@@ -522,11 +520,11 @@ class Manager(Generic[S]):
 
     def _act(self, request: SaveRequest, next_state: RunState, actions: Actions) -> None:
         """Takes the actions of one call of `save`."""
-        if actions.holds and not actions.due.anywhere and not self._saver.is_checked:
+        if actions.holds and not actions.due.anywhere and not self._saver.checker.has_passed_once:
             self._check_first_request(request)
         self._state = next_state
         if actions.adds_metrics:
-            self._evaluations.add(request.step, request.metrics or {})
+            self._evaluations.attach(request.step, request.metrics or {})
         if actions.holds:
             self._pacer.mark(self._requests.hold(request).leaves)
         if actions.due.anywhere:
@@ -549,7 +547,7 @@ class Manager(Generic[S]):
     def _check_first_request(self, request: SaveRequest) -> None:
         """Raises now the errors that the first due save would, without waiting for other hosts."""
         try:
-            self._saver.check(request)
+            self._saver.checker.check(request.state, request.extras)
             self._tiers.require_room_for(request.step)
         except Exception as error:
             hosts.main.fail(error)
@@ -577,7 +575,7 @@ class Manager(Generic[S]):
             self._state = machine.on_started(self._state, step, due, replace(history, lineage=ids))
             if due.persistent:
                 self._timer.restart()
-                self._evaluations.record(step, pending.notes.metrics)
+                self._evaluations.remember(step, pending.notes.metrics)
         self._target.release(self._inventory, request.state)
         if pending.refusal is not None:
             self._wait()
@@ -627,19 +625,17 @@ class Manager(Generic[S]):
             lambda: Restore(self._rules, self._target.open(), options, self._weights)
         )
 
-    def _guarded(self, restore: Restore, accept: tuple[Path, ...]) -> resume.Read:
+    def _guarded(self, restore: Restore, accept: tuple[Path, ...]) -> Read:
         """Returns a reader that refuses any checkpoint that this job may not resume from."""
         if self._state.phase is Phase.OPENED or restore.target.factory is not None:
             leaves = restore.wanted.leaves
             self._initial = hosts.main.each(lambda: settings.initial_values(restore.target, leaves))
-        return resume.guarded(self._job, restore, accept, self._initial)
+        return guarded_read(restore, self._tiers.run, self._job.config, accept, self._initial)
 
     def _go_on_from(self, resumed: resume.Resumed, options: RestoreOptions) -> Restored[S]:
         """Continues from the result of a resume or rollback, and returns the restored state."""
         self._state, restored, initial = resumed
-        if (
-            initial is None
-        ):  # No checkpoint: the factory ran anew, and its static values may differ.
+        if initial is None:  # No checkpoint, so the factory ran anew, and its statics may differ.
             own = statics.find(Flat(restored.state))
             initial = self._initial._replace(unsaved={**self._initial.unsaved, **own})
         self._initial = self._saver.initial = initial
@@ -681,7 +677,7 @@ class Manager(Generic[S]):
         trained, held, place = self._state.unsaved, self._requests.held, self._tiers.run.place
         self._wait()
         if held is not None:
-            with self._requests.as_it_was(has_gone_on=self._state.position > held.step) as request:
+            with self._requests.take_held(has_gone_on=self._state.position > held.step) as request:
                 if request is not None:
                     due = machine.due_tiers(self._state, self._schedule, held.step, is_forced=True)
                     self._start_save(request, due)
@@ -713,13 +709,6 @@ def _open_tiers(
         local.look()
     pruner = Pruner(run, policy, functools.partial(_can_restore, rules, survey.inventory))
     return Tiers(PersistentTier(destination, pruner), local)
-
-
-def _with_modes(policy: Policy, run: Run) -> Policy:
-    """Completes each `keep_best` that lacks a mode with the one that the run has recorded."""
-    if all(best.mode for best in policy.keep_best):
-        return policy
-    return hosts.main.on_host_0(lambda: policy.with_modes(RunHead(run).history().bests))
 
 
 def _can_restore(rules: Rules, target: Inventory, stored: Inventory) -> bool:

@@ -256,7 +256,7 @@ def test_neither_a_copy_nor_a_reader_disturbs_a_save_in_flight(tmp_path, monkeyp
     assert_holds(resumed(tmp_path / "copy").state, c=102 if machine else 190)
 
 
-@pytest.mark.filterwarnings("ignore:These steps on the hosts")
+@pytest.mark.filterwarnings("ignore:These checkpoints on the hosts")
 def test_a_copy_that_shares_the_local_directory_is_another_run(tmp_path):
     options = {"every": 10, "local_directory": tmp_path / "local"}
     with opened(tmp_path / "run", **options) as manager:
@@ -267,7 +267,7 @@ def test_a_copy_that_shares_the_local_directory_is_another_run(tmp_path):
     assert_holds(resumed(tmp_path / "run", **options).state, c=10)
 
 
-@pytest.mark.filterwarnings("ignore:These steps on the hosts")
+@pytest.mark.filterwarnings("ignore:These checkpoints on the hosts")
 def test_a_reused_local_directory_does_not_grow(tmp_path):
     for number in range(1, 5):
         with opened(tmp_path / str(number), local_directory=tmp_path / "local") as manager:
