@@ -319,7 +319,7 @@ def _of_other_bases(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
     latest = newest_first[0]
     paths = {path for path, _ in latest.frozen}
     for facts in newest_first:
-        if facts.base is latest.base:
+        if facts.base is latest.base:  # A shortcut, since equal sets are mostly one object.
             continue
         if any(path in paths for path, _ in facts.base - latest.frozen):
             yield Reason(facts.step, "has another base")
@@ -339,7 +339,7 @@ def _keep_what_is_needed(
             kept[facts.step].append(f"holds Frozen values of step {needed_by[facts.step]}")
         elif facts.step not in kept:
             # `base=` may name an earlier checkpoint of this very run, so keep any that could be it.
-            users = [step for base, step in bases.items() if not _is_frozen_in(facts, base)]
+            users = [step for base, step in bases.items() if _could_be_base(facts, base)]
             if not users:
                 continue
             kept[facts.step].append(f"may hold Frozen values of step {users[0]}")
@@ -349,13 +349,14 @@ def _keep_what_is_needed(
             bases.setdefault(facts.base, facts.step)
 
 
-def _is_frozen_in(facts: RetentionFacts, base: Checksums) -> bool:
-    """Returns whether a checkpoint has every value of `base` among its Frozen leaves.
+def _could_be_base(facts: RetentionFacts, base: Checksums) -> bool:
+    """Returns whether a checkpoint could be the source of the values with these checksums.
 
-    Only checksums are compared, since a migration may have moved the leaves.
+    One that lists them all as Frozen has taken them from elsewhere too. Only checksums are
+    compared, since a migration may have moved the leaves.
     """
     frozen = {checksum for _, checksum in facts.frozen}
-    return all(checksum in frozen for _, checksum in base)
+    return any(checksum not in frozen for _, checksum in base)
 
 
 _MAX_STEP = 10**18

@@ -57,6 +57,7 @@ class LocalHooks(CommitHooks):
         if self._latest is None:  # The run's folder may be new too, so sync its parent.
             with retries.best_effort():
                 self._run.place.parent.sync()
+        # If the replicas differed, the run may have to go back, so nothing is deleted.
         if self._pruner is not None and not manifest.notes.drifted:
             self._pruner.tidy(self._step, manifest, self._run.listed)
         leftovers.clear_after_commit(self._run, self._entries, self._latest_number, self._step)
@@ -122,6 +123,7 @@ class RunHooks(LocalHooks):
         return self._latest is None and not self._superseded
 
     def _look(self) -> None:
+        """Lists the run, and raises unless the new checkpoint continues its present branch."""
         self._entries, self._latest = self._run.newest_entries()
         self._superseded = []
         link = link_to(self._latest)
@@ -135,6 +137,7 @@ class RunHooks(LocalHooks):
         if decided is None or len(decided.lineage.forks) <= len(self._own.forks):
             return
         # The record has a rollback that this job does not know of, so another job has made it.
+        # It still counts, unless a checkpoint was committed after it.
         if link is None or descends_from(decided.lineage, link):
             raise self._refusal(f"The run was rolled back to step {decided.number}")
 
@@ -182,12 +185,13 @@ class RunHooks(LocalHooks):
 
     def _yield_to_rivals(self, *, is_committing: bool) -> None:
         claims = leftovers.live_claims(self._run, self._entries, self._latest, but=self._step)
-        if self._resumed is not None:
+        if self._resumed is not None:  # A final claim is then the predecessor's.
             claims = {name: claim for name, claim in claims.items() if not claim.is_final}
         if is_committing:
             rivals = sorted(claims.keys() - self._earlier_claims)
         else:
-            # A claim from another machine may be a dead job's, so ignore it here.
+            # An earlier claim from another machine may be a dead job's, so it never blocks this
+            # save. Only a claim that appears while we write does.
             rivals = [name for name, claim in claims.items() if claim.is_from_here]
             self._earlier_claims = set(claims)
         if rivals:

@@ -165,7 +165,8 @@ def _pairings_to_read(
             absent = absent_ties(tied, tensors)
             pairings[path] = [pairing for pairing in tied if pairing not in absent]
         elif path not in edited.added or path in edited.dropped:
-            # The files have nothing for this leaf. One pairing is enough to say what they lack.
+            # The files have nothing for this leaf. One pairing lets an error name the missing
+            # tensor, or gives a Drop something to match.
             pairings[path] = tied[:1]
     return pairings
 
