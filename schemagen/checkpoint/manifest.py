@@ -44,7 +44,7 @@ from schemagen.plan import dtypes
 from schemagen.plan.inventory import Inventory, decode_inventory, encode_inventory
 from schemagen.plan.paths import Path, format_path, parse
 from schemagen.plan.spec import Role
-from schemagen.state.tagged import Extra, carried
+from schemagen.state.tagged import StoredExtra, carried
 
 _TEXTS = optional(list_of(TEXT), ())
 _NUMBER = core_schema.union_schema([INTEGER, core_schema.float_schema(strict=True)])
@@ -270,7 +270,7 @@ class Manifest:
     """Everything that a checkpoint records apart from the values of its arrays."""
 
     inventory: Inventory
-    extras: Mapping[str, Extra] = field(default_factory=dict)
+    extras: Mapping[str, StoredExtra] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
     history: History = field(default_factory=History)
     added_metrics: Mapping[str, float] = field(default_factory=dict)  # Added after the commit.
@@ -391,7 +391,7 @@ def _decode(body: Json) -> Manifest:
     for leaf in inventory.leaves:
         if leaf.checksum is None:
             raise ValueError(f"{format_path(leaf.path)} has no checksum")
-    extras = {name: Extra(**row) for name, row in checked["extras"].items()}
+    extras = {name: StoredExtra(**row) for name, row in checked["extras"].items()}
     manifest = Manifest(
         inventory, extras, decode_notes(body["notes"]), decode_history(body["notes"])
     )

@@ -36,8 +36,8 @@ from schemagen.fields import (
 from schemagen.history import changes, lineage
 from schemagen.history.changes import History, Parent
 from schemagen.history.lineage import Lineage, Link
-from schemagen.history.masking import Secrets
 from schemagen.plan.inventory import decode_inventory, encode_inventory
+from schemagen.plan.masking import Secrets
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.listing import StepFolder

@@ -11,7 +11,7 @@ from typing import Any
 
 from schemagen.fields import Json
 from schemagen.history.changes import History, with_secrets_masked
-from schemagen.history.masking import MASK, Secrets
+from schemagen.plan.masking import MASK, Secrets
 
 _LAST_UNMASKED_FORMAT = 2
 # Release 0.4 stored only the type of these values of a config.

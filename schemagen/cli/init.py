@@ -8,7 +8,7 @@ from dataclasses import replace
 from schemagen.cli import CLEAN
 from schemagen.cli.common import project_of
 from schemagen.errors import SchemaError, StateError, UsageError
-from schemagen.history.comparison import display
+from schemagen.plan.comparison import display
 from schemagen.plan.paths import quote
 from schemagen.plan.spec import Role, Spec
 from schemagen.schema.compiler import starter

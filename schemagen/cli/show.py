@@ -21,8 +21,8 @@ from schemagen.cli.common import (
 )
 from schemagen.errors import CheckpointNotFoundError, did_you_mean, printable
 from schemagen.fields import Json
-from schemagen.history import comparison
 from schemagen.history.changes import ConfigChange, History
+from schemagen.plan import comparison
 from schemagen.plan.paths import format_path
 from schemagen.schema.locks import UNNAMED
 from schemagen.storage.listing import is_checkpoint

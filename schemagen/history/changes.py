@@ -12,13 +12,13 @@ from typing import Any, Literal, NamedTuple
 
 from schemagen.fields import Json
 from schemagen.history import lineage
-from schemagen.history.comparison import Change, are_equal, display
 from schemagen.history.configs import Config
 from schemagen.history.frozen import BaseRecord, FrozenLocations
 from schemagen.history.lineage import Lineage
-from schemagen.history.masking import Secrets, has_digest, mask_local_paths, salt_for
 from schemagen.history.retention import Best, FormerPolicy, Policy
+from schemagen.plan.comparison import Change, are_equal, display
 from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.masking import Secrets, has_digest, mask_local_paths, salt_for
 from schemagen.plan.paths import Path
 from schemagen.plan.planner import Load, Plan
 from schemagen.plan.spec import Role

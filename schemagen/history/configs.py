@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from schemagen.fields import Json
-from schemagen.history import masking
-from schemagen.history.comparison import ABSENT, Change, compare, refusal
+from schemagen.plan import masking
+from schemagen.plan.comparison import ABSENT, Change, compare, refusal
 from schemagen.plan.paths import Path, any_covers
 
 WHOLE: Path = ("config",)  # Passing this key in `accept=` allows a job without a config.

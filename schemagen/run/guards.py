@@ -15,7 +15,7 @@ from schemagen.checkpoint.restore.settings import ResumeTerms
 from schemagen.errors import DamageError, MismatchError, listing, warn
 from schemagen.history import changes
 from schemagen.history.configs import Config
-from schemagen.history.masking import Secrets
+from schemagen.plan.masking import Secrets
 from schemagen.plan.paths import Path, any_covers, parse, parse_patterns
 from schemagen.plan.spec import Spec
 from schemagen.run.search import Read

@@ -21,9 +21,9 @@ from schemagen.checkpoint.save.staging import Destination
 from schemagen.checkpoint.save.unchanged import require_same_values
 from schemagen.errors import SchemagenError, UsageError, warn
 from schemagen.history import changes, lineage
-from schemagen.history.comparison import parse_keys
 from schemagen.history.retention import Best, Policy, as_choice, as_step
 from schemagen.interpreter import gc_paused, interrupts_deferred
+from schemagen.plan.comparison import parse_keys
 from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path, parse

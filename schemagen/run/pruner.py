@@ -8,8 +8,8 @@ from schemagen.checkpoint import step_metrics
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.step_info import READERS, read_info
 from schemagen.errors import DamageError, SchemagenError, VersionError, listing, log, warn
-from schemagen.history.comparison import are_equal
 from schemagen.history.retention import FormerPolicy, Policy, RetentionFacts, retain
+from schemagen.plan.comparison import are_equal
 from schemagen.plan.inventory import Inventory
 from schemagen.storage import leftovers, names, retries
 from schemagen.storage.backends.base import Entries

@@ -20,9 +20,9 @@ from schemagen.history import changes
 from schemagen.history.changes import History
 from schemagen.history.configs import Config
 from schemagen.history.lineage import with_ids
-from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best
 from schemagen.interpreter import interrupts_deferred
+from schemagen.plan.masking import Secrets
 from schemagen.plan.spec import Role
 from schemagen.run.search import LoadedCheckpoint, Read, load_exactly, load_newest
 from schemagen.run.state import ResumePoint, RunState, on_first_save, on_resume

@@ -26,10 +26,10 @@ from schemagen.checkpoint.save.write import Save
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.history import changes, lineage
 from schemagen.history.changes import History
-from schemagen.history.masking import Secrets
 from schemagen.hosts.machine import default_budget
 from schemagen.interpreter import gc_paused, interrupts_deferred
 from schemagen.plan.inventory import Inventory
+from schemagen.plan.masking import Secrets
 from schemagen.run.commit_hooks import RunHooks, watched
 from schemagen.run.state import Due
 from schemagen.run.tiers import Tier, Tiers

@@ -24,10 +24,10 @@ from schemagen import hosts
 from schemagen.arrays import encodings
 from schemagen.errors import ConfigError, UsageError, listing
 from schemagen.fields import MAX_INTEGER_BITS, Json
-from schemagen.history import masking
-from schemagen.history.comparison import display, parse_keys
 from schemagen.history.configs import MAY_CHANGE_ADVICE, Config
-from schemagen.history.masking import MASK, Secrets
+from schemagen.plan import masking
+from schemagen.plan.comparison import display, parse_keys
+from schemagen.plan.masking import MASK, Secrets
 from schemagen.plan.paths import Path, any_covers, format_path, parse_patterns, quote
 from schemagen.plan.spec import Spec
 

@@ -25,7 +25,7 @@ from schemagen.fields import MAX_BYTES
 from schemagen.plan.layouts import AUX_KEY
 from schemagen.state import iterators, tagged
 from schemagen.state.tagged import (
-    Extra,
+    StoredExtra,
     TaggedCopy,
     file_digests,
     load_folder,
@@ -124,7 +124,7 @@ def _current_state(value: Any) -> HostExtra:
     return HostExtra("loader" if iterators.is_loader(value) else "iterator", state)
 
 
-def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
+def combine(hosts: Sequence[Captured]) -> dict[str, StoredExtra]:
     """Merges the extras that all hosts captured into the form that the manifest stores.
 
     A value or folder that all hosts agree on is stored once, and anything else for each host.
@@ -138,14 +138,14 @@ def combine(hosts: Sequence[Captured]) -> dict[str, Extra]:
         if kind == "item":
             _require_distinct_files(name, states)
         if kind in ("value", "item") and len({json.dumps(state) for state in states}) == 1:
-            combined[name] = Extra(kind, [first_state], per_host=False)
+            combined[name] = StoredExtra(kind, [first_state], per_host=False)
         else:
-            combined[name] = Extra(kind, states, per_host=True)
+            combined[name] = StoredExtra(kind, states, per_host=True)
     _require_room(combined)
     return combined
 
 
-def _require_room(extras: Mapping[str, Extra]) -> None:
+def _require_room(extras: Mapping[str, StoredExtra]) -> None:
     states = [extra.states for extra in extras.values() if extra.kind != "value"]
     if len(json.dumps(states)) > _MAX_LOADER_BYTES:
         raise UsageError(
@@ -186,7 +186,7 @@ class ExtrasRestore:
 
     def __init__(
         self,
-        stored: Mapping[str, Extra],
+        stored: Mapping[str, StoredExtra],
         given: Extras | None,
         step: StoragePath | None,
         fresh: Set[str] = frozenset(),
@@ -277,7 +277,7 @@ class ExtrasRestore:
         except Exception:
             return False
 
-    def _take_item(self, name: str, extra: Extra, step: StoragePath | None) -> None:
+    def _take_item(self, name: str, extra: StoredExtra, step: StoragePath | None) -> None:
         """Prepares the restore of an extra that was stored as a folder."""
         given = self.values.get(name)
         if step is not None and iterators.is_grain(given):
@@ -292,7 +292,7 @@ class ExtrasRestore:
         else:
             self.unclaimed.append(name)
 
-    def _take(self, name: str, extra: Extra) -> None:
+    def _take(self, name: str, extra: StoredExtra) -> None:
         """Prepares the restore of a value or an iterator that was stored in the manifest."""
         given = self.values.get(name)
         is_usable = not extra.per_host or _has_our_hosts(extra) or _is_elastic(extra, given)
@@ -316,12 +316,12 @@ class ExtrasRestore:
         self._moves[name] = functools.partial(iterators.set_state, given, _own_state(extra))
 
 
-def _has_our_hosts(extra: Extra) -> bool:
+def _has_our_hosts(extra: StoredExtra) -> bool:
     """Returns whether an extra has one stored state for each host of this job."""
     return extra.per_host and len(extra.states) == jax.process_count()
 
 
-def _is_elastic(extra: Extra, given: object) -> bool:
+def _is_elastic(extra: StoredExtra, given: object) -> bool:
     """Returns whether `given` is an ElasticIterator that can resume on any number of hosts.
 
     That holds only over a MapDataset, where the state is one position that all hosts share.
@@ -333,7 +333,7 @@ def _is_elastic(extra: Extra, given: object) -> bool:
     return iterators.is_elastic(given) and is_global and is_shared
 
 
-def _own_state(extra: Extra) -> Any:
+def _own_state(extra: StoredExtra) -> Any:
     """Decodes this host's stored state, or the first host's if there is not one for each host."""
     state = extra.states[0]
     if _has_our_hosts(extra):

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from schemagen.history import comparison
 from schemagen.interpreter import without_root_handler
+from schemagen.plan import comparison
 from schemagen.state import generators
 from schemagen.state.tagged import TaggedCopy
 

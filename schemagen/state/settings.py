@@ -15,10 +15,10 @@ import numpy as np
 
 from schemagen.arrays import encodings
 from schemagen.history.changes import History, Static
-from schemagen.history.comparison import are_equal
-from schemagen.history.masking import Secrets
 from schemagen.plan import dtypes
+from schemagen.plan.comparison import are_equal
 from schemagen.plan.inventory import Leaf
+from schemagen.plan.masking import Secrets
 from schemagen.plan.paths import Path, format_path, quote
 from schemagen.plan.routing import Router
 from schemagen.plan.spec import ARRAY, Role

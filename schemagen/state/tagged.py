@@ -40,7 +40,7 @@ _DEFAULTS = {str(kind and kind.__name__): kind for kind in (None, int, float, li
 
 
 @dataclass(frozen=True)
-class Extra:
+class StoredExtra:
     """One extra as a manifest stores it: a single state for all hosts, or one for each host."""
 
     kind: str  # "value", "iterator", "loader" (it has a `state_dict`), or "item" (it has files).
@@ -53,7 +53,7 @@ class Extra:
         return states[0] if len(states) == 1 else states
 
 
-def carried(extras: Mapping[str, Extra]) -> dict[str, Any]:
+def carried(extras: Mapping[str, StoredExtra]) -> dict[str, Any]:
     """Returns the extras that the next checkpoint inherits, unless its save passes new ones.
 
     Only plain values are inherited. The name of any other extra maps to None.
@@ -260,7 +260,7 @@ def file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: _DIGEST + hashlib.sha256(data).hexdigest() for name, data in files.items()}
 
 
-def read_folder(item: StoragePath, extra: Extra) -> dict[str, bytes]:
+def read_folder(item: StoragePath, extra: StoredExtra) -> dict[str, bytes]:
     """Reads the files of an extra's folder, and raises if one is missing or damaged.
 
     The files in another writer's checkpoint have no checksums, so they only have to exist.

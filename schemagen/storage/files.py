@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 
 from schemagen.errors import DamageError, StorageError, UsageError, summarize
 from schemagen.fields import MAX_BYTES, Json, parse_json
-from schemagen.history.masking import mask_urls
+from schemagen.plan.masking import mask_urls
 from schemagen.storage import names, retries
 from schemagen.storage.backends.base import Backend, Entries, File
 from schemagen.storage.backends.disk import Disk

@@ -10,11 +10,10 @@ from schemagen import hosts
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.restore.origins import Origin, read_step
 from schemagen.fields import Json
-from schemagen.history import comparison
-from schemagen.plan import dtypes
+from schemagen.plan import comparison, dtypes
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, format_path, sort_key
-from schemagen.state.tagged import Extra
+from schemagen.state.tagged import StoredExtra
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 from schemagen.threads import progress
@@ -91,7 +90,7 @@ def _compare_extras(a: Manifest, b: Manifest) -> Iterator[Difference]:
             yield from _compare_keys("extra", {name: ours.readable()}, {name: theirs.readable()})
 
 
-def _display(extra: Extra | None) -> str | None:
+def _display(extra: StoredExtra | None) -> str | None:
     if extra is None:
         return None
     return comparison.display(extra.readable())

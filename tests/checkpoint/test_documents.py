@@ -18,7 +18,7 @@ from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import NNX_ANCESTRY, Collection, Role, Spec
 from schemagen.schema.locks import UNNAMED, Lock, decode_locks, encode_locks
-from schemagen.state.tagged import Extra
+from schemagen.state.tagged import StoredExtra
 
 LEAVES = (
     Leaf(("m", "a/b"), (2, 3), "float32", "x.Y", "params", Role.PARAMS, ("p", "a/b"), 2**63),
@@ -26,7 +26,7 @@ LEAVES = (
 )
 INVENTORY = Inventory(LEAVES, "job", 2, "native")
 LOCK = Lock(INVENTORY, {"x.Y": {"x.Y", "nnx.Variable"}, **NNX_ANCESTRY}, {2: ['Add("m")']}, "a:b")
-MANIFEST = Manifest(INVENTORY, {"data": Extra("iterator", [{"i": 1}], True)})
+MANIFEST = Manifest(INVENTORY, {"data": StoredExtra("iterator", [{"i": 1}], True)})
 SPEC = Spec(
     "job", (Collection("params", Role.PARAMS), Collection("opt", Role.OPT_STATE)), version=2
 )

@@ -11,7 +11,7 @@ import sys
 from schemagen.checkpoint import journal
 from schemagen.checkpoint.manifest import Manifest, Notes
 from schemagen.plan.inventory import Inventory
-from schemagen.state.tagged import Extra
+from schemagen.state.tagged import StoredExtra
 from schemagen.storage.files import locate
 
 folder, *lives = sys.argv[1:]
@@ -29,6 +29,6 @@ for word in lives[len(os.listdir(journals)) - 1].split():
     if value in ("lost", "unrecorded"):
         continue
     loss = float(value or step)
-    extras = {"best": Extra("value", [value], per_host=False)}
+    extras = {"best": StoredExtra("value", [value], per_host=False)}
     manifest = Manifest(Inventory((), "job"), extras, Notes({"loss": loss}))
     journal.note_commit(run, int(step), manifest)

@@ -7,9 +7,9 @@ from schemagen.history import changes, frozen
 from schemagen.history.changes import ConfigChange, History
 from schemagen.history.configs import Config
 from schemagen.history.frozen import BaseRecord, FrozenLocations, Holder
-from schemagen.history.masking import Secrets
 from schemagen.history.retention import Policy
 from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.masking import Secrets
 from schemagen.plan.spec import Role
 
 W = ("w",)

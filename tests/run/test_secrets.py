@@ -10,7 +10,7 @@ import pytest
 
 import schemagen
 from schemagen.checkpoint import manifest as documents
-from schemagen.history.masking import MASK, Secrets, is_secret_name, may_be_equal
+from schemagen.plan.masking import MASK, Secrets, is_secret_name, may_be_equal
 from schemagen.plan.spec import Spec
 from schemagen.state.config_values import read_config
 from tests.support.project import generate, run

@@ -10,7 +10,7 @@ import pytest
 
 import schemagen
 from schemagen.state.extras import ExtrasRestore
-from schemagen.state.tagged import Extra
+from schemagen.state.tagged import StoredExtra
 from tests.support.states import files, make_state, other_seed, trained
 
 
@@ -114,7 +114,7 @@ def test_an_elastic_iterator_with_a_state_for_each_host_needs_as_many_hosts():
     files = grain.MapDataset.range(4).map(lambda n: grain.MapDataset.range(9).to_iter_dataset())
     dataset = grain.experimental.InterleaveIterDataset(files, cycle_length=2)
     data = grain.experimental.ElasticIterator(dataset, 2, grain.sharding.NoSharding())
-    stored = {"data": Extra("iterator", [data.get_state()] * 2, True)}
+    stored = {"data": StoredExtra("iterator", [data.get_state()] * 2, True)}
     with pytest.raises(schemagen.MismatchError, match="saved by 2 hosts"):
         ExtrasRestore(stored, {"data": data}, None)
 
@@ -146,7 +146,8 @@ def advanced(iterator, steps):
 
 def positions(**given):
     return {
-        name: Extra("iterator", [{"dict": [["position", at]]}], True) for name, at in given.items()
+        name: StoredExtra("iterator", [{"dict": [["position", at]]}], True)
+        for name, at in given.items()
     }
 
 

@@ -14,7 +14,7 @@ from datasets.distributed import split_dataset_by_node
 import schemagen
 from schemagen.state import tagged
 from schemagen.state.extras import ExtrasRestore, capture, combine
-from schemagen.state.tagged import Extra
+from schemagen.state.tagged import StoredExtra
 from tests.support.project import run
 from tests.support.states import other_seed, trained
 
@@ -108,7 +108,7 @@ def test_a_malformed_state_is_refused(node):
 
 def test_each_host_has_its_own_position():
     stored = combine([capture({"data": Loader((host,))}) for host in range(2)])
-    assert stored["data"] == Extra("loader", [{"tuple": [0]}, {"tuple": [1]}], per_host=True)
+    assert stored["data"] == StoredExtra("loader", [{"tuple": [0]}, {"tuple": [1]}], per_host=True)
     with pytest.raises(schemagen.MismatchError, match="saved by 2 hosts"):
         ExtrasRestore(stored, {"data": Loader()}, None)
 

@@ -32,7 +32,7 @@ from schemagen.plan import dtypes
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.layouts import MAXTEXT, array_name
 from schemagen.plan.paths import Path
-from schemagen.state.tagged import Extra, TaggedCopy
+from schemagen.state.tagged import StoredExtra, TaggedCopy
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import StoragePath
@@ -45,7 +45,7 @@ _ORBAXS_OWN = (METRICS, "process_metadata")
 class SideItems(NamedTuple):
     """What another writer's checkpoint holds beside the state, and how each item is stored."""
 
-    extras: dict[str, Extra]
+    extras: dict[str, StoredExtra]
     metrics: dict[str, float]
     item_handlers: dict[str, ItemHandler]
 
@@ -79,11 +79,11 @@ def _section(metadata: Json, key: str) -> Json:
     return section if isinstance(section, dict) else {}
 
 
-def _value(value: Any, name: str) -> Extra:
-    return Extra("value", [TaggedCopy(value, name, MAX_BYTES).value], per_host=False)
+def _value(value: Any, name: str) -> StoredExtra:
+    return StoredExtra("value", [TaggedCopy(value, name, MAX_BYTES).value], per_host=False)
 
 
-def _read_item(item: StoragePath, item_handler: ItemHandler) -> tuple[Extra, ItemHandler]:
+def _read_item(item: StoragePath, item_handler: ItemHandler) -> tuple[StoredExtra, ItemHandler]:
     files = {name: file for name, file in item.walk().items() if name != names.COMMIT_MARKER}
     if len(files) == 1 and min(files) in _JSON_FILES:
         try:
@@ -95,7 +95,7 @@ def _read_item(item: StoragePath, item_handler: ItemHandler) -> tuple[Extra, Ite
     shown: dict[str, Any] = {name: files[name].size for name in sorted(files)}
     for name in filter(_GRAIN_FILE.fullmatch, files):
         shown[name] = " ".join((item / name).require(MAX_BYTES).decode(errors="replace").split())
-    return Extra("item", _value(shown, item.name).states, per_host=False), item_handler
+    return StoredExtra("item", _value(shown, item.name).states, per_host=False), item_handler
 
 
 def is_plain(name: str, folders: Mapping[str, ItemFolder]) -> bool:

@@ -34,13 +34,13 @@ from schemagen.checkpoint.restore.settings import (
 from schemagen.errors import MismatchError, StateError, UsageError, log
 from schemagen.history import changes
 from schemagen.history.changes import History
-from schemagen.history.comparison import are_equal
 from schemagen.history.frozen import FrozenLocations, after_restore
-from schemagen.history.masking import Secrets
 from schemagen.history.retention import Best, as_choice
 from schemagen.interpreter import gc_paused, interrupts_deferred
+from schemagen.plan.comparison import are_equal
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory
+from schemagen.plan.masking import Secrets
 from schemagen.plan.paths import Path, format_path
 from schemagen.plan.planner import Plan, Request, find_recount
 from schemagen.plan.resolve import resolve_skipping

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from schemagen.checkpoint.manifest import Manifest, Notes
 from schemagen.errors import StateError, listing
 from schemagen.history.changes import Static
-from schemagen.history.comparison import Change, are_equal, compare, display, refusal
+from schemagen.plan.comparison import Change, are_equal, compare, display, refusal
 from schemagen.plan.edits import Drop, Edit, Rename
 from schemagen.plan.paths import Path, any_covers, capture, fill, parse
 from schemagen.plan.planner import Plan

@@ -29,7 +29,7 @@ from schemagen.plan.spec import Role
 from schemagen.state import extras
 from schemagen.state.flat import Value
 from schemagen.state.survey import Survey
-from schemagen.state.tagged import Extra, carried
+from schemagen.state.tagged import StoredExtra, carried
 
 _PACKAGES = ("schemagen-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 _GIT_SECONDS = 5
@@ -185,7 +185,7 @@ class PendingSave:
         earlier = self.history.parent.extras if self.history.parent else {}
         earlier = {name: x for name, x in earlier.items() if name not in notes.lacking_extras}
         # Plain values are inherited. A row of None is another kind of extra, such as an iterator.
-        combined = {name: Extra(**row) for name, row in earlier.items() if row is not None}
+        combined = {name: StoredExtra(**row) for name, row in earlier.items() if row is not None}
         combined |= extras.combine([share.extras for share in shares])
         history = changes.after_save(
             self.history, self.step, inventory, carried(combined), infinities

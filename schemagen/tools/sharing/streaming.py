@@ -32,7 +32,7 @@ from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.paths import Path, is_index
 from schemagen.plan.spec import Role
 from schemagen.run.commit_hooks import RunHooks
-from schemagen.state.tagged import KEY_IMPLEMENTATIONS, Extra
+from schemagen.state.tagged import KEY_IMPLEMENTATIONS, StoredExtra
 from schemagen.storage import listing, names
 from schemagen.storage.files import StoragePath, access_to, restrict
 from schemagen.storage.run import Run
@@ -170,7 +170,7 @@ def _zarr_array(leaf: Leaf, values: ChunkSource, layout: layouts.Layout) -> writ
 
 
 def _other_items(
-    step: StoragePath, extras: Mapping[str, Extra]
+    step: StoragePath, extras: Mapping[str, StoredExtra]
 ) -> tuple[dict[str, bytes], dict[str, str]]:
     """Returns the files and handlers of the items that are not trees, such as an iterator's."""
     entries = step.list() or {}

@@ -18,7 +18,7 @@ import safetensors.numpy
 from schemagen.arrays.regions import Array
 from schemagen.errors import DamageError, StorageError, UsageError, listing
 from schemagen.fields import Json, parse_json
-from schemagen.history.masking import MASK, mask_local_paths
+from schemagen.plan.masking import MASK, mask_local_paths
 from schemagen.storage import retries
 from schemagen.storage.files import Access, Directory, StoragePath, access_to, restrict
 from schemagen.weights.export.companions import matches

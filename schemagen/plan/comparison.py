@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from schemagen.errors import ConfigError, SchemaError, UsageError, listing
-from schemagen.history.masking import MASK, may_be_equal
+from schemagen.plan.masking import MASK, may_be_equal
 from schemagen.plan.paths import Path, any_covers, format_path, parse_pattern, quote
 
 ABSENT = "(absent)"
