@@ -11,8 +11,8 @@ batch_stats  Aux     yes    nnx.BatchStat  model
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from jax.sharding import Mesh
 
@@ -21,7 +21,7 @@ import schemagen
 from schemagen import runtime
 from schemagen.runtime import Collection, Role
 
-runtime.require_abi(3)
+runtime.require_abi(4)
 
 __all__ = [
     "CollectionName",
@@ -141,14 +141,6 @@ _SCHEMA = runtime.Compiled[CollectionName, Parts](
     parts=Parts,
 )
 
-open_manager = _SCHEMA.open_manager
-partition = _SCHEMA.partition
-merge = _SCHEMA.merge
-to_checkpoint = _SCHEMA.to_checkpoint
-from_checkpoint = _SCHEMA.from_checkpoint
-import_weights = _SCHEMA.import_weights
-export_weights = _SCHEMA.export_weights
-
 
 class filters:
     """One NNX filter for each collection, so that what is trained is what is saved.
@@ -161,90 +153,87 @@ class filters:
     batch_stats = _SCHEMA.filter("batch_stats")
 
 
-@_SCHEMA.document
-def save(
-    directory: _Directory,
-    state: object,
-    *,
-    step: int | None = None,
-    extras: Mapping[str, object] | None = None,
-    metrics: Mapping[str, object] | None = None,
-    config: object = None,
-    compress: bool | None = None,
-    commit_file: bool = False,
-) -> None:
-    """Writes one checkpoint, and returns once it is committed.
-
-    It keeps params and batch_stats.
-    """
-    _SCHEMA.save(
-        directory,
-        state,
-        step=step,
-        extras=extras,
-        metrics=metrics,
-        config=config,
-        compress=compress,
-        commit_file=commit_file,
-    )
-
-
 @overload
-def restore(
+def open_manager(
     directory: _Directory,
     target: Callable[[], _State],
-    *,
-    step: int | schemagen.Best | None = None,
-    mesh: Mesh | None = None,
-    only: Iterable[CollectionName] | None = None,
-    edits: Iterable[schemagen.Edit] = (),
-    base: _Directory | runtime.Base | None = None,
-    extras: Mapping[str, object] | None = None,
-) -> runtime.Restored[_State]: ...
+    **options: Unpack[runtime.ManagerOptions],
+) -> runtime.Manager[_State]: ...
 @overload
-def restore(
+def open_manager(
     directory: _Directory,
     target: _State,
-    *,
-    step: int | schemagen.Best | None = None,
-    mesh: Mesh | None = None,
-    only: Iterable[CollectionName] | None = None,
-    edits: Iterable[schemagen.Edit] = (),
-    base: _Directory | runtime.Base | None = None,
-    extras: Mapping[str, object] | None = None,
-) -> runtime.Restored[_State]: ...
+    **options: Unpack[runtime.ManagerOptions],
+) -> runtime.Manager[_State]: ...
 @_SCHEMA.document
-def restore(
+def open_manager(
     directory: _Directory,
     target: Callable[[], _State] | _State,
     *,
-    step: int | schemagen.Best | None = None,
     mesh: Mesh | None = None,
-    only: Iterable[CollectionName] | None = None,
-    edits: Iterable[schemagen.Edit] = (),
-    base: _Directory | runtime.Base | None = None,
-    extras: Mapping[str, object] | None = None,
-) -> runtime.Restored[_State]:
-    """Restores one checkpoint, and changes nothing on disk.
+    config: object = None,
+    may_change: Iterable[str] | None = None,
+    every: int | Literal["idle"] | None = None,
+    every_seconds: float | None = None,
+    keep: int | None = None,
+    keep_every: int | None = None,
+    keep_best: schemagen.Best | Sequence[schemagen.Best] | None = None,
+    keep_unscored: int = 10,
+    local_directory: _Directory | None = None,
+    local_every: int = 1,
+    compress: bool | None = None,
+    commit_file: bool = False,
+    host_memory: int | None = None,
+    signals: Iterable[str | int] = (),
+    on_commit: Callable[[schemagen.StepInfo], object] | None = None,
+) -> runtime.Manager[_State]:
+    """Opens a run, to resume it and to save it in the background.
 
-    It reads params and batch_stats.
+    Each checkpoint keeps params and batch_stats.
     """
-    return _SCHEMA.restore(
+    return _SCHEMA.open_manager(
         directory,
         target,
-        step=step,
         mesh=mesh,
-        only=only,
-        edits=edits,
-        base=base,
-        extras=extras,
+        config=config,
+        may_change=may_change,
+        every=every,
+        every_seconds=every_seconds,
+        keep=keep,
+        keep_every=keep_every,
+        keep_best=keep_best,
+        keep_unscored=keep_unscored,
+        local_directory=local_directory,
+        local_every=local_every,
+        compress=compress,
+        commit_file=commit_file,
+        host_memory=host_memory,
+        signals=signals,
+        on_commit=on_commit,
     )
 
 
-@_SCHEMA.document
-def abstract_partition(target: object, *, mesh: Mesh | None = None) -> Any:
-    """Gives the target for an Orbax manager of your own, and allocates nothing.
-
-    It holds params and batch_stats.
+save = _SCHEMA.with_note(
+    _SCHEMA.save,
     """
-    return _SCHEMA.abstract_partition(target, mesh=mesh)
+    It keeps params and batch_stats.
+    """,
+)
+restore = _SCHEMA.with_note(
+    _SCHEMA.restore,
+    """
+    It reads params and batch_stats.
+    """,
+)
+abstract_partition = _SCHEMA.with_note(
+    _SCHEMA.abstract_partition,
+    """
+    It holds params and batch_stats.
+    """,
+)
+partition = _SCHEMA.partition
+merge = _SCHEMA.merge
+to_checkpoint = _SCHEMA.to_checkpoint
+from_checkpoint = _SCHEMA.from_checkpoint
+import_weights = _SCHEMA.import_weights
+export_weights = _SCHEMA.export_weights

@@ -23,7 +23,7 @@ from schemagen.errors import (
     VersionError,
 )
 from schemagen.history.retention import Best
-from schemagen.plan.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
+from schemagen.plan.edits import Accept, Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
 from schemagen.plan.mappings import Convert, Lora, Pad, Skip, Tensor
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from schemagen.schema.declaration import (
         Aux,
         Ephemeral,
+        Extra,
         Frozen,
         Options,
         OptState,
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
 
 # The runtime's names are left out, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
+    "Accept",
     "Add",
     "Aux",
     "Best",
@@ -64,6 +66,7 @@ __all__ = [
     "Drop",
     "Edit",
     "Ephemeral",
+    "Extra",
     "Frozen",
     "Lora",
     "MismatchError",

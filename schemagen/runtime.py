@@ -6,6 +6,7 @@ Methods that take a target have two overloads. A type checker can infer the stat
 function that builds the state, or from the state itself, but not from the union of the two.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Unpack, cast, overload
@@ -23,12 +24,12 @@ from schemagen.errors import VersionError
 from schemagen.history.retention import Best, as_step
 from schemagen.plan.edits import Edit
 from schemagen.plan.mappings import choose
-from schemagen.plan.spec import ABI, Collection, Role, Spec
+from schemagen.plan.spec import ABI, OLDEST_ABI, Collection, ExtraSpec, Role, Spec
 from schemagen.run.manager import Manager
 from schemagen.run.options import ManagerOptions
 from schemagen.run.savers import save_step
 from schemagen.state import trees
-from schemagen.state.extras import Extras
+from schemagen.state.extras import require_declared, validate
 from schemagen.state.flat import Flat
 from schemagen.state.leaves import is_numeric
 from schemagen.state.metrics import Metrics
@@ -38,15 +39,27 @@ from schemagen.state.target import Target
 from schemagen.storage.files import Directory
 from schemagen.weights import importing
 
-__all__ = ["Base", "Collection", "Compiled", "Manager", "Restored", "Role", "Spec", "require_abi"]
+__all__ = [
+    "Base",
+    "Collection",
+    "Compiled",
+    "ExtraSpec",
+    "Manager",
+    "ManagerOptions",
+    "Restored",
+    "Role",
+    "Spec",
+    "require_abi",
+]
 
 _Name = TypeVar("_Name", bound=str, default=str)
 _Parts = TypeVar("_Parts", default=Any)
+_Extras = TypeVar("_Extras", default=Any)
 _State = TypeVar("_State")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Compiled(Generic[_Name, _Parts]):
+class Compiled(Generic[_Name, _Parts, _Extras]):
     """A schema at run time. A generated module holds one, and exposes its methods as functions.
 
     Args:
@@ -76,6 +89,19 @@ class Compiled(Generic[_Name, _Parts]):
             _summary, _, details = inspect.cleandoc(method.__doc__).partition("\n\n")
             function.__doc__ = f"{inspect.cleandoc(function.__doc__)}\n\n{details}"
         return function
+
+    def with_note(self, method: _Function, note: str) -> _Function:
+        """Returns a method as a function of the generated module, with `note` in its docstring."""
+
+        @functools.wraps(method)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return method(*args, **kwargs)
+
+        summary, _, details = inspect.cleandoc(method.__doc__ or "").partition("\n\n")
+        function.__doc__ = "\n\n".join([summary, inspect.cleandoc(note), details])
+        function.__module__ = self._make_parts.__module__
+        function.__qualname__ = method.__name__
+        return cast(_Function, function)
 
     def filter(self, collection: _Name) -> Filter:
         """Returns the NNX filter that selects the Variables of one collection."""
@@ -174,7 +200,7 @@ class Compiled(Generic[_Name, _Parts]):
         state: object,
         *,
         step: int | None = None,
-        extras: Extras | None = None,
+        extras: _Extras | None = None,
         metrics: Metrics | None = None,
         config: object = None,
         compress: bool | None = None,
@@ -201,9 +227,37 @@ class Compiled(Generic[_Name, _Parts]):
         """
         saver = Saver(self.rules)
         number = hosts.main.each(lambda: saver.read_step(state) if step is None else as_step(step))
-        request = SaveRequest(state, number, extras, metrics)
+        given = hosts.main.each(lambda: validate(extras))
+        require_declared(self.rules.spec, given)
+        request = SaveRequest(state, number, given, metrics)
         save_step(saver, directory, request, config, bool(compress), commit_file)
 
+    @overload
+    def restore(
+        self,
+        directory: Directory,
+        target: Callable[[], _State],
+        *,
+        step: int | Best | None = None,
+        mesh: Mesh | None = None,
+        only: Iterable[_Name] | None = None,
+        edits: Iterable[Edit] = (),
+        base: Directory | Base | None = None,
+        extras: _Extras | None = None,
+    ) -> Restored[_State, _Extras]: ...
+    @overload
+    def restore(
+        self,
+        directory: Directory,
+        target: _State,
+        *,
+        step: int | Best | None = None,
+        mesh: Mesh | None = None,
+        only: Iterable[_Name] | None = None,
+        edits: Iterable[Edit] = (),
+        base: Directory | Base | None = None,
+        extras: _Extras | None = None,
+    ) -> Restored[_State, _Extras]: ...
     def restore(
         self,
         directory: Directory,
@@ -214,8 +268,8 @@ class Compiled(Generic[_Name, _Parts]):
         only: Iterable[_Name] | None = None,
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
-        extras: Extras | None = None,
-    ) -> Restored[_State]:
+        extras: _Extras | None = None,
+    ) -> Restored[_State, _Extras]:
         """Restores one checkpoint, and changes nothing on disk.
 
         Args:
@@ -246,32 +300,17 @@ class Compiled(Generic[_Name, _Parts]):
 
         return restore_step(directory, step, prepare)
 
-    @overload
-    def open_manager(
-        self,
-        directory: Directory,
-        target: Callable[[], _State],
-        **options: Unpack[ManagerOptions],
-    ) -> Manager[_State]: ...
-    @overload
-    def open_manager(
-        self,
-        directory: Directory,
-        target: _State,
-        **options: Unpack[ManagerOptions],
-    ) -> Manager[_State]: ...
     def open_manager(
         self,
         directory: Directory,
         target: Callable[[], _State] | _State,
         **options: Unpack[ManagerOptions],
-    ) -> Manager[_State]:
+    ) -> Manager[_State, _Extras]:
         """Opens a run, to resume it and to save it in the background.
 
         Args:
             directory: the run, which need not exist yet.
             target: a function that builds the state, or a state.
-            options: any of the following.
             mesh: the mesh to shard over.
             config: the run's settings, which each checkpoint stores and each resume compares. It
                 is a mapping, dataclass, Pydantic model, Namespace, ConfigDict or OmegaConf.
@@ -419,7 +458,7 @@ def _is_saved_as_it_is(state: object, survey: Survey) -> bool:
 
 def require_abi(abi: int) -> None:
     """Raises a VersionError if a module was generated for another version of this runtime."""
-    if abi == ABI:
+    if OLDEST_ABI <= abi <= ABI:
         return
     mend = "Run `schemagen build` again." if abi < ABI else "Upgrade schemagen."
     raise VersionError(

@@ -29,7 +29,15 @@ from schemagen.fields import (
     optional,
     record,
 )
-from schemagen.history.changes import ConfigChange, History, ItemHandler, ItemKind, Parent, Static
+from schemagen.history.changes import (
+    ConfigChange,
+    History,
+    ItemHandler,
+    ItemKind,
+    Parent,
+    Static,
+    config_metadata,
+)
 from schemagen.history.frozen import BaseRecord, FrozenLocations, Holder
 from schemagen.history.lineage import Fork, Lineage, Link
 from schemagen.history.retention import (
@@ -41,9 +49,10 @@ from schemagen.history.retention import (
     RetentionFacts,
 )
 from schemagen.plan import dtypes
-from schemagen.plan.inventory import Inventory, decode_inventory, encode_inventory
+from schemagen.plan.inventory import Inventory, Metadata, decode_inventory, encode_inventory
+from schemagen.plan.metadata import extra_leaf
 from schemagen.plan.paths import Path, format_path, parse
-from schemagen.plan.spec import Role
+from schemagen.plan.spec import Role, Spec
 from schemagen.state.tagged import StoredExtra, carried
 
 _TEXTS = optional(list_of(TEXT), ())
@@ -83,6 +92,8 @@ _NOTES = Checker(
         lacking_extras=_TEXTS,
         drifted=_TEXTS,
         undeclared=_TEXTS,
+        has_declared_extras=optional(BOOL, False),
+        nested_metrics=_TEXTS,
         classes=_TEXT_BY_PATH,
         orders=optional(by_name(list_of(ANY)), {}),
         seeds=_TEXT_BY_PATH,
@@ -124,6 +135,8 @@ class Notes:
     lacking_extras: tuple[str, ...] = ()  # The extras that could not be stored.
     drifted: tuple[str, ...] = ()  # The leaves whose copies differed. The first copy was saved.
     undeclared: tuple[str, ...] = ()  # The changed static values that no collection named.
+    has_declared_extras: bool = False  # Whether its schema declared its extras.
+    nested_metrics: tuple[str, ...] = ()  # The metrics that were passed in nested dicts.
     classes: Mapping[Path, str] = field(default_factory=dict)  # Class names in the OptState.
     # The names of each pytree node's children, in order.
     orders: Mapping[Path, list[str | None]] = field(default_factory=dict)
@@ -146,7 +159,8 @@ def _parsed(by_text: Json, make: Callable[[Any], Any] = lambda value: value) -> 
 def decode_notes(document: object) -> Notes:
     """Validates and decodes a manifest's notes. Raises ValueError if they are malformed."""
     row = _NOTES.check(document)
-    row |= {name: tuple(row[name]) for name in ("drifted", "undeclared", "lacking_extras")}
+    for name in ("drifted", "undeclared", "lacking_extras", "nested_metrics"):
+        row[name] = tuple(row[name])
     row |= {name: _parsed(row[name]) for name in ("classes", "orders", "seeds")}
     return Notes(**row)
 
@@ -293,10 +307,42 @@ class Manifest:
             for name, item_handler in self.history.item_handlers.items()
             if item_handler.kind == "plain"
         } - but
-        if not plain or self.inventory.has_checksums:  # Our checkpoints list none as leaves.
+        is_as_stored = self.inventory.is_foreign and not self.inventory.has_checksums
+        if not (plain and is_as_stored):  # No other inventory lists them as leaves.
             return self.inventory
         leaves = tuple(leaf for leaf in self.inventory.leaves if leaf.path[0] not in plain)
         return replace(self.inventory, leaves=leaves)
+
+    def for_planning(self, spec: Spec, wanted: Inventory, *, is_resume: bool) -> Inventory:
+        """Returns the inventory with the config, the extras and the classes that were recorded.
+
+        A resume must leave no iterator behind, and no value that a schema has declared.
+        """
+        inventory = self.leaves_for(spec, wanted)
+        in_state = {leaf.path[0] for leaf in inventory.leaves if inventory.is_foreign}
+        are_declared = bool(spec.extras) or self.notes.has_declared_extras
+        extras = []
+        for name, extra in self.extras.items():
+            handler = self.history.item_handlers.get(name)
+            if handler is not None and handler.kind == "plain" and name in in_state:
+                continue
+            is_iterator = extra.kind != "value"
+            is_needed = is_resume and (is_iterator or are_declared)
+            extras.append(extra_leaf(name, is_iterator=is_iterator, spare=not is_needed))
+        config, _, names, _ = config_metadata(self.history)
+        metadata = Metadata(
+            config, tuple(extras), {**names, **self.notes.classes}, self.notes.orders
+        )
+        return replace(inventory, metadata=metadata)
+
+    def leaves_for(self, spec: Spec, wanted: Inventory) -> Inventory:
+        """Returns the stored leaves to plan with.
+
+        Another writer's item of plain numbers counts as an extra, and so is left out, unless the
+        state has an item of that name.
+        """
+        tops = {*spec.item_names, *(leaf.path[0] for leaf in wanted.leaves)}
+        return self.without_plain_items(but=tops)
 
     def with_metrics(self, added: Mapping[str, float]) -> "Manifest":
         """Returns a copy that has these metrics as the ones added after the commit."""

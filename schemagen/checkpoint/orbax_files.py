@@ -13,8 +13,14 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from schemagen.checkpoint.manifest import Manifest
-from schemagen.checkpoint.readers.orbax_metadata import DICT_KEY, EMPTY_TYPES, SEQUENCE_KEY, STRINGS
+from schemagen.checkpoint.manifest import Manifest, Notes
+from schemagen.checkpoint.readers.orbax_metadata import (
+    DICT_KEY,
+    EMPTY_TYPES,
+    SEQUENCE_KEY,
+    STRINGS,
+    nest,
+)
 from schemagen.fields import Json
 from schemagen.history.changes import METRICS, ItemHandler
 from schemagen.plan.layouts import array_name
@@ -86,16 +92,12 @@ def side_files(manifest: Manifest) -> SideFiles:
     """Returns a manifest's metrics and extras in the forms in which plain Orbax reads them."""
     side, item_handlers = SideFiles({}, {}, {}), manifest.history.item_handlers
     if manifest.notes.metrics:
-        item_handler = ItemHandler(
-            "json", item_handlers.get(METRICS, ItemHandler("json")).handler or JSON_HANDLER, METRICS
-        )
-        _add_item(side, METRICS, item_handler, dict(manifest.notes.metrics))
+        known = item_handlers.get(METRICS, ItemHandler("json"))
+        item_handler = ItemHandler("json", known.handler or JSON_HANDLER, METRICS)
+        _add_item(side, METRICS, item_handler, _metrics_as_passed(manifest.notes))
     for name, extra in manifest.extras.items():
-        if (
-            extra.kind != "value"
-            or name not in item_handlers
-            or item_handlers[name].kind == "other"
-        ):
+        has_item = name in item_handlers and item_handlers[name].kind != "other"
+        if extra.kind != "value" or not has_item:
             continue
         value = as_json(tagged.decode(extra.states[0]))
         if item_handlers[name].kind == "custom":
@@ -103,6 +105,13 @@ def side_files(manifest: Manifest) -> SideFiles:
         else:
             _add_item(side, name, item_handlers[name], value)
     return side
+
+
+def _metrics_as_passed(notes: Notes) -> Any:
+    """Returns the metrics with those nested again that the trainer had nested."""
+    nested = set(notes.nested_metrics)
+    paths = [tuple(name.split("/")) if name in nested else (name,) for name in notes.metrics]
+    return nest(zip(paths, notes.metrics.values(), strict=True))
 
 
 def as_json(value: Any) -> Any:

@@ -13,6 +13,7 @@ from schemagen.checkpoint.manifest import decode_notes
 from schemagen.errors import CheckpointNotFoundError, DamageError
 from schemagen.fields import MAX_BYTES, Json, parse_json
 from schemagen.history.changes import METRICS
+from schemagen.plan.comparison import flatten
 from schemagen.storage import names
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import StoragePath
@@ -72,4 +73,5 @@ def of_orbax(step: StoragePath, entries: Entries, metadata: Json) -> dict[str, f
     stored = _stored(step, entries, metadata)
     if not isinstance(stored, Mapping):
         return {}
-    return {name: value for name, value in stored.items() if type(value) in (int, float)}
+    numbers = {"/".join(key): value for key, value in flatten(stored)}
+    return {name: value for name, value in numbers.items() if type(value) in (int, float)}

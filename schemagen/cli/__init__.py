@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="a schema, or SCHEMA/VARIANT, removed on purpose",
     )
-    show = verb("show", "print a schema, a checkpoint, or a run's checkpoints", ("text", "json"))
+    show = verb("show", "print a schema, a checkpoint, a run or a folder of runs", ("text", "json"))
     show.add_argument("subject", metavar="SCHEMA|CHECKPOINT")
     show.add_argument("--leaves", action="store_true", help="list every leaf")
     verify = verb("verify", "check a checkpoint or a whole run against its checksums")

@@ -4,10 +4,11 @@ import contextlib
 import keyword
 from argparse import Namespace
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from schemagen.cli import CLEAN
 from schemagen.cli.common import project_of
-from schemagen.errors import SchemaError, StateError, UsageError
+from schemagen.errors import SchemaError, SchemagenError, StateError, UsageError
 from schemagen.plan.comparison import display
 from schemagen.plan.paths import quote
 from schemagen.plan.spec import Role, Spec
@@ -16,6 +17,9 @@ from schemagen.schema.compiler.emit import FileChange
 from schemagen.schema.compiler.starter import StandIns
 from schemagen.schema.declaration import Options
 from schemagen.storage.files import locate
+
+if TYPE_CHECKING:
+    from schemagen.checkpoint.restore.origins import Origin
 
 _DEFAULT_NAME = "training"
 
@@ -43,8 +47,6 @@ def run_init(arguments: Namespace) -> int:
         old_run = arguments.run and locate(arguments.run).url
         with project.importable(), stand_ins.installed(), contextlib.chdir(project.root):
             spec, notes = _fit(name, factory, old_run)
-        if not spec.collections:
-            raise StateError(f"The state that {factory} returns has no leaves.")
         if name == _DEFAULT_NAME and len(stand_ins.names) == 1:
             spec = replace(spec, name=stand_ins.names[0])  # The name that the trainer imports.
             file = project.schemas / f"{spec.name}.py"
@@ -58,15 +60,34 @@ def run_init(arguments: Namespace) -> int:
 def _fit(name: str, factory: str, old_run: str | None) -> tuple[Spec, str]:
     """Returns a schema that fits the factory's state, and notes for the user about `old_run`."""
     # These import JAX, which `init` without a factory does not need.
+    from schemagen.state.survey import Rules
     from schemagen.tools.tracing_factories import trace, unrouted_state_of
 
-    if not old_run:
-        return Spec(name, tuple(starter.fit(unrouted_state_of(trace(factory))))), ""
-    from schemagen.tools.adopting import adopt
+    flat = trace(factory)
+    state = unrouted_state_of(flat)
+    if not state.leaves:
+        raise StateError(f"The state that {factory} returns has no leaves.")
+    spec, notes = Spec(name, tuple(starter.fit(state))), ""
+    if old_run:
+        from schemagen.tools.adopting import adopt
 
-    spec, origin = adopt(name, trace(factory), old_run)
+        spec, origin = adopt(name, flat, old_run)
+        notes = _adoption_notes(spec, origin)
+    try:
+        built, _ = starter.build(spec, factory)
+        Rules(built, ancestry=state.ancestry).survey(flat, strict=False)
+    except SchemagenError as error:
+        raise StateError(
+            f"No schema was written, since this one does not build. {error}\n"
+            f"Start from it by hand:\n{starter.starter(spec, factory)}"
+        ) from None
+    return spec, notes
+
+
+def _adoption_notes(spec: Spec, origin: "Origin") -> str:
+    """Returns what the user must know to go on with a run that another writer has saved."""
     lines = [f"The schema restores {origin.name}, and new checkpoints will have the same items."]
-    extras = {key: x for key, x in origin.manifest.extras.items() if key not in spec.items}
+    extras = {key: x for key, x in origin.manifest.extras.items() if key not in spec.item_names}
     if extras:
         lines.append("Pass these `extras` to `restore_or_init`, and each changed value to `save`:")
     for key, extra in extras.items():
@@ -78,4 +99,6 @@ def _fit(name: str, factory: str, old_run: str | None) -> tuple[Spec, str]:
         lines.append("The run lacks the Frozen weights. Load them in your target, or pass `base=`.")
     if spec.migrations:
         lines.append("The run lacks the leaves that the migration adds, so those start anew.")
-    return spec, "\n".join(lines) + "\n"
+    if spec.counts_from == 0:
+        lines.append("The run counts from 0, so `manager.until(9)` yields the steps 0 to 8.")
+    return "\n".join(lines) + "\n"

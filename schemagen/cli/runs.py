@@ -24,6 +24,7 @@ from schemagen.errors import UsageError, count, printable
 from schemagen.history.retention import Best, as_step
 from schemagen.storage.run import Run
 from schemagen.tools.diff import Difference, diff
+from schemagen.tools.labels import labelled_by_lock, labelled_by_run
 from schemagen.tools.pruning import prune
 
 
@@ -129,7 +130,7 @@ def run_average(arguments: Namespace) -> int:
 
     numbers = None if arguments.steps is None else _parse_steps(arguments.steps)
     source, out = Run(arguments.run), Run(arguments.out, arguments.commit_file)
-    label = _labeller(arguments) if arguments.schema else lambda origin: origin
+    label = _labeller(arguments) if arguments.schema else labelled_by_run
     step = write_mean(
         source,
         out,
@@ -147,7 +148,6 @@ def run_average(arguments: Namespace) -> int:
 def _labeller(arguments: Namespace) -> Callable[[Origin], Origin]:
     """Returns a function that gives another writer's leaves their roles under `--schema`."""
     from schemagen.schema.checks.subject import closest_variant
-    from schemagen.tools.sharing.averaging import labelled
 
     variants = candidates(require_schema(project_of(arguments), arguments.schema), None)
 
@@ -158,7 +158,7 @@ def _labeller(arguments: Namespace) -> Callable[[Origin], Origin]:
         if subject.lock is None:
             raise UsageError(f"Schema {arguments.schema!r} has no lock. Run `schemagen lock`.")
         locked = replace(subject.lock.inventory, leaves=tuple(subject.leaves))
-        return labelled(subject.spec, locked, origin)
+        return labelled_by_lock(subject.spec, locked, origin)
 
     return label
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from schemagen.cli import CLEAN
 from schemagen.cli.common import print_json, project_of, report
@@ -11,12 +11,12 @@ from schemagen.errors import RoutingError, StateError, count
 from schemagen.plan.spec import NNX_ANCESTRY
 from schemagen.schema.checks.breaking import breaking
 from schemagen.schema.checks.findings import RULES, Finding
-from schemagen.schema.checks.lint import lint, unknown_types
+from schemagen.schema.checks.lint import lint, unknown_config, unknown_types
 from schemagen.schema.checks.subject import Subject, load_all, merge_findings
 from schemagen.schema.compiler.emit import FileChange, pending_changes, read_text
 from schemagen.schema.compiler.load import LoadedSchema
 from schemagen.schema.compiler.project import Project, ProjectError
-from schemagen.schema.locks import encode_locks
+from schemagen.schema.locks import encode_locks, has_only_an_older_format
 
 
 def run_build(arguments: Namespace) -> int:
@@ -79,8 +79,7 @@ def run_lock(arguments: Namespace) -> int:
             raise ProjectError(
                 'No schema has a factory to trace. Set Options(factory="module:function").'
             )
-        for schema in traceable:
-            outcome = _trace(schema)
+        for schema, outcome in zip(traceable, _trace_all(traceable), strict=True):
             if isinstance(outcome, list):
                 findings += outcome
                 continue
@@ -92,8 +91,15 @@ def run_lock(arguments: Namespace) -> int:
     done = []
     for change in changes:
         name = project.relative(change.file)
-        if arguments.check:
-            message = "the lock differs from the state; run `schemagen lock`"
+        if arguments.check and has_only_an_older_format(change.old or "", change.new or ""):
+            done.append(
+                f"{name} is true, but its format is too old to hold the optimizer's classes. Run "
+                "`schemagen lock`, so that `breaking` checks them too."
+            )
+        elif arguments.check:
+            message = "the lock differs from the code; run `schemagen lock`"
+            if '"config_from"' in (change.new or ""):
+                message += ". List a default that is never the same twice in `may_change`"
             findings.append(Finding(change.file, 1, "stale-lock", message, change.diff(name)))
         elif not findings:
             change.apply()
@@ -106,22 +112,33 @@ def run_lock(arguments: Namespace) -> int:
     return report(findings, project, arguments, "\n".join(done))
 
 
-def _trace(schema: LoadedSchema) -> str | list[Finding]:
+def _trace_all(schemas: Sequence[LoadedSchema]) -> list[str | list[Finding]]:
+    if not schemas:
+        return []
+    from schemagen.tools.tracing_factories import flags_kept  # It imports JAX.
+
+    with flags_kept() as flags:
+        return [lock_text(schema, flags) for schema in schemas]
+
+
+def lock_text(schema: LoadedSchema, flags: Mapping[str, object]) -> str | list[Finding]:
     """Returns the text of a schema's lock, or the findings that prevent one."""
+    from schemagen.tools.tracing_factories import DefaultsError, trace_lock
+
     subject = Subject(schema)
-    unknown = subject.without_ignored(unknown_types(subject))
+    unknown = subject.without_ignored([*unknown_types(subject), *unknown_config(subject)])
     if unknown:
         return unknown
-
-    # This imports JAX, now that the cheap checks have passed.
-    from schemagen.tools.tracing_factories import trace_lock
 
     locks = {}
     faults: dict[str, list[Finding]] = {}
     for variant, factory in schema.factories.items():
         faults[variant] = []
         try:
-            locks[variant] = trace_lock(schema.spec, factory)
+            locks[variant] = trace_lock(schema.spec, factory, schema.options.config, flags)
+        except DefaultsError as error:
+            message, _, details = str(error).partition("\n")
+            return [subject.at("options", "invalid-config", message)._replace(details=details)]
         except RoutingError as error:
             message, _, details = str(error).partition("\n")
             rule = "ambiguous-leaf" if error.has_ties else "unrouted-leaf"

@@ -1,6 +1,7 @@
-"""The `show` command, which prints a schema, a checkpoint or a run, as text or as JSON."""
+"""The `show` command, which prints a schema, a checkpoint, a run or a sweep, as text or as JSON."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from schemagen import hosts
 from schemagen.checkpoint.manifest import Manifest, describe_change
 from schemagen.checkpoint.record import RunHead
 from schemagen.checkpoint.restore.origins import read_step
+from schemagen.checkpoint.step_info import READERS
 from schemagen.cli import CLEAN
 from schemagen.cli.common import (
     Page,
@@ -25,9 +27,13 @@ from schemagen.history.changes import ConfigChange, History
 from schemagen.plan import comparison
 from schemagen.plan.paths import format_path
 from schemagen.schema.locks import UNNAMED
+from schemagen.storage.files import StoragePath
 from schemagen.storage.listing import is_checkpoint
 from schemagen.storage.run import Run
+from schemagen.threads import map_ahead
+from schemagen.tools.labels import labelled_by_run
 from schemagen.tools.runs import Row, overview
+from schemagen.tools.sweeps import Score, differing_keys, runs_below, summarize_run
 
 if TYPE_CHECKING:
     from schemagen.schema.checks.subject import Subject
@@ -88,7 +94,10 @@ _DUE = "due for deletion, if it fits the model"
 def _show_checkpoint(directory: str, with_leaves: bool) -> Page:
     """Describes a checkpoint, or a run's latest checkpoint followed by a table of them all."""
     run = Run(directory)
-    origin = read_step(run, None, lambda origin: origin, hosts.alone)
+    runs = runs_below(run.place)
+    if runs:
+        return _show_sweep(run.place, runs)
+    origin = read_step(run, None, labelled_by_run, hosts.alone)
     page = _show_manifest(origin.name, origin.manifest, with_leaves)
     if is_checkpoint(run.place, run.place.list()):
         return page
@@ -108,6 +117,7 @@ def _show_manifest(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "version": stored.version,
         "layout": stored.layout,
         "collections": groups,
+        "metrics": manifest.metrics,
         "extras": list(manifest.extras),
         "base": history.frozen.base._asdict() if history.frozen.base else None,
         "origin": history.origin._asdict() if history.origin else None,
@@ -126,6 +136,8 @@ def _show_manifest(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     if not stored.guarantees.state_paths:
         lacking = "schema" if stored.has_checksums else "manifest"
         heading = f"no {lacking}; paths are those on disk"
+    elif not stored.has_checksums:
+        heading = f"another writer's, with the paths and roles of schema {stored.schema}"
     lines = [f"{path}: {heading}", *tree(groups)]
     if history.frozen.base is not None and any(leaf.is_checksum_only for leaf in stored.leaves):
         lines.append(f"Base: {history.frozen.base}")
@@ -136,6 +148,7 @@ def _show_manifest(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     lines += _listed("Extras", list(manifest.extras))
     for name, value in document["extra_values"].items():
         lines.append(f"  {name}: {comparison.display(value)}")
+    lines += _listed("Metrics", _metrics(manifest.metrics))
     lines += _section("Config", history.config)
     lines += _changes("Accepted changes", accepted)
     lines += _changes("Changes that were not compared", not_compared)
@@ -166,12 +179,13 @@ def _show_run(run: Run, history: History) -> Page:
     document = {
         "steps": [_as_json(row) for row in found.steps],
         "unfinished": found.unfinished,
-        "set_aside": found.set_aside,
+        "set_aside": list(found.set_aside),
+        "set_aside_nbytes": found.set_aside,
     }
     heading = ["Step", "Time (UTC)", "Size", "Metrics", "Kept as"]
     lines = table([heading, *map(_as_cells, found.steps)])
     lines += _listed("Unfinished", found.unfinished)
-    lines += _listed("Set aside", found.set_aside)
+    lines += _listed("Set aside", [f"{name} ({size(x)})" for name, x in found.set_aside.items()])
     return Page(document, lines)
 
 
@@ -180,7 +194,7 @@ def _as_json(row: Row) -> Json:
         "step": row.info.step,
         "path": str(row.info.path),
         "time": row.info.time.isoformat(timespec="seconds"),
-        "nbytes": row.info.nbytes,
+        "nbytes": row.nbytes,
         "metrics": row.info.metrics,
         "has_nan": row.facts.has_nan,
         "has_new_infinity": row.facts.has_new_infinity,
@@ -189,7 +203,7 @@ def _as_json(row: Row) -> Json:
 
 
 def _as_cells(row: Row) -> list[str]:
-    metrics = [f"{name}={value:.6g}" for name, value in row.info.metrics.items()]
+    metrics = _metrics(row.info.metrics)
     if row.facts.has_nan:
         metrics.append("(NaN in the state)")
     elif row.facts.has_new_infinity:
@@ -197,10 +211,46 @@ def _as_cells(row: Row) -> list[str]:
     return [
         str(row.info.step),
         row.info.time.strftime("%Y-%m-%d %H:%M:%S"),
-        size(row.info.nbytes),
+        size(row.nbytes),
         " ".join(metrics),
         ", ".join(row.reasons) or _DUE,
     ]
+
+
+def _metrics(metrics: Mapping[str, float]) -> list[str]:
+    return [f"{name}={value:.6g}" for name, value in metrics.items()]
+
+
+def _show_sweep(folder: StoragePath, places: list[StoragePath]) -> Page:
+    """Describes each run below a folder in one row, with the config keys in which they differ."""
+    runs = list(map_ahead(summarize_run, places, READERS if folder.is_remote else 0))
+    keys = differing_keys(runs)
+    rows = []
+    cells = [["Run", "Step", "Size", "Best metrics", *map(format_path, keys)]]
+    for run in runs:
+        name = run.place.url.removeprefix(folder.url).lstrip("/")
+        rows.append(
+            {
+                "run": name,
+                "path": run.place.url,
+                "step": run.step,
+                "nbytes": run.nbytes,
+                "metrics": {metric: score.value for metric, score in run.scores.items()},
+                "best_steps": {metric: x.step for metric, x in run.scores.items() if x.is_best},
+                "config": {format_path(key): run.config[key] for key in keys if key in run.config},
+                "error": run.error,
+            }
+        )
+        scores = ", ".join(_describe_score(*pair) for pair in run.scores.items())
+        values = [comparison.display(run.config[key]) if key in run.config else "" for key in keys]
+        step = "" if run.step is None else str(run.step)
+        cells.append([name, step, size(run.nbytes), scores, *values])
+    return Page({"runs": rows}, table(cells) + [run.error for run in runs if run.error])
+
+
+def _describe_score(metric: str, score: Score) -> str:
+    where = f"at {score.step}" if score.is_best else "(latest)"
+    return f"{metric}={score.value:.6g} {where}"
 
 
 def _listed(label: str, names: list[str]) -> list[str]:

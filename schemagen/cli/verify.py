@@ -2,9 +2,11 @@
 
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers import describe
 from schemagen.checkpoint.rollback import find_abandoned
 from schemagen.cli import CLEAN, COULD_NOT_RUN, FINDINGS
@@ -18,9 +20,12 @@ from schemagen.errors import (
     count,
     listing,
 )
+from schemagen.history.changes import with_secrets_masked
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Inventory
+from schemagen.plan.masking import Secrets
 from schemagen.plan.paths import format_path
+from schemagen.plan.planner import Fault, Plan
 from schemagen.schema.checks.findings import FORMATS, Finding
 from schemagen.schema.checks.subject import Subject, closest_variant, plan_restore
 from schemagen.schema.compiler.project import Project, ProjectError
@@ -39,9 +44,9 @@ class _Steps(NamedTuple):
 
 
 class _Result(NamedTuple):
-    """The outcome of verifying one checkpoint: its stored leaves, and what is damaged."""
+    """The outcome of verifying one checkpoint: its manifest, and what is damaged."""
 
-    stored: Inventory | None  # None if not even its leaves could be listed.
+    manifest: Manifest | None  # None if not even its leaves could be listed.
     damage: list[str]
 
 
@@ -63,20 +68,21 @@ def run_verify(arguments: Namespace) -> int:
     is_unchecked = False
     for step in steps.committed:
         try:
-            stored, damage = _check(verifier, step)
+            manifest, damage = _check(verifier, step)
         except StepDeletedError as error:
             print(error, file=sys.stderr)
             continue
         findings += [_finding(step, "damaged", problem) for problem in damage]
-        if stored is None:
+        if manifest is None:
             continue
+        stored = manifest.inventory
         is_unchecked |= not stored.has_checksums
         if not damage:
             print(f"{step}: {_verdict(stored)}.", file=account)
         if not variants:
             continue
         try:
-            print(_plan(closest_variant(variants, stored), stored), file=account)
+            print(_plan(closest_variant(variants, stored), manifest), file=account)
         except (SchemaError, VersionError, MismatchError) as error:
             message, _, details = str(error).partition("\n")
             findings.append(_finding(step, "does-not-restore", message, details))
@@ -103,17 +109,16 @@ def _list_steps(directory: Run) -> _Steps:
 
 def _check(verifier: Verifier, step: StoragePath) -> _Result:
     """Verifies one checkpoint, and raises if it only seems damaged because it was deleted."""
-    stored = None
+    manifest = None
     try:
         manifest = describe(step).manifest
-        stored = manifest.inventory
         damage = verifier.damage(step, manifest)
     except DamageError as error:
         damage = [str(error)]
     if damage:
         require_undeleted(step, patient=True)
         require_no_pointer(step)
-    return _Result(stored, damage)
+    return _Result(manifest, damage)
 
 
 def _verdict(stored: Inventory) -> str:
@@ -146,9 +151,23 @@ def _locked_variants(project: Project, name: str | None, variant: str | None) ->
     return variants
 
 
-def _plan(subject: Subject, stored: Inventory) -> str:
-    """Describes how `stored` would be restored under a schema, and raises if it would not be."""
-    plan = plan_restore(subject, stored)
+def _plan_resume(subject: Subject, manifest: Manifest) -> Plan:
+    """Plans a resume from a checkpoint into the schema's lock."""
+    spec, wanted = subject.spec, subject.inventory
+    masked = with_secrets_masked(manifest.history, Secrets.of(spec))
+    stored = replace(manifest, history=masked).for_planning(spec, wanted, is_resume=True)
+    described = stored.metadata._replace(names=manifest.notes.classes)
+    if not spec.extras:  # Then only the job knows which it passes.
+        described = described._replace(extras=None)
+    return plan_restore(subject, replace(stored, metadata=described))
+
+
+def _plan(subject: Subject, manifest: Manifest) -> str:
+    """Describes how a run would resume from a checkpoint, and raises if it would not."""
+    plan = _plan_resume(subject, manifest)
+    # The lock has only the defaults of the config, and the job may pass the stored values.
+    overrides = [problem for problem in plan.problems if problem.fault is Fault.KEY_CHANGED]
+    plan = replace(plan, problems=[x for x in plan.problems if x.fault is not Fault.KEY_CHANGED])
     label = f"schema {subject.spec.name!r}"
     if subject.variant:
         label += f" (variant {subject.variant})"
@@ -168,4 +187,7 @@ def _plan(subject: Subject, stored: Inventory) -> str:
             text += (
                 f"\n{action} {count(len(paths), 'leaf')}:{listing([*map(format_path, paths)], 10)}"
             )
+    if overrides:
+        lines = listing([str(problem) for problem in overrides])
+        text += f"\nA job must pass or accept the stored values, which are not the defaults:{lines}"
     return text

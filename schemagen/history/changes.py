@@ -17,8 +17,9 @@ from schemagen.history.frozen import BaseRecord, FrozenLocations
 from schemagen.history.lineage import Lineage
 from schemagen.history.retention import Best, FormerPolicy, Policy
 from schemagen.plan.comparison import Change, are_equal, display
-from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.inventory import Inventory, Leaf, Metadata
 from schemagen.plan.masking import Secrets, has_digest, mask_local_paths, salt_for
+from schemagen.plan.metadata import config_leaves, in_config
 from schemagen.plan.paths import Path
 from schemagen.plan.planner import Load, Plan
 from schemagen.plan.spec import Role
@@ -257,6 +258,21 @@ def under_policy(history: History, policy: Policy) -> History:
     return replace(history, policy=policy, former_policies=tuple(former))
 
 
+def config_metadata(history: History) -> Metadata:
+    """Returns the stored config as the planner takes it."""
+    return Metadata(config=config_leaves(history.config), names=in_config(history.names))
+
+
+def with_edited_config(history: History, plan: Plan) -> History:
+    """Returns the history with its config's keys where the plan's edits have put them."""
+    config = plan.stored_config
+    if config is None:
+        return history
+    names = {path[1:]: name for path, name in plan.stored_config_names.items()}
+    is_same = config == history.config  # Then it keeps the order of its keys.
+    return replace(history, config=history.config if is_same else config, names=names)
+
+
 def under_config(history: History, config: Config, *, is_accepted: bool) -> History:
     """Returns the history with a new writer's config, and a record of the keys that it changes."""
     found = config.changes_since(history.config, history.names)
@@ -346,12 +362,10 @@ def _without_local_paths(statics: Mapping[Path, Static]) -> dict[Path, Static]:
     return {path: x for path, x in statics.items() if mask_local_paths(list(x)) == list(x)}
 
 
-def without_extras(history: History, names: Iterable[str]) -> History:
-    """Returns the history with the named extras removed from its parent."""
-    if history.parent is None:
-        return history
-    others = {name: x for name, x in history.parent.extras.items() if name not in names}
-    return replace(history, parent=replace(history.parent, extras=others))
+def with_extras(history: History, extras: Mapping[str, Json | None]) -> History:
+    """Returns the history with these extras in its parent, for the next checkpoint to inherit."""
+    assert history.parent is not None
+    return replace(history, parent=replace(history.parent, extras=extras))
 
 
 def has_new_infinity(history: History, infinities: Mapping[Path, int]) -> bool:

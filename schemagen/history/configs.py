@@ -6,15 +6,12 @@ from typing import Any
 
 from schemagen.fields import Json
 from schemagen.plan import masking
-from schemagen.plan.comparison import ABSENT, Change, compare, refusal
+from schemagen.plan.comparison import Change, compare, refusal
+from schemagen.plan.inventory import Metadata
+from schemagen.plan.metadata import config_leaves, in_config
 from schemagen.plan.paths import Path, any_covers
 
 WHOLE: Path = ("config",)  # Passing this key in `accept=` allows a job without a config.
-
-MAY_CHANGE_ADVICE = (
-    "List a key that may always differ in `open_manager(may_change=[...])`, or in the schema's "
-    "`Options(may_change=[...])`."
-)
 
 
 @dataclass(frozen=True)
@@ -50,22 +47,14 @@ class Config:
             changes.append(Change(key, old, self.secrets.conceal(new, salt, key)))
         return changes
 
-    def require_accepted(
-        self, values: Json | None, names: Mapping[Path, str], accept: Sequence[Path], where: str
-    ) -> list[Change]:
-        """Returns the accepted changes, and raises ConfigError for other changed or lost keys."""
-        is_left_out = values is not None and self.values is None
+    @property
+    def metadata(self) -> Metadata:
+        """The config as the planner takes it."""
+        return Metadata(config=config_leaves(self.values), names=in_config(self.names))
+
+    def require_passed(self, stored: Json | None, accept: Sequence[Path], where: str) -> None:
+        """Raises ConfigError if a checkpoint has the config `stored`, and this job has none."""
+        is_left_out = stored is not None and self.values is None
         if is_left_out and not any_covers([*self.may_change, *accept], WHOLE):
             cause = f"{where} has a config, so a changed setting would go unnoticed without one"
             raise refusal(cause, {WHOLE: "config: absent now"}, "Pass `config=` to `open_manager`.")
-        changes = self.changes_since(values, names)
-        accepted = [change for change in changes if any_covers(accept, change.key)]
-        # A key that the checkpoint's config lacks is new, and needs no acceptance.
-        refused = {x.key: x for x in changes if x.old is not ABSENT and x not in accepted}
-        if not refused:
-            return accepted
-        advice = MAY_CHANGE_ADVICE
-        if masking.has_digest(list(refused.values())):
-            advice += " List a token that you rotate in `Options(secrets=[...])`."
-        cause = f"{where} was saved with another config, so this would be another run"
-        raise refusal(cause, refused, advice)

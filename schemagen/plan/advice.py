@@ -8,13 +8,26 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from schemagen.plan import dtypes
+from schemagen.plan import dtypes, metadata
 from schemagen.plan.dtypes import Shape
-from schemagen.plan.edits import Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
+from schemagen.plan.edits import Accept, Add, Cast, Drop, Edit, Rename, Resize, Stack, Unstack
 from schemagen.plan.inventory import Leaf
+from schemagen.plan.migrate import leaves_in
 from schemagen.plan.moments import moment_names, moment_trees
-from schemagen.plan.paths import Path, PathTree, format_path, is_index, sort_key, starts_with
-from schemagen.plan.planner import Fault, Plan, find_recount, plan
+from schemagen.plan.paths import (
+    CONFIG,
+    EXTRAS,
+    Path,
+    PathTree,
+    format_in_section,
+    format_path,
+    is_index,
+    section_of,
+    sort_key,
+    starts_with,
+)
+from schemagen.plan.planner import Fault, Plan, plan
+from schemagen.plan.recount import find_recount
 from schemagen.plan.spec import Role
 
 # Keeps the search linear where thousands of leaves look alike.
@@ -59,6 +72,18 @@ class _Difference:
         return source.leaf._replace(path=path, shape=source.shape)
 
 
+class _SectionDifference(_Difference):
+    """The config keys or the extras that a plan could not pair."""
+
+    def __init__(self, failed: Plan, section: Path) -> None:
+        self.plan = failed
+        self.roles = {None}
+        self.wanted = {leaf.path: leaf for leaf in leaves_in(section, failed.request.wanted) or ()}
+        self.added = {path: x for path, x in self.wanted.items() if path not in failed.sources}
+        gone = failed.paths_with(Fault.KEY_REMOVED, Fault.EXTRA_REMOVED)
+        self.removed = {path: self.stored(path) for path in gone if section_of(path) == section}
+
+
 class Suggestion(NamedTuple):
     """The suggested edits, and the plans that result from them."""
 
@@ -74,6 +99,64 @@ def suggest(plans: Sequence[Plan]) -> Suggestion:
     # The state with the most leaves says the most about a move.
     largest_first = sorted(plans, key=lambda each: -len(each.sources))
     found = Suggestion([], largest_first)
+    if plans:
+        found = _for_metadata(_for_leaves(_for_orders(found)))
+    return found
+
+
+def _for_orders(found: Suggestion) -> Suggestion:
+    """Adds the renames that take each child of a reordered pytree to its new position.
+
+    The outermost pytree comes first, and its edits may settle others, such as its moments.
+    """
+    for number, each in enumerate(found.plans):
+        roles = {x.path[:n]: x.role for x in each.request.wanted.leaves for n in range(len(x.path))}
+        paths = each.paths_with(Fault.REORDERED)
+        for path in sorted(paths, key=lambda path: (roles.get(path) is Role.OPT_STATE, len(path))):
+            if path in found.plans[number].paths_with(Fault.REORDERED):
+                found = _with_edits(found, _reordering(found.plans[number], path))
+    return found
+
+
+def _reordering(failed: Plan, container: Path) -> list[Edit]:
+    """Returns renames by way of free names: `0` to `to_1` and `1` to `to_0`, and then onwards."""
+    stored, wanted = failed.request.stored.metadata, failed.request.wanted.metadata
+    occupied = {path[: len(container) + 1] for path in failed.sources}
+    there: list[Edit] = []
+    back: list[Edit] = []
+    for path, old, new in metadata.moved_children(stored, wanted):
+        if path == container and (*path, str(old)) in occupied:
+            start, free, end = (format_path((*path, f"{x}")) for x in (old, f"to_{new}", new))
+            there.append(Rename(start, free))
+            back.append(Rename(free, end))
+    # A child that is gone makes room for one that takes its position.
+    kept = set(wanted.orders[container])
+    ends = {edit.patterns().new for edit in back} & occupied
+    for position, name in enumerate(stored.orders[container]):
+        if name not in kept and (*container, str(position)) in ends:
+            there.append(Drop(format_path((*container, str(position)))))
+    return there + back
+
+
+def _for_metadata(found: Suggestion) -> Suggestion:
+    """Adds the edits for the config, the extras, the optimizer's classes and initial values."""
+    for section in (CONFIG, EXTRAS):  # All variants have the same, so one plan tells.
+        renames = _possible_renames(_SectionDifference(found.plans[0], section))
+        found = _with_edits(found, list(renames))
+    remedies = {
+        Drop: (Fault.KEY_REMOVED, Fault.EXTRA_REMOVED, Fault.EXTRA_RETYPED),
+        Add: (Fault.EXTRA_ADDED,),
+        Accept: (Fault.KEY_CHANGED, Fault.CLASS_CHANGED, Fault.INITIAL_CHANGED),
+    }
+    for edit, faults in remedies.items():
+        paths = {path for each in found.plans for path in each.paths_with(*faults)}
+        texts = [format_in_section(path) for path in sorted(paths, key=sort_key)]
+        found = _with_edits(found, [edit(text) for text in texts])
+    return found
+
+
+def _for_leaves(found: Suggestion) -> Suggestion:
+    """Adds the edits for the leaves of the state."""
     searches = [
         (_restacks, _REST, _REST),
         (_likely_renames, _REST, _REST),
@@ -84,7 +167,7 @@ def suggest(plans: Sequence[Plan]) -> Suggestion:
         (_possible_renames, _ALL, _ALL),
     ]
     for find_moves, roles, stored_roles in searches:
-        for number in range(len(plans)):
+        for number in range(len(found.plans)):
             if found.plans[number].problems:
                 moves = find_moves(_Difference(found.plans[number], roles, stored_roles))
                 found = _with_harmless(found, list(moves), number)
@@ -248,7 +331,7 @@ class _RenameSearch:
             for move in _moves(old, new):
                 if move not in self._refused and self._pairs_up(move):
                     self._apply(move)
-                    yield Rename(format_path(move.old), format_path(move.new))
+                    yield Rename(format_in_section(move.old), format_in_section(move.new))
                     break
                 self._refused.add(move)
 
@@ -329,6 +412,8 @@ def _by_kind(leaves: Mapping[Path, Leaf]) -> dict[_Kind, list[Path]]:
 
 
 def _kind(leaf: Leaf) -> _Kind:
+    if section_of(leaf.path):  # A renamed key keeps its value, and a renamed extra its type.
+        return _Kind((), f"{leaf.type} {leaf.value}")
     if dtypes.is_floating(leaf.dtype):
         return _Kind(leaf.shape, "float")
     if dtypes.is_integer(leaf.dtype):
@@ -340,6 +425,7 @@ def _similarity(old: Path, new: Path) -> float:
     """Scores two paths by the names that they share, then their indices, then their shortness."""
     shared = Counter(old) & Counter(new)
     names = sum(count for key, count in shared.items() if not is_index(key))
+    names -= len(section_of(old))  # All the keys of a config share that much.
     old_numbers = filter(is_index, reversed(old))
     new_numbers = filter(is_index, reversed(new))
     in_order = sum(a == b for a, b in zip(old_numbers, new_numbers, strict=False))

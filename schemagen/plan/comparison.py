@@ -14,6 +14,10 @@ from schemagen.plan.paths import Path, any_covers, format_path, parse_pattern, q
 
 ABSENT = "(absent)"
 
+MAY_CHANGE_ADVICE = (
+    "List a key that may always differ in `open_manager(may_change=[...])`, or in the schema's "
+    "`Options(may_change=[...])`."
+)
 _SHOWN_CHARACTERS = 100
 _ADVISED_KEYS = 20
 

@@ -1,15 +1,26 @@
 """Edits: how the leaves of an old checkpoint become those of today's state.
 
 Each path is a prefix. An edit of a parameter carries its optimizer moments along, and an edit
-that matches nothing is an error, unless it belongs to a schema's migration.
+that matches nothing is an error, unless it belongs to a schema's migration. `Rename`, `Add`, `Drop`
+and `Accept` also take a key of the config, such as `config:lr`, and the first three an extra, such
+as `extras:data`.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from schemagen.errors import SchemaError, did_you_mean
 from schemagen.plan import dtypes
-from schemagen.plan.paths import Path, count_wildcards, parse_pattern, quote
+from schemagen.plan.paths import (
+    CONFIG,
+    EXTRAS,
+    Path,
+    count_wildcards,
+    parse_pattern,
+    quote,
+    section_of,
+    split_section,
+)
 
 
 class Patterns(NamedTuple):
@@ -20,7 +31,9 @@ class Patterns(NamedTuple):
 
 
 class Edit:
-    """The base of `Rename`, `Add`, `Drop`, `Cast`, `Resize`, `Stack` and `Unstack`."""
+    """The base of `Rename`, `Add`, `Drop`, `Accept`, `Cast`, `Resize`, `Stack` and `Unstack`."""
+
+    sections: ClassVar[tuple[Path, ...]] = ()  # Those that it may name, besides the state.
 
     def __post_init__(self) -> None:
         self.patterns()
@@ -28,6 +41,15 @@ class Edit:
     def patterns(self) -> Patterns:
         """Returns the edit's paths, parsed into patterns."""
         raise NotImplementedError
+
+    def _parse(self, text: object) -> Path:
+        path = split_section(parse_pattern(text))
+        section = section_of(path)
+        if section and section not in self.sections:
+            raise SchemaError(f"{self}: this edit does not apply to `{section[0]}`")
+        if section == EXTRAS and len(path) != 2:
+            raise SchemaError(f'{self}: name one whole extra, as in "extras:data"')
+        return path
 
     def arguments(self) -> list[str]:
         """Returns the Python source of each argument."""
@@ -58,11 +80,17 @@ class Rename(Edit):
     Rename("model/layers/*/mlp", "model/layers/*/ffn")
     """
 
+    sections = (CONFIG, EXTRAS)
+
     old: str
     new: str
 
     def patterns(self) -> Patterns:
-        old, new = parse_pattern(self.old), parse_pattern(self.new)
+        old, new = self._parse(self.old), self._parse(self.new)
+        if section_of(old) != section_of(new):
+            raise SchemaError(
+                f"{self}: both paths must lie in the state, in `config:` or in `extras:`"
+            )
         if count_wildcards(old) != count_wildcards(new):
             raise SchemaError(f"{self}: both paths need the same number of `*`")
         return Patterns(old, new)
@@ -75,7 +103,7 @@ class _InPlace(Edit):
     path: str
 
     def patterns(self) -> Patterns:
-        return Patterns(parse_pattern(self.path))
+        return Patterns(self._parse(self.path))
 
 
 class Add(_InPlace):
@@ -91,6 +119,8 @@ class Add(_InPlace):
     Add("model/head")
     """
 
+    sections = (CONFIG, EXTRAS)
+
 
 class Drop(_InPlace):
     """Discards stored leaves.
@@ -104,6 +134,24 @@ class Drop(_InPlace):
     >>> Drop("model/head")
     Drop("model/head")
     """
+
+    sections = (CONFIG, EXTRAS)
+
+
+class Accept(_InPlace):
+    """Lets a resume go on although the code gives another value, as `accept=` does.
+
+    Args:
+        path: a key of the config, or the path of a setting or of an optimizer's state.
+
+    Raises:
+        SchemaError: the path is invalid.
+
+    >>> Accept("config:optimizer/lr")
+    Accept("config:optimizer/lr")
+    """
+
+    sections = (CONFIG,)
 
 
 class Resize(_InPlace):
@@ -161,7 +209,7 @@ class _Restack(Edit):
         """
         if type(self.axis) is not int:
             raise SchemaError(f"{self}: axis must be an integer")
-        many, one = parse_pattern(layers), parse_pattern(stacked)
+        many, one = self._parse(layers), self._parse(stacked)
         if count_wildcards(many) == count_wildcards(one):
             many = (*many, "*")
         if count_wildcards(many) != count_wildcards(one) + 1:

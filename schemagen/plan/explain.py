@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 from schemagen.errors import MismatchError, count, listing
 from schemagen.plan.advice import grown, suggest
-from schemagen.plan.edits import Drop, Edit, Resize, Stack, Unstack
-from schemagen.plan.paths import Path, format_path
-from schemagen.plan.planner import Fault, Plan, Recount, find_recount
+from schemagen.plan.comparison import MAY_CHANGE_ADVICE, refusal
+from schemagen.plan.edits import Accept, Drop, Edit, Resize, Stack, Unstack
+from schemagen.plan.masking import has_digest
+from schemagen.plan.paths import Path, format_path, section_of
+from schemagen.plan.planner import CONFIG_FAULTS, EXTRA_FAULTS, STRUCTURE_FAULTS, Fault, Plan
+from schemagen.plan.recount import Recount, find_recount
 
 _SCREEN = 30  # About how many problems one message shows.
 
@@ -16,6 +19,7 @@ _NOTES = {
     Stack: "The target has scanned (stacked) layers, and the checkpoint does not. ",
     Resize: "Resize keeps each value at its index, and initialises the rest. ",
     Drop: "Drop discards stored values. ",
+    Accept: "Accept lets old runs go on with the new code. ",
 }
 
 
@@ -32,6 +36,44 @@ def group_problems(failed: Plan) -> str:
     return "".join(f"\n{fault.value}:{listing(lines, limit)}" for fault, lines in groups.items())
 
 
+def refusal_of(failed: Plan, where: str, unequal: Sequence[Path] | None = None) -> MismatchError:
+    """Returns the error with which a job refuses a checkpoint.
+
+    That is a ConfigError for a change that `accept=` would allow. A changed config comes first,
+    since it is often why the leaves differ.
+    """
+    faults = {problem.fault for problem in failed.problems}
+    if Fault.EDIT not in faults and not faults.isdisjoint(CONFIG_FAULTS):
+        lines = _lines_by_key(failed, CONFIG_FAULTS)
+        advice = MAY_CHANGE_ADVICE
+        if has_digest(list(lines.values())):
+            advice += " List a token that you rotate in `Options(secrets=[...])`."
+        cause = f"{where} was saved with another config, so this would be another run"
+        return refusal(cause, lines, advice)
+    if faults.issubset(STRUCTURE_FAULTS):
+        cause = (
+            f"{where} has leaves of the same shapes, but in an optimizer state of another class or "
+            "in another order"
+        )
+        other_way = "Or pass edits that `Rename` them, or `Drop` and `Add` them."
+        return refusal(cause, _lines_by_key(failed, STRUCTURE_FAULTS), other_way)
+    if faults == {Fault.EXTRA_REMOVED}:
+        names = [path[-1] for path in failed.paths_with(Fault.EXTRA_REMOVED)]
+        cause = f"A resume from {where} would leave these extras behind: {', '.join(names)}."
+        return MismatchError("\n".join([cause, *_extras_advice(failed)]), names)
+    return mismatch_error(failed, where, unequal)
+
+
+def _lines_by_key(failed: Plan, faults: Sequence[Fault]) -> dict[Path, str]:
+    """Returns a line for each problem with one of these faults, by the key that `accept=` takes."""
+    lines = {}
+    for fault, path, detail in failed.problems:
+        if fault in faults and path is not None:
+            key = path[len(section_of(path)) :]
+            lines[key] = f"{format_path(key)}: {detail}"
+    return lines
+
+
 def mismatch_error(
     failed: Plan, where: str, unequal: Sequence[Path] | None = None
 ) -> MismatchError:
@@ -44,7 +86,7 @@ def mismatch_error(
     message += group_problems(failed)
     message += _idle_note(failed)
     message += _edit_advice(failed)
-    for advice in reshape_advice(failed, unequal):
+    for advice in reshape_advice(failed, unequal) + _extras_advice(failed):
         message += f"\n{advice}"
     return MismatchError(message, map(str, failed.problems))
 
@@ -69,6 +111,35 @@ def _edit_advice(failed: Plan) -> str:
         f"\n{describe_edits(edits)}If that is what changed, declare these edits as a "
         f"migration in the schema, or pass them as `edits=`:{listing(lines, 12)}"
     )
+
+
+def _extras_advice(failed: Plan) -> list[str]:
+    names = [path[-1] for path in failed.paths_with(*EXTRA_FAULTS)]
+    if not names:
+        return []
+    advice = (
+        "Pass each iterator that the checkpoint has in `extras=`. To start these extras anew or "
+        f"forget them, pass `fresh={names}` to `restore_or_init`, once."
+    )
+    if failed.request.spec.extras and failed.paths_with(Fault.EXTRA_REMOVED):
+        advice += " To keep a stored extra, declare it in the schema."
+    return [advice]
+
+
+def acceptance_advice(failed: Plan) -> list[str]:
+    """Returns lines of advice for the changes that an Accept may be the wrong answer to."""
+    advice = []
+    if failed.paths_with(Fault.KEY_CHANGED):
+        advice.append(
+            "If a default is never the same twice, as a timestamp is, or does not affect training, "
+            "list its key in `Options(may_change=[...])` instead."
+        )
+    if failed.paths_with(Fault.CLASS_CHANGED):
+        advice.append(
+            "An Accept loads the old optimizer's values into the new one. To start that afresh, "
+            "Drop and Add its path instead."
+        )
+    return advice
 
 
 def reshape_advice(failed: Plan, unequal: Sequence[Path] | None = None) -> list[str]:

@@ -54,6 +54,9 @@ class Leaf(NamedTuple):
     # Whether the program chooses the value, as with a dropout rate. It is False if the schema names
     # this very leaf, as in `Aux(under="model/dropout/p")`, to say that training changes it.
     setting: bool = False
+    # As JSON text, what a resume compares: a config key's value, or in a lock a scalar's initial
+    # value. A declared extra has its annotation here. Any other leaf has None.
+    value: str | None = None
 
     @property
     def form(self) -> str:
@@ -133,6 +136,25 @@ _PLAIN_TREE = Guarantees(
 )
 
 
+class Metadata(NamedTuple):
+    """What a resume compares besides the leaves of the state. `plan/metadata.py` builds it.
+
+    Only what both sides of a plan have is compared.
+
+    Attributes:
+        config: a leaf for each key of the config, or None if that is not known.
+        extras: a leaf for each extra, or None if they are not known.
+        names: the class of each container of the optimizer's state. Under `config:`, the class of
+            each nested object and the value of each JAX flag.
+        orders: the names of the children of each pytree that flattens them by position.
+    """
+
+    config: tuple[Leaf, ...] | None = None
+    extras: tuple[Leaf, ...] | None = None
+    names: Mapping[Path, str] = {}
+    orders: Mapping[Path, Sequence[str | None]] = {}
+
+
 @dataclass(frozen=True)
 class Inventory:
     """The leaves of a state, a lock or a checkpoint, and the schema that they belong to."""
@@ -142,6 +164,7 @@ class Inventory:
     version: int = 1
     layout: str = "native"
     guarantees: Guarantees = field(default_factory=Guarantees)
+    metadata: Metadata = field(default_factory=Metadata)
 
     @classmethod
     def of_plain_tree(cls, leaves: Iterable[Leaf], layout: str = "native") -> "Inventory":
@@ -189,6 +212,7 @@ class UnroutedState(NamedTuple):
     optax_states: Sequence[Path]  # The Optax states that lie outside any nnx.Optimizer.
     untrained: Set[Path]  # The leaves that the `wrt` of every nnx.Optimizer leaves out.
     early_stoppings: Sequence[Path] = ()  # Where it holds Flax's `EarlyStopping` objects.
+    averages: Sequence[Path] = ()  # The states of `optax.ema` that are no part of an optimizer.
 
 
 def step_faults(leaves: Sequence[Leaf]) -> list[tuple[Leaf, str]]:
@@ -217,6 +241,7 @@ _LEAF = record(
     checksum=optional(core_schema.str_schema(pattern="^[0-9a-f]{16}$")),
     weak=optional(BOOL, False),
     setting=optional(BOOL, False),
+    initial=optional(TEXT),
 )
 _INVENTORY = Checker(
     record(
@@ -262,6 +287,8 @@ def encode_leaf(leaf: Leaf) -> Json:
         row["weak"] = True
     if leaf.is_saved_setting:
         row["setting"] = True
+    if leaf.value is not None:
+        row["initial"] = leaf.value
     return row
 
 
@@ -300,4 +327,5 @@ def _decode_leaf(row: Json, roles: Mapping[str, Role | None]) -> Leaf:
         checksum and int(checksum, 16),
         row["weak"],
         setting=row["setting"],
+        value=row["initial"],
     )

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -256,6 +256,16 @@ def mask_local_paths(value: Any) -> Any:
     if isinstance(value, str):
         return _LOCAL_PATH.sub(MASK, value)
     return value
+
+
+def without(value: Any, keys: Sequence[Path], key: Path = ()) -> Any:
+    """Returns a JSON value with a mask in place of whatever lies under one of `keys`."""
+    if key and any_covers(keys, key):
+        return MASK
+    if not isinstance(value, dict | list):
+        return value
+    inner = {name: without(item, keys, (*key, name)) for name, item in _children(value)}
+    return inner if isinstance(value, dict) else list(inner.values())
 
 
 def salt_for(stored: Any) -> str:

@@ -11,19 +11,34 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from schemagen.plan.dtypes import Shape
-from schemagen.plan.edits import Add, Cast, Drop, Edit, Patterns, Rename, Resize, Stack, Unstack
-from schemagen.plan.inventory import Leaf
+from schemagen.plan.edits import (
+    Accept,
+    Add,
+    Cast,
+    Drop,
+    Edit,
+    Patterns,
+    Rename,
+    Resize,
+    Stack,
+    Unstack,
+)
+from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.moments import MomentTree, moment_trees
 from schemagen.plan.paths import (
+    CONFIG,
+    EXTRAS,
     Match,
     Path,
     PathTree,
     capture,
     covers,
     fill,
+    format_in_section,
     format_path,
     is_index,
     overlap,
+    section_of,
     starts_with,
 )
 from schemagen.plan.spec import Spec
@@ -138,7 +153,7 @@ class Migrated:
     """The result of a chain of edits: the source of each path, and what went wrong."""
 
     sources: dict[Path, Source]
-    added: Mapping[Path, int] = field(default_factory=dict)  # Wanted leaves that an Add covers.
+    added: dict[Path, int] = field(default_factory=dict)  # Wanted leaves that an Add covers.
     idle: list[int] = field(default_factory=list)  # The numbers of edits that matched nothing.
     errors: list[str] = field(default_factory=list)
 
@@ -184,7 +199,7 @@ class _Editor:
         """
         old, new = patterns
         if overlap(old, link.prefix):  # The edit names the moments itself.
-            return _Link(_moved(link.prefix, edit), _moved(link.root, edit))
+            return _Link(_renamed(link.prefix, edit), _renamed(link.root, edit))
         depth = len(link.root)
         captured = capture(old[:depth], link.root)
         if captured is None:  # It is about another module.
@@ -193,14 +208,25 @@ class _Editor:
             new = fill(new, captured)
             stays_inside = len(old) >= depth and starts_with(new, link.root)
             if not stays_inside:
-                return _Link(link.prefix, _moved(link.root, edit))
+                return _Link(link.prefix, _renamed(link.root, edit))
             new = link.prefix + new[depth:]
         _apply_edit(self.sources, edit, Patterns(link.prefix + old[depth:], new), self.errors)
         return link
 
 
-def _moved(path: Path, edit: Edit) -> Path:
-    """Returns where `path` lies after `edit`."""
+def moved(path: Path, edits: Iterable[Edit]) -> Path | None:
+    """Returns where the Rename edits take a path, or None if a Drop covers it."""
+    for edit in edits:
+        old, _ = edit.patterns()
+        if section_of(old) != section_of(path):
+            continue
+        if isinstance(edit, Drop) and covers(old, path):
+            return None
+        path = _renamed(path, edit)
+    return path
+
+
+def _renamed(path: Path, edit: Edit) -> Path:
     if not isinstance(edit, Rename):
         return path
     old, new = edit.patterns()
@@ -210,10 +236,42 @@ def _moved(path: Path, edit: Edit) -> Path:
     return fill(new, captured) + path[len(old) :]
 
 
-def migrate(
+def migrate(stored: Inventory, wanted: Inventory, edits: Sequence[Edit], spec: Spec) -> Migrated:
+    """Applies `edits` to the stored leaves, config and extras, and returns the source of each path.
+
+    An edit of a section that either side does not know is skipped, and does not count as idle.
+    """
+    result = Migrated({})
+    for section in ((), CONFIG, EXTRAS):
+        stored_leaves, wanted_leaves = leaves_in(section, stored), leaves_in(section, wanted)
+        if stored_leaves is None or wanted_leaves is None:
+            continue
+        numbers = [number for number, edit in enumerate(edits) if _edits_leaves_of(section, edit)]
+        found = _migrate_section(stored_leaves, wanted_leaves, [edits[n] for n in numbers], spec)
+        result.sources |= found.sources
+        result.added |= {path: numbers[number] for path, number in found.added.items()}
+        result.idle += [numbers[number] for number in found.idle]
+        result.errors += found.errors
+    result.idle.sort()
+    return result
+
+
+def leaves_in(section: Path, inventory: Inventory) -> Sequence[Leaf] | None:
+    """Returns the leaves of one section, or None if the inventory does not know them."""
+    if section == CONFIG:
+        return inventory.metadata.config
+    if section == EXTRAS:
+        return inventory.metadata.extras
+    return inventory.leaves
+
+
+def _edits_leaves_of(section: Path, edit: Edit) -> bool:
+    return section_of(edit.patterns().old) == section and not isinstance(edit, Accept)
+
+
+def _migrate_section(
     stored: Sequence[Leaf], wanted: Sequence[Leaf], edits: Sequence[Edit], spec: Spec
 ) -> Migrated:
-    """Applies `edits` to the `stored` leaves, and returns the source of each resulting path."""
     if not edits:
         return Migrated({leaf.path: Source(leaf, leaf.shape) for leaf in stored})
     result = Migrated({}, _covered_by_add(wanted, edits, spec))
@@ -227,8 +285,8 @@ def migrate(
     for path, source in editor.sources.items():
         first = result.sources.setdefault(path, source)
         if first is not source:
-            both = f"{format_path(first.leaf.path)} and {format_path(source.leaf.path)}"
-            result.errors.append(f"{both} both end up at {format_path(path)}; Drop one first")
+            one, other, end = map(format_in_section, (first.leaf.path, source.leaf.path, path))
+            result.errors.append(f"{one} and {other} both end up at {end}; Drop one first")
 
     matched = editor.matched
     for path, number in result.added.items():
@@ -361,9 +419,11 @@ def explain_idle(edit: Edit, stored: Iterable[Path], wanted: Iterable[Path]) -> 
         paths = list(stored)
 
     prefixes = list(dict.fromkeys(path[: len(old)] for path in paths))
-    candidates = [format_path(prefix) for prefix in prefixes[:_MAX_NEAREST_CANDIDATES]]
-    nearest = difflib.get_close_matches(format_path(old), candidates, n=1, cutoff=0)
+    candidates = [format_in_section(prefix) for prefix in prefixes[:_MAX_NEAREST_CANDIDATES]]
+    nearest = difflib.get_close_matches(format_in_section(old), candidates, n=1, cutoff=0)
     message = f"{edit} matches nothing"
     if nearest:
         message += f"; the nearest {side} is {nearest[0]}"
+    if section_of(old):
+        return message
     return f"{message}. If no leaf lies there, as for plain SGD, leave it out"

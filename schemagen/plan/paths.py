@@ -4,6 +4,9 @@ A path is a tuple of strings, written as `model/layers/0/kernel`. So that the te
 back, `%`, `/` and control characters in a key are percent-escaped, and an empty key is `%`. A
 pattern is a path prefix in which a segment may hold one `*`. The empty path is the root, so the
 empty pattern covers everything.
+
+An edit may also name a key of the config or an extra, as `config:lr` and `extras:data` do. Such a
+path begins with its *section*, and the paths of the state have none.
 """
 
 import json
@@ -14,6 +17,9 @@ from typing import Generic, NamedTuple, TypeVar
 from schemagen.errors import SchemaError
 
 Path = tuple[str, ...]
+
+CONFIG: Path = ("config:",)
+EXTRAS: Path = ("extras:",)
 
 _NEEDS_ESCAPE = re.compile(r"[%/\x00-\x1f\x7f]")
 _ESCAPE = re.compile(r"%(25|2F|7F|[01][0-9A-F])")
@@ -65,6 +71,26 @@ def parse_pattern(text: object) -> Path:
 def parse_patterns(texts: Iterable[object]) -> tuple[Path, ...]:
     """Parses several path prefixes, as `parse_pattern` does."""
     return tuple(map(parse_pattern, texts))
+
+
+def section_of(path: Path) -> Path:
+    """Returns `CONFIG` or `EXTRAS` if a path lies in that section, and otherwise ()."""
+    return path[:1] if path[:1] in (CONFIG, EXTRAS) else ()
+
+
+def split_section(path: Path) -> Path:
+    """Gives a parsed path's section a segment of its own: `config:lr` is ("config:", "lr")."""
+    for (section,) in (CONFIG, EXTRAS):
+        if path and path[0].startswith(section) and path[0] != section:
+            return (section, path[0].removeprefix(section), *path[1:])
+    return path
+
+
+def format_in_section(path: Path) -> str:
+    """Returns a path as an edit spells it, such as `config:optimizer/lr` or `model/head`."""
+    if section_of(path):
+        return path[0] + format_path(path[1:])
+    return format_path(path)
 
 
 def quote(text: str) -> str:
@@ -134,11 +160,17 @@ def any_covers(patterns: Iterable[Path], path: Path) -> bool:
 
 
 def overlap(first: Path, second: Path) -> bool:
-    """Returns whether one pattern covers the other in each segment that they both have."""
-    for one, other in zip(first, second, strict=False):
-        if not covers((one,), (other,)) and not covers((other,), (one,)):
-            return False
-    return True
+    """Returns whether some path could lie under both patterns."""
+    return all(map(_segments_overlap, first, second))
+
+
+def _segments_overlap(one: str, other: str) -> bool:
+    if "*" not in one or "*" not in other:
+        return covers((one,), (other,)) or covers((other,), (one,))
+    start, _, end = one.partition("*")
+    other_start, _, other_end = other.partition("*")
+    starts_fit = start.startswith(other_start) or other_start.startswith(start)
+    return starts_fit and (end.endswith(other_end) or other_end.endswith(end))
 
 
 def fill(pattern: Path, captured: Iterable[str]) -> Path:

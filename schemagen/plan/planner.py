@@ -1,18 +1,29 @@
 """The planner, which compares what is stored with what is wanted before any array is read."""
 
 import enum
+import json
 import operator
-from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from schemagen.plan import dtypes, layouts
-from schemagen.plan.dtypes import Shape
+from schemagen.errors import did_you_mean
+from schemagen.fields import Json
+from schemagen.plan import dtypes, layouts, metadata
+from schemagen.plan.comparison import ABSENT, Change, are_equal, display
 from schemagen.plan.edits import Add, Edit
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.migrate import Source, explain_idle, migrate
-from schemagen.plan.paths import Path, covers, format_path
+from schemagen.plan.masking import Secrets, salt_for
+from schemagen.plan.migrate import Source, explain_idle, leaves_in, migrate
+from schemagen.plan.paths import (
+    CONFIG,
+    EXTRAS,
+    Path,
+    any_covers,
+    covers,
+    format_in_section,
+    section_of,
+)
 from schemagen.plan.spec import Role, Spec
 
 _MAX_EXPLAINED_EDITS = 20
@@ -28,6 +39,20 @@ class Fault(enum.Enum):
     ADDED = "In the target, but not in the checkpoint"
     REMOVED = "In the checkpoint, but not in the target"
     UNSAVED = "In the checkpoint, but no longer saved"
+    KEY_CHANGED = "Another value in the config"
+    KEY_REMOVED = "No longer in the config"
+    EXTRA_ADDED = "An iterator that the checkpoint lacks"
+    EXTRA_REMOVED = "An extra that would be left behind"
+    EXTRA_RETYPED = "Another kind of extra"
+    CLASS_CHANGED = "An optimizer state of another class"
+    REORDERED = "A pytree with its children in another order"
+    INITIAL_CHANGED = "Another initial value"
+
+
+CONFIG_FAULTS = (Fault.KEY_CHANGED, Fault.KEY_REMOVED)
+STRUCTURE_FAULTS = (Fault.CLASS_CHANGED, Fault.REORDERED)
+EXTRA_FAULTS = (Fault.EXTRA_ADDED, Fault.EXTRA_REMOVED, Fault.EXTRA_RETYPED)
+METADATA_FAULTS = (*CONFIG_FAULTS, *STRUCTURE_FAULTS, *EXTRA_FAULTS)
 
 
 class Problem(NamedTuple):
@@ -38,7 +63,9 @@ class Problem(NamedTuple):
     detail: str
 
     def __str__(self) -> str:
-        return self.detail if self.path is None else f"{format_path(self.path)}: {self.detail}"
+        if self.path is None:
+            return self.detail
+        return f"{format_in_section(self.path)}: {self.detail}"
 
 
 class Load(NamedTuple):
@@ -76,11 +103,19 @@ class Request:
     unread: Set[Path] = frozenset()  # These keep their initial value, whatever is stored.
     has_base: bool = False  # Then no Frozen leaf is initialised: not by an Add, nor outside `only`.
     repeated: Set[Edit] = frozenset()  # `edits` that were applied before, and may match nothing.
+    accept: tuple[Path, ...] = ()  # The config keys, settings and classes that may differ once.
+    may_change: tuple[Path, ...] = ()  # The config keys that are never compared.
+    secrets: Secrets = field(default_factory=Secrets)  # What a problem must not show of the config.
     # `resolve` fills in the fields below. The migrations run before `edits`. They need not match,
     # since the checkpoint may hold a model of another size than they were written for.
     migrations: tuple[Edit, ...] = ()
     lacks_aux: bool = False  # Whether it is from a MaxText too old to save `nnx_aux`.
     is_guess: bool = False  # Whether the checkpoint does not say which migrations it needs.
+
+    @property
+    def all_edits(self) -> tuple[Edit, ...]:
+        """The migrations and the caller's edits, in the order in which they run."""
+        return self.migrations + self.edits
 
     def asks_for(self, leaf: Leaf) -> bool:
         """Returns whether `only`, `only_leaves` and `unread` all allow a wanted leaf to be read."""
@@ -97,7 +132,11 @@ class Plan:
     """
 
     request: Request
-    sources: dict[Path, Source]  # The stored leaves, at their paths after the edits.
+    sources: dict[
+        Path, Source
+    ]  # The stored leaves of each section, at their paths after the edits.
+    accept: tuple[Path, ...] = ()  # The patterns that `accept=` and the Accept edits cover.
+    accepted_keys: list[Path] = field(default_factory=list)  # Those of the config that differ.
     loads: list[Load] = field(default_factory=list)
     # Leaves whose values lie in a holder or a base, each with the stored leaf whose checksum they
     # must match, if there is one.
@@ -135,6 +174,22 @@ class Plan:
                 paths.append(path)
         return paths
 
+    @property
+    def stored_config(self) -> Json | None:
+        """The stored config after the edits, or None unless both sides have a config."""
+        if None in (self.request.stored.metadata.config, self.request.wanted.metadata.config):
+            return None
+        return metadata.config_of(self.stored_in(CONFIG))
+
+    @property
+    def stored_config_names(self) -> dict[Path, str]:
+        """The stored classes and JAX flags of the config, by their paths after the edits."""
+        return metadata.moved_names(self.request.stored.metadata.names, self.request.all_edits)
+
+    def stored_in(self, section: Path) -> dict[Path, Leaf]:
+        """Returns the stored leaves of one section, by their paths after the edits."""
+        return {path: x.leaf for path, x in self.sources.items() if path[:1] == section}
+
     def paths_with(self, *faults: Fault) -> list[Path]:
         """Returns the path of each problem that has one of these faults."""
         paths = []
@@ -149,10 +204,10 @@ def plan(request: Request) -> Plan:
 
     It raises nothing for a leaf that does not fit, and lists it in `problems` instead.
     """
-    stored, wanted = request.stored.leaves, request.wanted.persistent().leaves
-    edits = request.migrations + request.edits
-    migrated = migrate(stored, wanted, edits, request.spec)
-    result = Plan(request, migrated.sources)
+    wanted, edits = request.wanted.persistent(), request.all_edits
+    migrated = migrate(request.stored, wanted, edits, request.spec)
+    result = Plan(request, migrated.sources, metadata.accepted_paths(request.accept, edits))
+
     refused = []
     for number in migrated.idle:
         if number >= len(request.migrations) and edits[number] in request.repeated:
@@ -164,7 +219,7 @@ def plan(request: Request) -> Plan:
     for text in explain_idle_edits(request, refused) + migrated.errors:
         result.problems.append(Problem(Fault.EDIT, None, text))
 
-    for leaf in wanted:
+    for leaf in wanted.leaves:
         if request.asks_for(leaf) or _was_trained_on(result, leaf):
             _plan_wanted(result, leaf, leaf.path in migrated.added)
         else:
@@ -173,8 +228,13 @@ def plan(request: Request) -> Plan:
     targets = {leaf.path: leaf for leaf in request.wanted.leaves}
     for path, source in migrated.sources.items():
         target = targets.get(path)
-        if target is None or target.role is Role.EPHEMERAL:
+        is_unwanted = target is None or target.role is Role.EPHEMERAL
+        if is_unwanted and not section_of(path):
             _plan_unwanted(result, path, source, target)
+
+    _plan_config(result)
+    _plan_extras(result, migrated.added.keys())
+    _plan_containers(result)
     return result
 
 
@@ -198,9 +258,10 @@ def explain_idle_edits(request: Request, idle: Sequence[Edit]) -> list[str]:
     """Returns a line of explanation for each edit that matched nothing."""
     lines = []
     for edit in idle[:_MAX_EXPLAINED_EDITS]:
-        stored = (leaf.path for leaf in request.stored.leaves)
-        wanted = (leaf.path for leaf in request.wanted.persistent().leaves)
-        lines.append(explain_idle(edit, stored, wanted))
+        section = section_of(edit.patterns().old)
+        stored = leaves_in(section, request.stored) or ()
+        wanted = leaves_in(section, request.wanted.persistent()) or ()
+        lines.append(explain_idle(edit, (x.path for x in stored), (x.path for x in wanted)))
     return lines + [f"{edit} matches nothing" for edit in idle[_MAX_EXPLAINED_EDITS:]]
 
 
@@ -281,11 +342,29 @@ def _plan_present(result: Plan, leaf: Leaf, source: Source, has_values: bool) ->
         result.problems.append(Problem(Fault.RETYPED, leaf.path, _both_forms(leaf, source)))
     elif has_values:
         result.loads.append(Load(leaf, source, cast, resized))
+        _compare_initial_values(result, source.leaf, leaf)
     elif source.parts:
         detail = "the checksum of a Frozen leaf cannot be restacked; Drop and Add it"
         result.problems.append(Problem(Fault.EDIT, leaf.path, detail))
     else:  # Whether it is still Frozen or not, its values lie elsewhere.
         result.frozen[leaf.path] = source
+
+
+def _compare_initial_values(result: Plan, stored: Leaf, wanted: Leaf) -> None:
+    """Compares what two locks say that the factory gives a scalar, such as an injected rate.
+
+    A job's inventory has no such values. `restore/settings.py` compares them once they are read,
+    and so also knows whether training has changed them.
+    """
+    if stored.value is None or wanted.value is None or any_covers(result.accept, wanted.path):
+        return
+    old, new = json.loads(stored.value), json.loads(wanted.value)
+    if not are_equal(old, new):
+        result.problems.append(_changed(Fault.INITIAL_CHANGED, Change(wanted.path, old, new)))
+
+
+def _changed(fault: Fault, change: Change) -> Problem:
+    return Problem(fault, change.key, f"{display(change.old)} there, {display(change.new)} now")
 
 
 def _both_forms(leaf: Leaf, source: Source) -> str:
@@ -359,63 +438,69 @@ def _is_requested(request: Request, path: Path, leaf: Leaf, ephemeral: Leaf | No
     return False
 
 
-# The share of leaves whose leading axis must change alike for a `Recount`. It is below 1, since a
-# key or a count may be kept once for all the copies.
-_MIN_SHARE_OF_LEAVES = 0.75
+def _plan_config(result: Plan) -> None:
+    """Refuses each guarded key of the config that has changed or is gone, unless it is accepted."""
+    request = result.request
+    try:
+        stored = result.stored_config
+    except ValueError as error:
+        result.problems.append(Problem(Fault.EDIT, None, str(error)))
+        return
+    changes = metadata.config_changes(stored, result.stored_config_names, request.wanted.metadata)
+    salt = salt_for(stored) if changes else ""
+    for path, old, new in changes:
+        key = path[1:]
+        if any_covers(request.may_change, key):
+            continue
+        if any_covers(result.accept, path):
+            result.accepted_keys.append(path)
+            continue
+        # A key within a list is no leaf, so no edit can move or drop it.
+        is_removed = new is ABSENT and path in result.sources
+        fault = Fault.KEY_REMOVED if is_removed else Fault.KEY_CHANGED
+        shown = request.secrets.conceal(new, salt, key)
+        result.problems.append(_changed(fault, Change(path, old, shown)))
 
 
-class Copies(NamedTuple):
-    """The size of the leading axis in the checkpoint and in the target."""
+def _plan_extras(result: Plan, added: Set[Path]) -> None:
+    """Pairs the extras. A plain value that the checkpoint lacks keeps its default."""
+    request = result.request
+    if request.stored.metadata.extras is None or request.wanted.metadata.extras is None:
+        return
+    unpaired = result.stored_in(EXTRAS)
+    for leaf in request.wanted.metadata.extras:
+        stored = unpaired.pop(leaf.path, None)
+        is_iterator = leaf.type == metadata.ITERATOR
+        if stored is None:
+            if is_iterator and leaf.path not in added:
+                others = [path[-1] for path in result.stored_in(EXTRAS)]
+                detail = "it is not stored" + did_you_mean(leaf.path[-1], others)
+                result.problems.append(Problem(Fault.EXTRA_ADDED, leaf.path, detail))
+        elif stored.type != leaf.type and (is_iterator or not stored.spare):
+            detail = f"stored {stored.type}, wanted {leaf.type}"
+            result.problems.append(Problem(Fault.EXTRA_RETYPED, leaf.path, detail))
+    for path, stored in unpaired.items():
+        if not stored.spare:
+            result.problems.append(Problem(Fault.EXTRA_REMOVED, path, f"a stored {stored.type}"))
 
-    stored: int
-    wanted: int
 
+def _plan_containers(result: Plan) -> None:
+    """Refuses leaves that fit, but lie in an optimizer state of another class or in another order.
 
-class Recount(NamedTuple):
-    """A change in the number of stacked copies of a state, as under `pmap` or `vmap`."""
-
-    copies: Copies
-    exceptions: list[Path]  # The leaves that did not change in this way.
-
-
-def find_recount(failed: Plan) -> Recount | None:
-    """Finds a change of the leading axis that a counter and nearly all other leaves share.
-
-    A `pmap` state that moves from 8 devices to 4 has one: its Step goes from shape (8,) to (4,),
-    and a bias from (8, 16) to (4, 16).
+    An edit that moves or replaces them all settles that, as an Accept does.
     """
-    reshaped = set(failed.paths_with(Fault.RESHAPED))
-    if not reshaped:
-        return None
-    paired = [leaf for leaf in failed.request.wanted.leaves if leaf.path in failed.sources]
-    changes = {}
-    for leaf in paired:
-        change = _leading_change(failed.sources[leaf.path].shape, leaf.shape)
-        if change and leaf.path in reshaped:
-            changes[leaf.path] = change
-    if not changes:
-        return None
-
-    copies, number = Counter(changes.values()).most_common(1)[0]
-    asked = [leaf for leaf in paired if failed.request.asks_for(leaf)]
-    if number < _MIN_SHARE_OF_LEAVES * len(asked):
-        return None
-    # With `only=`, the counter may lie outside what was asked for.
-    counters = [leaf for leaf in paired if _is_stack_of_counters(leaf)]
-    counted = {_leading_change(failed.sources[leaf.path].shape, leaf.shape) for leaf in counters}
-    if copies not in counted:
-        return None
-    return Recount(copies, [leaf.path for leaf in asked if changes.get(leaf.path) != copies])
-
-
-def _leading_change(stored: Shape, wanted: Shape) -> Copies | None:
-    if not stored or not wanted or stored == wanted or stored[1:] != wanted[1:]:
-        return None
-    return Copies(stored[0], wanted[0])
-
-
-def _is_stack_of_counters(leaf: Leaf) -> bool:
-    if leaf.role is Role.STEP:
-        return True
-    # RNG counts are left out: scanned layers stack them too, and more layers do call for a Resize.
-    return len(leaf.shape) == 1 and dtypes.is_integer(leaf.dtype) and leaf.type != "nnx.RngCount"
+    request = result.request
+    stored, wanted = request.stored.metadata, request.wanted.metadata
+    classes = metadata.class_changes(stored, wanted)
+    children = list(metadata.moved_children(stored, wanted))
+    if not classes and not children:
+        return
+    read = [leaf for leaf in request.wanted.persistent().leaves if request.asks_for(leaf)]
+    is_own_tree = layouts.named(request.wanted.layout).own_tree
+    unmoved = metadata.unmoved_containers(result.sources, read, is_own_tree=is_own_tree)
+    problems = [_changed(Fault.CLASS_CHANGED, x) for x in classes if x.key in unmoved]
+    reordered = {path for path, _, position in children if (*path, str(position)) in unmoved}
+    for path in sorted(reordered):
+        change = Change(path, stored.orders[path], wanted.orders[path])
+        problems.append(_changed(Fault.REORDERED, change))
+    result.problems.extend(x for x in problems if not any_covers(result.accept, x.path or ()))

@@ -7,7 +7,7 @@ path is the one that a leaf has in the state, whatever its place on disk.
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from schemagen.plan import dtypes
@@ -100,17 +100,27 @@ def _own_layout(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]
 
 def _declared_items(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:
     """Recognises the items that the schema names. The main item's name is not in its paths."""
+    names = context.spec.item_names
+    if not names:
+        return
     roots = context.spec.item_roots
     places = {leaf.disk: leaf.path for leaf in context.wanted.values()}
-    mains = [name for name in roots if not any(leaf.path[0] == name for leaf in tree)]
-    for main in [None, *mains] if roots else []:  # None tries the paths as they are.
+    absent = sorted(names - {leaf.path[0] for leaf in tree})
+    for main in [None, *absent]:  # None tries the paths as they are.
         leaves = []
         for leaf in tree:
-            disk = leaf.path if leaf.path[0] in roots or not main else (main, *leaf.path)
-            item, *rest = disk
-            path = _without_value((*roots[item], *rest), context) if item in roots else leaf.path
-            leaves.append(leaf._replace(path=places.get(disk, path)))
+            disk = leaf.path if leaf.path[0] in names or not main else (main, *leaf.path)
+            path = places.get(disk) or _path_in_state(disk, roots, context)
+            leaves.append(leaf._replace(path=path))
         yield _Candidate("this schema's items", leaves)
+
+
+def _path_in_state(disk: Path, roots: Mapping[Path, Path], context: _Context) -> Path:
+    """Returns the path in the state that a place within a declared item stands for."""
+    for place, root in roots.items():
+        if starts_with(disk, place):
+            return _without_value(root + disk[len(place) :], context)
+    return disk
 
 
 def _native(tree: Sequence[Leaf], context: _Context) -> Iterator[_Candidate]:

@@ -15,8 +15,8 @@ from schemagen.plan import layouts
 from schemagen.plan.edits import Add, Edit, Rename
 from schemagen.plan.inventory import Inventory, Leaf
 from schemagen.plan.layouts import AUX_KEY
-from schemagen.plan.paths import Path, format_path, starts_with
-from schemagen.plan.planner import Fault, Plan, Problem, Request, plan
+from schemagen.plan.paths import Path, format_path, section_of, starts_with
+from schemagen.plan.planner import METADATA_FAULTS, Fault, Plan, Problem, Request, plan
 from schemagen.plan.recognise import Reading, as_nnx_twin, as_own_tree, readings
 from schemagen.plan.spec import Spec
 
@@ -125,7 +125,8 @@ def _best_reading(request: Request, chains: list[_Chain]) -> Plan:
     fits = []
     failed = []
     for reading in readings(on_disk, request.wanted, request.spec):
-        attempt = _best_plan(replace(request, stored=reading.inventory), chains)
+        stored = replace(reading.inventory, metadata=request.stored.metadata)
+        attempt = _best_plan(replace(request, stored=stored), chains)
         attempt = _with_contests(attempt, reading)
         if attempt.problems:
             failed.append(attempt)
@@ -198,7 +199,8 @@ def _without_doubtful_adds(attempt: Plan) -> Plan:
     Such a guess is too weak a reason to leave a leaf at its initial value.
     """
     request = attempt.request
-    has_evidence_against = any(not isinstance(edit, Add) for edit in attempt.idle.values())
+    idle = [edit for edit in attempt.idle.values() if not section_of(edit.patterns().old)]
+    has_evidence_against = any(not isinstance(edit, Add) for edit in idle)
     if attempt.problems or not (request.is_guess and has_evidence_against):
         return attempt
     adds = []
@@ -295,8 +297,9 @@ def resolve_skipping(request: Request, applied: Iterable[str]) -> Plan:
     """
     new = _not_yet_applied(request.edits, applied)
     without = resolve(replace(request, edits=new))
-    has_bad_edit = any(problem.fault is Fault.EDIT for problem in without.problems)
-    if not without.problems or new == request.edits or has_bad_edit:
+    faults = {problem.fault for problem in without.problems}
+    is_beyond_mending = not faults.isdisjoint([Fault.EDIT, *METADATA_FAULTS])
+    if not faults or new == request.edits or is_beyond_mending:
         return without
     again = resolve(replace(request, repeated=frozenset(request.edits).difference(new)))
     return _mend(without, again) or without

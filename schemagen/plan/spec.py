@@ -6,7 +6,7 @@ Types are known by name, so that nothing here imports Flax.
 import enum
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from schemagen.plan.edits import Edit
 from schemagen.plan.mappings import Entry
@@ -72,7 +72,8 @@ def is_a(ancestry: TypeAncestry, name: str, base: str) -> bool:
 LayoutName = Literal["native", "maxtext", "linen"]
 
 # The version of the interface between generated code and the runtime.
-ABI = 3
+ABI = 4
+OLDEST_ABI = 3  # The runtime also serves modules of this version, so a restart needs no `build`.
 
 # The root that Flax's guides and MaxText give to the model.
 MODEL: Path = ("model",)
@@ -120,9 +121,21 @@ class Collection:
             arguments.append(f"under={paths}")
         elif self.under:
             arguments.append(f"under=[{paths}]")
+        if self.of is not None:
+            arguments.append(f"of={quote(self.of)}")
         if not self.warm_start:
             arguments.append("warm_start=False")
         return f"{self.name}: {self.role.value} = {self.role.value}({', '.join(arguments)})"
+
+
+@dataclass(frozen=True)
+class ExtraSpec:
+    """An extra that a schema declares: an iterator, or else a plain value with a default."""
+
+    name: str
+    is_iterator: bool = False
+    default: Any = None
+    annotation: str = "Any"  # Its type, as the generated module spells it.
 
 
 @dataclass(frozen=True)
@@ -135,6 +148,7 @@ class Spec:
     version: int = 1
     migrations: Mapping[int, tuple[Edit, ...]] = field(default_factory=dict)  # By new version.
     mappings: Mapping[str, tuple[Entry, ...]] = field(default_factory=dict)
+    extras: tuple[ExtraSpec, ...] = ()  # If there are none, any extra may be passed.
     # Patterns of the config's keys.
     may_change: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
@@ -145,11 +159,26 @@ class Spec:
     beside: tuple[str, ...] = ()
     pure_dicts: bool = False
     step_name: str = "{}"  # The name of a checkpoint's folder, with `{}` for its step.
+    counts_from: int = 1  # The step of the first update, after which its checkpoint is named.
 
     @property
-    def item_roots(self) -> dict[str, Path]:
-        """The path in the state that each declared Orbax item holds, by the item's name."""
-        return dict(zip(self.items, parse_patterns(self.items.values()), strict=True))
+    def item_roots(self) -> dict[Path, Path]:
+        """For each declared place on disk, the path in the state of the subtree that lies there.
+
+        A place is the name of an Orbax item, perhaps followed by a path within that item.
+        """
+        return dict(
+            zip(parse_patterns(self.items), parse_patterns(self.items.values()), strict=True)
+        )
+
+    @property
+    def item_names(self) -> set[str]:
+        """The names of the declared Orbax items."""
+        return {place[0] for place in self.item_roots}
+
+    def step_after(self, updates: int) -> int:
+        """Returns the step that a run stands at after this many updates."""
+        return updates - 1 + self.counts_from
 
     def with_role(self, role: Role) -> list[Collection]:
         """Returns the collections that have `role`."""

@@ -14,6 +14,7 @@ from schemagen.run.pruner import Pruner
 from schemagen.storage import leftovers, names, retries
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.claims import read_claim
+from schemagen.storage.files import StoragePath, keep_permissions
 from schemagen.storage.listing import Status, StepFolder
 from schemagen.storage.run import Run, first_committed
 
@@ -48,6 +49,10 @@ class LocalHooks(CommitHooks):
             takes_over=not self.is_final,
         )
         return self._is_first()
+
+    def after_claim(self, folder: StoragePath) -> None:
+        if self._latest is not None:
+            keep_permissions(folder, like=self._latest.place)
 
     def before_commit(self) -> None:
         self._look()
@@ -228,6 +233,9 @@ class JournalHooks(CommitHooks):
     def before_claim(self, nbytes: int) -> bool:
         journal.note_attempt(self._run.place, self._step)
         return self._hooks.before_claim(nbytes)
+
+    def after_claim(self, folder: StoragePath) -> None:
+        self._hooks.after_claim(folder)
 
     def before_commit(self) -> None:
         self._hooks.before_commit()

@@ -14,9 +14,13 @@ from schemagen.checkpoint.restore.restore import Outcome, Restore
 from schemagen.checkpoint.restore.settings import ResumeTerms
 from schemagen.errors import DamageError, MismatchError, listing, warn
 from schemagen.history import changes
+from schemagen.history.changes import History
 from schemagen.history.configs import Config
-from schemagen.plan.masking import Secrets
+from schemagen.plan.edits import Edit
+from schemagen.plan.explain import refusal_of
+from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path, any_covers, parse, parse_patterns
+from schemagen.plan.planner import Request, plan
 from schemagen.plan.spec import Spec
 from schemagen.run.search import Read
 from schemagen.state.settings import InitialValues
@@ -37,18 +41,39 @@ def guarded_read(
 
     def read(origin: Origin) -> Outcome:
         origin = _with_inherited_history(origin)
-        history = changes.with_secrets_masked(origin.manifest.history, Secrets.of(spec))
-        accepted = hosts.main.each(
-            lambda: config.require_accepted(history.config, history.names, accept, origin.name)
-        )
+        stored = origin.manifest.history.config
+        hosts.main.each(lambda: config.require_passed(stored, accept, origin.name))
         _require_no_drift(origin, spec)
         _require_all_extras(origin, restore.options.fresh)
-        terms = ResumeTerms(initial, accept, accepts_config=bool(accepted))
+        terms = ResumeTerms(initial, accept, config)
         outcome = restore.run(origin, terms=terms)
         _warn_of_divergence(origin, run)
         return outcome
 
     return read
+
+
+def require_same_config(history: History, config: Config, spec: Spec, where: str) -> History:
+    """Refuses a changed config, for a manager that saves without a resume.
+
+    It returns the history, with the config's keys where the schema's migrations put them.
+    """
+    config.require_passed(history.config, (), where)
+    migrations: tuple[Edit, ...] = ()
+    if history.parent is not None and history.parent.inventory.schema == spec.name:
+        migrations = spec.edits_since(history.parent.inventory.version)
+    request = Request(
+        spec,
+        Inventory((), metadata=changes.config_metadata(history)),
+        Inventory((), metadata=config.metadata),
+        may_change=config.may_change,
+        secrets=config.secrets,
+        migrations=migrations,
+    )
+    planned = plan(request)
+    if planned.problems:
+        raise refusal_of(planned, where)
+    return changes.with_edited_config(history, planned)
 
 
 def _with_inherited_history(origin: Origin) -> Origin:

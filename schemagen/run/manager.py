@@ -14,7 +14,7 @@ from schemagen import hosts
 from schemagen.checkpoint.record import new_id
 from schemagen.checkpoint.restore.options import Base, RestoreOptions, WeightsReader, as_base
 from schemagen.checkpoint.restore.restore import Restore
-from schemagen.checkpoint.restore.results import Restored, S
+from schemagen.checkpoint.restore.results import E, Restored, S
 from schemagen.checkpoint.save.pending import provenance
 from schemagen.checkpoint.save.saver import Saver, SaveRequest
 from schemagen.checkpoint.save.staging import Destination
@@ -53,7 +53,7 @@ from schemagen.run.state import Actions, Due, Phase, RunState, SaveEvent
 from schemagen.run.tiers import PersistentTier, Tiers
 from schemagen.state import settings, statics
 from schemagen.state.config_values import read_config, require_same_on_all_hosts
-from schemagen.state.extras import Extras
+from schemagen.state.extras import require_declared, require_iterators, validate
 from schemagen.state.flat import Flat
 from schemagen.state.metrics import Metrics
 from schemagen.state.survey import Rules
@@ -65,7 +65,7 @@ _Batch = TypeVar("_Batch")
 _NO_BATCH = object()
 
 
-class Manager(Generic[S]):
+class Manager(Generic[S, E]):
     """Resumes a run, and saves it in the background. A generated `open_manager` makes one.
 
     Use it in a `with` block. On several hosts, each makes the same calls in the same order.
@@ -112,7 +112,8 @@ class Manager(Generic[S]):
         self._target = KeptTarget(target, options.get("mesh"), opened)
         self._resumed_with = RestoreOptions(is_resume=True)  # A rollback restores in the same way.
 
-        self._state = RunState(scored_at={best.metric: 0 for best in self._policy.keep_best})
+        scored_at = {best.metric: 0 for best in self._policy.keep_best}
+        self._state = RunState(position=rules.spec.step_after(0), scored_at=scored_at)
         self._tiers = _open_tiers(run, self._policy, opened, rules, options)
         self._saver = Saver(rules, self._inventory)
         self._job = resume.Job(self._tiers, self._saver, config)
@@ -147,14 +148,15 @@ class Manager(Generic[S]):
         Inside the loop, `save` takes the loop's step, and the last one is always due.
 
         Args:
-            last: the number of the run's last step.
+            last: how many steps the run trains in all.
             batches: the data. The loop also ends when they do, and draws no extra batch.
             start: how many steps are trained, if the checkpoint's number does not say so. It has
                 no effect once the run has passed that step.
 
         Yields:
             `restored.number + 1` up to `last`, or `(step, batch)` if there are `batches`. After a
-            `rollback` it goes on from that step.
+            `rollback` it goes on from that step. With `counts_from=0`, they run from 0 to
+            `last - 1`.
 
         Raises:
             Preempted: a signal was answered with a checkpoint, and there are steps left.
@@ -162,21 +164,25 @@ class Manager(Generic[S]):
                 cannot tell how many steps are trained, and there is no `start`.
         """
         self._require_open()
-        last = as_step(last)
+        spec = self._rules.spec
+        last = spec.step_after(as_step(last))
         if not (isinstance(batches, Iterable | None) or hasattr(batches, "__getitem__")):
             raise UsageError(f"`batches` must be iterable, and {batches!r} is not.")
         if self._state.phase is Phase.OPENED and start is None:
             hosts.main.on_host_0(self._require_no_step)
-        self._state = machine.on_until(self._state, last, None if start is None else as_step(start))
+        position = None if start is None else spec.step_after(as_step(start))
+        self._state = machine.on_until(self._state, last, position)
         if self._state.is_in_doubt:
             with self._guard.enter("until"):
                 self._save_the_last_step()
             step = self._state.position
+            trained = step + 1 - spec.counts_from
             raise UsageError(
                 f"An earlier `until` yielded step {step} and was left without a call of `save`, so "
                 "the manager cannot know whether that step was trained. In place of `zip`, write "
                 "`for step, batch in manager.until(last, batches)`. Before a `break`, call `save`. "
-                f"Or say how many steps are trained, with `start={step - 1}` or `start={step}`."
+                "Or say how many steps are trained, with "
+                f"`start={trained - 1}` or `start={trained}`."
             )
         return self._count(last, batches)
 
@@ -186,7 +192,7 @@ class Manager(Generic[S]):
         *,
         step: int | None = None,
         force: bool = False,
-        extras: Extras | None = None,
+        extras: E | None = None,
         metrics: Metrics | None = None,
     ) -> bool:
         """Starts a save if the step is due, after which the state may be changed or donated.
@@ -227,12 +233,15 @@ class Manager(Generic[S]):
             step = self._step_of(step, state)
             if self._is_settled_earlier(step, state, metrics, force):
                 return False
-            self._requests.add_extras(extras)
-            event = self._observe(step, metrics, force, watch)
+            refusal = self._add_extras(extras)
+            event = self._observe(step, metrics, force or refusal is not None, watch)
             next_state, actions = machine.on_save(self._state, self._schedule, event)
             is_final = actions.answers_signal
             request = SaveRequest(state, step, self._requests.extras, metrics, is_final)
             self._act(request, next_state, actions)
+            if refusal is not None:
+                self._wait()
+                raise refusal
             return actions.due.anywhere
 
     def restore(
@@ -242,8 +251,8 @@ class Manager(Generic[S]):
         only: Iterable[str] | None = None,
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
-        extras: Extras | None = None,
-    ) -> Restored[S]:
+        extras: E | None = None,
+    ) -> Restored[S, E]:
         """Reads one checkpoint, as for an evaluation, and never falls back to another.
 
         It changes nothing on disk, and nothing that the manager records or schedules.
@@ -281,10 +290,10 @@ class Manager(Generic[S]):
         step: int | Best,
         *,
         base: Directory | Base | None = None,
-        extras: Extras | None = None,
+        extras: E | None = None,
         accept: Iterable[str] | None = (),
         fresh: Iterable[str] | None = (),
-    ) -> Restored[S]:
+    ) -> Restored[S, E]:
         """Goes back to an earlier checkpoint, as after a loss spike, and continues from there.
 
         Once it is restored, the later checkpoints are renamed to `N.rolled-back`. None is deleted.
@@ -309,14 +318,15 @@ class Manager(Generic[S]):
 
         def parse() -> tuple[int | Best, RestoreOptions, tuple[Path, ...]]:
             given = RestoreOptions.parse(self._rules.spec, extras=extras, fresh=fresh)
-            earlier = self._resumed_with
+            earlier, passed = self._resumed_with, validate(extras)
             options = replace(
                 earlier,
                 only=None,
-                extras={**earlier.extras, **self._requests.iterators, **given.extras},
+                extras={**given.extras, **earlier.extras, **self._requests.iterators, **passed},
                 fresh=given.fresh,
                 base=as_base(base) or earlier.base,
             )
+            require_iterators(self._rules.spec, options.extras)
             choice = step if isinstance(step, Best) else as_step(step)
             return choice, options, parse_keys(accept, "accept")
 
@@ -332,12 +342,12 @@ class Manager(Generic[S]):
         only: Iterable[str] | None = None,
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
-        extras: Extras | None = None,
+        extras: E | None = None,
         init_from: Directory | Base | None = None,
         fork_from: Directory | Base | None = None,
         accept: Iterable[str] | None = (),
         fresh: Iterable[str] | None = (),
-    ) -> Restored[S]:
+    ) -> Restored[S, E]:
         """Restores the newest whole checkpoint, or initialises the state if there is none.
 
         Newer checkpoints that are damaged or unfinished are then renamed, so that their steps can
@@ -379,6 +389,7 @@ class Manager(Generic[S]):
                 fork_from=fork_from,
                 fresh=fresh,
             )
+            require_iterators(self._rules.spec, options.extras)
             return as_choice(step), replace(options, is_resume=True), parse_keys(accept, "accept")
 
         with self._guard.enter("restore_or_init"):
@@ -469,6 +480,25 @@ class Manager(Generic[S]):
     def _exit(self) -> NoReturn:
         self._state = machine.on_exit(self._state)
         raise_preempted()
+
+    def _add_extras(self, extras: object) -> UsageError | None:
+        """Adds the extras of a call of `save`, and returns why the schema refuses one, if it does.
+
+        The first call raises at once. A later one must save the state first.
+        """
+        spec, refusal = self._rules.spec, None
+        for name, value in validate(extras).items():
+            try:
+                require_declared(spec, {name: value})
+                self._requests.add_extras({name: value})
+            except UsageError as error:
+                refusal = error
+        if self._saver.checker.has_passed_once:
+            return refusal
+        if refusal is not None:
+            raise refusal
+        require_iterators(spec, self._requests.extras)
+        return None
 
     def _step_of(self, step: int | None, state: object) -> int:
         if step is None and self._state.is_counting:
@@ -632,7 +662,7 @@ class Manager(Generic[S]):
             self._initial = hosts.main.each(lambda: settings.initial_values(restore.target, leaves))
         return guarded_read(restore, self._tiers.run, self._job.config, accept, self._initial)
 
-    def _go_on_from(self, resumed: resume.Resumed, options: RestoreOptions) -> Restored[S]:
+    def _go_on_from(self, resumed: resume.Resumed, options: RestoreOptions) -> Restored[S, E]:
         """Continues from the result of a resume or rollback, and returns the restored state."""
         self._state, restored, initial = resumed
         if initial is None:  # No checkpoint, so the factory ran anew, and its statics may differ.

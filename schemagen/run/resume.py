@@ -24,6 +24,7 @@ from schemagen.history.retention import Best
 from schemagen.interpreter import interrupts_deferred
 from schemagen.plan.masking import Secrets
 from schemagen.plan.spec import Role
+from schemagen.run.guards import require_same_config
 from schemagen.run.search import LoadedCheckpoint, Read, load_exactly, load_newest
 from schemagen.run.state import ResumePoint, RunState, on_first_save, on_resume
 from schemagen.run.tiers import Tiers
@@ -77,7 +78,7 @@ def resume(
         return history
 
     history = hosts.main.only_on_host_0(record_the_resume)
-    return _go_on(run_state, tiers, loaded, history or own_history)
+    return _go_on(run_state, job, loaded, history or own_history)
 
 
 def roll_back(run_state: RunState, job: Job, read: Read, step: int | Best) -> Resumed:
@@ -99,7 +100,7 @@ def roll_back(run_state: RunState, job: Job, read: Read, step: int | Best) -> Re
                 stored.tier.set_aside(stored.copy, names.ROLLED_BACK)
             if tiers.local is not None:
                 tiers.local.set_abandoned_aside()
-    return _go_on(run_state, tiers, loaded, history or own_history)
+    return _go_on(run_state, job, loaded, history or own_history)
 
 
 def go_on_from_latest(run_state: RunState, job: Job) -> RunState:
@@ -107,10 +108,11 @@ def go_on_from_latest(run_state: RunState, job: Job) -> RunState:
     run, config = job.tiers.run, job.config
 
     def read_history() -> History:
-        history = record.history_without_resume(run, Secrets.of(job.saver.rules.spec))
-        config.require_accepted(history.config, history.names, (), str(run.place))
+        spec = job.saver.rules.spec
+        stored = record.history_without_resume(run, Secrets.of(spec))
+        history = require_same_config(stored, config, spec, str(run.place))
         if job.tiers.local is not None:
-            record.write_record(run, history)
+            record.write_record(run, stored)
         return changes.under_config(history, config, is_accepted=True)
 
     _set_abandoned_aside_locally(job.tiers)
@@ -118,13 +120,14 @@ def go_on_from_latest(run_state: RunState, job: Job) -> RunState:
     return on_first_save(run_state, history or History())
 
 
-def _go_on(
-    run_state: RunState, tiers: Tiers, loaded: LoadedCheckpoint, history: History
-) -> Resumed:
+def _go_on(run_state: RunState, job: Job, loaded: LoadedCheckpoint, history: History) -> Resumed:
     """Makes the loaded state the point that the run stands at."""
     outcome, checkpoint = loaded
+    tiers = job.tiers
+    is_new = outcome.history.parent is None
+    position = job.saver.rules.spec.step_after(0) if is_new else outcome.restored.number
     tiers.persistent.resumed = history.lineage
-    run_state = on_resume(run_state, history, outcome.restored.number, checkpoint)
+    run_state = on_resume(run_state, history, position, checkpoint)
     run_state = run_state._replace(
         is_overdue=_warn_of_missed_save(tiers.run, checkpoint),
         conflicting_count=outcome.conflicting_count,

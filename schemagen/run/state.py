@@ -61,7 +61,7 @@ class RunState(NamedTuple):
             trained.
         is_overdue: whether the run's directory has missed a save, so that the next step is due.
         conflicting_count: the state's Step if it shows `position` to be wrong, or else None.
-            That happens when another writer has saved a state of many steps under the number 0.
+            That happens when another writer has saved without a number, or counts from 0.
         scored_at: for each metric of `keep_best`, the last step that it was passed at.
     """
 
@@ -157,11 +157,14 @@ def on_first_save(state: RunState, history: History) -> RunState:
 
 def on_until(state: RunState, last: int, start: int | None) -> RunState:
     """Begins a loop. It ignores a `start` that the run has passed, so a script can keep it."""
-    if start is None and state.conflicting_count is not None:
+    count = state.conflicting_count
+    if start is None and count is not None:
+        advice = f"Say how many steps are trained, as in `until({last}, start={count})`."
+        if count == state.position + 1:
+            advice = f"If the old code counts from 0, set `Options(counts_from=0)`. {advice}"
         raise UsageError(
-            f"The checkpoint is numbered {state.position}, but its Step is "
-            f"{state.conflicting_count}, so `until` cannot tell where the run stands. Say so, as "
-            f"in `until({last}, start={state.conflicting_count})`."
+            f"The checkpoint is numbered {state.position}, but its Step is {count}, so `until` "
+            f"cannot tell where the run stands. {advice}"
         )
     state = state._replace(last=last, is_counting=False, conflicting_count=None)
     if start is None:

@@ -1,18 +1,25 @@
-"""The classes that declare a training state: `Schema`, its `Options` and the roles."""
+"""The classes that declare a training state: `Schema`, its `Options`, the roles and `Extra`."""
 
 import keyword
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypedDict, Unpack, get_args
+from typing import Any, ClassVar, Generic, Literal, TypedDict, Unpack, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, StrictInt, ValidationError
+from typing_extensions import TypeVar
 
 from schemagen.errors import SchemaError, did_you_mean
 from schemagen.plan.edits import Edit
 from schemagen.plan.mappings import Entry
-from schemagen.plan.paths import count_wildcards, covers, format_path, parse_pattern, parse_patterns
+from schemagen.plan.paths import (
+    count_wildcards,
+    format_path,
+    parse_pattern,
+    parse_patterns,
+    starts_with,
+)
 from schemagen.plan.spec import LayoutName, Role, canonical_name, class_name
 from schemagen.schema.locks import VARIANT_NAME
 
@@ -27,11 +34,20 @@ _RESERVED = frozenset(
 )
 
 
+class FieldError(SchemaError):
+    """One field of a schema is invalid. `field` is its name, by which `lint` finds its line."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 class _Settings(TypedDict, total=False):
     """The keyword arguments of `Options`, for type checkers."""
 
     layout: LayoutName
     factory: str | Mapping[str, str] | None
+    config: str | None
     version: int
     migrations: Mapping[int, Sequence[Edit]]
     ignore: Sequence[str]
@@ -43,6 +59,7 @@ class _Settings(TypedDict, total=False):
     beside: Sequence[str]
     pure_dicts: bool
     step_name: str
+    counts_from: Literal[0, 1]
     mappings: Mapping[str, Sequence[object]]  # What a type checker makes of a mixed list.
 
 
@@ -51,12 +68,16 @@ class Options(BaseModel):
 
     Args:
         layout: the tree that is written: "native", "maxtext" or "linen".
-        items: in place of a layout, the path of the subtree that each Orbax item holds.
+        items: in place of a layout, the path of the subtree that each Orbax item holds. A key may
+            reach inside an item, as "params/params" does.
         beside: paths within an item's subtree that are saved in the item `nnx_aux` instead.
         pure_dicts: whether the items hold NNX's pure dicts, and not `nnx.State`s.
-        step_name: how a step's folder is named, such as "checkpoint_{:06d}".
+        step_name: how a checkpoint's folder is named, such as "checkpoint_{:06d}".
+        counts_from: the step of the first update. With 0, `until(9)` yields 0 to 8.
         factory: "module:function"; takes no arguments and returns the state. `lock` traces it.
             A state that comes in several sizes has a mapping from their names to factories.
+        config: "module:name" of a class or a function that gives the default config without
+            arguments. `lock` records its keys and defaults.
         version: the schema's version, which each checkpoint records.
         migrations: for each version, the edits that lead to it from the one before.
         ignore: names of the `lint` and `breaking` rules that do not apply to this schema.
@@ -78,6 +99,7 @@ class Options(BaseModel):
 
     layout: LayoutName = "native"
     factory: str | Mapping[str, str] | None = None
+    config: str | None = None
     version: StrictInt = Field(default=1, ge=1)
     migrations: Mapping[StrictInt, Sequence[InstanceOf[Edit]]] = Field(default_factory=dict)
     ignore: Sequence[str] = ()
@@ -89,6 +111,7 @@ class Options(BaseModel):
     beside: Sequence[str] = ()
     pure_dicts: bool = False
     step_name: str = "{}"
+    counts_from: Literal[0, 1] = 1
     mappings: Mapping[str, Sequence[Any]] = Field(default_factory=dict)
 
     def __init__(self, **settings: Unpack[_Settings]) -> None:
@@ -98,6 +121,7 @@ class Options(BaseModel):
                 raise SchemaError(f"Options has no {name!r}{hint}")
         _check_layout(settings.get("layout", "native"))
         _check_factories(settings.get("factory"))
+        _check_config(settings.get("config"))
         with _as_schema_error("Options"):
             super().__init__(**settings)
         parse_patterns([*self.may_change, *self.secrets, *self.not_secret, *self.may_drift])
@@ -256,10 +280,34 @@ class Frozen(Selection):
     role = Role.FROZEN
 
 
-class Schema(BaseModel):
-    """A training state, with one field per collection.
+_T = TypeVar("_T", default=Any)
+NO_DEFAULT: Any = object()
 
-    Each field has a role as its type and as its value, and `options` holds its `Options`.
+
+@dataclass(frozen=True, kw_only=True)
+class Extra(Generic[_T]):
+    """Declares an extra: something that each checkpoint stores beside the state.
+
+    Once a schema declares one, its runs take no extra that it does not declare. The type in
+    `Extra[int]` goes into the generated module, for a type checker.
+
+    Args:
+        default: the value in a new run, or if a checkpoint lacks it. Leave it out for an iterator,
+            a random generator or an object with files, which every start must then pass.
+
+    >>> class Progress(Schema):
+    ...     params: Params = Params(under="model")
+    ...     epoch: Extra[int] = Extra(default=0)
+    ...     data: Extra = Extra()
+    """
+
+    default: _T = NO_DEFAULT
+
+
+class Schema(BaseModel):
+    """A training state, with one field for each collection and each extra.
+
+    A field has a role or `Extra` as its type and as its value, and `options` holds its `Options`.
     `schemagen build` compiles the class to a module that saves and restores such a state.
 
     Raises:
@@ -280,7 +328,7 @@ class Schema(BaseModel):
         # Check the names before Pydantic collects the fields, as its warning is less helpful.
         super().__init_subclass__(**kwargs)
         for name, value in vars(cls).items():
-            if isinstance(value, Selection):
+            if isinstance(value, Selection | Extra):
                 _check_field_name(name)
 
     @classmethod
@@ -308,15 +356,25 @@ def _check_layout(layout: object) -> None:
 def _check_items(items: Mapping[str, str], layout: str) -> None:
     if items and layout != "native":
         raise SchemaError("`items` is a layout, so leave `layout` out")
-    roots = dict(zip(items, parse_patterns(items.values()), strict=True))
-    for name, root in roots.items():
-        if not _ITEM.fullmatch(name) or name == "metrics":  # Orbax has its own "metrics".
+    places, roots = parse_patterns(items), parse_patterns(items.values())
+    for name, place, root in zip(items, places, roots, strict=True):
+        # Orbax has its own "metrics".
+        if not (place and _ITEM.fullmatch(place[0])) or place[0] == "metrics":
             raise SchemaError(f"{name!r} cannot name an item")
-        if count_wildcards(root):
+        if count_wildcards(place + root):
             raise SchemaError(f"the item {name} holds one subtree, so its path has no `*`")
-        for other, inner in roots.items():
-            if other != name and covers(root, inner):
-                raise SchemaError(f"the item {other} lies within the item {name}")
+        if roots.count(root) > 1:
+            raise SchemaError(f"two items hold {format_path(root)!r}; give one a narrower path")
+        if sum(starts_with(place, other) for other in places) > 1:
+            raise SchemaError(f"the key {name!r} of `items` lies within another key; keep one")
+
+
+def _check_config(config: object) -> None:
+    if config is not None and not (isinstance(config, str) and _FACTORY.fullmatch(config)):
+        raise SchemaError(
+            'config names a class or a function as "module:name", such as "train:Config", and not '
+            f"{config!r}"
+        )
 
 
 def _check_step_name(step_name: str) -> None:
@@ -386,16 +444,20 @@ def _inherited_options(schema: type[Schema]) -> Options:
 
 def _check_field(name: str, annotation: object, value: object) -> None:
     if name == "options":
-        raise SchemaError("`options` takes no annotation: write `options = Options(...)`")
+        raise FieldError(name, "`options` takes no annotation: write `options = Options(...)`")
     _check_field_name(name)
-    if not isinstance(value, Selection):
-        example = f'{name}: Aux = Aux(under="model")'
-        raise SchemaError(f"the field {name!r} needs a role as its value, as in `{example}`")
-    if not (isinstance(annotation, type) and isinstance(value, annotation)):
+    declared = get_origin(annotation) or annotation
+    if not isinstance(value, Selection | Extra):
+        wanted, example = "a role", f'{name}: Aux = Aux(under="model")'
+        if declared is Extra:
+            wanted, example = "an Extra", f"{name}: Extra[int] = Extra(default=0)"
+        raise FieldError(name, f"the field {name!r} needs {wanted} as its value, as in `{example}`")
+    if not (isinstance(declared, type) and isinstance(value, declared)):
         role = type(value).__name__
-        raise SchemaError(
+        raise FieldError(
+            name,
             f"the field {name!r} is annotated {_as_written(annotation)}, but its value is "
-            f"{role}(...); did you mean {role!r}?"
+            f"{role}(...); did you mean {role!r}?",
         )
 
 
@@ -418,7 +480,7 @@ def _check_field_name(name: str) -> None:
         reason = "clashes with an attribute of Schema"
     else:
         return
-    raise SchemaError(f"the collection name {name!r} {reason}; choose another")
+    raise FieldError(name, f"the name {name!r} {reason}; choose another")
 
 
 def _type_name(given: object) -> str:

@@ -1,4 +1,4 @@
-"""Encodes and decodes a schema's lock file, which lists the leaves that its factories build.
+"""Encodes and decodes a schema's lock file, which lists all that a resume compares.
 
 A lock is untrusted JSON, so everything is validated, and nothing it names is ever imported. A
 *variant* is one of a schema's named factories, such as one size of a model.
@@ -7,11 +7,14 @@ A lock is untrusted JSON, so everything is validated, and nothing it names is ev
 import json
 import re
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from schemagen.errors import DamageError
+from pydantic_core import core_schema
+
+from schemagen.errors import DamageError, VersionError
 from schemagen.fields import (
     ANY,
+    BOOL,
     TEXT,
     Checker,
     Json,
@@ -22,13 +25,29 @@ from schemagen.fields import (
     parse_json,
     record,
 )
-from schemagen.plan.inventory import Inventory, decode_inventory, encode_header, encode_leaf
-from schemagen.plan.paths import sort_key
-from schemagen.plan.spec import NNX_ANCESTRY, Spec, TypeAncestry
+from schemagen.plan import metadata
+from schemagen.plan.inventory import (
+    Inventory,
+    Leaf,
+    Metadata,
+    decode_inventory,
+    encode_header,
+    encode_leaf,
+)
+from schemagen.plan.paths import (
+    CONFIG,
+    Path,
+    format_in_section,
+    format_path,
+    parse,
+    sort_key,
+    split_section,
+)
+from schemagen.plan.spec import NNX_ANCESTRY, ExtraSpec, Spec, TypeAncestry
 
-ONE_FACTORY_FORMAT = 1
-VARIANTS_FORMAT = 2
-
+# Format 1 had one factory and format 2 had variants. Both listed only the leaves.
+LOCK_FORMAT = 3
+_UNSET = "(not set by the code)"  # The value of a JAX flag that a lock does not list.
 UNNAMED = ""  # The variant of a schema whose `factory` is no mapping.
 VARIANT_NAME = re.compile(r"\w[\w.-]{0,63}")
 
@@ -40,6 +59,11 @@ _LOCK = Checker(
         types=by_name(list_of(TEXT)),
         migrations=by_name(list_of(TEXT)),
         statics=optional(list_of(TEXT), ()),
+        config_from=optional(TEXT),
+        config=optional(by_name(ANY)),
+        extras=optional(by_name(record(iterator=BOOL, type=TEXT)), {}),
+        names=optional(by_name(TEXT), {}),
+        orders=optional(by_name(list_of(core_schema.nullable_schema(TEXT))), {}),
     )
 )
 
@@ -54,6 +78,7 @@ class Lock:
     factory: str
     # Selectors that match a plain attribute and no leaf, which `lint` must not report as unused.
     statics: tuple[str, ...] = ()
+    config_from: str | None = None  # The `Options(config=...)` whose defaults it has.
 
 
 def migrations_of(spec: Spec) -> dict[int, list[str]]:
@@ -76,11 +101,12 @@ def encode_locks(variants: Mapping[str, Lock]) -> str:
         ancestry.update(variants[name].ancestry)
         blocks.append(f"{_dump(name)}: {_encode_variant(variants[name])}")
     header = {
-        "format": VARIANTS_FORMAT,
+        "format": LOCK_FORMAT,
         "schema": first.inventory.schema,
         "version": first.inventory.version,
         "migrations": first.migrations,
         "types": _encode_types(ancestry),
+        **_encode_declared(first),
     }
     # Not `textwrap.indent`, which also breaks lines at characters that a path may hold.
     body = ",\n".join(blocks).replace("\n", "\n    ")
@@ -89,12 +115,14 @@ def encode_locks(variants: Mapping[str, Lock]) -> str:
 
 def _encode_one_factory(lock: Lock) -> str:
     header = {
-        "format": ONE_FACTORY_FORMAT,
+        "format": LOCK_FORMAT,
         **encode_header(lock.inventory),
         "factory": lock.factory,
         **_encode_statics(lock),
         "migrations": lock.migrations,
         "types": _encode_types(lock.ancestry),
+        **_encode_declared(lock),
+        **_encode_containers(lock.inventory.metadata),
     }
     return _with_leaves(header, lock.inventory) + "\n"
 
@@ -106,12 +134,41 @@ def _encode_variant(lock: Lock) -> str:
         "layout": whole["layout"],
         "collections": whole["collections"],
         **_encode_statics(lock),
+        **_encode_containers(lock.inventory.metadata),
     }
     return _with_leaves(header, lock.inventory)
 
 
 def _encode_statics(lock: Lock) -> Json:
     return {"statics": lock.statics} if lock.statics else {}
+
+
+def _encode_declared(lock: Lock) -> Json:
+    """Returns the config and the extras, which all variants share."""
+    config, extras, _, _ = lock.inventory.metadata
+    rows: Json = {}
+    if config is not None:
+        rows["config_from"] = lock.config_from
+        rows["config"] = {format_path(x.path[1:]): _value_of(x) for x in sorted(config)}
+    if extras:
+        rows["extras"] = {
+            leaf.path[-1]: {"iterator": leaf.type == metadata.ITERATOR, "type": _value_of(leaf)}
+            for leaf in sorted(extras)
+        }
+    return rows
+
+
+def _value_of(leaf: Leaf) -> object:
+    return json.loads(leaf.value or "null")
+
+
+def _encode_containers(described: Metadata) -> Json:
+    rows = {"names": _by_text(described.names), "orders": _by_text(described.orders)}
+    return {key: row for key, row in rows.items() if row}
+
+
+def _by_text(by_path: Mapping[Path, object]) -> Json:
+    return {format_in_section(path): by_path[path] for path in sorted(by_path, key=sort_key)}
 
 
 def _encode_types(ancestry: TypeAncestry) -> Json:
@@ -137,8 +194,9 @@ def _dump(value: object) -> str:
 def decode_locks(data: bytes, origin: str) -> dict[str, Lock]:
     """Parses a lock file, and returns the lock of each variant by name, in the file's order."""
     try:
-        body = check_format(parse_json(data), VARIANTS_FORMAT, origin)
-        if body["format"] == ONE_FACTORY_FORMAT:
+        body = check_format(parse_json(data), LOCK_FORMAT, origin)
+        has_variants = body["format"] == 2 or (body["format"] > 2 and "variants" in body)
+        if not has_variants:
             return {UNNAMED: _decode_lock(body)}
         return _decode_variants(body)
     except ValueError as error:
@@ -149,7 +207,7 @@ def _decode_variants(body: Json) -> dict[str, Lock]:
     rows = _VARIANTS.check(body)["variants"]
     if not rows:
         raise ValueError("it lists no variant")
-    shared = {key: body.get(key) for key in ("schema", "version", "migrations", "types")}
+    shared = {key: value for key, value in body.items() if key != "variants"}
     variants = {}
     for name in rows:
         if not VARIANT_NAME.fullmatch(name):
@@ -164,4 +222,42 @@ def _decode_lock(body: Json) -> Lock:
     ancestry = {name: {name, *bases} for name, bases in row["types"].items()}
     migrations = {int(version): edits for version, edits in row["migrations"].items()}
     with_nnx = {**ancestry, **NNX_ANCESTRY}
-    return Lock(decode_inventory(body), with_nnx, migrations, row["factory"], tuple(row["statics"]))
+    inventory = decode_inventory(body)
+    if body["format"] == LOCK_FORMAT:
+        inventory = replace(inventory, metadata=_decode_metadata(row))
+    for leaf in inventory.leaves:
+        if leaf.value is not None:
+            parse_json(leaf.value.encode())
+    statics = tuple(row["statics"])
+    return Lock(inventory, with_nnx, migrations, row["factory"], statics, row["config_from"])
+
+
+def _decode_metadata(row: Json) -> Metadata:
+    config = None
+    if row["config"] is not None:
+        config = tuple(metadata.config_leaf(parse(key), x) for key, x in row["config"].items())
+        metadata.config_of({leaf.path: leaf for leaf in config})  # Raises if two keys clash.
+    extras = []
+    for name, extra in row["extras"].items():
+        extras.append(ExtraSpec(name, extra["iterator"], annotation=extra["type"]))
+    names = {(*CONFIG, flag): _UNSET for flag in metadata.JAX_FLAGS}
+    names |= {split_section(parse(text)): name for text, name in row["names"].items()}
+    orders = {parse(text): order for text, order in row["orders"].items()}
+    return Metadata(config, metadata.declared_leaves(extras), names, orders)
+
+
+def has_only_an_older_format(old: str, new: str) -> bool:
+    """Returns whether the lock `old` says all that `new` does, as far as its format can."""
+    try:
+        before, now = (decode_locks(text.encode(), "the lock") for text in (old, new))
+    except (DamageError, VersionError):
+        return False
+    return before == {name: _only_leaves(lock) for name, lock in now.items()}
+
+
+def _only_leaves(lock: Lock) -> Lock:
+    """Returns a lock as the formats 1 and 2 have it. A declared config or extra is kept."""
+    described = lock.inventory.metadata
+    declared = Metadata(described.config, described.extras or None)
+    leaves = tuple(leaf._replace(value=None) for leaf in lock.inventory.leaves)
+    return replace(lock, inventory=replace(lock.inventory, leaves=leaves, metadata=declared))

@@ -24,10 +24,11 @@ from schemagen import hosts
 from schemagen.arrays import encodings
 from schemagen.errors import ConfigError, UsageError, listing
 from schemagen.fields import MAX_INTEGER_BITS, Json
-from schemagen.history.configs import MAY_CHANGE_ADVICE, Config
+from schemagen.history.configs import Config
 from schemagen.plan import masking
-from schemagen.plan.comparison import display, parse_keys
+from schemagen.plan.comparison import MAY_CHANGE_ADVICE, display, parse_keys
 from schemagen.plan.masking import MASK, Secrets
+from schemagen.plan.metadata import JAX_FLAGS
 from schemagen.plan.paths import Path, any_covers, format_path, parse_patterns, quote
 from schemagen.plan.spec import Spec
 
@@ -35,14 +36,6 @@ MAX_DEPTH = 50
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 1 << 22
 
-# The JAX flags that change what a program computes.
-_JAX_FLAGS = (
-    "jax_default_matmul_precision",
-    "jax_default_prng_impl",
-    "jax_enable_x64",
-    "jax_random_seed_offset",
-    "jax_threefry_partitionable",
-)
 # Types that JSON lacks, and whose `str` describes a value in full.
 _PRINTABLE = (
     *(bytes, complex, slice, np.dtype, decimal.Decimal, fractions.Fraction, uuid.UUID),
@@ -79,9 +72,14 @@ def read_config(
             f"To leave them unguarded, pass `may_change=[{keys}]` to `open_manager`.",
             lines,
         )
-    flags: dict[Path, str] = {(name,): str(getattr(jax.config, name)) for name in _JAX_FLAGS}
+    flags: dict[Path, str] = {(name,): str(value) for name, value in jax_flags().items()}
     secrets = dataclasses.replace(converter.secrets, digested=frozenset(converter.from_environment))
     return Config(secrets.mask(plain), flags | converter.classes, unguarded, secrets)
+
+
+def jax_flags() -> dict[str, object]:
+    """Returns the present value of each JAX flag that changes what a program computes."""
+    return {name: getattr(jax.config, name) for name in JAX_FLAGS}
 
 
 def require_same_on_all_hosts(config: Config) -> None:

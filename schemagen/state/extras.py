@@ -6,7 +6,7 @@ Values and iterator states are stored in the checkpoint's manifest.
 import copy
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,8 @@ from schemagen.errors import (
 )
 from schemagen.fields import MAX_BYTES
 from schemagen.plan.layouts import AUX_KEY
+from schemagen.plan.paths import quote
+from schemagen.plan.spec import Spec
 from schemagen.state import iterators, tagged
 from schemagen.state.tagged import (
     StoredExtra,
@@ -53,13 +55,55 @@ class HostExtra(NamedTuple):
 Captured = dict[str, HostExtra]
 
 
-def validate(extras: Extras | None) -> Extras:
+def validate(extras: object) -> Extras:
     """Checks that `extras` is a mapping with string keys and returns it, or `{}` for None."""
     if extras is None:
         return {}
     if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
         raise UsageError('`extras` maps names to JSON values and iterators: {"data": iterator}.')
     return extras
+
+
+def require_declared(spec: Spec, extras: Extras) -> None:
+    """Raises UsageError for an extra that the schema does not declare so, if it declares any."""
+    if not spec.extras:
+        return
+    declared = {extra.name: extra for extra in spec.extras}
+    for name, value in extras.items():
+        if name not in declared:
+            line = "Extra = Extra()" if has_state(value) else "Extra = Extra(default=...)"
+            hint = did_you_mean(name, declared) or f". Add `{name}: {line}` to it."
+            raise UsageError(f"Schema {spec.name!r} declares no extra {name!r}{hint}")
+        if declared[name].is_iterator and not has_state(value):
+            raise UsageError(
+                f"The extra {name!r} has no default, so it must be an iterator, a random generator "
+                f"or an object with files, and a {type(value).__name__} has no state to restore. "
+                "Give it `get_state` and `set_state`, or declare a plain value with a default."
+            )
+        if has_state(value) and not declared[name].is_iterator:
+            raise UsageError(
+                f"The extra {name!r} has a default, so it must be a plain value, and not a "
+                f"{type(value).__name__}. Declare an iterator as `{name}: Extra = Extra()`."
+            )
+
+
+def require_iterators(spec: Spec, extras: Extras) -> None:
+    """Raises UsageError if `extras` lacks an iterator that the schema declares."""
+    missing = [x.name for x in spec.extras if x.is_iterator and x.name not in extras]
+    if missing:
+        pairs = ", ".join(f"{quote(name)}: ..." for name in missing)
+        raise UsageError(
+            f"Schema {spec.name!r} declares iterators that were not passed, so a resume would lose "
+            f"their position. Pass `extras={{{pairs}}}` to `restore_or_init`."
+        )
+
+
+def with_defaults(spec: Spec, extras: object) -> Extras:
+    """Checks `extras` against the schema, and adds a copy of each default that they lack."""
+    given = validate(extras)
+    require_declared(spec, given)
+    defaults = {x.name: copy.deepcopy(x.default) for x in spec.extras if not x.is_iterator}
+    return {**defaults, **given}
 
 
 def capture(extras: Extras | None) -> Captured:
@@ -177,7 +221,8 @@ class ExtrasRestore:
     """A restore of a checkpoint's extras, checked against those that the caller passed.
 
     Nothing changes until `apply` is called. `step` is the checkpoint's folder, or None for an
-    origin that has none, such as a tree in memory. The extras named in `fresh` are not restored.
+    origin that has none, such as a tree in memory. `folders` has the name under which an extra
+    was stored, if an edit has renamed it.
 
     Attributes:
         values: the extras of the restore's result.
@@ -189,10 +234,9 @@ class ExtrasRestore:
         stored: Mapping[str, StoredExtra],
         given: Extras | None,
         step: StoragePath | None,
-        fresh: Set[str] = frozenset(),
+        folders: Mapping[str, str] | None = None,
     ) -> None:
         given = validate(given)
-        stored = {name: extra for name, extra in stored.items() if name not in fresh}
         self.values = dict(given)
         self.unclaimed: list[str] = []
         self._moves: dict[str, Callable[[], None]] = {}  # Each sets one iterator.
@@ -200,15 +244,10 @@ class ExtrasRestore:
         self._earlier_states: dict[str, Any] = {}
         for name, extra in stored.items():
             if extra.kind == "item":
-                self._take_item(name, extra, step)
+                folder = folders[name] if folders else name
+                self._take_item(name, extra, step and step / folder)
             else:
                 self._take(name, extra)
-        for name, value in given.items():
-            if step and has_state(value) and name not in {*stored, *fresh}:
-                raise MismatchError(
-                    f"{step} has no extra {name!r}{did_you_mean(name, stored)}. To start it anew, "
-                    f"pass `fresh=[{name!r}]` to `restore_or_init`, once."
-                )
 
     def require_all_claimed(self, where: str) -> None:
         """Raises if a resume from `where` would leave a stored extra unused."""
@@ -277,16 +316,14 @@ class ExtrasRestore:
         except Exception:
             return False
 
-    def _take_item(self, name: str, extra: StoredExtra, step: StoragePath | None) -> None:
+    def _take_item(self, name: str, extra: StoredExtra, folder: StoragePath | None) -> None:
         """Prepares the restore of an extra that was stored as a folder."""
         given = self.values.get(name)
-        if step is not None and iterators.is_grain(given):
-            files = read_folder(step / name, extra)
+        if folder is not None and iterators.is_grain(given):
+            files = read_folder(folder, extra)
             self._moves[name] = functools.partial(iterators.set_from_grain_files, given, files)
-        elif step is not None and writes_folder(given):
-            self._moves[name] = functools.partial(
-                load_folder, given, read_folder(step / name, extra)
-            )
+        elif folder is not None and writes_folder(given):
+            self._moves[name] = functools.partial(load_folder, given, read_folder(folder, extra))
         elif iterators.is_iterator(given):
             raise MismatchError(f"The extra {name!r} is a folder, so it needs `load(folder)`.")
         else:
@@ -304,8 +341,6 @@ class ExtrasRestore:
             if extra.kind != "value" or not is_usable:
                 self.unclaimed.append(name)
             return
-        if extra.kind == "value":
-            raise MismatchError(f"The extra {name!r} was saved as a value, not from an iterator.")
         if not is_usable:
             raise MismatchError(
                 f"The iterator {name!r} was saved by {count(len(extra.states), 'host')}, each with "

@@ -10,22 +10,59 @@ import numpy as np
 
 from schemagen.arrays.placement import local_shards, to_host
 from schemagen.errors import StateError, UsageError
+from schemagen.fields import MAX_DEPTH
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import format_path
 from schemagen.state.flat import Value
 
 Metrics = Mapping[str, Any]
 
+_METRICS_USAGE = '`metrics` maps names to numbers: {"loss": 1.5}.'
+
+
+class _FlatMetrics(dict[str, Any]):
+    """Metrics by their flat names. `nested` has the names that were joined from nested dicts."""
+
+    nested: tuple[str, ...] = ()
+
+
+def nested_names(metrics: Metrics | None) -> tuple[str, ...]:
+    """Returns the flat names of the metrics that were passed in nested dicts."""
+    return _flatten(metrics or {}).nested
+
+
+def _flatten(metrics: Metrics) -> _FlatMetrics:
+    """Joins the keys of nested metrics with slashes: `{"eval": {"loss": 1}}` has `eval/loss`."""
+    if isinstance(metrics, _FlatMetrics):
+        return metrics
+    if not isinstance(metrics, Mapping):
+        raise UsageError(_METRICS_USAGE)
+    flat = _FlatMetrics()
+    pending: list[tuple[tuple[str, ...], Any]] = [((), metrics)]
+    while pending:
+        keys, value = pending.pop()
+        if isinstance(value, Mapping):
+            if len(keys) > MAX_DEPTH or not all(isinstance(key, str) for key in value):
+                raise UsageError(_METRICS_USAGE)
+            pending += [((*keys, key), value[key]) for key in reversed(list(value))]
+            continue
+        name = "/".join(keys)
+        if name in flat:
+            raise UsageError(f"Two metrics are named {name!r}, once nested dicts are flattened.")
+        flat[name] = value
+        if len(keys) > 1 and name.split("/") == list(keys):
+            flat.nested += (name,)
+    return flat
+
 
 def validate_metrics(metrics: Metrics | None) -> Metrics:
-    """Checks that `metrics` maps names to real scalars and returns it, or `{}` for None.
+    """Checks that `metrics` maps names to real scalars, and returns them flattened.
 
     It reads nothing from a device, so that a call stays cheap when no save is due.
     """
     if metrics is None:
         return {}
-    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
-        raise UsageError('`metrics` maps names to numbers: {"loss": 1.5}.')
+    metrics = _flatten(metrics)
     for name, value in metrics.items():
         if isinstance(value, jax.Array | np.ndarray | np.generic):
             kind = f"an array of {value.dtype} and shape {value.shape}"

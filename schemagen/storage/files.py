@@ -274,6 +274,21 @@ def restrict(place: StoragePath, access: Access) -> None:
         place.with_retries("set the permissions of", lambda: _restrict(Path(place.url), access))
 
 
+def keep_permissions(folder: StoragePath, like: StoragePath) -> None:
+    """Takes from a new folder the permissions of its group and of others that `like` lacks."""
+
+    def change() -> None:
+        mode, allowed = os.stat(folder.url).st_mode, os.stat(like.url).st_mode
+        withheld = mode & ~allowed & (stat.S_IRWXG | stat.S_IRWXO)
+        if withheld and stat.S_ISDIR(allowed):
+            os.chmod(folder.url, mode & ~withheld)
+
+    if not folder.is_remote:
+        # `like` may have been deleted meanwhile, and some mounts have no permissions to change.
+        with retries.best_effort():
+            folder.with_retries("set the permissions of", change)
+
+
 def _restrict(root: Path, access: Access) -> None:
     for path in [root, *root.rglob("*")]:
         status = path.stat()

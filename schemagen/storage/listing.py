@@ -96,22 +96,24 @@ def is_checkpoint(place: StoragePath, entries: Entries | None) -> bool:
         return True
     if any(is_folder and is_index(name) for name, is_folder in entries.items()):
         return False
-    folder_name = place.name
-    candidates = {name: entries[name] for name in entries if _may_be_item(name, folder_name)}
+    candidates = {name: entries[name] for name in _possible_items(place.name, entries)}
     return bool(items_of(place, candidates))
 
 
-def _may_be_item(name: str, folder_name: str) -> bool:
-    """Returns whether an entry could be an item, which would make its folder a checkpoint.
+def _possible_items(folder_name: str, entries: Entries) -> list[str]:
+    """Returns the entries that could be items, which would make their folder a checkpoint.
 
-    The less the folder is named like a checkpoint, the fewer entries qualify. `weights/` could be
-    an item in `300/`, but not in `step_300/`, where `state/` could. In `runs/`, neither could.
+    `weights/` could be an item in `300/` or `step_300/`, but not in `runs/`. Nor could it in a
+    `run_3/` that also holds numbered checkpoints.
     """
-    if name == names.AGGREGATE:
-        return True
+    others = [x for x in entries if names.step_number(x) is None and not names.is_withdrawn(x)]
     if is_index(folder_name):
-        return names.step_number(name) is None and not names.is_withdrawn(name)
-    return name in names.MAIN_ITEMS and names.step_number(folder_name) is not None
+        return others
+    if names.step_number(folder_name) is None:
+        return [name for name in others if name == names.AGGREGATE]
+    if len(others) == len(entries):
+        return others
+    return [name for name in others if name in (names.AGGREGATE, *names.MAIN_ITEMS)]
 
 
 def enclosing_checkpoint(place: StoragePath) -> StoragePath:

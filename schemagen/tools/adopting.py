@@ -4,9 +4,10 @@ The schema restores that run, and writes new checkpoints with the same Orbax ite
 trees of a checkpoint, such as `params`), so that the old code can still read them.
 """
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from schemagen import hosts
 from schemagen.checkpoint import readers
 from schemagen.checkpoint.readers.orbax_metadata import OrbaxCheckpoint
 from schemagen.checkpoint.restore.origins import Origin, read_step
+from schemagen.checkpoint.restore.tasks import read_source
 from schemagen.errors import DamageError, MismatchError, UsageError, listing
 from schemagen.plan.advice import widest
 from schemagen.plan.dtypes import Shape
@@ -23,7 +25,7 @@ from schemagen.plan.edits import Add
 from schemagen.plan.explain import mismatch_error
 from schemagen.plan.inventory import Leaf, UnroutedState
 from schemagen.plan.paths import Path, any_covers, format_path
-from schemagen.plan.planner import Request
+from schemagen.plan.planner import Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.spec import ARRAY, Collection, Role, Spec
 from schemagen.schema.compiler import starter
@@ -47,6 +49,7 @@ class Adoption(NamedTuple):
 class _Match(NamedTuple):
     """The subtree of the state that one item of the old checkpoint holds."""
 
+    inner: Path  # Where it lies within the item: `params`, if the item is `{"params": weights}`.
     root: Path
     numbers: frozenset[int]  # The indices of the state's leaves that the item holds.
 
@@ -70,15 +73,25 @@ def adopt(name: str, flat: Flat, run: str) -> Adoption:
     state = unrouted_state_of(flat)
     matches, pure_dicts = _match_items(checkpoint, flat, state.leaves, origin.name)
     held = frozenset().union(*(match.numbers for match in matches.values()))
-    items = {item: format_path(match.root) for item, match in matches.items()}
+    items = {format_path((item, *x.inner)): format_path(x.root) for item, x in matches.items()}
     spec = Spec(name, (), "items", items=items, pure_dicts=pure_dicts)
     spec = _with_collections(spec, flat, state, held)
     spec = replace(spec, step_name=names.format_of(origin.copy.place.name))
-    _require_same_form(spec, flat, origin)
+    plan = _plan_same_form(spec, flat, origin)
     damage = verify(origin.copy.place, checkpoint)
     if damage:
         raise DamageError(f"{origin.name} is damaged:{listing(damage)}", damage)
+    if _stored_step(plan, origin) == (names.step_number(origin.copy.place.name) or 0) + 1:
+        spec = replace(spec, counts_from=0)
     return Adoption(spec, origin)
+
+
+def _stored_step(plan: Plan, origin: Origin) -> int | None:
+    """Reads the value of the checkpoint's Step, or returns None if it has none."""
+    for load in plan.loads:
+        if load.wanted.role is Role.STEP:
+            return int(read_source(origin.name, origin.open(), load.source).max())
+    return None
 
 
 def _match_items(
@@ -103,7 +116,7 @@ def _match_items(
                 matches[item] = found
         lacking = sorted(stored.keys() - matches.keys() - checkpoint.manifest.extras.keys())
         if not lacking:
-            return dict(sorted(matches.items())), pure_dicts
+            return _with_distinct_roots(dict(sorted(matches.items())), stored), pure_dicts
         unmatched = unmatched or [
             f"{item}, which has {format_path(min(stored[item]))}" for item in lacking
         ]
@@ -112,6 +125,47 @@ def _match_items(
         "factory (the `module:function` given to `init`) return all that the old code saves, in "
         f"the same structure:{listing(unmatched)}"
     )
+
+
+def _wrapper_keys(paths: Iterable[Path]) -> Path:
+    """Returns the keys that all of an item's paths begin with, short of a leaf's own name."""
+    levels = zip(*(path[:-1] for path in paths), strict=False)
+    shared = itertools.takewhile(lambda keys: len(set(keys)) == 1, levels)
+    return tuple(keys[0] for keys in shared)
+
+
+def _with_distinct_roots(
+    matches: Mapping[str, _Match], stored: Mapping[str, Mapping[Path, Shape]]
+) -> dict[str, _Match]:
+    """Narrows an item that shares its root with another, since a leaf lies in the narrowest.
+
+    If `train_state` and `params = {"params": weights}` both fit the whole state, the second becomes
+    `params/params`, at the root `params`.
+    """
+    distinct = dict(matches)
+    for item in sorted(matches, key=lambda item: -len(_wrapper_keys(stored[item]))):
+        inner, root, numbers = distinct[item]
+        is_shared = sum(other.root == root for other in distinct.values()) > 1
+        next_key = _wrapper_keys(stored[item])[len(inner) :][:1]
+        if is_shared:
+            distinct[item] = _Match(inner + next_key, root + next_key, numbers)
+    return distinct
+
+
+def _subtrees_like(
+    shapes: Mapping[Path, Shape], inner: Path, places: Mapping[Path, int], leaves: Sequence[Leaf]
+) -> Iterator[_Match]:
+    """Yields each subtree of the state that has the paths and shapes of an item below `inner`."""
+    wanted = {path[len(inner) :]: shape for path, shape in shapes.items()}
+    sample = min(wanted)
+    for place in places:
+        if place[-len(sample) :] != sample:
+            continue
+        root = place[: -len(sample)]
+        numbers = {path: places[root + path] for path in wanted if root + path in places}
+        found = {path: leaves[number].shape for path, number in numbers.items()}
+        if found == wanted:
+            yield _Match(inner, root, frozenset(numbers.values()))
 
 
 def _match(
@@ -125,15 +179,14 @@ def _match(
 
     An item `ema` with the one path `w` may fit at `params/w` and at `ema/w`. It takes `ema`.
     """
-    first = min(shapes)
-    roots = [place[: -len(first)] for place in places if place[-len(first) :] == first]
-    fitting = []
-    for root in roots:
-        numbers = {path: places.get(root + path) for path in shapes}
-        if all(n is not None and leaves[n].shape == shapes[path] for path, n in numbers.items()):
-            match = _Match(root, frozenset(n for n in numbers.values() if n is not None))
-            if all(match.numbers.isdisjoint(other.numbers) for other in taken.values()):
-                fitting.append(match)
+    held = frozenset().union(*(other.numbers for other in taken.values()))
+    wrapper = _wrapper_keys(shapes)
+    fitting: list[_Match] = []
+    for depth in range(len(wrapper) + 1):  # The old code may have wrapped the subtree in dicts.
+        subtrees = _subtrees_like(shapes, wrapper[:depth], places, leaves)
+        fitting = [match for match in subtrees if held.isdisjoint(match.numbers)]
+        if fitting:
+            break
     # Several subtrees may fit. A model and its copy differ only by name, so the name counts first.
     # An optimizer's moments mirror the weights but lie deeper, so the shallowest wins a tie.
     ranks = [
@@ -204,17 +257,18 @@ def _frozen(spec: Spec, base: Sequence[Leaf], everything: set[Path]) -> Collecti
     return Collection(name, Role.FROZEN, tuple(types), tuple(under))
 
 
-def _require_same_form(spec: Spec, flat: Flat, origin: Origin) -> None:
-    """Raises unless `spec` restores the old checkpoint and would save the same leaves per item."""
+def _plan_same_form(spec: Spec, flat: Flat, origin: Origin) -> Plan:
+    """Plans the old checkpoint's restore, and raises unless new ones would have the same leaves."""
     wanted = Rules(spec, ancestry=unrouted_state_of(flat).ancestry).survey(flat).inventory
-    plan = resolve(Request(spec, origin.inventory_for(spec, wanted), wanted))
+    plan = resolve(Request(spec, origin.manifest.leaves_for(spec, wanted), wanted))
     if plan.problems:
         raise mismatch_error(plan, origin.name)
     loaded = {load.wanted.path for load in plan.loads}
-    in_items = [leaf for leaf in wanted.leaves if leaf.disk and leaf.disk[0] in spec.items]
+    in_items = [leaf for leaf in wanted.leaves if leaf.disk and leaf.disk[0] in spec.item_names]
     more = [format_path(leaf.path) for leaf in in_items if leaf.path not in loaded]
     if more or plan.ignored:
         differing = more + list(map(format_path, plan.ignored))
         raise MismatchError(
             f"New checkpoints would not have the form of {origin.name}:{listing(differing)}"
         )
+    return plan

@@ -17,6 +17,7 @@ from schemagen.state.tagged import StoredExtra
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 from schemagen.threads import progress
+from schemagen.tools.labels import labelled_by_run, labelled_like
 
 if TYPE_CHECKING:
     from schemagen.arrays.regions import Array
@@ -62,9 +63,10 @@ def diff(first: Directory, second: Directory, *, values: bool) -> Differences:
     """
 
     def compare(a: Origin, b: Origin) -> Differences:
-        leaves = list(_compare_leaves(a, b, values))
+        has_foreign = a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign
+        leaves = list(_compare_leaves(*_with_same_paths(a, b), values, is_loose=has_foreign))
         leaves.sort(key=lambda row: sort_key(tuple(row.path.split("/"))))
-        if a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign:
+        if has_foreign:
             # Another writer's checkpoint records no extras or config to compare.
             return Differences(leaves, [])
         config_a = a.manifest.history.config or {}
@@ -102,11 +104,20 @@ def _compare_keys(what: str, a: Json, b: Json) -> Iterator[Difference]:
         yield Difference(format_path(key), what, shown[0], shown[1])
 
 
-def _compare_leaves(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
-    """Yields the leaves that differ, and reads arrays only where checksums do not suffice."""
-    # Another writer's checkpoint has only paths on disk, so then both sides are matched by those.
-    # It has no checksums either, so the arrays must be read even without `values`.
-    on_disk = a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign
+def _with_same_paths(a: Origin, b: Origin) -> tuple[Origin, Origin]:
+    """Gives another writer's leaves their paths in the state, from the other side or the run."""
+    a = labelled_by_run(labelled_like(a, b.manifest.inventory))
+    b = labelled_by_run(labelled_like(b, a.manifest.inventory))
+    return labelled_like(a, b.manifest.inventory), b
+
+
+def _compare_leaves(a: Origin, b: Origin, values: bool, is_loose: bool) -> Iterator[Difference]:
+    """Yields the leaves that differ, and reads arrays only where checksums do not suffice.
+
+    `is_loose` says that one side is another writer's, which has no checksums and no exact dtypes.
+    """
+    # If one side has only paths on disk, both sides are matched by those.
+    on_disk = not all(side.manifest.inventory.guarantees.state_paths for side in (a, b))
     leaves_a = _by_path(a, on_disk)
     leaves_b = _by_path(b, on_disk)
     for path, leaf in leaves_b.items():
@@ -119,15 +130,15 @@ def _compare_leaves(a: Origin, b: Origin, values: bool) -> Iterator[Difference]:
             yield Difference(format_path(path), "only in a", leaf.form, None)
             continue
         pair = Pair(path, leaf, leaves_b[path])
-        if _comparable_form(pair.a, on_disk) != _comparable_form(pair.b, on_disk):
+        if _comparable_form(pair.a, is_loose) != _comparable_form(pair.b, is_loose):
             yield pair.difference("dtype" if pair.a.shape == pair.b.shape else "shape")
             continue
         if pair.a.checksum is not None and pair.a.checksum == pair.b.checksum:
             continue
         can_read = has_values(pair.a) and has_values(pair.b)
-        if can_read and (values or on_disk):
+        if can_read and (values or is_loose):
             to_read.append(pair)
-        elif not on_disk:
+        elif not is_loose:
             yield pair.difference("values")
 
     if to_read:
@@ -141,10 +152,10 @@ def _by_path(origin: Origin, on_disk: bool) -> dict[Path, Leaf]:
     return {leaf.path: leaf for leaf in leaves}
 
 
-def _comparable_form(leaf: Leaf, on_disk: bool) -> tuple[dtypes.Shape, str]:
+def _comparable_form(leaf: Leaf, is_loose: bool) -> tuple[dtypes.Shape, str]:
     """Returns a leaf's shape and dtype, without distinctions that only some writers record."""
     dtype = dtypes.PYTHON_SCALARS.get(leaf.dtype, leaf.dtype)
-    if on_disk:
+    if is_loose:
         return dtypes.raw_form(leaf.shape, dtype)
     return leaf.shape, dtype
 

@@ -19,6 +19,7 @@ from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 from schemagen.threads import progress
 from schemagen.tools.diff import has_values
+from schemagen.tools.labels import labelled_by_run
 
 
 def load(
@@ -49,6 +50,7 @@ def load(
     """
 
     def read(origin: Origin) -> dict[str, Array]:
+        origin = labelled_by_run(origin)
         leaves = _select(origin, under)
         arrays = {}
         with progress(origin.name, sum(leaf.byte_size for leaf in leaves)) as advance:

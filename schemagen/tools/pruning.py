@@ -16,8 +16,9 @@ from schemagen.history.retention import Best, Policy, retain
 from schemagen.run.pruner import Pruner
 from schemagen.storage import leftovers, names
 from schemagen.storage.commits import remove_claim_last
-from schemagen.storage.files import Directory, StoragePath
+from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
+from schemagen.tools.sweeps import size_on_disk
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def prune(
         return choice
 
     choice = read_step(folder, None, choose, hosts.alone)
-    sizes = {name: _size(folder.place / name) for name in [*choice.doomed, *aside]}
+    sizes = {name: size_on_disk(folder.place / name) for name in [*choice.doomed, *aside]}
     if dry_run:
         return Pruned(sizes, choice.kept)
     leftovers.clear_deletions(folder, entries, choice.latest)
@@ -173,9 +174,3 @@ def _is_wanted_by_rollback(run: Run, step: int, latest: int) -> bool:
         return True
     now = run.latest()
     return now is None or now.number < latest
-
-
-def _size(folder: StoragePath) -> int:
-    if folder.is_link():  # Deleting a link frees nothing of its target.
-        return 0
-    return sum(file.size for file in folder.walk().values())

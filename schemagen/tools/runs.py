@@ -25,6 +25,7 @@ from schemagen.storage.files import Directory
 from schemagen.storage.listing import StepFolder
 from schemagen.storage.run import Run
 from schemagen.threads import map_ahead
+from schemagen.tools.sweeps import size_on_disk
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
@@ -228,6 +229,7 @@ class Row(NamedTuple):
 
     info: StepInfo
     facts: RetentionFacts
+    nbytes: int  # The size of its files.
     reasons: list[str]  # Empty for a checkpoint that is due for deletion.
 
 
@@ -236,7 +238,7 @@ class Overview(NamedTuple):
 
     steps: list[Row]
     unfinished: list[str]
-    set_aside: list[str]
+    set_aside: dict[str, int]  # The size of each folder's files, by its name.
 
 
 def overview(run: Run, history: History) -> Overview:
@@ -251,10 +253,11 @@ def overview(run: Run, history: History) -> Overview:
     kept = retain([row.facts for row in rows], history.policy or Policy(), history.former_policies)
     unfinished = [step.place.name for step in found if not step.is_committed]
     unfinished += [name for name in entries if names.STAGING.fullmatch(name)]
+    aside = sorted(filter(names.ASIDE.fullmatch, entries))
     return Overview(
         steps=[row._replace(reasons=kept.get(row.facts.step, [])) for row in rows],
         unfinished=sorted(unfinished),
-        set_aside=sorted(name for name in entries if names.ASIDE.fullmatch(name)),
+        set_aside={name: size_on_disk(run.place / name) for name in aside},
     )
 
 
@@ -263,6 +266,7 @@ def _read_row(found: StepFolder) -> Row | None:
     if described is None:
         return None
     info, manifest = described
-    if manifest is None:
-        return Row(info, RetentionFacts(found.number, {}, None, is_ours=False), [])
-    return Row(info, manifest.facts(found.number), [])
+    if manifest is None:  # Its `StepInfo` has the size of its files already.
+        return Row(info, RetentionFacts(found.number, {}, None, is_ours=False), info.nbytes, [])
+    nbytes = sum(file.size for file in found.place.walk().values())
+    return Row(info, manifest.facts(found.number), nbytes, [])

@@ -1,5 +1,6 @@
 """The parsers of locks and manifests: exact on good input, and safe on any other."""
 
+import dataclasses
 import json
 import sys
 
@@ -12,11 +13,12 @@ from schemagen.checkpoint import manifest as documents
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.fields import MAX_BYTES
 from schemagen.plan.explain import mismatch_error
-from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.inventory import Inventory, Leaf, Metadata
+from schemagen.plan.metadata import JAX_FLAGS, config_leaves, declared_leaves, in_config
 from schemagen.plan.paths import format_path, parse
 from schemagen.plan.planner import Request
 from schemagen.plan.resolve import resolve
-from schemagen.plan.spec import NNX_ANCESTRY, Collection, Role, Spec
+from schemagen.plan.spec import NNX_ANCESTRY, Collection, ExtraSpec, Role, Spec
 from schemagen.schema.locks import UNNAMED, Lock, decode_locks, encode_locks
 from schemagen.state.tagged import StoredExtra
 
@@ -25,7 +27,19 @@ LEAVES = (
     Leaf(("o", "mu", "a/b"), (2, 3), "float32", "array", "opt", Role.OPT_STATE, ("o",), 0, True),
 )
 INVENTORY = Inventory(LEAVES, "job", 2, "native")
-LOCK = Lock(INVENTORY, {"x.Y": {"x.Y", "nnx.Variable"}, **NNX_ANCESTRY}, {2: ['Add("m")']}, "a:b")
+METADATA = Metadata(
+    config=config_leaves({"lr": 0.1, "model": {"a/b": [1, {"c": None}]}}),
+    extras=declared_leaves([ExtraSpec("data", True), ExtraSpec("epoch", annotation="int")]),
+    names={("o",): "Adam", **in_config({(flag,): "None" for flag in JAX_FLAGS})},
+    orders={("m",): ["a", None]},
+)
+LOCK = Lock(
+    dataclasses.replace(INVENTORY, metadata=METADATA),
+    {"x.Y": {"x.Y", "nnx.Variable"}, **NNX_ANCESTRY},
+    {2: ['Add("m")']},
+    "a:b",
+    config_from="a:Config",
+)
 MANIFEST = Manifest(INVENTORY, {"data": StoredExtra("iterator", [{"i": 1}], True)})
 SPEC = Spec(
     "job", (Collection("params", Role.PARAMS), Collection("opt", Role.OPT_STATE)), version=2
@@ -82,7 +96,7 @@ def test_both_round_trip():
 def test_weak_false_is_not_weak(read, make):
     document = make()
     document["leaves"][0]["weak"] = False
-    assert read(document).inventory == INVENTORY
+    assert read(document).inventory.leaves == LEAVES
 
 
 @given(st.lists(st.text("a/%2F0\n*", max_size=4), max_size=3).map(tuple))

@@ -71,9 +71,9 @@ def test_an_infinity_is_new_until_the_run_is_rid_of_it():
     assert changes.has_new_infinity(at(2, masked, infinities={W: 4}), {W: 4})
 
 
-def test_extras_are_forgotten_by_name():
+def test_a_resume_replaces_the_extras_that_are_inherited():
     history = at(1, extras={"data": None, "epoch": {}})
-    assert changes.without_extras(history, ["data", "new"]).parent.extras == {"epoch": {}}
+    assert changes.with_extras(history, {"epoch": {}}).parent.extras == {"epoch": {}}
 
 
 def test_a_leaf_that_is_frozen_lies_in_the_step_before_even_under_another_name():

@@ -68,7 +68,7 @@ def test_the_lock_holds_each_variant_whatever_their_order(project):
     alone = json.loads((project.root / "schemas/job.lock").read_text())
     release(project)
     lock = json.loads((project.root / "schemas/job.lock").read_text())
-    assert (alone["format"], lock["format"]) == (1, 2)
+    assert (alone["format"], lock["format"]) == (3, 3)
     assert lock["variants"]["large"]["leaves"] == alone["leaves"]
     assert project.findings("lint") == []
 

@@ -149,11 +149,14 @@ def describe_foreign(
     except (AttributeError, KeyError, TypeError) as error:
         raise DamageError(f"The metadata of {step} is damaged. {summarize(error)}") from None
     main = main_item({name: x for name, x in folders.items() if name not in side.extras})
+    trees = {name: _checked_tree(folder) for name, folder in folders.items()}
+    other_items = folders.keys() - {main}
+    if main is not None and any(leaf.path[0] in other_items for leaf in trees[main].leaves):
+        main = None  # Its paths would be taken for another item's, so they keep its name.
     items = {}
     leaves = []
-    for name, folder in folders.items():
-        tree = _checked_tree(folder)
-        items[name] = Item(folder.format, tree.aggregated)
+    for name, tree in trees.items():
+        items[name] = Item(folders[name].format, tree.aggregated)
         for leaf in tree.leaves:
             path = leaf.path if name == main else (name, *leaf.path)
             leaves.append(leaf._replace(path=path, disk=path))

@@ -15,7 +15,7 @@ from schemagen.plan.edits import Edit
 from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path
 from schemagen.plan.spec import Role, Spec
-from schemagen.state.extras import Extras, validate
+from schemagen.state.extras import Extras, with_defaults
 from schemagen.storage.files import Directory, StoragePath
 from schemagen.storage.listing import Status
 from schemagen.storage.names import step_number
@@ -171,7 +171,7 @@ class RestoreOptions:
         only: Iterable[str] | None = None,
         edits: Iterable[Edit] = (),
         base: Directory | Base | None = None,
-        extras: Extras | None = None,
+        extras: object = None,
         init_from: Directory | Base | None = None,
         fork_from: Directory | Base | None = None,
         fresh: Iterable[str] | None = (),
@@ -184,7 +184,7 @@ class RestoreOptions:
             only=_validate_only(only, spec),
             edits=_validate_edits(edits),
             base=as_base(base),
-            extras=validate(extras),
+            extras=with_defaults(spec, extras),
             init_from=as_base(init_from),
             fresh=frozenset([fresh] if isinstance(fresh, str) else fresh or ()),
         )

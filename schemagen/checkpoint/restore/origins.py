@@ -14,9 +14,7 @@ from schemagen.checkpoint.step_info import resolve_step
 from schemagen.errors import CheckpointNotFoundError, DamageError, StorageError
 from schemagen.history.retention import Best
 from schemagen.plan.edits import Edit
-from schemagen.plan.inventory import Inventory
 from schemagen.plan.paths import Path
-from schemagen.plan.spec import Spec
 from schemagen.storage.files import StoragePath
 from schemagen.storage.run import (
     Run,
@@ -60,15 +58,6 @@ class Origin(NamedTuple):
     only_leaves: Set[Path] | None = None  # The only leaves that it can fill, or None for any.
     # Its files. An export or a copy of it is made readable only to the users who can read these.
     private_files: Sequence[StoragePath] = ()
-
-    def inventory_for(self, spec: Spec, wanted: Inventory) -> Inventory:
-        """Returns the stored leaves to plan with.
-
-        Another writer's item of plain numbers counts as an extra, and so is left out, unless the
-        state has an item of that name.
-        """
-        tops = {*spec.items, *(leaf.path[0] for leaf in wanted.leaves)}
-        return self.manifest.without_plain_items(but=tops)
 
 
 def read_copy(

@@ -29,7 +29,6 @@ from schemagen.checkpoint.restore.results import Report, Restored, warn_of_gaps
 from schemagen.checkpoint.restore.settings import (
     ResumeTerms,
     SettingsResolver,
-    require_same_structure,
 )
 from schemagen.errors import MismatchError, StateError, UsageError, log
 from schemagen.history import changes
@@ -38,20 +37,23 @@ from schemagen.history.frozen import FrozenLocations, after_restore
 from schemagen.history.retention import Best, as_choice
 from schemagen.interpreter import gc_paused, interrupts_deferred
 from schemagen.plan.comparison import are_equal
-from schemagen.plan.explain import mismatch_error
-from schemagen.plan.inventory import Inventory
+from schemagen.plan.explain import refusal_of
+from schemagen.plan.inventory import Inventory, Metadata
 from schemagen.plan.masking import Secrets
-from schemagen.plan.paths import Path, format_path
-from schemagen.plan.planner import Plan, Request, find_recount
+from schemagen.plan.metadata import extra_leaf
+from schemagen.plan.paths import EXTRAS, Path, format_path
+from schemagen.plan.planner import Plan, Request
+from schemagen.plan.recount import find_recount
 from schemagen.plan.resolve import resolve_skipping
 from schemagen.plan.spec import Role
 from schemagen.state import generators, settings, statics
 from schemagen.state.deriving import derive
-from schemagen.state.extras import ExtrasRestore
+from schemagen.state.extras import ExtrasRestore, has_state
 from schemagen.state.flat import Values
 from schemagen.state.metrics import counted_steps
 from schemagen.state.settings import InitialValues
 from schemagen.state.survey import Rules
+from schemagen.state.tagged import carried
 from schemagen.state.target import Target
 from schemagen.storage.files import Directory
 from schemagen.storage.names import saved_under
@@ -65,7 +67,7 @@ class Outcome(NamedTuple):
     history: History  # The run's history, if it goes on from this state.
     stored: History  # The history as the checkpoint stores it.
     metrics: frozenset[str] = frozenset()  # The names of the checkpoint's metrics.
-    # The state's Step, if it is above 1 although another writer's checkpoint has the number 0.
+    # The state's Step, if it shows that the number of another writer's checkpoint is not its step.
     conflicting_count: int | None = None
     initial: InitialValues | None = None  # The settings' initial values, after a resume.
 
@@ -185,17 +187,19 @@ class Restore:
         return frozenset(paths)
 
     def _run(self, origin: Origin, event: str, terms: ResumeTerms | None) -> Outcome:
-        start, manifest, options = time.perf_counter(), origin.manifest, self.options
+        start, manifest = time.perf_counter(), origin.manifest
+        spec, options = self.rules.spec, self.options
         place = origin.copy.place if origin.copy else None
-        masked = changes.with_secrets_masked(manifest.history, Secrets.of(self.rules.spec))
+        masked = changes.with_secrets_masked(manifest.history, Secrets.of(spec))
         manifest = replace(manifest, history=masked)
-        plan = hosts.main.each(lambda: self._plan(origin))
+        plan = hosts.main.each(lambda: self._plan(origin._replace(manifest=manifest), terms))
         manifest = _without_extras_of_state(manifest, plan)
 
+        stored_names = {path[-1]: leaf.path[-1] for path, leaf in plan.stored_in(EXTRAS).items()}
+        extras = {name: manifest.extras[old] for name, old in stored_names.items()}
+
         def check() -> ExtrasRestore:
-            accept = terms.accept if terms else ()
-            require_same_structure(manifest.notes, self.target.flat, plan, accept, origin.name)
-            resumption = ExtrasRestore(manifest.extras, options.extras, place, options.fresh)
+            resumption = ExtrasRestore(extras, options.extras, place, stored_names)
             if terms is not None:
                 resumption.require_all_claimed(origin.name)
             return resumption
@@ -217,7 +221,7 @@ class Restore:
         name = place.name if place else ""
         number = saved_under(name)
         if number is None:  # A checkpoint whose name has no number is numbered by its Step.
-            number = step or 0
+            number = max(spec.step_after(step or 0), 0)
         log(event, number, origin.name, sum(each.wanted.byte_size for each in plan.loads), start)
         restored = Restored(
             state=state,
@@ -225,25 +229,28 @@ class Restore:
             extras=resumption.values,
             report=Report.of(plan),
             number=number,
-            _counted=step,
+            _counted=number + 1 - spec.counts_from if step is None else step,
             config=copy.deepcopy(manifest.history.config),
         )
         stored = manifest.history_after(name, number)
         locations = after_restore(locations, plan, name)
         edits = plan.request.edits[len(origin.edits) :]
         resumed = changes.after_resume(stored, plan, edits=edits, frozen=locations)
-        resumed = changes.without_extras(resumed, options.fresh)
+        resumed = changes.with_extras(changes.with_edited_config(resumed, plan), carried(extras))
         if settled is not None:
             resumed = replace(
                 resumed, statics=settled.put_back, initial_scalars=settled.initial.saved
             )
             resumed = changes.with_changes(resumed, settled.changes, is_accepted=True)
-        is_conflicting = manifest.inventory.is_foreign and number == 0 and (step or 0) > 1
+        conflicting_count = None
+        if manifest.inventory.is_foreign and step is not None and step > 0:
+            # It was saved without a number, or by code that counts its steps from 0.
+            is_misnumbered = number == 0 or step == number + 1
+            if is_misnumbered and spec.step_after(step) != number:
+                conflicting_count = step
         metrics = frozenset(manifest.notes.metrics)
-        conflicting_count = step if is_conflicting else None
-        return Outcome(
-            restored, resumed, stored, metrics, conflicting_count, settled and settled.initial
-        )
+        initial = settled.initial if settled else None
+        return Outcome(restored, resumed, stored, metrics, conflicting_count, initial)
 
     def _without_modes_and_ephemeral(self, loaded: Values) -> Values:
         """Leaves out loaded train/eval modes, and Ephemeral leaves that another writer stored."""
@@ -263,17 +270,23 @@ class Restore:
             if sources.get(leaf.path) in seeds:
                 generators.set_seeds(slot.leaf, seeds[sources[leaf.path]])
 
-    def _plan(self, origin: Origin) -> Plan:
+    def _plan(self, origin: Origin, terms: ResumeTerms | None) -> Plan:
+        spec = self.rules.spec
+        stored = origin.manifest.for_planning(spec, self.wanted, is_resume=terms is not None)
+        wanted = replace(self.wanted, metadata=self._wanted_metadata(origin, terms))
         request = Request(
-            self.rules.spec,
-            origin.inventory_for(self.rules.spec, self.wanted),
-            self.wanted,
+            spec,
+            _without_extras(stored, self.options.fresh),
+            _without_extras(wanted, self.options.fresh),
             origin.edits + self.options.edits,
             only=self.options.only,
             only_leaves=origin.only_leaves,
             unread=self.options.unread,
             has_base=self.options.base is not None,
         )
+        if terms is not None:
+            may_change, secrets = terms.config.may_change, terms.config.secrets
+            request = replace(request, accept=terms.accept, may_change=may_change, secrets=secrets)
         applied = origin.manifest.history.applied if self.options.is_resume else ()
         plan = resolve_skipping(request, applied)
         # A script that has unfrozen its weights still passes `base=`, so allow that if it had one.
@@ -281,12 +294,28 @@ class Restore:
         if not (had_base or self.rules.spec.with_role(Role.FROZEN)):
             self._refuse_base()
         if plan.problems:
-            raise mismatch_error(plan, origin.name, _unequal_copies(plan, origin))
+            raise refusal_of(plan, origin.name, _unequal_copies(plan, origin))
         filled = {each.wanted.path for each in plan.loads if not each.resized}
         if origin.copy is not None:
             filled |= plan.frozen.keys()
         self._require_values(plan.request.wanted, filled)
         return plan
+
+    def _wanted_metadata(self, origin: Origin, terms: ResumeTerms | None) -> Metadata:
+        """Describes the job's config, the extras that were passed, and the target's containers."""
+        metadata = terms.config.metadata if terms else Metadata()
+        if origin.copy is not None:
+            given = self.options.extras
+            extras = [extra_leaf(name, is_iterator=has_state(given[name])) for name in given]
+            metadata = metadata._replace(extras=tuple(extras))
+        # The search for containers takes time, so skip it if the checkpoint has recorded none.
+        notes, flat = origin.manifest.notes, self.target.flat
+        if notes.classes:
+            classes = statics.optimizer_classes(flat, self.wanted.leaves)
+            metadata = metadata._replace(names={**metadata.names, **classes})
+        if notes.orders:
+            metadata = metadata._replace(orders=statics.orders(flat))
+        return metadata
 
     def _frozen_values(self, plan: Plan, origin: Origin) -> tuple[Values, FrozenLocations]:
         if origin.copy is None or not plan.frozen:  # A tree in memory has no checksums.
@@ -349,6 +378,14 @@ class Restore:
             if leaf.role is Role.STEP:
                 return counted_steps(leaf, value)
         return None
+
+
+def _without_extras(inventory: Inventory, names: Set[str]) -> Inventory:
+    extras = inventory.metadata.extras
+    if extras is None:
+        return inventory
+    others = tuple(leaf for leaf in extras if leaf.path[-1] not in names)
+    return replace(inventory, metadata=inventory.metadata._replace(extras=others))
 
 
 def _without_extras_of_state(manifest: Manifest, plan: Plan) -> Manifest:

@@ -11,6 +11,7 @@ from schemagen.plan.paths import format_path
 from schemagen.plan.planner import Load, Plan
 
 S = TypeVar("S", default=Any)  # The type of the state.
+E = TypeVar("E", default=Any)  # The type of the extras, if the schema declares them.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Restored(Generic[S]):
+class Restored(Generic[S, E]):
     """The result of a restore.
 
     Attributes:
@@ -55,7 +56,7 @@ class Restored(Generic[S]):
 
     state: S = field(repr=False)
     path: epath.Path | None
-    extras: dict[str, Any]
+    extras: E
     report: Report
     number: int
     config: dict[str, Any] | None = field(default=None, repr=False)

@@ -1,35 +1,35 @@
-"""Compares the settings and the structure that a checkpoint recorded with those of the target.
+"""Compares the settings that a checkpoint recorded with those of the target.
 
 A *setting* is a scalar or static value, such as a learning rate, that the code or training may
 change. Its *initial value* is the one that it had before any training.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from schemagen.checkpoint.manifest import Manifest, Notes
 from schemagen.errors import StateError, listing
 from schemagen.history.changes import Static
-from schemagen.plan.comparison import Change, are_equal, compare, display, refusal
-from schemagen.plan.edits import Drop, Edit, Rename
-from schemagen.plan.paths import Path, any_covers, capture, fill, parse
+from schemagen.history.configs import Config
+from schemagen.plan.comparison import Change, are_equal, display, refusal
+from schemagen.plan.migrate import moved
+from schemagen.plan.paths import Path, any_covers, parse
 from schemagen.plan.planner import Plan
 from schemagen.plan.spec import Role
 from schemagen.state import settings
 from schemagen.state.containers import ContainerFinder
-from schemagen.state.flat import Flat, Values
+from schemagen.state.flat import Values
 from schemagen.state.settings import InitialValues
-from schemagen.state.statics import optimizer_classes, orders
 from schemagen.state.survey import Rules
 from schemagen.state.target import Target
 
 
 class ResumeTerms(NamedTuple):
-    """What a resume needs to know to choose between stored settings and those of the code."""
+    """What a resume needs to know to compare a checkpoint with the code."""
 
     initial: InitialValues  # The settings of the manager's target when the manager was opened.
     accept: tuple[Path, ...]  # The paths under which a change by the code is accepted.
-    accepts_config: bool  # Whether this start accepts a change of the config.
+    config: Config
 
 
 class ResolvedSettings(NamedTuple):
@@ -65,42 +65,6 @@ class _Setting(NamedTuple):
         return text
 
 
-def require_same_structure(
-    notes: Notes, flat: Flat, plan: Plan, accept: Sequence[Path], where: str
-) -> None:
-    """Refuses leaves whose shapes fit but whose optimizer class or order has changed.
-
-    Leaves that an edit has moved, and those under `accept`, are allowed.
-    """
-    leaves = plan.request.wanted.leaves
-    changes = []
-    if notes.classes:
-        changes += compare(notes.classes, optimizer_classes(flat, leaves), accept)
-    for path, names in orders(flat).items() if notes.orders else ():
-        if _is_reordered(notes.orders.get(path, []), names) and not any_covers(accept, path):
-            changes.append(Change(path, notes.orders[path], names))
-    if not changes:
-        return
-    unmoved = {load.wanted.path for load in plan.loads if not load.is_migrated}
-    holding: set[Path] = set()
-    for slot, leaf in zip(flat.slots, leaves, strict=True):
-        if leaf.path in unmoved:
-            holding.update(slot.path[:length] for length in range(len(slot.path)))
-    refused = {change.key: change for change in changes if change.key in holding}
-    if refused:
-        cause = (
-            f"{where} has leaves of the same shapes, but in an optimizer state of another class or "
-            "in another order"
-        )
-        raise refusal(cause, refused, "Or pass edits that `Rename` them, or `Drop` and `Add` them.")
-
-
-def _is_reordered(stored: Sequence[str | None], wanted: Sequence[str | None]) -> bool:
-    """Returns whether a child has moved. An attribute that was only renamed keeps its place."""
-    shared = set(stored) & set(wanted) - {None}
-    return any(stored.index(name) != wanted.index(name) for name in shared)
-
-
 class SettingsResolver:
     """The choice, for each setting of a resume, between the stored value and the code's."""
 
@@ -121,11 +85,11 @@ class SettingsResolver:
         unsaved = list(self._unsaved(manifest.history.statics))
         changed = self._changed_by_code(saved + unsaved)
         follows_config = {
-            x.path for x in saved if self._terms.accepts_config and not x.was_changed_by_training
+            x.path for x in saved if self._plan.accepted_keys and not x.was_changed_by_training
         }
         refused = {}
         for path, setting in changed.items():
-            if path not in follows_config and not any_covers(self._terms.accept, path):
+            if path not in follows_config and not any_covers(self._plan.accept, path):
                 refused[path] = setting
         if refused:
             other_way = "To keep a stored value, give its whole path to an `Aux(under=...)`."
@@ -154,7 +118,7 @@ class SettingsResolver:
         paths = []
         for path in map(parse, notes.undeclared):
             is_named = settings.declared_role(self._router, path) is not None
-            if not is_named and not any_covers(self._terms.accept, path):
+            if not is_named and not any_covers(self._plan.accept, path):
                 paths.append(path)
         if paths:
             raise StateError(
@@ -184,7 +148,7 @@ class SettingsResolver:
         """Yields the stored values that the target does not hold in a saved leaf."""
         request, initial = self._plan.request, self._terms.initial.unsaved
         for old_path, static in stored.items():
-            path = _moved(old_path, request.migrations + request.edits)
+            path = moved(old_path, request.all_edits)
             if path is None or (path not in initial and self._finder.at(path) is not None):
                 continue  # It was dropped, or has become a leaf or a module.
             is_leaf = path in self._numbers
@@ -242,16 +206,3 @@ class SettingsResolver:
             elif self._finder.at(path[:-1]) is not None:
                 statics[path] = value
         return self._target.place(leaves), statics
-
-
-def _moved(path: Path, edits: Iterable[Edit]) -> Path | None:
-    """Returns where the edits of its module take a static value, or None if they drop it."""
-    for edit in edits:
-        old, new = edit.patterns()
-        captured = capture(old, path) if old is not None else None
-        if captured is not None and isinstance(edit, Drop):
-            return None
-        if captured is not None and isinstance(edit, Rename):
-            assert old is not None and new is not None
-            path = fill(new, captured) + path[len(old) :]
-    return path

@@ -76,7 +76,7 @@ class StateChecker:
             try:
                 captured |= capture({name: value})
                 room -= require_within(name, captured[name], room)
-                if captured[name].files and name in self._rules.spec.items:
+                if captured[name].files and name in self._rules.spec.item_names:
                     raise UsageError(f"The extra {name!r} has the name of an item of the state.")
             except Exception as error:
                 if not self.has_passed_once:  # Fail at once the first time, to show the bug early.

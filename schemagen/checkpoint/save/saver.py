@@ -21,7 +21,7 @@ from schemagen.plan.spec import Role
 from schemagen.state import generators, settings, statics, trees
 from schemagen.state.extras import Extras, grain_items, validate
 from schemagen.state.flat import Flat
-from schemagen.state.metrics import Metrics, capture_metrics, counted_steps
+from schemagen.state.metrics import Metrics, capture_metrics, counted_steps, nested_names
 from schemagen.state.settings import InitialValues
 from schemagen.state.survey import Rules
 from schemagen.storage.run import Run
@@ -66,7 +66,13 @@ class Saver:
         for slot, leaf in zip(flat.slots, leaves, strict=True):
             if leaf.role is Role.STEP:
                 trees.require_concrete([slot], [leaf])
-                return as_step(counted_steps(leaf, slot.value))
+                step = self.rules.spec.step_after(counted_steps(leaf, slot.value))
+                if step == -1 and self.rules.spec.counts_from == 0:
+                    raise UsageError(
+                        "With `counts_from=0` a checkpoint is named after its last update, and "
+                        "this state has had none."
+                    )
+                return as_step(step)
         raise UsageError(
             f"This state has no Step in schema {self.rules.spec.name!r}; pass `step=`."
         )
@@ -102,6 +108,7 @@ class Saver:
             notes = replace(
                 _notes_of(flat, inventory, request.metrics),
                 is_final=request.is_final,
+                has_declared_extras=bool(self.rules.spec.extras),
                 lacking_extras=tuple(unstorable),
                 undeclared=tuple(map(format_path, undeclared)),
             )
@@ -216,4 +223,5 @@ def _notes_of(flat: Flat, inventory: Inventory, metrics: Metrics | None) -> Note
         classes=statics.optimizer_classes(flat, inventory.leaves),
         orders=statics.orders(flat),
         seeds=seeds,
+        nested_metrics=nested_names(metrics),
     )

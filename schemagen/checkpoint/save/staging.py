@@ -26,6 +26,7 @@ from schemagen.state.flat import Value
 from schemagen.storage import claims, names, retries
 from schemagen.storage.claims import Claim
 from schemagen.storage.commits import Staging
+from schemagen.storage.files import StoragePath
 from schemagen.storage.run import Run
 
 
@@ -123,6 +124,9 @@ class CommitHooks(Protocol):
     def before_claim(self, nbytes: int) -> bool:
         """Makes room for that many bytes, and returns whether the run has no checkpoint yet."""
 
+    def after_claim(self, folder: StoragePath) -> None:
+        """Prepares the claimed folder, before any value is written to it."""
+
     def before_commit(self) -> None:
         """Runs when all files are written, as the last chance to refuse the checkpoint."""
 
@@ -159,6 +163,7 @@ class StagedCheckpoint:
         is_first = self._hooks.before_claim(self._step_layout.inventory.saved_bytes)
         claim = Claim(is_first=is_first, is_final=self._hooks.is_final)
         self.staging = run.commits.claim(run.place / run.name_of(step), claim)
+        self._hooks.after_claim(self.staging.folder)
 
     def require_shared(self) -> None:
         """Waits until this host sees host 0's claim, and raises StorageError if it never does.

@@ -143,7 +143,7 @@ def _differing_leaves(rules: Rules, state: object, origin: Origin) -> list[str]:
     flat = Flat(state)
     inventory = rules.survey(flat).inventory
     trees.require_concrete(flat.slots, inventory.leaves)
-    stored = origin.inventory_for(rules.spec, inventory)
+    stored = origin.manifest.leaves_for(rules.spec, inventory)
     plan = resolve(Request(rules.spec, stored, inventory))
     if plan.problems:
         return [str(problem) for problem in plan.problems]

@@ -1,8 +1,9 @@
 """Checks whether checkpoints written at a git ref would still restore into today's schemas.
 
-A lock lists the leaves of a schema's state, once for each variant (a named factory, such as one
-model size). The planner plans a restore from the lock at the ref into today's lock, and each
-problem becomes a finding. Only locks and pyproject.toml are read from the ref; no code of it runs.
+A lock lists a schema's config and extras, and the leaves of each variant (a named factory, such as
+one model size). The planner plans a resume from the lock at the ref into today's lock, and each
+problem becomes a finding.
+Only locks and pyproject.toml are read from the ref; no code of it runs.
 """
 
 import io
@@ -17,10 +18,10 @@ from schemagen.errors import DamageError, count, listing
 from schemagen.fields import MAX_BYTES
 from schemagen.plan.advice import suggest
 from schemagen.plan.edits import Edit
-from schemagen.plan.explain import describe_edits, reshape_advice
+from schemagen.plan.explain import acceptance_advice, describe_edits, reshape_advice
 from schemagen.plan.inventory import Inventory
-from schemagen.plan.paths import format_path
-from schemagen.plan.planner import Fault, Load, Plan, explain_idle_edits
+from schemagen.plan.paths import EXTRAS, format_path, section_of
+from schemagen.plan.planner import METADATA_FAULTS, Fault, Load, Plan, Problem, explain_idle_edits
 from schemagen.plan.spec import Role
 from schemagen.schema.checks.findings import Finding
 from schemagen.schema.checks.lint import lock_is_usable, lost_leaves, migration_gaps
@@ -124,6 +125,14 @@ _RULES = {
     Fault.ADDED: "leaf-added",
     Fault.REMOVED: "leaf-removed",
     Fault.UNSAVED: "leaf-no-longer-saved",
+    Fault.CLASS_CHANGED: "class-changed",
+    Fault.REORDERED: "order-changed",
+    Fault.INITIAL_CHANGED: "initial-value-changed",
+    Fault.KEY_CHANGED: "config-changed",
+    Fault.KEY_REMOVED: "config-key-removed",
+    Fault.EXTRA_ADDED: "extra-added",
+    Fault.EXTRA_REMOVED: "extra-removed",
+    Fault.EXTRA_RETYPED: "extra-retyped",
 }
 
 
@@ -184,6 +193,9 @@ def _compare(
         old = _decode(old_lock, f"{subject.schema.lock_file.name} at {ref}")
     released = old[min(old)]  # Any variant will do: they share version and migrations.
     yield from _edited_history(subject, released, ref)
+    if released.config_from and not subject.schema.options.config:
+        message = f"the config was declared at {ref}; without `config=`, CI cannot see it change"
+        yield subject.at("options", "config-undeclared", message)
     if subject.spec.migration_gaps(released.inventory.version):
         yield from migration_gaps(subject)
     elif released.inventory.version <= subject.spec.version:
@@ -333,12 +345,21 @@ def _problems(rehearsal: _Rehearsal) -> list[Finding]:
     findings = []
     for fault, rule in _RULES.items():
         problems = [problem for problem in plan.problems if problem.fault is fault]
+        if fault in METADATA_FAULTS:
+            findings += [subject.at(_field_of(x), rule, str(x)) for x in problems]
+            continue
         faults = [(leaves.get(problem.path or ()), str(problem)) for problem in problems]
         # Variants' findings merge by path, since the shapes in their messages differ.
         topics = {str(problem): format_path(problem.path or ()) for problem in problems}
         for finding in subject.at_leaves(rule, faults):
             findings.append(finding._replace(topic=topics.get(finding.message, "")))
     return findings
+
+
+def _field_of(problem: Problem) -> str:
+    """Returns the field of the schema at whose line to report a problem that has no leaf."""
+    path = problem.path or ()
+    return path[-1] if section_of(path) == EXTRAS else "options"
 
 
 def _advice(rehearsals: Sequence[_Rehearsal]) -> list[str]:
@@ -361,7 +382,8 @@ def _advice(rehearsals: Sequence[_Rehearsal]) -> list[str]:
         released = plans[0].request.stored.version
         advice += _migration(rehearsals[0].subject, released, suggestion.edits)
     for plan in plans:
-        advice += [line for line in reshape_advice(plan) if line not in advice]
+        lines = reshape_advice(plan) + acceptance_advice(plan)
+        advice += [line for line in lines if line not in advice]
     return advice
 
 

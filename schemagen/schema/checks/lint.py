@@ -13,7 +13,7 @@ from schemagen.plan.inventory import step_faults
 from schemagen.plan.layouts import collisions
 from schemagen.plan.mappings import Convert
 from schemagen.plan.moments import moment_trees
-from schemagen.plan.paths import covers, format_path, overlap
+from schemagen.plan.paths import any_covers, covers, format_path, overlap, parse_patterns
 from schemagen.plan.routing import Router, Selector
 from schemagen.plan.spec import BARE_ARRAY, MODEL, Role, describe_selector, is_a
 from schemagen.schema.checks.findings import RULES, Finding
@@ -34,6 +34,21 @@ def unknown_types(subject: Subject) -> Iterator[Finding]:
             reason = why_unknown(name, vouched=name not in subject.new_types)
             if reason:
                 yield subject.at(collection.name, "unknown-type", reason)
+
+
+def unknown_config(subject: Subject) -> Iterator[Finding]:
+    """Yields a finding if `Options(config=...)` names nothing, or no lock could hold it."""
+    options = subject.schema.options
+    if options.config is None:
+        return
+    reason = why_no_function(options.config)
+    # As with types, one that the lock knows passes even if its package is not installed.
+    is_locked = subject.lock is not None and subject.lock.config_from == options.config
+    if reason and not (is_locked and reason.startswith("there is no module")):
+        yield subject.at("options", "invalid-config", f"config={options.config!r}: {reason}")
+    if not options.factory:
+        message = 'only a lock can hold the config; also set `factory="module:function"`'
+        yield subject.at("options", "invalid-config", message)
 
 
 def _unknown_rules(subject: Subject) -> Iterator[Finding]:
@@ -160,6 +175,7 @@ def migration_gaps(subject: Subject) -> Iterator[Finding]:
 
 _SCHEMA_CHECKS = (
     unknown_types,
+    unknown_config,
     _unknown_rules,
     _clashing_selectors,
     _ephemeral_catch_all,
@@ -286,6 +302,25 @@ def _trained_but_not_saved(subject: Subject) -> Iterator[Finding]:
     yield from subject.at_leaves("trained-but-not-saved", faults.items())
 
 
+def _frozen_in_items(subject: Subject) -> Iterator[Finding]:
+    """Reports Frozen leaves under a declared item, in which new checkpoints do not store them."""
+    roots = list(subject.spec.item_roots.values())
+    beside = parse_patterns(subject.spec.beside)
+    reported = set()
+    if not roots:
+        return
+    for leaf in subject.leaves:
+        is_in_item = any_covers(roots, leaf.path) and not any_covers(beside, leaf.path)
+        if is_in_item and leaf.role is Role.FROZEN and leaf.collection not in reported:
+            reported.add(leaf.collection)
+            message = (
+                f"{format_path(leaf.path)} is Frozen, so its item lacks it, and old code that "
+                f"saves it could not restore. Make {leaf.collection!r} Params. If the old code "
+                'never saves it, list it in `beside`, or add `ignore=["frozen-in-item"]`'
+            )
+            yield subject.at(leaf.collection, "frozen-in-item", message)
+
+
 def _bare_arrays(subject: Subject) -> Iterator[Finding]:
     mend = "is a bare array, which `nnx.eval_shape` loses; wrap it in nnx.Variable or nnx.data"
     faults = []
@@ -308,6 +343,7 @@ _LOCK_CHECKS = (
     _unused_selectors,
     _state_that_resets,
     _trained_but_not_saved,
+    _frozen_in_items,
     _bare_arrays,
     _unstorable_leaves,
 )

@@ -16,7 +16,8 @@ from schemagen.errors import DamageError
 from schemagen.fields import MAX_BYTES
 from schemagen.plan import layouts
 from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.paths import format_path
+from schemagen.plan.metadata import declared_leaves
+from schemagen.plan.paths import format_path, parse_patterns
 from schemagen.plan.planner import Plan, Request
 from schemagen.plan.resolve import resolve
 from schemagen.plan.routing import Router
@@ -95,7 +96,9 @@ class Subject:
         """The inventory that a restore would fill: the lock's leaves that today's schema routes."""
         assert self.lock is not None
         routed = tuple(leaf for leaf in self.leaves if leaf.role is not None)
-        return replace(self.lock.inventory, leaves=routed)
+        locked = self.lock.inventory
+        described = locked.metadata._replace(extras=declared_leaves(self.spec.extras))
+        return replace(locked, leaves=routed, metadata=described)
 
     @functools.cached_property
     def new_types(self) -> list[str]:
@@ -146,6 +149,11 @@ class Subject:
                 return "there is no lock"
             return None
         locked = self.lock.inventory
+        if self.lock.config_from != self.schema.options.config:
+            config = self.schema.options.config
+            return f"the lock has the config {self.lock.config_from}, but the schema's is {config}"
+        if (locked.metadata.extras or ()) != declared_leaves(self.spec.extras):
+            return "the lock has other extras than the schema"
         if self.new_types:
             return f"the lock does not know the type {self.new_types[0]}"
         layout_fits = layouts.named(locked.layout).own_tree or locked.layout == self.spec.layout
@@ -267,7 +275,8 @@ def _name_variants(names: Sequence[str]) -> str:
 
 def plan_restore(subject: Subject, stored: Inventory) -> Plan:
     """Returns the plan for restoring a checkpoint with the inventory `stored` into `subject`."""
-    return resolve(Request(subject.spec, stored, subject.inventory))
+    may_change = parse_patterns(subject.spec.may_change)
+    return resolve(Request(subject.spec, stored, subject.inventory, may_change=may_change))
 
 
 def closest_variant(variants: Sequence[Subject], stored: Inventory) -> Subject:

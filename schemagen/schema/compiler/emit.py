@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from schemagen.plan.paths import quote
-from schemagen.plan.spec import ABI, NNX_ANCESTRY, Collection, Role, Spec
+from schemagen.plan.spec import ABI, NNX_ANCESTRY, Collection, ExtraSpec, Role, Spec
+from schemagen.schema.compiler.literals import value_source
 from schemagen.schema.compiler.load import LoadedSchema, split_type
 from schemagen.schema.compiler.project import Project
 
@@ -36,6 +37,7 @@ def _environment() -> "jinja2.Environment":
     environment.filters["quote"] = quote
     environment.filters["one_line"] = _one_line
     environment.filters["tuple_literal"] = _tuple_literal
+    environment.filters["source"] = value_source
     environment.tests["fitting"] = _fits
     return environment
 
@@ -63,6 +65,7 @@ def emit(schema: LoadedSchema, header: str) -> str:
         notes=_function_notes(spec),
         aliases=aliases,
         classes=classes,
+        type_modules=sorted(schema.type_modules),
     )
 
 
@@ -113,6 +116,7 @@ class FunctionNotes(NamedTuple):
     save: str
     restore: str
     abstract_partition: str
+    open_manager: str
 
 
 def _function_notes(spec: Spec) -> FunctionNotes:
@@ -122,6 +126,10 @@ def _function_notes(spec: Spec) -> FunctionNotes:
     save = f"It keeps {saved}."
     restore = f"It reads {saved}."
     abstract = f"It holds {saved}."
+    if spec.extras:
+        extras = _names(spec.extras)
+        save += f" Its extras are {extras}."
+        restore += f" Its extras are {extras}."
     if frozen:
         save += f" Of {frozen} it keeps only the checksums."
         restore += f" The values of {frozen} must match the stored checksums."
@@ -130,7 +138,8 @@ def _function_notes(spec: Spec) -> FunctionNotes:
         save += f" It drops {dropped}."
         restore += f" The target supplies {dropped}."
         abstract += f" It leaves out {dropped}."
-    return FunctionNotes(_paragraph(save), _paragraph(restore), _paragraph(abstract))
+    manager = save.replace("It keeps", "Each checkpoint keeps")
+    return FunctionNotes(*map(_paragraph, (save, restore, abstract, manager)))
 
 
 def _module_docstring(spec: Spec, description: str) -> str:
@@ -151,8 +160,8 @@ def _module_docstring(spec: Spec, description: str) -> str:
     return body
 
 
-def _names(collections: Sequence[Collection]) -> str:
-    names = [collection.name for collection in collections]
+def _names(fields: Sequence[Collection | ExtraSpec]) -> str:
+    names = [field.name for field in fields]
     if len(names) < 2:
         return "".join(names)
     return f"{', '.join(names[:-1])} and {names[-1]}"

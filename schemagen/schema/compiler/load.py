@@ -15,15 +15,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
-from pydantic import PydanticUserError
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 import schemagen
 from schemagen.errors import SchemaError, did_you_mean, summarize
-from schemagen.plan.spec import NNX_ANCESTRY, Collection, Spec
+from schemagen.plan.spec import NNX_ANCESTRY, Collection, ExtraSpec, Spec
+from schemagen.schema.compiler.literals import PLAIN_TYPES, type_source, value_source
 from schemagen.schema.compiler.project import Project
-from schemagen.schema.declaration import Options, Schema
+from schemagen.schema.declaration import NO_DEFAULT, Extra, FieldError, Options, Schema, Selection
 from schemagen.schema.locks import UNNAMED
 
 
@@ -93,7 +94,7 @@ def why_no_function(name: str) -> str | None:
     if len(found) < len(parts):
         return f"there is no module {module!r}"
     defined = _top_level_names(found[-1])
-    if defined is None or function in defined:
+    if defined is None or function.partition(".")[0] in defined:
         return None
     return f"{module} does not define {function}{did_you_mean(function, defined)}"
 
@@ -164,6 +165,7 @@ class LoadedSchema:
     doc: str  # The class's own docstring, or "" if it has none.
     class_line: int
     field_lines: Mapping[str, int]  # The line number of each assignment in the class.
+    type_modules: frozenset[str]  # The modules that the types of its extras name.
 
     @property
     def lock_file(self) -> Path:
@@ -203,13 +205,20 @@ def load_schema(project: Project, file: Path) -> LoadedSchema:
         module = _execute(project, file, tree)
     except (Exception, SystemExit) as error:
         raise _locate(project, file, error) from None
-
     cls = _schema_class(module, file)
     class_line, field_lines = _lines(tree, cls.__name__)
-    if not any(field.default.role.saved for field in cls.model_fields.values()):
+    type_modules: set[str] = set()
+    try:
+        spec = lower(cls, file.stem, type_modules)
+    except FieldError as error:
+        raise InvalidSchemaError(
+            file, field_lines.get(error.field, class_line), str(error)
+        ) from None
+    if not any(collection.role.saved for collection in spec.collections):
         raise InvalidSchemaError(file, class_line, f"{cls.__name__} declares nothing to save")
     doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
-    return LoadedSchema(file, lower(cls, file.stem), cls.options, doc, class_line, field_lines)
+    modules = frozenset(type_modules)
+    return LoadedSchema(file, spec, cls.options, doc, class_line, field_lines, modules)
 
 
 def _require_importable_name(file: Path) -> None:
@@ -239,21 +248,15 @@ def _schema_class(module: types.ModuleType, file: Path) -> type[Schema]:
     return cls
 
 
-def lower(cls: type[Schema], name: str) -> Spec:
-    """Converts a Schema subclass to a `Spec` called `name`."""
+def lower(cls: type[Schema], name: str, type_modules: set[str]) -> Spec:
+    """Converts a Schema subclass to a `Spec`, and adds the modules that its extras' types name."""
     collections = []
+    extras = []
     for field_name, field in cls.model_fields.items():
-        declared = field.default
-        collections.append(
-            Collection(
-                field_name,
-                declared.role,
-                declared.types,
-                declared.under,
-                declared.of,
-                declared.warm_start,
-            )
-        )
+        if isinstance(field.default, Extra):
+            extras.append(_extra(field_name, field.annotation, field.default, type_modules))
+        else:
+            collections.append(_collection(field_name, field.default))
     options = cls.options
     migrations = {version: tuple(edits) for version, edits in sorted(options.migrations.items())}
     mappings = {key: tuple(entries) for key, entries in options.mappings.items()}
@@ -264,6 +267,7 @@ def lower(cls: type[Schema], name: str) -> Spec:
         version=options.version,
         migrations=migrations,
         mappings=mappings,
+        extras=tuple(extras),
         may_change=tuple(options.may_change),
         secrets=tuple(options.secrets),
         not_secret=tuple(options.not_secret),
@@ -272,7 +276,47 @@ def lower(cls: type[Schema], name: str) -> Spec:
         beside=tuple(options.beside),
         pure_dicts=options.pure_dicts,
         step_name=options.step_name,
+        counts_from=options.counts_from,
     )
+
+
+def _collection(name: str, field: Selection) -> Collection:
+    return Collection(name, field.role, field.types, field.under, field.of, field.warm_start)
+
+
+def _extra(name: str, annotation: object, field: Extra, type_modules: set[str]) -> ExtraSpec:
+    """Checks that an extra's default and type agree, and that generated code can spell them."""
+    (kind,) = get_args(annotation) or (Any,)
+    is_iterator = field.default is NO_DEFAULT
+    try:
+        source = type_source(kind, type_modules)
+        if not is_iterator:
+            value_source(field.default)
+    except SchemaError as error:
+        raise FieldError(name, f"the extra {name!r}: {error}") from None
+    if is_iterator and (get_origin(kind) or kind) in PLAIN_TYPES:
+        line = f"{name}: Extra[{source}] = Extra(default=...)"
+        raise FieldError(name, f"a plain value needs a default; write `{line}`")
+    if is_iterator:
+        return ExtraSpec(name, is_iterator=True, annotation=source)
+    if not _is_instance(field.default, kind):
+        other = type_source(type(field.default), set())
+        raise FieldError(
+            name,
+            f"the default {field.default!r} is no {source}; change it, or annotate the extra as "
+            f"`Extra[{source} | {other}]`",
+        )
+    return ExtraSpec(name, default=field.default, annotation=source)
+
+
+def _is_instance(value: object, kind: Any) -> bool:
+    # Within a list, since Pydantic takes no config for some types by themselves.
+    adapter = TypeAdapter(list[kind], config=ConfigDict(arbitrary_types_allowed=True))
+    try:
+        adapter.validate_python([value], strict=True)
+    except ValidationError:
+        return False
+    return True
 
 
 def _execute(project: Project, file: Path, tree: ast.Module) -> types.ModuleType:
@@ -321,8 +365,19 @@ def _locate(project: Project, file: Path, error: BaseException) -> InvalidSchema
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         source = Path(frame.filename)
         if source.is_relative_to(project.schemas):
-            return InvalidSchemaError(source, frame.lineno or 1, _explain(error))
+            line = frame.lineno or 1
+            if isinstance(error, FieldError):  # It is raised at the line of the class.
+                line = _line_of_field(source, line, error.field)
+            return InvalidSchemaError(source, line, _explain(error))
     return InvalidSchemaError(file, 1, _explain(error))
+
+
+def _line_of_field(file: Path, class_line: int, field: str) -> int:
+    tree = ast.parse(file.read_bytes())
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef) and node.lineno == class_line:
+            return _lines(tree, node.name)[1].get(field, class_line)
+    return class_line
 
 
 def _explain(error: BaseException) -> str:
@@ -330,8 +385,11 @@ def _explain(error: BaseException) -> str:
         return str(error)
     if isinstance(error, PydanticUserError) and error.code == "model-field-missing-annotation":
         name = error.message.partition("`")[2].partition(" ")[0]
-        return f"{name!r} needs an annotation, as in `{name}: Params = Params(...)`"
+        role = "Extra" if f"`{name} = Extra(" in error.message else "Params"
+        return f"{name!r} needs an annotation, as in `{name}: {role} = {role}(...)`"
     text = summarize(error)
+    if isinstance(error, TypeError) and text.startswith("TypeError: Extra.__init__"):
+        return "an extra is declared as `Extra(default=0)`, or as `Extra()` if it is an iterator"
     if isinstance(error, ImportError) and error.name == "schemagen":
         name = str(error).split("'")[1]
         return f"schemagen has no {name!r}{did_you_mean(name, schemagen.__all__)}"

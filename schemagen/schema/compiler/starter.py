@@ -28,6 +28,7 @@ from schemagen.schema.compiler.project import Project, configure
 
 _CACHES = ("nnx.Cache", "nnx.Intermediate")
 
+_STEP_NAMES = ("step", "global_step", "train_step", "steps", "num_steps", "iteration")
 # The keys of what Keras 3's `get_state_tree()` returns.
 _KERAS_WEIGHTS = ("trainable_variables",)
 _KERAS_OPTIMIZER = ("optimizer_variables",)
@@ -69,6 +70,10 @@ def _options(spec: Spec) -> Iterator[str]:
         yield "pure_dicts=True"
     if spec.step_name != "{}":
         yield f"step_name={quote(spec.step_name)}"
+    if spec.counts_from != 1:
+        yield f"counts_from={spec.counts_from}"
+    if spec.items and spec.with_role(Role.FROZEN):  # They are Frozen since the old code lacks them.
+        yield 'ignore=["frozen-in-item"]'
     if spec.migrations:
         yield f"version={spec.version}"
         yield f"migrations={{{spec.version}: {list(spec.migrations[spec.version])}}}"
@@ -79,8 +84,11 @@ def fit(state: UnroutedState) -> list[Collection]:
     leaves = [leaf for leaf in state.leaves if leaf.dtype != dtypes.OPAQUE]
     # Early-stopping state and raw PRNG keys belong to one run, so a warm start skips them.
     per_run = [*state.early_stoppings, *(leaf.path for leaf in leaves if _is_raw_key(leaf))]
-    rest = [leaf for leaf in leaves if not leaf.setting and not _is_under(leaf.path, per_run)]
+    apart = [*per_run, *state.averages]
+    rest = [leaf for leaf in leaves if not leaf.setting and not _is_under(leaf.path, apart)]
     collections = _fit_state(state, rest)
+    if state.averages:  # As an Aux, so that a warm start loads it with the weights.
+        collections.append(_declare("averages", Role.AUX, (), state.averages))
     if per_run:
         collections.append(replace(_declare("per_run", Role.AUX, (), per_run), warm_start=False))
     if any(leaf.setting for leaf in leaves):
@@ -134,7 +142,10 @@ def _fit_state(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Collection]
     """Returns collections for the weights, optimizers, step, other state and caches in `leaves`."""
     optimizers = _find_optimizers(state, leaves)
     train_states = _find_train_states(leaves, optimizers)
-    step = _step_of(train_states, leaves) or _find_step(state, leaves, optimizers)
+    step = _find_step(state, leaves, optimizers)
+    # An nnx.Optimizer whose counter is the Step has the rest of its state under `opt_state`.
+    nnx_step = step if step in _nnx_counters(leaves) else None
+    optimizers = [(*x, "opt_state") if (*x, "step") == nnx_step else x for x in optimizers]
     taken = list(optimizers)
     if step:
         taken.append(step)
@@ -220,17 +231,25 @@ def _nnx_counters(leaves: Sequence[Leaf]) -> list[Path]:
 def _find_optimizers(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Path]:
     """Returns the path of each optimizer's state, whether of NNX, Optax or Keras."""
     optimizers = [counter[:-1] for counter in _nnx_counters(leaves)]
-    if optimizers:  # Leave out the first optimizer's counter, which becomes the Step.
-        optimizers[0] += ("opt_state",)
-    for path in state.optax_states:
-        while len(path) > 1 and is_index(path[-1]):  # Go up to the whole `optax.chain`.
-            path = path[:-1]
+    for inner in state.optax_states:
+        path = _whole_optimizer(inner, state.optax_states, leaves)
         has_leaves = any(starts_with(leaf.path, path) for leaf in leaves)
         if has_leaves and path not in optimizers:
             optimizers.append(path)
     if not optimizers and any(starts_with(leaf.path, _KERAS_OPTIMIZER) for leaf in leaves):
         optimizers.append(_KERAS_OPTIMIZER)
     return optimizers
+
+
+def _whole_optimizer(path: Path, optax_states: Sequence[Path], leaves: Sequence[Leaf]) -> Path:
+    """Goes up from a state of Optax to the `optax.chain` or `named_chain` that holds it."""
+    while len(path) > 1:
+        siblings = [leaf for leaf in leaves if starts_with(leaf.path, path[:-1])]
+        holds_only_states = all(_is_under(leaf.path, optax_states) for leaf in siblings)
+        if not (is_index(path[-1]) or holds_only_states):
+            break
+        path = path[:-1]
+    return path
 
 
 def _find_train_states(leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> list[Path]:
@@ -252,36 +271,27 @@ def _root_of(path: Path, train_states: Sequence[Path]) -> Path:
     return path[:1]
 
 
-def _step_of(train_states: Sequence[Path], leaves: Sequence[Leaf]) -> Path | None:
-    """Returns the path of the first nested TrainState's step.
-
-    Returns None if there is no such step, or if the state has a top-level `step`, which wins.
-    """
-    integers = {leaf.path for leaf in leaves if dtypes.is_integer(leaf.dtype)}
-    if ("step",) in integers:
-        return None
-    for prefix in train_states:
-        if (*prefix, "step") in integers:
-            return (*prefix, "step")
-    return None
-
-
 def _find_step(
     state: UnroutedState, leaves: Sequence[Leaf], optimizers: Sequence[Path]
 ) -> Path | None:
-    """Returns the path of the leaf that most likely counts the steps, or None."""
+    """Returns the path of the leaf that most likely counts the steps, or None.
+
+    A counter outside the optimizer comes first, since an optimizer may skip or gather updates, and
+    is sometimes started afresh.
+    """
+    integers = [leaf for leaf in leaves if dtypes.is_integer(leaf.dtype)]
+    outside = [leaf for leaf in integers if not _is_under(leaf.path, optimizers)]
+    for parent in [(), *(optimizer[:-1] for optimizer in optimizers)]:
+        paths = {leaf.path for leaf in outside if leaf.path[:-1] == parent}
+        for name in _STEP_NAMES:
+            if (*parent, name) in paths:
+                return (*parent, name)
     counters = _nnx_counters(leaves)
     if counters:
         return counters[0]
-    integers = [leaf for leaf in leaves if dtypes.is_integer(leaf.dtype)]
-    if any(leaf.path == ("step",) for leaf in integers):
-        return ("step",)
-    scalar_fields = []
-    for leaf in integers:
-        if len(leaf.path) == 1 and leaf.shape == () and leaf.type == ARRAY:
-            scalar_fields.append(leaf.path)
-    if len(scalar_fields) == 1 and state.optax_states:
-        return scalar_fields[0]
+    fields = [x.path for x in outside if len(x.path) == 1 and x.shape == () and x.type == ARRAY]
+    if len(fields) == 1 and state.optax_states:
+        return fields[0]
     for leaf in integers:
         if leaf.path[-1] == "count" and _is_under(leaf.path, optimizers):
             return leaf.path
@@ -396,9 +406,18 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def _usual_module(name: str) -> str:
     """Returns the generated source code for a schema called `name` with the `USUAL` collections."""
+    return build(Spec(name, USUAL), None)[1]
+
+
+def build(spec: Spec, factory: str | None) -> tuple[Spec, str]:
+    """Loads and compiles the starter schema of `spec` in a scratch folder, as `build` would.
+
+    It returns the schema as it was loaded, and the source code of its generated module.
+    """
     with tempfile.TemporaryDirectory() as folder:
         scratch = configure(pathlib.Path(folder).resolve(), None)
-        file = scratch.schemas / f"{name}.py"
-        FileChange(file, None, starter(Spec(name, USUAL), None)).apply()
+        file = scratch.schemas / f"{spec.name}.py"
+        FileChange(file, None, starter(spec, factory)).apply()
         with scratch.importable():
-            return emit(load_schema(scratch, file), header="")
+            schema = load_schema(scratch, file)
+            return schema.spec, emit(schema, header="")

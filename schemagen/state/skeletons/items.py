@@ -1,5 +1,6 @@
 """The skeleton of a schema that declares `items`, each of which is a subtree of the state."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from schemagen.state.containers import contents_of, to_path
 from schemagen.state.flat import Flat
 from schemagen.state.leaves import is_variable
 from schemagen.state.skeletons.base import SkeletonInputs, insert, numbered_tree
+from schemagen.state.statics import replace_at
 
 _LEFT_OUT = -1  # Marks a slot to remove. None cannot, since a state may hold None itself.
 
@@ -28,7 +30,13 @@ def skeleton(inputs: SkeletonInputs) -> Any:
         if any_covers(beside, leaf.path):
             numbers[number] = None
     own = own_tree(inputs.flat, numbers, pure_dicts=spec.pure_dicts)
-    items = {name: _subtree_at(own, root) for name, root in spec.item_roots.items()}
+    items: dict[str, Any] = {}
+    # A leaf lies in the item with the narrowest path, so those take their subtrees out first.
+    for key, root in sorted(spec.item_roots.items(), key=lambda pair: -len(pair[1])):
+        subtree = _subtree_at(own, root)
+        insert(items, key, subtree)
+        if root and subtree is not None:
+            own = replace_at(own, root, _empty_value(_subtree_at(own, root[:-1]), root[-1]))
     for name, tree in items.items():
         if isinstance(tree, int):
             raise StateError(f"The item {name} would be one array, and Orbax needs a tree there.")
@@ -50,6 +58,17 @@ def own_tree(flat: Flat, numbers: Iterable[int | None], *, pure_dicts: bool = Fa
     """
     marked = [_LEFT_OUT if number is None else number for number in numbers]
     return _pruned(numbered_tree(flat, marked), pure_dicts)
+
+
+def _empty_value(container: Any, name: str) -> Any:
+    """Returns what a trainer leaves in place of a subtree that it saves in another item.
+
+    That is None, but `{}` for a dataclass's field that cannot be None since it has no such default.
+    """
+    if not dataclasses.is_dataclass(container):
+        return None
+    defaults = {field.name: field.default for field in dataclasses.fields(container)}
+    return None if defaults.get(name) is None else {}
 
 
 def _subtree_at(tree: Any, path: Path) -> Any:

@@ -26,7 +26,8 @@ The usual causes:
   A loader's state leaves out what it has read ahead, such as a shuffle buffer.
   Random numbers come from a global generator. Keep a key or a generator in the state.
   A schedule or a counter counts from the restart. Compute it from the step.
-  A value that lasts from step to step is Ephemeral, or lies outside the state."""
+  A value that lasts from step to step is Ephemeral, or lies outside the state.
+  A metric or an extra holds a time. Leave it out of the comparison with `--ignore NAME`."""
 
 
 class Verdict(NamedTuple):

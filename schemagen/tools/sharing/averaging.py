@@ -19,14 +19,12 @@ from schemagen.errors import (
 from schemagen.history.lineage import lies_on_branch_of
 from schemagen.history.retention import as_step, require_positive
 from schemagen.plan import dtypes
-from schemagen.plan.explain import mismatch_error
-from schemagen.plan.inventory import Inventory, Leaf
+from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, format_path
-from schemagen.plan.planner import Request
-from schemagen.plan.resolve import resolve
-from schemagen.plan.spec import Role, Spec
+from schemagen.plan.spec import Role
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
+from schemagen.tools.labels import labelled_by_run
 from schemagen.tools.sharing.leaf_values import LeafValues, Mean, StoredLeaf
 from schemagen.tools.sharing.new_checkpoints import frozen_values, new_checkpoint, stored_values
 from schemagen.tools.sharing.streaming import NewCheckpoint, write_checkpoint
@@ -84,7 +82,7 @@ def write_mean(
     *,
     compress: bool,
     with_config: bool,
-    label: Callable[[Origin], Origin] = lambda origin: origin,
+    label: Callable[[Origin], Origin] = labelled_by_run,
 ) -> StepInfo:
     """Writes the mean of the chosen checkpoints of `source` to `destination`.
 
@@ -111,33 +109,10 @@ def write_mean(
     )
 
 
-def labelled(spec: Spec, locked: Inventory, origin: Origin) -> Origin:
-    """Gives the leaves of another writer's checkpoint the paths and roles of a schema's lock."""
-    if origin.manifest.inventory.guarantees.state_paths:
-        return origin
-    plan = resolve(Request(spec, origin.inventory_for(spec, locked), locked))
-    if plan.problems:
-        raise mismatch_error(plan, origin.name)
-    sources = {load.wanted.path: load for load in plan.loads}
-    leaves = []
-    for leaf, planned in zip(locked.leaves, plan.request.wanted.leaves, strict=True):
-        load = sources.get(planned.path)
-        if load is None or leaf.role is Role.EPHEMERAL:
-            continue
-        if load.source.parts or load.resized or load.cast:
-            raise MismatchError(
-                f"{origin.name} cannot be averaged: a migration changes its arrays."
-            )
-        stored = load.source.leaf
-        dtype = leaf.dtype if dtypes.is_key(leaf.dtype) else stored.dtype
-        leaves.append(leaf._replace(disk=stored.disk, dtype=dtype))
-    inventory = replace(locked, leaves=tuple(leaves), layout=origin.manifest.inventory.layout)
-    return origin._replace(manifest=replace(origin.manifest, inventory=inventory))
-
-
 def _mean_of(source: Run, numbers: list[int], label: Callable[[Origin], Origin]) -> NewCheckpoint:
     origins = [read_step(source, number, label, hosts.alone) for number in numbers]
     latest = origins[-1]
+    _require_alike(latest, latest)  # If it has no roles, that is what to report.
     for number, origin in zip(numbers, origins, strict=True):
         _require_alike(origin, latest)
         _require_same_lineage(origin, number, latest)
@@ -189,7 +164,11 @@ def _require_alike(origin: Origin, latest: Origin) -> None:
             f"{origin.name} is another writer's, and does not say what is Params. "
             "Give `schemagen average` its `--schema`."
         )
-    ours, theirs = _must_agree(origin.manifest), _must_agree(latest.manifest)
+    # Another writer may leave out random state, and stores counters in dtypes of its own.
+    is_loose = not (
+        origin.manifest.inventory.has_checksums and latest.manifest.inventory.has_checksums
+    )
+    ours, theirs = _must_agree(origin.manifest, is_loose), _must_agree(latest.manifest, is_loose)
     differing = [format_path(path) for path in ours | theirs if ours.get(path) != theirs.get(path)]
     if differing:
         raise MismatchError(
@@ -217,13 +196,21 @@ def _require_same_lineage(origin: Origin, number: int, latest: Origin) -> None:
     raise MismatchError(f"{origin.name} and {latest.name} cannot be averaged: {cause}.")
 
 
-def _must_agree(manifest: Manifest) -> dict[Path, object]:
+def _must_agree(manifest: Manifest, is_loose: bool) -> dict[Path, object]:
     """Returns, for each leaf, what must be equal in all the averaged checkpoints."""
     facts: dict[Path, object] = {}
     for leaf in manifest.inventory.leaves:
         is_fixed = leaf.role is Role.FROZEN or (leaf.role is Role.PARAMS and not _has_mean(leaf))
-        facts[leaf.path] = (leaf.form, leaf.role, leaf.checksum if is_fixed else None)
+        if not is_loose:
+            facts[leaf.path] = (leaf.form, leaf.role, leaf.checksum if is_fixed else None)
+        elif leaf.role is Role.PARAMS or _is_averaged(leaf):
+            facts[leaf.path] = (leaf.form, leaf.role)
     return facts
+
+
+def _is_averaged(leaf: Leaf) -> bool:
+    has_role = leaf.role in (Role.PARAMS, Role.AUX) and not leaf.setting
+    return has_role and leaf.disk is not None and _has_mean(leaf)
 
 
 def _has_mean(leaf: Leaf) -> bool:
@@ -237,8 +224,7 @@ def _means(origins: Sequence[Origin]) -> LeafValues:
     for origin in origins:
         reader = origin.open()
         for leaf in origin.manifest.inventory.leaves:
-            is_averaged = leaf.role in (Role.PARAMS, Role.AUX) and not leaf.setting
-            if is_averaged and leaf.disk is not None and _has_mean(leaf):
+            if _is_averaged(leaf):
                 terms.setdefault(leaf.path, []).append(StoredLeaf(origin, reader, leaf))
                 leaves[leaf.path] = leaf
     if not any(leaf.role is Role.PARAMS for leaf in leaves.values()):

@@ -130,7 +130,7 @@ def export_checkpoint(
         )
         needed = export.needed
         only = {leaf.collection for leaf in wanted.leaves if leaf.path in needed}
-        plan = resolve(Request(spec, origin.inventory_for(spec, wanted), wanted, only=only))
+        plan = resolve(Request(spec, origin.manifest.leaves_for(spec, wanted), wanted, only=only))
         if plan.problems:
             raise mismatch_error(plan, origin.name)
         readers = _readers(origin, plan, {})

@@ -291,7 +291,8 @@ def test_orbax_finds_the_best_of_our_steps_and_we_tidy_its_names(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        'items={"a": "", "b": "x"}',
+        'items={"a": "x", "b": "x"}',
+        'items={"a": "", "a/b": "x"}',
         'items={"../a": ""}',
         'step_name="{}.ckpt"',
         'items={"a": ""}, layout="linen"',
