@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from examples import ppo, train
+from generated import example
 from generated import ppo as ppo_schema
-from generated import pretrain
 
 STEPS, KILL_AFTER = 60, 25
 
@@ -34,10 +34,10 @@ def run(example: str, directory: str, kill_after: int | None = None) -> None:
 
 
 def load_transformer(directory: str) -> object:
-    restored = pretrain.restore(
+    restored = example.restore(
         directory, train.make_state, step=STEPS, extras={"data": train.make_data()}
     )
-    return pretrain.to_checkpoint(restored.state)
+    return example.to_checkpoint(restored.state)
 
 
 def load_ppo(directory: str) -> object:

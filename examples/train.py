@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 
 from examples.model import Config, Transformer
-from generated import pretrain
+from generated import example
 from schemagen import Best
 
 
@@ -32,13 +32,17 @@ RECIPE = Recipe()
 TEXT = b"state is never lost or changed in silence, and old checkpoints keep loading. " * 20
 
 
+def make_config() -> dict[str, object]:
+    return {"model": CONFIG, "recipe": RECIPE}
+
+
 def make_state(seed: int = 0) -> dict[str, Any]:
     model = Transformer(CONFIG, nnx.Rngs(params=seed, dropout=seed + 1))
     schedule = optax.warmup_cosine_decay_schedule(
         1e-3, RECIPE.peak_rate, RECIPE.warmup_steps, RECIPE.decay_steps
     )
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
-    return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=pretrain.filters.params)}
+    return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=example.filters.params)}
 
 
 def make_data() -> grain.DatasetIterator[np.ndarray]:
@@ -55,7 +59,7 @@ def train_step(state: dict[str, Any], batch: jax.Array) -> jax.Array:
         logits = model(batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
-    trained = nnx.DiffState(0, pretrain.filters.params)
+    trained = nnx.DiffState(0, example.filters.params)
     loss, grads = nnx.value_and_grad(loss_of, argnums=trained)(state["model"])
     state["optimizer"].update(state["model"], grads)
     return loss
@@ -64,10 +68,10 @@ def train_step(state: dict[str, Any], batch: jax.Array) -> jax.Array:
 def train(directory: str, steps: int, every: int, init_from: str | None, accept: list[str]) -> None:
     """Trains up to `steps`. A preemption saves the state, and ends the process with code 75."""
     data = make_data()
-    with pretrain.open_manager(
+    with example.open_manager(
         directory,
         make_state,
-        config={"model": CONFIG, "recipe": RECIPE},
+        config=make_config(),
         every=every,
         keep=2,
         keep_every=20,
@@ -78,9 +82,11 @@ def train(directory: str, steps: int, every: int, init_from: str | None, accept:
             extras={"data": data}, init_from=init_from, accept=accept
         )
         print(f"Starting at step {restored.number}", flush=True)
+        tokens = restored.extras["tokens"]
         for step, batch in manager.until(steps, data):
             loss = train_step(restored.state, batch)
-            if manager.save(restored.state, metrics={"loss": loss}):
+            tokens += batch[:, 1:].size
+            if manager.save(restored.state, extras={"tokens": tokens}, metrics={"loss": loss}):
                 print(f"Step {step}: loss {loss:.4f}", flush=True)
 
 

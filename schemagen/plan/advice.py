@@ -385,7 +385,8 @@ class _RenameSearch:
         """Returns whether a leaf would keep its shape, and stay a weight or the same moment."""
         stored, wanted = self._removed[old], self._added[new]
         is_moment = wanted.role is Role.OPT_STATE
-        if stored.shape != wanted.shape:
+        has_grown = is_moment and _fits_inside(stored.shape, wanted.shape)  # With its weight.
+        if stored.shape != wanted.shape and not has_grown:
             return False
         if stored.role is not None and (stored.role is Role.OPT_STATE) != is_moment:
             return False

@@ -18,6 +18,8 @@ from schemagen.plan.paths import Path, PathTree, covers, is_index, starts_with
 from schemagen.plan.routing import Selector
 from schemagen.plan.spec import ARRAY, Role, Spec
 
+_OPTIMIZER = (Role.OPT_STATE, Role.STEP)
+
 
 class Reading(NamedTuple):
     """One way to read a stored tree: the name of its form, and its leaves at logical paths."""
@@ -307,7 +309,7 @@ def _count_beside(key: Path) -> Path | None:
 def _label(candidate: _Candidate, context: _Context) -> Reading:
     """Gives each leaf the type, role and collection that the target or the schema has for it."""
     claims = Counter(leaf.path for leaf in candidate.leaves)
-    selectors = _optimizer_selectors(context.spec)
+    selectors = _path_selectors(context.spec)
     labelled = []
     contested = {}
     for leaf in candidate.leaves:
@@ -323,20 +325,23 @@ def _label(candidate: _Candidate, context: _Context) -> Reading:
     return Reading(candidate.form, Inventory.of_plain_tree(labelled), contested)
 
 
-def _optimizer_selectors(spec: Spec) -> list[Selector]:
-    """Returns the schema's selectors for Step and OptState, the longest prefix first."""
+def _path_selectors(spec: Spec) -> list[Selector]:
+    """Returns the schema's selectors that name a path, the longest prefix first."""
     selectors = []
     for collection in spec.collections:
-        if collection.role in (Role.STEP, Role.OPT_STATE) and collection.under:
+        if collection.under:
             selectors += [Selector(collection, None, prefix) for prefix in collection.prefixes]
-    return sorted(selectors, key=lambda selector: len(selector.prefix), reverse=True)
+    return sorted(selectors, key=lambda x: (-len(x.prefix), x.collection.role not in _OPTIMIZER))
 
 
 def _label_unwanted(leaf: Leaf, selectors: Sequence[Selector], roots: Roots) -> Leaf:
     """Gives a leaf that the target lacks an optimizer's role, if its path says that it has one."""
-    for selector in selectors:
-        if covers(selector.prefix, leaf.path):
-            return leaf._replace(role=selector.collection.role, collection=selector.collection.name)
+    for collection, _, prefix in selectors:
+        if not covers(prefix, leaf.path):
+            continue
+        if collection.role not in _OPTIMIZER:
+            return leaf
+        return leaf._replace(role=collection.role, collection=collection.name)
     optimizer = roots.opt_state[:1]
     if leaf.role is None and optimizer and starts_with(leaf.path, optimizer):
         return leaf._replace(role=Role.OPT_STATE)

@@ -18,7 +18,7 @@ from schemagen.plan import layouts, masking
 from schemagen.plan.comparison import are_equal
 from schemagen.plan.inventory import Inventory, Leaf, Metadata, UnroutedState
 from schemagen.plan.metadata import JAX_FLAGS, config_leaves, declared_leaves, in_config
-from schemagen.plan.paths import Path, any_covers, covers, format_path, is_index, quote, starts_with
+from schemagen.plan.paths import Path, any_covers, covers, format_path, quote, starts_with
 from schemagen.plan.spec import NNX_ANCESTRY, Role, Spec
 from schemagen.schema.locks import Lock, migrations_of
 from schemagen.state import settings, statics
@@ -210,7 +210,7 @@ def unrouted_state_of(flat: Flat) -> UnroutedState:
     rules = Rules(Spec("", ()))  # An empty schema will do, since no leaf is routed.
     leaves = rules.list_leaves(flat)
     optax_states = _optax_states(flat)
-    averages = [path for path, node in optax_states.items() if _is_average(path, node, leaves)]
+    averages = [path for path in optax_states if _is_average(path, optax_states, leaves)]
     optimizers = [path for path in optax_states if path not in averages]
     untrained, early_stoppings = _untrained(flat), _early_stoppings(flat)
     return UnroutedState(leaves, rules.ancestry, optimizers, untrained, early_stoppings, averages)
@@ -226,14 +226,15 @@ def _optax_states(flat: Flat) -> dict[Path, object]:
     return {to_path(keys): node for keys, node in nodes if is_state(node)}
 
 
-def _is_average(path: Path, node: object, leaves: Sequence[Leaf]) -> bool:
+def _is_average(path: Path, optax_states: Mapping[Path, object], leaves: Sequence[Leaf]) -> bool:
     """Returns whether a state of Optax is an `optax.ema` that lies beside the weights.
 
-    Within an optimizer's chain, it averages the updates instead.
+    Among other states of Optax it is part of an optimizer, and averages the updates.
     """
-    if type(node).__name__ != "EmaState" or not path or is_index(path[-1]):
+    if type(optax_states[path]).__name__ != "EmaState" or not path:
         return False
-    return len(path) == 1 or any(starts_with(x.path, (*path[:-1], "params")) for x in leaves)
+    beside = [leaf.path for leaf in leaves if starts_with(leaf.path, path[:-1])]
+    return not all(any(starts_with(x, state) for state in optax_states) for x in beside)
 
 
 def _early_stoppings(flat: Flat) -> list[Path]:

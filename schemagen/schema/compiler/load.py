@@ -366,10 +366,19 @@ def _locate(project: Project, file: Path, error: BaseException) -> InvalidSchema
         source = Path(frame.filename)
         if source.is_relative_to(project.schemas):
             line = frame.lineno or 1
-            if isinstance(error, FieldError):  # It is raised at the line of the class.
-                line = _line_of_field(source, line, error.field)
+            field = _field_at_fault(error)
+            if field is not None:  # The error is raised at the line of the class.
+                line = _line_of_field(source, line, field)
             return InvalidSchemaError(source, line, _explain(error))
     return InvalidSchemaError(file, 1, _explain(error))
+
+
+def _field_at_fault(error: BaseException) -> str | None:
+    if isinstance(error, FieldError):
+        return error.field
+    if isinstance(error, PydanticUserError) and error.code == "model-field-missing-annotation":
+        return error.message.partition("`")[2].partition(" ")[0]
+    return None
 
 
 def _line_of_field(file: Path, class_line: int, field: str) -> int:
@@ -384,7 +393,7 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, SchemaError):
         return str(error)
     if isinstance(error, PydanticUserError) and error.code == "model-field-missing-annotation":
-        name = error.message.partition("`")[2].partition(" ")[0]
+        name = _field_at_fault(error)
         role = "Extra" if f"`{name} = Extra(" in error.message else "Params"
         return f"{name!r} needs an annotation, as in `{name}: {role} = {role}(...)`"
     text = summarize(error)

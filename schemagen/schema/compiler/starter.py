@@ -141,7 +141,8 @@ def _without_indices(path: Path, prefixes: Sequence[Path]) -> Path:
 def _fit_state(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Collection]:
     """Returns collections for the weights, optimizers, step, other state and caches in `leaves`."""
     optimizers = _find_optimizers(state, leaves)
-    train_states = _find_train_states(leaves, optimizers)
+    # What holds an optimizer is taken for a nested TrainState, as in a PPO loop's carry tuple.
+    train_states = [optimizer[:-1] for optimizer in optimizers if len(optimizer) > 1]
     step = _find_step(state, leaves, optimizers)
     # An nnx.Optimizer whose counter is the Step has the rest of its state under `opt_state`.
     nnx_step = step if step in _nnx_counters(leaves) else None
@@ -161,7 +162,7 @@ def _fit_state(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Collection]
 
     weight_roots = {MODEL, ("params",), _KERAS_WEIGHTS, ()}
     weight_roots |= {(*prefix, "params") for prefix in train_states}
-    weight_roots |= {path[:1] for path in _optimized(leaves, optimizers, rest)}
+    weight_roots |= {_root_of(x, train_states) for x in _optimized(leaves, optimizers, rest)}
     modules = {}  # The roots that hold Variables.
     plain_weights = []
     for root, members in by_root.items():
@@ -250,17 +251,6 @@ def _whole_optimizer(path: Path, optax_states: Sequence[Path], leaves: Sequence[
             break
         path = path[:-1]
     return path
-
-
-def _find_train_states(leaves: Sequence[Leaf], optimizers: Sequence[Path]) -> list[Path]:
-    """Returns the path of each TrainState nested in the state, as in a PPO loop's carry tuple."""
-    prefixes = []
-    for optimizer in optimizers:
-        prefix = optimizer[:-1]
-        has_params = any(starts_with(leaf.path, (*prefix, "params")) for leaf in leaves)
-        if prefix and has_params:
-            prefixes.append(prefix)
-    return prefixes
 
 
 def _root_of(path: Path, train_states: Sequence[Path]) -> Path:
