@@ -39,7 +39,8 @@ def main(page):
     for role in ("AUTHOR", "COMMITTER"):
         os.environ |= {f"GIT_{role}_NAME": "test", f"GIT_{role}_EMAIL": "test@example.invalid"}
     if Path(page) != TUTORIAL:  # It starts from nothing.
-        for shared in (REPOSITORY / "README.md", TUTORIAL):  # The schema and the state.
+        schema = "README.md" if Path(page).name == "README.md" else "docs/schemas.md"
+        for shared in (REPOSITORY / schema, TUTORIAL):  # The schema and the state.
             _, text = BLOCK.findall(shared.read_text())[0]
             project.write(FILE.match(text)[1], text)
         run_console("$ git init\n$ schemagen build")

@@ -233,7 +233,7 @@ def test_freezing_warns(project):
     project.commit()
     release(project, fields=FIELDS + 'base: Frozen = Frozen("nnx.Param", under="model/embed")')
     assert project.rules("breaking", "--against", "HEAD") == {"leaf-frozen"}
-    assert "keeps the step that holds them, by itself" in check(project).out
+    assert "keeps the checkpoint that holds them" in check(project).out
 
 
 def test_new_removed_and_moved_schemas(project):

@@ -186,7 +186,7 @@ def test_lock_check_sees_a_change_of_the_model_and_writes_nothing(project):
 def test_generated_code_edited_by_hand(project):
     set_up(project)
     file = project.root / "generated/job.py"
-    file.write_text(file.read_text().replace("def save(", "def store("))
+    file.write_text(file.read_text().replace("def open_manager(", "def store("))
     assert project.rules("lint") == {"stale-generated"}
 
 
