@@ -11,7 +11,7 @@ from flax import nnx
 
 from benchmarks.states import arrays
 from generated import pretrain
-from schemagen.arrays.encodings import non_finite
+from schemagen.arrays.magnitudes import measure
 from schemagen.storage.files import locate
 from schemagen.threads import map_ahead
 from tests.support.bucket import control
@@ -94,8 +94,8 @@ def main() -> None:
     print(f"The loop waits for {mine} requests, and for {theirs} with Orbax.")
     pieces = [np.full((2048, 2048), number, np.float32) for number in range(60)]
     start = time.perf_counter()
-    found = any(non_finite(piece).has_nan for piece in pieces)
-    print(f"Looking for NaN in 1 GB takes {time.perf_counter() - start:.3f} s (found: {found}).")
+    largest = max(measure(piece).max_abs for piece in pieces)
+    print(f"Measuring 1 GB takes {time.perf_counter() - start:.3f} s (largest: {largest}).")
 
 
 if __name__ == "__main__":

@@ -51,6 +51,8 @@ if TYPE_CHECKING:
     from schemagen.tools.runs import steps as steps
     from schemagen.tools.sharing.averaging import average as average
     from schemagen.tools.sharing.copying import copy as copy
+    from schemagen.tools.statistics import LeafStatistics as LeafStatistics
+    from schemagen.tools.statistics import statistics as statistics
 
 # The runtime's names are left out, so that `from schemagen import *` in a schema imports no JAX.
 __all__ = [
@@ -96,6 +98,7 @@ __all__ = [
 
 _RUNTIME = {
     "Base": "checkpoint.restore.options",
+    "LeafStatistics": "tools.statistics",
     "Manager": "run.manager",
     "Pruned": "tools.pruning",
     "Report": "checkpoint.restore.results",
@@ -107,6 +110,7 @@ _RUNTIME = {
     "follow": "tools.runs",
     "load": "tools.evaluation",
     "prune": "tools.pruning",
+    "statistics": "tools.statistics",
     "steps": "tools.runs",
 }
 

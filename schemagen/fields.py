@@ -21,6 +21,7 @@ Json = dict[str, Any]
 ANY = core_schema.any_schema()
 BOOL = core_schema.bool_schema(strict=True)
 INTEGER = core_schema.int_schema(strict=True)
+NUMBER = core_schema.union_schema([INTEGER, core_schema.float_schema(strict=True)])
 TEXT = core_schema.is_instance_schema(str)  # Not `str_schema`, which refuses lone surrogates.
 list_of = core_schema.list_schema
 

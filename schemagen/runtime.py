@@ -325,6 +325,8 @@ class Compiled(Generic[_Name, _Parts, _Extras]):
             keep_best: the best checkpoints by a metric are never deleted.
             keep_unscored: how many of the newest checkpoints stay until an evaluator in another
                 process has added their metric of `keep_best`. The default is 10.
+            thin: whether a checkpoint that stays only by `keep_every` or `keep_best` loses its
+                OptState. No run can go on from it then.
             local_directory: this host's own disk, for the emergency tier.
             local_every: as `every`, for the checkpoints in `local_directory`.
             compress: whether to compress the arrays. The default is not to.

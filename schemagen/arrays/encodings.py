@@ -1,10 +1,10 @@
-"""How each dtype is stored on disk, conversions between dtypes, and the scan for NaN.
+"""How each dtype is stored on disk, and conversions between dtypes.
 
 Every encoding keeps the bits of its values. A *piece* is a NumPy array with one region of a leaf.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,6 @@ from schemagen.plan.dtypes import OPAQUE, Shape
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.layouts import Layout
 from schemagen.plan.spec import Role
-
-_INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
-_SIGN_BIT = 0x8000
 
 
 def describe(value: Any) -> tuple[Shape, str]:
@@ -134,35 +131,3 @@ def _survives(before: Array, after: Array) -> Array:
         lowest = -(2 ** (bits - 1)) if jnp.issubdtype(dtype, jnp.signedinteger) else 0
         return np.asarray((before >= lowest) & (before < lowest + 2**bits))
     return np.asarray(True)
-
-
-class NonFinite(NamedTuple):
-    """The NaNs and infinities that were found in an array."""
-
-    has_nan: bool
-    infinities: int  # How many elements are infinite, with either sign.
-
-
-def non_finite(piece: Array) -> NonFinite:
-    """Scans a piece for NaNs and infinities."""
-    if _is_surely_finite(piece):
-        return NonFinite(has_nan=False, infinities=0)
-    with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
-        return NonFinite(bool(np.isnan(piece).any()), int(np.count_nonzero(np.isinf(piece))))
-
-
-def _is_surely_finite(piece: Array) -> bool:
-    """Tests the usual dtypes quickly, without a temporary array. False means "not known"."""
-    if not piece.size or piece.dtype.kind in "biu":
-        return True
-    if piece.dtype in (np.float32, np.float64):
-        # One NaN or infinity spoils the sum. `einsum` adds faster than `sum`.
-        with np.errstate(all="ignore"):
-            return bool(np.isfinite(np.einsum("i->", piece.ravel("K"))))
-    if piece.dtype in (np.float16, jnp.bfloat16):
-        # Read as integers, the bits of infinity and NaN lie above those of every finite value.
-        infinity = _INFINITY_BITS[piece.dtype.name]
-        largest_positive = int(piece.view(np.int16).max())
-        largest_negative = int(piece.view(np.uint16).max()) - _SIGN_BIT
-        return max(largest_positive, largest_negative) < infinity
-    return False

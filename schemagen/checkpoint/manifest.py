@@ -15,11 +15,12 @@ from typing import Any, get_args
 from pydantic_core import core_schema
 
 from schemagen.checkpoint import upgrades
-from schemagen.errors import DamageError, UsageError
+from schemagen.errors import DamageError, MismatchError, UsageError
 from schemagen.fields import (
     ANY,
     BOOL,
     INTEGER,
+    NUMBER,
     TEXT,
     Checker,
     Json,
@@ -49,14 +50,13 @@ from schemagen.history.retention import (
     RetentionFacts,
 )
 from schemagen.plan import dtypes
-from schemagen.plan.inventory import Inventory, Metadata, decode_inventory, encode_inventory
+from schemagen.plan.inventory import Inventory, Leaf, Metadata, decode_inventory, encode_inventory
 from schemagen.plan.metadata import extra_leaf
 from schemagen.plan.paths import Path, format_path, parse
 from schemagen.plan.spec import Role, Spec
 from schemagen.state.tagged import StoredExtra, carried
 
 _TEXTS = optional(list_of(TEXT), ())
-_NUMBER = core_schema.union_schema([INTEGER, core_schema.float_schema(strict=True)])
 _FOLDER_NAME = core_schema.str_schema(pattern=r"^\.{0,2}[^/.][^/]*$")
 _FILE_NAME = core_schema.literal_schema(["", "metadata", "data.json"])
 _POLICY = record(
@@ -64,12 +64,14 @@ _POLICY = record(
     keep_every=ANY,
     keep_best=list_of(record(metric=ANY, n=ANY, mode=ANY)),
     keep_unscored=optional(ANY, KEEP_UNSCORED),
+    thin=optional(BOOL, False),
 )
 _LINEAGE = record(
     run=optional(TEXT, ""),
     branch=optional(TEXT, ""),
     forks=optional(list_of(core_schema.tuple_schema([TEXT, INTEGER])), ()),
     number=optional(INTEGER, -1),
+    ordinal=optional(INTEGER, -1),
     step=optional(TEXT, ""),
     parent=optional(TEXT, ""),
     links=optional(list_of(core_schema.tuple_schema([INTEGER, TEXT])), ()),
@@ -83,7 +85,7 @@ _ITEM_HANDLER = core_schema.tuple_schema(
 )
 _NOTES = Checker(
     record(
-        metrics=optional(by_name(_NUMBER), {}),
+        metrics=optional(by_name(NUMBER), {}),
         has_nan=optional(BOOL),
         has_new_infinity=optional(BOOL, False),
         provenance=optional(by_name(ANY), {}),
@@ -259,7 +261,7 @@ def _locations(row: Json) -> FrozenLocations:
 def _policy(row: Json) -> Policy:
     try:
         bests = tuple(Best(**best) for best in row["keep_best"])
-        return Policy(row["keep"], row["keep_every"], bests, row["keep_unscored"])
+        return Policy(row["keep"], row["keep_every"], bests, row["keep_unscored"], row["thin"])
     except UsageError as error:
         raise ValueError(f"its policy is malformed. {error}") from None
 
@@ -276,7 +278,9 @@ _EXTRA = record(
     states=list_of(ANY, min_length=1),
     per_host=BOOL,
 )
-_MANIFEST = Checker(record(extras=by_name(_EXTRA), complete=BOOL, notes=ANY))
+_MANIFEST = Checker(
+    record(extras=by_name(_EXTRA), complete=BOOL, thinned=optional(BOOL, False), notes=ANY)
+)
 
 
 @dataclass(frozen=True)
@@ -288,6 +292,31 @@ class Manifest:
     notes: Notes = field(default_factory=Notes)
     history: History = field(default_factory=History)
     added_metrics: Mapping[str, float] = field(default_factory=dict)  # Added after the commit.
+    thinned: tuple[Leaf, ...] = ()  # The OptState that was deleted. `inventory` lacks it.
+
+    def unthinned(self) -> Inventory:
+        """Returns the inventory as it was saved, also if the checkpoint was thinned since."""
+        if not self.thinned:
+            return self.inventory
+        return replace(self.inventory, leaves=self.inventory.leaves + self.thinned)
+
+    def after_thinning(self) -> "Manifest":
+        """Returns the manifest that the checkpoint has once its OptState is deleted."""
+        whole = self.unthinned()
+        kept = tuple(leaf for leaf in whole.leaves if leaf.role is not Role.OPT_STATE)
+        thinned = tuple(whole.with_role(Role.OPT_STATE))
+        return replace(self, inventory=replace(whole, leaves=kept), thinned=thinned)
+
+    def require_unthinned(self, needed: Set[Path] | None, name: str) -> None:
+        """Raises if thinning has deleted a leaf that is `needed`. None stands for all leaves."""
+        lost = [format_path(x.path) for x in self.thinned if needed is None or x.path in needed]
+        if lost:
+            raise MismatchError(
+                f"{name} is thinned: its OptState was deleted to save space, so no run can go on "
+                "from it. Its other leaves are whole. Read them with `only=`, or start a new run "
+                "from them with `init_from=`.",
+                lost,
+            )
 
     def history_after(self, name: str, number: int) -> History:
         """Returns the history of a run that continues from this checkpoint, in folder `name`."""
@@ -342,6 +371,8 @@ class Manifest:
         state has an item of that name.
         """
         tops = {*spec.item_names, *(leaf.path[0] for leaf in wanted.leaves)}
+        if self.thinned:  # The migrations must find every leaf that they name.
+            return self.unthinned()
         return self.without_plain_items(but=tops)
 
     def with_metrics(self, added: Mapping[str, float]) -> "Manifest":
@@ -370,6 +401,7 @@ class Manifest:
             base=_shared(frozenset((path, frozen[path]) for path in unheld)),
             is_ours=not self.inventory.is_foreign,
             has_drifted=bool(self.notes.drifted),
+            is_thinned=bool(self.thinned),
             lacks_extras=bool(self.notes.lacking_extras),
             counted_steps=self.notes.counted_steps,
             passed=self.history.passed_metrics.union(self.notes.metrics),
@@ -391,7 +423,8 @@ def encode_manifest(manifest: Manifest) -> Json:
     body = {
         "format": MANIFEST_FORMAT,
         "id": manifest.history.lineage.step,
-        **encode_inventory(manifest.inventory),
+        **encode_inventory(manifest.unthinned()),
+        "thinned": bool(manifest.thinned),
         "extras": {name: vars(extra) for name, extra in manifest.extras.items()},
         "complete": manifest.inventory.guarantees.small_leaves,
         "notes": _encode_notes(manifest.notes) | encode_history(manifest.history),
@@ -442,7 +475,7 @@ def _decode(body: Json) -> Manifest:
         inventory, extras, decode_notes(body["notes"]), decode_history(body["notes"])
     )
     _require_within_limits(manifest)
-    return manifest
+    return manifest.after_thinning() if checked["thinned"] else manifest
 
 
 def digest(body: Json) -> str:

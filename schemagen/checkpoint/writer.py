@@ -11,7 +11,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +31,7 @@ from schemagen.plan.paths import Path, format_path
 from schemagen.state.containers import to_path
 from schemagen.storage import names
 from schemagen.storage.files import StoragePath
+from schemagen.threads import THREADS, batches, map_ahead
 
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
 _MAX_CHUNK_BYTES = 2**31
@@ -263,6 +264,60 @@ def _merge(
     for name, form in arrays.items():
         root.write(f"{name}/.zarray", json.dumps(_zarr(form, compress).metadata))
     transaction.commit_sync()
+
+
+def unlist(item: StoragePath, arrays: Set[str]) -> None:
+    """Takes the named arrays out of an item's index. Their chunks stay in the parts."""
+
+    def delete() -> None:
+        transaction = ts.Transaction(atomic=True)
+        root = _open(item, ts.Context())
+        for key in _keys_in(root):
+            if _array_of(key) in arrays:
+                root.with_transaction(transaction).write(key, None)
+        transaction.commit_sync()
+
+    item.with_retries("write to", delete)
+
+
+def vacate(item: StoragePath, part: str, dropped: Set[str], confirm: Callable[[], None]) -> bool:
+    """Returns whether a part holds any `dropped` array, after moving its other arrays out of it.
+
+    They go to a new part, where the index then finds them. `confirm` may raise to stop that.
+    """
+
+    def move() -> bool:
+        context = ts.Context()
+        old, new = _open(item / part, context), _open(item / f"{part}_thinned", context)
+        keys = _keys_in(old)
+        kept = {key for key in keys if _array_of(key) not in dropped}
+        if not kept or kept == keys:
+            return kept != keys
+        missing = sorted(kept - _keys_in(new))  # An earlier attempt may have copied some.
+        chunks = map_ahead(lambda key: (key, old.read(key).result().value), missing, THREADS)
+        for batch in batches(chunks, lambda chunk: len(chunk[1]), _FILE_BYTES):
+            transaction = ts.Transaction(atomic=True)
+            for key, value in batch:
+                new.with_transaction(transaction).write(key, value)
+            confirm()
+            transaction.commit_sync()
+        (item / f"{part}_thinned").sync(deep=True)
+        item.sync()
+        confirm()
+        transaction = ts.Transaction(atomic=True)
+        new.experimental_copy_range_to(_open(item, context).with_transaction(transaction)).result()
+        transaction.commit_sync()
+        return True
+
+    return item.with_retries("write to", move)
+
+
+def _keys_in(store: ts.KvStore) -> set[str]:
+    return {key.decode() for key in store.list().result()}
+
+
+def _array_of(key: str) -> str:
+    return key.rpartition("/")[0]
 
 
 def _describe_leaf(form: ZarrArray) -> Json:

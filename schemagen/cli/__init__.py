@@ -84,7 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument(
         "--values",
         action="store_true",
-        help="also print the largest absolute difference in each leaf",
+        help="measure how much each leaf differs, and list the most changed first",
+    )
+    health = verb("health", "find when and where a run's training went wrong", ("text", "json"))
+    health.add_argument("run", metavar="RUN")
+    health.add_argument(
+        "--plot", metavar="FILE", help="also draw the modules and metrics, as in health.png"
     )
     rollback = verb("rollback", "set aside the checkpoints of a run that come after a step", ())
     rollback.add_argument("run", metavar="RUN")
@@ -122,6 +127,9 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="PATH",
         help="leaves whose trained values the export may lack",
+    )
+    export.add_argument(
+        "--only", metavar="PATH", help="export this subtree, such as an EMA, without its prefix"
     )
     export.add_argument("--adapter", action="store_true", help="write only the adapters, for PEFT")
     export.add_argument("--base", metavar="SOURCE", help="the Frozen weights (default: --like)")
@@ -196,6 +204,11 @@ def _add_sharing_options(
     )
     prune.add_argument(
         "--set-aside", action="store_true", help="also delete folders such as 16.rolled-back"
+    )
+    prune.add_argument(
+        "--thin",
+        action="store_true",
+        help="delete the OptState of checkpoints that stay only as milestones or best ones",
     )
     prune.add_argument("--dry-run", action="store_true", help="print what would go, delete nothing")
     for parser in (copy, average, prune):
@@ -283,6 +296,8 @@ def _command(verb: str) -> Callable[[argparse.Namespace], int]:
         from schemagen.cli import init as module
     elif verb == "show":
         from schemagen.cli import show as module
+    elif verb == "health":
+        from schemagen.cli import health as module
     elif verb == "verify":
         from schemagen.cli import verify as module
     else:

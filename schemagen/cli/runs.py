@@ -20,12 +20,12 @@ from schemagen.cli.common import (
     size,
     split_list,
 )
-from schemagen.errors import UsageError, count, printable
+from schemagen.errors import UsageError, count, printable, printable_lines
 from schemagen.history.retention import Best, as_step
 from schemagen.storage.run import Run
 from schemagen.tools.diff import Difference, diff
 from schemagen.tools.labels import labelled_by_lock, labelled_by_run
-from schemagen.tools.pruning import prune
+from schemagen.tools.pruning import Pruned, prune
 
 
 def run_diff(arguments: Namespace) -> int:
@@ -55,7 +55,7 @@ def _describe(row: Difference) -> str:
         return f"{row.a} in A, {row.b} in B"
     if row.largest is None:
         return "other values"
-    return f"other values, by up to {row.largest:.6g}"
+    return f"other values, by up to {row.largest:.6g}, and by {row.relative:.3g} of A's norm"
 
 
 # METRIC[:N][:min|max]. The suffixes are matched at the end, since a metric may contain a colon.
@@ -63,29 +63,52 @@ _BEST = re.compile(r"(?P<metric>.+?)(\s*:\s*(?P<n>[0-9]+))?(\s*:\s*(?P<mode>min|
 
 
 def run_prune(arguments: Namespace) -> int:
-    """Prunes a run, and prints which checkpoints were kept and which were deleted."""
+    """Prunes a run or a folder of runs, and prints what was kept, deleted and thinned."""
     pruned = prune(
         arguments.run,
         keep=arguments.keep,
         keep_every=arguments.keep_every,
         keep_best=[_parse_best(text) for text in arguments.keep_best],
+        thin=arguments.thin,
         forget_policy=arguments.forget_policy,
         set_aside=arguments.set_aside,
         dry_run=arguments.dry_run,
         commit_file=arguments.commit_file,
     )
+    for name, each in (pruned.runs or {"": pruned}).items():
+        _print_pruned(f"{name}/" if name else "", each, arguments.dry_run)
+    print(_summarize_pruned(pruned, arguments))
+    for name, error in pruned.failed.items():
+        print(printable_lines(f"schemagen: {name} was not pruned. {error}"), file=sys.stderr)
+    return FINDINGS if pruned.failed else CLEAN
+
+
+def _verbs(dry_run: bool) -> tuple[str, str]:
+    return ("Would delete", "Would thin") if dry_run else ("Deleted", "Thinned")
+
+
+def _print_pruned(prefix: str, pruned: Pruned, dry_run: bool) -> None:
     for step, reasons in pruned.kept.items():
-        print(printable(f"Kept {step}: {', '.join(reasons)}"))
-    verb = "Would delete" if arguments.dry_run else "Deleted"
-    for name, nbytes in pruned.deleted.items():
-        print(f"{verb} {name}, {size(nbytes)}")
+        print(printable(f"Kept {prefix}{step}: {', '.join(reasons)}"))
+    for verb, sizes in zip(_verbs(dry_run), (pruned.deleted, pruned.thinned), strict=True):
+        for name, nbytes in sizes.items():
+            print(printable(f"{verb} {prefix}{name}, {size(nbytes)}"))
+
+
+def _summarize_pruned(pruned: Pruned, arguments: Namespace) -> str:
+    delete, thin = _verbs(arguments.dry_run)
+    done = []
     if pruned.deleted:
-        print(f"{verb} {count(len(pruned.deleted), 'folder')}, which frees {size(pruned.nbytes)}.")
-    elif pruned.kept or arguments.set_aside:
-        print("There is nothing to delete.")
-    else:
-        print("Nothing is deleted without --keep, --keep-every, --keep-best or --set-aside.")
-    return CLEAN
+        done.append(f"{delete} {count(len(pruned.deleted), 'folder')}")
+    if pruned.thinned:
+        done.append(f"{thin} {count(len(pruned.thinned), 'checkpoint')}")
+    if done:
+        return f"{' and '.join(done).capitalize()}, which frees {size(pruned.nbytes)}."
+    if arguments.thin:
+        return "No whole checkpoint stays only by --keep-every or --keep-best, so none is thinned."
+    if arguments.keep or arguments.keep_every or arguments.keep_best or arguments.set_aside:
+        return "There is nothing to delete."
+    return "Nothing is deleted without --keep, --keep-every, --keep-best or --set-aside."
 
 
 def _parse_best(text: str) -> Best:

@@ -131,6 +131,7 @@ def _show_manifest(path: str, manifest: Manifest, with_leaves: bool) -> Page:
         "parent": history.lineage.parent or None,
         "provenance": manifest.notes.provenance,
         "drifted": manifest.notes.drifted,
+        "thinned": bool(manifest.thinned),
     }
     heading = f"schema {stored.schema}, version {stored.version}, layout {stored.layout}"
     if not stored.guarantees.state_paths:
@@ -141,6 +142,8 @@ def _show_manifest(path: str, manifest: Manifest, with_leaves: bool) -> Page:
     lines = [f"{path}: {heading}", *tree(groups)]
     if history.frozen.base is not None and any(leaf.is_checksum_only for leaf in stored.leaves):
         lines.append(f"Base: {history.frozen.base}")
+    if manifest.thinned:
+        lines.append("It is thinned: its OptState was deleted.")
     if history.origin is not None:
         lines.append(f"Origin: {history.origin}")
     lines += _listed("Frozen values lie in step", holders)
@@ -198,6 +201,7 @@ def _as_json(row: Row) -> Json:
         "metrics": row.info.metrics,
         "has_nan": row.facts.has_nan,
         "has_new_infinity": row.facts.has_new_infinity,
+        "thinned": row.facts.is_thinned,
         "kept": row.reasons or [_DUE],
     }
 
@@ -213,7 +217,7 @@ def _as_cells(row: Row) -> list[str]:
         row.info.time.strftime("%Y-%m-%d %H:%M:%S"),
         size(row.nbytes),
         " ".join(metrics),
-        ", ".join(row.reasons) or _DUE,
+        (", ".join(row.reasons) or _DUE) + (" (thinned)" if row.facts.is_thinned else ""),
     ]
 
 

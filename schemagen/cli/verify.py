@@ -78,7 +78,8 @@ def run_verify(arguments: Namespace) -> int:
         stored = manifest.inventory
         is_unchecked |= not stored.has_checksums
         if not damage:
-            print(f"{step}: {_verdict(stored)}.", file=account)
+            thinned = " It is thinned, so no run can go on from it." if manifest.thinned else ""
+            print(f"{step}: {_verdict(stored)}.{thinned}", file=account)
         if not variants:
             continue
         try:

@@ -127,6 +127,7 @@ def run_export(arguments: Namespace) -> int:
             arguments.mapping,
             options,
             arguments.base,
+            arguments.only,
         )
     print(f"Exported {step} to {arguments.out}.", file=sys.stderr)
     return CLEAN

@@ -97,9 +97,7 @@ class History:
     passed_metrics: frozenset[str] = frozenset()  # The `keep_best` metrics the trainer passes.
     # How many infinite values each leaf held before any divergence. None if nobody has counted.
     infinities: Mapping[Path, int] | None = None
-    earlier_forms: tuple[
-        str, ...
-    ] = ()  # `Inventory.form_digest` from before each change of the leaves.
+    earlier_forms: tuple[str, ...] = ()  # `form_digest` from before each change of the leaves.
     config: Json | None = None  # None if no writer has passed one.
     names: Mapping[Path, str] = field(default_factory=dict)  # As in `Config`.
     config_changes: tuple[ConfigChange, ...] = ()
@@ -332,6 +330,7 @@ def for_another_run(
         history.lineage,
         run=run.lineage.run or new_id,
         number=-1,
+        ordinal=run.lineage.ordinal,
         links=(),
         set_aside=(),
         location=(),

@@ -32,6 +32,7 @@ class Lineage:
     branch: str = ""  # Empty for the branch that a run was on before it had an id.
     forks: tuple[Fork, ...] = ()  # Oldest first.
     number: int = -1  # The checkpoint's step, or -1 at the start of a run.
+    ordinal: int = -1  # It counts the durable checkpoints from 0. A local one repeats the last.
     step: str = ""  # The checkpoint's id. Its durable and local copies share it.
     parent: str = ""  # The id of the checkpoint before it, or empty if there is none.
     links: tuple[Link, ...] = ()  # Its newest durable ancestors, and itself if it is durable.
@@ -74,7 +75,9 @@ def with_next_step(lineage: Lineage, number: int, new_id: str, *, is_durable: bo
     """Returns the lineage of the next checkpoint, which gets a link only if it is durable."""
     if number != lineage.number:  # Otherwise this is a second copy, which keeps the id.
         lineage = replace(lineage, number=number, step=new_id, parent=lineage.step)
-    return on_top_of(lineage, Link(number, lineage.step) if is_durable else None)
+    if not is_durable:
+        return lineage
+    return on_top_of(replace(lineage, ordinal=lineage.ordinal + 1), Link(number, lineage.step))
 
 
 def descends_from(lineage: Lineage, step: Link) -> bool:

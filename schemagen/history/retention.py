@@ -37,6 +37,7 @@ class RetentionFacts(NamedTuple):
     is_ours: bool = True  # False for another writer's or another model's, which is never deleted.
     has_drifted: bool = False  # Whether the copies of a replicated leaf differed.
     lacks_extras: bool = False
+    is_thinned: bool = False
     counted_steps: int | None = None  # The value of its Step, or None if that is not known.
     passed: frozenset[str] = frozenset()  # The metrics that the trainer itself has passed.
 
@@ -141,8 +142,11 @@ class Policy:
     keep_every: int | None = None
     keep_best: tuple[Best, ...] = ()
     keep_unscored: int = KEEP_UNSCORED
+    thin: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.thin, bool):
+            raise UsageError(f"`thin` is True or False, not {self.thin!r}.")
         if self.keep_unscored != 0:
             require_positive(keep_unscored=self.keep_unscored)
         object.__setattr__(self, "keep_unscored", int(self.keep_unscored))
@@ -230,6 +234,16 @@ def retain(
     return dict(kept)
 
 
+def thinnable(
+    steps: Sequence[RetentionFacts], policy: Policy, former: Sequence[FormerPolicy] = ()
+) -> set[int]:
+    """Returns the steps of the checkpoints that stay only as milestones or as best ones."""
+    ours = [facts for facts in steps if facts.is_ours]
+    for_weights = {*_milestones_and_bests(ours, policy), *_kept_formerly(ours, former)}
+    kept = retain(steps, policy, former)
+    return {step for step in kept if all(Reason(step, text) in for_weights for text in kept[step])}
+
+
 def _metric_names(steps: Iterable[RetentionFacts]) -> set[str]:
     names: set[str] = set()
     for facts in steps:
@@ -290,6 +304,8 @@ def _last_sound(newest_first: Sequence[RetentionFacts]) -> Iterator[Reason]:
     elif newest_first[0].has_drifted:
         text = "last whose copies were equal"
     for facts in newest_first:
+        if facts.is_thinned:
+            continue
         if facts.is_sound and facts.has_nan is None:
             yield Reason(facts.step, "may be the last without NaN")
         elif facts.is_sound:

@@ -44,6 +44,11 @@ def is_floating(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat"))
 
 
+def is_inexact(dtype: str) -> bool:
+    """Returns whether `dtype` is a floating-point type, real or complex."""
+    return is_floating(dtype) or dtype.startswith("complex")
+
+
 def interchangeable(stored: str, wanted: str) -> bool:
     """Returns whether a `stored` value may be restored as `wanted` without a `Cast`.
 

@@ -14,6 +14,7 @@ from schemagen.plan.spec import ARRAY, MODEL, Role, Spec
 
 # A path suffix that more modules than this share identifies none of them, and is ignored.
 _MAX_CANDIDATES = 64
+_MODELS = [MODEL, ("params",)]  # Where NNX and Linen keep the weights that are trained.
 
 
 class MomentTree(NamedTuple):
@@ -32,7 +33,7 @@ class MomentTree(NamedTuple):
         return [root + moment.path[len(self.prefix) :] for root in self.roots]
 
 
-def moment_trees(leaves: Sequence[Leaf], spec: Spec) -> list[MomentTree]:
+def moment_trees(leaves: Sequence[Leaf], spec: Spec | None) -> list[MomentTree]:
     """Returns the trees of moments among `leaves`, each with the modules that it may mirror."""
     moments = []
     owners = []
@@ -145,7 +146,7 @@ def mirror(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[MomentTr
             pending.append((depth + 1, child))
 
 
-def _narrow_roots(tree: MomentTree, spec: Spec, weights: Set[Path]) -> MomentTree:
+def _narrow_roots(tree: MomentTree, spec: Spec | None, weights: Set[Path]) -> MomentTree:
     """Narrows alike modules to the one that the schema says is optimized, or else to Params."""
     for root in _declared_roots(spec, tree.moments[0].collection):
         if root in tree.roots:
@@ -155,11 +156,13 @@ def _narrow_roots(tree: MomentTree, spec: Spec, weights: Set[Path]) -> MomentTre
     return tree._replace(roots=of_params or tree.roots)
 
 
-def _declared_roots(spec: Spec, collection_name: str) -> list[Path]:
+def _declared_roots(spec: Spec | None, collection_name: str) -> list[Path]:
     """Returns the module that an optimizer names with `of=`, or the model for a sole optimizer."""
+    if spec is None:
+        return _MODELS
     for collection in spec.with_role(Role.OPT_STATE):
         if collection.name == collection_name and collection.of is not None:
             return [parse_pattern(collection.of)]
     if len(spec.prefixes_of(Role.OPT_STATE)) == 1:
-        return [MODEL, ("params",)]
+        return _MODELS
     return []

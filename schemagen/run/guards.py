@@ -142,7 +142,7 @@ def _warn_of_divergence(origin: Origin, run: Run) -> None:
 def _first_sound_step(checkpoints: Iterable[StepFolder]) -> int | None:
     for found in checkpoints:
         manifest = record.manifest_of(found) if found.is_committed else None
-        if manifest is not None and manifest.facts(found.number).is_sound:
+        if manifest is not None and manifest.facts(found.number).is_sound and not manifest.thinned:
             return found.number
     return None
 

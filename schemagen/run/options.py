@@ -35,6 +35,7 @@ class ManagerOptions(TypedDict, total=False):
     keep_every: int | None
     keep_best: Best | Sequence[Best] | None
     keep_unscored: int
+    thin: bool
     local_directory: Directory | None
     local_every: int
     compress: bool | None
@@ -59,7 +60,8 @@ def check_options(options: ManagerOptions) -> None:
 def policy_of(options: ManagerOptions) -> Policy:
     """Returns the retention policy that the options describe."""
     policy = Policy.of(options.get("keep"), options.get("keep_every"), options.get("keep_best"))
-    return replace(policy, keep_unscored=options.get("keep_unscored", KEEP_UNSCORED))
+    keep_unscored = options.get("keep_unscored", KEEP_UNSCORED)
+    return replace(policy, keep_unscored=keep_unscored, thin=options.get("thin", False))
 
 
 def schedule_of(options: ManagerOptions) -> Schedule:

@@ -1,16 +1,18 @@
-"""Deletes the checkpoints that retention does not keep, if they provably belong to this run."""
+"""Deletes and thins checkpoints as retention decides, if they provably belong to this run."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from schemagen.checkpoint import step_metrics
+from schemagen.checkpoint import step_metrics, thinning
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.step_info import READERS, read_info
 from schemagen.errors import DamageError, SchemagenError, VersionError, listing, log, warn
-from schemagen.history.retention import FormerPolicy, Policy, RetentionFacts, retain
+from schemagen.history.retention import FormerPolicy, Policy, RetentionFacts, retain, thinnable
 from schemagen.plan.comparison import are_equal
 from schemagen.plan.inventory import Inventory
+from schemagen.plan.spec import Role
 from schemagen.storage import leftovers, names, retries
 from schemagen.storage.backends.base import Entries
 from schemagen.storage.commits import remove_claim_last
@@ -18,18 +20,24 @@ from schemagen.storage.listing import Status, StepFolder
 from schemagen.storage.run import Run
 from schemagen.threads import map_ahead
 
+_THINNING_SECONDS = 5  # After this long, a save leaves the rest of the thinning to the next ones.
+
 
 class _Record(NamedTuple):
     """What the pruner remembers of one checkpoint's manifest."""
 
     facts: RetentionFacts
     form_digest: str  # A digest of its schema and of its leaves' paths, shapes and dtypes.
-    nbytes: int
+    nbytes: int  # Of its arrays, as it was saved.
+    optimizer_bytes: int  # Those among them that thinning frees.
+    is_being_thinned: bool = False
 
     @classmethod
     def of(cls, step: int, manifest: Manifest) -> "_Record":
-        inventory = manifest.inventory
-        return cls(manifest.facts(step), inventory.form_digest(), inventory.saved_bytes)
+        inventory = manifest.unthinned()
+        optimizer_bytes = sum(leaf.byte_size for leaf in inventory.with_role(Role.OPT_STATE))
+        digest = inventory.form_digest()
+        return cls(manifest.facts(step), digest, inventory.saved_bytes, optimizer_bytes)
 
     def is_like(self, other: "_Record") -> bool:
         same_leaves = self.form_digest == other.form_digest and self.nbytes == other.nbytes
@@ -64,9 +72,7 @@ class Pruner:
         self._can_restore = can_restore
         self._is_local = is_local
         self._records: dict[str, _Record | None] = {}  # None for what must not be deleted.
-        self._fits: dict[
-            str, bool
-        ] = {}  # By form digest: whether this run can restore such leaves.
+        self._fits: dict[str, bool] = {}  # By form digest: whether this run can restore that.
         self._half_deleted: set[str] = set()
         self._non_milestones: set[str] = set()  # Their steps are no multiple of `keep_every`.
         self._has_warned = False
@@ -117,6 +123,11 @@ class Pruner:
             doomed = self._doomed(step, former) if self._may_delete(step) else []
             for name in doomed:
                 self.delete(name)
+            if self._policy.thin and not manifest.notes.is_final:
+                deadline = time.monotonic() + _THINNING_SECONDS
+                for name in self.to_thin(step, former):
+                    if time.monotonic() < deadline:
+                        self.thin(name, deadline=deadline)
         except SchemagenError as error:  # The new checkpoint is safe, so the save succeeded.
             warn(f"Could not remove old checkpoints from {self._run.place}. {error}")
 
@@ -223,15 +234,44 @@ class Pruner:
         all.
         """
         start, step = time.perf_counter(), self._run.place / name
-        record = self._records[name]
-        self.forget(name)  # If this fails, the next save looks at it anew.
-        now = self._read(name)  # Somebody may have put something else there since.
-        if record is None or now is None or not now.is_like(record):
-            return False
-        if not self._run.commits.delete(step, is_wanted):
+        record = self._take_unchanged(name)
+        if record is None or not self._run.commits.delete(step, is_wanted):
             return False
         log("Deleted", _number(name), step, record.nbytes, start)
         return True
+
+    def to_thin(self, latest: int, former: Sequence[FormerPolicy]) -> dict[str, int]:
+        """Returns the checkpoints whose thinning is due or unfinished, with the bytes it frees."""
+        steps = self.steps(latest)
+        due = thinnable(list(steps.values()), self._policy, former)
+        chosen = {}
+        for name, facts in steps.items():
+            record = self._records[name]
+            assert record is not None
+            is_due = record.is_being_thinned if facts.is_thinned else facts.step in due
+            if is_due and record.optimizer_bytes:
+                chosen[name] = record.optimizer_bytes
+        return chosen
+
+    def thin(
+        self, name: str, is_wanted: Callable[[], bool] = lambda: False, deadline: float = math.inf
+    ) -> bool:
+        """Deletes a checkpoint's OptState, and returns whether it did. See also `delete`."""
+        start, step = time.perf_counter(), self._run.place / name
+        record = self._take_unchanged(name)
+        if record is None or step.is_link():  # What a link leads to may be another run's too.
+            return False
+        if not thinning.thin(step, is_wanted, deadline):
+            return False
+        log("Thinned", _number(name), step, record.optimizer_bytes, start)
+        return True
+
+    def _take_unchanged(self, name: str) -> _Record | None:
+        """Forgets a checkpoint, and returns its record if the checkpoint is still the same."""
+        record = self._records[name]
+        self.forget(name)  # The next save looks at it anew, whatever happens to it now.
+        now = self._read(name)  # Somebody may have put something else there since.
+        return now if record and now and now.is_like(record) else None
 
     def _read(self, name: str) -> _Record | None:
         """Reads a checkpoint's record, or returns None if it must not be deleted."""
@@ -251,6 +291,8 @@ class Pruner:
         if manifest is None:
             return None
         record = _Record.of(_number(name), manifest)
+        if manifest.thinned:
+            record = record._replace(is_being_thinned=thinning.is_cut_short(step.list() or {}))
         if record.form_digest not in self._fits:
-            self._fits[record.form_digest] = self._can_restore(manifest.inventory)
+            self._fits[record.form_digest] = self._can_restore(manifest.unthinned())
         return record

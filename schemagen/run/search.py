@@ -17,7 +17,7 @@ from schemagen.checkpoint.restore.frozen_loader import DamagedBaseError
 from schemagen.checkpoint.restore.origins import Origin, StoredCopy, read_copy, read_step
 from schemagen.checkpoint.restore.restore import Outcome, Restore
 from schemagen.checkpoint.step_info import resolve_step
-from schemagen.errors import DamageError, StepError, listing, log, warn
+from schemagen.errors import DamageError, MismatchError, StepError, listing, log, warn
 from schemagen.history.frozen import without_holder
 from schemagen.history.retention import Best
 from schemagen.run.state import ResumePoint
@@ -220,6 +220,10 @@ class Search:
                 _release_arrays(error)
                 self.damaged.append(_Damaged(stored, error))
                 continue
+            except MismatchError as error:
+                if self.damaged:
+                    error.add_note(f"The later checkpoints are damaged:{self.list_skipped()}")
+                raise
             if not is_persistent:  # A local checkpoint is soon deleted, so it cannot be a holder.
                 frozen = without_holder(outcome.history.frozen, stored.copy.place.name)
                 history = replace(outcome.history, frozen=frozen)

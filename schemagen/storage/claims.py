@@ -96,10 +96,10 @@ def has_expired(folder: StoragePath) -> bool:
     return time.time() - newest > _LEASE_SECONDS
 
 
-def read_claim(step: StoragePath) -> Claim | None:
+def read_claim(step: StoragePath, file: str = names.CLAIM) -> Claim | None:
     """Returns the claim in a folder, or None if there is no whole one."""
     with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
-        stored = json.loads((step / names.CLAIM).read(_MAX_BYTES) or b"")
+        stored = json.loads((step / file).read(_MAX_BYTES) or b"")
         known = [each.name for each in dataclasses.fields(Claim) if each.name in stored]
         claim = Claim(**{name: stored[name] for name in ("token", "machine", *known)})
         aside = names.ASIDE.fullmatch(claim.moving_to)

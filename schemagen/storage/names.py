@@ -13,10 +13,13 @@ TREE_FILES = frozenset({TREE_METADATA, INDEX, "_sharding"})
 CLAIM = "_SCHEMAGEN_CLAIM"
 # The prefix of each file in a checkpoint that holds metrics which were added after its commit.
 ADDED_METRICS = "_SCHEMAGEN_METRICS."
+THINNING = "_SCHEMAGEN_THINNING."  # The prefix of each claim of a checkpoint that is being thinned.
+UNUSED = "_SCHEMAGEN_UNUSED"  # It marks a part that is being deleted from such a checkpoint.
 PROBE = "_SCHEMAGEN_PROBE"  # Written and removed at once, to test that the run is writable.
 # Files beside the checkpoints: what a resume has decided, and the step that a rollback is reading.
 RECORD = "_SCHEMAGEN_RUN"
 GOING_BACK = "_SCHEMAGEN_GOING_BACK."
+STATISTICS = "_SCHEMAGEN_STATISTICS"  # A folder beside the checkpoints, with a file for each save.
 
 # What schemagen, MaxText and Orbax's managers call the item that holds the state.
 MAIN_ITEMS = ("state", "items", "default")

@@ -275,7 +275,7 @@ class Run:
         self.require_empty([])
         if entries is None:
             problem = "does not exist"
-        elif entries.keys() <= {names.RECORD}:
+        elif entries.keys() <= {names.RECORD, names.STATISTICS}:
             problem = "is empty"
         else:
             problem = f"holds no committed checkpoint, only {', '.join(sorted(entries)[:5])}"

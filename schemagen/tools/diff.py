@@ -3,6 +3,7 @@
 Manifests are compared without JAX. Values are read a few leaves at a time.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +32,7 @@ class Difference(NamedTuple):
     a: str | None  # A leaf's dtype and shape, or an extra's or config key's value. None if absent.
     b: str | None
     largest: float | None = None  # The largest absolute difference, if it was measured.
+    relative: float | None = None  # With it, the norm of the difference over the norm of `a`.
 
 
 class Pair(NamedTuple):
@@ -40,8 +42,8 @@ class Pair(NamedTuple):
     a: Leaf
     b: Leaf
 
-    def difference(self, change: str, largest: float | None = None) -> Difference:
-        return Difference(format_path(self.path), change, self.a.form, self.b.form, largest)
+    def difference(self, change: str) -> Difference:
+        return Difference(format_path(self.path), change, self.a.form, self.b.form)
 
 
 def has_values(leaf: Leaf) -> bool:
@@ -59,13 +61,15 @@ class Differences(NamedTuple):
 def diff(first: Directory, second: Directory, *, values: bool) -> Differences:
     """Compares two checkpoints. A run stands for its latest checkpoint.
 
-    With `values`, it also reads the leaves that differ and measures their largest difference.
+    With `values`, it also reads the leaves that differ and puts the most changed first.
     """
 
     def compare(a: Origin, b: Origin) -> Differences:
         has_foreign = a.manifest.inventory.is_foreign or b.manifest.inventory.is_foreign
         leaves = list(_compare_leaves(*_with_same_paths(a, b), values, is_loose=has_foreign))
         leaves.sort(key=lambda row: sort_key(tuple(row.path.split("/"))))
+        if values:
+            leaves.sort(key=_most_changed_first)
         if has_foreign:
             # Another writer's checkpoint records no extras or config to compare.
             return Differences(leaves, [])
@@ -81,6 +85,17 @@ def diff(first: Directory, second: Directory, *, values: bool) -> Differences:
         return read_step(Run(second), None, lambda b: compare(a, b), hosts.alone)
 
     return read_step(Run(first), None, against_second, hosts.alone)
+
+
+def _most_changed_first(row: Difference) -> tuple[int, float]:
+    """Puts first NaN, then relative changes, then what grew from zero, then the unmeasured."""
+    if row.relative is None or row.largest is None:
+        return 3, 0
+    if not math.isfinite(row.largest):
+        return 0, 0
+    if math.isinf(row.relative):  # That is how every bias and moment begins.
+        return 2, -row.largest
+    return 1, -row.relative
 
 
 def _compare_extras(a: Manifest, b: Manifest) -> Iterator[Difference]:
@@ -173,24 +188,32 @@ def _compare_values(
         arrays_b = read_whole(b.name, b.open(), [pair.b for pair in pairs])
         for pair, (_, in_a), (_, in_b) in zip(pairs, arrays_a, arrays_b, strict=True):
             if in_a.tobytes() != in_b.tobytes():
-                largest = _largest_difference(in_a, in_b) if measure else None
-                yield pair.difference("values", largest)
+                row = pair.difference("values")
+                yield _measured(row, in_a, in_b) if measure else row
             advance(pair.a.byte_size)
 
 
-def _largest_difference(a: "Array", b: "Array") -> float:
-    """Returns the largest absolute difference, or NaN if only one side has NaN at some index."""
+def _measured(row: Difference, a: "Array", b: "Array") -> Difference:
+    """Adds the sizes of the difference to a row. They are NaN if only one side has a NaN."""
     import numpy as np
+
+    from schemagen.arrays.magnitudes import measure, merge
 
     wide = np.complex128 if a.dtype.kind == "c" else np.float64
     flat_a = a.reshape(-1)
     flat_b = b.reshape(-1)
-    largest = np.float64(0)
+    of_a, of_gaps = [], []
     for start in range(0, a.size, _BLOCK):
         block_a = flat_a[start : start + _BLOCK].astype(wide)
         block_b = flat_b[start : start + _BLOCK].astype(wide)
-        both_nan = np.isnan(block_a) & np.isnan(block_b)
-        differs = (block_a != block_b) & ~both_nan
-        gaps = np.abs(block_a[differs] - block_b[differs])
-        largest = np.maximum(largest, gaps.max(initial=0))
-    return float(largest)
+        is_same = (block_a == block_b) | (np.isnan(block_a) & np.isnan(block_b))
+        with np.errstate(all="ignore"):
+            of_gaps.append(measure(np.where(is_same, 0, block_a - block_b)))
+        of_a.append(measure(block_a))
+    before, gaps = merge(of_a), merge(of_gaps)
+    if gaps.nans or gaps.infinities:
+        unbounded = math.nan if gaps.nans else math.inf
+        return row._replace(largest=unbounded, relative=unbounded)
+    from_zero = math.inf if gaps.rms else 0.0
+    relative = gaps.rms / before.rms if before.rms else from_zero
+    return row._replace(largest=gaps.max_abs, relative=relative)

@@ -110,6 +110,7 @@ def roll_back(run: Run, step: int) -> list[str]:
     place = run.find(step)
     with rollback.announced(run, step, hosts.alone):
         manifest = readers.describe(place).manifest
+        manifest.require_unthinned(None, str(place))
         damage = Verifier().damage(place, manifest)
         if damage:
             require_no_pointer(place)

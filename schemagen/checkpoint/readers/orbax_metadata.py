@@ -48,13 +48,13 @@ def nodes_in(metadata: Json, root: Path = ()) -> Iterator[MetadataNode]:
         value = row["value_metadata"]
         is_empty = value["value_type"] in _EMPTY_WORDS
         is_skipped = is_empty or bool(value["skip_deserialize"])
-        yield MetadataNode(root + _path(row), value["value_type"], is_empty, is_skipped)
+        yield MetadataNode(root + path_of(row), value["value_type"], is_empty, is_skipped)
 
 
 def lists_in(metadata: Json, root: Path) -> Iterator[Path]:
     """Yields the path of each list in an item's tree, once for every node under it."""
     for row in metadata["tree_metadata"].values():
-        path = _path(row)
+        path = path_of(row)
         for depth, key in enumerate(row["key_metadata"]):
             if key["key_type"] == SEQUENCE_KEY:
                 yield root + path[:depth]
@@ -84,7 +84,8 @@ def _with_lists(node: Any, path: Path, lists: Set[Path]) -> Any:
     return [children.get(str(index)) for index in range(max(map(int, children)) + 1)]
 
 
-def _path(row: Json) -> Path:
+def path_of(row: Json) -> Path:
+    """Returns the path of one row of an item's `tree_metadata`."""
     return tuple(str(key["key"]) for key in row["key_metadata"])
 
 

@@ -139,7 +139,9 @@ class Restore:
                 frozen=origin.manifest.history.frozen,
                 item_handlers=origin.manifest.history.item_handlers,
             )
-            manifest = Manifest(origin.manifest.inventory, history=theirs)
+            manifest = Manifest(
+                origin.manifest.inventory, history=theirs, thinned=origin.manifest.thinned
+            )
             outcome = other.run(origin._replace(manifest=manifest), "Warm start from")
             found = outcome.history.frozen
             if found.holders:  # Those values came from the other run itself.
@@ -272,6 +274,8 @@ class Restore:
 
     def _plan(self, origin: Origin, terms: ResumeTerms | None) -> Plan:
         spec = self.rules.spec
+        if terms is not None:
+            origin.manifest.require_unthinned(None, origin.name)
         stored = origin.manifest.for_planning(spec, self.wanted, is_resume=terms is not None)
         wanted = replace(self.wanted, metadata=self._wanted_metadata(origin, terms))
         request = Request(
@@ -295,6 +299,8 @@ class Restore:
             self._refuse_base()
         if plan.problems:
             raise refusal_of(plan, origin.name, _unequal_copies(plan, origin))
+        read = {leaf.path for each in plan.loads for leaf in each.source.stored()}
+        origin.manifest.require_unthinned(read, origin.name)
         filled = {each.wanted.path for each in plan.loads if not each.resized}
         if origin.copy is not None:
             filled |= plan.frozen.keys()

@@ -1,6 +1,5 @@
-"""A save that is ready to be written, and the checksums and provenance that its manifest gets."""
+"""A save that is ready to be written, with the checksums, statistics and provenance it gets."""
 
-import collections
 import functools
 import os
 import pathlib
@@ -15,16 +14,19 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from schemagen.arrays import checksums, encodings
+from schemagen.arrays import checksums, magnitudes
+from schemagen.arrays.magnitudes import Magnitudes
 from schemagen.arrays.regions import Array
 from schemagen.checkpoint.manifest import Manifest, Notes
 from schemagen.checkpoint.save.snapshot import Shard
+from schemagen.checkpoint.statistics_log import StepStatistics
 from schemagen.errors import SchemagenError
 from schemagen.fields import Json
 from schemagen.history import changes
 from schemagen.history.changes import History
-from schemagen.plan.inventory import Inventory, Leaf
-from schemagen.plan.paths import Path
+from schemagen.plan import dtypes
+from schemagen.plan.inventory import Leaf
+from schemagen.plan.paths import Path, format_path
 from schemagen.plan.spec import Role
 from schemagen.state import extras
 from schemagen.state.flat import Value
@@ -96,31 +98,20 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-class ShardStats(NamedTuple):
-    """The checksum shares, NaNs and infinities of some shards, by the index of their leaf."""
+class ShardTotals(NamedTuple):
+    """The checksum shares and the magnitudes of one host's shards, with a row for each leaf."""
 
     sums: Array  # uint64, so that additions wrap around.
-    with_nan: set[int]
-    infinities: collections.Counter[int]
+    magnitudes: Array  # Each row has the fields of `Magnitudes`.
 
 
-def _add_up(of_hosts: Sequence[ShardStats]) -> ShardStats:
-    total = ShardStats(np.zeros_like(of_hosts[0].sums), set(), collections.Counter())
-    for stats in of_hosts:
-        total.sums[:] += stats.sums
-        total.with_nan.update(stats.with_nan)
-        total.infinities.update(stats.infinities)
-    return total
-
-
-class ChecksumAccumulator:
-    """A running total of the checksums, NaNs and infinities of the shards that this host owns."""
+class Accumulator:
+    """A running total of the checksums and magnitudes of the shards that this host owns."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         self._leaves = leaves
         self._sums = [0] * len(leaves)
-        self._with_nan: set[int] = set()
-        self._infinities: collections.Counter[int] = collections.Counter()
+        self._parts: list[list[Magnitudes]] = [[] for _ in leaves]
 
     def add(self, fetched: Sequence[Shard]) -> None:
         """Adds shards that are on the host, skipping those that another host owns."""
@@ -129,28 +120,29 @@ class ChecksumAccumulator:
                 continue
             leaf = self._leaves[shard.number]
             self._sums[shard.number] += checksums.partial_sum(shard.data, shard.region, leaf.shape)
-            if leaf.role in changes.TRAINED:
-                self._count_non_finite(shard)
+            if dtypes.is_inexact(leaf.dtype):
+                self._parts[shard.number].append(magnitudes.measure(shard.data))
 
-    def finish(self) -> ShardStats:
+    def finish(self) -> ShardTotals:
         """Returns the totals of all the shards that were added."""
         sums = np.array([total % 2**64 for total in self._sums], np.uint64)
-        return ShardStats(sums, self._with_nan, self._infinities)
-
-    def _count_non_finite(self, shard: Shard) -> None:
-        found = encodings.non_finite(shard.data)
-        if found.has_nan:
-            self._with_nan.add(shard.number)
-        if found.infinities:
-            self._infinities[shard.number] += found.infinities
+        return ShardTotals(sums, np.array(list(map(magnitudes.merge, self._parts)), np.float64))
 
 
 class HostReport(NamedTuple):
     """One host's part of the manifest."""
 
     extras: extras.Captured
-    stats: ShardStats
+    totals: ShardTotals
     batches: int  # How many batches of shards it has written to the shared destination.
+
+
+class Sealed(NamedTuple):
+    """A checkpoint's finished manifest and its statistics."""
+
+    manifest: Manifest
+    statistics: StepStatistics
+    with_nan: list[str]  # The paths of the Params and OptState that hold NaN.
 
 
 @dataclass
@@ -169,15 +161,19 @@ class PendingSave:
     frozen: Mapping[Path, int | None] = field(default_factory=dict)  # Checksums, on host 0.
     stores_frozen: bool = False  # Whether it writes the values of any Frozen leaf.
 
-    def seal(self, shares: Sequence[HostReport], drifted: tuple[str, ...]) -> Manifest:
-        """Returns the checkpoint's finished manifest, from the reports of all hosts."""
-        stats = _add_up([share.stats for share in shares])
-        inventory = self._with_checksums(stats)
-        leaves = self.survey.inventory.leaves
-        infinities = {leaves[number].path: count for number, count in stats.infinities.items()}
+    def seal(self, shares: Sequence[HostReport], drifted: tuple[str, ...]) -> Sealed:
+        """Completes the checkpoint's description from the reports of all hosts."""
+        leaves = self._with_checksums(np.sum([share.totals.sums for share in shares], axis=0))
+        inventory = replace(self.survey.inventory, leaves=leaves).persistent()
+        merged = magnitudes.merge_tables([share.totals.magnitudes for share in shares])
+        pairs = zip(leaves, merged, strict=True)
+        measured = [(leaf, x) for leaf, x in pairs if leaf.disk and dtypes.is_inexact(leaf.dtype)]
+        trained = [(leaf, x) for leaf, x in measured if leaf.role in changes.TRAINED]
+        with_nan = [format_path(leaf.path) for leaf, x in trained if x.nans]
+        infinities = {leaf.path: x.infinities for leaf, x in trained if x.infinities}
         notes = replace(
             self.notes,
-            has_nan=bool(stats.with_nan),
+            has_nan=bool(with_nan),
             has_new_infinity=changes.has_new_infinity(self.history, infinities),
             provenance=provenance(),
             drifted=drifted,
@@ -190,14 +186,12 @@ class PendingSave:
         history = changes.after_save(
             self.history, self.step, inventory, carried(combined), infinities
         )
-        return Manifest(inventory, combined, notes, history)
+        manifest = Manifest(inventory, combined, notes, history)
+        return Sealed(manifest, StepStatistics.of(self.step, manifest, measured), with_nan)
 
-    def _with_checksums(self, stats: ShardStats) -> Inventory:
+    def _with_checksums(self, sums: Array) -> tuple[Leaf, ...]:
         leaves = []
         for number, leaf in enumerate(self.survey.inventory.leaves):
-            if leaf.role is Role.FROZEN:
-                checksum = self.frozen[leaf.path]
-            else:
-                checksum = int(stats.sums[number])
+            checksum = self.frozen[leaf.path] if leaf.role is Role.FROZEN else int(sums[number])
             leaves.append(leaf._replace(checksum=checksum))
-        return replace(self.survey.inventory, leaves=tuple(leaves)).persistent()
+        return tuple(leaves)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from schemagen.arrays import encodings, placement
-from schemagen.checkpoint import writer
+from schemagen.checkpoint import statistics_log, writer
 from schemagen.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
 from schemagen.checkpoint.orbax_files import TREE_HANDLER, SideFiles, side_files
 from schemagen.checkpoint.readers.orbax import Slice
 from schemagen.checkpoint.save.pending import PendingSave
 from schemagen.checkpoint.save.snapshot import Shard
+from schemagen.checkpoint.statistics_log import StepStatistics
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import DamageError, StateError, StorageError, UsageError, log
 from schemagen.fields import MAX_BYTES
@@ -220,7 +221,7 @@ class StagedCheckpoint:
             self.require_shared()
             self.staging.folder.write(self._step_layout.files)
 
-    def commit(self, manifest: Manifest | None) -> None:
+    def commit(self, manifest: Manifest | None, statistics: StepStatistics | None = None) -> None:
         """Writes the index and the manifest and commits the checkpoint, if this host leads."""
         if not self._is_led_here:
             return
@@ -235,6 +236,8 @@ class StagedCheckpoint:
         self.staging = None
         self.committed = StepInfo.of(step, staging.step, now / 1e9, manifest)
         log("Saved", step, staging.step, manifest.inventory.saved_bytes, self._start)
+        if statistics is not None and not self.destination.is_local:
+            statistics_log.write(staging.step, statistics)
         self._hooks.after_commit(manifest)
 
     def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:

@@ -10,7 +10,7 @@ from schemagen import hosts
 from schemagen.arrays import placement
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.save.fingerprints import Comparison, Evidence, unequal_leaves
-from schemagen.checkpoint.save.pending import ChecksumAccumulator, HostReport, PendingSave
+from schemagen.checkpoint.save.pending import Accumulator, HostReport, PendingSave
 from schemagen.checkpoint.save.snapshot import Arena, Shard, fetch
 from schemagen.checkpoint.save.staging import (
     CommitHooks,
@@ -18,6 +18,7 @@ from schemagen.checkpoint.save.staging import (
     StagedCheckpoint,
     step_layout_of,
 )
+from schemagen.checkpoint.statistics_log import StepStatistics
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import StateError, StorageError, count, listing, warn
 from schemagen.history.changes import History
@@ -79,8 +80,9 @@ class Save:
         self._hooks = hooks
         self.is_committed = False
         self._leaves = pending.survey.inventory.leaves
-        self._accumulator = ChecksumAccumulator(self._leaves)
+        self._accumulator = Accumulator(self._leaves)
         self._manifest: Manifest | None = None
+        self._statistics: StepStatistics | None = None  # Only on host 0.
         self._staged: StagedCheckpoint | None = None
         self._held: list[Shard] = []
         self._drifted: tuple[str, ...] = ()
@@ -212,25 +214,37 @@ class Save:
             if self._staged is not None:
                 self._staged.write_files()
             with self._writing(held):
-                stats = self._accumulator.finish()
+                totals = self._accumulator.finish()
         written = self._staged.batches[jax.process_index()] if self._staged else 0
         extras = {name: x._replace(files={}) for name, x in self._pending.extras.items()}
-        return HostReport(extras, stats, written)
+        return HostReport(extras, totals, written)
 
     @contextlib.contextmanager
     def _writing(self, shards: Sequence[Shard]) -> Iterator[None]:
-        """Writes the shards while the block runs, and adds up their checksums meanwhile."""
-        with self._staged.writing(shards) if self._staged else contextlib.nullcontext():
+        """Writes the shards while the block runs, and measures them meanwhile."""
+        with contextlib.ExitStack() as writes:
+            if self._staged is not None:
+                for part in self._parts(shards):
+                    writes.enter_context(self._staged.writing(part))
             self._accumulator.add(shards)
             yield
+
+    def _parts(self, shards: Sequence[Shard]) -> list[Sequence[Shard]]:
+        """Gives the OptState a part of its own if the run thins, which then copies nothing."""
+        policy = self._pending.history.policy
+        if policy is None or not policy.thin:
+            return [shards]
+        parts: dict[bool, list[Shard]] = {False: [], True: []}
+        for shard in shards:
+            parts[self._leaves[shard.number].role is Role.OPT_STATE].append(shard)
+        return list(parts.values())
 
     def _seal(self, shares: list[HostReport]) -> _Verdict:
         unequal = self._terms.unequal
         if self._comparison is not None:
             unequal = unequal_leaves([self._comparison.evidence()])
         drifted = tuple(self._paths(unequal))
-        self._manifest = self._pending.seal(shares, drifted)
-        with_nan = self._paths(set().union(*(share.stats.with_nan for share in shares)))
+        self._manifest, self._statistics, with_nan = self._pending.seal(shares, drifted)
         if self._staged is None or not self._staged.destination.shared:
             return _Verdict(self._manifest, with_nan, drifted)
         self._staged.batches = {host: share.batches for host, share in enumerate(shares)}
@@ -242,7 +256,7 @@ class Save:
     def _commit(self, manifest: Manifest | None) -> None:
         if self._staged is not None:
             with self._naming_the_step():
-                self._staged.commit(manifest)
+                self._staged.commit(manifest, self._statistics)
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:

@@ -121,7 +121,7 @@ def _mean_of(source: Run, numbers: list[int], label: Callable[[Origin], Origin])
     new = new_checkpoint(latest, leaves, values)
     notes = _notes_of_mean(origins, numbers)
     # Read without threads, since a chunk's widened sum is up to eight times as large as the chunk.
-    return replace(new, manifest=replace(new.manifest, notes=notes), threads=0)
+    return replace(new, manifest=replace(new.manifest, notes=notes, thinned=()), threads=0)
 
 
 def _notes_of_mean(origins: Sequence[Origin], numbers: list[int]) -> Notes:
@@ -199,7 +199,7 @@ def _require_same_lineage(origin: Origin, number: int, latest: Origin) -> None:
 def _must_agree(manifest: Manifest, is_loose: bool) -> dict[Path, object]:
     """Returns, for each leaf, what must be equal in all the averaged checkpoints."""
     facts: dict[Path, object] = {}
-    for leaf in manifest.inventory.leaves:
+    for leaf in manifest.unthinned().leaves:
         is_fixed = leaf.role is Role.FROZEN or (leaf.role is Role.PARAMS and not _has_mean(leaf))
         if not is_loose:
             facts[leaf.path] = (leaf.form, leaf.role, leaf.checksum if is_fixed else None)
@@ -214,7 +214,7 @@ def _is_averaged(leaf: Leaf) -> bool:
 
 
 def _has_mean(leaf: Leaf) -> bool:
-    return dtypes.is_floating(leaf.dtype) or leaf.dtype.startswith("complex")
+    return dtypes.is_inexact(leaf.dtype)
 
 
 def _means(origins: Sequence[Origin]) -> LeafValues:

@@ -43,6 +43,7 @@ from schemagen.storage.run import Run
 from schemagen.weights import importing
 from schemagen.weights.export.lora import AdapterExport, by_whole_leaves
 from schemagen.weights.export.options import ExportOptions
+from schemagen.weights.export.subtree import select
 from schemagen.weights.export.whole_model import Export, plan_export
 from schemagen.weights.mapping.resolution import Resolution, entries_for, resolve_mapping
 from schemagen.weights.published import hub
@@ -118,27 +119,30 @@ def export_checkpoint(
     mapping: str | None,
     options: ExportOptions,
     base: Directory | None,
+    subtree: str | None = None,
 ) -> str:
-    """Writes a checkpoint to `directory` as safetensors, and returns the checkpoint's name."""
+    """Writes a checkpoint or its `subtree` as safetensors, and returns the checkpoint's name."""
 
     def read(origin: Origin) -> str:
         wanted = _todays_leaves(origin, spec, locked)
-        resolution = resolve_mapping(entries_for(spec, mapping, wanted.leaves), wanted.leaves)
+        resolution, stand_ins = select(spec, mapping, wanted.leaves, subtree)
         history = origin.manifest.history
         export = plan_export(
             resolution, _with_recorded_base(options, history), _once_trained(origin)
         )
-        needed = export.needed
+        needed = {stand_ins.get(path, path) for path in export.needed}
         only = {leaf.collection for leaf in wanted.leaves if leaf.path in needed}
         plan = resolve(Request(spec, origin.manifest.leaves_for(spec, wanted), wanted, only=only))
         if plan.problems:
             raise mismatch_error(plan, origin.name)
+        origin.manifest.require_unthinned(needed, origin.name)
         readers = _readers(origin, plan, {})
         sources = list(origin.private_files)
         frozen = {path: source for path, source in plan.frozen.items() if path in needed}
         finder = _FrozenReaders(spec, wanted, resolution, mapping, sources)
         readers |= finder.find(frozen, origin, base or options.like)
         _require_all(needed, readers, origin.name)
+        readers |= {path: readers[twin] for path, twin in stand_ins.items() if twin in needed}
         fetch = by_whole_leaves(lambda leaf: readers[leaf.path](), export.leaves_at_once)
         export.write(directory, fetch, hosts.alone, sources)
         return origin.name
@@ -147,7 +151,7 @@ def export_checkpoint(
 
 
 def _todays_leaves(origin: Origin, spec: Spec, locked: Inventory | None) -> Inventory:
-    stored = origin.manifest.inventory
+    stored = origin.manifest.unthinned()
     is_current = (stored.schema, stored.version) == (spec.name, spec.version)
     if is_current and (stored.guarantees.small_leaves or locked is None):
         return stored
