@@ -6,10 +6,11 @@ BIN := $(VENV)/bin
 RUNTIME_TESTS := $(addprefix tests/,arrays checkpoint hosts run state storage tools weights)
 OLDER ?= .venv-3.11
 INTEROP_PYTHON ?= python3.12
+TRAINERS := kauldron keras tunix
 
 .PHONY: install demo finetune test quick gpu check bucket weights floors newest bench torture
 .PHONY: bucket-gs bucket-moto bucket-weed interop interop-maxtext interop-transformers
-.PHONY: interop-tunix upgrade
+.PHONY: $(TRAINERS:%=interop-%) upgrade
 
 demo: $(VENV)/for-demo
 	$(BIN)/schemagen build
@@ -99,13 +100,14 @@ torture: $(VENV)/installed
 	tests/bucket/run $(BIN)/python -m tests.support.sweep bucket
 	tests/bucket/run-s3 weed $(BIN)/python -m tests.support.sweep bucket
 
-interop: interop-maxtext interop-transformers interop-tunix
+interop: interop-maxtext interop-transformers $(TRAINERS:%=interop-%)
 
 interop-maxtext: .venv-maxtext/installed
 	.venv-maxtext/bin/python -m tests.interop.real_maxtext
 
-interop-tunix: .venv-tunix/installed
-	PYTHONPATH=$(CURDIR) .venv-tunix/bin/python -m tests.interop.real_tunix
+# Each takes turns with schemagen on one run, in a network that holds only loopback.
+$(TRAINERS:%=interop-%): interop-%: .venv-%/installed
+	PYTHONPATH=$(CURDIR) tests/interop/offline .venv-$*/bin/python -m tests.interop.real_$*
 
 interop-transformers: $(VENV)/installed .venv-torch/installed
 	$(BIN)/python -m tests.interop.real_transformers .venv-torch/bin/python
@@ -130,9 +132,9 @@ $(VENV)/for-demo: pyproject.toml constraints.txt
 	.venv-maxtext/bin/python -m pip install --quiet --compile -r $<
 	touch $@
 
-.venv-tunix/installed: tests/interop/tunix-requirements.txt
-	$(INTEROP_PYTHON) -m venv .venv-tunix
-	.venv-tunix/bin/python -m pip install --quiet --compile -r $< -e .
+$(TRAINERS:%=.venv-%/installed): .venv-%/installed: tests/interop/%-requirements.txt
+	$(INTEROP_PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --compile -r $< -e .
 	touch $@
 
 # PyTorch comes from conda-forge, which has a build without CUDA.
