@@ -170,7 +170,9 @@ def resolve_step(run: Run, step: int | Best | None) -> int | None:
     return step.choose(steps, run.place)
 
 
-def add_missing_metrics(run: Run, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+def add_missing_metrics(
+    run: Run, step: int, metrics: Mapping[str, float], nested: tuple[str, ...] = ()
+) -> dict[str, float]:
     """Adds the metrics that the checkpoint at `step` lacks, and returns them.
 
     It adds none if the run has no such checkpoint.
@@ -184,5 +186,5 @@ def add_missing_metrics(run: Run, step: int, metrics: Mapping[str, float]) -> di
         return {}
     missing = {name: x for name, x in metrics.items() if name not in described.info.metrics}
     if missing:
-        step_metrics.add(place, missing)
+        step_metrics.add(place, missing, nested)
     return missing

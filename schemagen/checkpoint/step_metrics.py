@@ -6,7 +6,7 @@ Each addition is a file of its own, so concurrent additions never overwrite each
 import json
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from schemagen.checkpoint.manifest import decode_notes
@@ -19,7 +19,7 @@ from schemagen.storage.backends.base import Entries
 from schemagen.storage.files import StoragePath
 
 
-def add(step: StoragePath, metrics: Mapping[str, float]) -> None:
+def add(step: StoragePath, metrics: Mapping[str, float], nested: Collection[str] = ()) -> None:
     """Adds metrics to a checkpoint, and leaves no file if the checkpoint is being deleted."""
     file = step / f"{names.ADDED_METRICS}{time.time_ns()}-{secrets.token_hex(4)}.json"
     try:
@@ -28,10 +28,25 @@ def add(step: StoragePath, metrics: Mapping[str, float]) -> None:
         # This merged copy serves Orbax's `best_step`. schemagen reads the separate files.
         known = _stored(step, entries, {})
         if isinstance(known, dict | None):
-            merged = (known or {}) | added(step, entries)
+            merged = _merged(known or {}, added(step, entries), nested)
             (step / METRICS / METRICS).replace(json.dumps(merged).encode())
     finally:  # A concurrent deletion may have failed the write, or the write remade the folder.
         _require_undeleted(step, file)
+
+
+def _merged(known: Json, metrics: Mapping[str, float], nested: Collection[str]) -> Json:
+    """Puts `metrics` into `known`, nesting those that were passed nested or are nested there."""
+    present = {key for key, _ in flatten(known)}
+    for name, value in metrics.items():
+        keys = tuple(name.split("/"))
+        is_free = not any(keys[:length] in present for length in range(1, len(keys)))
+        *parents, last = keys if keys in present or (name in nested and is_free) else (name,)
+        node = known
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = value
+        present.add((*parents, last))
+    return known
 
 
 def _require_undeleted(step: StoragePath, file: StoragePath) -> None:

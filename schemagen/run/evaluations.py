@@ -8,7 +8,7 @@ from schemagen.checkpoint.step_info import add_missing_metrics, list_steps
 from schemagen.errors import UsageError
 from schemagen.history.retention import Best, Policy, RetentionFacts
 from schemagen.run import savers
-from schemagen.state.metrics import Metrics, capture_metrics, validate_metrics
+from schemagen.state.metrics import Metrics, capture_metrics, nested_names, validate_metrics
 from schemagen.storage.run import Run
 
 
@@ -74,7 +74,9 @@ class Evaluations:
         if not metrics or hosts.main.service.host != 0:
             return False
         savers.join_all()
-        added = add_missing_metrics(self._run, step, capture_metrics(metrics))
+        added = add_missing_metrics(
+            self._run, step, capture_metrics(metrics), nested_names(metrics)
+        )
         self.remember(step, added)
         return bool(added)
 

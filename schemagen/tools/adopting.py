@@ -81,17 +81,20 @@ def adopt(name: str, flat: Flat, run: str) -> Adoption:
     damage = verify(origin.copy.place, checkpoint)
     if damage:
         raise DamageError(f"{origin.name} is damaged:{listing(damage)}", damage)
-    if _stored_step(plan, origin) == (names.step_number(origin.copy.place.name) or 0) + 1:
+    if _counts_from_0(plan, origin, names.step_number(origin.copy.place.name) or 0):
         spec = replace(spec, counts_from=0)
     return Adoption(spec, origin)
 
 
-def _stored_step(plan: Plan, origin: Origin) -> int | None:
-    """Reads the value of the checkpoint's Step, or returns None if it has none."""
+def _counts_from_0(plan: Plan, origin: Origin, number: int) -> bool:
+    """Returns whether the checkpoint's Step shows that its `number` is an index from 0."""
     for load in plan.loads:
         if load.wanted.role is Role.STEP:
-            return int(read_source(origin.name, origin.open(), load.source).max())
-    return None
+            step = int(read_source(origin.name, origin.open(), load.source).max())
+            # Keras names a checkpoint after its count of updates, or else after its epoch, from 0.
+            is_epoch = starter.is_keras_counter(load.wanted.path) and step > number
+            return is_epoch or step == number + 1
+    return False
 
 
 def _match_items(

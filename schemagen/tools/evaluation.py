@@ -14,7 +14,7 @@ from schemagen.errors import UsageError, did_you_mean
 from schemagen.history.retention import Best, as_choice, as_step
 from schemagen.plan.inventory import Leaf
 from schemagen.plan.paths import Path, covers, format_path, parse_pattern, sort_key
-from schemagen.state.metrics import Metrics, capture_metrics
+from schemagen.state.metrics import Metrics, capture_metrics, nested_names
 from schemagen.storage.files import Directory
 from schemagen.storage.run import Run
 from schemagen.threads import progress
@@ -103,4 +103,4 @@ def add_metrics(run: Directory, step: int, metrics: Metrics) -> None:
     >>> add_metrics("runs/scored", 3, {"bleu": 31.5})
     """
     numbers = capture_metrics(metrics)
-    step_metrics.add(Run(run).find(as_step(step)), numbers)
+    step_metrics.add(Run(run).find(as_step(step)), numbers, nested_names(metrics))

@@ -73,7 +73,12 @@ def test_a_run_at_the_top_of_a_bucket_or_under_an_odd_name(module, path):
         for step in (1, 2, 3):
             manager.save(numbered(step), step=step)
         assert_same(manager.rollback(2).state, numbered(2))
-    assert sorted(locate(path).list()) == ["2", "3.rolled-back", "_SCHEMAGEN_RUN"]
+    assert sorted(locate(path).list()) == [
+        "2",
+        "3.rolled-back",
+        "_SCHEMAGEN_RUN",
+        "_SCHEMAGEN_STATISTICS",
+    ]
 
 
 @pytest.mark.parametrize("kind", ["move", "delete"] if bucket.IS_S3 else ["move"])

@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import schemagen
+from tests.support import damage
 from tests.support.processes import run_hosts
 from tests.support.project import REPOSITORY, run
 from tests.support.states import Bag, assert_same
@@ -142,7 +143,7 @@ def test_two_hosts_save_and_one_restores_on_another_mesh(shared, module):
 def test_an_error_on_one_host_is_raised_on_both(shared, name, error, detail):
     root, results = shared
     assert all(each[name].startswith(error) and detail in each[name] for each in results)
-    assert [path.name for path in (root / "run").iterdir()] == ["1"]
+    assert damage.names(root / "run") == ["1"]
 
 
 def test_a_failed_write_on_one_host_raises_at_the_same_call_on_both(shared):

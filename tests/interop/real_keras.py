@@ -87,7 +87,7 @@ def take_turns(project, batches, save_freq):
     assert_same_arrays(found, keras_life(*pace, alone, LAST, 0)[1])
 
     names = sorted((x.name for x in alone.iterdir()), key=int)  # One for each epoch.
-    assert {x.name for x in folder.iterdir()} == set(names)
+    assert {x.name for x in folder.iterdir() if x.name.isdigit()} == set(names)
     turns.assert_same_form(project, folder / names[first - 1], folder / names[second - 1])
     print(f"{batches=}, {save_freq=}: turns after epochs {TURNS} end exact.")
 

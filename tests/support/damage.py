@@ -1,6 +1,7 @@
 """Seeded campaigns of damage. The tests run a sample, and `make torture` many more."""
 
 import collections
+import os
 import random
 import shutil
 import subprocess
@@ -21,6 +22,8 @@ from tests.support import processes
 from tests.support.project import standard
 from tests.support.states import Bag, assert_same
 
+BESIDE_THE_STEPS = {"_SCHEMAGEN_RUN", "_SCHEMAGEN_STATISTICS"}
+
 
 def numbered(step, size=1 << 14):
     """A state from which its step can be told. Values over 1 KiB lie outside Orbax's index."""
@@ -40,8 +43,8 @@ def save_steps(module, directory, *steps):
 
 
 def names(directory):
-    """Without the record, which lies beside the steps from a resume until the next save."""
-    return sorted(path.name for path in directory.iterdir() if path.name != "_SCHEMAGEN_RUN")
+    """Without the statistics and the record, which lie beside the steps."""
+    return sorted(set(os.listdir(directory)) - BESIDE_THE_STEPS)
 
 
 def flip(file, offset, mask=0x10):

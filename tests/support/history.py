@@ -12,8 +12,9 @@ LEAVES = ("a", "b", "c")
 UNTRAINED = {"a": 101, "b": 102, "c": 103}
 
 
-def job(*frozen):
+def job(*frozen, has_optimizer=False):
     roles = {name: "Frozen" if name in frozen else "Params" for name in LEAVES}
+    roles |= {"mu": "OptState"} if has_optimizer else {}
     return generate("\n".join(f'{n}: {role} = {role}(under="{n}")' for n, role in roles.items()))
 
 

@@ -1,8 +1,9 @@
 """Fails every request of a run's life in turn: `python -m tests.support.sweep disk|bucket [N]`.
 
-A life opens a manager, starts or resumes, and saves one step with `keep`. After each fault is
-cleared, the run must resume from its newest committed step, exactly. `N` takes a seeded sample.
-`bucket` needs `tests/bucket/run` or `run-s3`.
+A life opens a manager, starts or resumes, and saves one step, which deletes an older one or thins a
+milestone. After each fault is cleared, the run must resume from its newest committed step, exactly,
+and the milestone must be whole or thinned. `N` takes a seeded sample. `bucket` needs
+`tests/bucket/run` or `run-s3`.
 """
 
 import collections
@@ -22,6 +23,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import orbax.checkpoint as ocp
 
 import schemagen
 from generated import ppo
@@ -29,22 +31,43 @@ from schemagen.storage.files import locate
 from tests.support import bucket
 
 FOREVER = 10**9
+MILESTONE = 2  # It is saved without `thin`, so that thinning must copy its weights.
 processes = multiprocessing.get_context("forkserver")  # So that a life costs no imports.
 
 
 def state(step):
     weights = np.random.default_rng(step).standard_normal(2048)
-    return {"params": {"policy": weights}, "key": np.arange(3) + step, "updates": step}
+    return {
+        "params": {"policy": weights},
+        "optimizer_state": {"mu": -weights},
+        "key": np.arange(3) + step,
+        "updates": step,
+    }
 
 
 def is_exact(restored):
     expected = state(restored.step)
-    pairs = ((x["params"]["policy"], x["key"]) for x in (restored.state, expected))
+    pairs = (
+        (x["params"]["policy"], x["optimizer_state"]["mu"], x["key"])
+        for x in (restored.state, expected)
+    )
     return all(map(np.array_equal, *pairs))
 
 
-def live(run, commit_file, tell=lambda news: None):
-    with ppo.open_manager(run, lambda: state(0), keep=2, commit_file=commit_file) as manager:
+def check_milestone(run):
+    """Returns whether it is thinned. Either way its weights are exact, for plain Orbax too."""
+    step, weights = f"{run}/{MILESTONE}", state(MILESTONE)["params"]["policy"]
+    arrays = schemagen.load(step)
+    assert np.array_equal(arrays["params/policy"], weights)
+    if "://" not in run:
+        tree = ocp.PyTreeCheckpointer().restore(f"{step}/state")
+        assert np.array_equal(tree["policy"]["params"]["policy"], weights)
+    return "optimizer_state/mu" not in arrays
+
+
+def live(run, commit_file, tell=lambda news: None, thin=True):
+    options = {"keep": 2, "keep_every": MILESTONE, "thin": thin, "commit_file": commit_file}
+    with ppo.open_manager(run, lambda: state(0), **options) as manager:
         restored = manager.restore_or_init()
         tell(("resumed", restored.step, is_exact(restored)))
         manager.save(state(restored.step + 1))
@@ -134,7 +157,7 @@ def earlier_files(storage, steps):
     """The files of a run after so many lives. Copying them costs less than living again."""
     storage.wipe()
     for _ in range(steps):
-        live(storage.run, storage.commit_file)
+        live(storage.run, storage.commit_file, thin=False)
     run = locate(storage.run)
     return {name: (run / name).read() for name in run.walk()}
 
@@ -143,6 +166,8 @@ def trial(storage, steps, fault, skip):
     storage.reset(earlier_files(storage, steps))
     news, requests = storage.live(fault, skip)
     assert news.get("resumed", [steps, True]) == [steps, True], news
+    if steps > MILESTONE:
+        check_milestone(storage.run)
 
     after = []
     live(storage.run, storage.commit_file, after.append)
@@ -153,6 +178,11 @@ def trial(storage, steps, fault, skip):
     )
     for kept in filter(None, (step, step + 1)):
         assert is_exact(ppo.restore(storage.run, lambda: state(0), step=kept))
+    if steps > MILESTONE:
+        assert check_milestone(storage.run)
+        left = locate(f"{storage.run}/{MILESTONE}").walk()
+        assert not [x for x in left if "ocdbt.process" in x and "_thinned/" not in x], left
+    assert list(schemagen.statistics(storage.run))[-2:] == [x for x in (step, step + 1) if x]
     names = locate(storage.run).list()
     assert not [x for x in names if "." in x and int(x.partition(".")[0]) <= step], names
     outcome = (
@@ -164,7 +194,7 @@ def trial(storage, steps, fault, skip):
 def sweep(storage, sample):
     """For each fault, how the lives ended. Every one was resumed exactly, or this raises."""
     cases = []
-    for steps in (0, 2):
+    for steps in (0, 2, 3):
         _, requests = trial(storage, steps, "kill", FOREVER)
         assert requests > 20
         cases += itertools.product([steps], storage.FAULTS, range(requests))

@@ -1,5 +1,6 @@
 """A seeded walk over all that can happen to a run, beside a model of what the docs promise."""
 
+import functools
 import random
 import shutil
 import signal
@@ -12,9 +13,9 @@ import pytest
 
 import schemagen
 from schemagen import Add, Best, Drop, Resize, hosts
-from tests.support import plain_orbax
+from tests.support import history, plain_orbax
 from tests.support.damage import flip_largest_chunk
-from tests.support.history import UNTRAINED, crashing, job
+from tests.support.history import UNTRAINED, crashing
 from tests.support.project import run
 
 MOVES = {
@@ -39,6 +40,7 @@ MOVES = {
 }
 EDITABLE = ("a", "b")  # They are frozen and reset, and `c` grows.
 SCORE = Best("score", mode="max")  # Only an evaluator knows it.
+job = functools.partial(history.job, has_optimizer=True)
 
 
 def values(seed, size=512):
@@ -46,7 +48,8 @@ def values(seed, size=512):
 
 
 def initial(size):
-    return {name: values(seed, size if name == "c" else 512) for name, seed in UNTRAINED.items()}
+    seeds = UNTRAINED | {"mu": 104}
+    return {name: values(seed, size if name == "c" else 512) for name, seed in seeds.items()}
 
 
 def resets(names):
@@ -69,6 +72,15 @@ class Step:
     frozen: tuple = ()
     loss: int = 0
     is_pinned: bool = False  # It was kept as a milestone.
+    may_be_thinned: bool = False
+
+    @property
+    def weights(self):
+        return {name: self.state[name] for name in UNTRAINED}
+
+    @property
+    def promised(self):
+        return self.weights if self.may_be_thinned else self.state
 
     def target(self):
         return initial(len(self.state["c"]))
@@ -90,6 +102,8 @@ class Walk:
     manager: object = None
     outputs: int = 0
     last_scored: int = 0
+    # Its own generator leaves each seed the moves for which that seed was chosen.
+    thinning: object = field(default_factory=lambda: random.Random(1))
 
     @property
     def folder(self):
@@ -138,6 +152,7 @@ class Walk:
             "keep": pick([1, 2]),
             "keep_every": pick([None, None, 5]),
             "keep_best": pick([[], [Best("loss")], [Best("loss"), SCORE]]),
+            "thin": self.thinning.random() < 0.5,
         }
         tiers = {}
         if self.mesh is not None:
@@ -201,6 +216,17 @@ class Walk:
         for number, step in self.steps.items():
             step.is_pinned |= bool(self.options["keep_every"]) and number % 5 == 0
         self.steps = {n: step for n, step in self.steps.items() if n in stay or step.is_pinned}
+        if self.options["thin"]:
+            self.allow_thinning(keep)
+
+    def allow_thinning(self, keep):
+        for number in sorted(self.steps)[:-keep]:
+            self.steps[number].may_be_thinned = True
+
+    def is_thinned(self, step):
+        is_thinned = "mu" not in schemagen.load(self.folder, step=step.number)
+        assert step.may_be_thinned or not is_thinned
+        return is_thinned
 
     def listed(self):
         return schemagen.steps(self.folder) if self.steps else []
@@ -213,8 +239,10 @@ class Walk:
             return
         step, name = self.any_step(), self.random.choice(EDITABLE)
         with job().open_manager(self.folder, step.target()) as evaluator:
-            restored = evaluator.restore(step=step.number, edits=resets(name))
-        assert_equal(restored.state, step.state | {name: step.target()[name]})
+            restored = evaluator.restore(
+                step=step.number, edits=resets(name), only=list(step.promised)
+            )
+        assert_equal(restored.state, step.promised | {name: step.target()[name]})
 
     def meet_a_rival(self):
         """It resumes beside the trainer, which then saves first."""
@@ -229,6 +257,11 @@ class Walk:
         if not self.steps:
             return
         step = self.any_step()
+        if self.is_thinned(step):
+            with pytest.raises(schemagen.MismatchError, match="is thinned"):
+                self.manager.rollback(step.number)
+            return
+        step.may_be_thinned = False
         self.steps = {n: each for n, each in self.steps.items() if n <= step.number}
         self.last_scored = min(self.last_scored, step.number)
         self.local_steps.clear()
@@ -253,7 +286,8 @@ class Walk:
 
     def prune(self):
         if self.steps:
-            from_a_shell(lambda: schemagen.prune(self.folder, keep=1, set_aside=True))
+            from_a_shell(lambda: schemagen.prune(self.folder, keep=1, set_aside=True, thin=True))
+            self.allow_thinning(1)
             latest = max(self.steps)
             self.steps = {n: s for n, s in self.steps.items() if n == latest or s.is_pinned}
 
@@ -346,7 +380,9 @@ class Walk:
         if self.steps:
             step, out = self.any_step(), self.output()
             from_a_shell(lambda: schemagen.copy(self.folder, out, step=step.number))
-            assert_equal(job().restore(out, step.target()).state, step.state)
+            assert_equal(
+                job().restore(out, step.target(), only=list(step.promised)).state, step.promised
+            )
 
     def average(self):
         if len(self.steps) < 2:
@@ -360,11 +396,17 @@ class Walk:
                 from_a_shell(lambda: schemagen.average(self.folder, out, steps=numbers))
             return
         from_a_shell(lambda: schemagen.average(self.folder, out, steps=numbers))
-        mean = {name: (first.state[name] + last.state[name]) / 2 for name in last.state}
-        assert_equal(job().restore(out, last.target()).state, mean)
+        mean = {name: (first.state[name] + last.state[name]) / 2 for name in last.weights}
+        assert_equal(job().restore(out, last.target(), only=list(mean)).state, mean)
 
     def check(self):
         for number, step in self.steps.items():
             blank = {name: np.zeros_like(array) for name, array in step.state.items()}
-            restored = job(*self.frozen).restore(self.folder, blank, step=number)
-            assert_equal(restored.state, step.state)
+            restored = job(*self.frozen).restore(
+                self.folder, blank, step=number, only=list(step.promised)
+            )
+            assert_equal(restored.state, step.promised)
+        if self.steps:  # The statistics are those of this branch, also after a rollback.
+            statistics = schemagen.statistics(self.folder, under="c")
+            for number, step in self.steps.items():
+                assert statistics[number]["c"].max_abs == np.abs(step.state["c"]).max()

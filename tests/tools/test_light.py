@@ -46,6 +46,11 @@ def test_show_is_light(folder):
     assert heavy_imports(folder, "assert schemagen.cli.main(['show', 'run']) == 0") == set()
 
 
+def test_health_and_statistics_need_only_numpy(folder):
+    health = "assert schemagen.cli.main(['health', 'run']) == 0"
+    assert heavy_imports(folder, f"{health}\nassert schemagen.statistics('run')[2]") == {"numpy"}
+
+
 def test_load_needs_neither_flax_nor_orbax(folder):
     imported = heavy_imports(folder, "assert schemagen.load('run')['model/small'].any()")
     assert imported == {"jax", "numpy", "tensorstore"}

@@ -247,7 +247,7 @@ class Restore:
         conflicting_count = None
         if manifest.inventory.is_foreign and step is not None and step > 0:
             # It was saved without a number, or by code that counts its steps from 0.
-            is_misnumbered = number == 0 or step == number + 1
+            is_misnumbered = number < spec.counts_from or step == number + 1
             if is_misnumbered and spec.step_after(step) != number:
                 conflicting_count = step
         metrics = frozenset(manifest.notes.metrics)

@@ -229,6 +229,11 @@ def _nnx_counters(leaves: Sequence[Leaf]) -> list[Path]:
     return counters
 
 
+def is_keras_counter(path: Path) -> bool:
+    """Returns whether `path` is where a Keras optimizer counts its updates."""
+    return path[-1] in _KERAS_COUNTERS and starts_with(path, _KERAS_OPTIMIZER)
+
+
 def _find_optimizers(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Path]:
     """Returns the path of each optimizer's state, whether of NNX, Optax or Keras."""
     optimizers = [counter[:-1] for counter in _nnx_counters(leaves)]
@@ -244,6 +249,8 @@ def _find_optimizers(state: UnroutedState, leaves: Sequence[Leaf]) -> list[Path]
 
 def _whole_optimizer(path: Path, optax_states: Sequence[Path], leaves: Sequence[Leaf]) -> Path:
     """Goes up from a state of Optax to the `optax.chain` or `named_chain` that holds it."""
+    if "opt_state" in path:  # A chain may also hold states that Optax does not define.
+        path = path[: path.index("opt_state") + 1]
     while len(path) > 1:
         siblings = [leaf for leaf in leaves if starts_with(leaf.path, path[:-1])]
         holds_only_states = all(_is_under(leaf.path, optax_states) for leaf in siblings)
@@ -285,7 +292,7 @@ def _find_step(
     for leaf in integers:
         if leaf.path[-1] == "count" and _is_under(leaf.path, optimizers):
             return leaf.path
-        if leaf.path[-1] in _KERAS_COUNTERS and starts_with(leaf.path, _KERAS_OPTIMIZER):
+        if is_keras_counter(leaf.path):
             return leaf.path
     return None
 

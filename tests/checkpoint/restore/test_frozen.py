@@ -8,7 +8,7 @@ from flax import nnx
 
 import schemagen
 from schemagen import Add, Base, Cast, Rename
-from tests.support import plain_orbax
+from tests.support import damage, plain_orbax
 from tests.support.history import save_borrowing
 from tests.support.project import FIELDS, generate
 from tests.support.states import (
@@ -203,4 +203,4 @@ def test_keep_spares_the_step_that_holds_what_is_now_frozen(lora, module, tmp_pa
         with lora.open_manager(tmp_path, lambda: small(5.0), keep=1) as manager:
             assert_same((state := manager.restore_or_init().state), small(3.0))
             manager.save(state, step=step)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "3"]
+    assert damage.names(tmp_path) == ["1", "3"]

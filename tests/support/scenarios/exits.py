@@ -15,7 +15,7 @@ import jax
 from schemagen.checkpoint.save import snapshot
 from schemagen.storage import commits
 from tests.support import processes, states
-from tests.support.damage import numbered
+from tests.support.damage import names, numbered
 from tests.support.scenarios.common import (
     barrier,
     file_size_limit,
@@ -91,7 +91,7 @@ def failed_write(root):
         return {
             "error": failure,
             "latest": manager.latest_step(),
-            "left": os.listdir(root),
+            "left": names(root),
             "saved again": manager.save(numbered(4), step=4),
         }
 
@@ -110,7 +110,7 @@ def interrupted(root, where):
     except KeyboardInterrupt:
         caught = True
     manager.wait()
-    return {"caught": caught, "saved": os.listdir(root)}
+    return {"caught": caught, "saved": names(root)}
 
 
 def forked_workers(root):
@@ -149,7 +149,7 @@ def small_disk(root):
             for step in range(manager.restore_or_init().step + 1, 4):
                 manager.save(numbered(step, 1 << 24), step=step)
             states.assert_same(manager.restore().state, numbered(3, 1 << 24))
-        results.append(os.listdir(folder))
+        results.append(names(folder))
         shutil.rmtree(folder)
     return results
 

@@ -21,7 +21,7 @@ import schemagen
 from schemagen import hosts as hosts_of_ours
 from schemagen.hosts.machine import default_budget, memory_limits
 from tests.support import states
-from tests.support.damage import flip_largest_chunk
+from tests.support.damage import flip_largest_chunk, names
 from tests.support.history import crashing
 from tests.support.project import generate, run
 from tests.support.scenarios import HOST
@@ -92,7 +92,7 @@ def hosts_save_and_fail(root):
             manager.save(state, step=step)
             if manager.preempted:
                 break
-        results["preempted"] = {"step": step, "saved": os.listdir(root / "preempted")}
+        results["preempted"] = {"step": step, "saved": names(root / "preempted")}
 
     if HOST == 0:
         shutil.copytree(root / "run", root / "flipped")
