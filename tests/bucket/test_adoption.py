@@ -26,7 +26,7 @@ def test_orbax_and_schemagen_take_turns(tmp_path):
         history.assert_holds(restored.state, a=1)
         for step in manager.until(3):
             manager.save(history.state(a=step), extras={"meta": restored.extras["meta"] * step})
-    assert sorted(run.list()) == ["checkpoint_001", "checkpoint_003"]
+    assert sorted(run.list()) == ["_SCHEMAGEN_STATISTICS", "checkpoint_001", "checkpoint_003"]
 
     shutil.rmtree(tmp_path)
     locate(tmp_path).write({name: (run / name).require() for name in run.walk()})

@@ -29,7 +29,7 @@ RUN = f"{bucket.URL}/run"
 
 
 def names():
-    return sorted({name.split("/")[1] for name in objects("run/")})
+    return sorted({name.split("/")[1] for name in objects("run/")} - {"_SCHEMAGEN_STATISTICS"})
 
 
 def manager_of(module, directory=RUN, **options):

@@ -24,7 +24,8 @@ pytestmark = pytest.mark.slow
 def tiers(tmp_path_factory):
     root = tmp_path_factory.mktemp("tiers") / "first"
     assert run_hosts("emergency_first_life", root) == [6, 6]
-    assert sorted(str(p.relative_to(root)) for p in root.glob("*/*")) == ["local1/6", "run/4"]
+    found = sorted(f"{tier.name}/{name}" for tier in root.iterdir() for name in damage.names(tier))
+    assert found == ["local1/6", "run/4"]
     return root
 
 

@@ -58,7 +58,9 @@ def test_links_lead_somewhere():
     ]
     assert links
     for page, name, anchor in links:
-        text = (page.parent / name if name else page).read_text()
+        linked = page.parent / name if name else page
+        assert linked.exists(), (page, name)
+        text = linked.read_text() if anchor else ""
         headings = {
             title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", text, re.MULTILINE)
         }

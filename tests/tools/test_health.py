@@ -177,7 +177,7 @@ def test_the_plot_has_the_modules_the_metrics_and_the_finding(tmp_path):
 def test_a_plot_that_cannot_be_made_is_refused_first(tmp_path, monkeypatch):
     assert "such as health.png" in run("health", tmp_path, "--plot=health.txt").err
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
-    assert "schemagen-jax[plot]" in run("health", tmp_path, "--plot=health.png").err
+    assert 'pip install ".[plot]"' in run("health", tmp_path, "--plot=health.png").err
 
 
 @pytest.mark.filterwarnings("ignore:.*saved with NaN")

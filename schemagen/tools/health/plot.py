@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from schemagen.errors import UsageError
+from schemagen.errors import UsageError, how_to_install
 from schemagen.tools.health.rules import HealthFinding
 from schemagen.tools.health.series import Module
 
@@ -22,7 +22,7 @@ def require_plot_format(file: str) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
-        raise UsageError('--plot needs matplotlib: pip install "schemagen-jax[plot]"') from None
+        raise UsageError(f"--plot needs matplotlib. {how_to_install('plot')}") from None
     if file.lower().rpartition(".")[2] not in FigureCanvasBase.get_supported_filetypes():
         raise UsageError(f"--plot takes a file such as health.png, .svg or .pdf, not {file!r}.")
 

@@ -11,7 +11,7 @@ from schemagen.checkpoint.save import pending
 from tests.support.project import generate
 
 
-def test_a_report_has_16_bytes_a_leaf_however_many_shards(tmp_path, monkeypatch):
+def test_a_report_has_48_bytes_a_leaf_however_many_shards(tmp_path, monkeypatch):
     sharding = jax.NamedSharding(Mesh(jax.devices(), ("x",)), jax.P("x"))
     values = np.random.default_rng(0).standard_normal((200, 8), np.float32)
     shares, seal = [], pending.PendingSave.seal
@@ -23,6 +23,6 @@ def test_a_report_has_16_bytes_a_leaf_however_many_shards(tmp_path, monkeypatch)
     monkeypatch.setattr(pending.PendingSave, "seal", watch)
     generate("all: Aux = Aux()").save(tmp_path, jax.device_put(list(values), sharding), step=1)
     (share,) = shares
-    assert len(pickle.dumps(share)) < 16 * len(values) + 1000
+    assert len(pickle.dumps(share)) < 48 * len(values) + 1000
     expected = [checksums.partial_sum(row, regions.whole((8,)), (8,)) for row in values]
-    assert sorted(share.stats.sums.tolist()) == sorted(expected)
+    assert sorted(share.totals.sums.tolist()) == sorted(expected)

@@ -213,7 +213,7 @@ def real_machines(root):
         manager.save(state, step=3)
         results["save"] = outcome(manager.wait)
     barrier()
-    results["left"] = sorted(os.listdir(own))
+    results["left"] = names(own)
 
     with module.open_manager(root / "run", sharded, mesh=mesh(), every=2) as manager:
 
@@ -349,4 +349,4 @@ def evaluations_of_one_host(root):
                 )
 
     errors = [outcome(lambda x=x: live(f"{root}/{len(x)}{x[0]}", x)) for x in ((0, 1), (0,), (1,))]
-    return [errors, sorted(os.listdir(f"{root}/20")), os.listdir(f"{root}/10")]
+    return [errors, names(f"{root}/20"), names(f"{root}/10")]
