@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from typing_extensions import TypeVar
 
 from schemagen import hosts
+from schemagen.arrays.placement import transfers_allowed
 from schemagen.checkpoint.restore.options import Base, RestoreOptions
 from schemagen.checkpoint.restore.restore import Restore, restore_step, restore_tree
 from schemagen.checkpoint.restore.results import Restored
@@ -156,7 +157,8 @@ class Compiled(Generic[_Name, _Parts, _Extras]):
         if _is_saved_as_it_is(state, survey):
             return state
         trees.require_concrete(flat.slots, survey.inventory.leaves)
-        return trees.concrete_tree(flat, survey)
+        with transfers_allowed():
+            return trees.concrete_tree(flat, survey)
 
     def abstract_partition(self, target: object, *, mesh: Mesh | None = None) -> Any:
         """Returns the target for an Orbax manager of your own, and allocates nothing.
@@ -230,7 +232,8 @@ class Compiled(Generic[_Name, _Parts, _Extras]):
         given = hosts.main.each(lambda: validate(extras))
         require_declared(self.rules.spec, given)
         request = SaveRequest(state, number, given, metrics)
-        save_step(saver, directory, request, config, bool(compress), commit_file)
+        with transfers_allowed():
+            save_step(saver, directory, request, config, bool(compress), commit_file)
 
     @overload
     def restore(
@@ -345,7 +348,8 @@ class Compiled(Generic[_Name, _Parts, _Extras]):
             UsageError: an argument is invalid.
             RoutingError: a leaf belongs to no collection, or to two.
         """
-        return Manager(self.rules, directory, target, options, importing)
+        with transfers_allowed():
+            return Manager(self.rules, directory, target, options, importing)
 
     @overload
     def import_weights(
@@ -447,7 +451,8 @@ class Compiled(Generic[_Name, _Parts, _Extras]):
         from schemagen.weights.export.sources import export_state
 
         options = ExportOptions(dtype, like, max_shard_size, adapter, also, leave_out)
-        export_state(self.rules, directory, state, mapping, options)
+        with transfers_allowed():
+            export_state(self.rules, directory, state, mapping, options)
 
 
 def _is_saved_as_it_is(state: object, survey: Survey) -> bool:

@@ -1,5 +1,6 @@
 """Where an array lies on a mesh and its replicas, and how it moves between host and devices."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -32,6 +33,22 @@ def on_host(value: Any) -> bool:
     if isinstance(value, jax.ShapeDtypeStruct) and not is_key(value):
         return bool(jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype)
     return not isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+
+
+def is_unreduced(value: Any) -> bool:
+    """Returns whether an array's value is the sum of what its devices hold."""
+    if isinstance(value, jax.core.Tracer):
+        return False
+    sharding = getattr(value, "sharding", None)
+    return isinstance(sharding, NamedSharding) and bool(sharding.spec.unreduced)
+
+
+def transfers_allowed() -> contextlib.AbstractContextManager[object]:
+    """Returns a context that lifts JAX's transfer guard on this thread.
+
+    The guard is for the training loop, and moving values is what a save or a restore is for.
+    """
+    return jax.transfer_guard("allow")
 
 
 def replicated(mesh: Mesh | None) -> Sharding:
@@ -73,7 +90,8 @@ def new_handle(array: jax.Array) -> jax.Array:
 def to_host(value: Any) -> Array:
     """Returns a value as a NumPy array, without leaving a cached host copy on the original."""
     if isinstance(value, jax.Array):
-        return np.asarray(new_handle(value))
+        with transfers_allowed():  # The caller may be a thread of a pool.
+            return np.asarray(new_handle(value))
     return np.asarray(value)
 
 

@@ -74,7 +74,7 @@ def describe_sharding(sharding: Sharding) -> str:
         "shape": mesh.axis_sizes,
         "axis_names": mesh.axis_names,
         "axis_types": list(map(str, mesh.axis_types)),
-        "partition_spec": tuple(sharding.spec),
+        "partition_spec": sharding.spec.partitions,
         "device_mesh": {"mesh": jax.tree.map(lambda x: {"id": x.id}, mesh.devices.tolist())},
     }
     return json.dumps(described)

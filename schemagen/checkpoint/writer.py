@@ -160,8 +160,10 @@ def write_part(part: StoragePath, pieces: Sequence[Piece], compress: bool) -> Ca
 
     def finish() -> None:
         nonlocal started
-        commit = start() if started is None else started
-        started = None  # A retry writes everything again.
+        commit, started = started, None
+        if commit is None:  # This is a retry, which writes everything again.
+            part.remove()
+            commit = start()
         commit.result()
 
     return lambda: part.with_retries("write to", finish)

@@ -256,7 +256,9 @@ def _refuse_replica_sharding(mesh: Mesh, shardings: Mapping[Path, Any]) -> None:
     axis = mesh.axis_names[0]
     split = []
     for path, sharding in shardings.items():
-        if isinstance(sharding, NamedSharding) and axis in jax.tree.leaves(tuple(sharding.spec)):
+        if isinstance(sharding, NamedSharding) and axis in jax.tree.leaves(
+            sharding.spec.partitions
+        ):
             split.append(format_path(path))
     if split and len(replicas(mesh)) > 1:
         raise UsageError(

@@ -14,6 +14,7 @@ from typing import Literal, TypedDict
 from jax.sharding import Mesh
 
 from schemagen import hosts
+from schemagen.arrays.placement import transfers_allowed
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import UsageError, did_you_mean
 from schemagen.history.retention import KEEP_UNSCORED, Best, Policy, require_positive
@@ -134,8 +135,8 @@ class ReentrancyGuard:
 
     @contextlib.contextmanager
     def enter(self, call: str, *, only_reads: bool = False) -> Iterator[None]:
-        """Guards one call. A callback may make it if it `only_reads`."""
-        with self._lock:
+        """Guards one call, which may move arrays. A callback may make it if it `only_reads`."""
+        with self._lock, transfers_allowed():
             outer, in_callback = self._running, self._is_in_callback
             if outer is not None and not (only_reads and in_callback):
                 raise UsageError(

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from schemagen import hosts
+from schemagen.arrays.placement import transfers_allowed
 from schemagen.checkpoint import record
 from schemagen.checkpoint.save import snapshot
 from schemagen.checkpoint.save.pending import PendingSave
@@ -111,7 +112,8 @@ def _write(
     """Writes and commits a save on its own thread, and puts the outcome in `future`."""
     _writing.future = future
     try:
-        save.finish(channel, warns=warns)
+        with transfers_allowed():
+            save.finish(channel, warns=warns)
         tier.note_commit(save.step)
         save.require_equal_copies()
     except Exception as error:

@@ -1,4 +1,6 @@
-"""Evaluates a jaxpr with some of its variables overridden, and finds what depends on them.
+"""Evaluates a jaxpr with some of its variables overridden or sharded, and finds what they affect.
+
+A *fill* is an array made of one number, such as zeros, or computed from such arrays alone.
 
 A *master weight* is an output of the jaxpr that another weight was cast from, as in
 `w = master.astype(bfloat16)`. Overriding `w` overrides `master` too.
@@ -7,7 +9,9 @@ A *master weight* is an output of the jaxpr that another weight was cast from, a
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+from jax.sharding import Sharding
 
 
 def value_of(values: Mapping[Any, Any], var: Any) -> Any:
@@ -23,6 +27,73 @@ def evaluate_equation(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     if eqn.primitive.multiple_results:
         return list(result)
     return [result]
+
+
+def evaluate_eagerly(
+    jaxpr: Jaxpr, consts: Sequence[Any], shardings: Mapping[Any, Sharding]
+) -> list[Any]:
+    """Runs a jaxpr op by op, and makes each fill among the variables of `shardings` in its shards.
+
+    Zeros that were made whole and then sharded might not fit on one device.
+    """
+    shardings = _with_sources(jaxpr, shardings)
+    last_use = {var: eqn for eqn in jaxpr.eqns for var in _variables(eqn.invars)}
+    outputs = set(_variables(jaxpr.outvars))
+    values = dict(zip(jaxpr.constvars, consts, strict=True))
+    for eqn in jaxpr.eqns:
+        operands = [value_of(values, var) for var in eqn.invars]
+        with eqn.ctx.manager:
+            if _is_full(eqn) and eqn.outvars[0] in shardings:
+                results = [_full(eqn.outvars[0].aval, operands[0], shardings[eqn.outvars[0]])]
+            else:
+                results = evaluate_equation(eqn, operands)
+        values.update(zip(eqn.outvars, results, strict=True))
+        for var in set(_variables(eqn.invars)) - outputs:
+            if last_use[var] is eqn:
+                del values[var]
+    return [value_of(values, var) for var in jaxpr.outvars]
+
+
+def fills_in(jaxpr: Jaxpr) -> set[Any]:
+    """Returns the variables that are fills."""
+    fills = set()
+    for eqn in jaxpr.eqns:
+        arrays = [var for var in _variables(eqn.invars) if var.aval.shape]
+        if _is_full(eqn):
+            fills.update(eqn.outvars)
+        elif arrays and fills.issuperset(arrays):
+            shapes = {var.aval.shape for var in arrays + _variables(eqn.outvars)}
+            fills.update(eqn.outvars if len(shapes) == 1 else ())
+    return fills
+
+
+def _with_sources(jaxpr: Jaxpr, shardings: Mapping[Any, Sharding]) -> dict[Any, Sharding]:
+    """Returns the shardings of the fills, also for the fills that they are computed from."""
+    fills = fills_in(jaxpr)
+    found = {var: sharding for var, sharding in shardings.items() if var in fills}
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.outvars and eqn.outvars[0] in found:
+            on_devices = found[eqn.outvars[0]].with_memory_kind("device")
+            for var in fills.intersection(_variables(eqn.invars)):
+                found.setdefault(var, on_devices)
+    return found
+
+
+def _is_full(eqn: JaxprEqn) -> bool:
+    """Returns whether an equation broadcasts one number to an array, as `jnp.full` does."""
+    if eqn.primitive is not primitives.broadcast_in_dim_p:
+        return False
+    operand: Any = eqn.invars[0]
+    return bool(eqn.params["shape"]) and not operand.aval.shape
+
+
+def _full(aval: Any, value: Any, sharding: Sharding) -> Any:
+    dtype = None if aval.weak_type else aval.dtype
+    return lax.full(aval.shape, value, dtype, sharding=sharding)
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def evaluate(program: Any, args: Sequence[Any], overrides: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -75,7 +146,7 @@ def dependents_of(jaxpr: Jaxpr, variables: Set[Any]) -> set[Any]:
     """Returns `variables` and all that may change with them, master weights included."""
     dependents = set(variables)
     for eqn in jaxpr.eqns:
-        inputs = [var for var in eqn.invars if not isinstance(var, Literal)]
+        inputs = _variables(eqn.invars)
         makes_variable = any(var in variables for var in eqn.outvars)
         reads_dependent = any(var in dependents for var in inputs)
         if makes_variable or reads_dependent:

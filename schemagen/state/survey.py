@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from schemagen.arrays.encodings import describe
+from schemagen.arrays.placement import is_unreduced
 from schemagen.errors import SchemaError, StateError, listing
 from schemagen.fields import MAX_DEPTH
 from schemagen.plan import layouts
@@ -227,6 +228,11 @@ def _unstorable(slots: Sequence[Slot], leaves: Sequence[Leaf]) -> list[str]:
         if leaf.dtype == "int" and not -(2**63) <= slot.value < 2**63:
             faults.append(
                 f"{format_path(leaf.path)} holds a value of over 64 bits; pass it in `extras`"
+            )
+        elif is_unreduced(slot.value):
+            faults.append(
+                f"{format_path(leaf.path)} is unreduced, so each device holds only a term of its "
+                "value; keep the sum in the state, which `jax.reshard` computes"
             )
         elif leaf.path in seen:
             faults.append(f"{format_path(leaf.path)} is the path of two leaves; rename one")

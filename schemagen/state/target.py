@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import jax
@@ -94,11 +94,14 @@ class Target:
             self._survey = rules.survey(self.flat)
         return self._survey
 
-    def scope(self) -> contextlib.AbstractContextManager[object]:
-        """Returns a context manager that makes the target's mesh, if any, the ambient one."""
-        if self.mesh is None:
-            return contextlib.nullcontext()
-        return jax.set_mesh(self.mesh)
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Sets the block up to run the factory's ops, with the target's mesh as the ambient one."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(placement.transfers_allowed())
+            if self.mesh is not None:
+                stack.enter_context(jax.set_mesh(self.mesh))
+            yield
 
     def _call(self) -> Any:
         assert self.factory is not None
@@ -140,7 +143,7 @@ class Target:
         spec = PartitionSpec()
         if isinstance(own, NamedSharding):
             spec = own.spec
-        is_unplaced = placed is None and not any(spec)
+        is_unplaced = placed is None and not any(spec.partitions)
         is_left_to_compiler = own_mesh is None and bool(self.mesh.auto_axes)
         if is_unplaced or is_left_to_compiler:
             spec = _declared_spec(slot) or spec
@@ -157,7 +160,7 @@ class Target:
         """Returns the layout of a slot's array in device memory, or None if it is row-major."""
         value = self.flat.slots[number].value
         own = self._placed.get(number)
-        if own is None and isinstance(value, jax.Array) and value.ndim > 1:
+        if own is None and isinstance(value, jax.Array | jax.ShapeDtypeStruct) and value.ndim > 1:
             own = getattr(value, "format", None)
         if own is None:
             return None
@@ -236,7 +239,7 @@ def _without_mesh(slot: Slot, own: Sharding | None) -> Sharding | None:
     if _concrete_mesh(own) is not None:
         return own
     if isinstance(own, NamedSharding):
-        if any(own.spec):
+        if any(own.spec.partitions):
             raise UsageError(
                 f"{format_path(slot.path)} is sharded on an abstract mesh; pass `mesh=`."
             )
@@ -337,6 +340,6 @@ class _Refilled:
 
 
 def _abstract(array: jax.Array) -> jax.ShapeDtypeStruct:
-    sharding = array.sharding if array.committed else None
+    place = getattr(array, "format", array.sharding) if array.committed else None
     weak_type = getattr(array, "weak_type", False)
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=weak_type)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place, weak_type=weak_type)

@@ -22,7 +22,7 @@ from schemagen.plan.moments import mirror
 from schemagen.plan.paths import Path
 from schemagen.state.containers import Keys, data_attributes, is_pytree_leaf, to_keys
 from schemagen.state.flat import Flat, Values, is_state
-from schemagen.state.jaxprs import evaluate_equation, value_of
+from schemagen.state.jaxprs import evaluate_eagerly, evaluate_equation, fills_in, value_of
 from schemagen.state.leaves import Opaque, is_module, is_nnx, is_structure
 from schemagen.state.nodes import flatten_outer
 
@@ -89,7 +89,7 @@ def _put(where: Any, before: Placed, mesh: Mesh | None) -> Placed:
     elif isinstance(where, jax.Device):
         where = jax.sharding.make_single_device_sharding(where)
     if isinstance(where, NamedSharding):
-        if jax.P.UNCONSTRAINED in tuple(where.spec):
+        if jax.P.UNCONSTRAINED in where.spec.partitions:
             return before
         if not isinstance(where.mesh, Mesh):  # An abstract mesh stands for the target's.
             if mesh is None:
@@ -253,8 +253,10 @@ class Traced:
 
         is_used = [number in values for number in self._outputs]
         jaxpr, _ = partial_eval.dce_jaxpr(self.program.jaxpr, is_used, instantiate=True)
+        placed = self.placed.keys() & self.variables.keys()
+        shardings: Any = {self.variables[number]: self.placed[number].sharding for number in placed}
         # Op by op, like the factory itself: under `jit`, fusion may change the last bit.
-        results = jax.core.eval_jaxpr(jaxpr, self.program.consts)
+        results = evaluate_eagerly(jaxpr, self.program.consts, shardings)
         seen = set()
         for number, result in zip(wanted, results, strict=True):
             if isinstance(result, jax.Array) and id(result) not in seen:
@@ -293,16 +295,9 @@ class Traced:
         return alike
 
     def _fills(self) -> list[int]:
-        """Returns the slots whose array is a broadcast, as zeros are. Scalars are left out."""
-        broadcasts = set()
-        for eqn in self.program.jaxpr.eqns:
-            if eqn.primitive.name == "broadcast_in_dim":
-                broadcasts.add(eqn.outvars[0])
-        fills = []
-        for number, var in self.variables.items():
-            if var in broadcasts and self.flat.slots[number].value.shape:
-                fills.append(number)
-        return fills
+        """Returns the slots whose array is a fill, as zeros are."""
+        fills = fills_in(self.program.jaxpr)
+        return [number for number, var in self.variables.items() if var in fills]
 
 
 def _mirrored_pairs(moments: Sequence[Leaf], owners: Sequence[Leaf]) -> Iterator[tuple[Leaf, Path]]:

@@ -32,6 +32,7 @@ _TRANSIENT_ERRNOS = {
 }
 TRANSIENT_STATUSES = {401, 408, 429, 500, 502, 503, 504}  # 401: an expired login is renewed.
 _TRANSIENT_WORDS = ("ABORTED", "DEADLINE_EXCEEDED", "UNAUTHENTICATED", "UNAVAILABLE")
+_GAVE_UP = re.compile(r"ABORTED: .*All \d+ retry attempts failed")  # TensorStore's own retries.
 # What TensorStore says of bytes that it has read and found wrong, or of a file that is not there.
 _WRONG_BYTES = re.compile(
     r"^DATA_LOSS: "
@@ -71,7 +72,8 @@ def with_retries(
         except Exception as error:
             now = time.monotonic()
             deadline = min(deadline, now + seconds)
-            has_time = _patient.get() and now + pause < deadline
+            was_retried = _GAVE_UP.match(str(error)) is not None
+            has_time = _patient.get() and now + pause < deadline and not was_retried
             if not has_time or not (_may_be_transient(error) or is_transient(error)):
                 raise StorageError(f"Cannot {what}. {summarize(error)}") from error
         time.sleep(pause)
@@ -93,12 +95,19 @@ def best_effort() -> Iterator[None]:
 
 
 def tensorstore_retries() -> dict[str, object]:
-    """Returns TensorStore's settings for retrying a single request for a few seconds.
+    """Returns TensorStore's settings for retrying one request as long as `with_retries` would.
 
-    After that, `with_retries` starts the whole operation over.
+    So one object that fails is sent again by itself, and not with all the others of its write.
     """
-    retries = max(1, min(6, int(math.log2(1 + patience()))))
-    return {"max_retries": retries, "initial_delay": f"{_FIRST_PAUSE}s", "max_delay": "2s"}
+    retries, waited = 1, _FIRST_PAUSE
+    while _patient.get() and waited < patience():
+        waited += min(_FIRST_PAUSE * 2 ** min(retries, 10), _LONGEST_PAUSE)
+        retries += 1
+    return {
+        "max_retries": retries,
+        "initial_delay": f"{_FIRST_PAUSE}s",
+        "max_delay": f"{_LONGEST_PAUSE}s",
+    }
 
 
 def blames_the_bytes(error: Exception) -> bool:

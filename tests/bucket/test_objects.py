@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 
 import schemagen
+from schemagen.checkpoint import writer
 from schemagen.storage.files import locate
 from tests.support import bucket, processes
 from tests.support.bucket import control, objects
 from tests.support.damage import numbered, save_steps
-from tests.support.project import REPOSITORY, run
+from tests.support.project import REPOSITORY, generate, run
 from tests.support.states import assert_same
 
 RUN = f"{bucket.URL}/run"
@@ -107,6 +109,32 @@ def test_an_upload_that_fails_once_after_all_the_patience_is_tried_again(module)
     assert_same(resume(module).state, numbered(1))
 
 
+@pytest.mark.parametrize(("status", "count", "uploads"), [(503, 6, 1), (401, 1, 2)])
+def test_an_upload_that_fails_leaves_no_second_copy(monkeypatch, status, count, uploads):
+    monkeypatch.setattr(writer, "_FILE_BYTES", 1 << 16)
+    monkeypatch.setenv("SCHEMAGEN_RETRY_SECONDS", "10")
+    job, rng = generate("all: Aux = Aux()"), np.random.default_rng(0)
+    state = list(rng.standard_normal((8, 1 << 14), np.float32))
+    # No name is known in advance, so this strikes the uploads of whichever files come last.
+    control("fault", status=status, count=count, kind="write", path="process_0.*/d/", skip=7)
+    job.save(RUN, state, step=1)
+    sent = [x for x in control("requests") if re.match("P.*process_0.*/d/", x)]
+    assert control("counts")["faulted"] == count and len(set(sent)) <= 9 * uploads
+    assert sum(file.size for file in locate(RUN).walk().values()) < 1.1 * np.array(state).nbytes
+    assert np.array_equal(job.restore(RUN, list(np.zeros_like(state))).state, state)
+
+
+def test_only_whole_folders_are_listed(module):
+    """An S3 directory bucket refuses any other prefix."""
+    with module.open_manager(RUN, lambda: numbered(0), keep=1) as manager:
+        manager.restore_or_init()
+        for step in (1, 2):
+            manager.save(numbered(step), step=step)
+    assert list(locate(f"{RUN}/2/commit_success.txt").walk()) == [""]
+    prefixes = re.findall(r"prefix=([^&\n]+)", "\n".join(control("requests")))
+    assert prefixes and [prefix for prefix in prefixes if not prefix.endswith("/")] == []
+
+
 def test_an_unfinished_step_with_folder_objects_does_not_block_a_resume(module):
     save_steps(module, RUN, 2, 3)
     locate(f"{RUN}/3/commit_success.txt").remove()
@@ -143,7 +171,7 @@ def test_a_step_with_folder_objects_is_deleted_whole(module):
         manager.wait()
         put_folder_objects(1)
         manager.save(numbered(2), step=2)
-    assert (locate(RUN).list(), objects("run/1/")) == ({"2": True}, {})
+    assert (set(locate(RUN).list()), objects("run/1/")) == ({"2", "_SCHEMAGEN_STATISTICS"}, {})
 
 
 def test_a_folder_object_that_cannot_be_deleted_blocks_nothing(module):

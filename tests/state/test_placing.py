@@ -1,5 +1,8 @@
 """A resumed leaf lies where the factory would have put it."""
 
+import collections
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,8 @@ from flax import nnx
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding
 
+from schemagen.arrays import placement
+from schemagen.state import jaxprs
 from tests.support.project import generate
 from tests.support.states import Bag, assert_same_arrays, tree_leaves
 
@@ -97,3 +102,59 @@ def test_a_mesh_overrules_the_devices_that_the_factory_names(tmp_path):
     (job := generate("all: Aux = Aux()")).save(tmp_path, make(1), step=1)
     restored = job.restore(tmp_path, make, mesh=mesh()).state["w"]
     assert (restored.tolist(), restored.sharding) == ([2] * 4, on())
+
+
+def fullest_device(shape):
+    """Returns the most bytes that one device holds in arrays of this shape."""
+    buffers = collections.defaultdict(dict)
+    for array in jax.live_arrays():
+        for shard in array.addressable_shards if array.shape == shape else ():
+            buffers[shard.device][shard.data.unsafe_buffer_pointer()] = shard.data.nbytes
+    return max((sum(each.values()) for each in buffers.values()), default=0)
+
+
+OPTIMIZERS = {
+    "adam": optax.adam(0.1).init,
+    "adagrad": optax.adagrad(0.1).init,
+    "cast": lambda params: jax.tree.map(lambda x: jnp.ones_like(x).astype("bfloat16") / 3, params),
+    "nnx": lambda params: nnx.as_pure(
+        nnx.Optimizer(
+            nnx.List([nnx.Param(x, out_sharding=("x", "y")) for x in params]),
+            optax.adam(0.1),
+            wrt=nnx.Param,
+        ).opt_state
+    ),
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_warm_start_makes_no_moment_whole(tmp_path, monkeypatch, optimizer):
+    shape, peaks = (46, 62), []  # No other test has arrays of this shape.
+
+    def make(seed=9):
+        draw = jax.jit(lambda key: jax.random.normal(key, shape), out_shardings=on("x", "y"))
+        params = [draw(key) for key in jax.random.split(jax.random.key(seed), 4)]
+        return {"params": params, "moments": OPTIMIZERS[optimizer](params)}
+
+    def watched(function):
+        def call(*arguments):
+            result = function(*arguments)
+            peaks.append(fullest_device(shape))
+            return result
+
+        return call
+
+    job = generate(
+        'params: Params = Params(under="params")\nmoments: OptState = OptState(under="moments")'
+    )
+    with jax.set_mesh(mesh() if optimizer == "nnx" else None):
+        job.save(tmp_path / "base", state := make(1), step=1)
+        gc.collect()
+        own = fullest_device(shape)
+        monkeypatch.setattr(jaxprs, "evaluate_equation", watched(jaxprs.evaluate_equation))
+        monkeypatch.setattr(placement, "place", watched(placement.place))
+        with job.open_manager(tmp_path / "run", make) as manager:
+            started = manager.restore_or_init(init_from=tmp_path / "base").state
+    assert own <= max(peaks) - own <= 1.2 * own
+    assert_same_arrays(tree_leaves(started), tree_leaves(state))
+    assert_placed_alike(started, state)

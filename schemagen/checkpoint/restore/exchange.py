@@ -28,7 +28,7 @@ def as_stored(source: Replica, task: Task) -> Task:
     """Returns the task for the shards that this host's disk holds."""
     if source.job_mesh is None or not isinstance(task.sharding, NamedSharding):
         return task
-    return task._replace(sharding=NamedSharding(_auto_mesh(source), task.sharding.spec))
+    return task._replace(sharding=NamedSharding(_auto_mesh(source), PartitionSpec(*_spec(task))))
 
 
 def stack_replicas(
@@ -98,7 +98,7 @@ def _add_replicas(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def _spec(task: Task) -> tuple[Any, ...]:
-    return tuple(task.sharding.spec) if isinstance(task.sharding, NamedSharding) else ()
+    return tuple(task.sharding.spec.partitions) if isinstance(task.sharding, NamedSharding) else ()
 
 
 def _narrow(index: tuple[slice, ...], task: Task) -> regions.Region:

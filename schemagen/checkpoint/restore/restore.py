@@ -92,7 +92,7 @@ class Restore:
 
         A resume passes `terms`. The settings and the extras are then checked too.
         """
-        with gc_paused():
+        with gc_paused(), placement.transfers_allowed():
             return self._run(origin, event, terms)
 
     def initialize(self) -> Outcome:

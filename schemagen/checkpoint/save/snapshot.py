@@ -104,16 +104,21 @@ def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
     Without an `arena`, they may share the state's memory.
     """
     on_devices: dict[int, jax.Array] = {}
-    on_host: dict[int, Array] = {}
+    on_host: dict[int, Any] = {}
     for index, shard in enumerate(shards):
         if _is_in_device_memory(shard.data):
             on_devices[index] = shard.data
+        elif isinstance(shard.data, jax.Array):
+            on_host[index] = shard.data
         else:
             on_host[index] = np.asarray(shard.data)
 
     # A transfer is a copy already. An array in host memory is only viewed, and may yet change.
     pieces = _transfer(on_devices)
-    pieces |= on_host if arena is None else _copy(on_host, arena)
+    if arena is None:
+        pieces |= {index: placement.to_host(array) for index, array in on_host.items()}
+    else:
+        pieces |= _copy(on_host, arena)
     return [
         shard._replace(data=encodings.canonical(pieces[index]))
         for index, shard in enumerate(shards)
@@ -131,11 +136,12 @@ def _transfer(arrays: dict[int, jax.Array]) -> dict[int, Array]:
     return {index: np.asarray(handle) for index, handle in handles.items()}
 
 
-def _copy(arrays: dict[int, Array], arena: Arena) -> dict[int, Array]:
+def _copy(arrays: dict[int, Any], arena: Arena) -> dict[int, Array]:
     copies = dict(zip(arrays, arena.empty_like_all(list(arrays.values())), strict=True))
 
     def copy(index: int) -> None:
-        np.copyto(copies[index], arrays[index])
+        # An array with a layout of its own cannot be viewed. Its extra copy is freed at once.
+        np.copyto(copies[index], placement.to_host(arrays[index]))
 
     large = []
     for index, array in arrays.items():

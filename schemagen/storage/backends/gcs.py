@@ -3,6 +3,7 @@
 import functools
 import http.client
 import os
+import urllib.parse
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
@@ -18,6 +19,10 @@ _ONCE = {"retry": None, "timeout": _TIMEOUT_SECONDS}  # `retries` does the retry
 
 class CloudStorage(ObjectStore):
     """The backend for gs:// URLs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._flat_buckets: set[str] = set()  # Those that have refused to list their folders.
 
     def create(self, path: str, data: bytes) -> None:
         try:
@@ -66,6 +71,10 @@ class CloudStorage(ObjectStore):
             yield blob.name
         yield from blobs.prefixes
 
+    def _stat(self, key: Key) -> File | None:
+        blob = _bucket(key.bucket).get_blob(key.name, **_ONCE)
+        return None if blob is None else File(blob.size, blob.updated.timestamp())
+
     def _download(self, key: Key, start: int, stop: int | None) -> bytes | None:
         end = None if stop is None else stop - 1
         try:
@@ -91,6 +100,24 @@ class CloudStorage(ObjectStore):
     def _delete_object(self, key: Key) -> None:
         _blob(key).delete(**_ONCE)
 
+    def _delete_empty_folders(self, folder: Key) -> None:
+        """Deletes the folders that a hierarchical bucket keeps, which would slow every listing.
+
+        Google's client has no calls for them. The service refuses to delete one that is in use.
+        """
+        if folder.bucket in self._flat_buckets:
+            return
+        session = _session(os.getpid())
+        url = f"{_client(os.getpid()).api_endpoint}/storage/v1/b/{folder.bucket}/folders"
+        reply = session.get(url, params={"prefix": folder.prefix}, timeout=_TIMEOUT_SECONDS)
+        if not reply.ok:
+            if reply.status_code not in retries.TRANSIENT_STATUSES:
+                self._flat_buckets.add(folder.bucket)
+            return
+        names = [item["name"] for item in reply.json().get("items", ())]
+        for name in sorted(names, reverse=True):  # Each folder comes before its parent.
+            session.delete(f"{url}/{urllib.parse.quote(name, safe='')}", timeout=_TIMEOUT_SECONDS)
+
 
 @functools.cache
 def _client(process: int) -> Any:
@@ -102,6 +129,19 @@ def _client(process: int) -> Any:
             f"gs:// needs the package google-cloud-storage. {how_to_install('gcs')}"
         ) from None
     return storage.Client(project=None)
+
+
+@functools.cache
+def _session(process: int) -> Any:
+    """Returns an HTTP session with the credentials that the client finds. An emulator has none."""
+    import google.auth
+    import requests
+    from google.auth.transport.requests import AuthorizedSession
+
+    if "STORAGE_EMULATOR_HOST" in os.environ:
+        return requests.Session()
+    credentials, _ = google.auth.default(_client(process).SCOPE)
+    return AuthorizedSession(credentials)
 
 
 def _bucket(name: str) -> Any:

@@ -71,14 +71,18 @@ class ObjectStore(Backend):
 
     @abc.abstractmethod
     def _objects(self, bucket: str, prefix: str, page: int) -> Iterator[tuple[str, File]]:
-        """Yields the objects whose names start with `prefix`, `page` to a request.
+        """Yields the objects below the folder `prefix`, `page` to a request.
 
-        It raises if the bucket is missing.
+        It raises if the bucket is missing. Some stores list only a prefix that ends with a slash.
         """
 
     @abc.abstractmethod
     def _children(self, folder: Key) -> Iterator[str]:
         """Yields the full names of a folder's direct children. A subfolder's ends with a slash."""
+
+    @abc.abstractmethod
+    def _stat(self, key: Key) -> File | None:
+        """Returns the size and time of an object, or None if there is no such object."""
 
     @abc.abstractmethod
     def _download(self, key: Key, start: int, stop: int | None) -> bytes | None:
@@ -92,6 +96,9 @@ class ObjectStore(Backend):
 
     @abc.abstractmethod
     def _delete_object(self, key: Key) -> None: ...
+
+    def _delete_empty_folders(self, folder: Key) -> None:
+        """Deletes the empty folders at and below `folder`, in a bucket that has real folders."""
 
     def list(self, path: str) -> Entries | None:
         folder = Key.of(path)
@@ -149,7 +156,8 @@ class ObjectStore(Backend):
             pass
         if last in files:
             move_one(last)
-        self._tidy(folder_objects)
+        if "" not in files:
+            self._tidy(source, folder_objects)
 
     def remove(self, path: str, spare: str | None = None) -> None:
         key = Key.of(path)
@@ -158,8 +166,8 @@ class ObjectStore(Backend):
         bucket = self._open(f"{scheme}://{key.bucket}")
         doomed = [key.below(name) for name in files if name != spare]
         _await_all(bucket.write(each.name, None) for each in doomed)
-        if spare is None:
-            self._tidy(folder_objects)
+        if spare is None and "" not in files:
+            self._tidy(key, folder_objects)
 
     def is_link(self, path: str) -> bool:
         return False
@@ -197,17 +205,18 @@ class ObjectStore(Backend):
                 contents.files[name.removeprefix(key.prefix)] = file
         if contents.files or not key.name:
             return contents
-        # The key may be a file. Its name would be listed first, so one result is enough.
-        for name, file in itertools.islice(self._objects(key.bucket, key.name, 1), 1):
-            if name == key.name:
-                contents.files[""] = file
+        itself = self._stat(key)  # The key may be a file.
+        if itself is not None:
+            contents.files[""] = itself
         return contents
 
-    def _tidy(self, folder_objects: Iterable[Key]) -> None:
-        """Deletes folder objects, deepest first. It ignores failures, as they hold no state."""
+    def _tidy(self, folder: Key, folder_objects: Iterable[Key]) -> None:
+        """Deletes what is left of an emptied folder. That holds no state, so failures pass."""
         for key in sorted(folder_objects, reverse=True):
             with contextlib.suppress(Exception):
                 self._delete_object(key)
+        with contextlib.suppress(Exception):
+            self._delete_empty_folders(folder)
 
     def _open(self, path: str) -> Any:
         import tensorstore as ts

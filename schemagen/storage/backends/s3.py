@@ -227,6 +227,15 @@ class S3(ObjectStore):
             for item in reply.get("CommonPrefixes", ()):
                 yield item["Prefix"]
 
+    def _stat(self, key: Key) -> File | None:
+        try:
+            reply = find_account().client.head_object(**_address(key))
+        except Exception as error:
+            if _status(error) == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+        return File(reply["ContentLength"], reply["LastModified"].timestamp())
+
     def _download(self, key: Key, start: int, stop: int | None) -> bytes | None:
         if not key.name:  # The bucket itself, which boto3 refuses to take for an object.
             return None
@@ -270,7 +279,7 @@ class S3(ObjectStore):
     def _require_bucket(self, key: Key) -> None:
         """Raises if the bucket is missing, as on SeaweedFS a write could create a mistyped one."""
         if key.bucket not in self._seen_buckets:
-            next(self._pages(key.bucket, Prefix=key.name, MaxKeys=1))
+            next(self._pages(key.bucket, Prefix=key.prefix, MaxKeys=1))
 
 
 def _put_if_absent(key: Key, data: bytes) -> bool:

@@ -81,10 +81,8 @@ def test_a_save_leaves_no_host_copy_on_a_live_array(tmp_path, side, monkeypatch)
 
     monkeypatch.setattr(np, "asarray", spy)
     job.save(tmp_path, state)
-    assert len(read) >= 9 and not any(read[:5])
-    if snapshot.is_on_accelerator(state["step"]):  # NumPy views a CPU array, and copies nothing.
-        assert not any(read)
-        assert [array._npy_value for array in jax.tree.leaves(state)] == [None] * 9
+    assert len(read) >= 9 and not any(read)
+    assert [array._npy_value for array in jax.tree.leaves(state)] == [None] * 9
 
 
 def test_an_array_in_pinned_memory_gets_a_snapshot(side):
