@@ -108,6 +108,16 @@ def check_the_trainer(root):
     states.assert_same_arrays(*final)
 
 
+def check_the_metadata(root):
+    from maxtext.common import checkpointing
+
+    run = root / "theirs/checkpoints"
+    with module.open_manager(run, state_of(root, "fresh")) as manager:
+        manager.save(manager.restore_or_init().state, step=5)
+    assert checkpointing.load_checkpoint_metadata(str(run / "5/items"))["scan_layers"] is True
+    print("MaxText finds its `scan_layers` in the checkpoint that our manager added to its run.")
+
+
 def check_the_trees():
     for name, tx in with_both_rates().items():
         state = train_state_nnx.TrainStateNNX(**states.nudge(states.make_state(tx=tx)))
@@ -126,3 +136,4 @@ if __name__ == "__main__":
     check_the_trees()
     with tempfile.TemporaryDirectory() as folder:
         check_the_trainer(Path(folder))
+        check_the_metadata(Path(folder))

@@ -1,6 +1,7 @@
 """Carries out a save: claims the checkpoint, copies the values, writes them, and commits."""
 
 import contextlib
+import gc
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -181,6 +182,7 @@ class Save:
             for batch in batches(early, _size, batch_bytes):
                 nbytes = sum(map(_size, batch))  # One large shard may be more than `batch_bytes`.
                 writes.drain_to(limit - nbytes)
+                gc.collect(0)  # JAX 0.10 frees the host copies of earlier batches only then.
                 writes.start(self._writing(fetch(batch)), nbytes)
         self._held = fetch(held, arena)
 
