@@ -7,13 +7,17 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from benchmarks.sizes import sized
+
 State = dict[str, Any]
 
 
 def arrays(count: int, shape: tuple[int, ...], adam: bool = False) -> Callable[[int], State]:
     def make(seed: int = 0) -> State:
         rngs = nnx.Rngs(seed)
-        model = nnx.List([nnx.Param(rngs.normal(shape)) for _ in range(count)])
+        model = nnx.List(
+            [nnx.Param(rngs.normal(sized(shape, (8, 8)))) for _ in range(sized(count, 2))]
+        )
         return _with_adam(model) if adam else {"model": model}
 
     return make
@@ -21,7 +25,7 @@ def arrays(count: int, shape: tuple[int, ...], adam: bool = False) -> Callable[[
 
 def transformer(seed: int = 0) -> State:
     """bfloat16 weights with float32 norms and first moments; no two layers have the same width."""
-    rngs, width, options = nnx.Rngs(seed), 512, {"param_dtype": jnp.bfloat16}
+    rngs, width, options = nnx.Rngs(seed), sized(512, 8), {"param_dtype": jnp.bfloat16}
     layers = [
         nnx.Dict(
             norm=nnx.LayerNorm(width, rngs=rngs),
@@ -30,9 +34,9 @@ def transformer(seed: int = 0) -> State:
             down=nnx.Linear(1024 + 128 * i, width, rngs=rngs, **options),
             dropout=nnx.Dropout(0.1, rngs=rngs),
         )
-        for i in range(12)
+        for i in range(sized(12, 1))
     ]
-    embed = nnx.Embed(32_000, width, rngs=rngs, **options)
+    embed = nnx.Embed(sized(32_000, 8), width, rngs=rngs, **options)
     return _with_adam(nnx.Dict(embed=embed, layers=nnx.List(layers)))
 
 

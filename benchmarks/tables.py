@@ -6,6 +6,6 @@ def heading(reference: str) -> None:
 
 
 def row(work: str, ours: float, reference: float, *, unit: str = "s") -> None:
-    digits = 3 if unit == "s" and reference < 1 else 2 if unit == "s" else 0
+    digits = {"s": 3 if reference < 1 else 2, "ms": 1}.get(unit, 0)
     figures = f"{ours:.{digits}f} {unit} | {reference:.{digits}f} {unit}"
     print(f"| {work} | {figures} | {ours / reference:.2f} |")

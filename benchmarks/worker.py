@@ -1,14 +1,14 @@
-"""One measurement in a fresh process, so that compilation and peak memory count.
+"""Measurements in a fresh process, so that compilation and peak memory count.
 
-python -m benchmarks.worker save|restore|again|abstract|only PEER STATE DIRECTORY
+python -m benchmarks.worker save|restore|abstract|only PEER STATE DIRECTORY
+
+Each work is then repeated in the same process. The median of the repeats is the *warm* figure.
 """
 
 import gc
-import io
 import json
-import os
 import re
-import shutil
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -17,13 +17,15 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from flax import nnx
 
-import schemagen
+from benchmarks.peers import PEERS, Peer, Target
+from benchmarks.sizes import sized
 from benchmarks.states import STATES, State
 from generated import pretrain
+from schemagen.storage.files import locate
 
+REPEATS = sized(3, 1)
 Make = Callable[[int], State]
 Result = dict[str, float]
 
@@ -59,123 +61,62 @@ def measure(*phases: tuple[str, Callable[[], Any]]) -> Result:
     return result | {"memory": mebibytes("VmHWM") - before}
 
 
-def save(peer: str, make: Make, directory: str) -> Result:
-    """The first save of a process, and a later one."""
+def warm(trials: list[Result]) -> Result:
+    names = trials[0] if trials else ()
+    return {f"warm {name}": statistics.median(each[name] for each in trials) for name in names}
+
+
+def save(peer: Peer, make: Make, repeats: int) -> Result:
+    """Leaves step 1 in the directory."""
     state = build(make)
-    if peer == "raw":
-        return measure(("seconds", lambda: write_raw(state, Path(directory))))
-    if peer == "boto3":
-        return save_with_boto3(state, directory)
-    manager: Any
+
+    def timed(step: int) -> Result:
+        return measure(("blocked", lambda: peer.start(state, step)), ("seconds", peer.wait))
+
     before = mebibytes("VmRSS")  # A manager takes its buffer ahead of the save.
-    if peer == "orbax":
-        manager = ocp.CheckpointManager(directory)
-        wait = manager.wait_until_finished
-    else:
-        manager = pretrain.open_manager(directory, state, compress=peer == "compressed" or None)
-        wait = manager.wait
-
-    def start(step: int) -> None:
-        if peer == "orbax":
-            manager.save(step, args=ocp.args.StandardSave(nnx.state(state)))
-        else:
-            manager.save(state, step=step)
-
-    with manager:
-        manager.latest_step()  # As at a resume. It makes the bucket's client.
-        time.sleep(3)  # The first steps of training.
-        result = measure(("blocked", lambda: start(1)), ("seconds", wait))
-        result["memory"] = mebibytes("VmHWM") - before
-        if peer != "compressed" and "://" not in directory and len(jax.tree.leaves(state)) < 2000:
-            later = measure(("blocked", lambda: start(2)), ("seconds", wait))
-            result |= {f"later {name}": value for name, value in later.items()}
-    if "later seconds" in result:
-        shutil.rmtree(Path(directory, "2"))
+    peer.open(state)
+    time.sleep(sized(3, 0))  # The first steps of training.
+    result = timed(1) | {"memory": mebibytes("VmHWM") - before}
+    later = range(2, 2 + repeats)
+    result |= warm([timed(step) for step in later])
+    peer.close()
+    for step in later:
+        (locate(peer.directory) / str(step)).remove()
     return result
 
 
-def write_raw(state: State, directory: Path) -> None:
-    directory.mkdir()
-    with open(directory / "bytes", "wb") as file:
-        for leaf in jax.tree.leaves(nnx.state(state, nnx.Not(nnx.RngKey))):
-            file.write(np.asarray(leaf).reshape(-1).view(np.uint8).data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def save_with_boto3(state: State, directory: str) -> Result:
-    """The same bytes as one object. Neither joining them nor making the client is timed."""
-    leaves = jax.tree.leaves(nnx.state(state, nnx.Not(nnx.RngKey)))
-    data = io.BytesIO(b"".join(np.asarray(leaf).tobytes() for leaf in leaves))
-    client, bucket, key = open_object(directory)
-    return measure(("seconds", lambda: client.upload_fileobj(data, bucket, key)))
-
-
-def restore_with_boto3(directory: str) -> Result:
-    client, bucket, key = open_object(directory)
-    return measure(("seconds", lambda: client.download_fileobj(bucket, key, io.BytesIO())))
-
-
-def open_object(url: str) -> tuple[Any, str, str]:
-    import boto3
-
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return boto3.client("s3"), bucket, key
-
-
-def restore(peer: str, make: Make, directory: str, only: Any = None) -> Result:
-    """From nothing to a usable state, so both sides trace the factory."""
-
-    def with_orbax() -> State:
-        graphdef, abstract = nnx.split(nnx.eval_shape(lambda: make(1)))
-        with ocp.CheckpointManager(directory) as plain:
-            return nnx.merge(graphdef, plain.restore(1, args=ocp.args.StandardRestore(abstract)))
-
-    def with_schemagen() -> State:
-        def target() -> State:
-            return {"model": make(1)["model"]} if only else make(1)
-
-        return pretrain.restore(directory, target, only=only).state
+def timed_restore(peer: Peer, target: Target) -> Result:
+    def load() -> Any:
+        return jax.block_until_ready(jax.tree.leaves(peer.restore(target)))
 
     jax.block_until_ready(jax.numpy.zeros(1))
-    if peer == "raw":
-        return measure(("seconds", lambda: np.fromfile(Path(directory, "bytes"), np.uint8)))
-    if peer == "boto3":
-        return restore_with_boto3(directory)
-    load = with_orbax if peer == "orbax" else with_schemagen
-    return measure(("seconds", lambda: jax.block_until_ready(nnx.state(load()))))
+    return measure(("seconds", load))
 
 
-def again(peer: str, make: Make, directory: str) -> Result:
-    """A later restore in one process, into an abstract state, as an evaluator does."""
-
-    def with_orbax(target: State) -> Any:
-        with ocp.CheckpointManager(directory) as plain:
-            return plain.restore(1, args=ocp.args.StandardRestore(nnx.state(target)))
-
-    def with_schemagen(target: State) -> Any:
-        return nnx.state(pretrain.restore(directory, target).state)
-
-    load = with_orbax if peer == "orbax" else with_schemagen
-    jax.block_until_ready(load(nnx.eval_shape(lambda: make(1))))
-    target = nnx.eval_shape(lambda: make(1))
-    return measure(("seconds", lambda: jax.block_until_ready(load(target))))
+def restore(peer: Peer, make: Make, repeats: int) -> Result:
+    """The first restore traces the factory. The warm ones are into an abstract state."""
+    result = timed_restore(peer, lambda: make(1))
+    targets = (nnx.eval_shape(lambda: make(1)) for _ in range(repeats))
+    return result | warm([timed_restore(peer, target) for target in targets])
 
 
-def abstract(peer: str, make: Make, directory: str) -> Result:
-    """A first restore that traces nothing. As for boto3, making the client is not timed."""
-    if peer == "boto3":
-        return restore_with_boto3(directory)
-    target = nnx.eval_shape(lambda: make(1))
-    schemagen.steps(directory)
+def abstract(peer: Peer, make: Make, repeats: int) -> Result:
+    """As `restore`, but the first one traces nothing either."""
+    targets = (nnx.eval_shape(lambda: make(1)) for _ in range(1 + repeats))
+    first, *later = (timed_restore(peer, target) for target in targets)
+    return first | warm(later)
+
+
+def only(peer: Peer, make: Make, repeats: int) -> Result:
+    def load() -> Any:
+        target = lambda: {"model": make(1)["model"]}  # noqa: E731
+        return pretrain.restore(peer.directory, target, only=["params"]).state
+
     jax.block_until_ready(jax.numpy.zeros(1))
-    return measure(("seconds", lambda: pretrain.restore(directory, target).state))
-
-
-def only(peer: str, make: Make, directory: str) -> Result:
-    return restore(peer, make, directory, ["params"])
+    return measure(("seconds", load))
 
 
 if __name__ == "__main__":
     work, peer, name, directory = sys.argv[1:]
-    print(json.dumps({work: globals()[work](peer, STATES[name], directory)}))
+    repeats = 0 if name.startswith("10,000") else REPEATS  # Orbax takes minutes over those.
+    print(json.dumps({work: globals()[work](PEERS[peer](directory), STATES[name], repeats)}))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
@@ -13,6 +14,7 @@ R = TypeVar("R")
 
 THREADS = min(os.cpu_count() or 1, 16)
 BYTES_IN_FLIGHT = 1 << 30
+_SECONDS_WITH_THE_GIL = 0.002
 
 
 def batches(
@@ -32,6 +34,20 @@ def batches(
         batch_bytes += item_bytes
     if batch:
         yield batch
+
+
+def sharing_the_gil(items: Iterable[T]) -> Iterator[T]:
+    """Yields the items, and lets a waiting thread run every two milliseconds.
+
+    A loop of short native calls drops the GIL and takes it back before any other thread wakes. So
+    Python never makes it yield, and the training loop would wait until its end.
+    """
+    last_pause = time.monotonic()
+    for item in items:
+        yield item
+        if time.monotonic() - last_pause > _SECONDS_WITH_THE_GIL:
+            time.sleep(0.0001)
+            last_pause = time.monotonic()
 
 
 def map_ahead(
@@ -60,12 +76,21 @@ def map_ahead(
                 while pending and not has_room(needed):
                     pending_sizes.popleft()
                     yield pending.popleft().result()
-                pending.append(pool.submit(work, item))
+                pending.append(_submit(pool, work, item))
                 pending_sizes.append(needed)
             while pending:
                 yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _submit(pool: ThreadPoolExecutor, work: Callable[[T], R], item: T) -> Future[R]:
+    try:
+        return pool.submit(work, item)
+    except RuntimeError:  # A save may outlive the main thread, and Python then starts no others.
+        done: Future[R] = Future()
+    done.set_result(work(item))
+    return done
 
 
 BATCHES_IN_MEMORY = 3  # Two are written while a third is fetched.

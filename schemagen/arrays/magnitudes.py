@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_BLOCK = 1 << 20  # Elements at a time. Smaller blocks would have to wait for the GIL more often.
+_BLOCK = 1 << 18  # Elements at a time. Smaller blocks would have to wait for the GIL more often.
 _ROW = 1 << 11  # How many squares are added in float32. The rows' sums are added in float64.
 # Between these magnitudes, a row's sum of squares neither overflows nor vanishes in float32.
 _SMALLEST, _LARGEST = 2.0**-50, 2.0**55

@@ -60,6 +60,12 @@ def index_within(inner: Region, outer: Region) -> tuple[Any, ...]:
     return (*index, ...)
 
 
+def shifted(inner: Region, outer: Region) -> Region:
+    """Returns the region of an array that `inner` selects from a piece that holds `outer`."""
+    pairs = zip(inner, outer, strict=True)
+    return tuple((origin + start, origin + stop) for (start, stop), (origin, _) in pairs)
+
+
 def clip(region: Region, shape: Shape) -> Region:
     """Returns the part of `region` that lies within `shape`, which may be empty."""
     clipped = []

@@ -31,14 +31,22 @@ from schemagen.plan.paths import Path, format_path
 from schemagen.state.containers import to_path
 from schemagen.storage import names
 from schemagen.storage.files import StoragePath
-from schemagen.threads import THREADS, batches, map_ahead
+from schemagen.threads import THREADS, batches, map_ahead, sharing_the_gil
 
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
 _MAX_CHUNK_BYTES = 2**31
-_FILE_BYTES = 64 * 2**20  # Files are written and synced side by side.
+# Files are written and synced side by side. The disk is idle until the first of them is synced.
+_DISK_FILE_BYTES = 16 * 2**20
+_FILE_BYTES = 64 * 2**20
+_FILES_AT_ONCE = 32
 # A sharded axis must be cut into equal parts. If 3 would be small enough, but 3 does not divide the
 # axis, then up to 3 * 2048 parts are tried.
 _MAX_CUTS_FACTOR = 2048
+# Each axis is cut into this many parts, so that a mesh may split any of them and read no more than
+# its share. Smaller chunks or shorter rows than these would cost a save more than they gain.
+_CUTS_OF_AN_AXIS = 8
+_MIN_CHUNK_BYTES, _MIN_CHUNK_BYTES_ON_ONE_DEVICE = 2**19, 2**22
+_MIN_ROW_BYTES = 512
 
 
 class ZarrArray(NamedTuple):
@@ -78,34 +86,50 @@ def require_writable(form: ZarrArray, path: Path) -> None:
 def chunk_shape(form: ZarrArray) -> Shape:
     """Returns the shape of an array's Zarr chunks.
 
-    No chunk may span two shards, so only an unsharded axis may be cut unevenly. A float32 shard
-    of (10000, 2048) needs 3 chunks. They have 3334 rows, or 2500 if the first axis is sharded.
+    No chunk may span two shards, so only an unsharded axis may be cut unevenly. A float32 array of
+    (8192, 28672) has chunks of (1024, 3584), whether it is whole or sharded in eight.
     """
     if form.chunks is not None:
         return form.chunks
-    chunks = list(form.shard)
-    for axis, size in enumerate(form.shard):
-        cuts = math.ceil(math.prod(chunks) * form.dtype.itemsize / _CHUNK_BYTES)
-        is_sharded = size != form.shape[axis]
-        if is_sharded and size >= cuts:
-            cuts = _even_cuts(size, at_least=cuts)
+    chunks = _cut_for_other_meshes(form)
+    for axis, size in enumerate(chunks):
+        needed = math.ceil(math.prod(chunks) * form.dtype.itemsize / _CHUNK_BYTES)
+        is_sharded = form.shard[axis] != form.shape[axis]
+        if is_sharded and size >= needed:
+            cuts = _even_cuts(size, needed, _MAX_CUTS_FACTOR * needed) or 1
+        else:
+            cuts = _even_cuts(size, needed, 2 * needed) or needed
         chunks[axis] = math.ceil(size / cuts)
     return tuple(chunks)
 
 
-def _even_cuts(size: int, at_least: int) -> int:
-    """Returns into how many equal parts to cut an axis, or 1 if that would take too many."""
-    at_most = min(size, _MAX_CUTS_FACTOR * at_least)
-    for cuts in range(at_least, at_most + 1):
+def _cut_for_other_meshes(form: ZarrArray) -> list[int]:
+    """Halves each axis of a shard, the longest first, for as long as that is worth it."""
+    is_on_one_device = form.sharding is None or form.sharding.num_devices == 1
+    least_bytes = _MIN_CHUNK_BYTES_ON_ONE_DEVICE if is_on_one_device else _MIN_CHUNK_BYTES
+    chunks = list(form.shard)
+    for axis in sorted(range(len(chunks)), key=lambda axis: -form.shape[axis]):
+        while chunks[axis] % 2 == 0 and chunks[axis] * _CUTS_OF_AN_AXIS > form.shape[axis]:
+            halved_bytes = math.prod(chunks) * form.dtype.itemsize // 2
+            halved_row_bytes = math.prod(chunks[axis:]) * form.dtype.itemsize // 2
+            if halved_bytes < least_bytes or halved_row_bytes < _MIN_ROW_BYTES:
+                break
+            chunks[axis] //= 2
+    return chunks
+
+
+def _even_cuts(size: int, at_least: int, at_most: int) -> int | None:
+    """Returns into how many equal parts to cut an axis, or None if no such number divides it."""
+    for cuts in range(at_least, min(size, at_most) + 1):
         if size % cuts == 0:
             return cuts
-    return 1
+    return None
 
 
 class _Zarr(NamedTuple):
     """The `.zarray` metadata of an array, and the TensorStore spec that opens it."""
 
-    metadata: Json
+    metadata: str
     spec: ts.Spec
 
 
@@ -125,11 +149,12 @@ def _zarr(form: ZarrArray, compress: bool) -> _Zarr:
         "zarr_format": 2,
     }
     spec = {"driver": "zarr", "metadata": metadata, "store_data_equal_to_fill_value": True}
-    return _Zarr(metadata, ts.Spec(spec))
+    return _Zarr(json.dumps(metadata), ts.Spec(spec))
 
 
 def _open(root: StoragePath, context: ts.Context) -> ts.KvStore:
-    spec = root.database() | {"target_data_file_size": _FILE_BYTES}
+    file_bytes = _FILE_BYTES if root.is_remote else _DISK_FILE_BYTES
+    spec = root.database() | {"target_data_file_size": file_bytes}
     return ts.KvStore.open(spec, context=context).result()
 
 
@@ -140,19 +165,23 @@ def write_part(part: StoragePath, pieces: Sequence[Piece], compress: bool) -> Ca
     """
 
     def start() -> ts.Future[None]:
-        context = ts.Context()
+        context = ts.Context({"file_io_concurrency": {"limit": _FILES_AT_ONCE}})
         transaction = ts.Transaction()
         store = _open(part, context)
-        copies = []
-        for name, form, region, data in pieces:
-            spec = _zarr(form, compress).spec
-            place = store / f"{name}/"
+
+        @functools.lru_cache(1)  # The pieces of an array follow one another.
+        def open_array(name: str, form: ZarrArray) -> ts.TensorStore:
+            spec, place = _zarr(form, compress).spec, store / f"{name}/"
             array = ts.open(spec, kvstore=place, open=True, assume_metadata=True, context=context)
-            target = array.result().with_transaction(transaction)
+            return array.result().with_transaction(transaction)
+
+        copies = []
+        for name, form, region, data in sharing_the_gil(pieces):
+            target = open_array(name, form)
             if data.shape != form.shape:
                 target = target[to_index(region)]
             copies.append(target.write(data, can_reference_source_data_indefinitely=True).copy)
-        for copy in copies:
+        for copy in sharing_the_gil(copies):
             copy.result()
         return transaction.commit_async()
 
@@ -170,12 +199,7 @@ def write_part(part: StoragePath, pieces: Sequence[Piece], compress: bool) -> Ca
 
 
 def require_readable(
-    item: StoragePath,
-    tree: Any,
-    forms: Mapping[int, ZarrArray],
-    sample: Slice | None,
-    *,
-    is_local: bool,
+    item: StoragePath, forms: Mapping[str, ZarrArray], sample: Slice | None, *, is_local: bool
 ) -> None:
     """Raises StorageError unless a restore could open an item that is about to be committed.
 
@@ -189,7 +213,7 @@ def require_readable(
     except DamageError as error:
         raise StorageError(f"What was written to {item} cannot be read back. {error}") from error
     incomplete = []
-    for name, form in _by_name(tree, forms).items():
+    for name, form in forms.items():
         if not all(f"{name}/{key}" in stored for key in _keys(form, is_local)):
             incomplete.append(name)
     if incomplete:
@@ -212,25 +236,24 @@ def _keys(form: ZarrArray, is_local: bool) -> list[str]:
     return keys
 
 
-def _by_name(tree: Any, forms: Mapping[int, ZarrArray]) -> dict[str, ZarrArray]:
+class ItemDescription(NamedTuple):
+    """What an item holds, apart from the values."""
+
+    arrays: Mapping[str, ZarrArray]  # By name.
+    files: dict[str, bytes]  # Orbax's metadata.
+
+
+def describe_item(tree: Any, forms: Mapping[int, ZarrArray]) -> ItemDescription:
+    """Describes the item with this tree, which has a key of `forms` in place of each array."""
+    numbers, treedef = jax.tree.flatten(tree)
+    return _describe_item(treedef, tuple(forms[number] for number in numbers))
+
+
+@functools.lru_cache(8)  # The saves of a run have the same items.
+def _describe_item(treedef: Any, forms: tuple[ZarrArray, ...]) -> ItemDescription:
+    tree = jax.tree.unflatten(treedef, range(len(forms)))
     numbers = jax.tree.leaves_with_path(tree)
-    return {array_name(to_path(keys)): forms[number] for keys, number in numbers}
-
-
-def write_index(
-    item: StoragePath,
-    parts: Sequence[str],
-    tree: Any,
-    forms: Mapping[int, ZarrArray],
-    compress: bool,
-) -> None:
-    """Merges the hosts' parts into one index, and writes the item's Orbax metadata.
-
-    `tree` is the item's tree, with a key of `forms` in place of each array.
-    """
-    arrays = _by_name(tree, forms)
-    item.with_retries("write to", lambda: _merge(item, parts, arrays, compress))
-
+    arrays = {array_name(to_path(keys)): forms[number] for keys, number in numbers}
     shardings = {}
     array_notes = []
     for name, form in arrays.items():
@@ -251,7 +274,14 @@ def write_index(
         "array_metadatas/process_0": {"array_metadatas": array_notes},
     }
     files = {name: json.dumps(document).encode() for name, document in documents.items()}
-    item.write(files | names.MARKER)
+    return ItemDescription(arrays, files)
+
+
+def write_index(
+    item: StoragePath, parts: Sequence[str], arrays: Mapping[str, ZarrArray], compress: bool
+) -> None:
+    """Merges the hosts' parts into the item's index."""
+    item.with_retries("write to", lambda: _merge(item, parts, arrays, compress))
 
 
 def _merge(
@@ -263,8 +293,8 @@ def _merge(
     copies = [_open(item / part, context).experimental_copy_range_to(root) for part in parts]
     for copy in copies:
         copy.result()
-    for name, form in arrays.items():
-        root.write(f"{name}/.zarray", json.dumps(_zarr(form, compress).metadata))
+    for name, form in sharing_the_gil(arrays.items()):
+        root.write(f"{name}/.zarray", _zarr(form, compress).metadata)
     transaction.commit_sync()
 
 

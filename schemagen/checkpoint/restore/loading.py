@@ -36,8 +36,8 @@ from schemagen.state.flat import Values
 from schemagen.state.target import Target
 from schemagen.threads import BYTES_IN_FLIGHT, Advance, map_ahead, progress
 
-# Small leaves are handed to a thread in batches of about this size.
-_BATCH_BYTES = 1 << 20
+# Leaves are handed to a thread in batches of about this size. Each batch waits for the GIL anew.
+_BATCH_BYTES = 1 << 24
 _BATCH_LEAVES = 256
 # Half the budget, since a host holds both an `exchange.Parcel` and a copy of the pieces in it.
 _PARCEL_BYTES = BYTES_IN_FLIGHT // 2

@@ -32,9 +32,11 @@ from schemagen.state import extras
 from schemagen.state.flat import Value
 from schemagen.state.survey import Survey
 from schemagen.state.tagged import StoredExtra, carried
+from schemagen.threads import THREADS, batches, map_ahead, sharing_the_gil
 
 _PACKAGES = ("schemagen-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 _GIT_SECONDS = 5
+_BYTES_FOR_A_THREAD = 1 << 27  # Threads with less would mostly wait for the GIL.
 
 
 @functools.cache
@@ -115,13 +117,21 @@ class Accumulator:
 
     def add(self, fetched: Sequence[Shard]) -> None:
         """Adds shards that are on the host, skipping those that another host owns."""
-        for shard in fetched:
-            if not shard.is_own:
-                continue
+        work = batches((x for x in fetched if x.is_own), lambda x: x.nbytes, _BYTES_FOR_A_THREAD)
+        for results in map_ahead(self._measure, work, THREADS):
+            for number, share, measures in results:
+                self._sums[number] += share
+                self._parts[number].append(measures)
+
+    def _measure(self, shards: Sequence[Shard]) -> list[tuple[int, int, Magnitudes]]:
+        results = []
+        for shard in sharing_the_gil(shards):
             leaf = self._leaves[shard.number]
-            self._sums[shard.number] += checksums.partial_sum(shard.data, shard.region, leaf.shape)
-            if dtypes.is_inexact(leaf.dtype):
-                self._parts[shard.number].append(magnitudes.measure(shard.data))
+            share = checksums.partial_sum(shard.data, shard.region, leaf.shape)
+            is_measured = dtypes.is_inexact(leaf.dtype)
+            measures = magnitudes.measure(shard.data) if is_measured else Magnitudes()
+            results.append((shard.number, share, measures))
+        return results
 
     def finish(self) -> ShardTotals:
         """Returns the totals of all the shards that were added."""

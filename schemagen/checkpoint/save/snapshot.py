@@ -1,8 +1,12 @@
 """Copies a state's values to the host, so that training may change or donate them afterwards.
 
 This is the only module whose behaviour depends on the platform.
+
+TensorStore copies every chunk that is not contiguous in memory, which would double a save's memory.
+So a shard with such chunks is cut up here, and each chunk becomes a shard of its own.
 """
 
+import gc
 import mmap
 import threading
 import time
@@ -14,6 +18,7 @@ import numpy as np
 
 from schemagen.arrays import encodings, placement, regions
 from schemagen.arrays.regions import ALIGNMENT, Array, empty
+from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import Inventory
 from schemagen.threads import THREADS, map_ahead
 
@@ -71,6 +76,9 @@ class Arena:
 
 
 _WORTH_A_THREAD = 1 << 20
+_MAY_STAY_CACHED = (
+    1 << 13
+)  # Bytes. To keep JAX from caching a copy takes longer than copying these.
 
 
 class Shard(NamedTuple):
@@ -80,6 +88,7 @@ class Shard(NamedTuple):
     region: regions.Region
     data: Any  # On a device, or on the host once it is fetched.
     is_own: bool = True  # Whether this host is the one that checksums and writes the region.
+    chunks: Shape | None = None  # The shape of the chunks that it has yet to be cut into.
 
     @property
     def nbytes(self) -> int:
@@ -103,26 +112,46 @@ def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
 
     Without an `arena`, they may share the state's memory.
     """
-    on_devices: dict[int, jax.Array] = {}
-    on_host: dict[int, Any] = {}
-    for index, shard in enumerate(shards):
-        if _is_in_device_memory(shard.data):
-            on_devices[index] = shard.data
-        elif isinstance(shard.data, jax.Array):
-            on_host[index] = shard.data
-        else:
-            on_host[index] = np.asarray(shard.data)
+    on_devices = {n: x.data for n, x in enumerate(shards) if _is_in_device_memory(x.data)}
+    transferred = _transfer(on_devices)
+    fetched = [_on_host(shards[index], data) for index, data in transferred.items()]
 
     # A transfer is a copy already. An array in host memory is only viewed, and may yet change.
-    pieces = _transfer(on_devices)
+    others = [shard for index, shard in enumerate(shards) if index not in transferred]
     if arena is None:
-        pieces |= {index: placement.to_host(array) for index, array in on_host.items()}
-    else:
-        pieces |= _copy(on_host, arena)
-    return [
-        shard._replace(data=encodings.canonical(pieces[index]))
-        for index, shard in enumerate(shards)
-    ]
+        return fetched + [_on_host(shard, _view(shard)) for shard in others]
+    return fetched + _copy_all(others, arena)
+
+
+def cut_into_chunks(fetched: list[Shard]) -> list[Shard]:
+    """Cuts the shards that need it. It empties `fetched`, to free the memory as it goes."""
+    done = [shard for shard in fetched if not _needs_cutting(shard)]
+    fetched[:] = filter(_needs_cutting, fetched)
+
+    def cut(shard: Shard) -> list[Shard]:
+        return _copy(shard, empty(shard.data.shape, shard.data.dtype))
+
+    remaining = (fetched.pop() for _ in range(len(fetched)))
+    for chunks in map_ahead(cut, remaining, THREADS, lambda shard: shard.nbytes):
+        done += chunks
+        free_host_copies()
+    return done
+
+
+def free_host_copies() -> None:
+    """Frees the transferred arrays that were dropped. JAX 0.10 waits for a collection."""
+    gc.collect(0)
+
+
+def _on_host(shard: Shard, data: Array) -> Shard:
+    return shard._replace(data=encodings.canonical(data))
+
+
+def _view(shard: Shard) -> Array:
+    """Returns the values of a shard in host memory. One with a layout of its own is copied."""
+    if shard.nbytes <= _MAY_STAY_CACHED:
+        return np.asarray(shard.data)
+    return placement.to_host(shard.data)
 
 
 def _is_in_device_memory(value: Any) -> bool:
@@ -136,18 +165,42 @@ def _transfer(arrays: dict[int, jax.Array]) -> dict[int, Array]:
     return {index: np.asarray(handle) for index, handle in handles.items()}
 
 
-def _copy(arrays: dict[int, Any], arena: Arena) -> dict[int, Array]:
-    copies = dict(zip(arrays, arena.empty_like_all(list(arrays.values())), strict=True))
-
-    def copy(index: int) -> None:
-        # An array with a layout of its own cannot be viewed. Its extra copy is freed at once.
-        np.copyto(copies[index], placement.to_host(arrays[index]))
-
-    large = []
-    for index, array in arrays.items():
-        if array.nbytes < _WORTH_A_THREAD:
-            copy(index)
+def _copy_all(shards: Sequence[Shard], arena: Arena) -> list[Shard]:
+    shards = [x if isinstance(x.data, jax.Array) else x._replace(data=_view(x)) for x in shards]
+    buffers = arena.empty_like_all([shard.data for shard in shards])
+    copies, large = [], []
+    for shard, buffer in zip(shards, buffers, strict=True):
+        if buffer.nbytes < _WORTH_A_THREAD:
+            copies += _copy(shard, buffer)
         else:
-            large.append(index)
-    list(map_ahead(copy, large, THREADS))
+            large.append((shard, buffer))
+    for chunks in map_ahead(lambda pair: _copy(*pair), large, THREADS):
+        copies += chunks
     return copies
+
+
+def _copy(shard: Shard, buffer: Array) -> list[Shard]:
+    """Copies a shard to a buffer of its size: whole, or chunk after chunk if it needs cutting."""
+    data = encodings.canonical(_view(shard))
+    if shard.chunks is None or not _needs_cutting(shard):
+        np.copyto(buffer, data)
+        return [Shard(shard.number, shard.region, buffer, shard.is_own)]
+    chunks = []
+    room = buffer.reshape(-1)
+    for within in regions.chunks_of(regions.shape_of(shard.region), shard.chunks):
+        source = data[regions.to_index(within)]
+        copy, room = room[: source.size].reshape(source.shape), room[source.size :]
+        np.copyto(copy, source)
+        chunks.append(
+            Shard(shard.number, regions.shifted(within, shard.region), copy, shard.is_own)
+        )
+    return chunks
+
+
+def _needs_cutting(shard: Shard) -> bool:
+    """Returns whether a shard's chunks are not contiguous, as when they split its columns."""
+    if shard.chunks is None:
+        return False
+    shape = regions.shape_of(shard.region)
+    first_long_axis = next((axis for axis, size in enumerate(shard.chunks) if size > 1), len(shape))
+    return shard.chunks[first_long_axis + 1 :] != shape[first_long_axis + 1 :]

@@ -20,6 +20,7 @@ from schemagen.checkpoint.statistics_log import StepStatistics
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import DamageError, StateError, StorageError, UsageError, log
 from schemagen.fields import MAX_BYTES
+from schemagen.plan.dtypes import Shape
 from schemagen.plan.inventory import FROZEN_ITEM, Inventory, Leaf
 from schemagen.plan.layouts import AUX_KEY, Layout, array_name
 from schemagen.plan.paths import Path
@@ -184,6 +185,10 @@ class StagedCheckpoint:
             if not self._sees_claim:
                 time.sleep(0.1)
 
+    def chunk_shape(self, number: int) -> Shape:
+        """Returns the shape of the chunks in which a leaf is written."""
+        return writer.chunk_shape(self._step_layout.arrays[number])
+
     def takes(self, shard: Shard) -> bool:
         """Returns whether this host writes the shard."""
         return shard.is_own or not self.destination.shared
@@ -242,9 +247,10 @@ class StagedCheckpoint:
 
     def _complete(self, staging: Staging, manifest: Manifest, now: int) -> None:
         """Writes all that the checkpoint still lacks, and checks it as a reader would."""
-        destination, arrays = self.destination, self._step_layout.arrays
+        destination = self.destination
         side = side_files(manifest)
-        files = side.files | {names.STEP_METADATA: self._metadata(manifest, side, now)}
+        metadata = self._metadata(manifest, side, now)
+        files = dict(side.files)
         for name, document in (destination.files or {}).items():
             files[name] = json.dumps(document).encode()
         parts = []
@@ -253,9 +259,11 @@ class StagedCheckpoint:
         staging.confirm()
         for name, tree in self._step_layout.items.items():
             item, sample = staging.folder / name, self._samples.get(name)
-            writer.write_index(item, parts, tree, arrays, destination.compress)
-            writer.require_readable(item, tree, arrays, sample, is_local=destination.is_local)
-        staging.folder.write(files)
+            arrays, own_files = writer.describe_item(tree, self._step_layout.arrays)
+            writer.write_index(item, parts, arrays, destination.compress)
+            writer.require_readable(item, arrays, sample, is_local=destination.is_local)
+            files |= {f"{name}/{file}": data for file, data in (own_files | names.MARKER).items()}
+        staging.folder.write(files | {names.STEP_METADATA: metadata})
 
     def _metadata(self, manifest: Manifest, side: SideFiles, now: int) -> bytes:
         document = encode_manifest(manifest)

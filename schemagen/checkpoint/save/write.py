@@ -1,7 +1,8 @@
 """Carries out a save: claims the checkpoint, copies the values, writes them, and commits."""
 
 import contextlib
-import gc
+import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,17 @@ import jax
 
 from schemagen import hosts
 from schemagen.arrays import placement
+from schemagen.arrays.regions import shape_of
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.save.fingerprints import Comparison, Evidence, unequal_leaves
 from schemagen.checkpoint.save.pending import Accumulator, HostReport, PendingSave
-from schemagen.checkpoint.save.snapshot import Arena, Shard, fetch
+from schemagen.checkpoint.save.snapshot import (
+    Arena,
+    Shard,
+    cut_into_chunks,
+    fetch,
+    free_host_copies,
+)
 from schemagen.checkpoint.save.staging import (
     CommitHooks,
     Destination,
@@ -23,6 +31,7 @@ from schemagen.checkpoint.statistics_log import StepStatistics
 from schemagen.checkpoint.step_info import StepInfo
 from schemagen.errors import StateError, StorageError, count, listing, warn
 from schemagen.history.changes import History
+from schemagen.plan import dtypes
 from schemagen.plan.paths import any_covers, format_path
 from schemagen.plan.spec import Role
 from schemagen.storage.commits import Staging
@@ -182,40 +191,54 @@ class Save:
             for batch in batches(early, _size, batch_bytes):
                 nbytes = sum(map(_size, batch))  # One large shard may be more than `batch_bytes`.
                 writes.drain_to(limit - nbytes)
-                gc.collect(0)  # JAX 0.10 frees the host copies of earlier batches only then.
-                writes.start(self._writing(fetch(batch)), nbytes)
+                free_host_copies()
+                writes.start(self._writing(cut_into_chunks(fetch(batch))), nbytes)
         self._held = fetch(held, arena)
 
-    def _shards(self, values: Sequence[Any]) -> Iterator[Shard]:
-        host, is_alone = jax.process_index(), jax.process_count() == 1
+    def _shards(self, values: Sequence[Any]) -> list[Shard]:
+        """Returns this host's shards, each marked with whether this host owns it."""
+        shards = []
         for number, leaf in enumerate(self._leaves):
             if leaf.disk is None:
                 continue
+            chunks = self._staged.chunk_shape(number)[: len(leaf.shape)] if self._staged else None
             for region, data in placement.local_shards(values[number]).items():
-                if is_alone:
-                    yield Shard(number, region, data)
-                    continue
-                sharding = placement.global_sharding(values[number])
-                holders = placement.holders(sharding, leaf.shape, len(leaf.shape))[region]
-                yield Shard(number, region, data, self._owner(number, holders) == host)
+                shards.append(Shard(number, region, data, chunks=chunks))
+        if jax.process_count() == 1:
+            return shards
 
-    def _owner(self, number: int, holders: list[int]) -> int:
-        """Returns the host that checksums and writes a region.
+        # Hosts with the same candidates list the same shards in the same order, so they deal alike.
+        by_candidates = defaultdict(list)
+        for shard in sorted(shards, key=lambda shard: (shard.number, shard.region)):
+            by_candidates[self._candidates(shard, values[shard.number])].append(shard)
+        dealt = []
+        for candidates, shared in by_candidates.items():
+            sizes = [self._stored_bytes(shard) for shard in shared]
+            for shard, owner in zip(shared, deal(sizes, candidates), strict=True):
+                dealt.append(shard._replace(is_own=owner == jax.process_index()))
+        return dealt
 
-        Hosts with equal copies rotate from leaf to leaf, to spread the work.
-        """
-        candidates = [host for host in holders if host in self._terms.writers] or holders
-        may_drift = any_covers(self._pending.may_drift, self._leaves[number].path)
-        if may_drift or number in self._terms.unequal:
-            return candidates[0]
-        return candidates[number % len(candidates)]
+    def _candidates(self, shard: Shard, value: Any) -> tuple[int, ...]:
+        """Returns the hosts of which any one may checksum and write a shard."""
+        leaf, sharding = self._leaves[shard.number], placement.global_sharding(value)
+        holders = placement.holders(sharding, leaf.shape, len(leaf.shape))[shard.region]
+        candidates = tuple(host for host in holders if host in self._terms.writers)
+        candidates = candidates or tuple(holders)
+        may_drift = any_covers(self._pending.may_drift, leaf.path)
+        if may_drift or shard.number in self._terms.unequal:
+            return candidates[:1]
+        return candidates
+
+    def _stored_bytes(self, shard: Shard) -> int:
+        """Returns a shard's size by the inventory, on which all hosts have agreed."""
+        return dtypes.byte_size(shape_of(shard.region), self._leaves[shard.number].dtype)
 
     def _write_held(self) -> HostReport:
         held, self._held = self._held, []
         with self._naming_the_step():
             if self._staged is not None:
                 self._staged.write_files()
-            with self._writing(held):
+            with self._writing(cut_into_chunks(held)):
                 totals = self._accumulator.finish()
         written = self._staged.batches[jax.process_index()] if self._staged else 0
         extras = {name: x._replace(files={}) for name, x in self._pending.extras.items()}
@@ -275,6 +298,16 @@ class Save:
             if self._staged is not None:
                 self._staged.abandon(error)
             raise
+
+
+def deal(sizes: Sequence[int], candidates: Sequence[int]) -> list[int]:
+    """Returns a host for each size. The largest go first, each to the host that has the least."""
+    loads = [(0, host) for host in sorted(candidates)]
+    owners = [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, owners[index] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[index], owners[index]))
+    return owners
 
 
 def _agree_on_terms(openings: list[_Opening]) -> _Terms:

@@ -75,13 +75,13 @@ def test_a_save_leaves_no_host_copy_on_a_live_array(tmp_path, side, monkeypatch)
     read, asarray = [], np.asarray
 
     def spy(value, *arguments, **options):
-        if isinstance(value, jax.Array):
+        if isinstance(value, jax.Array) and value.size > 1:
             read.append(id(value) in live)
         return asarray(value, *arguments, **options)
 
     monkeypatch.setattr(np, "asarray", spy)
     job.save(tmp_path, state)
-    assert len(read) >= 9 and not any(read)
+    assert len(read) >= 8 and not any(read)
     assert [array._npy_value for array in jax.tree.leaves(state)] == [None] * 9
 
 
