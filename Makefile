@@ -86,6 +86,9 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.preemption
 	$(BIN)/python -m benchmarks.sigterm
 	$(BIN)/python -m benchmarks.loop
+	$(BIN)/python -m benchmarks.gil
+	$(BIN)/python -m benchmarks.health
+	$(BIN)/python -m benchmarks.meshes
 	$(BIN)/python -m benchmarks.weights
 	$(BIN)/python -m benchmarks.frozen
 	$(BIN)/python -m benchmarks.sharing

@@ -1,6 +1,7 @@
 """Measures schemagen beside its peers, alternating, and prints medians and their ratios."""
 
 import argparse
+import itertools
 import json
 import shutil
 import statistics
@@ -11,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import chart, commands, readers
+from benchmarks.sizes import IS_TINY, sized
 from benchmarks.tables import heading, row
 
 BIG, TENTH = "1 GB, 60 leaves", "100 MB, 60 leaves"
@@ -20,16 +22,21 @@ ADAM, TRANSFORMER = "Adam, 1 GB", "transformer"
 BUCKET = "transformer in a bucket"
 S3 = "transformer on S3"
 
+OURS, COMPRESSED = "schemagen", "schemagen, compressed"
+ORBAX, UNCOMPRESSED = "Orbax", "Orbax, uncompressed"
+
 PEERS = {
-    BIG: ("schemagen", "orbax", "raw"),
-    TRANSFORMER: ("schemagen", "orbax", "compressed", "raw"),
-    BUCKET: ("schemagen", "compressed", "orbax"),
-    S3: ("schemagen", "boto3"),
-    FEW: ("schemagen", "orbax"),
-    MANY: ("schemagen", "orbax"),
-    TENTH: ("schemagen",),
-    ADAM: ("schemagen",),
+    FEW: (OURS, ORBAX, UNCOMPRESSED),
+    MANY: (OURS, ORBAX, UNCOMPRESSED),
+    TRANSFORMER: (OURS, ORBAX, UNCOMPRESSED, "safetensors", COMPRESSED),
+    BIG: (OURS, ORBAX, UNCOMPRESSED, "safetensors"),
+    BUCKET: (OURS, ORBAX, UNCOMPRESSED),
+    S3: (OURS, "boto3"),
+    TENTH: (OURS,),
+    ADAM: (OURS,),
 }
+if IS_TINY:  # Each peer and each work once. The buckets have tests of their own.
+    PEERS = {TRANSFORMER: PEERS[TRANSFORMER], ADAM: (OURS,)}
 ONCE = (MANY, TENTH, ADAM)  # Orbax takes two minutes over the first; the others show growth.
 RUNNERS = Path(__file__).parents[1] / "tests/bucket"
 SERVERS = {BUCKET: [str(RUNNERS / "run")], S3: [str(RUNNERS / "run-s3"), "weed"]}
@@ -46,13 +53,11 @@ def record(command: list[str], *key: str) -> None:
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     for work, figures in json.loads(output).items():
         for figure, value in figures.items():
-            samples[*key, work, figure].append(value)
+            samples[*key, work.replace("abstract", "restore"), figure].append(value)
 
 
 def measure_on_disk(state: str, peer: str, directory: Path) -> None:
-    works = ["save", "restore", *["only"] * (state == ADAM)]
-    works += ["again"] * (state == BIG and peer != "raw")
-    for work in works:
+    for work in ["save", "restore", *["only"] * (state == ADAM)]:
         record(
             [sys.executable, "-m", "benchmarks.worker", work, peer, state, str(directory)],
             state,
@@ -60,7 +65,7 @@ def measure_on_disk(state: str, peer: str, directory: Path) -> None:
         )
         if work == "save":
             size = sum(file.stat().st_size for file in directory.rglob("*") if file.is_file())
-            samples[state, peer, "size"].append(size / 1e6)
+            samples[state, peer, "save", "size"].append(size / 1e6)
     shutil.rmtree(directory)
 
 
@@ -81,68 +86,75 @@ def measure_checkpoints(root: Path, rounds: int, states: list[str]) -> None:
 
 def measure_commands(root: Path, rounds: int) -> None:
     projects = {"ten": (10, 1_000), "10,000": (1, 10_000), "100,000": (1, 100_000)}
-    for name, (schemas, size) in projects.items():
+    for name, full in projects.items():
+        schemas, size = sized(full, (1, 9))
         commands.make_project(root / name, schemas, size)
         commands.make_project(root / f"{name} renamed", schemas, size, rename=True)
-        for _ in range(3 * rounds if name == "ten" else rounds):
+        for _ in range(sized(3, 1) * rounds if name == "ten" else rounds):
             for command in commands.COMMANDS:
                 samples[name, command].append(commands.time_command(root / name, command))
             seconds = commands.time_command(root / f"{name} renamed", "breaking", exit_code=1)
             samples[name, "suggest"].append(seconds)
 
 
-def ratios() -> dict[str, tuple[float, float]]:
-    """Seconds, ours and Orbax's."""
+def is_measured(*key: str) -> bool:
+    return key in samples
 
-    def pair(state: str, *key: str) -> tuple[float, float]:
-        return median(state, "schemagen", *key), median(state, "orbax", *key)
 
-    times = {
-        f"{work.capitalize()}: {state}": pair(state, work, "seconds")
-        for work in ("save", "restore")
-        for state in (FEW, MANY, TRANSFORMER, BIG, BUCKET)
-    }
-    return times | {f"Restore again: {BIG}": pair(BIG, "again", "seconds")}
+def report_times(work: str) -> None:
+    """Prints each peer's time and its ratio to ours, in fresh and in warm processes."""
+    columns = (ORBAX, UNCOMPRESSED, "safetensors", "boto3", COMPRESSED)
+    print(f"\n| {work.capitalize()} | Process | schemagen | {' | '.join(columns)} |")
+    print(f"|---|---|{'--:|' * (1 + len(columns))}")
+    for state in PEERS:
+        for process, figure in (("fresh", "seconds"), ("warm", "warm seconds")):
+            if not is_measured(state, OURS, work, figure):
+                continue
+            ours = median(state, OURS, work, figure)
+            cells = dict.fromkeys(columns, "")
+            for peer in set(columns).intersection(PEERS[state]):
+                theirs = median(state, peer, work, figure)
+                cells[peer] = f"{theirs:.2f} s ({ours / theirs:.2f})"
+            print(f"| {state} | {process} | {ours:.2f} s | {' | '.join(cells.values())} |")
 
 
 def report_checkpoints() -> None:
-    def both(state: str, *key: str) -> list[float]:
-        return [median(state, peer, *key) for peer in ("schemagen", "orbax")]
+    def compare(label: str, ours: tuple[str, ...], other: tuple[str, ...], unit: str) -> None:
+        if is_measured(*ours) and is_measured(*other):
+            row(label, median(*ours), median(*other), unit=unit)
 
-    heading("Orbax")
-    for work, times in ratios().items():
-        row(work, *times)
-    heading("Orbax")
-    for state in (FEW, TRANSFORMER, BIG):
-        for which, label in (("", "First"), ("later ", "Second")):
-            row(f"{label} `save` blocks: {state}", *both(state, "save", f"{which}blocked"))
-    heading("Orbax")
-    for work in ("save", "restore"):
-        for state in (FEW, MANY, TRANSFORMER, BIG):
-            row(f"Memory of a {work}: {state}", *both(state, work, "memory"), unit="MiB")
+    report_times("save")
+    report_times("restore")
+    figures = [
+        ("A later `save` blocks", "save", "warm blocked", "s"),
+        ("Memory of a save", "save", "memory", "MiB"),
+        ("Memory of a restore", "restore", "memory", "MiB"),
+    ]
+    for peer in (ORBAX, UNCOMPRESSED):
+        heading(peer)
+        for (label, *key, unit), state in itertools.product(figures, (FEW, TRANSFORMER, BIG)):
+            compare(f"{label}: {state}", (state, OURS, *key), (state, peer, *key), unit)
 
     heading("Compared with")
-    only, full = (median(ADAM, "schemagen", work, "seconds") for work in ("only", "restore"))
-    row('`only=["params"]`, against the full restore', only, full)
+    sizes = [(TRANSFORMER, peer, "save", "size") for peer in (COMPRESSED, OURS)]
+    compare("The size with `compress=True`, against without", *sizes, "MB")
+    times = [(ADAM, OURS, work, "seconds") for work in ("only", "restore")]
+    compare('`only=["params"]`, against the full restore', *times, "s")
     for what, large, small in (("bytes", BIG, TENTH), ("leaves", MANY, FEW)):
         for work in ("save", "restore"):
-            for figure, name, unit in (("seconds", "time", "s"), ("memory", "memory", "MiB")):
-                sizes = (median(state, "schemagen", work, figure) for state in (large, small))
-                row(f"Ten times the {what}: {work} {name}", *sizes, unit=unit)
-
-    report_writers([BIG, TRANSFORMER, BUCKET, S3])
+            for figure, unit in (("seconds", "s"), ("memory", "MiB")):
+                keys = [(state, OURS, work, figure) for state in (large, small)]
+                compare(f"Ten times the {what}: {work}, {figure}", *keys, unit)
 
 
-def report_writers(states: list[str]) -> None:
-    print("\n| State | Writer | Save | Range | Restore | Size |\n|---|---|--:|--:|--:|--:|")
-    for state in states:
-        for peer in PEERS[state]:
-            size = "" if state in SERVERS else f"{median(state, peer, 'size'):.0f} MB"
-            works = ("save", "abstract" if state == S3 else "restore")
-            save, restore = (median(state, peer, work, "seconds") for work in works)
-            saves = samples[state, peer, "save", "seconds"]
-            times = f"{save:.2f} s | {min(saves):.2f} to {max(saves):.2f} s | {restore:.2f} s"
-            print(f"| {state} | {chart.LABELS[peer]} | {times} | {size} |")
+def ratios() -> dict[str, list[float]]:
+    """Our time in a fresh process, as a fraction of Orbax's with and without compression."""
+    found = {}
+    for work, state in itertools.product(("save", "restore"), PEERS):
+        if is_measured(state, ORBAX, work, "seconds"):
+            ours, *theirs = (median(state, x, work, "seconds") for x in (OURS, ORBAX, UNCOMPRESSED))
+            found[f"{work.capitalize()}: {state}"] = [ours / each for each in theirs]
+    return found
 
 
 def report_commands() -> None:
@@ -158,7 +170,7 @@ def report_commands() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     parser.add_argument(
         "--only",
         action="append",
@@ -169,22 +181,16 @@ def main() -> None:
     parser.add_argument("--part", choices=("checkpoints", "commands"), help="default: both")
     parser.add_argument("--chart", type=Path, help="write an SVG chart there")
     arguments = parser.parse_args()
-    if arguments.only and (arguments.chart or arguments.part):
-        parser.error("--only goes with neither --chart nor --part")
     with tempfile.TemporaryDirectory() as root:
-        if arguments.only:
-            measure_checkpoints(Path(root), arguments.rounds, arguments.only)
-            report_writers(arguments.only)
-            return
         if arguments.part != "commands":
-            measure_checkpoints(Path(root), arguments.rounds, list(PEERS))
+            measure_checkpoints(Path(root), arguments.rounds, arguments.only or list(PEERS))
             report_checkpoints()
-        if arguments.part != "checkpoints":
+        if arguments.part != "checkpoints" and not arguments.only:
             measure_commands(Path(root), arguments.rounds)
             report_commands()
-            readers.report_readers(Path(root), 3 * arguments.rounds)
-    if arguments.chart and arguments.part != "commands":
-        arguments.chart.write_text(chart.draw({k: a / b for k, (a, b) in ratios().items()}))
+            readers.report_readers(Path(root), sized(3, 1) * arguments.rounds)
+    if arguments.chart and ratios():
+        arguments.chart.write_text(chart.draw(ratios()))
 
 
 if __name__ == "__main__":

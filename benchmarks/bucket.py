@@ -7,9 +7,10 @@ import json
 import subprocess
 import sys
 
+from benchmarks.sizes import sized
 from tests.support.bucket import IS_S3, URL, control
 
-LATENCY = 0.03
+LATENCY = sized(0.03, 0)
 
 if __name__ == "__main__":
     control("latency", seconds=LATENCY)  # Fails outside the emulator, before a bucket is opened.

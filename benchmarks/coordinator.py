@@ -17,9 +17,10 @@ from typing import Any
 
 import jax
 
+from benchmarks.sizes import sized
 from schemagen.hosts import Channel, Notice, Service
 
-ROUNDS = 7 * 20
+ROUNDS = sized(7 * 20, 2)
 calls: collections.Counter[int] = collections.Counter()
 
 
@@ -77,7 +78,7 @@ def main() -> None:
         join(port, 1)
         print("| Hosts | Calls a round | Calls to preempt | Keys left | Coordinator's growth |")
         print("|--:|--:|--:|--:|--:|")
-        for hosts in (16, 256):
+        for hosts in sized((16, 256), (3,)):
             simulate(f"warm{hosts}", hosts, ROUNDS)
             before = kibibytes(coordinator.pid)
             a_round, preempting = simulate(f"run{hosts}", hosts, ROUNDS)

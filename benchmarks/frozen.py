@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from benchmarks.sizes import sized
 from benchmarks.tables import heading, row
 from tests.support.project import generate
 
-LEAVES, SHAPE = 60, (2048, 2048)  # 1 GB.
+LEAVES, SHAPE = sized((60, (2048, 2048)), (2, (8, 8)))  # 1 GB.
 FIELDS = 'base: Frozen = Frozen(under="base")\nadapter: Params = Params(under="adapter")'
 
 

@@ -1,24 +1,24 @@
-"""What tiers, a long run and the NaN check cost: `tests/bucket/run python -m benchmarks.life`."""
+"""What tiers and a long run cost: `tests/bucket/run python -m benchmarks.life`."""
 
 import statistics
 import tempfile
 import time
 from typing import Any
 
-import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
 
+from benchmarks.sizes import sized
 from benchmarks.states import arrays
 from generated import pretrain
-from schemagen.arrays.magnitudes import measure
 from schemagen.storage.files import locate
 from schemagen.threads import map_ahead
 from tests.support.bucket import control
 from tests.support.processes import run_hosts
 
 STATE = arrays(100, (32, 32))(0)
-SAVES = 4
+SAVES = sized(4, 1)
+LENGTHS = (5, sized(1000, 6))  # Of a short and a long run.
 
 
 def requests() -> int:
@@ -49,9 +49,9 @@ def time_saves(run: str, steps: int) -> tuple[float, float]:
 
 def long_runs(root: str) -> None:
     """Both runs are filled first, since the emulator slows down with every object that it holds."""
-    for steps in (5, 1000):
+    for steps in LENGTHS:
         fill(f"{root}/{steps}", steps)
-    for steps in (5, 1000):
+    for steps in LENGTHS:
         seconds, count = time_saves(f"{root}/{steps}", steps)
         print(f"A save at {steps} steps in {root}: {seconds:.3f} s, {count:g} requests")
 
@@ -61,7 +61,7 @@ def awaited(manager: Any, save: Any, wait: Any) -> int:
     with manager:
         save(1)
         wait()
-        control("latency", seconds=0.1)
+        control("latency", seconds=sized(0.1, 0.001))
         before = requests()
         save(2)
         begun = requests() - before
@@ -71,7 +71,7 @@ def awaited(manager: Any, save: Any, wait: Any) -> int:
 
 def local_saves() -> None:
     """Two hosts, and a bucket that takes 0.2 s over each request."""
-    control("latency", seconds=0.2)
+    control("latency", seconds=sized(0.2, 0))
     with tempfile.TemporaryDirectory() as disk:
         seconds = run_hosts("timed_tiers", "gs://bkt/tiers", disk)[1]
     control("clear")
@@ -92,10 +92,6 @@ def main() -> None:
     mine = awaited(ours, lambda step: ours.save(STATE, step=step), ours.wait)
     theirs = awaited(orbax, lambda step: orbax.save(step, args=tree), orbax.wait_until_finished)
     print(f"The loop waits for {mine} requests, and for {theirs} with Orbax.")
-    pieces = [np.full((2048, 2048), number, np.float32) for number in range(60)]
-    start = time.perf_counter()
-    largest = max(measure(piece).max_abs for piece in pieces)
-    print(f"Measuring 1 GB takes {time.perf_counter() - start:.3f} s (largest: {largest}).")
 
 
 if __name__ == "__main__":

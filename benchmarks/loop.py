@@ -11,9 +11,10 @@ import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+from benchmarks.sizes import sized  # noqa: E402
 from tests.support.project import generate  # noqa: E402
 
-LEAVES, SHAPE, SAVES = 32, (1024, 1024), 12  # 128 MiB.
+LEAVES, SHAPE, SAVES = sized((32, (1024, 1024), 12), (2, (8, 8), 1))  # 128 MiB.
 
 
 def main() -> None:

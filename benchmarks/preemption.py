@@ -13,12 +13,13 @@ import jax
 import orbax.checkpoint as ocp
 from flax import nnx
 
+from benchmarks.sizes import sized
 from benchmarks.states import STATES, State
 from benchmarks.tables import heading, row
 from benchmarks.worker import build
 from generated import pretrain
 
-SECONDS, ROUNDS = 12.0, 3
+SECONDS, ROUNDS = sized((12.0, 3), (0.2, 1))
 START = """
 from benchmarks.states import transformer
 from flax import nnx
@@ -77,7 +78,7 @@ def restart(script: str, folder: str) -> float:
 def not_due(folder: str, state: State) -> float:
     seconds = []
     with pretrain.open_manager(folder, state, every=10**9) as manager:
-        for step in range(1, 500):
+        for step in range(1, sized(500, 3)):
             start = time.perf_counter()
             manager.save(state, step=step)
             seconds.append(time.perf_counter() - start)

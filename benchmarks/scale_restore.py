@@ -3,12 +3,13 @@
 tests/bucket/run python -m benchmarks.scale_restore
 """
 
+from benchmarks.sizes import sized
 from benchmarks.tables import heading, row
 from tests.support import bucket
 from tests.support.processes import run_hosts
 
-HOSTS = 4
-LEAVES = 60  # Of about a MiB each.
+HOSTS = sized(4, 2)
+LEAVES = sized(60, 1)  # Of about a MiB each.
 MEBIBYTE = 1 << 20
 
 if __name__ == "__main__":

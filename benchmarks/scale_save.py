@@ -1,6 +1,7 @@
 """What a save costs when the state or the job is large: `python -m benchmarks.scale_save`."""
 
 import contextlib
+import math
 import pickle
 import socket
 import statistics
@@ -13,19 +14,21 @@ import jax
 import numpy as np
 
 from benchmarks.coordinator import Simulated
+from benchmarks.sizes import sized
 from benchmarks.tables import heading, row
 from schemagen.checkpoint.save.pending import PendingSave
 from schemagen.hosts import Channel
 from tests.support.processes import run_hosts
 from tests.support.project import generate
 
+SHAPE = sized((2048, 2048), (8, 8))
 FIELDS = "all: Aux = Aux()"
-HOSTS, LEAVES = 256, 10_000
-SAVES = 7  # After the first, which compiles and touches memory.
+HOSTS, LEAVES = sized((256, 10_000), (3, 3))
+SAVES = sized(7, 1)  # After the first, which compiles and touches memory.
 
 
 def over_host_memory() -> None:
-    state = [jax.random.normal(jax.random.key(seed), (2048, 2048)) for seed in range(64)]
+    state = [jax.random.normal(jax.random.key(seed), SHAPE) for seed in range(64)]
     nbytes = sum(array.nbytes for array in jax.block_until_ready(state))
     limits = {"quarter": nbytes // 4, "all": nbytes}
     times: dict[str, list[float]] = {name: [] for name in limits}
@@ -48,7 +51,9 @@ def over_host_memory() -> None:
 def replicated() -> None:
     """Four processes on the accelerator's side of the code, with a copy for each transfer."""
     with tempfile.TemporaryDirectory() as root:
-        hosts = run_hosts("replicated_waits", root, 16, 1 << 24, SAVES, hosts=4)
+        hosts = run_hosts(
+            "replicated_waits", root, 16, 4 * math.prod(SHAPE), SAVES, hosts=sized(4, 2)
+        )
 
     def worst(state: str, figure: str) -> float:
         return float(max(host[state][figure] for host in hosts))

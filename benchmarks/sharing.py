@@ -16,13 +16,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from benchmarks.sizes import sized
 from benchmarks.tables import heading, row
 from benchmarks.worker import Result, measure
 from schemagen import average, copy
 from tests.support.project import generate
 
-LEAVES_IN_A_GIGABYTE, SHAPE = 60, (2048, 2048)
-MANY_LEAVES = 8000
+LEAVES_IN_A_GIGABYTE, SHAPE = sized((60, (2048, 2048)), (2, (8, 8)))
+MANY_LEAVES = sized(8000, 3)
 LIMIT = 512  # MiB
 
 
@@ -98,7 +99,7 @@ def compare_frozen(folder: Path, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     parser.add_argument("--worker", nargs=3, metavar=("WORK", "RUN", "OUT"), help="one measurement")
     args = parser.parse_args()
     if args.worker:

@@ -19,9 +19,12 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
+from benchmarks.sizes import sized
 from tests.support.project import generate
 
-STEP_SECONDS, ROUNDS = 0.5, 3
+STEP_SECONDS, ROUNDS = sized((0.5, 3), (0.01, 1))
+SHORT_STEPS = sized(1000, 3)
+JOBS = sized([(1, False), (1, True), (2, False), (2, True)], [(1, True)])  # Hosts, and donation.
 TRAINS_FOR = 6 * STEP_SECONDS  # Before the signal.
 
 
@@ -115,25 +118,25 @@ def cost_of_pacing(donates: bool) -> tuple[float, float, float]:
             module.open_manager(run, state, every=10**9) as manager,
         ):
             start = time.perf_counter()
-            for step in range(1, 1001):
+            for step in range(1, SHORT_STEPS + 1):
                 state = train_step(state)
                 if saves:
                     manager.save(state, step=step)
             jax.block_until_ready(state)
-            return (time.perf_counter() - start) / 1000
+            return (time.perf_counter() - start) / SHORT_STEPS
 
     def unpaced() -> float:
         with mock.patch("schemagen.run.preemption.Pacer.wait", lambda self: None):
             return loop(saves=True)
 
-    trials = [(loop(saves=False), unpaced(), loop(saves=True)) for _ in range(9)]
+    trials = [(loop(saves=False), unpaced(), loop(saves=True)) for _ in range(3 * ROUNDS)]
     alone, without, paced = map(statistics.median, zip(*trials, strict=True))
     return alone, without, paced
 
 
 def main() -> None:
     print("\n| Hosts | Donation | A step | schemagen | Orbax |\n|---|---|--:|--:|--:|")
-    for hosts, donates in itertools.product((1, 2), (False, True)):
+    for hosts, donates in JOBS:
         products = products_for(512, STEP_SECONDS / hosts)  # The hosts share this machine.
         cells = []
         for peer in ("schemagen", "Orbax"):

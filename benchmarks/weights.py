@@ -17,6 +17,7 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
+from benchmarks.sizes import sized
 from benchmarks.tables import heading, row
 from benchmarks.worker import Result, measure
 from examples.published.llama import SOURCE, Config, make_state
@@ -100,7 +101,7 @@ def compare(rounds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=sized(5, 1))
     parser.add_argument("--worker", nargs=2, metavar=("PEER", "FOLDER"), help="one measurement")
     args = parser.parse_args()
     if args.worker:

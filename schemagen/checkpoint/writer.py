@@ -35,10 +35,10 @@ from schemagen.threads import THREADS, batches, map_ahead, sharing_the_gil
 
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
 _MAX_CHUNK_BYTES = 2**31
-# Files are written and synced side by side. The disk is idle until the first of them is synced.
-_DISK_FILE_BYTES = 16 * 2**20
-_FILE_BYTES = 64 * 2**20
+# Files are written and synced side by side, except for the last. Small ones start and end sooner,
+# and large ones need fewer requests.
 _FILES_AT_ONCE = 32
+_MIN_FILE_BYTES, _FILE_BYTES = 16 * 2**20, 64 * 2**20
 # A sharded axis must be cut into equal parts. If 3 would be small enough, but 3 does not divide the
 # axis, then up to 3 * 2048 parts are tried.
 _MAX_CUTS_FACTOR = 2048
@@ -152,8 +152,7 @@ def _zarr(form: ZarrArray, compress: bool) -> _Zarr:
     return _Zarr(json.dumps(metadata), ts.Spec(spec))
 
 
-def _open(root: StoragePath, context: ts.Context) -> ts.KvStore:
-    file_bytes = _FILE_BYTES if root.is_remote else _DISK_FILE_BYTES
+def _open(root: StoragePath, context: ts.Context, file_bytes: int = _FILE_BYTES) -> ts.KvStore:
     spec = root.database() | {"target_data_file_size": file_bytes}
     return ts.KvStore.open(spec, context=context).result()
 
@@ -163,11 +162,13 @@ def write_part(part: StoragePath, pieces: Sequence[Piece], compress: bool) -> Ca
 
     The pieces must not change until that function has returned.
     """
+    nbytes = sum(piece.data.nbytes for piece in pieces)
+    file_bytes = min(max(nbytes // _FILES_AT_ONCE, _MIN_FILE_BYTES), _FILE_BYTES)
 
     def start() -> ts.Future[None]:
         context = ts.Context({"file_io_concurrency": {"limit": _FILES_AT_ONCE}})
-        transaction = ts.Transaction()
-        store = _open(part, context)
+        transaction = ts.Transaction(atomic=True)  # Else it is committed in several rounds.
+        store = _open(part, context, file_bytes)
 
         @functools.lru_cache(1)  # The pieces of an array follow one another.
         def open_array(name: str, form: ZarrArray) -> ts.TensorStore:

@@ -14,6 +14,7 @@ import generated.llama
 import generated.resnet
 from examples import finetune
 from examples.published import gpt2, llama, resnet
+from tests.support.processes import run_benchmark
 from tests.support.published import mapped
 
 
@@ -74,3 +75,7 @@ def test_an_export_brings_the_files_of_a_model_on_the_hub(tmp_path):
     for name in ("normalizer.json", "config.json", "tokenizer.json"):
         assert (tmp_path / name).read_bytes() == Path(hf_hub_download(source, name)).read_bytes()
     assert not [file for file in tmp_path.iterdir() if file.suffix in (".bin", ".h5", ".msgpack")]
+
+
+def test_the_benchmark_runs():
+    assert "against a hand-written loop" in run_benchmark("benchmarks.weights")

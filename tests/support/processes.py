@@ -65,3 +65,12 @@ def run_hosts(scenario, *arguments, hosts=2, killed=False):
         return None
     assert codes == [0] * hosts, f"{codes}\n" + "\n".join(text[-3000:] for text in outputs)
     return [json.loads(text.partition("RESULT ")[2].splitlines()[0]) for text in outputs]
+
+
+def run_benchmark(module, *arguments):
+    """Returns what a benchmark prints for tiny inputs."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    env = os.environ | {"BENCH_TINY": "1"}
+    result = subprocess.run(command, cwd=REPOSITORY, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
