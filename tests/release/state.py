@@ -54,6 +54,18 @@ def write_copies(module, root):
         schemagen.copy(f"{folder}/plain", root / "copies/plain")
 
 
+def default_config():
+    return CONFIG
+
+
+def write_thinned(module, root):
+    """A run whose schema declares its config and extras. Step 1 is deleted, and 2 is thinned."""
+    with module.open_manager(root, make, config=CONFIG, keep_every=2, thin=True) as manager:
+        manager.restore_or_init()
+        for step in (1, 2, 3):
+            manager.save(make(step), extras=EXTRAS)
+
+
 def write(root):
     project = Project(root)
     fields = (
@@ -68,6 +80,9 @@ def write(root):
         )
     sizes = {"small": "tests.release.state:make", "large": "tests.release.state:make"}
     project.schema(fields, f"factory={sizes}", "sizes")
+    declared = FIELDS + 'rest: Aux = Aux(under="teacher")\nepoch: Extra[int] = Extra(default=0)\n'
+    options = 'factory="tests.release.state:make", config="tests.release.state:default_config"'
+    project.schema(declared, options, "declared")
     project.ok("build")
     project.ok("lock")
     for layout in LAYOUTS:
@@ -80,6 +95,7 @@ def write(root):
             manager.save(make(step))
         manager.rollback(3)  # Which leaves a record.
     schemagen.add_metrics(root / "managed", 3, {"loss": 0.25})
+    write_thinned(project.load("declared"), root / "thinned")
     for marker in root.rglob("commit_success.txt"):  # Orbax puts the absolute path there.
         marker.write_text(marker.read_text().replace(f"{root}{os.sep}", ""))
 

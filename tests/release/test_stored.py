@@ -92,3 +92,22 @@ def test_a_managed_run_goes_on_after_its_rollback(tmp_path):
             manager.save(make(4))
         assert [info.metrics for info in schemagen.steps(folder)] == [{"loss": 0.25}, {}]
         assert lineage_of(folder / "4")["branch"] != lineage_of(folder / "3")["branch"]
+
+
+def test_a_thinned_run_keeps_its_weights_and_statistics_and_goes_on(tmp_path):
+    runs = sorted(STORED.glob("*/thinned"))
+    assert runs
+    for stored in runs:
+        module = module_of(stored.parent, "declared")
+        folder = shutil.copytree(stored, tmp_path / stored.parent.name)
+        weights = module.restore(folder, make, step=2, only=["params", "nnx_aux"]).state
+        assert_same(weights["model"], make(2)["model"])
+        with module.open_manager(folder, make, config=CONFIG) as manager:
+            with pytest.raises(schemagen.MismatchError, match="is thinned"):
+                manager.rollback(2)
+            restored = manager.restore_or_init()
+            assert restored.extras == EXTRAS
+            assert_same(restored.state, make(3))
+            manager.save(make(4))
+        by_step = schemagen.statistics(folder, under="model/mean")
+        assert {step: x["model/mean"].max_abs for step, x in by_step.items()} == {1: 3, 2: 4, 3: 5, 4: 6}

@@ -159,6 +159,20 @@ def test_a_run_that_counts_from_0_is_refused_until_the_schema_says_so(project):
         our_pi_life(project.load(), "run", pi_state, 9)
 
 
+def like_keras(updates=0):
+    optimizer = {"adam": {"iteration": jnp.int32(updates), "momentum": jnp.full(3, 0.5 * updates)}}
+    return {"trainable_variables": {"w": jnp.full(3, 1.0 * updates)}, "optimizer_variables": optimizer}
+
+
+def test_a_run_that_keras_has_numbered_by_epoch_goes_on_after_its_first(project):
+    plain_orbax.save(project.root / "run", 0, state=like_keras(updates=8))
+    with adopt(project, like_keras).open_manager("run", like_keras) as manager:
+        state = manager.restore_or_init().state
+        assert_same_arrays(tree_leaves(state), tree_leaves(like_keras(8)))
+        epochs = [epoch for epoch in manager.until(3) if manager.save(state)]
+    assert epochs == [1, 2]
+
+
 def test_new_checkpoints_keep_the_runs_permissions(mixed):
     assert {stat.S_IMODE((mixed / step).stat().st_mode) for step in "01234"} == {0o750}
 
@@ -220,6 +234,10 @@ def test_nested_metrics_are_flattened_and_the_old_code_finds_them_nested(project
             manager.save(trained(), metrics={"a": {"b": 1}, "a/b": 2})
     flat = {"eval/loss": 0.5, "eval/top/k": 2, "train/loss": 1.0}
     assert schemagen.steps("run")[0].metrics == flat
+    assert json.loads((project.root / "run/3/metrics/metrics").read_text()) == metrics
+
+    schemagen.add_metrics("run", 3, {"eval": {"bleu": 7}, "test/loss": 2})
+    metrics = metrics | {"eval": metrics["eval"] | {"bleu": 7}, "test/loss": 2}
     assert json.loads((project.root / "run/3/metrics/metrics").read_text()) == metrics
 
 
@@ -341,6 +359,11 @@ def with_named_chain():
     return {"step": jnp.int32(0), "params": weights(), "opt_state": tx.init(weights())}
 
 
+def with_own_transformation():
+    opt_state = {"adam": optax.scale_by_adam().init(weights()), "own": {"scale": jnp.ones(())}}
+    return {"step": jnp.int32(0), "params": weights(), "opt_state": opt_state}
+
+
 def with_ema():
     ema = optax.ema(0.9).init(weights())
     return {"step": jnp.int32(0), "params": weights(), "opt": TX.init(weights()), "ema": ema}
@@ -352,6 +375,7 @@ def with_ema():
         (with_own_counter, "train/global_step", "train/opt/"),
         (with_counter_beside_nnx, "step", "optimizer/"),
         (with_named_chain, "step", "opt_state/"),
+        (with_own_transformation, "step", "opt_state/"),
         (with_ema, "step", "opt/"),
     ],
 )
