@@ -45,7 +45,7 @@ _MAX_CUTS_FACTOR = 2048
 # Each axis is cut into this many parts, so that a mesh may split any of them and read no more than
 # its share. Smaller chunks or shorter rows than these would cost a save more than they gain.
 _CUTS_OF_AN_AXIS = 8
-_MIN_CHUNK_BYTES, _MIN_CHUNK_BYTES_ON_ONE_DEVICE = 2**19, 2**22
+_MIN_CHUNK_BYTES = 2**19
 _MIN_ROW_BYTES = 512
 
 
@@ -105,14 +105,12 @@ def chunk_shape(form: ZarrArray) -> Shape:
 
 def _cut_for_other_meshes(form: ZarrArray) -> list[int]:
     """Halves each axis of a shard, the longest first, for as long as that is worth it."""
-    is_on_one_device = form.sharding is None or form.sharding.num_devices == 1
-    least_bytes = _MIN_CHUNK_BYTES_ON_ONE_DEVICE if is_on_one_device else _MIN_CHUNK_BYTES
     chunks = list(form.shard)
     for axis in sorted(range(len(chunks)), key=lambda axis: -form.shape[axis]):
         while chunks[axis] % 2 == 0 and chunks[axis] * _CUTS_OF_AN_AXIS > form.shape[axis]:
             halved_bytes = math.prod(chunks) * form.dtype.itemsize // 2
             halved_row_bytes = math.prod(chunks[axis:]) * form.dtype.itemsize // 2
-            if halved_bytes < least_bytes or halved_row_bytes < _MIN_ROW_BYTES:
+            if halved_bytes < _MIN_CHUNK_BYTES or halved_row_bytes < _MIN_ROW_BYTES:
                 break
             chunks[axis] //= 2
     return chunks

@@ -110,4 +110,9 @@ def test_a_thinned_run_keeps_its_weights_and_statistics_and_goes_on(tmp_path):
             assert_same(restored.state, make(3))
             manager.save(make(4))
         by_step = schemagen.statistics(folder, under="model/mean")
-        assert {step: x["model/mean"].max_abs for step, x in by_step.items()} == {1: 3, 2: 4, 3: 5, 4: 6}
+        assert {step: x["model/mean"].max_abs for step, x in by_step.items()} == {
+            1: 3,
+            2: 4,
+            3: 5,
+            4: 6,
+        }

@@ -161,7 +161,10 @@ def test_a_run_that_counts_from_0_is_refused_until_the_schema_says_so(project):
 
 def like_keras(updates=0):
     optimizer = {"adam": {"iteration": jnp.int32(updates), "momentum": jnp.full(3, 0.5 * updates)}}
-    return {"trainable_variables": {"w": jnp.full(3, 1.0 * updates)}, "optimizer_variables": optimizer}
+    return {
+        "trainable_variables": {"w": jnp.full(3, 1.0 * updates)},
+        "optimizer_variables": optimizer,
+    }
 
 
 def test_a_run_that_keras_has_numbered_by_epoch_goes_on_after_its_first(project):

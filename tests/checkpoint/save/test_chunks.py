@@ -55,7 +55,7 @@ def test_no_chunk_spans_two_shards(sizes, data):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for name in ("_MIN_CHUNK_BYTES", "_MIN_CHUNK_BYTES_ON_ONE_DEVICE", "_MIN_ROW_BYTES"):
+    for name in ("_MIN_CHUNK_BYTES", "_MIN_ROW_BYTES"):
         monkeypatch.setattr(writer, name, 4)
     monkeypatch.setattr(writer, "_CHUNK_BYTES", 40)
     monkeypatch.setattr(writer, "chunk_shape", writer.chunk_shape.__wrapped__)
