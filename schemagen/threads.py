@@ -56,11 +56,11 @@ def map_ahead(
     threads: int,
     size: Callable[[T], int] = lambda item: 0,
 ) -> Iterator[R]:
-    """Yields `work(item)` for each item in order, computing ahead on threads.
+    """Yields `work(item)` for each item in order, computing ahead on threads, if any.
 
     It runs only a limited number of items and of bytes ahead of its consumer.
     """
-    if not threads:  # Callers pass 0 during exit, for example, when Python starts no thread.
+    if not threads:
         yield from map(work, items)
         return
     pending: collections.deque[Future[R]] = collections.deque()

@@ -40,7 +40,8 @@ def _merged(known: Json, metrics: Mapping[str, float], nested: Collection[str]) 
     for name, value in metrics.items():
         keys = tuple(name.split("/"))
         is_free = not any(keys[:length] in present for length in range(1, len(keys)))
-        *parents, last = keys if keys in present or (name in nested and is_free) else (name,)
+        is_nested = keys in present or (name in nested and is_free)
+        *parents, last = keys if is_nested else (name,)
         node = known
         for parent in parents:
             node = node.setdefault(parent, {})

@@ -163,7 +163,7 @@ class Spec:
 
     @property
     def item_roots(self) -> dict[Path, Path]:
-        """For each declared place on disk, the path in the state of the subtree that lies there.
+        """Returns the state's path of the subtree that lies at each declared place on disk.
 
         A place is the name of an Orbax item, perhaps followed by a path within that item.
         """

@@ -12,7 +12,6 @@ import contextlib
 import itertools
 import os
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -54,11 +53,6 @@ class Contents(NamedTuple):
 
     files: dict[str, File]  # As `Backend.walk` gives them.
     folder_objects: list[Key]
-
-
-def usable_threads() -> int:
-    """Returns how many threads to use: 0 during exit, when Python starts no thread."""
-    return _THREADS if threading.main_thread().is_alive() else 0
 
 
 class ObjectStore(Backend):
@@ -152,7 +146,7 @@ class ObjectStore(Backend):
             self._move_object(source.below(name), target.below(name), files[name].size)
 
         others = [name for name in files if name != last]
-        for _ in map_ahead(move_one, others, usable_threads()):
+        for _ in map_ahead(move_one, others, _THREADS):
             pass
         if last in files:
             move_one(last)

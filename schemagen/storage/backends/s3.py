@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import IO, Any
@@ -14,7 +15,7 @@ from typing import IO, Any
 from schemagen.errors import StorageError, how_to_install
 from schemagen.storage import retries
 from schemagen.storage.backends.base import File
-from schemagen.storage.backends.objects import Key, ObjectStore, usable_threads
+from schemagen.storage.backends.objects import Key, ObjectStore
 
 _AMAZON = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com/?")
 _TIMEOUT_SECONDS = 60
@@ -302,7 +303,7 @@ def _transfer_config() -> Any:
     return TransferConfig(
         multipart_threshold=_PART_BYTES,
         multipart_chunksize=_PART_BYTES,
-        use_threads=usable_threads() > 0,
+        use_threads=threading.main_thread().is_alive(),  # Python starts none during exit.
     )
 
 
