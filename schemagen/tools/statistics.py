@@ -24,6 +24,7 @@ from schemagen.storage.run import Run, StepDeletedError
 from schemagen.threads import progress
 from schemagen.tools.diff import has_values
 from schemagen.tools.labels import labelled_by_run
+from schemagen.tools.sweeps import runs_below
 
 
 class LeafStatistics(NamedTuple):
@@ -106,6 +107,11 @@ def read_timeline(run: Run, patterns: Sequence[Path] = ()) -> Timeline:
     abandoned = rollback.find_abandoned(run, entries)
     checkpoints = [x for x in run.scan(entries) if x.is_committed and x not in abandoned]
     if not checkpoints:
+        runs = runs_below(run.place)
+        if runs:
+            raise UsageError(
+                f"{run.place} is a folder of runs. Pass one of them, such as {runs[0]}."
+            )
         raise run.not_found(None)
     newest = record.newest_manifest(checkpoints)
     inventory = newest[1].inventory if newest else None

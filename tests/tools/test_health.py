@@ -143,6 +143,11 @@ def test_a_mask_of_infinities_is_no_divergence_but_one_more_is(tmp_path):
     assert findings(tmp_path) == [("diverged", 3, ["w"], 2)]
 
 
+def test_a_folder_of_runs_is_refused_with_the_name_of_one(tmp_path):
+    standard().save(tmp_path / "first", with_optimizer(Net(), optax.adam(0.1)))
+    assert f"Pass one of them, such as {tmp_path}/first." in run("health", tmp_path).err
+
+
 def test_a_run_of_plain_orbax(tmp_path):
     for step, scale in enumerate([1, 1.1, 150], 1):
         params = {"good": batch(0), "bad": scale * batch(1)}
