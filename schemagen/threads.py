@@ -85,10 +85,10 @@ def map_ahead(
 
 
 def _submit(pool: ThreadPoolExecutor, work: Callable[[T], R], item: T) -> Future[R]:
-    try:
+    """Starts the work, or does it here during exit, when Python starts no thread."""
+    with contextlib.suppress(RuntimeError):
         return pool.submit(work, item)
-    except RuntimeError:  # A save may outlive the main thread, and Python then starts no others.
-        done: Future[R] = Future()
+    done: Future[R] = Future()
     done.set_result(work(item))
     return done
 

@@ -6,7 +6,7 @@ compare each file with Orbax's own.
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -33,16 +33,35 @@ TREE_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeC
 JSON_HANDLER = "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler"
 
 
-def describe_nodes(tree: Any, describe_leaf: Callable[[Any], Json]) -> Json:
-    """Returns Orbax's `tree_metadata` for a tree whose leaves are numbers or strings.
+class TreeNode(NamedTuple):
+    """A leaf or an empty container of a tree, as plain data."""
+
+    keys: tuple[Any, ...]
+    leaf: int | float | str | None  # None for a container.
+    empty_type: str = "None"  # Orbax's word for that container.
+
+
+def nodes_of(tree: Any) -> tuple[TreeNode, ...]:
+    """Flattens a tree whose leaves are numbers or strings, and keeps its empty containers."""
+    nodes = []
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_childless):
+        if isinstance(node, int | float | str):
+            nodes.append(TreeNode(keys, node))
+        else:
+            nodes.append(TreeNode(keys, None, EMPTY_TYPES.get(type(node), "None")))
+    return tuple(nodes)
+
+
+def describe_nodes(nodes: Iterable[TreeNode], describe_leaf: Callable[[Any], Json]) -> Json:
+    """Returns Orbax's `tree_metadata` for the nodes of a tree.
 
     `{"a": [7], "b": {}}` has two rows: "('a', '0')" for the leaf, and "('b',)" for the empty dict.
     """
     rows = {}
-    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_childless):
-        value = {"value_type": EMPTY_TYPES.get(type(node), "None"), "skip_deserialize": True}
-        if isinstance(node, int | float | str):
-            value = {"skip_deserialize": False, **describe_leaf(node)}
+    for keys, leaf, empty_type in nodes:
+        value = {"value_type": empty_type, "skip_deserialize": True}
+        if leaf is not None:
+            value = {"skip_deserialize": False, **describe_leaf(leaf)}
         path = to_path(keys)
         described = list(map(_describe_key, keys, path))
         rows[str(path)] = {"key_metadata": described, "value_metadata": value}
@@ -152,7 +171,8 @@ def _plain_tree(value: Any) -> dict[str, bytes]:
         files[f"{name}/.zarray"] = json.dumps(_zarray(array.dtype.str)).encode()
         files[f"{name}/0"] = array.tobytes()
     rows = describe_nodes(
-        value, lambda leaf: {"value_type": "string" if isinstance(leaf, str) else "scalar"}
+        nodes_of(value),
+        lambda leaf: {"value_type": "string" if isinstance(leaf, str) else "scalar"},
     )
     tree = {"tree_metadata": rows, "use_ocdbt": False, "use_zarr3": False, "custom_metadata": None}
     documents = {names.TREE_METADATA: tree, STRINGS: strings}

@@ -14,13 +14,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import tensorstore as ts
 from jax.sharding import Sharding
 
 from schemagen.arrays.regions import Array, Region, local_regions, to_index
-from schemagen.checkpoint.orbax_files import describe_nodes, describe_sharding
+from schemagen.checkpoint.orbax_files import TreeNode, describe_nodes, describe_sharding, nodes_of
 from schemagen.checkpoint.readers.orbax import Slice, ZarrArrays
 from schemagen.checkpoint.readers.orbax_metadata import Format
 from schemagen.errors import DamageError, StateError, StorageError, listing
@@ -35,8 +34,8 @@ from schemagen.threads import THREADS, batches, map_ahead, sharing_the_gil
 
 _CHUNK_BYTES = 32 * 2**20  # Chunks bound the memory that reading part of an array takes.
 _MAX_CHUNK_BYTES = 2**31
-# Files are written and synced side by side, except for the last. Small ones start and end sooner,
-# and large ones need fewer requests.
+# A part's files are written side by side, but its last one only after the others. Small files
+# shorten that wait, and large ones need fewer requests.
 _FILES_AT_ONCE = 32
 _MIN_FILE_BYTES, _FILE_BYTES = 16 * 2**20, 64 * 2**20
 # A sharded axis must be cut into equal parts. If 3 would be small enough, but 3 does not divide the
@@ -95,9 +94,9 @@ def chunk_shape(form: ZarrArray) -> Shape:
     for axis, size in enumerate(chunks):
         needed = math.ceil(math.prod(chunks) * form.dtype.itemsize / _CHUNK_BYTES)
         is_sharded = form.shard[axis] != form.shape[axis]
-        if is_sharded and size >= needed:
+        if is_sharded and size >= needed:  # If it cannot be cut evenly, a later axis is cut.
             cuts = _even_cuts(size, needed, _MAX_CUTS_FACTOR * needed) or 1
-        else:
+        else:  # Even cuts still suit a later mesh better, if they are not many more.
             cuts = _even_cuts(size, needed, 2 * needed) or needed
         chunks[axis] = math.ceil(size / cuts)
     return tuple(chunks)
@@ -244,15 +243,15 @@ class ItemDescription(NamedTuple):
 
 def describe_item(tree: Any, forms: Mapping[int, ZarrArray]) -> ItemDescription:
     """Describes the item with this tree, which has a key of `forms` in place of each array."""
-    numbers, treedef = jax.tree.flatten(tree)
-    return _describe_item(treedef, tuple(forms[number] for number in numbers))
+    return _describe_item(nodes_of(tree), tuple(forms.items()))
 
 
 @functools.lru_cache(8)  # The saves of a run have the same items.
-def _describe_item(treedef: Any, forms: tuple[ZarrArray, ...]) -> ItemDescription:
-    tree = jax.tree.unflatten(treedef, range(len(forms)))
-    numbers = jax.tree.leaves_with_path(tree)
-    arrays = {array_name(to_path(keys)): forms[number] for keys, number in numbers}
+def _describe_item(
+    nodes: tuple[TreeNode, ...], numbered: tuple[tuple[int, ZarrArray], ...]
+) -> ItemDescription:
+    forms: dict[Any, ZarrArray] = dict(numbered)
+    arrays = {array_name(to_path(x.keys)): forms[x.leaf] for x in nodes if x.leaf is not None}
     shardings = {}
     array_notes = []
     for name, form in arrays.items():
@@ -261,7 +260,7 @@ def _describe_item(treedef: Any, forms: tuple[ZarrArray, ...]) -> ItemDescriptio
             shardings[encoded_name] = describe_sharding(form.sharding)
             array_notes.append(_describe_array(name, form))
     metadata = {
-        "tree_metadata": describe_nodes(tree, lambda number: _describe_leaf(forms[number])),
+        "tree_metadata": describe_nodes(nodes, lambda number: _describe_leaf(forms[number])),
         "use_ocdbt": True,
         "use_zarr3": False,
         "store_array_data_equal_to_fill_value": True,

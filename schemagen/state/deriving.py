@@ -118,7 +118,9 @@ def _derive_from_live_state(
     derived: Values = {}
     for tree in _mirrored_trees(leaves, live_floats, candidates):
         original_of = {copy: original for copy, original in tree if original in weights}
-        if not _are_copies(original_of, old):
+        with jax.set_mesh(None):  # The old values may lie on another mesh than the target's.
+            are_copies = _are_copies(original_of, old)
+        if not are_copies:
             continue
         for copy, original in original_of.items():
             derived.setdefault(copy, jnp.array(weights[original], old[copy].dtype))

@@ -1,17 +1,22 @@
 """Evaluates a jaxpr with some of its variables overridden or sharded, and finds what they affect.
 
-A *fill* is an array made of one number, such as zeros, or computed from such arrays alone.
+A *fill* is an array that repeats one number, as zeros do, even after it is cast, scaled or moved.
 
 A *master weight* is an output of the jaxpr that another weight was cast from, as in
 `w = master.astype(bfloat16)`. Overriding `w` overrides `master` too.
 """
 
+import collections
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 from jax.sharding import Sharding
+
+# These give the same bits however their operand is sharded.
+_KEEP_A_FILL = {"add", "convert_element_type", "copy", "div", "mul", "sharding_constraint", "sub"}
 
 
 def value_of(values: Mapping[Any, Any], var: Any) -> Any:
@@ -36,15 +41,17 @@ def evaluate_eagerly(
 
     Zeros that were made whole and then sharded might not fit on one device.
     """
-    shardings = _with_sources(jaxpr, shardings)
+    shardings = _shardings_at_creation(jaxpr, shardings)
     last_use = {var: eqn for eqn in jaxpr.eqns for var in _variables(eqn.invars)}
     outputs = set(_variables(jaxpr.outvars))
     values = dict(zip(jaxpr.constvars, consts, strict=True))
     for eqn in jaxpr.eqns:
         operands = [value_of(values, var) for var in eqn.invars]
         with eqn.ctx.manager:
-            if _is_full(eqn) and eqn.outvars[0] in shardings:
-                results = [_full(eqn.outvars[0].aval, operands[0], shardings[eqn.outvars[0]])]
+            if eqn.outvars and eqn.outvars[0] in shardings:
+                fill: Any = eqn.outvars[0]
+                form, sharding = fill.aval, shardings[fill]
+                results = [lax.full(form.shape, operands[0], form.dtype, sharding=sharding)]
             else:
                 results = evaluate_equation(eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
@@ -54,28 +61,39 @@ def evaluate_eagerly(
     return [value_of(values, var) for var in jaxpr.outvars]
 
 
-def fills_in(jaxpr: Jaxpr) -> set[Any]:
-    """Returns the variables that are fills."""
-    fills = set()
+def fills_in(jaxpr: Jaxpr) -> dict[Any, list[Any]]:
+    """Returns each fill's variable, with the variables that lead from its creation up to it."""
+    fills: dict[Any, list[Any]] = {}
     for eqn in jaxpr.eqns:
-        arrays = [var for var in _variables(eqn.invars) if var.aval.shape]
+        inputs = _variables(eqn.invars)
+        is_scaled_or_cast = eqn.primitive.name in _KEEP_A_FILL and len(inputs) == 1
         if _is_full(eqn):
-            fills.update(eqn.outvars)
-        elif arrays and fills.issuperset(arrays):
-            shapes = {var.aval.shape for var in arrays + _variables(eqn.outvars)}
-            fills.update(eqn.outvars if len(shapes) == 1 else ())
+            fills[eqn.outvars[0]] = [eqn.outvars[0]]
+        elif is_scaled_or_cast and inputs[0] in fills:
+            fills[eqn.outvars[0]] = [*fills[inputs[0]], eqn.outvars[0]]
+        elif eqn.primitive is primitives.device_put_p:
+            for before, after in zip(eqn.invars, eqn.outvars, strict=True):
+                if not isinstance(before, Literal) and before in fills:
+                    fills[after] = [*fills[before], after]
     return fills
 
 
-def _with_sources(jaxpr: Jaxpr, shardings: Mapping[Any, Sharding]) -> dict[Any, Sharding]:
-    """Returns the shardings of the fills, also for the fills that they are computed from."""
-    fills = fills_in(jaxpr)
-    found = {var: sharding for var, sharding in shardings.items() if var in fills}
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.outvars and eqn.outvars[0] in found:
-            on_devices = found[eqn.outvars[0]].with_memory_kind("device")
-            for var in fills.intersection(_variables(eqn.invars)):
-                found.setdefault(var, on_devices)
+def _shardings_at_creation(jaxpr: Jaxpr, shardings: Mapping[Any, Sharding]) -> dict[Any, Sharding]:
+    """Returns a sharding for each new fill that leads to one of `shardings` and nowhere else."""
+    uses = collections.Counter(set(_variables(jaxpr.outvars)))
+    for eqn in jaxpr.eqns:
+        uses.update(_variables(eqn.invars))
+    ambient = jax.sharding.get_mesh()
+    found = {}
+    for var, steps in fills_in(jaxpr).items():
+        is_shared = any(uses[step] > 1 for step in steps)
+        # `lax.full` with a sharding would drop a weak type.
+        if var not in shardings or is_shared or steps[0].aval.weak_type:
+            continue
+        if len(steps) == 1:
+            found[var] = shardings[var]
+        elif ambient.empty or getattr(shardings[var], "mesh", None) == ambient:
+            found[steps[0]] = shardings[var].with_memory_kind("device")  # Ops must run on it.
     return found
 
 
@@ -85,11 +103,6 @@ def _is_full(eqn: JaxprEqn) -> bool:
         return False
     operand: Any = eqn.invars[0]
     return bool(eqn.params["shape"]) and not operand.aval.shape
-
-
-def _full(aval: Any, value: Any, sharding: Sharding) -> Any:
-    dtype = None if aval.weak_type else aval.dtype
-    return lax.full(aval.shape, value, dtype, sharding=sharding)
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

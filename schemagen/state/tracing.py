@@ -235,9 +235,13 @@ class Traced:
         for number, place in zip(self._outputs, inferred, strict=True):
             if place is not None:
                 placed[number] = place
-        if not placed:
+        given = {}  # The arrays that the factory only passes on, such as loaded weights.
+        for number, slot in enumerate(self.flat.slots):
+            if isinstance(slot.value, jax.Array) and slot.value.committed:
+                given[number] = Format(None, slot.value.sharding)
+        if not (placed or given):
             return {}
-        return placed | self._placed_alike(placed)
+        return placed | self._placed_alike(placed | given)
 
     def compute(self, numbers: Sequence[int]) -> Values:
         """Computes the initial values of the given slots, running only the ops that they need."""
@@ -275,7 +279,7 @@ class Traced:
         """
         numbers = {}
         leaves = {}
-        for number in self._outputs:
+        for number in sorted({*self._outputs, *placed}):
             slot = self.flat.slots[number]
             numbers[slot.path] = number
             leaves[slot.path] = Leaf(slot.path, slot.value.shape, "")  # No dtype is needed.

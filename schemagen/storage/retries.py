@@ -99,12 +99,13 @@ def tensorstore_retries() -> dict[str, object]:
 
     So one object that fails is sent again by itself, and not with all the others of its write.
     """
-    retries, waited = 1, _FIRST_PAUSE
-    while _patient.get() and waited < patience():
-        waited += min(_FIRST_PAUSE * 2 ** min(retries, 10), _LONGEST_PAUSE)
-        retries += 1
+    seconds = patience() if _patient.get() else 0
+    # The pauses double until they reach the longest, and then stay at that.
+    doubling = min(seconds, 2 * _LONGEST_PAUSE)
+    retries = math.ceil(math.log2(1 + doubling / _FIRST_PAUSE))
+    retries += math.ceil((seconds - doubling) / _LONGEST_PAUSE)
     return {
-        "max_retries": retries,
+        "max_retries": min(max(retries, 1), 2**31 - 1),
         "initial_delay": f"{_FIRST_PAUSE}s",
         "max_delay": f"{_LONGEST_PAUSE}s",
     }

@@ -19,6 +19,8 @@ from tests.support.states import Bag, assert_same_arrays, tree_leaves
 
 pytestmark = pytest.mark.four_devices
 
+FIELDS = 'params: Params = Params(under="params")\nmoments: OptState = OptState(under="moments")'
+
 
 def mesh():
     return Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))
@@ -57,9 +59,7 @@ def test_however_the_factory_declares_it(tmp_path, way):
         params = {"w": WAYS[way](jax.random.normal(jax.random.key(seed), (4, 4))), "b": jnp.ones(4)}
         return {"params": params, "moments": optax.adam(0.1).init(params)}
 
-    job = generate(
-        'params: Params = Params(under="params")\nmoments: OptState = OptState(under="moments")'
-    )
+    job = generate(FIELDS)
     job.save(tmp_path, state := make(1), step=1)
     assert state["params"]["w"].committed
     for target, options in ((make, {}), (make(), {}), (make, {"only": ["params"]})):
@@ -144,9 +144,7 @@ def test_a_warm_start_makes_no_moment_whole(tmp_path, monkeypatch, optimizer):
 
         return call
 
-    job = generate(
-        'params: Params = Params(under="params")\nmoments: OptState = OptState(under="moments")'
-    )
+    job = generate(FIELDS)
     with jax.set_mesh(mesh() if optimizer == "nnx" else None):
         job.save(tmp_path / "base", state := make(1), step=1)
         gc.collect()
@@ -158,3 +156,43 @@ def test_a_warm_start_makes_no_moment_whole(tmp_path, monkeypatch, optimizer):
     assert own <= max(peaks) - own <= 1.2 * own
     assert_same_arrays(tree_leaves(started), tree_leaves(state))
     assert_placed_alike(started, state)
+
+
+def shared_fill():
+    ones = jnp.full(1000, 0.1, jnp.float32)
+    return jax.device_put(ones, on("x")), ones.sum()
+
+
+FILLS = {
+    "weak": lambda: jax.device_put(jnp.full(8, 2.0), on("x")),
+    "scanned": lambda: jax.device_put(jnp.cumsum(jnp.full(1000, 0.1, jnp.float32)), on("x")),
+    "shared": shared_fill,
+    "on one device": lambda: jax.device_put(jnp.ones(8) * 0.1, jax.devices()[1]),
+    "into jit": lambda: jax.jit(jnp.cos, in_shardings=on(), out_shardings=on("x"))(jnp.zeros(8)),
+}
+
+
+@pytest.mark.parametrize("fill", FILLS)
+def test_an_array_that_is_made_from_a_constant_is_as_the_factory_makes_it(tmp_path, fill):
+    def make():
+        return {"params": jnp.arange(4.0), "moments": FILLS[fill]()}
+
+    job = generate(FIELDS)
+    job.save(tmp_path, state := make(), step=1)
+    restored = job.restore(tmp_path, make, only=["params"], mesh=mesh()).state
+    assert_same_arrays(tree_leaves(restored), tree_leaves(state))
+    assert [x.weak_type for x in jax.tree.leaves(restored)] == [
+        x.weak_type for x in jax.tree.leaves(state)
+    ]
+
+
+def test_the_moments_of_weights_that_the_factory_is_given_stay_sharded(tmp_path):
+    params = {"w": jax.device_put(jnp.arange(16.0).reshape(4, 4), on("x"))}
+
+    def make():
+        return {"params": params, "moments": optax.adam(0.1).init(params)}
+
+    job = generate(FIELDS)
+    job.save(tmp_path, state := make(), step=1)
+    for options in ({}, {"mesh": mesh()}, {"only": ["params"]}):
+        assert_placed_alike(job.restore(tmp_path, make, **options).state, state)

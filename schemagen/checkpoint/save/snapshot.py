@@ -76,9 +76,8 @@ class Arena:
 
 
 _WORTH_A_THREAD = 1 << 20
-_MAY_STAY_CACHED = (
-    1 << 13
-)  # Bytes. To keep JAX from caching a copy takes longer than copying these.
+# JAX may cache its host copy of an array up to this size, since preventing that costs more.
+_MAY_STAY_CACHED = 1 << 13
 
 
 class Shard(NamedTuple):
@@ -108,7 +107,7 @@ def prepare(arena: Arena, inventory: Inventory, limit: int) -> None:
 
 
 def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
-    """Returns the shards with their data on the host.
+    """Returns the shards with their data on the host, in any order.
 
     Without an `arena`, they may share the state's memory.
     """
@@ -119,7 +118,7 @@ def fetch(shards: Sequence[Shard], arena: Arena | None = None) -> list[Shard]:
     # A transfer is a copy already. An array in host memory is only viewed, and may yet change.
     others = [shard for index, shard in enumerate(shards) if index not in transferred]
     if arena is None:
-        return fetched + [_on_host(shard, _view(shard)) for shard in others]
+        return fetched + [_on_host(shard, _as_numpy(shard)) for shard in others]
     return fetched + _copy_all(others, arena)
 
 
@@ -147,8 +146,8 @@ def _on_host(shard: Shard, data: Array) -> Shard:
     return shard._replace(data=encodings.canonical(data))
 
 
-def _view(shard: Shard) -> Array:
-    """Returns the values of a shard in host memory. One with a layout of its own is copied."""
+def _as_numpy(shard: Shard) -> Array:
+    """Returns a view of a shard in host memory, or a copy if it has a layout of its own."""
     if shard.nbytes <= _MAY_STAY_CACHED:
         return np.asarray(shard.data)
     return placement.to_host(shard.data)
@@ -166,7 +165,7 @@ def _transfer(arrays: dict[int, jax.Array]) -> dict[int, Array]:
 
 
 def _copy_all(shards: Sequence[Shard], arena: Arena) -> list[Shard]:
-    shards = [x if isinstance(x.data, jax.Array) else x._replace(data=_view(x)) for x in shards]
+    shards = [x if isinstance(x.data, jax.Array) else x._replace(data=_as_numpy(x)) for x in shards]
     buffers = arena.empty_like_all([shard.data for shard in shards])
     copies, large = [], []
     for shard, buffer in zip(shards, buffers, strict=True):
@@ -181,7 +180,7 @@ def _copy_all(shards: Sequence[Shard], arena: Arena) -> list[Shard]:
 
 def _copy(shard: Shard, buffer: Array) -> list[Shard]:
     """Copies a shard to a buffer of its size: whole, or chunk after chunk if it needs cutting."""
-    data = encodings.canonical(_view(shard))
+    data = encodings.canonical(_as_numpy(shard))
     if shard.chunks is None or not _needs_cutting(shard):
         np.copyto(buffer, data)
         return [Shard(shard.number, shard.region, buffer, shard.is_own)]

@@ -140,7 +140,8 @@ class ObjectStore(Backend):
     def move_files(self, path: str, new: str, last: str) -> None:
         """Moves the files that are still there, so that a retry does only what is left."""
         source, target = Key.of(path), Key.of(new)
-        files, folder_objects = self._contents(source)
+        contents = self._contents(source)
+        files = contents.files
 
         def move_one(name: str) -> None:
             self._move_object(source.below(name), target.below(name), files[name].size)
@@ -150,18 +151,17 @@ class ObjectStore(Backend):
             pass
         if last in files:
             move_one(last)
-        if "" not in files:
-            self._tidy(source, folder_objects)
+        self._tidy(source, contents)
 
     def remove(self, path: str, spare: str | None = None) -> None:
         key = Key.of(path)
-        files, folder_objects = self._contents(key)
+        contents = self._contents(key)
         scheme = path.partition("://")[0]
         bucket = self._open(f"{scheme}://{key.bucket}")
-        doomed = [key.below(name) for name in files if name != spare]
+        doomed = [key.below(name) for name in contents.files if name != spare]
         _await_all(bucket.write(each.name, None) for each in doomed)
-        if spare is None and "" not in files:
-            self._tidy(key, folder_objects)
+        if spare is None:
+            self._tidy(key, contents)
 
     def is_link(self, path: str) -> bool:
         return False
@@ -204,11 +204,13 @@ class ObjectStore(Backend):
             contents.files[""] = itself
         return contents
 
-    def _tidy(self, folder: Key, folder_objects: Iterable[Key]) -> None:
+    def _tidy(self, folder: Key, contents: Contents) -> None:
         """Deletes what is left of an emptied folder. That holds no state, so failures pass."""
-        for key in sorted(folder_objects, reverse=True):
+        for key in sorted(contents.folder_objects, reverse=True):
             with contextlib.suppress(Exception):
                 self._delete_object(key)
+        if "" in contents.files:  # It was a file.
+            return
         with contextlib.suppress(Exception):
             self._delete_empty_folders(folder)
 

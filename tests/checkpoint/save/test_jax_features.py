@@ -1,11 +1,17 @@
 """Saves and restores under JAX's transfer guard, with layouts, and with reduced shardings."""
 
+import gc
 import tracemalloc
+import weakref
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import struct
+from flax.training.train_state import TrainState
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -125,3 +131,23 @@ def test_an_unreduced_array_is_refused_at_the_start(tmp_path):
     with pytest.raises(schemagen.StateError, match="grads is unreduced"):
         job.save(tmp_path, make(), step=1)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_static_field_may_hold_an_array_and_is_not_kept_alive(tmp_path):
+    class State(TrainState):
+        mask: Any = struct.field(pytree_node=False)
+
+    job, tx = (
+        generate(
+            'params: Params = Params(under="params")\nrest: Aux = Aux()', 'items={"state": ""}'
+        ),
+        optax.sgd(0.1),
+    )
+    for step in (1, 2):
+        state = State.create(apply_fn=None, params={"w": table(step)}, tx=tx, mask=np.arange(3))
+        job.save(tmp_path, state, step=step)
+    assert np.array_equal(schemagen.load(tmp_path)["params/w"], table(2))
+    mask = weakref.ref(state.mask)
+    del state
+    gc.collect()
+    assert mask() is None
