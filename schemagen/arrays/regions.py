@@ -19,6 +19,7 @@ Pieces = Mapping[Region, Array]  # This host's distinct shards. PRNG key data ad
 # JAX's CPU backend adopts a buffer of this alignment without copying it.
 ALIGNMENT = 64
 _WORTH_ALIGNING = 1 << 16
+_ELEMENTS_IN_A_GROUP = 1 << 22
 
 
 def whole(shape: Shape) -> Region:
@@ -37,6 +38,18 @@ def chunks_of(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:
     for size, step in zip(shape, chunk_shape, strict=True):
         axes.append([(start, min(start + step, size)) for start in range(0, size, step)])
     return itertools.product(*axes)
+
+
+def groups_of_chunks(shape: Shape, chunk_shape: Shape) -> Iterator[Region]:
+    """Returns regions that tile `shape`, each of which joins whole chunks that are worth one read.
+
+    An array of (4096, 2048) with chunks of (512, 256) has two groups of (2048, 2048).
+    """
+    group = list(chunk_shape)
+    for axis in reversed(range(len(shape))):
+        count = max(_ELEMENTS_IN_A_GROUP // math.prod(group), 1)
+        group[axis] *= min(count, math.ceil(shape[axis] / group[axis]) or 1)
+    return chunks_of(shape, tuple(group))
 
 
 def to_region(index: tuple[slice, ...] | None, shape: Shape) -> Region:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from schemagen import hosts
-from schemagen.arrays.regions import chunks_of
+from schemagen.arrays.regions import groups_of_chunks
 from schemagen.checkpoint import readers, rollback
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers import open_reader
@@ -43,7 +43,7 @@ def verify(place: StoragePath, checkpoint: Checkpoint) -> list[str]:
             except DamageError as error:
                 unreadable[leaf] = str(error)
                 continue
-            for region in chunks_of(leaf.shape, chunk_shape):
+            for region in groups_of_chunks(leaf.shape, chunk_shape):
                 yield leaf, region
 
     def read(chunk: ReadRequest) -> int:

@@ -1,4 +1,4 @@
-"""Supplies the values of a copied or averaged checkpoint's leaves, one chunk at a time."""
+"""Supplies the values of a copied or averaged checkpoint's leaves, a few chunks at a time."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from schemagen.arrays import checksums, encodings
-from schemagen.arrays.regions import Array, Region, chunks_of, shape_of
+from schemagen.arrays.regions import Array, Region, groups_of_chunks, shape_of
 from schemagen.checkpoint.readers.base import Reader
 from schemagen.checkpoint.restore.origins import Origin
 from schemagen.errors import DamageError, MismatchError, listing
@@ -99,7 +99,8 @@ class Mean(ChunkSource):
 
 def checksum_of(values: ChunkSource, shape: Shape) -> int | None:
     """Reads and verifies every chunk of `values`, and returns the checksum of the whole leaf."""
-    sums = {region: values.read(region)[1] for region in chunks_of(shape, values.chunk_shape())}
+    groups = groups_of_chunks(shape, values.chunk_shape())
+    sums = {region: values.read(region)[1] for region in groups}
     values.require_intact()
     return checksums.total([sums])
 

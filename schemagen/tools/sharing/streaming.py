@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from schemagen.arrays import checksums, encodings
-from schemagen.arrays.regions import Region, chunks_of, shape_of
+from schemagen.arrays.regions import Region, groups_of_chunks, shape_of
 from schemagen.checkpoint import record, writer
 from schemagen.checkpoint.manifest import Manifest
 from schemagen.checkpoint.readers import describe
@@ -54,8 +54,8 @@ class NewCheckpoint:
     sources: list[StoragePath]  # Where its values are read from. It inherits their permissions.
 
 
-class _Chunk(NamedTuple):
-    """One region of one leaf, which is read and written as a unit."""
+class _Group(NamedTuple):
+    """Neighbouring chunks of one leaf, which are read and written as a unit."""
 
     number: int  # The leaf's index in the inventory.
     region: Region
@@ -112,26 +112,26 @@ def _stream(
     leaves = new.manifest.inventory.leaves
     sums: dict[int, checksums.Sums] = {number: {} for number in range(len(leaves))}
 
-    def read(chunk: _Chunk) -> Shard:
-        piece, share = new.values[leaves[chunk.number].path].read(chunk.region)
-        sums[chunk.number][chunk.region] = share
-        return Shard(chunk.number, chunk.region, piece)
+    def read(group: _Group) -> Shard:
+        piece, share = new.values[leaves[group.number].path].read(group.region)
+        sums[group.number][group.region] = share
+        return Shard(group.number, group.region, piece)
 
     with overlapping() as writes:
-        for batch in batches(_chunks(new), lambda chunk: chunk.nbytes, _BATCH_BYTES):
+        for batch in batches(_groups(new), lambda group: group.nbytes, _BATCH_BYTES):
             shards = list(map_ahead(read, batch, new.threads))
-            nbytes = sum(chunk.nbytes for chunk in batch)
+            nbytes = sum(group.nbytes for group in batch)
             writes.start(staged.writing(shards), nbytes)
             advance(nbytes)
     return sums
 
 
-def _chunks(new: NewCheckpoint) -> Iterator[_Chunk]:
+def _groups(new: NewCheckpoint) -> Iterator[_Group]:
     for number, leaf in enumerate(new.manifest.inventory.leaves):
         if leaf.path not in new.values:
             continue
-        for region in chunks_of(leaf.shape, new.values[leaf.path].chunk_shape()):
-            yield _Chunk(number, region, dtypes.byte_size(shape_of(region), leaf.dtype))
+        for region in groups_of_chunks(leaf.shape, new.values[leaf.path].chunk_shape()):
+            yield _Group(number, region, dtypes.byte_size(shape_of(region), leaf.dtype))
 
 
 def _with_checksums(new: NewCheckpoint, sums: dict[int, checksums.Sums]) -> Manifest:
@@ -161,7 +161,7 @@ def _zarr_array(leaf: Leaf, values: ChunkSource, layout: layouts.Layout) -> writ
     dtype = encodings.disk_dtype(leaf, layout)
     if not dtypes.is_key(leaf.dtype):
         return writer.ZarrArray(leaf.shape, dtype, None, None, values.chunk_shape())
-    first = next(chunks_of(leaf.shape, values.chunk_shape()))
+    first = next(groups_of_chunks(leaf.shape, values.chunk_shape()))
     words = values.read(first)[0].shape[len(leaf.shape) :]
     impl = KEY_IMPLEMENTATIONS.get(leaf.dtype) if layout.typed_keys else None
     # Orbax restores a typed PRNG key only if a sharding is stored with it.

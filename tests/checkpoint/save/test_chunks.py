@@ -13,9 +13,11 @@ from jax.sharding import Mesh, NamedSharding
 
 import schemagen
 from schemagen.arrays import regions
-from schemagen.checkpoint import writer
+from schemagen.checkpoint import readers, writer
+from schemagen.checkpoint.readers.orbax import OrbaxReader
 from schemagen.checkpoint.save import snapshot
 from schemagen.checkpoint.save.write import deal
+from schemagen.storage.files import locate
 from tests.support import plain_orbax
 from tests.support.project import generate, run
 
@@ -51,6 +53,34 @@ def test_no_chunk_spans_two_shards(sizes, data):
     sizes[axis] *= jax.device_count()
     form = writer.ZarrArray(tuple(sizes), FLOAT32, on(*[None] * axis, "x"), None)
     assert form.shard[axis] % writer.chunk_shape(form)[axis] == 0
+
+
+@given(st.lists(st.tuples(st.integers(0, 5000), st.integers(1, 3000)), max_size=2))
+def test_groups_hold_whole_chunks_and_cover_the_array_once(axes):
+    shape, chunks = tuple(size for size, _ in axes), tuple(chunk for _, chunk in axes)
+    groups = list(regions.groups_of_chunks(shape, chunks))
+    sizes = [math.prod(regions.shape_of(group)) for group in groups]
+    assert sum(sizes) == math.prod(shape)
+    assert max(sizes, default=0) <= max(2**22, math.prod(chunks))
+    for group in groups:
+        assert all(start % chunk == 0 for (start, _), chunk in zip(group, chunks, strict=True))
+
+
+def test_a_copy_reads_small_chunks_in_groups_and_keeps_them(tmp_path, monkeypatch):
+    job = generate("all: Params = Params()")
+    values = np.random.default_rng(0).standard_normal((4096, 2048), np.float32)
+    job.save(tmp_path / "a", {"w": values}, step=1)
+    reads, read = [], OrbaxReader.read
+    monkeypatch.setattr(OrbaxReader, "read", lambda *a: reads.append(a[1]) or read(*a))
+    schemagen.copy(tmp_path / "a", tmp_path / "b")
+    assert len(reads) == 2
+
+    place = locate(tmp_path / "b/1")
+    copied = readers.describe(place)
+    (leaf,) = copied.manifest.inventory.leaves
+    assert readers.open_reader(copied, place).chunk_shape(leaf) == (512, 256)
+    restored = job.restore(tmp_path / "b", {"w": np.zeros_like(values)}).state
+    assert np.array_equal(restored["w"], values)
 
 
 @pytest.fixture
