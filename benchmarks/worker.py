@@ -26,7 +26,6 @@ from generated import pretrain
 from schemagen.storage.files import locate
 
 REPEATS = sized(3, 1)
-SPARE_BYTES = sized(3 * 2**30, 1)  # More than any one trial needs, with its page cache.
 Make = Callable[[int], State]
 Result = dict[str, float]
 
@@ -50,15 +49,9 @@ def mebibytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def touch_spare_memory() -> None:
-    """A virtual machine gives idle memory back to its host, and can take 2 s to regain each GB."""
-    np.ones(SPARE_BYTES, np.uint8)
-
-
 def measure(*phases: tuple[str, Callable[[], Any]]) -> Result:
     """Seconds from the start to the end of each phase, and the memory that they added at most."""
     gc.collect()
-    touch_spare_memory()
     Path("/proc/self/clear_refs").write_text("5")
     result, before, start = {}, mebibytes("VmRSS"), time.perf_counter()
     for name, phase in phases:
